@@ -1,0 +1,1 @@
+"""NumPy block in, block out. Nothing here knows of graphs or devices."""

@@ -1,0 +1,97 @@
+"""Elementwise kernels: every NumPy ufunc, and the few functions that NumPy does not offer as one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+VECTOR_MATH_ABOVE = 1 << 21
+"""Arrays with more elements use our SIMD `exp`, `log` and kin; smaller ones use NumPy's."""
+
+VECTOR_MATH = frozenset({"exp", "log"})
+
+_ARITHMETIC = frozenset(
+    """add subtract multiply divide negative positive absolute fabs square reciprocal sqrt sign conjugate
+    maximum minimum fmax fmin clip floor ceil trunc rint equal not_equal less less_equal greater greater_equal
+    logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor invert left_shift
+    right_shift isnan isinf isfinite isnat signbit copysign""".split()  # noqa: SIM905
+)
+TRANSCENDENTAL_COST = 10
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function of single elements. Its operands arrive already cast to the types that it takes."""
+
+    name: str
+    function: Callable[..., Any]
+    """Called as `function(*operands, out=out)`. Operands broadcast against `out` and never overlap it."""
+    cost: int = 1
+    """Roughly, in additions."""
+    vector: bool = False
+    """Our SIMD implementation is the one to use, in both tiers."""
+
+    def for_array(self, size: int, dtype: np.dtype) -> Kernel:
+        """Fixes the implementation once for a whole array, so that fusion cannot change an element."""
+        if size > VECTOR_MATH_ABOVE and self.name in VECTOR_MATH and dtype.char in "fd":
+            return replace(self, vector=True)
+        return self
+
+
+@dataclass(frozen=True)
+class _OneOutput:
+    ufunc: np.ufunc
+    output: int
+
+    def __call__(self, *operands: np.ndarray, out: np.ndarray) -> None:
+        out[...] = self.ufunc(*operands)[self.output]
+
+
+@functools.cache
+def ufunc_kernel(ufunc: np.ufunc, output: int = 0) -> Kernel:
+    """The kernel for one output of a ufunc. Only NumPy's own go by their bare name."""
+    name = ufunc.__name__
+    if getattr(np, name, None) is not ufunc:
+        name = f"ufunc:{name}"
+    cost = 1 if name in _ARITHMETIC else TRANSCENDENTAL_COST
+    if ufunc.nout == 1:
+        return Kernel(name, ufunc, cost)
+    return Kernel(f"{name}[{output}]", _OneOutput(ufunc, output), cost)
+
+
+def _cast(x: np.ndarray, *, out: np.ndarray) -> None:
+    drops_imaginary = x.dtype.kind == "c" and out.dtype.kind in "iuf"
+    np.copyto(out, x.real if drops_imaginary else x, casting="unsafe")
+
+
+def _where(condition: np.ndarray, x: np.ndarray, y: np.ndarray, *, out: np.ndarray) -> None:
+    out[...] = np.where(condition, x, y)
+
+
+def _real(x: np.ndarray, *, out: np.ndarray) -> None:
+    out[...] = x.real
+
+
+def _imag(x: np.ndarray, *, out: np.ndarray) -> None:
+    out[...] = x.imag
+
+
+def _complex(real: np.ndarray, imag: np.ndarray, *, out: np.ndarray) -> None:
+    out.real, out.imag = real, imag
+
+
+def _bitcast(x: np.ndarray, *, out: np.ndarray) -> None:
+    out[...] = x.view(out.dtype)
+
+
+CAST = Kernel("cast", _cast)
+WHERE = Kernel("where", _where)
+REAL = Kernel("real", _real)
+IMAG = Kernel("imag", _imag)
+COMPLEX = Kernel("complex", _complex)
+BITCAST = Kernel("bitcast", _bitcast)
+"""The same bytes as another type of the same size."""

@@ -1,0 +1,1 @@
+"""Runs plans: the scheduler, the worker, its block store, and the two backends."""

@@ -1,0 +1,75 @@
+"""What the scheduler needs from a set of devices, and what a device needs from its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+Ticket = Any
+"""A hashable token for a call in progress."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where one device runs, and what its node can give it."""
+
+    node: str
+    pid: int
+    memory: int
+    """This device's share of its node's memory, in bytes."""
+    cores: int
+    """This device's share of its node's cores, at least 1."""
+
+
+class DeviceLostError(RuntimeError):
+    """A device died or cannot be reached."""
+
+    def __init__(self, device: int, cause: str) -> None:
+        super().__init__(device, cause)
+        self.device, self.cause = device, cause
+
+    def __str__(self) -> str:
+        return f"device {self.device} was lost: {self.cause}"
+
+
+class Peers(Protocol):
+    def request(self, device: int, method: str, *args: Any) -> Any:
+        """Calls a method of another device's worker beside its compute thread, and returns the result.
+
+        The call may block there for as long as that device computes. Its exceptions keep their type.
+        Arrays in the result must not be written to.
+        """
+
+
+class Served(Protocol):
+    """What a backend needs of the worker that it hosts."""
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        """A flat uint8 buffer to receive an array into."""
+
+
+WorkerFactory = Callable[[int, Sequence[Host], Peers], Served]
+"""Builds a device's worker where it will live, from its number, all the hosts and its peers."""
+
+
+class Backend(Protocol):
+    """Made as `SomeBackend(factory, devices, ...)`; `devices=None` asks for one per core."""
+
+    hosts: Sequence[Host]
+
+    def submit(self, device: int, method: str, *args: Any) -> Ticket:
+        """Queues a call of a worker's method. A device runs these in order, on its one compute thread."""
+
+    def interject(self, device: int, method: str, *args: Any) -> Ticket:
+        """Calls a quick method beside the compute thread, however busy that is."""
+
+    def wait(self, tickets: Sequence[Ticket], timeout: float | None) -> list[Ticket]:
+        """The tickets that are done, as soon as there is one; none after `timeout` seconds."""
+
+    def result(self, ticket: Ticket) -> Any:
+        """Waits for a call. Raises the worker's own exception, or `DeviceLostError`."""
+
+    def close(self) -> None: ...

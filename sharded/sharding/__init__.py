@@ -1,0 +1,1 @@
+"""Devices, meshes, shardings and layouts: pure geometry."""
