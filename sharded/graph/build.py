@@ -1,0 +1,257 @@
+"""Records primitives: one function each, from nodes to a node with its shape, dtype and placement.
+
+Arguments are trusted. Checking them, and NumPy's promotion, is the job of the public functions.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from sharded.graph import primitives as p
+from sharded.graph.node import Node
+from sharded.graph.placing import Operand, place_result
+from sharded.graph.regrouping import axis_groups
+from sharded.kernels.elementwise import CAST, Kernel
+from sharded.kernels.monoids import Monoid
+from sharded.sharding.box import Box, Shape, shape_of, size_of
+from sharded.sharding.mesh import Fleet
+from sharded.sharding.placement import Placement, default_placement
+
+INDEX = np.dtype(np.intp)
+Labels = tuple[p.Label, ...]
+
+
+def _operand(x: Node, labels: Sequence[p.Label] | None = None) -> Operand:
+    return x.placement, x.nbytes, tuple(range(x.ndim) if labels is None else labels)
+
+
+def _record(
+    op: p.Primitive,
+    inputs: Sequence[Node],
+    shape: Shape,
+    dtype: np.dtype,
+    operands: Sequence[Operand],
+    labels: Labels | None = None,
+) -> Node:
+    labels = tuple(range(len(shape))) if labels is None else labels
+    return Node(op, tuple(inputs), shape, dtype, place_result(tuple(operands), labels, shape, dtype.itemsize))
+
+
+def source(op: p.Primitive, shape: Shape, dtype: np.dtype, placement: Placement) -> Node:
+    return Node(op, (), shape, dtype, placement)
+
+
+def literal(value: np.ndarray, placement: Placement) -> Node:
+    """A small array that travels with the programs that use it. The caller gives `value` up."""
+    return Node(p.KNOWN, (), value.shape, value.dtype, placement, value)
+
+
+def scalar(value: object, dtype: np.dtype, fleet: Fleet) -> Node:
+    return literal(np.array(value, dtype), default_placement(fleet.mesh, (), 0))
+
+
+def full(value: object, shape: Shape, dtype: np.dtype, placement: Placement) -> Node:
+    filler = scalar(value, dtype, placement.fleet)
+    return Node(p.View(()), (filler,), shape, filler.dtype, placement)
+
+
+def iota(length: int, fleet: Fleet) -> Node:
+    return source(p.Iota(), (length,), INDEX, default_placement(fleet.mesh, (length,), INDEX.itemsize))
+
+
+def pin(x: Node, placement: Placement) -> Node:
+    if x.placement is placement:
+        return x
+    return Node(p.Pin(), (x,), x.shape, x.dtype, placement)
+
+
+def mark(rule: object, x: Node, *others: Node) -> Node:
+    return Node(p.Mark(rule), (x, *others), x.shape, x.dtype, x.placement)
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    """As `np.broadcast_shapes`, for arrays of any size."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = length
+            elif length not in (1, result[axis]):
+                listed = " ".join(str(shape).replace(" ", "") for shape in shapes)
+                raise ValueError(f"operands could not be broadcast together with shapes {listed}")
+    return tuple(result)
+
+
+def broadcast_axes(own: Shape, shape: Shape) -> tuple[int | None, ...]:
+    """For each axis of an operand, the axis of the result that it follows; None where it is stretched."""
+    first = len(shape) - len(own)
+    return tuple(axis if length == shape[axis] else None for axis, length in enumerate(own, first))
+
+
+@functools.lru_cache(maxsize=4096)
+def _elementwise_rule(
+    kernel: Kernel, dtype: np.dtype, operands: tuple[tuple[Placement, Shape, int], ...]
+) -> tuple[p.Elementwise, Shape, Placement]:
+    shape = broadcast_shape([own for _, own, _ in operands])
+    labelled = tuple(
+        (placement, math.prod(own) * itemsize, broadcast_axes(own, shape))
+        for placement, own, itemsize in operands
+    )
+    op = p.Elementwise(kernel.for_array(math.prod(shape), dtype))
+    return op, shape, place_result(labelled, tuple(range(len(shape))), shape, dtype.itemsize)
+
+
+def elementwise(kernel: Kernel, inputs: Sequence[Node], dtype: np.dtype) -> Node:
+    operands = tuple([(x.placement, x.shape, x.dtype.itemsize) for x in inputs])
+    op, shape, placement = _elementwise_rule(kernel, dtype, operands)
+    return Node(op, tuple(inputs), shape, dtype, placement)
+
+
+def cast(x: Node, dtype: np.dtype) -> Node:
+    if x.dtype == dtype:
+        return x
+    return Node(p.Elementwise(CAST), (x,), x.shape, dtype, x.placement)
+
+
+def reduce(monoid: Monoid, inputs: Sequence[Node], axes: Sequence[int]) -> Node:
+    kept = tuple(axis for axis in range(inputs[0].ndim) if axis not in axes)
+    shape = tuple(inputs[0].shape[axis] for axis in kept)
+    op = p.Reduce(monoid, tuple(sorted(axes)))
+    return _record(op, inputs, shape, monoid.dtype, list(map(_operand, inputs)), kept)
+
+
+def label_sizes(op: p.Blockwise, shapes: Sequence[Shape]) -> dict[p.Label, int]:
+    return {label: n for labels, shape in zip(op.inputs, shapes) for label, n in zip(labels, shape)}
+
+
+def blockwise(
+    op: p.Blockwise, inputs: Sequence[Node], dtype: np.dtype, new_sizes: Mapping[p.Label, int] | None = None
+) -> Node:
+    """`new_sizes` gives the length of each label that only the output has. No reduced label may be empty."""
+    sizes = {**label_sizes(op, [x.shape for x in inputs]), **(new_sizes or {})}
+    shape = tuple(sizes[label] for label in op.output)
+    return _record(op, inputs, shape, dtype, list(map(_operand, inputs, op.inputs)), op.output)
+
+
+def view(x: Node, axes: Sequence[p.ViewAxis], shape: Shape) -> Node:
+    if shape == x.shape and all(entry == (axis, 0, 1) for axis, entry in enumerate(axes)):
+        return x
+    placement = place_result(
+        (_operand(x, [axis for axis, _, _ in axes]),), tuple(range(len(shape))), shape, x.dtype.itemsize
+    )
+    if isinstance(x.op, p.View) and not x.is_known and x.placement.mesh == x.inputs[0].placement.mesh:
+        axes, x = [_compose(inner, axes) for inner in x.op.axes], x.inputs[0]
+    return Node(p.View(tuple(axes)), (x,), shape, x.dtype, placement)
+
+
+def _compose(inner: p.ViewAxis, outer: Sequence[p.ViewAxis]) -> p.ViewAxis:
+    middle, start, step = inner
+    if middle is None:
+        return inner
+    axis, outer_start, outer_step = outer[middle]
+    return axis, start + step * outer_start, step * outer_step
+
+
+def take_box(x: Node, box: Sequence[range]) -> Node:
+    """Here a range may also descend."""
+    axes = [(axis, span.start if span else 0, span.step) for axis, span in enumerate(box)]
+    return view(x, axes, shape_of(tuple(box)))
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    axes = [(list(order).index(axis), 0, 1) for axis in range(x.ndim)]
+    return view(x, axes, tuple(x.shape[axis] for axis in order))
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    return view(x, [(axis, 0, 0 if axis is None else 1) for axis in broadcast_axes(x.shape, shape)], shape)
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    if shape == x.shape:
+        return x
+    if not x.size:
+        return full(np.zeros((), x.dtype), shape, x.dtype, x.placement.with_axes([()] * len(shape)))
+    groups = axis_groups(x.shape, shape)
+    labels: list[int | None] = [None] * x.ndim
+    for ins, outs in groups:
+        parts = x.placement.grid[ins[0]]
+        labels[ins[0]] = next((axis for axis in outs if shape[axis] >= parts), outs[0])
+    if all(len(ins) == len(outs) == 1 for ins, outs in groups):  # only axes of length 1 come or go
+        units = iter([axis for axis, length in enumerate(shape) if length == 1])
+        labels = [next(units, None) if label is None else label for label in labels]
+        return view(x, [(label, 0, 0 if label is None else 1) for label in labels], shape)
+    operand = _operand(x, labels)
+    if isinstance(x.op, p.Reshape) and not x.is_known:
+        x = x.inputs[0]
+        if shape == x.shape:
+            return pin(x, place_result((operand,), tuple(range(len(shape))), shape, x.dtype.itemsize))
+    return _record(p.Reshape(), [x], shape, x.dtype, [operand])
+
+
+def expand_dims(x: Node, axes: Sequence[int]) -> Node:
+    """`axes` are the positions of the new axes in the result."""
+    kept = [axis for axis in range(x.ndim + len(axes)) if axis not in axes]
+    lengths = dict(zip(kept, x.shape))
+    shape = tuple(lengths.get(axis, 1) for axis in range(x.ndim + len(axes)))
+    return view(x, [(axis, 0, 1) for axis in kept], shape)
+
+
+def concatenate(parts: Sequence[Node], axis: int) -> Node:
+    """The parts have one dtype, and differ in shape only along `axis`."""
+    operands = list(dict.fromkeys(map(_operand, parts)))
+    pieces = [part for part in parts if part.shape[axis]] or parts[:1]
+    before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+    boxes, end = [], 0
+    for piece in pieces:
+        boxes.append((*map(range, before), range(end, end := end + piece.shape[axis]), *map(range, after)))
+    return _record(p.Assemble(tuple(boxes), axis), pieces, (*before, end, *after), parts[0].dtype, operands)
+
+
+def overwrite(base: Node, box: Box, piece: Node) -> Node:
+    """`base` with `piece`, which has the box's shape and the base's dtype, in `box`."""
+    if not size_of(box):
+        return base
+    placement = _written_placement(base, [piece])
+    if piece.shape == base.shape:
+        return pin(piece, placement)
+    return Node(p.Assemble((box,)), (piece, base), base.shape, base.dtype, placement)
+
+
+def _written_placement(base: Node, others: Sequence[Node]) -> Placement:
+    """A write keeps the sharding, but operands committed elsewhere are refused as in any other call."""
+    place_result(tuple(_operand(x, [None] * x.ndim) for x in (base, *others)), (), (), 0)
+    return base.placement
+
+
+def scan(ufunc: np.ufunc, x: Node, axis: int, associative: bool = True) -> Node:
+    if x.shape[axis] <= 1:
+        return x
+    return Node(p.Scan(ufunc, axis, associative), (x,), x.shape, x.dtype, x.placement)
+
+
+def gather(table: Node, indices: Sequence[Node]) -> Node:
+    rank, count = indices[0].ndim, len(indices)
+    shape = indices[0].shape + table.shape[count:]
+    operands = [_operand(table, [*[None] * count, *range(rank, len(shape))]), *map(_operand, indices)]
+    return _record(p.Gather(), [table, *indices], shape, table.dtype, operands)
+
+
+def scatter(combine: np.ufunc | None, base: Node, updates: Node, indices: Sequence[Node]) -> Node:
+    """`updates` has the base's dtype, and shape `(len(indices[0]), *base.shape[len(indices):])`."""
+    if not updates.size:
+        return base
+    placement = _written_placement(base, [updates, *indices])
+    return Node(p.Scatter(combine), (base, updates, *indices), base.shape, base.dtype, placement)
+
+
+def select(x: Node, mask: Node, count: int) -> Node:
+    return _record(p.Select(), [x, mask], (count, *x.shape[1:]), x.dtype, [_operand(x), _operand(mask)])
+
+
+def sort(x: Node, axis: int, indices: bool) -> Node:
+    return Node(p.Sort(axis, indices), (x,), x.shape, INDEX if indices else x.dtype, x.placement)

@@ -1,0 +1,127 @@
+"""The node: an immutable array value, pending or held by the devices."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sharded.sharding.box import Shape
+from sharded.sharding.placement import Placement
+
+if TYPE_CHECKING:
+    from sharded.graph.primitives import Primitive
+
+Site = tuple[str, int]
+"""The file and line of the user's call."""
+
+NO_TRACES: frozenset[Any] = frozenset()
+_INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+
+
+def user_site() -> Site:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+class Node:
+    """The result of a primitive. Computing it changes how it is known, never what it is."""
+
+    __slots__ = (
+        "__weakref__",
+        "depth",
+        "dtype",
+        "held",
+        "inputs",
+        "op",
+        "placement",
+        "references",
+        "shape",
+        "site",
+        "streamed",
+        "traces",
+        "value",
+    )
+
+    def __init__(
+        self,
+        op: Primitive,
+        inputs: tuple[Node, ...],
+        shape: Shape,
+        dtype: np.dtype,
+        placement: Placement,
+        value: np.ndarray | None = None,
+    ) -> None:
+        self.op, self.inputs, self.shape, self.dtype, self.placement = op, inputs, shape, dtype, placement
+        self.value = value
+        """The driver's own copy of a small array, if it has one. Never written to."""
+        self.held: Any = None
+        """The runtime's claim on the blocks, once computed. They are freed when it dies."""
+        self.references = 0
+        """How many handles and pending nodes use this one."""
+        self.streamed = False
+        """Whether some run has already computed it without keeping it."""
+        depth, traces = 0, NO_TRACES
+        for node in inputs:
+            node.references += 1
+            if node.depth >= depth:
+                depth = node.depth + 1
+            if node.traces:
+                traces = traces | node.traces
+        self.depth = depth
+        """The longest chain of pending nodes below, at the time of the call."""
+        self.traces = traces
+        """The transforms that follow this node. While one is `active`, the node keeps its inputs."""
+        self.site = user_site() if inputs or value is None else None
+
+    def __del__(self) -> None:
+        for node in self.inputs:
+            node.references -= 1
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_known(self) -> bool:
+        """Whether a run can use it as it is, without looking at its inputs."""
+        return self.held is not None or self.value is not None
+
+    def resolve(self, held: Any, op: Primitive) -> None:
+        """Records that the devices hold this node, and lets go of how it was made."""
+        self.held, self.depth = held, 0
+        if not any(trace.active for trace in self.traces):
+            inputs, self.inputs, self.op, self.traces = self.inputs, (), op, NO_TRACES
+            for node in inputs:
+                node.references -= 1
+
+
+def topological(roots: Iterable[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:
+    """Every node down to the leaves, inputs first."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if not is_leaf(node):
+                stack += [(child, False) for child in reversed(node.inputs)]
+    return order

@@ -1,0 +1,199 @@
+"""The primitives. Each is a hashable description of one step, with no data and no behaviour.
+
+A primitive earns its place by a new pattern of data movement; new arithmetic is only a kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sharded.kernels.elementwise import Kernel
+from sharded.kernels.monoids import Monoid
+from sharded.sharding.box import Box
+from sharded.storage import StoredArray
+
+
+class Primitive:
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+
+# Sources produce any box that is asked of them.
+
+
+@dataclass(frozen=True)
+class Known(Primitive):
+    """Data that the devices hold, or that is small enough to travel with a program."""
+
+
+KNOWN = Known()
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """0, 1, 2, ... as int64."""
+
+
+@dataclass(frozen=True)
+class File(Primitive):
+    stored: StoredArray
+
+
+@dataclass(frozen=True, eq=False)
+class Callback(Primitive):
+    """A user's function from the index of a shard to its data. It is called once for each shard."""
+
+    function: Callable[[tuple[slice, ...]], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder(Primitive):
+    """Stands for a value that exists only inside a transform. Computing it raises `TypeError(reason)`."""
+
+    reason: str
+
+
+# The forms of Blockwise: each box of the output is a function of matching boxes of the inputs.
+
+
+@dataclass(frozen=True)
+class Elementwise(Primitive):
+    """A kernel over inputs that broadcast as in NumPy."""
+
+    kernel: Kernel
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """A monoid over ascending `axes` of non-empty inputs of one shape. The axes are dropped."""
+
+    monoid: Monoid
+    axes: tuple[int, ...]
+
+
+Label = Hashable
+
+
+@dataclass(frozen=True)
+class Blockwise(Primitive):
+    """`kernel(*blocks)` under an einsum-like signature.
+
+    A label of the output is parallel, unless it is `whole`: never cut. Labels that only the output has are
+    whole. A label that the output lacks is whole too, or else reduced: the kernel then gives the result
+    for its blocks alone, and `combine` merges those. None labels an axis of length 1 that broadcasts.
+    """
+
+    kernel: Callable[..., np.ndarray]
+    inputs: tuple[tuple[Label, ...], ...]
+    output: tuple[Label, ...]
+    whole: frozenset[Label] = frozenset()
+    combine: Monoid | None = None
+    workspace: int = 1
+    """How many times the size of its blocks the kernel may allocate besides its result."""
+
+    @property
+    def name(self) -> str:
+        return getattr(self.kernel, "__name__", type(self.kernel).__name__.lower())
+
+    @property
+    def reduced(self) -> tuple[Label, ...]:
+        labels = dict.fromkeys(label for labels in self.inputs for label in labels)
+        skipped = {None, *self.output, *self.whole}
+        return tuple(label for label in labels if label not in skipped)
+
+
+# Static movement.
+
+ViewAxis = tuple[int | None, int, int]
+"""(axis, start, step): the index into an input axis is `start + step * i`, where `i` is the index along
+output axis `axis`. If that is None, the index is `start`."""
+
+
+@dataclass(frozen=True)
+class View(Primitive):
+    """Slices, flips, transposes and broadcasts. Output axes that no input axis follows are broadcast."""
+
+    axes: tuple[ViewAxis, ...]
+
+
+@dataclass(frozen=True)
+class Assemble(Primitive):
+    """Input `i` fills `boxes[i]` of the output. The boxes are disjoint, and ascend along `axis`.
+
+    Where they leave gaps, one more input comes last: it has the output's shape, and shows through.
+    """
+
+    boxes: tuple[Box, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class Reshape(Primitive):
+    """The same elements in row-major order."""
+
+
+# Movement that runs along an axis or depends on the data.
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """`ufunc.accumulate`. Devices work in turn unless it is `associative`."""
+
+    ufunc: np.ufunc
+    axis: int
+    associative: bool = True
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """`table[i0, i1, ...]`: one intp index of a common shape for each leading axis of the table.
+
+    Inputs are the table, then the indices, which are within bounds and not negative.
+    """
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """`combine.at(base, (i0, i1, ...), updates)` on a copy, or assignment if `combine` is None.
+
+    Inputs are the base, the updates, then 1-d indices as for Gather. Updates apply in order.
+    """
+
+    combine: np.ufunc | None
+
+
+@dataclass(frozen=True)
+class Select(Primitive):
+    """`x[mask]` for a 1-d mask over the first axis. The output's length is the mask's count."""
+
+
+@dataclass(frozen=True)
+class Sort(Primitive):
+    """A stable sort along an axis, giving the sorted values or their `indices`."""
+
+    axis: int
+    indices: bool
+
+
+# Markers compute nothing.
+
+
+@dataclass(frozen=True)
+class Pin(Primitive):
+    """Its input, on exactly this node's placement."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mark(Primitive):
+    """Its first input. `rule` and any further inputs are for transforms to interpret."""
+
+    rule: Any

@@ -1,0 +1,109 @@
+"""A layout says where an array is cut and which devices hold each cell."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from sharded.sharding.box import Box, Shape, split
+
+
+def even_cuts(length: int, parts: int, grain: int = 1) -> tuple[int, ...]:
+    """Cuts as `np.array_split` makes them, counted in units of `grain`."""
+    size, longer = divmod(-(-length // grain), parts)
+    return tuple(min(length, grain * (part * size + min(part, longer))) for part in range(parts + 1))
+
+
+class Layout:
+    """A grid of cells, each held in full by one or more devices. A device holds at most one cell."""
+
+    def __init__(self, cuts: Sequence[Sequence[int]], owners: Sequence[Sequence[int]]) -> None:
+        self.cuts = tuple(map(tuple, cuts))
+        self.owners = tuple(map(tuple, owners))
+        """Device ids for each cell, in row-major order."""
+        self.grid: Shape = tuple(len(points) - 1 for points in self.cuts)
+        self.shape: Shape = tuple(points[-1] for points in self.cuts)
+        self._hash = hash((self.cuts, self.owners))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Layout) and self.cuts == other.cuts and self.owners == other.owners
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple:
+        return Layout, (self.cuts, self.owners)
+
+    def __repr__(self) -> str:
+        return f"Layout(cuts={self.cuts}, owners={self.owners})"
+
+    def cells(self) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """The coordinates and the owners of every cell."""
+        return zip(itertools.product(*map(range, self.grid)), self.owners)
+
+    def cell_box(self, cell: Sequence[int]) -> Box:
+        return tuple(range(points[i], points[i + 1]) for points, i in zip(self.cuts, cell))
+
+    def cell_owners(self, cell: Sequence[int]) -> tuple[int, ...]:
+        flat = 0
+        for i, parts in zip(cell, self.grid):
+            flat = flat * parts + i
+        return self.owners[flat]
+
+    @cached_property
+    def boxes(self) -> dict[int, Box]:
+        """The shard of each device, empty ones included."""
+        return {device: self.cell_box(cell) for cell, owners in self.cells() for device in owners}
+
+    @cached_property
+    def devices(self) -> tuple[int, ...]:
+        return tuple(sorted(self.boxes))
+
+    @cached_property
+    def largest_shard(self) -> Shape:
+        return tuple(max(b - a for a, b in itertools.pairwise(points)) for points in self.cuts)
+
+    @property
+    def shard_size(self) -> int:
+        return math.prod(self.largest_shard)
+
+    def locate(self, box: Box) -> Iterator[tuple[Box, tuple[int, ...]]]:
+        """The parts of a box that lie in different cells, each with its owners."""
+        return ((part, self.cell_owners(cell)) for cell, part in split(box, self.cuts))
+
+    def with_cuts(self, cuts: Sequence[Sequence[int]]) -> Layout:
+        return Layout(cuts, self.owners)
+
+    def select_axes(self, axes: Sequence[int | None], shape: Shape) -> Layout:
+        """The layout of an array whose axis `i` follows our axis `axes[i]`, or is uncut if that is None.
+
+        Cells that differ only along our other axes become replicas of one cell.
+        """
+        cuts = [(0, length) if axis is None else self.cuts[axis] for axis, length in zip(axes, shape)]
+        cells = itertools.product(*(range(len(points) - 1) for points in cuts))
+        owners: dict[tuple[int, ...], list[int]] = {cell: [] for cell in cells}
+        for cell, devices in self.cells():
+            owners[tuple(0 if axis is None else cell[axis] for axis in axes)] += devices
+        return Layout(cuts, [sorted(devices) for devices in owners.values()])
+
+    def without_replicas(self) -> Layout:
+        return Layout(self.cuts, [owners[:1] for owners in self.owners])
+
+
+def spread(shape: Shape, devices: Sequence[int], axes: Sequence[int], grain: Shape | None = None) -> Layout:
+    """Splits one of `axes` over the devices, in whole grains: the first that has a grain for each of them.
+
+    With no axis to split, the first device gets everything.
+    """
+    grain = grain or (1,) * len(shape)
+    cuts = [(0, length) for length in shape]
+    if not axes:
+        return Layout(cuts, [devices[:1]])
+    grains = {axis: -(-shape[axis] // grain[axis]) for axis in axes}
+    axis = next((axis for axis in axes if grains[axis] >= len(devices)), max(axes, key=grains.__getitem__))
+    divided = even_cuts(shape[axis], len(devices), grain[axis])
+    return Layout([*cuts[:axis], divided, *cuts[axis + 1 :]], [(device,) for device in devices])
