@@ -1,0 +1,240 @@
+"""Reductions as monoids: lift a block to a state, merge states, finish the last one."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sharded.sharding.box import Box, Shape
+
+State = tuple[np.ndarray, ...]
+
+_FAN_IN = 16
+"""The most terms that are combined one after another, as in NumPy's own pairwise sum."""
+
+_SELECTIONS = (np.minimum, np.maximum, np.fmin, np.fmax)
+
+
+class Monoid(ABC):
+    dtype: np.dtype
+    """Of the finished result."""
+
+    @property
+    @abstractmethod
+    def state_dtypes(self) -> tuple[np.dtype, ...]: ...
+
+    @property
+    @abstractmethod
+    def exact(self) -> bool:
+        """Whether merging is free of rounding, so that its order does not matter."""
+
+    @property
+    def state_itemsize(self) -> int:
+        return sum(dtype.itemsize for dtype in self.state_dtypes)
+
+    @abstractmethod
+    def lift(self, operands: Sequence[np.ndarray], axes: tuple[int, ...], box: Box, shape: Shape) -> State:
+        """New arrays, without `axes`, for the block that lies at `box` in an array of `shape`."""
+
+    @abstractmethod
+    def merge(self, a: State, b: State) -> State:
+        """`a` comes before `b`. May overwrite and return `a`; never writes to `b`."""
+
+    @abstractmethod
+    def finish(self, state: State) -> np.ndarray: ...
+
+
+def without_axes(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
+
+
+def _widened(dtype: np.dtype) -> np.dtype:
+    return np.promote_types(dtype, np.float64)
+
+
+def _reduce(ufunc: np.ufunc, x: np.ndarray, axes: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Reduces as a tree along any axes, where NumPy does so only along the one that is contiguous."""
+    loop = None if dtype.kind in "mM" else dtype
+    trailing = not axes or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes))
+    if trailing and (len(axes) < 2 or ufunc.identity is not None):
+        return np.asarray(ufunc.reduce(x, axes, loop))
+    kept = without_axes(x.shape, axes)
+    for axis in sorted(axes, key=lambda axis: -x.shape[axis]):
+        before = (slice(None),) * axis
+        while x.shape[axis] > _FAN_IN and not (x.flags.c_contiguous and axis == x.ndim - 1):
+            groups, extra = divmod(x.shape[axis], _FAN_IN)
+            grouped = x.shape[:axis] + (_FAN_IN, groups) + x.shape[axis + 1 :]
+            partial = ufunc.reduce(x[*before, extra:].reshape(grouped), axis, loop)
+            if extra:
+                first = partial[*before, :1]
+                ufunc(first, ufunc.reduce(x[*before, :extra], axis, loop, keepdims=True), out=first)
+            x = partial
+        x = ufunc.reduce(x, axis, loop, keepdims=True)
+    return x.reshape(kept)
+
+
+@dataclass(frozen=True)
+class UfuncMonoid(Monoid):
+    """Reduces one operand, already of `dtype`, by an associative and commutative ufunc."""
+
+    ufunc: np.ufunc
+    dtype: np.dtype
+
+    @property
+    def state_dtypes(self) -> tuple[np.dtype, ...]:
+        dtype = np.dtype(self.dtype)
+        return (_widened(dtype) if self.ufunc is np.add and dtype.kind in "fc" else dtype,)
+
+    @property
+    def exact(self) -> bool:
+        return np.dtype(self.dtype).kind not in "fc" or self.ufunc in _SELECTIONS
+
+    def lift(self, operands: Sequence[np.ndarray], axes: tuple[int, ...], box: Box, shape: Shape) -> State:
+        return (_reduce(self.ufunc, operands[0], axes, self.state_dtypes[0]),)
+
+    def merge(self, a: State, b: State) -> State:
+        self.ufunc(a[0], b[0], out=a[0])
+        return a
+
+    def finish(self, state: State) -> np.ndarray:
+        return state[0].astype(self.dtype, copy=False)
+
+
+def _real_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The real part of `a * conj(b)`."""
+    return a.real * b.real + a.imag * b.imag if a.dtype.kind == "c" else a * b
+
+
+@dataclass(frozen=True)
+class Variance(Monoid):
+    """Takes `(x,)`, or `(x, mask)` to count only some elements. The state is (count, mean, M2)."""
+
+    operand_dtype: np.dtype
+    dtype: np.dtype
+    ddof: float
+
+    @property
+    def state_dtypes(self) -> tuple[np.dtype, ...]:
+        wide = _widened(self.operand_dtype)
+        real = np.finfo(wide).dtype
+        return real, wide, real
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    def lift(self, operands: Sequence[np.ndarray], axes: tuple[int, ...], box: Box, shape: Shape) -> State:
+        real, wide, _ = self.state_dtypes
+        x, mask = operands[0], operands[1] if len(operands) > 1 else None
+        if mask is None:
+            count = np.full(without_axes(x.shape, axes), math.prod(x.shape[axis] for axis in axes), real)
+        else:
+            count = _reduce(np.add, mask, axes, real)
+            x = np.where(mask, x, 0)
+        mean = _reduce(np.add, x, axes, wide)
+        mean /= np.maximum(count, 1)
+        deviation = np.asarray(x - np.expand_dims(mean, axes))
+        if mask is not None:
+            deviation = np.where(mask, deviation, 0)
+        return count, mean, _reduce(np.add, np.asarray(_real_product(deviation, deviation)), axes, real)
+
+    def merge(self, a: State, b: State) -> State:
+        count, mean, squares = a
+        share = b[0] / np.maximum(count + b[0], 1)
+        delta = b[1] - mean
+        squares += b[2]
+        # The weight goes in first: it is 0 for an empty part, and `delta` squared may overflow.
+        squares += _real_product(delta, delta * (count * share))
+        mean += delta * share
+        count += b[0]
+        return a
+
+    def finish(self, state: State) -> np.ndarray:
+        count, _, squares = state
+        with np.errstate(all="ignore"):
+            return np.asarray(squares / np.maximum(count - self.ddof, 0), self.dtype)
+
+
+def index_steps(axes: tuple[int, ...], box: Box, shape: Shape) -> tuple[int, tuple[int, ...]]:
+    """The row-major index within `axes` of a box's first element, and its step along each axis."""
+    first, weight, steps = 0, 1, [0] * len(box)
+    for axis in reversed(axes):
+        first += box[axis].start * weight
+        steps[axis] = box[axis].step * weight
+        weight *= shape[axis]
+    return first, tuple(steps)
+
+
+@dataclass(frozen=True)
+class ArgExtremum(Monoid):
+    """The state is (value, index). The first NaN wins, and ties go to the lowest index."""
+
+    largest: bool
+    operand_dtype: np.dtype
+
+    dtype = np.dtype(np.intp)
+
+    @property
+    def state_dtypes(self) -> tuple[np.dtype, ...]:
+        return np.dtype(self.operand_dtype), self.dtype
+
+    @property
+    def exact(self) -> bool:
+        return True
+
+    def lift(self, operands: Sequence[np.ndarray], axes: tuple[int, ...], box: Box, shape: Shape) -> State:
+        x = operands[0]
+        kept = without_axes(x.shape, axes)
+        lanes = x.transpose(without_axes(tuple(range(x.ndim)), axes) + axes).reshape(math.prod(kept), -1)
+        position = lanes.argmax(axis=1) if self.largest else lanes.argmin(axis=1)
+        value = lanes[np.arange(len(lanes)), position]
+        first, steps = index_steps(axes, box, shape)
+        index = np.full(len(lanes), first, self.dtype)
+        for axis in reversed(axes):
+            position, along = np.divmod(position, x.shape[axis])
+            index += along * steps[axis]
+        return value.reshape(kept), index.reshape(kept)
+
+    def merge(self, a: State, b: State) -> State:
+        (value, index), (rival, rival_index) = a, b
+        is_nan, rival_is_nan, earlier = value != value, rival != rival, rival_index < index
+        with np.errstate(invalid="ignore"):
+            beats = (rival > value if self.largest else rival < value) | ((rival == value) & earlier)
+        wins = np.where(is_nan, rival_is_nan & earlier, rival_is_nan | beats)
+        np.copyto(value, rival, where=wins)
+        np.copyto(index, rival_index, where=wins)
+        return a
+
+    def finish(self, state: State) -> np.ndarray:
+        return state[1]
+
+
+class Accumulator:
+    """Merges a sequence of states in a fixed pairwise order, holding a logarithmic number of them."""
+
+    def __init__(self, monoid: Monoid) -> None:
+        self._monoid = monoid
+        self._sequential = monoid.exact
+        self._pending: list[State] = []
+        self._count = 0
+
+    def add(self, state: State) -> None:
+        """Takes the state over: its arrays may be overwritten, unless they are read-only."""
+        carries = self._count
+        self._count = 1 if self._sequential else self._count + 1
+        while carries & 1:
+            state = self._monoid.merge(self._pending.pop(), state)
+            carries >>= 1
+        self._pending.append(tuple(part if part.flags.writeable else np.array(part) for part in state))
+
+    def result(self) -> State:
+        """The merge of all that was added, which is at least one state. Leaves the accumulator empty."""
+        state = self._pending.pop()
+        while self._pending:
+            state = self._monoid.merge(self._pending.pop(), state)
+        self._count = 0
+        return state
