@@ -1,0 +1,10 @@
+"""Reads and writes boxes of array files. Each format's library is imported when it is first needed."""
+
+from sharded.storage.cache import ChunkCache
+from sharded.storage.draft import Draft
+from sharded.storage.flat import from_memmap
+from sharded.storage.opening import list_arrays, open_array
+from sharded.storage.saving import begin_save
+from sharded.storage.stored import StoredArray
+
+__all__ = ["ChunkCache", "Draft", "StoredArray", "begin_save", "from_memmap", "list_arrays", "open_array"]

@@ -1,0 +1,90 @@
+"""An array that is being saved: the devices write it beside its target, and the driver swaps it in."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from sharded.sharding.box import Box, Shape, shape_of
+from sharded.storage import errors
+from sharded.storage.sniff import file_kind, zarr_kind
+from sharded.storage.workspace import Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft(ABC):
+    workspace: Workspace
+    shape: Shape
+    dtype: np.dtype
+    chunks: Shape | None = None
+    """Each box written is made of whole chunks, clipped at the array's edge. None allows any box."""
+
+    @property
+    def path(self) -> str:
+        return self.workspace.target
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that a write allocates. Without chunks it is 0, and a write takes under `data`'s size."""
+        return 0
+
+    def write(self, box: Box, data: np.ndarray) -> None:
+        """Stores an unstrided box. Any process may call it, and may repeat it."""
+        data = np.broadcast_to(data, shape_of(box))
+        if not data.nbytes:
+            return
+        if not os.path.isdir(self.workspace.folder):
+            raise errors.not_visible(self.workspace.folder)
+        with saving_to(self.path):
+            self._write(box, data)
+
+    def commit(self) -> None:
+        """Replaces the target. Only the process that began the save may call it."""
+        try:
+            self._install()
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        """Deletes what was written. It does nothing after a commit."""
+        self.workspace.remove()
+
+    @abstractmethod
+    def _write(self, box: Box, data: np.ndarray) -> None: ...
+
+    def _install(self) -> None:
+        self._replace(self.workspace.new, self.path)
+
+    def _replace(self, source: str, destination: str) -> None:
+        check_replaceable(destination)  # again, since a save can take hours
+        with saving_to(self.path):
+            self.workspace.swap(source, destination)
+
+
+@contextmanager
+def saving_to(path: str) -> Iterator[None]:
+    """Names the target, rather than a file of the draft, in the system's errors."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot save {path}, which is left as it was: {errors.cause_of(error)}"
+        raise (OSError(error.errno, message) if error.errno else OSError(message)) from None
+
+
+def check_replaceable(path: str) -> None:
+    if not os.path.lexists(path) or file_kind(path) == "npy" or zarr_kind(path) == "array":
+        return
+    if zarr_kind(path) == "group":
+        raise FileExistsError(
+            f"{path} is a Zarr group, which is never replaced; pass name= to save an array in it"
+        )
+    if os.path.isdir(path) and not os.listdir(path):
+        return
+    raise FileExistsError(
+        f"{path} exists and is not a .npy file or a Zarr array; remove it or save elsewhere"
+    )

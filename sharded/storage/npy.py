@@ -1,0 +1,106 @@
+"""Reads and writes NumPy's .npy format."""
+
+from __future__ import annotations
+
+import io
+import math
+import warnings
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within
+from sharded.storage import errors
+from sharded.storage.draft import Draft
+from sharded.storage.flat import FlatArray
+from sharded.storage.runs import write_box
+from sharded.storage.stamp import Stamp
+from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, StoredArray, native
+from sharded.storage.workspace import Workspace
+
+MAX_HEADER_BYTES = 1 << 20
+
+
+class Header(NamedTuple):
+    shape: Shape
+    fortran: bool
+    dtype: np.dtype
+    length: int
+
+    def check_fits(self, path: str, size: int) -> None:
+        needed = self.length + math.prod(self.shape) * self.dtype.itemsize
+        if needed > size and not self.dtype.hasobject:  # a pickle has a length of its own
+            raise errors.truncated(path, needed, size)
+
+
+def read_header(file: IO[bytes]) -> Header:
+    major, minor = npy_format.read_magic(file)
+    if major not in (1, 2, 3):
+        raise ValueError(f"version {major}.{minor} is unknown")
+    length = int.from_bytes(file.read(2 if major == 1 else 4), "little")
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"its header claims an absurd length of {length:,} bytes")
+    text = file.read(length)
+    if not text or len(text) < length:
+        raise ValueError("it is truncated within its header")
+    if major == 3:  # the same as version 2 but for the encoding; NumPy has no public reader for it
+        text = text.decode().encode("latin1", "backslashreplace")
+    as_version_2 = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    shape, fortran, dtype = npy_format.read_array_header_2_0(as_version_2, max_header_size=len(text))
+    if min(shape, default=0) < 0 or dtype.shape:
+        raise ValueError(f"its header claims the shape {shape} and the type {dtype}")
+    return Header(shape, fortran and len(shape) > 1, dtype, file.tell())
+
+
+def flat_array(stamp: Stamp, name: str | None, format: str, header: Header, start: int) -> FlatArray:
+    """The array of a .npy file that begins `start` bytes into the stamped file."""
+    return FlatArray(
+        path=stamp.file,
+        name=name,
+        format=format,
+        shape=header.shape,
+        stored_dtype=native(header.dtype),
+        stamp=stamp,
+        fortran=header.fortran,
+        offset=start + header.length,
+        file_dtype=header.dtype,
+    )
+
+
+def list_npy(stamp: Stamp) -> list[StoredArray]:
+    with errors.parsing(stamp.file, ".npy"), open(stamp.file, "rb") as file:
+        header = read_header(file)
+    header.check_fits(stamp.file, stamp.size)
+    return [flat_array(stamp, None, ".npy", header, 0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NpyDraft(Draft):
+    offset: int
+
+    @classmethod
+    def create(cls, workspace: Workspace, shape: Shape, dtype: np.dtype) -> NpyDraft:
+        workspace.check_room(math.prod(shape) * dtype.itemsize)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about the header's version
+            offset = npy_format.open_memmap(workspace.new, "w+", dtype, shape).offset
+        return cls(workspace=workspace, shape=shape, dtype=dtype, offset=offset)
+
+    def _write(self, box: Box, data: np.ndarray) -> None:
+        with open(self.workspace.new, "r+b", buffering=0) as file:
+            if data.flags.c_contiguous and data.dtype == self.dtype:
+                write_box(file.fileno(), self.offset, self.shape, box, data)
+                return
+            window_bytes = min(WINDOW_BYTES, max(PAGE_BYTES, data.nbytes))
+            for part in blocks(box, _aligned_window(box, self.shape, window_bytes // self.dtype.itemsize)):
+                dense = np.ascontiguousarray(data[index_within(part, box)], self.dtype)
+                write_box(file.fileno(), self.offset, self.shape, part, dense)
+
+
+def _aligned_window(box: Box, shape: Shape, elements: int) -> Shape:
+    """A block that leaves uncut the axes of the box that fit in it whole, wherever the box lies."""
+    window = fit_block(tuple(map(len, box)), elements)
+    return tuple(
+        extent if length == len(span) else length for length, span, extent in zip(window, box, shape)
+    )

@@ -1,0 +1,92 @@
+"""Finds the arrays in a file of any format, and picks the one that was asked for."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import sys
+from dataclasses import replace
+
+from sharded.storage.hdf5 import list_hdf5
+from sharded.storage.netcdf import list_netcdf
+from sharded.storage.npy import list_npy
+from sharded.storage.npz import list_npz
+from sharded.storage.sniff import file_kind, is_url, resolve, zarr_metadata_file
+from sharded.storage.stamp import Stamp
+from sharded.storage.stored import StoredArray
+from sharded.storage.zarr_array import list_zarr
+
+MAX_CHUNK_BYTES = 1 << 40
+MAX_LISTED_NAMES = 30
+
+
+def open_array(path: str | os.PathLike[str], name: str | None = None, *, decode: bool = True) -> StoredArray:
+    """Reads only metadata. A file with one variable besides its coordinates needs no `name`."""
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, not {name!r}")
+    location, name = resolve(path), name and name.strip("/")
+    array = _pick(location, _arrays_in(location, name), name)
+    _check_readable(array)
+    return array if decode else replace(array, decoding=None)
+
+
+def list_arrays(path: str | os.PathLike[str]) -> list[StoredArray]:
+    """Every variable of a file, including those of types that `open_array` refuses."""
+    return _arrays_in(resolve(path), None)
+
+
+def _arrays_in(path: str, name: str | None) -> list[StoredArray]:
+    """A format may leave out the others when it has the array called `name`."""
+    if is_url(path) or zarr_metadata_file(path):
+        return list_zarr(path, name)
+    if not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    stamp = Stamp.take(path)
+    match file_kind(path):
+        case "npy":
+            return list_npy(stamp)
+        case "npz":
+            return list_npz(stamp)
+        case "netcdf3":
+            return list_netcdf(stamp)
+        case "hdf5":
+            return list_hdf5(stamp, name)
+    if os.path.isdir(path):
+        raise ValueError(f"{path} is a folder with no Zarr metadata; name a file in it, or several by a glob")
+    what = "is not an array file" if stamp.size else "is empty"
+    raise ValueError(f"{path} {what}: expected .npy, .npz, Zarr, HDF5 or NetCDF")
+
+
+def _pick(path: str, arrays: list[StoredArray], name: str | None) -> StoredArray:
+    if not arrays:
+        raise ValueError(f"{path} holds no arrays")
+    if name is None:
+        candidates = [array for array in arrays if not array.is_coordinate] or arrays
+        if len(candidates) > 1:
+            raise ValueError(f"{path} holds several variables; name one of {_names(candidates)}")
+        return candidates[0]
+    for array in arrays:
+        if array.name == name:
+            return array
+    if arrays[0].name is None:
+        raise KeyError(f"{path} holds one array, which has no name; leave out {name!r}")
+    raise KeyError(f"{path} has no variable {name!r}; it has {_names(arrays)}")
+
+
+def _names(arrays: list[StoredArray]) -> str:
+    listed = ", ".join(str(array.name) for array in arrays[:MAX_LISTED_NAMES])
+    return (
+        listed if len(arrays) <= MAX_LISTED_NAMES else f"{listed} and {len(arrays) - MAX_LISTED_NAMES} more"
+    )
+
+
+def _check_readable(array: StoredArray) -> None:
+    dtype = array.stored_dtype
+    if dtype.hasobject:
+        what = "pickled Python objects" if array.format.startswith(".np") else "items of variable length"
+        raise ValueError(f"{array.label} holds {what}, which are refused; store a dtype of fixed size")
+    if math.prod(filter(None, array.shape)) * max(1, dtype.itemsize) > sys.maxsize:
+        raise ValueError(f"{array.label} claims an absurd shape, {array.shape}; its header is corrupt")
+    if array.stored_chunks and math.prod(array.stored_chunks) * dtype.itemsize > MAX_CHUNK_BYTES:
+        raise ValueError(f"{array.label} claims absurd chunks, {array.stored_chunks}; its header is corrupt")

@@ -1,0 +1,100 @@
+"""Reads and writes boxes of an array that lies in a file in row-major order."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from sharded.sharding.box import Box, Shape, shape_of
+from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, bytes_of
+
+GAP_BYTES = 2 * PAGE_BYTES
+"""Reading through a gap this long costs about as much as one more system call."""
+
+
+def read_box(fd: int, offset: int, shape: Shape, box: Box, out: np.ndarray) -> None:
+    """Long runs go straight into the C-contiguous `out`; short ones are picked from windows."""
+    start, counts, steps, run = _runs(shape, box, out.itemsize)
+    start += offset
+    memory = bytes_of(out)
+    limit = min(WINDOW_BYTES, max(PAGE_BYTES, out.nbytes))
+    axis, taken, extent = _window(counts, steps, run, limit)
+    if extent == run:
+        for number, position in enumerate(_positions(start, counts, steps)):
+            read_exactly(fd, memory[number * run : (number + 1) * run], position)
+        if not counts and run >= WINDOW_BYTES:
+            read_ahead(fd, start + run, run)
+        return
+    unit = np.dtype(f"u{run}" if run in (1, 2, 4, 8) else f"V{run}")
+    window = np.empty(extent, np.uint8)
+    source = np.ndarray((taken, *counts[axis + 1 :]), unit, window, strides=steps[axis:])
+    targets = np.frombuffer(memory, unit).reshape(-1, *counts[axis:])
+    for target, position in zip(targets, _positions(start, counts[:axis], steps[:axis])):
+        for first in range(0, counts[axis], taken):
+            rows = min(taken, counts[axis] - first)
+            read_exactly(
+                fd, window.data[: extent - (taken - rows) * steps[axis]], position + first * steps[axis]
+            )
+            target[first : first + rows] = source[:rows]
+
+
+def write_box(fd: int, offset: int, shape: Shape, box: Box, data: np.ndarray) -> None:
+    """Touches no byte outside the box, so other processes may write other boxes meanwhile."""
+    start, counts, steps, run = _runs(shape, box, data.itemsize)
+    memory = bytes_of(data)
+    for number, position in enumerate(_positions(offset + start, counts, steps)):
+        rest = memory[number * run : (number + 1) * run]
+        while rest:
+            written = os.pwrite(fd, rest, position)
+            rest, position = rest[written:], position + written
+
+
+def read_exactly(fd: int, memory: memoryview, position: int) -> None:
+    while memory:
+        count = os.preadv(fd, [memory], position)
+        if not count:
+            raise EOFError("the file ends too soon")
+        memory, position = memory[count:], position + count
+
+
+def read_ahead(fd: int, position: int, length: int) -> None:
+    """Asks the kernel to bring bytes from the disk while the caller computes."""
+    if hasattr(os, "posix_fadvise"):
+        for start in range(position, position + length, WINDOW_BYTES):  # Linux cuts a long request short
+            os.posix_fadvise(fd, start, WINDOW_BYTES, os.POSIX_FADV_WILLNEED)
+
+
+def _runs(shape: Shape, box: Box, itemsize: int) -> tuple[int, list[int], list[int], int]:
+    """A box as a grid of runs of bytes: the first position, counts and steps by axis, and a run's length."""
+    strides = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    start = sum(span.start * stride for span, stride in zip(box, strides))
+    counts = [count for count in shape_of(box) if count > 1]
+    steps = [span.step * stride for span, stride in zip(box, strides) if len(span) > 1]
+    run = itemsize
+    while steps and steps[-1] == run:
+        run = steps.pop() * counts.pop()
+    return start, counts, steps, run
+
+
+def _window(counts: Sequence[int], steps: Sequence[int], run: int, limit: int) -> tuple[int, int, int]:
+    """The most runs worth one read: the slowest axis spanned, how much of that axis, and the length."""
+    axis, taken, extent = len(counts), 1, run
+    while axis and run < GAP_BYTES and steps[axis - 1] - extent <= GAP_BYTES:
+        fitting = min(counts[axis - 1], (limit - extent) // steps[axis - 1] + 1)
+        if fitting < 2:
+            break
+        axis, taken, extent = axis - 1, fitting, extent + (fitting - 1) * steps[axis - 1]
+        if taken < counts[axis]:
+            break
+    return axis, taken, extent
+
+
+def _positions(start: int, counts: Sequence[int], steps: Sequence[int]) -> Iterator[int]:
+    if not counts:
+        yield start
+        return
+    for first in _positions(start, counts[:-1], steps[:-1]):
+        yield from range(first, first + counts[-1] * steps[-1], steps[-1])

@@ -1,0 +1,92 @@
+"""Checks the arguments of a save and starts a draft in the format that the path asks for."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sharded.sharding.box import Shape, fit_block
+from sharded.storage.draft import Draft, check_replaceable, saving_to
+from sharded.storage.npy import NpyDraft
+from sharded.storage.sniff import is_url, resolve
+from sharded.storage.stored import native
+from sharded.storage.workspace import Workspace
+from sharded.storage.zarr_draft import ZarrDraft, ZarrOptions
+
+READ_ONLY_SUFFIXES = {
+    ".npz",
+    ".zip",
+    ".h5",
+    ".hdf",
+    ".hdf5",
+    ".he5",
+    ".nc",
+    ".nc3",
+    ".nc4",
+    ".cdf",
+    ".netcdf",
+}
+DEFAULT_CHUNK_BYTES = 8 << 20
+
+
+def begin_save(
+    path: str | os.PathLike[str],
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    *,
+    chunks: int | Sequence[int | None] | None = None,
+    **options: Any,
+) -> Draft:
+    """Starts a .npy file if the path ends so, and otherwise a Zarr array. The caller commits or discards it."""
+    target, shape, dtype = resolve(path), tuple(map(int, shape)), native(np.dtype(dtype))
+    suffix = os.path.splitext(os.fsdecode(path).rstrip("/"))[1].lower()
+    if is_url(target):
+        raise ValueError(
+            f"cannot save to the URL {target}, where no swap is safe; save to a path and upload it"
+        )
+    if suffix in READ_ONLY_SUFFIXES:
+        raise ValueError(f"cannot save {target}: {suffix} files are not written; use .npy or .zarr")
+    if dtype.hasobject:
+        raise ValueError(f"cannot save {target}: the items of dtype {dtype} have no fixed size")
+    if suffix == ".npy":
+        if given := [*options, *(() if chunks is None else ("chunks",))]:
+            raise ValueError(f"cannot save {target}: a .npy file takes no {' or '.join(given)}; use .zarr")
+        check_replaceable(target)
+        zarr_options = None
+    else:
+        zarr_options = ZarrOptions.parse(target, shape, _chunks_for(shape, dtype, chunks), options)
+    with saving_to(target):
+        if zarr_options is not None:  # as zarr does, and NumPy does not
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+        workspace = Workspace.create(target)
+        try:
+            if zarr_options is None:
+                return NpyDraft.create(workspace, shape, dtype)
+            return ZarrDraft.create(workspace, shape, dtype, zarr_options)
+        except BaseException:
+            workspace.remove()
+            raise
+
+
+def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any) -> Shape:
+    if chunks is None:
+        largest = fit_block(shape, DEFAULT_CHUNK_BYTES // max(1, dtype.itemsize))
+        counts = (max(1, -(-extent // length)) for extent, length in zip(shape, largest))
+        return tuple(max(1, -(-extent // count)) for extent, count in zip(shape, counts))  # even, so unpadded
+    problem = ValueError(
+        f"chunks={chunks!r} does not suit the shape {shape}: "
+        "give each axis a positive integer, or -1 or None for the whole axis"
+    )
+    try:
+        given = chunks if np.iterable(chunks) else [chunks] * len(shape)
+        lengths = [-1 if length is None else operator.index(length) for length in given]
+    except TypeError:
+        raise problem from None
+    if len(lengths) != len(shape) or any(length < 1 and length != -1 for length in lengths):
+        raise problem
+    return tuple(max(1, extent) if length == -1 else length for length, extent in zip(lengths, shape))

@@ -1,0 +1,64 @@
+"""Tells what is at a path by its content."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Literal
+
+FileKind = Literal["npy", "npz", "netcdf3", "hdf5"]
+ZarrKind = Literal["array", "group"]
+
+MAGIC: dict[bytes, FileKind] = {
+    b"\x93NUMPY": "npy",
+    b"PK\x03\x04": "npz",
+    b"PK\x05\x06": "npz",
+    b"CDF\x01": "netcdf3",
+    b"CDF\x02": "netcdf3",
+    b"CDF\x05": "netcdf3",
+}
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+def file_kind(path: str) -> FileKind | None:
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        head = file.read(len(HDF5_MAGIC))
+        for magic, kind in MAGIC.items():
+            if head.startswith(magic):
+                return kind
+        position = 512  # HDF5 may begin after a user block, whose size is a power of two
+        while head and head != HDF5_MAGIC:
+            file.seek(position)
+            head, position = file.read(len(HDF5_MAGIC)), 2 * position
+    return "hdf5" if head else None
+
+
+def zarr_metadata_file(folder: str) -> str | None:
+    return next(filter(os.path.isfile, (os.path.join(folder, name) for name in ZARR_METADATA)), None)
+
+
+def zarr_kind(folder: str) -> ZarrKind | None:
+    metadata = zarr_metadata_file(folder)
+    if metadata is None:
+        return None
+    if not metadata.endswith("zarr.json"):
+        return "array" if metadata.endswith(".zarray") else "group"
+    try:
+        with open(metadata, "rb") as file:
+            kind = json.load(file)["node_type"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return kind if kind in ("array", "group") else None
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def resolve(path: str | os.PathLike[str]) -> str:
+    """A remote URL as it is; anything else as an absolute path without links."""
+    text = os.fsdecode(path).removeprefix("file://")
+    return text if is_url(text) else os.path.realpath(os.path.expanduser(text))

@@ -1,0 +1,196 @@
+"""An array in a file, and how any box of it is put together from what the format can fetch."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from sharded.sharding.box import (
+    Box,
+    Shape,
+    blocks,
+    clip,
+    fit_block,
+    index_within,
+    intersect,
+    shape_of,
+    size_of,
+    whole,
+)
+from sharded.storage import errors
+from sharded.storage.cache import ChunkCache
+from sharded.storage.conventions import Decoding
+from sharded.storage.grid import chunk_boxes, covered_span
+from sharded.storage.stamp import Stamp
+
+Fetch = Callable[[Box, np.ndarray], None]
+"""Fills an array, contiguous in the file's order, with the stored numbers of a box in native byte order."""
+
+WINDOW_BYTES = 1 << 20
+"""How much is fetched at once where the format leaves the choice to us."""
+PAGE_BYTES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredArray(ABC):
+    """One version of one variable of a file. It holds no handle, so it can be sent to any process."""
+
+    path: str
+    name: str | None
+    format: str
+    shape: Shape
+    stored_dtype: np.dtype
+    """Before decoding, in native byte order."""
+    stamp: Stamp | None
+    stored_chunks: Shape | None = None
+    """As the file declares them, which may be longer than the array."""
+    fortran: bool = False
+    decoding: Decoding | None = None
+    is_coordinate: bool = field(default=False, compare=False)
+
+    fetches_in_place: ClassVar[bool] = False
+    """Whether a fetch allocates next to nothing, however large its box."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.decoding.dtype if self.decoding else self.stored_dtype
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from slowest to fastest on disk."""
+        return tuple(range(len(self.shape)))[:: -1 if self.fortran else 1]
+
+    @property
+    def chunks(self) -> Shape | None:
+        """The unit that must be decoded whole, or None if any box can be read directly."""
+        if self.stored_chunks is None:
+            return None
+        return tuple(max(1, min(pair)) for pair in zip(self.stored_chunks, self.shape))
+
+    @property
+    def label(self) -> str:
+        return self.path if self.name is None else f"{self.name!r} in {self.path}"
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that a read allocates. Without chunks it is 0, and a read takes under the size of `out`."""
+        if self.stored_chunks is None:
+            return 0
+        elements = max(math.prod(self.stored_chunks), math.prod(self._chunks_per_fetch()))
+        # Ours, and the library's encoded, decoded and returned copies.
+        return 4 * elements * self.stored_dtype.itemsize
+
+    def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
+        """Fills `out` with a non-empty box, and returns the bytes read, as uncompressed stored bytes."""
+        self._check_unchanged()
+        try:
+            with self._open() as fetch:
+                if self.chunks is None:
+                    elements = self._read_windows(fetch, box, out)
+                else:
+                    elements = self._read_chunks(fetch, self.chunks, box, out, cache)
+        finally:
+            self._check_unchanged()  # also the true cause of any error that a change brought about
+        return elements * self.stored_dtype.itemsize
+
+    @abstractmethod
+    def _open(self) -> AbstractContextManager[Fetch]:
+        """Opens the file for one read. With chunks, only boxes made of whole chunks are fetched."""
+
+    def _chunks_per_fetch(self) -> Shape:
+        """Small chunks are fetched together, since each call to a library has its price."""
+        elements = WINDOW_BYTES // max(1, self.stored_dtype.itemsize)
+        return fit_block(self.shape, elements, self.chunks, self.order)
+
+    def _check_unchanged(self) -> None:
+        if self.stamp is not None:
+            self.stamp.check(self.path)
+
+    def _read_windows(self, fetch: Fetch, box: Box, out: np.ndarray) -> int:
+        if self.fetches_in_place and self._can_fetch_into(out):
+            self._fetch(fetch, box, out)
+            return out.size
+        window_bytes = min(WINDOW_BYTES, max(PAGE_BYTES, out.nbytes // 3))
+        window = fit_block(out.shape, window_bytes // max(1, out.itemsize), order=self.order)
+        for positions in blocks(whole(out.shape), window, self.order):
+            part = tuple(span[at.start : at.stop] for span, at in zip(box, positions))
+            self._fill(fetch, part, out[index_within(part, box)])
+        return out.size
+
+    def _read_chunks(self, fetch: Fetch, chunks: Shape, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
+        def copy_from(stored: np.ndarray, chunk: Box) -> None:
+            part = intersect(box, chunk)
+            self._decode(stored[index_within(part, chunk)], out[index_within(part, box)])
+
+        covered = tuple(map(covered_span, box, chunks, self.shape))
+        absent = []
+        if size_of(covered) < size_of(box):
+            # Every hit is used before a miss can evict it.
+            for chunk in chunk_boxes(box, chunks, self.shape):
+                if all(clip(span, own.start, own.stop) for span, own in zip(covered, chunk)):
+                    continue
+                if (stored := cache.get((self, chunk))) is None:
+                    absent.append(chunk)
+                else:
+                    copy_from(stored, chunk)
+        for part in blocks(covered, self._chunks_per_fetch(), self.order):
+            self._fill(fetch, part, out[index_within(part, box)])
+        for chunk in absent:
+            stored = self._fetch_new(fetch, chunk)
+            copy_from(stored, chunk)
+            cache.put((self, chunk), stored)
+            del stored  # or it would outlive the next allocation
+        return size_of(covered) + sum(map(size_of, absent))
+
+    def _can_fetch_into(self, out: np.ndarray) -> bool:
+        return self.decoding is None and (out.flags.f_contiguous if self.fortran else out.flags.c_contiguous)
+
+    def _fill(self, fetch: Fetch, box: Box, out: np.ndarray) -> None:
+        if self._can_fetch_into(out):
+            self._fetch(fetch, box, out)
+        else:
+            self._decode(self._fetch_new(fetch, box), out)
+
+    def _fetch_new(self, fetch: Fetch, box: Box) -> np.ndarray:
+        stored = np.empty(shape_of(box), self.stored_dtype, order="F" if self.fortran else "C")
+        self._fetch(fetch, box, stored)
+        return stored
+
+    def _fetch(self, fetch: Fetch, box: Box, stored: np.ndarray) -> None:
+        try:
+            fetch(box, stored)
+        except Exception as error:
+            if self.path in str(error) or isinstance(error, ImportError | MemoryError):
+                raise
+            raise self._unreadable(fetch, box, error) from None
+
+    def _unreadable(self, fetch: Fetch, box: Box, error: Exception) -> OSError:
+        if self.chunks is None:
+            return OSError(f"{self.label} cannot be read: {errors.cause_of(error)}")
+        parts = list(blocks(box, self.chunks))
+        if len(parts) > 1:
+            for part in parts:  # one at a time, so that the error names the right one
+                self._fetch_new(fetch, part)
+        cell = tuple(span.start // length for span, length in zip(box, self.chunks))
+        return OSError(f"chunk {cell} of {self.label} is corrupt or unreadable: {errors.cause_of(error)}")
+
+    def _decode(self, stored: np.ndarray, out: np.ndarray) -> None:
+        if self.decoding is None:
+            np.copyto(out, stored)
+        else:
+            self.decoding.apply(stored, out)
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.kind == "T" else dtype.newbyteorder("=")
+
+
+def bytes_of(array: np.ndarray) -> memoryview:
+    """The memory of a C-contiguous array, also for the types that the buffer protocol refuses."""
+    return array.reshape(-1).view(np.uint8).data
