@@ -1,0 +1,158 @@
+"""Calls, results and exceptions as bytes, with large arrays kept apart so that they need no copy."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+LARGE_ARRAY_BYTES = 32 * 1024
+
+_ARRAY_GOES_HERE = bytearray()
+
+
+class Message(NamedTuple):
+    pickled: bytes
+    arrays: Sequence[np.ndarray]
+    """The large arrays that `pickled` leaves out. What travels is their bytes, in row-major order."""
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that came from another process: where it was raised there."""
+
+
+def encode(value: Any) -> Message:
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol=5, buffer_callback=_stays_in_band)
+    pickler.arrays = []
+    pickler.dump(value)
+    return Message(file.getvalue(), pickler.arrays)
+
+
+def decode(message: Message) -> Any:
+    """The value of a message whose arrays have arrived as flat uint8 buffers, which it goes on using."""
+    return pickle.loads(message.pickled, buffers=message.arrays)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """An array's bytes in row-major order: a view if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def to_parts(message: Message) -> tuple[Any, ...]:
+    """A message as values that Ray carries cheaply."""
+    return (message.pickled, *map(as_bytes, message.arrays))
+
+
+def from_parts(parts: Sequence[Any]) -> Message:
+    """Copies the arrays, because Ray's are read-only and pin its memory."""
+    return Message(parts[0], [array.copy() for array in parts[1:]])
+
+
+def encode_outcome(call: Callable[[], Any]) -> Message:
+    """Makes a call, and encodes what it returns or raises."""
+    try:
+        return encode((True, call()))
+    except BaseException as error:  # a user's function that calls sys.exit must not end its device
+        return encode((False, (_pickled_forms(error), "".join(traceback.format_exception(error)))))
+
+
+def decode_outcome(message: Message) -> Any:
+    """Returns or raises what the call did."""
+    returned, outcome = decode(message)
+    if returned:
+        return outcome
+    forms, trace = outcome
+    raise _first_that_loads(forms) from RemoteTraceback("\n" + trace.rstrip())
+
+
+class _Pickler(cloudpickle.Pickler):
+    """NumPy's own out-of-band pickling leaves datetime and strided arrays in band; this takes them all."""
+
+    arrays: list[np.ndarray]
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not np.ndarray or value.nbytes < LARGE_ARRAY_BYTES or value.dtype.hasobject:
+            return super().reducer_override(value)
+        column_major = value.flags.f_contiguous and not value.flags.c_contiguous
+        self.arrays.append(value.T if column_major else value)
+        return _array_over, (pickle.PickleBuffer(_ARRAY_GOES_HERE), value.dtype, value.shape, column_major)
+
+
+def _stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return memoryview(buffer).obj is not _ARRAY_GOES_HERE
+
+
+def _array_over(
+    buffer: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], column_major: bool
+) -> np.ndarray:
+    return buffer.view(dtype).reshape(shape, order="F" if column_major else "C")
+
+
+def _pickled_forms(error: BaseException) -> list[bytes]:
+    """Pickles of an exception, the most faithful first. The last needs only built-in types to load."""
+    kind = type(error)
+    forms = []
+    whole = _pickle_if_it_loads(error)
+    if whole and _text(pickle.loads(whole)) == _text(error):  # a custom __init__ may garble its arguments
+        forms.append(whole)
+    args = tuple(arg if _pickle_if_it_loads(arg) else repr(arg) for arg in error.args)
+    attributes = {name: value for name, value in vars(error).items() if _pickle_if_it_loads(value)}
+    if in_parts := _pickle_if_it_loads(_ExceptionParts(kind, args, attributes)):
+        forms.append(in_parts)
+    for base in kind.__mro__:
+        if base.__module__ == "builtins" and issubclass(base, BaseException):
+            summary = _ExceptionParts(base, (f"{kind.__qualname__}: {_text(error)}",), {})
+            if built_in := _pickle_if_it_loads(summary):
+                return [*forms, built_in]
+    return forms
+
+
+class _ExceptionParts(NamedTuple):
+    """Unpickles as an exception, without a call of its constructor."""
+
+    kind: type[BaseException]
+    args: tuple[Any, ...]
+    attributes: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble_exception, tuple(self)
+
+
+def _assemble_exception(
+    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    error = kind.__new__(kind, *args)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return repr(error.args)
+
+
+def _pickle_if_it_loads(value: Any) -> bytes | None:
+    try:
+        pickled = cloudpickle.dumps(value)
+        pickle.loads(pickled)
+    except Exception:
+        return None
+    return pickled
+
+
+def _first_that_loads(forms: Sequence[bytes]) -> BaseException:
+    for form in forms[:-1]:
+        try:
+            return pickle.loads(form)
+        except Exception:  # its class cannot be imported here
+            continue
+    return pickle.loads(forms[-1])

@@ -1,0 +1,82 @@
+"""The Ray actor that hosts one device's worker.
+
+This module travels to the nodes by value and imports `sharded` only inside methods, so that an actor starts
+on a node that lacks the package and can say so.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+if TYPE_CHECKING:
+    from sharded.runtime.backend import Host
+    from sharded.runtime.transport import Endpoint
+
+BESIDE_COMPUTE = "beside_compute"
+"""The concurrency group for calls that must not wait for the compute thread."""
+
+
+class DeviceActor:
+    def __init__(self) -> None:
+        self._hosts: list[Host] = []
+
+    def adopt_import_path(self, driver_hostname: str, path: Sequence[str]) -> None:
+        """On the driver's machine its modules win; elsewhere they only add to the node's own."""
+        first, second = (path, sys.path) if driver_hostname == socket.gethostname() else (sys.path, path)
+        sys.path[:] = dict.fromkeys([*first, *second])
+        importlib.invalidate_caches()
+
+    def installation(self) -> str:
+        """What this process finds of the package, in words that are equal where the versions are."""
+        return describe_installation()
+
+    def listen(self, secret: bytes) -> tuple[Endpoint, int]:
+        """Opens the port for peers, and returns this device's endpoint and process id."""
+        from ray.core.generated.common_pb2 import Address
+
+        from sharded.runtime.transport import Endpoint, TcpPeers
+
+        core_worker = ray.get_runtime_context().worker.core_worker
+        own = Address.FromString(core_worker.get_owner_address(ray.put(None)))
+        self._peers = TcpPeers(own.ip_address, secret)
+        return Endpoint(self._peers.address, (own.ip_address, own.port)), os.getpid()
+
+    @ray.method(concurrency_group=BESIDE_COMPUTE)
+    def set_devices(self, hosts: Sequence[Host], endpoints: Sequence[Endpoint]) -> None:
+        self._hosts[:] = hosts  # in place: the worker holds this list
+        self._peers.set_endpoints(endpoints)
+
+    def build_worker(self, *call: Any) -> Any:
+        def build(factory: Any, device: int) -> None:
+            self._worker = factory(device, self._hosts, self._peers)
+            self._peers.serve(self._worker)
+
+        return _answer(build, call)
+
+    def call(self, *call: Any) -> Any:
+        return _answer(lambda method, args: getattr(self._worker, method)(*args), call)
+
+    @ray.method(concurrency_group=BESIDE_COMPUTE)
+    def call_beside(self, *call: Any) -> Any:
+        return self.call(*call)
+
+
+def describe_installation() -> str:
+    try:
+        return f"sharded {getattr(importlib.import_module('sharded'), '__version__', 'of no version')}"
+    except ImportError as error:
+        return f"no working sharded ({error})"
+
+
+def _answer(function: Any, call: Sequence[Any]) -> Any:
+    from sharded.runtime.messages import decode, encode_outcome, from_parts, to_parts
+
+    parts = to_parts(encode_outcome(lambda: function(*decode(from_parts(call)))))
+    return parts if len(parts) > 1 else parts[0]  # Ray passes bare bytes without pickling them
