@@ -5,14 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from sharded.sharding.box import whole
+
+if TYPE_CHECKING:
+    from sharded.kernels.compiled.loop import CompiledLoop
 
 VECTOR_MATH_ABOVE = 1 << 21
 """Arrays with more elements use our SIMD `exp`, `log` and kin; smaller ones use NumPy's."""
 
-VECTOR_MATH = frozenset({"exp", "log"})
+VECTOR_MATH = frozenset({"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos"})
 
 _ARITHMETIC = frozenset(
     """add subtract multiply divide negative positive absolute fabs square reciprocal sqrt sign conjugate
@@ -38,8 +43,28 @@ class Kernel:
     def for_array(self, size: int, dtype: np.dtype) -> Kernel:
         """Fixes the implementation once for a whole array, so that fusion cannot change an element."""
         if size > VECTOR_MATH_ABOVE and self.name in VECTOR_MATH and dtype.char in "fd":
-            return replace(self, vector=True)
+            return replace(self, function=_VectorFunction(self.name), vector=True)
         return self
+
+
+@dataclass(frozen=True)
+class _VectorFunction:
+    """The code that the compiled tier inlines, callable by itself."""
+
+    name: str
+
+    def __call__(self, x: np.ndarray, *, out: np.ndarray) -> None:
+        _vector_loop(self.name, out.dtype).run([x], [out], whole(out.shape), out.shape)
+
+
+@functools.cache
+def _vector_loop(name: str, dtype: np.dtype) -> CompiledLoop:
+    # Imported here because programs are made of kernels.
+    from sharded.kernels.compiled.loop import CompiledLoop
+    from sharded.kernels.program import Instruction, Program
+
+    kernel = Kernel(name, _VectorFunction(name), vector=True)
+    return CompiledLoop(Program((dtype,), (Instruction(kernel, (0,), dtype),), stores=(1,)))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,13 +13,13 @@ import numpy as np
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import State
 from sharded.kernels.program import Program
+from sharded.kernels.tiles import Scratch
 from sharded.sharding.box import Box, Shape, shape_of
 
 _EXACT = frozenset(
     """cast where real imag complex bitcast add subtract negative positive conjugate equal not_equal
     logical_and logical_or logical_xor logical_not isnan isinf isfinite""".split()  # noqa: SIM905
 )
-_SHAPES_KEPT = 16
 
 Step = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[np.ndarray]], int]
 """A function, what picks its arguments from the registers, and the register that it writes."""
@@ -103,16 +102,13 @@ class Schedule:
 class Interpreter:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._capacity = 0
-        self._buffers: list[np.ndarray] = []
-        self._views: dict[Shape, list[np.ndarray]] = {}
+        self._scratch = Scratch(schedule.slots)
 
     def run(
         self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape
     ) -> list[State]:
         tile = shape_of(box)
-        slots = self._views.get(tile)
-        registers = [*operands, *outs, *(self._shape_slots(tile) if slots is None else slots)]
+        registers = [*operands, *outs, *self._scratch.shaped(tile)]
         for function, pick, target in self._schedule.steps:
             function(*pick(registers), out=registers[target])
         states = []
@@ -120,14 +116,3 @@ class Interpreter:
             values = [x if x.shape == tile else np.broadcast_to(x, tile) for x in pick(registers)]
             states.append(fold.monoid.lift(values, fold.axes, box, shape))
         return states
-
-    def _shape_slots(self, tile: Shape) -> list[np.ndarray]:
-        size = math.prod(tile)
-        if size > self._capacity or len(self._views) >= _SHAPES_KEPT:
-            self._views.clear()
-        if size > self._capacity:
-            self._buffers.clear()
-            self._buffers.extend(np.empty(size, dtype) for dtype in self._schedule.slots)
-            self._capacity = size
-        self._views[tile] = [buffer[:size].reshape(tile) for buffer in self._buffers]
-        return self._views[tile]

@@ -17,6 +17,7 @@ Runner = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], Box, Shape], list
 
 _CACHE_BYTES = 1 << 19
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 << 13, 1 << 16
+_SHAPES_KEPT = 16
 _TRANSPOSED_RUN = 64
 """Neighbouring elements that a tile takes from an array whose contiguous axis is not the last."""
 
@@ -25,6 +26,28 @@ def tile_size(bytes_per_element: int) -> int:
     """The most elements in a tile. The floor keeps the cost of a NumPy call small beside its work."""
     size = min(max(_CACHE_BYTES // max(bytes_per_element, 1), _FEWEST_ELEMENTS), _MOST_ELEMENTS)
     return 1 << (size.bit_length() - 1)
+
+
+class Scratch:
+    """A reused buffer for each dtype, grown to the largest tile so far."""
+
+    def __init__(self, dtypes: Sequence[np.dtype]) -> None:
+        self._dtypes = dtypes
+        self._capacity = 0
+        self._buffers: list[np.ndarray] = []
+        self._views: dict[Shape, list[np.ndarray]] = {}
+
+    def shaped(self, tile: Shape) -> list[np.ndarray]:
+        if tile not in self._views:
+            size = math.prod(tile)
+            if size > self._capacity or len(self._views) >= _SHAPES_KEPT:
+                self._views.clear()
+            if size > self._capacity:
+                self._buffers.clear()
+                self._buffers.extend(np.empty(size, dtype) for dtype in self._dtypes)
+                self._capacity = size
+            self._views[tile] = [buffer[:size].reshape(tile) for buffer in self._buffers]
+        return self._views[tile]
 
 
 def densest_axis(shape: Sequence[int], strides: Sequence[int]) -> int | None:

@@ -1,0 +1,139 @@
+"""The elementwise kernels whose compiled form gives the very bits that NumPy gives."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import platform
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sharded.kernels.compiled.lanes import BOOL, INT32, INT64, Code, Lanes, is_representable, where
+from sharded.kernels.compiled.vector_math import FUNCTIONS
+from sharded.kernels.elementwise import Kernel
+
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _extremum(largest: bool, x: Lanes, y: Lanes) -> Lanes:
+    if x.dtype.kind == "f" and not _IS_X86:
+        return x.intrinsic("maximum" if largest else "minimum", y)
+    # NumPy follows the processor, and x86 takes the second of two zeros whatever their signs.
+    chosen = where(x > y if largest else x < y, x, y)
+    return where(x.isnan(), x, chosen) if x.dtype.kind == "f" else chosen
+
+
+def _extremum_skipping_nan(largest: bool, x: Lanes, y: Lanes) -> Lanes:
+    return where(y.isnan(), x, where(x.isnan(), y, _extremum(largest, x, y)))
+
+
+def _sign(x: Lanes) -> Lanes:
+    return where(x.isnan(), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+def _shift_fits(amount: Lanes) -> Lanes:
+    return amount.bits() < 8 * amount.dtype.itemsize
+
+
+def _divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    """Rounds down. The divisors on which the processor may trap, 0 and -1, never reach it."""
+    sign = "s" if x.dtype.kind == "i" else "u"
+    negates = (y < 0) & y.equals(-1)
+    divisor = where(y.differs(0) & ~negates, y, 1)
+    quotient = x.binary(f"{sign}div", divisor)
+    remainder = x - quotient * divisor
+    rounded_up = remainder.differs(0) & ((remainder ^ y) < 0)
+    quotient = where(negates, -x, quotient - rounded_up.astype(x.dtype))
+    return where(y.differs(0), quotient, 0), where(rounded_up, remainder + y, remainder)
+
+
+def _rounding(intrinsic: str) -> Callable[[Lanes], Lanes]:
+    return lambda x: x.intrinsic(intrinsic) if x.dtype.kind == "f" else x
+
+
+_ANY, _NUMBERS, _INTEGERS, _BITS, _FLOATS = "biuf", "iuf", "iu", "biu", "f"
+
+OPERATIONS: dict[str, tuple[str, Callable[..., Lanes]]] = {
+    "add": (_ANY, lambda x, y: x | y if x.dtype == BOOL else x + y),
+    "subtract": (_NUMBERS, operator.sub),
+    "multiply": (_ANY, operator.mul),
+    "divide": (_FLOATS, operator.truediv),
+    "floor_divide": (_INTEGERS, lambda x, y: _divmod(x, y)[0]),
+    "remainder": (_INTEGERS, lambda x, y: _divmod(x, y)[1]),
+    "negative": (_NUMBERS, operator.neg),
+    "positive": (_NUMBERS, lambda x: x),
+    "conjugate": (_NUMBERS, lambda x: x),
+    "real": (_ANY, lambda x: x),
+    "absolute": (_ANY, abs),
+    "fabs": (_FLOATS, abs),
+    "square": (_NUMBERS, lambda x: x * x),
+    "reciprocal": (_FLOATS, lambda x: 1 / x),
+    "sqrt": (_FLOATS, lambda x: x.intrinsic("sqrt")),
+    "sign": (_NUMBERS, _sign),
+    "copysign": (_FLOATS, lambda x, y: x.intrinsic("copysign", y)),
+    "signbit": (_FLOATS, lambda x: x.view(np.dtype(f"i{x.dtype.itemsize}")) < 0),
+    "maximum": (_ANY, functools.partial(_extremum, True)),
+    "minimum": (_ANY, functools.partial(_extremum, False)),
+    "fmax": (_ANY, functools.partial(_extremum_skipping_nan, True)),
+    "fmin": (_ANY, functools.partial(_extremum_skipping_nan, False)),
+    "floor": (_ANY, _rounding("floor")),
+    "ceil": (_ANY, _rounding("ceil")),
+    "trunc": (_ANY, _rounding("trunc")),
+    "rint": (_FLOATS, _rounding("rint")),
+    "equal": (_ANY, Lanes.equals),
+    "not_equal": (_ANY, Lanes.differs),
+    "less": (_ANY, operator.lt),
+    "less_equal": (_ANY, operator.le),
+    "greater": (_ANY, operator.gt),
+    "greater_equal": (_ANY, operator.ge),
+    "logical_and": (_ANY, lambda x, y: x.astype(BOOL) & y.astype(BOOL)),
+    "logical_or": (_ANY, lambda x, y: x.astype(BOOL) | y.astype(BOOL)),
+    "logical_xor": (_ANY, lambda x, y: x.astype(BOOL) ^ y.astype(BOOL)),
+    "logical_not": (_ANY, lambda x: x.equals(0)),
+    "bitwise_and": (_BITS, operator.and_),
+    "bitwise_or": (_BITS, operator.or_),
+    "bitwise_xor": (_BITS, operator.xor),
+    "invert": (_BITS, operator.invert),
+    "left_shift": (_INTEGERS, lambda x, y: where(_shift_fits(y), x << y, 0)),
+    "right_shift": (_INTEGERS, lambda x, y: where(_shift_fits(y), x >> y, -(x < 0).astype(x.dtype))),
+    "isnan": (_ANY, Lanes.isnan),
+    "isinf": (_FLOATS, lambda x: abs(x).equals(np.inf)),
+    "isfinite": (_FLOATS, Lanes.isfinite),
+}
+"""By name: the kinds of operand that a kernel takes, all of one dtype, and how to compute it."""
+
+
+def _cast(x: Lanes, dtype: np.dtype) -> Lanes | None:
+    if x.dtype.kind != "f" or dtype.kind in "bf":
+        return x.astype(dtype)
+    if not _IS_X86 or dtype not in (INT32, INT64):
+        return None
+    # Out of range, NumPy gives what the processor does: on x86, the lowest integer.
+    lowest = float(np.iinfo(dtype).min)
+    return where(abs(x) < -lowest, x, lowest).astype(dtype)
+
+
+def apply(kernel: Kernel, operands: Sequence[Lanes], dtype: np.dtype) -> Lanes | None:
+    """Emits a kernel. Returns None if it has no exact compiled form for these types."""
+    first = operands[0]
+    result = None
+    if kernel.vector:
+        result = FUNCTIONS[kernel.name](first)
+    elif kernel.name == "cast":
+        result = _cast(first, dtype)
+    elif kernel.name == "bitcast" and BOOL not in (first.dtype, dtype):
+        result = first.view(dtype)
+    elif kernel.name == "where" and operands[1].dtype == operands[2].dtype:
+        result = where(first.astype(BOOL), operands[1], operands[2])
+    elif kernel.name in OPERATIONS and all(x.dtype == first.dtype for x in operands):
+        kinds, operation = OPERATIONS[kernel.name]
+        result = operation(*operands) if first.dtype.kind in kinds else None
+    return result if result is not None and result.dtype == dtype else None
+
+
+def can_apply(kernel: Kernel, operands: Sequence[np.dtype], dtype: np.dtype) -> bool:
+    if not operands or not all(map(is_representable, [*operands, dtype])):
+        return False
+    code = Code()
+    return apply(kernel, [code.constant(0, operand, 1) for operand in operands], dtype) is not None

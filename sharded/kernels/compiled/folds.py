@@ -1,0 +1,218 @@
+"""Monoids in SIMD form.
+
+A short *run* of vectors is accumulated in registers, lane by lane, and closed to a state of the monoid,
+which is then merged into the state in memory. There, sums and means carry a *residual*, what rounding
+has lost so far, so that their error does not grow with the number of runs.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.kernels.compiled.arithmetic import OPERATIONS
+from sharded.kernels.compiled.lanes import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Code,
+    Lanes,
+    fma,
+    is_representable,
+    two_sum,
+    where,
+)
+from sharded.kernels.monoids import ArgExtremum, Monoid, UfuncMonoid, Variance
+
+Parts = Sequence[Lanes]
+
+_LARGEST = {"maximum": True, "fmax": True, "minimum": False, "fmin": False}
+
+
+class LaneFold(ABC):
+    has_residual = False
+    is_indexed = False
+
+    def __init__(self, monoid: Monoid, identity: Sequence[Any]) -> None:
+        self.identity = identity
+        self.dtypes = monoid.state_dtypes
+
+    def begin(self, code: Code, width: int) -> Parts:
+        """The accumulators of an empty run."""
+        return [code.constant(number, dtype, width) for number, dtype in zip(self.identity, self.dtypes)]
+
+    @abstractmethod
+    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts: ...
+
+    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
+        """The state of a run. An indexed fold gets each lane's first index and the step to the next."""
+        return run
+
+    @abstractmethod
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        """If `a` ends with a residual, so does the result."""
+
+
+def _weakest(largest: bool, dtype: np.dtype) -> Any:
+    """The value that beats no other."""
+    if dtype.kind == "f":
+        return -np.inf if largest else np.inf
+    if dtype.kind == "b":
+        return not largest
+    return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
+
+
+def _integer_like(dtype: np.dtype) -> np.dtype:
+    """Masks and counters of this type line up with the lanes of `dtype`, without shuffles."""
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def _add_carrying(total: Lanes, term: Lanes, residual: Parts) -> Parts:
+    if not residual:
+        return [total + term]
+    total, lost = two_sum(total, term + residual[0])
+    return [total, where(lost.isnan(), lost.like(0), lost)]
+
+
+class _Plain(LaneFold):
+    def __init__(self, monoid: UfuncMonoid, identity: Any) -> None:
+        super().__init__(monoid, [identity])
+        self._operation = OPERATIONS[monoid.ufunc.__name__][1]
+
+    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
+        return self.merge(run, [operands[0].astype(self.dtypes[0])])
+
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        return [self._operation(a[0], b[0])]
+
+
+class _FloatSum(_Plain):
+    has_residual = True
+
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        return _add_carrying(a[0], b[0], a[1:])
+
+
+class _FloatExtremum(_Plain):
+    """Within a run, NaN is tracked apart from the extremum, which takes fewer instructions."""
+
+    def __init__(self, monoid: UfuncMonoid) -> None:
+        self._largest = _LARGEST[monoid.ufunc.__name__]
+        self._skips_nan = monoid.ufunc in (np.fmax, np.fmin)
+        super().__init__(monoid, np.nan if self._skips_nan else _weakest(self._largest, monoid.dtype))
+
+    def begin(self, code: Code, width: int) -> Parts:
+        (dtype,) = self.dtypes
+        best = code.constant(_weakest(self._largest, dtype), dtype, width)
+        return [best, code.constant(-self._skips_nan, _integer_like(dtype), width)]
+
+    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
+        (best, gives_nan), (x,) = run, operands
+        is_nan = x.isnan().convert("sext", gives_nan.dtype)
+        best = where(x > best if self._largest else x < best, x, best)
+        return [best, gives_nan & is_nan if self._skips_nan else gives_nan | is_nan]
+
+    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
+        return [where(run[1] >= 0, run[0], np.nan)]
+
+
+class _Variance(LaneFold):
+    """A run sums deviations from its first element, which is close enough to the mean of so few."""
+
+    has_residual = True
+
+    def __init__(self, monoid: Variance, masked: bool) -> None:
+        super().__init__(monoid, [0, 0, 0])
+        self._masked = masked
+
+    def begin(self, code: Code, width: int) -> Parts:
+        return [code.constant(0, FLOAT64, width)] * (3 + self._masked)
+
+    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
+        origin, total, squares, *count = run
+        x = operands[0].astype(FLOAT64)
+        if self._masked:
+            x = where(operands[1], x, origin)
+            origin = where(count[0].equals(0), x, origin)
+            count = [count[0] + operands[1].astype(FLOAT64)]
+        else:
+            origin = where(counter.splat(x.width).equals(0), x, origin)
+        deviation = x - origin
+        return [origin, total + deviation, fma(deviation, deviation, squares), *count]
+
+    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
+        origin, total, squares = run[:3]
+        if self._masked:
+            count = run[3]
+            offset = total / where(count > 1, count, 1)
+        else:
+            count = steps.astype(FLOAT64).splat(total.width)
+            offset = total * (1 / count)
+        overflowed = squares.equals(np.inf) & total.isfinite()
+        return [count, origin + offset, where(overflowed, squares, fma(-total, offset, squares))]
+
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        count, mean, squares, *residual = a
+        together = count + b[0]
+        share = b[0] / where(together > 1, together, 1)
+        delta = b[1] - mean - residual[0] if residual else b[1] - mean
+        mean, *residual = _add_carrying(mean, delta * share, residual)
+        return [together, mean, fma(delta, delta * (count * share), squares + b[2]), *residual]
+
+
+class _ArgExtremum(LaneFold):
+    is_indexed = True
+
+    def __init__(self, monoid: ArgExtremum) -> None:
+        super().__init__(monoid, [_weakest(monoid.largest, monoid.operand_dtype), np.iinfo(INT64).max])
+        self._largest = monoid.largest
+
+    def _beats(self, rival: Lanes, best: Lanes) -> Lanes:
+        return ~(rival <= best if self._largest else rival >= best) & best.equals(best)
+
+    def begin(self, code: Code, width: int) -> Parts:
+        dtype = self.dtypes[0]
+        return [code.constant(self.identity[0], dtype, width), code.constant(0, _integer_like(dtype), width)]
+
+    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
+        (best, at), (x,) = run, operands
+        wins = self._beats(x, best)
+        return [where(wins, x, best), where(wins, counter.astype(at.dtype).splat(x.width), at)]
+
+    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
+        return [run[0], index[0] + run[1].astype(INT64) * index[1]]
+
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        wins = self._beats(b[0], a[0]) | (~self._beats(a[0], b[0]) & (b[1] < a[1]))
+        return [where(wins, b[0], a[0]), where(wins, b[1], a[1])]
+
+
+def _ufunc_fold(monoid: UfuncMonoid) -> LaneFold | None:
+    name, dtype = monoid.ufunc.__name__, monoid.dtype
+    if name in _LARGEST:
+        return (
+            _FloatExtremum(monoid) if dtype.kind == "f" else _Plain(monoid, _weakest(_LARGEST[name], dtype))
+        )
+    if monoid.ufunc is np.add and dtype.kind == "f":
+        return _FloatSum(monoid, 0)
+    if (
+        name not in OPERATIONS
+        or monoid.ufunc.identity is None
+        or (name.startswith("logical") and dtype != BOOL)
+    ):
+        return None
+    return _Plain(monoid, np.array(monoid.ufunc.identity).astype(dtype))
+
+
+def lane_fold(monoid: Monoid, operands: Sequence[np.dtype]) -> LaneFold | None:
+    """The SIMD form of a monoid, if it has one for these types."""
+    if not all(map(is_representable, [*operands, *monoid.state_dtypes])):
+        return None
+    if isinstance(monoid, Variance):
+        return _Variance(monoid, masked=len(operands) > 1)
+    if isinstance(monoid, ArgExtremum):
+        return _ArgExtremum(monoid)
+    return _ufunc_fold(monoid) if isinstance(monoid, UfuncMonoid) else None

@@ -1,0 +1,137 @@
+"""Runs a compilable program, whose folds all have the same axes, in one pass over a block."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sharded.kernels.compiled.codegen import Access, Variant, generate, lane_folds, state_dtypes
+from sharded.kernels.compiled.nest import Loop, Nest, NestPlanner
+from sharded.kernels.monoids import State, Variance, index_steps, without_axes
+from sharded.kernels.program import Program
+from sharded.sharding.box import Box, Shape, shape_of
+
+_VECTOR_BYTES = 64
+"""A cache line: enough registers at once to hide the latency of their arithmetic."""
+_MOST_LANES = 32
+_PLANS_KEPT = 256
+
+_Geometry = tuple[Shape, tuple[int, ...], np.dtype]
+"""The shape, strides and dtype of an array."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    calls: list[tuple[Callable[[int, bytes], None], int]]
+    tables: list[np.ndarray]
+    """Keeps alive the memory that the calls point to."""
+    kept: Shape
+    single_run: bool
+
+
+def _width(program: Program) -> int:
+    sizes = [dtype.itemsize for dtype in (*program.operands, *(step.dtype for step in program.instructions))]
+    sizes += [8 for fold in program.folds if isinstance(fold.monoid, Variance)]
+    # Polynomials are long chains of dependent steps, so they need more lanes in flight.
+    vectors = 2 if any(step.kernel.vector for step in program.instructions) else 1
+    return min(vectors * _VECTOR_BYTES // max(sizes), _MOST_LANES)
+
+
+def _strides_in(block: Shape, geometry: _Geometry, dtype: np.dtype, may_broadcast: bool) -> tuple[int, ...]:
+    shape, strides, found = geometry
+    # Machine code checks nothing, so a mismatch here would read or write out of bounds.
+    if found != dtype or (np.broadcast_shapes(shape, block) if may_broadcast else shape) != block:
+        raise ValueError(
+            f"a kernel for {dtype} over a block of shape {block} was given {found} of shape {shape}"
+        )
+    return (0,) * (len(block) - len(shape)) + tuple(step * (n > 1) for n, step in zip(shape, strides))
+
+
+def _state_strides(block: Shape, axes: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    kept = [1 if axis in axes else extent for axis, extent in enumerate(block)]
+    return tuple(dtype.itemsize * math.prod(kept[axis + 1 :]) * (n > 1) for axis, n in enumerate(kept))
+
+
+def _access(nest: Nest, stream: int, strides: tuple[int, ...], itemsize: int) -> Access:
+    if nest.lanes.extent == 1:
+        return Access.CONTIGUOUS
+    if nest.lanes.strides[stream] == 0:
+        return Access.BROADCAST if any(strides) else Access.CONSTANT
+    return Access.CONTIGUOUS if nest.lanes.strides[stream] == itemsize else Access.STRIDED
+
+
+class CompiledLoop:
+    """Holds no scratch, so threads may share it."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._folds = lane_folds(program)
+        self._axes = program.folds[0].axes if program.folds else ()
+        self._is_indexed = any(fold.is_indexed for fold in self._folds)
+        self._plan = functools.lru_cache(_PLANS_KEPT)(self._make_plan)
+        self._function = functools.cache(self._compile)
+
+    def run(
+        self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape
+    ) -> list[State]:
+        arrays = [*map(np.asarray, operands), *outs]
+        addresses = [x.ctypes.data for x in arrays]
+        steps = None
+        if self._is_indexed:
+            first, steps = index_steps(self._axes, box, shape)
+            addresses.append(first)
+        plan = self._plan(shape_of(box), tuple([(x.shape, x.strides, x.dtype) for x in arrays]), steps)
+        states = []
+        for fold in self._folds:
+            state = [np.empty(plan.kept, dtype) for dtype in state_dtypes(fold, plan.single_run)]
+            for part, identity in zip(state, [*fold.identity, 0]):
+                if not plan.single_run:
+                    part.fill(identity)
+                addresses.append(part.ctypes.data)
+            states.append(state)
+        packed = struct.pack(f"{len(addresses)}Q", *addresses)
+        for function, table in plan.calls:
+            function(table, packed)
+        return [tuple(state[: len(fold.dtypes)]) for fold, state in zip(self._folds, states)]
+
+    def _compile(self, variant: Variant) -> Callable[[int, bytes], None]:
+        from sharded.kernels.compiled.jit import load
+
+        return load(generate(self._program, variant))
+
+    def _make_plan(self, block: Shape, arrays: tuple[_Geometry, ...], steps: tuple[int, ...] | None) -> _Plan:
+        program = self._program
+        dtypes = [*program.operands, *map(program.dtype_of, program.stores)]
+        streams = [
+            (_strides_in(block, geometry, dtype, may_broadcast=at < len(program.operands)), dtype.itemsize)
+            for at, (geometry, dtype) in enumerate(zip(arrays, dtypes, strict=True))
+        ]
+        if steps is not None:
+            streams.append((steps, 1))
+        reduced = math.prod(block[axis] for axis in self._axes)
+        for single_run in (True, False):
+            parts = [dtype for fold in self._folds for dtype in state_dtypes(fold, single_run)]
+            every = streams + [(_state_strides(block, self._axes, dtype), dtype.itemsize) for dtype in parts]
+            axes = [
+                Loop(extent, tuple(strides[axis] for strides, _ in every), axis in self._axes)
+                for axis, extent in enumerate(block)
+            ]
+            nests = NestPlanner(len(every), len(arrays), bool(self._folds)).plan(axes, _width(program))
+            if all(nest.reduced_in_run == reduced for nest in nests):
+                break
+        tables = [nest.table() for nest in nests]
+        calls = []
+        for nest, table in zip(nests, tables):
+            accesses = tuple(_access(nest, at, *stream) for at, stream in enumerate(every))
+            width = nest.lanes.extent
+            variant = Variant(width, accesses, nest.lanes.reduced and width > 1, single_run)
+            calls.append((self._function(variant), table.ctypes.data))
+        return _Plan(calls, tables, without_axes(block, self._axes), single_run)
+
+
+compiled_loop = functools.lru_cache(maxsize=256)(CompiledLoop)
