@@ -37,7 +37,7 @@ def parsing(path: str, format: str) -> Iterator[None]:
     """Names the file in whatever a library raises about its metadata."""
     try:
         yield
-    except (ImportError, PermissionError):
+    except (ImportError, PermissionError, FileNotFoundError):
         raise
     except Exception as error:
         raise OSError(f"{path} cannot be read as {format}: {cause_of(error)}") from None

@@ -90,7 +90,7 @@ def _describe(stamp: Stamp, name: str, format: str, variable: Any, is_coordinate
 
 
 def _least_classic_size(dataset: Any) -> int:
-    """The size of a NetCDF-3 file with no spare room. The library reads zeros beyond the end of a short one."""
+    """The size of a NetCDF-3 file with no spare room. The library pads a shorter one with zeros."""
     count = 8 if dataset.data_model == "NETCDF3_64BIT_DATA" else 4
     offset = 4 if dataset.data_model == "NETCDF3_CLASSIC" else 8
     list_head = 4 + count

@@ -42,7 +42,7 @@ def begin_save(
     chunks: int | Sequence[int | None] | None = None,
     **options: Any,
 ) -> Draft:
-    """Starts a .npy file if the path ends so, and otherwise a Zarr array. The caller commits or discards it."""
+    """Starts a .npy file if the path ends so, and else a Zarr array. The caller commits or discards it."""
     target, shape, dtype = resolve(path), tuple(map(int, shape)), native(np.dtype(dtype))
     suffix = os.path.splitext(os.fsdecode(path).rstrip("/"))[1].lower()
     if is_url(target):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from typing import Literal
+from urllib.parse import unquote
 
 FileKind = Literal["npy", "npz", "netcdf3", "hdf5"]
 ZarrKind = Literal["array", "group"]
@@ -60,5 +61,7 @@ def is_url(path: str) -> bool:
 
 def resolve(path: str | os.PathLike[str]) -> str:
     """A remote URL as it is; anything else as an absolute path without links."""
-    text = os.fsdecode(path).removeprefix("file://")
+    text = os.fsdecode(path)
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://"))
     return text if is_url(text) else os.path.realpath(os.path.expanduser(text))

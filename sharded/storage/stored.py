@@ -79,12 +79,12 @@ class StoredArray(ABC):
 
     @property
     def scratch_bytes(self) -> int:
-        """The most that a read allocates. Without chunks it is 0, and a read takes under the size of `out`."""
+        """The most that a read allocates. Without chunks it is 0, and a read takes up to `out`'s size."""
         if self.stored_chunks is None:
             return 0
         elements = max(math.prod(self.stored_chunks), math.prod(self._chunks_per_fetch()))
-        # Ours, and the library's encoded, decoded and returned copies.
-        return 4 * elements * self.stored_dtype.itemsize
+        # Ours, and the library's copies along its chain of codecs.
+        return 6 * elements * self.stored_dtype.itemsize
 
     def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
         """Fills `out` with a non-empty box, and returns the bytes read, as uncompressed stored bytes."""

@@ -75,21 +75,28 @@ class PlainZarrArray(ZarrArray):
     @property
     def scratch_bytes(self) -> int:
         # The encoded chunk, the decoded one, and a padded or streamed copy.
-        return 3 * math.prod(self.files.chunks) * self.stored_dtype.itemsize
+        chunk_bytes = math.prod(self.files.chunks) * self.stored_dtype.itemsize
+        return 3 * chunk_bytes + (3 * self.files.index.nbytes if self.files.index else 0)
 
     def _chunks_per_fetch(self) -> Shape:
         return self.files.chunks
 
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
-        yield self._fetch_chunk
+        yield functools.partial(self._fetch_chunk, {})
 
-    def _fetch_chunk(self, chunk: Box, out: np.ndarray) -> None:
-        encoded = self._read_file(self.files.file_of(chunk))
+    def _fetch_chunk(self, last_index: dict[str, np.ndarray], chunk: Box, out: np.ndarray) -> None:
+        path = self.files.file_of(chunk)
+        try:
+            encoded = self._read_encoded(path, chunk, last_index)
+        except FileNotFoundError:
+            encoded = None
+        finally:
+            self._check_chunk(path)
         if encoded is None:
             out[...] = self.files.fill_item(out.dtype)
             return
-        if len(encoded) >= WINDOW_BYTES:
+        if len(encoded) >= WINDOW_BYTES and self.files.index is None:
             self._read_ahead_after(chunk)
         if out.shape == self.files.chunks:
             self.files.decode(encoded, out)
@@ -98,19 +105,25 @@ class PlainZarrArray(ZarrArray):
             self.files.decode(encoded, padded)
             out[...] = padded[as_slices(whole(out.shape))]
 
-    def _read_file(self, path: str) -> memoryview | None:
-        try:
-            with open(path, "rb", buffering=0) as file:
-                encoded = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
-                read_exactly(file.fileno(), encoded, 0)
-                return encoded
-        except FileNotFoundError:
-            return None
-        finally:
-            self._check_chunk(path)
+    def _read_encoded(self, path: str, chunk: Box, last_index: dict[str, np.ndarray]) -> memoryview | None:
+        """`last_index` carries a shard's index, by its file, from one chunk to the next."""
+        with open(path, "rb", buffering=0) as file:
+            offset, length = 0, os.fstat(file.fileno()).st_size
+            if index := self.files.index:
+                if path not in last_index:
+                    last_index.clear()
+                    last_index[path] = index.read(file.fileno())
+                if (place := index.locate(last_index[path], chunk)) is None:
+                    return None
+                if sum(place) > length:
+                    raise ValueError("its shard is truncated")
+                offset, length = place
+            encoded = np.empty(length, np.uint8).data
+            read_exactly(file.fileno(), encoded, offset)
+            return encoded
 
     def _read_ahead_after(self, chunk: Box) -> None:
-        """Passes mostly go in row-major order, so the disk can fetch the next chunk while this one decodes."""
+        """Most passes go in row-major order, so the disk fetches the next chunk while this one decodes."""
         for axis in reversed(range(len(chunk))):
             if (start := chunk[axis].stop) < self.shape[axis]:
                 following = (*chunk[:axis], range(start, start + 1), *whole(self.shape[axis + 1 :]))
@@ -141,6 +154,8 @@ def _open_node(location: str) -> Any:
             return zarr.open_group(store, mode="r", use_consolidated=False)
     try:
         return zarr.open(location, mode="r")
+    except FileNotFoundError:
+        raise FileNotFoundError(f"there is no Zarr array or group at {location}") from None
     except ImportError as error:
         raise ImportError(
             f"reading {location} needs fsspec and its package for that protocol, such as "

@@ -12,16 +12,18 @@ import numpy as np
 
 from sharded.sharding.box import Box, Shape
 from sharded.storage.flat import make_native
-from sharded.storage.stored import bytes_of
+from sharded.storage.stored import WINDOW_BYTES, bytes_of, native
+from sharded.storage.zarr_shards import ShardIndex
 
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 V2_COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
+V3_CHAINS = (["bytes"], ["bytes", "zstd"], ["bytes", "blosc"], ["bytes", "gzip"])
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 @dataclass(frozen=True)
 class ChunkFiles:
-    """One file for each chunk, which holds its bytes in row-major order under at most one compressor."""
+    """A file for each chunk or shard of chunks. A chunk is row-major bytes under at most one compressor."""
 
     folder: str
     chunks: Shape
@@ -32,51 +34,23 @@ class ChunkFiles:
     """One native item that stands for every item of an absent chunk. None if the array declares none."""
     prefix: tuple[str, ...]
     separator: str
+    """Joins the prefix and a file's coordinates into its name."""
+    file_shape: Shape
+    index: ShardIndex | None
 
     @classmethod
     def of(cls, array: Any, folder: str) -> ChunkFiles | None:
         """For a `zarr.Array`, or None if only zarr itself can handle its chunks."""
-        dtype, metadata = array.dtype, array.metadata.to_dict()
-        if dtype.kind not in "biufcmM":
+        if array.dtype.kind not in "biufcmM":
             return None
-        if metadata["zarr_format"] == 2:
-            compressor = array.compressors[0].get_config() if array.compressors else None
-            if array.filters or array.order != "C" or (compressor and compressor["id"] not in V2_COMPRESSORS):
-                return None
-            prefix: tuple[str, ...] = ()
-            separator = metadata["dimension_separator"]
-        else:
-            serializer, *compressors = metadata["codecs"]
-            keys = metadata["chunk_key_encoding"]
-            if serializer["name"] != "bytes" or len(compressors) > 1 or keys["name"] not in ("default", "v2"):
-                return None
-            compressor = _numcodecs_config(compressors[0]) if compressors else None
-            if (compressors and compressor is None) or metadata.get("storage_transformers"):
-                return None
-            dtype = dtype.newbyteorder(
-                ">" if serializer.get("configuration", {}).get("endian") == "big" else "<"
-            )
-            prefix, separator = (
-                ("c",) if keys["name"] == "default" else (),
-                keys["configuration"]["separator"],
-            )
-        fill = (
-            None
-            if array.fill_value is None
-            else np.array(array.fill_value, dtype.newbyteorder("=")).tobytes()
-        )
-        return cls(
-            folder,
-            array.chunks,
-            dtype,
-            json.dumps(compressor) if compressor else None,
-            fill,
-            prefix,
-            separator,
-        )
+        encoding = _v2_encoding(array) if array.metadata.zarr_format == 2 else _v3_encoding(array)
+        if encoding is None:
+            return None
+        fill = None if array.fill_value is None else np.array(array.fill_value, native(array.dtype)).tobytes()
+        return cls(folder, array.chunks, fill=fill, file_shape=array.shards or array.chunks, **encoding)
 
     def file_of(self, chunk: Box) -> str:
-        cell = (str(span.start // length) for span, length in zip(chunk, self.chunks))
+        cell = (str(span.start // length) for span, length in zip(chunk, self.file_shape))
         return os.path.join(self.folder, self.separator.join((*self.prefix, *cell)) or "0")
 
     def decode(self, encoded: memoryview, out: np.ndarray) -> None:
@@ -97,6 +71,8 @@ class ChunkFiles:
         chunk = chunk.astype(self.file_dtype, copy=False)
         if self.compressor is None:
             return bytes_of(chunk)
+        if chunk.nbytes >= WINDOW_BYTES:
+            _let_malloc_keep_buffers()
         return _codec(self.compressor).encode(chunk.reshape(-1))
 
     def fill_item(self, dtype: np.dtype) -> np.ndarray:
@@ -115,13 +91,56 @@ class ChunkFiles:
         return bool((words == words[0]).all())
 
 
-def _numcodecs_config(codec: dict[str, Any]) -> dict[str, Any] | None:
-    if codec["name"] not in ("zstd", "gzip", "blosc"):
+def _v2_encoding(array: Any) -> dict[str, Any] | None:
+    config = array.compressors[0].get_config() if array.compressors else None
+    if array.filters or array.order != "C" or (config and config["id"] not in V2_COMPRESSORS):
         return None
+    return {
+        "file_dtype": array.dtype,
+        "compressor": config and json.dumps(config),
+        "prefix": (),
+        "separator": array.metadata.dimension_separator,
+        "index": None,
+    }
+
+
+def _v3_encoding(array: Any) -> dict[str, Any] | None:
+    metadata = array.metadata.to_dict()
+    codecs, keys, index = metadata["codecs"], metadata["chunk_key_encoding"], None
+    if keys["name"] not in ("default", "v2") or metadata.get("storage_transformers"):
+        return None
+    if array.shards:
+        sharding = codecs[0]["configuration"]
+        codecs, index = sharding["codecs"], ShardIndex.of(sharding, array.shards)
+        if index is None:
+            return None
+    if [codec["name"] for codec in codecs] not in V3_CHAINS:
+        return None
+    is_big = codecs[0].get("configuration", {}).get("endian") == "big"
+    return {
+        "file_dtype": array.dtype.newbyteorder(">" if is_big else "<"),
+        "compressor": _numcodecs_config(codecs[1]) if len(codecs) > 1 else None,
+        "prefix": ("c",) if keys["name"] == "default" else (),
+        "separator": keys["configuration"]["separator"],
+        "index": index,
+    }
+
+
+def _numcodecs_config(codec: dict[str, Any]) -> str:
     config = {"id": codec["name"], **codec["configuration"]}
     if codec["name"] == "blosc":
         config["shuffle"] = BLOSC_SHUFFLES.index(config["shuffle"])
-    return config
+    return json.dumps(config)
+
+
+@functools.cache
+def _let_malloc_keep_buffers() -> None:
+    """Spares each encoding the page faults of fresh memory, which can take as long as the encoding.
+
+    numcodecs allocates two buffers for each chunk. glibc gives freed memory back above twice the largest
+    block under 32 MiB that it has seen freed, so one such block, never touched, lets it reuse them.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 @functools.lru_cache(maxsize=32)
