@@ -73,7 +73,10 @@ class _Prepared:
         self._program = program
         self.schedule = Schedule(program)
         widest = max((dtype.itemsize for dtype in program.operands), default=0)
-        self.tile_size = tile_size(widest + sum(dtype.itemsize for dtype in self.schedule.slots))
+        slots = sum(dtype.itemsize for dtype in self.schedule.slots)
+        self.tile_size = tile_size(
+            widest + slots + max((f.monoid.state_itemsize for f in program.folds), default=0)
+        )
 
     @functools.cached_property
     def passes(self) -> Passes | None:

@@ -20,6 +20,8 @@ _EXACT = frozenset(
     """cast where real imag complex bitcast add subtract negative positive conjugate equal not_equal
     logical_and logical_or logical_xor logical_not isnan isinf isfinite""".split()  # noqa: SIM905
 )
+_NEEDS_CONTIGUOUS_OUT = frozenset({"negative", "signbit", "isnan", "isinf", "isfinite"})
+"""NumPy 2.4 gives wrong values when these write to a strided array."""
 
 Step = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[np.ndarray]], int]
 """A function, what picks its arguments from the registers, and the register that it writes."""
@@ -79,7 +81,7 @@ class Schedule:
                 _NAN_SKIPPING.get(kernel.name, kernel.function) if dtype.kind == "f" else kernel.function
             )
             any_strides = _ignores_strides(kernel, [dtype, *map(program.dtype_of, arguments)])
-            if any_strides and count + at in outs:
+            if any_strides and count + at in outs and kernel.name not in _NEEDS_CONTIGUOUS_OUT:
                 register.append(outs[count + at])
             elif free[dtype]:
                 register.append(free[dtype].pop())

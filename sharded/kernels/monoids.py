@@ -140,7 +140,8 @@ class Variance(Monoid):
         deviation = np.asarray(x - np.expand_dims(mean, axes))
         if mask is not None:
             deviation = np.where(mask, deviation, 0)
-        return count, mean, _reduce(np.add, np.asarray(_real_product(deviation, deviation)), axes, real)
+        squares = _real_product(deviation, deviation) if wide != real else np.square(deviation, out=deviation)
+        return count, mean, _reduce(np.add, np.asarray(squares), axes, real)
 
     def merge(self, a: State, b: State) -> State:
         count, mean, squares = a

@@ -162,6 +162,17 @@ def test_a_lone_element_equals_the_same_element_among_many(ufunc, dtype):
         assert_same_bits(np.array(alone), together, y)
 
 
+@pytest.mark.parametrize("dtype", [INT, SINGLE, DOUBLE], ids=str)
+def test_every_kernel_can_write_to_a_strided_out(dtype):
+    x = sample(np.random.default_rng(0), (2400,), dtype)
+    for ufunc, stride in itertools.product(UFUNCS, [1, 2, 4, 8, -1]):
+        if step := instruction_for(ufunc, (0, 0), dtype):
+            operand = x[::stride][:300]
+            program = Program((dtype,), (step,), (1,))
+            (out,), _ = run(program, False, [operand], (300,), lambda out: np.repeat(out, 2)[::2])
+            np.testing.assert_array_equal(out, ufunc(*[operand.copy()] * ufunc.nin), err_msg=str(ufunc))
+
+
 def monoids_for(dtype):
     ufuncs = [np.add, np.minimum, np.maximum, np.fmin, np.fmax]
     ufuncs += {"b": [np.logical_and, np.logical_xor], "f": []}.get(

@@ -19,9 +19,10 @@ from sharded.kernels.tiles import densest_axis
 _RUN = 32
 """The most steps that a fold takes in registers. It bounds the rounding error, and fits in a byte."""
 _FAR_RUN = 8
-"""The same when each step is in another page, since the processor prefetches only so many streams."""
-_NEAR_BYTES = 512
+"""The same when each step is a long jump, since the processor prefetches only so many streams."""
 _CACHE_LINE = 64
+_CACHE_WAY = 4096
+"""Addresses this far apart compete for the same few places in the cache."""
 _TRANSPOSED_ROWS, _TRANSPOSED_COLUMNS = 64, 64
 
 
@@ -140,7 +141,8 @@ class NestPlanner:
         transposed = self._transposed_axis(outer, lanes)
         if transposed is not None:
             rows = _cut(outer.pop(transposed), _TRANSPOSED_ROWS)
-            tile = min(_TRANSPOSED_COLUMNS // lanes.extent, _RUN)
+            competing = any(stride and stride % _CACHE_WAY == 0 for stride in lanes.strides[: self._arrays])
+            tile = 1 if competing and not steps.reduced else min(_TRANSPOSED_COLUMNS // lanes.extent, _RUN)
         for run, row, column in itertools.product(runs, rows, _cut(steps, tile)):
             loops = [*outer, run.tiles, row.tiles, column.tiles, row.within, *inner, column.within]
             innermost = run.within if run_is_apart else loops.pop()
@@ -152,6 +154,6 @@ class NestPlanner:
             for position in reversed(range(len(loops))):
                 if loops[position].reduced:
                     loop = loops.pop(position)
-                    near = self._distance(loop) <= _NEAR_BYTES
+                    near = self._distance(loop) <= 2 * _CACHE_LINE or loop.extent <= 2 * _FAR_RUN
                     return _cut(loop, _RUN if near else _FAR_RUN)
         return _cut(self._once, 1)
