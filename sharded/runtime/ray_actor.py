@@ -39,7 +39,7 @@ class DeviceActor:
 
     def listen(self, secret: bytes) -> tuple[Endpoint, int]:
         """Opens the port for peers, and returns this device's endpoint and process id."""
-        from ray.core.generated.common_pb2 import Address
+        from ray.core.generated.common_pb2 import Address  # type: ignore[attr-defined]
 
         from sharded.runtime.transport import Endpoint, TcpPeers
 

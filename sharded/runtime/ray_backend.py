@@ -266,11 +266,12 @@ class RayBackend:
 @functools.cache
 def _actor_class() -> Any:
     ray.cloudpickle.register_pickle_by_value(ray_actor)
-    return ray.remote(
-        max_restarts=0,  # a restarted actor would be empty, and say nothing
-        enable_task_events=False,
-        concurrency_groups={ray_actor.BESIDE_COMPUTE: 1},
-    )(ray_actor.DeviceActor)
+    options: dict[str, Any] = {
+        "max_restarts": 0,  # a restarted actor would be empty, and say nothing
+        "enable_task_events": False,
+        "concurrency_groups": {ray_actor.BESIDE_COMPUTE: 1},
+    }
+    return ray.remote(**options)(ray_actor.DeviceActor)
 
 
 def _send_import_path(actor: _Actor) -> Any:

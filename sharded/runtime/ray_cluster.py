@@ -10,12 +10,16 @@ import os
 import secrets
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray import _raylet
 from ray._private import ray_constants, services, worker
@@ -39,8 +43,12 @@ _EMBEDDED_CONFIG = {
     # Devices hold their own memory limit, and must not be killed for what other programs use.
     "memory_monitor_refresh_ms": 0,
     "worker_niceness": 0,
-    # Ray's agents end at once when a killed driver takes the raylet with it.
-    "enable_pipe_based_agent_to_parent_health_check": True,
+}
+
+_EMBEDDED_VARIABLES = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 _SKIPPED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
@@ -87,14 +95,10 @@ class RaySession:
         self._undo.callback(shutil.rmtree, folder, ignore_errors=True)
         closed = threading.Event()
         self._undo.callback(closed.set)
+        after_shutdown = self._undo.enter_context(contextlib.ExitStack())
         self._undo.callback(ray.shutdown)
-        variables = {
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-        }
-        with _init_settings(variables), _only_core_services():
+        variables = _EMBEDDED_VARIABLES | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        with _init_settings(variables), only_core_services():
             start = functools.partial(
                 _quiet_init,
                 "local",
@@ -107,8 +111,10 @@ class RaySession:
                 _system_config=dict(_EMBEDDED_CONFIG),
             )
             _call_on_lasting_thread(start, closed)
+        after_shutdown.callback(_start_janitor(folder).communicate, b"\n")
 
     def _join(self, address: str) -> None:
+        _check_token_file()
         find_local_node = functools.partial(
             services.get_node_to_connect_for_driver, timeout_seconds=_JOIN_SECONDS
         )
@@ -119,8 +125,8 @@ class RaySession:
                 _quiet_init(head)
             except ray.exceptions.AuthenticationError:
                 raise ConnectionError(
-                    f"the Ray cluster at {head} needs its token, and ours is missing or wrong: "
-                    "set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH"
+                    f"the Ray cluster at {head} refused us, because our token is missing or wrong: set "
+                    "RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH (or RAY_AUTH_MODE=disabled, if it uses none)"
                 ) from None
             except ConnectionError as error:
                 raise ConnectionError(
@@ -136,6 +142,30 @@ def _quiet_init(address: str, **options: Any) -> None:
 
 def _do_nothing(*args: Any, **options: Any) -> None:
     return None
+
+
+def _start_janitor(folder: str) -> subprocess.Popen[bytes]:
+    node: Any = worker._global_node
+    raylet = psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+    script = Path(__file__).with_name("ray_janitor.py")
+    return subprocess.Popen(
+        [sys.executable, "-P", str(script), folder, *(str(child.pid) for child in raylet.children())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _check_token_file() -> None:
+    """Ray aborts the process over a token file that it cannot use."""
+    path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    if not path or os.environ.get("RAY_AUTH_TOKEN"):
+        return
+    with contextlib.suppress(OSError):
+        if Path(path).read_bytes().strip():
+            return
+    raise ConnectionError(f"RAY_AUTH_TOKEN_PATH is {path}, which is empty or unreadable: put the token there")
 
 
 def _reachable_head(address: str) -> str:
@@ -166,7 +196,8 @@ def _call_on_lasting_thread(start: Callable[[], None], closed: threading.Event) 
 
     def start_and_stay() -> None:
         try:
-            started.set_result(start())
+            start()
+            started.set_result(None)
         except BaseException as error:
             started.set_exception(error)
         closed.wait()
@@ -208,12 +239,14 @@ def _init_settings(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _reread_environment() -> None:
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    native: Any = _raylet  # its type stubs lack these names
+    native.Config.initialize("")
+    native.AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextlib.contextmanager
-def _only_core_services() -> Iterator[None]:
+def only_core_services() -> Iterator[None]:
+    """Ray nodes started inside this block have no dashboard, autoscaler or log forwarding."""
     with contextlib.ExitStack() as stack:
         for name in _SKIPPED_SERVICES:
             stack.enter_context(_replaced(Node, name, _do_nothing))

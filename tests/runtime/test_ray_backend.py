@@ -1,0 +1,103 @@
+import os
+import signal
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+from sharded.runtime import machine, pulse
+from sharded.runtime.backend import DeviceLostError
+from sharded.runtime.ray_backend import RayBackend
+from tests.runtime.drivers import survivors
+from tests.runtime.fake_worker import FakeWorker, call
+
+
+@pytest.fixture(scope="module")
+def backend():
+    backend = RayBackend(FakeWorker, 2, "local")
+    yield backend
+    backend.close()
+
+
+def be_impatient(worker=None):
+    pulse.QUIET_SECONDS, pulse.PATIENCE_SECONDS = 0.1, 1.5
+
+
+@pytest.fixture
+def impatient(backend, monkeypatch):
+    for name in "QUIET_SECONDS", "PATIENCE_SECONDS":
+        monkeypatch.setattr(pulse, name, getattr(pulse, name))
+    be_impatient()
+    call(backend, 0, "run", be_impatient)
+
+
+def test_devices_are_ray_workers_that_know_their_hosts(backend):
+    for device, host in enumerate(backend.hosts):
+        seen = call(backend, device, "run", lambda w: (w.device, w.hosts, os.getpid()))
+        assert seen == (device, backend.hosts, host.pid)
+        assert host.memory == machine.usable_memory() // 2
+        assert call(backend, device, "run", lambda w: machine.inside_ray_worker())
+    assert machine.ray_is_joined() and not machine.inside_ray_worker()
+
+
+def test_calls_run_in_order_on_one_thread(backend):
+    for i in range(60):
+        ballast = np.ones(50_000 if i % 3 == 0 else 1)
+        backend.submit(0, "run", lambda w, i=i, _=ballast: w.notes.append((i, threading.get_ident())))
+    order, threads = zip(*call(backend, 0, "run", lambda w: w.notes))
+    assert order == tuple(range(60)) and len(set(threads)) == 1
+
+
+def test_interjections_and_peers_pass_a_busy_compute_thread(backend):
+    blocked, asked = backend.submit(1, "block"), backend.submit(0, "ask", 1, "number")
+    assert backend.wait([blocked, asked], None) == [asked]
+    assert backend.result(asked) == 1
+    assert backend.wait([blocked], 0.05) == []
+    backend.result(backend.interject(1, "release"))
+    assert backend.result(blocked)
+
+
+def test_large_arrays_arrive_writable(backend):
+    array = np.random.default_rng(0).random((2048, 1024))
+    back = call(backend, 0, "run", lambda w: np.negative(array, out=array).T)
+    np.testing.assert_array_equal(back, -array.T)
+    assert back.flags.writeable
+
+
+def test_a_workers_exception_arrives_as_itself(backend):
+    with pytest.raises(FileNotFoundError) as caught:
+        call(backend, 0, "ask", 1, "run", lambda w: os.stat("/no/such/file"))
+    assert type(caught.value) is FileNotFoundError and caught.value.filename == "/no/such/file"
+    assert "<lambda>" in str(caught.value.__cause__)
+    assert call(backend, 0, "number") == 0
+
+
+def test_devices_follow_the_drivers_import_path(backend, tmp_path, monkeypatch):
+    (tmp_path / "a_users_module.py").write_text("def twice(worker): return 2 * worker.device")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert call(backend, 1, "run", __import__("a_users_module").twice) == 2
+
+
+def test_holding_the_gil_is_no_loss(backend, impatient):
+    holding = backend.submit(1, "hold_gil", 3)
+    assert backend.wait([holding], 0.3) == []
+    asked = backend.submit(0, "ask", 1, "number")
+    assert (backend.result(holding), backend.result(asked)) == ("done", 1)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_device_is_noticed_and_replaced(backend, impatient, fault):
+    assert call(backend, 0, "ask", 1, "number") == 1
+    old = psutil.Process(backend.hosts[1].pid)
+    old.send_signal(fault)
+    direct, through_peer = backend.submit(1, "block"), backend.submit(0, "ask", 1, "block")
+    assert backend.wait([direct], None) == [direct]
+    for ticket in direct, through_peer, backend.submit(1, "number"):
+        with pytest.raises(DeviceLostError) as caught:
+            backend.result(ticket)
+        assert caught.value.device == 1
+    backend.replace(1)
+    assert call(backend, 0, "ask", 1, "run", lambda w: os.getpid()) == backend.hosts[1].pid != old.pid
+    assert call(backend, 0, "run", lambda w: w.hosts) == backend.hosts
+    assert survivors([old]) == []
