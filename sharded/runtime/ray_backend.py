@@ -215,7 +215,11 @@ class RayBackend:
         with ThreadPoolExecutor(32) as pool:  # Ray lists a dead node as alive for many seconds
             causes = pool.map(lambda node: pulse.why_no_pulse(node.pulse, _NODE_PATIENCE_SECONDS), nodes)
             healthy = {node.id for node, cause in zip(nodes, causes) if cause is None}
-        if ended and old.reserved and old.node.id in healthy:
+        if old.node.id not in healthy:
+            for actor in self._actors:
+                if actor.node.id == old.node.id:
+                    actor.lose("its node does not answer")
+        elif ended and old.reserved:
             nodes = nodes_once(lambda nodes: any(node.id == old.node.id and node.cpus for node in nodes))
         used = {actor.node.id for actor in self._actors}
         load = Counter(actor.node.id for actor in self._actors if not actor.lost)
