@@ -133,7 +133,7 @@ def blockwise(
 ) -> Node:
     """`new_sizes` gives the length of each label that only the output has. No reduced label may be empty."""
     sizes = {**label_sizes(op, [x.shape for x in inputs]), **(new_sizes or {})}
-    shape = tuple(sizes[label] for label in op.output)
+    shape = tuple(sizes[label] - extra for label, extra in zip(op.output, op.halo or [0] * len(op.output)))
     return _record(op, inputs, shape, dtype, list(map(_operand, inputs, op.inputs)), op.output)
 
 
@@ -234,11 +234,12 @@ def scan(ufunc: np.ufunc, x: Node, axis: int, associative: bool = True) -> Node:
     return Node(p.Scan(ufunc, axis, associative), (x,), x.shape, x.dtype, x.placement)
 
 
-def gather(table: Node, indices: Sequence[Node]) -> Node:
-    rank, count = indices[0].ndim, len(indices)
-    shape = indices[0].shape + table.shape[count:]
-    operands = [_operand(table, [*[None] * count, *range(rank, len(shape))]), *map(_operand, indices)]
-    return _record(p.Gather(), [table, *indices], shape, table.dtype, operands)
+def gather(table: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
+    rest = [axis for axis in range(table.ndim) if axis not in axes]
+    shape = indices[0].shape + tuple(table.shape[axis] for axis in rest)
+    labels = [None if axis in axes else indices[0].ndim + rest.index(axis) for axis in range(table.ndim)]
+    operands = [_operand(table, labels), *map(_operand, indices)]
+    return _record(p.Gather(tuple(axes)), [table, *indices], shape, table.dtype, operands)
 
 
 def scatter(combine: np.ufunc | None, base: Node, updates: Node, indices: Sequence[Node]) -> Node:

@@ -17,9 +17,7 @@ Operand = tuple[Placement, int, tuple[Label, ...]]
 
 class StaleArrayError(RuntimeError):
     def __init__(self) -> None:
-        super().__init__(
-            "this array's runtime has been shut down: fetch or save arrays before sh.shutdown()"
-        )
+        super().__init__("this array's runtime has been shut down: fetch or save arrays before sh.shutdown()")
 
 
 def by_precedence(operands: Sequence[Operand]) -> list[Operand]:

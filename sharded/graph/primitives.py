@@ -44,9 +44,9 @@ class File(Primitive):
     stored: StoredArray
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Callback(Primitive):
-    """A user's function from the index of a shard to its data. It is called once for each shard."""
+    """A user's function from an index to the data there. It is asked for whole shards, if they fit."""
 
     function: Callable[[tuple[slice, ...]], Any]
 
@@ -99,6 +99,9 @@ class Blockwise(Primitive):
     combine: Monoid | None = None
     workspace: int = 1
     """How many times the size of its blocks the kernel may allocate besides its result."""
+    halo: tuple[int, ...] = ()
+    """If given, how much longer than the output the inputs are, along each of its axes. Element `i` of the
+    output then depends on elements `i` to `i + halo` of the inputs."""
 
     @property
     def name(self) -> str:
@@ -155,17 +158,20 @@ class Scan(Primitive):
 
 @dataclass(frozen=True)
 class Gather(Primitive):
-    """`table[i0, i1, ...]`: one intp index of a common shape for each leading axis of the table.
+    """Indexes the ascending `axes` of a table. The indices' axes come first in the output.
 
-    Inputs are the table, then the indices, which are within bounds and not negative.
+    Inputs are the table, then an index for each axis: intp, of one shape, within bounds and not negative.
     """
+
+    axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
     """`combine.at(base, (i0, i1, ...), updates)` on a copy, or assignment if `combine` is None.
 
-    Inputs are the base, the updates, then 1-d indices as for Gather. Updates apply in order.
+    Inputs are the base, the updates, then 1-d indices, as for Gather, into the base's leading axes.
+    Updates apply in order.
     """
 
     combine: np.ufunc | None

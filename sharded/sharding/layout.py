@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from sharded.sharding.box import Box, Shape, split
+from sharded.sharding.box import Box, Shape, intersect, size_of, split
 
 
 def even_cuts(length: int, parts: int, grain: int = 1) -> tuple[int, ...]:
@@ -74,6 +74,11 @@ class Layout:
     def locate(self, box: Box) -> Iterator[tuple[Box, tuple[int, ...]]]:
         """The parts of a box that lie in different cells, each with its owners."""
         return ((part, self.cell_owners(cell)) for cell, part in split(box, self.cuts))
+
+    def count_elsewhere(self, box: Box, device: int) -> int:
+        """How many elements of a box a device would have to fetch."""
+        own = self.boxes.get(device)
+        return size_of(box) - (0 if own is None else size_of(intersect(box, own)))
 
     def with_cuts(self, cuts: Sequence[Sequence[int]]) -> Layout:
         return Layout(cuts, self.owners)

@@ -1,0 +1,330 @@
+"""The array that users hold: a mutable handle on an immutable node.
+
+Its NumPy methods and operators are the public functions of `sharded.ops`, which `ops.methods` attaches.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.planner.stages import Limits
+from sharded.runtime import session
+from sharded.sharding.box import Shape
+from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
+from sharded.sharding.placement import Placement, place
+from sharded.sharding.shardings import Index, Sharding, sharding_of
+from sharded.sizes import format_bytes
+
+MOST_PENDING = 200
+"""The longest chain of operations that is recorded before it is run."""
+LITERAL_BYTES = 4096
+"""A host array up to this size that needs no particular place travels with the programs that use it."""
+
+
+class Lens(NamedTuple):
+    """How a view is derived from its parent, and how a new value of the view changes the parent."""
+
+    derive: Callable[[Node], Node]
+    write: Callable[[Node, Node], Node]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """The part of an array that one device has."""
+
+    device: Device
+    index: Index
+    replica_id: int
+    _node: Node
+
+    @property
+    def data(self) -> Array:
+        """The part itself, as an array on that one device."""
+        node = self._node
+        session.runtime_of(node).compute([node])
+        part = build.take_box(node, [range(length)[own] for length, own in zip(node.shape, self.index)])
+        alone = place(flat_mesh(frozenset([self.device])), ((),) * node.ndim, committed=True)
+        return wrap(build.pin(part, alone))
+
+    def __repr__(self) -> str:
+        return f"Shard(device={self.device}, index={self.index}, replica_id={self.replica_id})"
+
+
+class Array:
+    """A global array, split into shards over devices. Make one with `sh.asarray`, `sh.zeros`, `sh.load`, ...
+
+    Operations are recorded, and run when a value is needed.
+    """
+
+    __slots__ = ("__weakref__", "_base", "_is_value", "_lenses", "_node", "_strides", "_views", "_writeable")
+    __hash__ = None  # type: ignore[assignment]
+    __array_priority__ = 100
+
+    _node: Node | None
+    """For a view, None until it is next needed after a write to its base."""
+    _base: Array | None
+    _lenses: tuple[Lens, ...]
+    _views: weakref.WeakValueDictionary[int, Array] | None
+    _strides: tuple[int, ...] | None
+    """In bytes, as NumPy would have them, to decide between view and copy as it does. None means C order."""
+    _writeable: bool
+    _is_value: bool
+    """Stands for a NumPy scalar, which has no views and which `+=` replaces."""
+
+    def __init__(self, *args: object, **options: object) -> None:
+        self._node = None
+        raise TypeError(
+            "sh.Array is for isinstance and annotations: make arrays with sh.asarray, sh.zeros, ..."
+        )
+
+    def __del__(self) -> None:
+        if self._node is not None:
+            self._node.references -= 1
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        __getitem__: Any
+        __setitem__: Any
+        __neg__: Any
+        __invert__: Any
+        __abs__: Any
+        __lt__: Any
+        __le__: Any
+        __gt__: Any
+        __ge__: Any
+        __eq__: Any
+        __ne__: Any
+        __add__: Any
+        __radd__: Any
+        __sub__: Any
+        __rsub__: Any
+        __mul__: Any
+        __rmul__: Any
+        __truediv__: Any
+        __rtruediv__: Any
+        __floordiv__: Any
+        __rfloordiv__: Any
+        __mod__: Any
+        __rmod__: Any
+        __pow__: Any
+        __rpow__: Any
+        __matmul__: Any
+        __rmatmul__: Any
+        __and__: Any
+        __rand__: Any
+        __or__: Any
+        __ror__: Any
+        __xor__: Any
+        __rxor__: Any
+        __lshift__: Any
+        __rshift__: Any
+
+    @property
+    def shape(self) -> Shape:
+        return node_of(self).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return node_of(self).dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return node_of(self).nbytes
+
+    @property
+    def sharding(self) -> Sharding:
+        return sharding_of(node_of(self).placement)
+
+    @property
+    def committed(self) -> bool:
+        """Whether the user placed it, or an array that it was made from."""
+        return node_of(self).placement.committed
+
+    @property
+    def device(self) -> Device | DeviceGroup:
+        """Its one device, or else a value that is equal for all arrays on the same devices."""
+        devices = node_of(self).placement.mesh.device_set
+        return next(iter(devices)) if len(devices) == 1 else DeviceGroup(devices)
+
+    def devices(self) -> set[Device]:
+        return self.sharding.device_set
+
+    @property
+    def is_fully_replicated(self) -> bool:
+        return not node_of(self).placement.is_split
+
+    @property
+    def is_fully_addressable(self) -> bool:
+        return True
+
+    @property
+    def addressable_shards(self) -> list[Shard]:
+        """A shard for each device, in the mesh's order."""
+        node = node_of(self)
+        replicas = {
+            device: replica for owners in node.placement.owners for replica, device in enumerate(owners)
+        }
+        indices = self.sharding.devices_indices_map(node.shape)
+        return [Shard(device, index, replicas[device.id], node) for device, index in indices.items()]
+
+    global_shards = addressable_shards
+
+    def addressable_data(self, index: int) -> Array:
+        return self.addressable_shards[index].data
+
+    def block_until_ready(self) -> Array:
+        """Computes the array and keeps it on the devices."""
+        compute_nodes([node_of(self)])
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a sharded array cannot become a NumPy array without a copy")
+        node = node_of(self)
+        if node.value is None and node.nbytes > (limit := session.runtime_of(node).settings.gather_limit):
+            raise MemoryError(
+                f"an array of shape {node.shape} takes {format_bytes(node.nbytes)}, above the gather_limit of "
+                f"{format_bytes(limit)}: write it with sh.save, or fetch it all the same with sh.device_get"
+            )
+        return np.asarray(fetch_nodes([node])[0], dtype)
+
+    def _scalar(self) -> np.ndarray:
+        if self.shape:
+            raise TypeError(
+                f"only 0-dimensional arrays can be converted to Python scalars, not shape {self.shape}"
+            )
+        return fetch_nodes([node_of(self)])[0]
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"The truth value of an array of shape {self.shape} is ambiguous. Use a.any() or a.all()"
+            )
+        return bool(fetch_nodes([node_of(self)])[0])
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self._scalar())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+
+def wrap(node: Node, *, is_value: bool = True) -> Array:
+    """A new handle. A 0-d one stands for a NumPy scalar, unless `is_value` is False."""
+    x = Array.__new__(Array)
+    x._node = x._base = x._views = x._strides = None
+    x._lenses, x._writeable, x._is_value = (), True, is_value and not node.shape
+    _bind(x, node)
+    return x
+
+
+def _bind(x: Array, node: Node | None) -> None:
+    if x._node is not None:
+        x._node.references -= 1
+    x._node = node
+    if node is not None:
+        node.references += 1
+        if node.depth > MOST_PENDING and not any(trace.abstract for trace in node.traces):
+            compute_nodes([node])
+
+
+def node_of(x: Array) -> Node:
+    if (node := x._node) is None:
+        assert x._base is not None
+        node = node_of(x._base)
+        for lens in x._lenses:
+            node = lens.derive(node)
+        _bind(x, node)
+    return node
+
+
+def view_of(x: Array, lens: Lens, strides: tuple[int, ...] | None, writeable: bool = True) -> Array:
+    """A handle that writes through to `x`, and sees what is written to it."""
+    view = wrap(lens.derive(node_of(x)), is_value=False)
+    if not x._is_value:
+        view._strides, view._writeable = strides, writeable and x._writeable
+        view._base = base = x if x._base is None else x._base
+        view._lenses = (*x._lenses, lens)
+        if base._views is None:
+            base._views = weakref.WeakValueDictionary()
+        base._views[id(view)] = view
+    return view
+
+
+def rebind(x: Array, node: Node) -> None:
+    """Gives `x` a new value of its own shape and dtype, which its base and their views then see."""
+    if not x._writeable:
+        raise ValueError("assignment destination is read-only")
+    base = x if x._base is None else x._base
+    parents = [node_of(base)]
+    for lens in x._lenses[:-1]:
+        parents.append(lens.derive(parents[-1]))
+    for lens in reversed(x._lenses):
+        node = lens.write(parents.pop(), node)
+    node = build.overwrite(node_of(base), tuple(map(range, node.shape)), node)
+    for view in list(base._views.values()) if base._views else ():
+        _bind(view, None)
+    _bind(base, node)
+
+
+# What the public functions may ask of the runtime.
+
+
+def current_fleet() -> Fleet:
+    return session.current().fleet
+
+
+def current_limits() -> Limits:
+    return session.current().limits
+
+
+def compute_nodes(nodes: list[Node]) -> None:
+    if nodes:
+        session.runtime_of(nodes[0]).compute(nodes)
+
+
+def fetch_nodes(nodes: list[Node]) -> list[np.ndarray]:
+    return session.runtime_of(nodes[0]).fetch(nodes) if nodes else []
+
+
+def put(value: np.ndarray, placement: Placement) -> Node:
+    """A node with a copy of a host array."""
+    if not value.size or not (placement.is_split or placement.committed or value.nbytes > LITERAL_BYTES):
+        return build.literal(value.copy(), placement)
+    return session.current().upload(value, placement)

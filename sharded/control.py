@@ -1,0 +1,148 @@
+"""Starting and ending the runtime, and making it run, explain and account for work."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded import trees
+from sharded.array import Array, compute_nodes, fetch_nodes, node_of
+from sharded.graph.node import Node
+from sharded.planner.plan import Plan
+from sharded.runtime import session
+from sharded.runtime.dispatch import Stats
+from sharded.sharding.mesh import Device, Mesh
+
+__all__ = [
+    "block_until_ready",
+    "compute",
+    "device_count",
+    "device_get",
+    "devices",
+    "explain",
+    "init",
+    "make_mesh",
+    "shutdown",
+    "stats",
+]
+
+
+class Running:
+    """What `sh.init` returns: as a context manager, it shuts that runtime down at the end."""
+
+    def __init__(self, runtime: session.Runtime) -> None:
+        self._runtime = runtime
+
+    def __enter__(self) -> Running:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        session.stop(self._runtime)
+
+    def __repr__(self) -> str:
+        return (
+            f"<sharded runtime: {len(self._runtime.fleet.devices)} {self._runtime.settings.backend} devices>"
+        )
+
+
+def init(
+    devices: int | None = None,
+    *,
+    backend: str | None = None,
+    address: str | None = None,
+    memory_limit: int | str | None = None,
+    spill_dir: str | os.PathLike | None = None,
+    checkpoint_dir: str | os.PathLike | None = None,
+    block_bytes: int | str | None = None,
+    split_above: int | str | None = None,
+    gather_limit: int | str | None = None,
+) -> Running:
+    """Starts the devices. An option that is left out is read from `SHARDED_<OPTION>`, if that is set.
+
+    Args:
+        devices: How many; one per core by default.
+        backend: "ray", the default, makes each device a Ray actor. "local" makes it a thread of this process.
+        address: A Ray cluster to join. Without it, the Ray that this process has joined, or an embedded one.
+        memory_limit: The array data that one device may have in memory, in bytes or as "512MiB". What does
+            not fit is spilled. By default, the devices of a node share half of its memory.
+        spill_dir: Where each node spills; its temporary folder by default.
+        checkpoint_dir: A folder that every node sees, for checkpoints.
+        block_bytes: The largest unit of storage and transfer: 8 MiB, or a sixteenth of the limit if less.
+        split_above: A new array larger than this is split over all devices, and a smaller one is replicated.
+            The default is 1 MiB.
+        gather_limit: `np.asarray` and pickle refuse larger arrays. The default is a quarter of the memory.
+    """
+    return Running(session.start(locals()))
+
+
+def shutdown() -> None:
+    """Ends the devices, and all arrays with them. `sh.init` may then be called again."""
+    session.stop()
+
+
+def devices() -> list[Device]:
+    """All devices, those of one node together."""
+    return list(session.current().fleet.devices)
+
+
+def device_count() -> int:
+    """How many devices there are."""
+    return len(devices())
+
+
+def make_mesh(
+    axis_shapes: Sequence[int],
+    axis_names: Sequence[str],
+    axis_types: object = None,
+    *,
+    devices: Sequence[Device] | None = None,
+) -> Mesh:
+    """A mesh of the first devices, in order, so that the last axes vary within a node. `axis_types` is ignored."""
+    available = (
+        session.current().fleet.devices if devices is None else list(np.ravel(np.array(devices, object)))
+    )
+    if any(length < 1 for length in axis_shapes):
+        raise ValueError(
+            f"every axis of a mesh needs at least one device, but its shape is {tuple(axis_shapes)}"
+        )
+    if (size := math.prod(axis_shapes)) > len(available):
+        raise ValueError(
+            f"a mesh of shape {tuple(axis_shapes)} needs {size} devices, but there are {len(available)}: "
+            f"start more with sh.init(devices={size})"
+        )
+    return Mesh(np.array(available[:size], object).reshape(axis_shapes), axis_names)
+
+
+def _nodes(tree: Any) -> list[Node]:
+    return [node_of(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Array)]
+
+
+def block_until_ready(tree: Any) -> Any:
+    """Computes all arrays in nested lists, tuples and dicts in one run, and keeps them on the devices."""
+    compute_nodes(_nodes(tree))
+    return tree
+
+
+def compute(*arrays: Any) -> tuple:
+    """Computes arrays in one run, which reads their shared inputs once, and returns them as a tuple."""
+    return block_until_ready(arrays)
+
+
+def device_get(tree: Any) -> Any:
+    """The same nested structure with a NumPy copy of each array, whatever its size."""
+    values = iter(fetch_nodes(_nodes(tree)))
+    return trees.map_leaves(lambda leaf: next(values) if isinstance(leaf, Array) else leaf, tree)
+
+
+def explain(*arrays: Any) -> Plan:
+    """The stages, collectives and memory that computing the arrays would take. Nothing is run."""
+    return session.current().explain(_nodes(arrays))
+
+
+def stats() -> Stats:
+    """Running totals of what the devices have really done."""
+    return session.current().dispatcher.stats()

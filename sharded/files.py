@@ -1,0 +1,101 @@
+"""`sh.load` and `sh.save`. The devices do the reading and writing, in parallel."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from sharded import storage
+from sharded.array import Array, node_of, wrap
+from sharded.graph import build
+from sharded.graph.primitives import File
+from sharded.ops.joining import concatenate
+from sharded.ops.operands import as_node, new_placement
+from sharded.ops.placement import device_put
+from sharded.runtime import session
+
+__all__ = ["load", "save"]
+
+Path = str | os.PathLike
+
+
+def _matches(path: Path) -> list[Path]:
+    pattern = os.path.expanduser(path)
+    if "://" in pattern or os.path.lexists(pattern) or not re.search(r"[*?\[]", pattern):
+        return [path]
+    if found := glob.glob(pattern, recursive=True):
+        return sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(32), name))  # type: ignore[arg-type]
+    raise FileNotFoundError(f"no file matches {pattern}")
+
+
+def load(
+    path: Path | Sequence[Path],
+    name: str | None = None,
+    *,
+    decode: bool = True,
+    axis: int = 0,
+    device: Any = None,
+) -> Array:
+    """Opens an array in a .npy, .npz, Zarr, HDF5 or NetCDF file. Nothing is read until it is needed.
+
+    Args:
+        path: A file that every node can see. A list or a glob of files opens as one array, joined along `axis`;
+            a glob's matches are sorted by name, with numbers in their natural order.
+        name: The variable, if the file has several.
+        decode: Whether to apply a variable's scale, offset and missing values, as xarray does.
+        device: Where the array is to live, as for `sh.device_put`.
+    """
+    paths = _matches(path) if isinstance(path, str | os.PathLike) else list(path)
+    if not paths:
+        raise ValueError("load needs at least one file")
+    files = [storage.open_array(each, name, decode=decode) for each in paths]
+    parts = [
+        wrap(
+            build.source(File(file), file.shape, file.dtype, new_placement(file.shape, file.dtype)),
+            is_value=False,
+        )
+        for file in files
+    ]
+    x = parts[0]
+    if len(parts) > 1:
+        for file in files:
+            if [n for a, n in enumerate(file.shape) if a != axis % max(1, x.ndim)] != [
+                n for a, n in enumerate(x.shape) if a != axis % max(1, x.ndim)
+            ] or len(file.shape) != x.ndim:
+                raise ValueError(
+                    f"cannot join {file.path}, of shape {file.shape}, to {files[0].path}, of shape {x.shape}, "
+                    f"along axis {axis}"
+                )
+        x = concatenate(parts, axis)
+    return x if device is None else device_put(x, device)
+
+
+def save(path: Path | Sequence[Path], x: Any, *, chunks: Any = None, **options: Any) -> None:
+    """Streams an array to a file: .npy if the path ends so, otherwise Zarr. The result is not kept.
+
+    It writes beside the target and then swaps, so a failure leaves what was there.
+
+    Args:
+        path: A path that every node can see. With a list of paths and a list of arrays, all are saved in one pass.
+        chunks: The shape of a Zarr chunk; -1 or None stands for a whole axis.
+        options: For Zarr: `compressors`, `zarr_format`, and `name` and `dims` to write a variable of a group.
+    """
+    paths, arrays = ([path], [x]) if isinstance(path, str | os.PathLike) else (list(path), x)
+    if not isinstance(arrays, list | tuple) or len(arrays) != len(paths):
+        raise ValueError(f"{len(paths)} paths need a list of {len(paths)} arrays")
+    if len({os.path.realpath(each) for each in paths}) < len(paths):
+        raise ValueError("the same path is given twice")
+    nodes = [node_of(each) if isinstance(each, Array) else as_node(each) for each in arrays]
+    runtime = session.current()
+    with contextlib.ExitStack() as cleanup:
+        drafts = []
+        for target, node in zip(paths, nodes):
+            drafts.append(storage.begin_save(target, node.shape, node.dtype, chunks=chunks, **options))
+            cleanup.callback(drafts[-1].discard)
+        runtime.write(nodes, drafts)
+        for draft in drafts:
+            draft.commit()

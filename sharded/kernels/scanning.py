@@ -1,0 +1,23 @@
+"""Running a ufunc along one axis of a block."""
+
+from __future__ import annotations
+
+import numpy as np
+
+WIDE_ROW = 256
+"""From this width on, a call for each row beats NumPy's accumulate, which walks down one column at a time."""
+
+
+def scan_block(ufunc: np.ufunc, x: np.ndarray, axis: int, carry: np.ndarray | None, out: np.ndarray) -> None:
+    """Continues from `carry`: the result just before this block, which lacks the axis."""
+    rows, results = np.moveaxis(x, axis, 0), np.moveaxis(out, axis, 0)
+    if carry is None:
+        results[0] = rows[0]
+    else:
+        ufunc(carry, rows[0], out=results[0, ...], casting="unsafe")
+    if out.strides[axis] >= WIDE_ROW * out.itemsize:
+        for row in range(1, len(rows)):
+            ufunc(results[row - 1], rows[row], out=results[row], casting="unsafe")
+    else:
+        results[1:] = rows[1:]
+        ufunc.accumulate(out, axis, None if out.dtype.kind in "mM" else out.dtype, out=out)

@@ -1,0 +1,64 @@
+"""Sorting within a block, and finding which parts of sorted runs hold a range of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def sort_values(x: np.ndarray, axis: int = -1) -> np.ndarray:
+    """A stable sort. Equal numbers are mostly indistinguishable, and NumPy's unstable sort is far faster."""
+    if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4:
+        return np.sort(x, axis, stable=True)
+    result = np.sort(x, axis)
+    if x.dtype.kind == "f" and (result.ndim > 1 or _has_zero(result)) and (zeros := x == 0).any():
+        # Both signs of zero compare equal: put them back in their order.
+        lanes, sorted_lanes = np.moveaxis(x, axis, -1), np.moveaxis(result, axis, -1)
+        sorted_lanes[sorted_lanes == 0] = lanes[np.moveaxis(zeros, axis, -1)]
+    return result
+
+
+def _has_zero(ordered: np.ndarray) -> bool:
+    return bool(np.searchsorted(ordered, 0, "left") < np.searchsorted(ordered, 0, "right"))
+
+
+@dataclass(frozen=True)
+class SortLanes:
+    axis: int
+    indices: bool
+
+    __name__ = "sort"
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.argsort(x, self.axis, stable=True) if self.indices else sort_values(x, self.axis)
+
+
+def segment_ends(length: int, spacing: int) -> np.ndarray:
+    """Where the segments of a run end. The last element of each is its sample."""
+    return np.append(np.arange(spacing, length, spacing), length)
+
+
+class RankFinder:
+    """Bounds the ranks in the stable merge of some sorted runs, from their regular samples alone."""
+
+    def __init__(self, samples: Sequence[np.ndarray], lengths: Sequence[int], spacing: int) -> None:
+        self._lengths, self._spacing = np.array(lengths), spacing
+        order = np.argsort(np.concatenate(samples), stable=True)
+        self._runs = np.repeat(np.arange(len(samples)), list(map(len, samples)))[order]
+        sizes = np.concatenate([np.diff(segment_ends(length, spacing), prepend=0) for length in lengths])
+        # At least this many elements come no later than each sample; each other run may add part of a segment.
+        self._at_least = np.cumsum(sizes[order])
+        self._slack = (len(samples) - 1) * (spacing - 1)
+
+    def ranges(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each run, a range outside which every element ranks before `start` or from `stop` on."""
+        before = int(np.searchsorted(self._at_least, start - self._slack, "right"))
+        through = int(np.searchsorted(self._at_least, stop, "left"))
+        first, last = (
+            np.bincount(self._runs[:end], minlength=len(self._lengths)) for end in (before, through)
+        )
+        return np.minimum(first * self._spacing, self._lengths), np.minimum(
+            (last + 1) * self._spacing, self._lengths
+        )

@@ -1,0 +1,124 @@
+"""Calling a NumPy ufunc on sharded arrays, with NumPy's own promotion and errors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.array import Array, current_fleet, node_of, rebind, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.kernels.elementwise import WHERE, ufunc_kernel
+from sharded.ops.operands import BOOL, ArrayLike, as_dtype, as_node, broadcast_to_shape, check_out
+
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+_SIMPLE_POWERS = {2: np.square, 1: np.positive, 0.5: np.sqrt, -1: np.reciprocal}
+
+Operand = Node | int | float | complex
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop(ufunc: np.ufunc, dtypes: tuple, signature: Any, casting: Any) -> tuple[np.dtype, ...]:
+    options = {} if signature is None else {"signature": signature}
+    return tuple(map(as_dtype, ufunc.resolve_dtypes(dtypes, casting=casting, **options)))
+
+
+def _converted(x: Operand, dtype: np.dtype, like: Node | None) -> Node:
+    if isinstance(x, Node):
+        return build.cast(x, dtype)
+    return build.scalar(x, dtype, like.placement.fleet if like else current_fleet())
+
+
+def _is_beyond(x: Operand, dtype: np.dtype) -> bool:
+    return isinstance(x, int) and dtype.kind in "iu" and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+
+
+def apply_ufunc(
+    ufunc: np.ufunc,
+    args: Sequence[ArrayLike],
+    outs: Sequence[np.dtype | None] | None = None,
+    signature: Any = None,
+    casting: Any = "same_kind",
+) -> list[Node]:
+    """A node for each output, in the dtype of the loop that NumPy would choose."""
+    operands = [x if type(x) in (int, float, complex) else as_node(x) for x in args]
+    like = next((x for x in operands if isinstance(x, Node)), None)
+    dtypes = tuple([x.dtype if isinstance(x, Node) else type(x) for x in operands])
+    if like is None and ufunc in _COMPARISONS:
+        dtypes = tuple(np.asarray(x).dtype for x in operands)
+    loop = _loop(ufunc, (*dtypes, *(outs or (None,) * ufunc.nout)), signature, casting)
+    if ufunc in _COMPARISONS and any(map(_is_beyond, operands, loop)):  # it compares as infinity does
+        operands = [math.inf * (1 if x > 0 else -1) if isinstance(x, int) else x for x in operands]
+        loop = (np.dtype(float), np.dtype(float), BOOL)
+    elif ufunc is np.power and (simpler := _simple_power(operands[1], loop[0])):
+        ufunc, operands, loop = simpler, operands[:1], loop[::2]
+    inputs = [_converted(x, dtype, like) for x, dtype in zip(operands, loop)]
+    return [
+        build.elementwise(ufunc_kernel(ufunc, i), inputs, dtype)
+        for i, dtype in enumerate(loop[len(inputs) :])
+    ]
+
+
+def _simple_power(exponent: Operand, dtype: np.dtype) -> np.ufunc | None:
+    if isinstance(exponent, Node):
+        if exponent.shape or exponent.value is None or exponent.traces or exponent.placement.committed:
+            return None
+        exponent = exponent.value.item()
+    if dtype.kind in "iu" and exponent.real < 0:  # type: ignore[union-attr]
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    return _SIMPLE_POWERS.get(exponent) if dtype.kind == "f" or exponent == 2 else None  # type: ignore[arg-type]
+
+
+def call_ufunc(
+    ufunc: np.ufunc,
+    *args: ArrayLike,
+    out: Any = None,
+    where: ArrayLike = True,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    signature: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+) -> Any:
+    if not ufunc.nin <= len(args) <= ufunc.nargs or (len(args) > ufunc.nin and out is not None):
+        raise TypeError(
+            f"{ufunc.__name__}() takes {ufunc.nin} operands and then {ufunc.nout} outputs, not {len(args)}"
+        )
+    outs = args[ufunc.nin :] or (
+        out if isinstance(out, tuple) else () if out is None or out is ... else (out,)
+    )
+    outs = [None if each is None else check_out(each) for each in outs] + [None] * (ufunc.nout - len(outs))
+    if dtype is not None:
+        signature = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
+    dtypes = [None if each is None else each.dtype for each in outs]
+    nodes = apply_ufunc(ufunc, args[: ufunc.nin], dtypes, signature, casting)
+    mask = None if where is True else as_mask(where)
+    written = [_masked(node, each, mask) for node, each in zip(nodes, outs)]
+    for node, each in zip(written, outs):
+        if each is not None:
+            rebind(each, node)
+    results = [wrap(node) if each is None else each for node, each in zip(written, outs)]
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def as_mask(where: ArrayLike) -> Node:
+    mask = as_node(where)
+    if mask.dtype != BOOL and isinstance(where, np.ndarray | Array):
+        raise TypeError(f"where must be boolean, not {mask.dtype}")
+    return build.cast(mask, BOOL)
+
+
+def _masked(result: Node, out: Array | None, mask: Node | None) -> Node:
+    if out is None:
+        if mask is None:
+            return result
+        return build.broadcast(result, build.broadcast_shape([result.shape, mask.shape]))
+    old = node_of(out)
+    result = build.cast(result, old.dtype)
+    if mask is not None:
+        result = build.elementwise(WHERE, [mask, result, old], old.dtype)
+    return broadcast_to_shape(result, old.shape)

@@ -1,0 +1,153 @@
+"""From what users pass to nodes, and from a result back to what they asked for."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from sharded.array import LITERAL_BYTES, Array, current_fleet, node_of, put, rebind, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.graph.primitives import File
+from sharded.sharding.box import Shape
+from sharded.sharding.placement import Placement, default_placement
+from sharded.sharding.shardings import requested_placement
+from sharded.storage import from_memmap
+
+ArrayLike = Any
+DTypeLike = Any
+Axes = int | tuple[int, ...] | None
+
+BOOL = np.dtype(bool)
+INDEX = build.INDEX
+WEAK = (bool, int, float, complex)
+"""Python's own numbers take the precision of the arrays that they meet."""
+
+
+def as_dtype(dtype: DTypeLike) -> np.dtype:
+    """In native byte order, which is all that the devices hold."""
+    result = np.dtype(dtype)
+    if result.hasobject:
+        raise TypeError(
+            f"sharded arrays cannot hold dtype {result}: convert it to numbers or fixed-width strings"
+        )
+    return result if result.isnative else result.newbyteorder("=")
+
+
+def as_shape(shape: Any) -> Shape:
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) and np.ndim(shape) else [shape]))
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"negative dimensions are not allowed: {lengths}")
+    return lengths
+
+
+def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """None means all of them."""
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def new_placement(shape: Shape, dtype: np.dtype, device: Any = None) -> Placement:
+    if device is None:
+        return default_placement(current_fleet().mesh, shape, dtype.itemsize)
+    return requested_placement(device, shape, dtype.itemsize)
+
+
+def holds_arrays(x: Any) -> bool:
+    """Whether nested lists have a sharded array somewhere, which NumPy's conversion would gather."""
+    kinds = set(map(type, x))
+    return Array in kinds or (
+        not kinds.isdisjoint((list, tuple))
+        and any(isinstance(item, list | tuple) and holds_arrays(item) for item in x)
+    )
+
+
+def host_array(x: Any, dtype: DTypeLike = None) -> np.ndarray:
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: pass x.filled(value) instead")
+    value = np.asarray(x, dtype)
+    return value.astype(as_dtype(value.dtype), copy=False)
+
+
+def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
+    """The node of an operand: an array, or anything that NumPy can convert, which is copied."""
+    if isinstance(x, Array):
+        node = node_of(x)
+    elif isinstance(x, list | tuple) and holds_arrays(x):
+        node = _stacked([as_node(item, dtype) for item in x])
+    elif isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None:
+        node = build.source(
+            File(stored), stored.shape, stored.dtype, new_placement(stored.shape, stored.dtype)
+        )
+    else:
+        value = host_array(x, dtype)
+        itemsize = value.itemsize if value.nbytes > LITERAL_BYTES else 0
+        return put(value, default_placement(current_fleet().mesh, value.shape, itemsize))
+    return node if dtype is None else build.cast(node, cast_dtype(node.dtype, dtype))
+
+
+def new_node(x: ArrayLike, dtype: DTypeLike = None, device: Any = None) -> Node:
+    """As `as_node`, for an array that the user asked for: host data goes straight to its place."""
+    if isinstance(x, Array | np.memmap) or (isinstance(x, list | tuple) and holds_arrays(x)):
+        node = as_node(x, dtype)
+        return node if device is None else build.pin(node, new_placement(node.shape, node.dtype, device))
+    value = host_array(x, dtype)
+    return put(value, new_placement(value.shape, value.dtype, device))
+
+
+def cast_dtype(source: np.dtype, requested: DTypeLike) -> np.dtype:
+    """What NumPy makes of a dtype with no length or unit, such as `str`."""
+    dtype = as_dtype(requested)
+    return np.empty(0, source).astype(dtype).dtype if dtype.kind in "SUVmM" else dtype
+
+
+def _stacked(parts: list[Node]) -> Node:
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"cannot make an array of parts with shapes {[part.shape for part in parts]}")
+    dtype = np.result_type(*{part.dtype for part in parts})
+    return build.concatenate([build.expand_dims(build.cast(part, dtype), [0]) for part in parts], 0)
+
+
+def as_array(x: ArrayLike, dtype: DTypeLike = None) -> Array:
+    """The array itself, if it is one of that dtype already."""
+    if isinstance(x, Array) and (dtype is None or x.dtype == dtype):
+        return x
+    return wrap(as_node(x, dtype), is_value=False)
+
+
+def promoted(*operands: ArrayLike) -> list[Node]:
+    """Nodes of the operands' common dtype."""
+    nodes = [x if type(x) in WEAK else as_node(x) for x in operands]
+    dtype = np.result_type(*(x.dtype if isinstance(x, Node) else x for x in nodes))
+    return [build.cast(x, dtype) if isinstance(x, Node) else as_node(x, dtype) for x in nodes]
+
+
+def broadcast_to_shape(x: Node, shape: Shape) -> Node:
+    if x.ndim > len(shape) or any(own not in (1, length) for own, length in zip(x.shape[::-1], shape[::-1])):
+        raise ValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
+    return build.broadcast(x, shape)
+
+
+def check_out(out: Any) -> Array:
+    if not isinstance(out, Array):
+        raise TypeError(
+            f"out must be a sharded array, not {type(out).__name__}: to fill a NumPy array, assign np.asarray(result)"
+        )
+    return out
+
+
+def deliver(result: Node, out: Any = None, casting: Any = "unsafe") -> Array:
+    """A new array, or `out` with the result written to it."""
+    if out is None:
+        return wrap(result)
+    if check_out(out).shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
+    if not np.can_cast(result.dtype, out.dtype, casting):
+        raise TypeError(
+            f"cannot cast the result from {result.dtype} to {out.dtype} with casting rule {casting!r}"
+        )
+    rebind(out, build.cast(result, out.dtype))
+    return out

@@ -1,0 +1,5 @@
+"""Turns a graph into a program of stages, the same for every device.
+
+`snapshot` describes the pending graph; `values` analyses it; `fusion` cuts it into groups that run in one
+pass; `steps` and `tiling` make a sweep of each; `lowering` adds the collectives; `traffic` counts the bytes.
+"""

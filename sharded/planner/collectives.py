@@ -1,0 +1,145 @@
+"""Stages that only move data between devices: copies, broadcasts and trees of partial results."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sharded.kernels.monoids import Monoid
+from sharded.kernels.program import Program
+from sharded.planner.stages import (
+    Compute,
+    FoldSink,
+    Fused,
+    Limits,
+    Merge,
+    Read,
+    Stage,
+    Step,
+    Sweep,
+    state_dtype,
+)
+from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.layout import Layout
+
+FAN_IN = 4
+
+
+def standard_block(layout: Layout, elements: int) -> Shape:
+    """Row-major blocks, with the array's own length along the axes that need no cut."""
+    block = fit_block(layout.largest_shard, elements)
+    spans = zip(block, layout.largest_shard, layout.shape)
+    return tuple(own if own < shard else max(1, length) for own, shard, length in spans)
+
+
+def parts_layout(space: Layout, reduced: Sequence[int]) -> Layout:
+    """The layout of the partial results of a reduction: a first axis numbers the non-empty parts."""
+    kept = [axis for axis in range(len(space.grid)) if axis not in reduced]
+    cells = sorted(
+        ([cell[axis] for axis in (*reduced, *kept)], owners)
+        for cell, owners in space.cells()
+        if all(space.cuts[axis][cell[axis]] < space.cuts[axis][cell[axis] + 1] for axis in reduced)
+    )
+    parts = len(cells) // math.prod(space.grid[axis] for axis in kept)
+    return Layout([range(parts + 1), *(space.cuts[axis] for axis in kept)], [owners for _, owners in cells])
+
+
+def without_parts(parts: Layout) -> Layout:
+    """For a single part."""
+    return Layout(parts.cuts[1:], parts.owners)
+
+
+class StageList:
+    """The stages of a program so far, and the slots that they use."""
+
+    def __init__(self, limits: Limits, first_slot: int) -> None:
+        self.limits = limits
+        self.stages: list[Stage] = []
+        self._slots = itertools.count(first_slot)
+
+    def new_array(self, layout: Layout, block: Shape) -> Read:
+        return Read(next(self._slots), layout, block)
+
+    def move(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
+        """The same array in another layout. Data that several devices of a node need crosses to it once."""
+        if source.layout == layout:
+            return source
+        nodes = self.limits.nodes
+        leaders = [
+            list({nodes[device]: device for device in reversed(owners)}.values()) for owners in layout.owners
+        ]
+        several_nodes = len({nodes[device] for device in (*layout.devices, *source.layout.devices)}) > 1
+        if several_nodes and any(len(few) < len(owners) for few, owners in zip(leaders, layout.owners)):
+            source = self._copy(source, dtype, Layout(layout.cuts, list(map(sorted, leaders))), origin)
+        return self._copy(source, dtype, layout, origin)
+
+    def _copy(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
+        elements = self.limits.elements(dtype.itemsize)
+        target = self.new_array(layout, standard_block(layout, elements))
+        axes = tuple(range(len(layout.shape)))
+        sweep = Sweep(
+            layout, target.block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),)
+        )
+        kernel = Fused(Program((dtype,), (), (0,)), layout.shape, large=False)
+        scratch = 3 * min(elements, layout.shard_size) * dtype.itemsize
+        self.stages.append(
+            Compute(sweep=sweep, kernel=kernel, stores=((target, dtype),), scratch=scratch, origin=origin)
+        )
+        return target
+
+    def tree_reduce(self, parts: Read, monoid: Monoid, layout: Layout, origin: int) -> Read:
+        """Merges partial results in a fixed order, within each node before across nodes."""
+        while len(layout.owners) == 1:  # a split result is merged by its owners directly: a reduce-scatter
+            groups = self._next_level(parts.layout)
+            if len(groups) == 1:
+                break
+            per_part = len(parts.layout.owners) // parts.layout.grid[0]
+            owners = [
+                parts.layout.owners[group.start * per_part + i] for group in groups for i in range(per_part)
+            ]
+            level = Layout([range(len(groups) + 1), *parts.layout.cuts[1:]], owners)
+            parts = self._merge(parts, monoid, level, groups, origin, partial=True)
+        groups = (range(parts.layout.grid[0]),)
+        # A few devices are quicker to merge the same parts each than to wait for a broadcast.
+        few = len(layout.owners[0]) <= FAN_IN and self._are_alone_or_together(layout.devices)
+        root = layout if few else layout.without_replicas()
+        return self.move(
+            self._merge(parts, monoid, root, groups, origin, partial=False), monoid.dtype, layout, origin
+        )
+
+    def _are_alone_or_together(self, devices: Sequence[int]) -> bool:
+        return len({self.limits.nodes[device] for device in devices}) in (1, len(devices))
+
+    def _next_level(self, parts: Layout) -> tuple[range, ...]:
+        count = parts.grid[0]
+        nodes = [self.limits.nodes[owners[0]] for owners in parts.owners[:: len(parts.owners) // count]]
+        starts = [part for part in range(count) if part == 0 or nodes[part] != nodes[part - 1]]
+        if len(starts) == count:
+            starts = [0]
+        return tuple(
+            range(first, min(first + FAN_IN, stop))
+            for start, stop in itertools.pairwise([*starts, count])
+            for first in range(start, stop, FAN_IN)
+        )
+
+    def _merge(
+        self,
+        parts: Read,
+        monoid: Monoid,
+        layout: Layout,
+        groups: tuple[range, ...],
+        origin: int,
+        partial: bool,
+    ) -> Read:
+        per_element = state_dtype(monoid).itemsize * (4 + len(groups[0]).bit_length())
+        elements = min(
+            self.limits.elements(monoid.dtype.itemsize), max(1, self.limits.scratch // per_element)
+        )
+        target = self.new_array(layout, standard_block(layout, elements))
+        scratch = min(elements, layout.shard_size) * per_element
+        sink = FoldSink(target, monoid, (), partial)
+        self.stages.append(Merge(source=parts, sink=sink, groups=groups, scratch=scratch, origin=origin))
+        return target

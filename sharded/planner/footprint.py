@@ -1,0 +1,104 @@
+"""A bound on the memory that a device needs to evaluate one block of a sweep."""
+
+from __future__ import annotations
+
+import math
+
+from sharded.graph import primitives as p
+from sharded.kernels.fused import scratch_bytes
+from sharded.kernels.monoids import Monoid
+from sharded.planner.demand import followed_extent, propagate_extents
+from sharded.planner.stages import Argument, Fused, Read, Step, Write
+from sharded.planner.steps import Body
+from sharded.planner.values import Value
+from sharded.sharding.box import Shape
+
+INDEX_BYTES = 8
+SHUFFLE_COPIES = 4
+"""Sorting or routing a block holds about this many arrays of its elements with their positions."""
+
+
+def fold_monoid(value: Value) -> Monoid | None:
+    op = value.op
+    return op.monoid if isinstance(op, p.Reduce) else op.combine if isinstance(op, p.Blockwise) else None
+
+
+def chunk_bytes(step: Step) -> int:
+    chunks = step.op.stored.chunks if isinstance(step.op, p.File) else None
+    return math.prod(chunks) * step.dtype.itemsize if chunks else 0
+
+
+def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
+    """Small folds keep the state of all their blocks until the end of the sweep."""
+    steps = body.steps
+    extents, copies = propagate_extents(steps, body.operands, extent)
+    sizes = [math.prod(own) * step.dtype.itemsize for step, own in zip(steps, extents)]
+    last_use = list(range(len(steps)))
+    for index, _ in body.operands:
+        last_use[index] = len(steps)
+    for index in reversed(range(len(steps))):
+        aliases = isinstance(steps[index].op, p.View | p.Pin | p.Mark | p.Reshape | p.Assemble)
+        for source in steps[index].inputs:
+            last_use[source] = max(last_use[source], last_use[index] if aliases else index)
+
+    released = [0.0] * (len(steps) + 1)
+    live = peak = 0.0
+    for index, step in enumerate(steps):
+        held, passing = _step_bytes(step, extents[index], sum(sizes[source] for source in step.inputs))
+        live += held * copies[index]
+        peak = max(peak, live + passing)
+        released[last_use[index]] += held * copies[index]
+        live -= released[index]
+    persistent, passing = _sink_bytes(
+        body, extent, sum(sizes[index] for index, _ in body.operands), small_folds
+    )
+    return math.ceil(max(peak, live + passing)) + persistent
+
+
+def _step_bytes(step: Step, extent: Shape, input_bytes: int) -> tuple[int, int]:
+    """What a box of a step holds for its users, and what making it needs meanwhile."""
+    op = step.op
+    size = math.prod(extent) * step.dtype.itemsize
+    if isinstance(op, p.View | p.Pin | p.Mark | Argument):
+        return 0, 0
+    if isinstance(op, Fused):
+        return size, scratch_bytes(op.program, _fused_extent(op, extent))
+    if isinstance(op, p.Blockwise):
+        spans = (n if label in op.whole else own for label, own, n in zip(op.output, extent, step.shape))
+        size = math.prod(spans) * step.dtype.itemsize
+        return size, op.workspace * max(size, input_bytes)
+    if isinstance(op, p.Gather):
+        return size, 2 * size + SHUFFLE_COPIES * input_bytes
+    if isinstance(op, p.File):
+        return size, op.stored.scratch_bytes if op.stored.chunks else size
+    return size, size if isinstance(op, Read | p.Callback) else 0
+
+
+def _fused_extent(op: Fused, extent: Shape) -> Shape:
+    axes = op.program.folds[0].axes if op.program.folds else ()
+    kept = iter(extent)
+    return tuple(length if axis in axes else next(kept) for axis, length in enumerate(op.space))
+
+
+def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool) -> tuple[int, int]:
+    """What the results of a sweep hold throughout a block, and what its kernel needs meanwhile."""
+    group, elements = body.group, math.prod(extent)
+    shard = group.layout.largest_shard
+    persistent = passing = 0
+    for value, space in group.sinks.items():
+        size = elements * value.dtype.itemsize
+        if space.reduced and (monoid := fold_monoid(value)):
+            kept = [axis for axis in range(len(extent)) if axis not in space.reduced]
+            state = math.prod(followed_extent(tuple(kept), shard if small_folds else extent, extent))
+            merges = math.prod(-(-shard[axis] // extent[axis]) for axis in space.reduced)
+            persistent += state * monoid.state_itemsize * (2 if monoid.exact else 1 + merges.bit_length())
+            if isinstance(value.op, p.Blockwise):
+                passing += state * value.dtype.itemsize + value.op.workspace * operand_bytes
+        elif isinstance(value.op, p.Select | p.Scatter | p.Sort):
+            persistent += SHUFFLE_COPIES * max(operand_bytes, size + elements * INDEX_BYTES)
+        else:
+            persistent += size
+            passing = max(passing, value.op.scratch if isinstance(value.op, Write) else size)
+    if isinstance(body.kernel, Fused):
+        passing = max(passing, scratch_bytes(body.kernel.program, extent))
+    return persistent, passing

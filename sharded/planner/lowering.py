@@ -1,0 +1,169 @@
+"""Makes the stages for each group, with the collectives that bring its inputs and finish its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from sharded.graph import primitives as p
+from sharded.planner.access import WHOLE
+from sharded.planner.collectives import StageList, parts_layout, standard_block, without_parts
+from sharded.planner.footprint import fold_monoid
+from sharded.planner.fusion import Group
+from sharded.planner.stages import (
+    Compute,
+    FoldSink,
+    Limits,
+    Read,
+    ScanStage,
+    ScatterStage,
+    SelectStage,
+    SortStage,
+    Stage,
+    Write,
+)
+from sharded.planner.steps import Body
+from sharded.planner.tiling import Tiling
+from sharded.planner.values import DISK_RUN, OWN_STAGE, Value
+from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.layout import Layout
+
+
+class Lowering(StageList):
+    def __init__(self, limits: Limits, values: list[Value], staged: Mapping[int, Shape]) -> None:
+        self.reads = {value: value.op for value in values if isinstance(value.op, Read)}
+        super().__init__(limits, max((read.slot + 1 for read in self.reads.values()), default=0))
+        self.staged = staged
+        self.misfits: dict[int, Shape] = {}
+        """Entries that should be stored as well, and the plan made again."""
+
+    def lower(self, group: Group) -> None:
+        tiling = self._tile(group)
+        if isinstance(group.first.op, OWN_STAGE):
+            self.stages.append(self._own_stage(group.first, tiling))
+        else:
+            self._compute(group, tiling)
+        for value in group.sinks:
+            spread_out = value.staged or value.placement.is_split
+            if value.kept or not (spread_out or value.partial or isinstance(value.op, Write)):
+                self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.index)
+
+    def _tile(self, group: Group) -> Tiling:
+        tiling = Tiling(Body(group, self.limits, self.reads), self.limits)
+        gathered = {x: read for x in tiling.body.values if (read := self._gather_first(x, tiling))}
+        if gathered:
+            tiling = Tiling(Body(group, self.limits, self.reads | gathered), self.limits)
+        self.misfits |= tiling.misfits()
+        return tiling
+
+    def _gather_first(self, value: Value, tiling: Tiling) -> Read | None:
+        """A local copy of what the blocks of a sweep would otherwise fetch from a peer again and again."""
+        group, source = tiling.group, self.reads.get(value)
+        access, *others = group.members[value]
+        if source is None or others or tiling.repeats(value) == 1:
+            return None
+        axes = [track.axes[0] if track.axes else None for track in access]
+        for track, axis, length in zip(access, axes, value.shape):
+            if track != WHOLE and (axis is None or track[1:] != (0, 1) or group.shape[axis] != length):
+                return None
+        layout = group.layout.select_axes(axes, value.shape)
+        if not self.limits.fits(layout.shard_size * value.dtype.itemsize) or _is_local(layout, source.layout):
+            return None
+        return self.move(source, value.dtype, layout, group.first.index)
+
+    def _compute(self, group: Group, tiling: Tiling) -> None:
+        stores: list[tuple[Read | Write, Value]] = []
+        folds: dict[Value, FoldSink] = {}
+        for value, space in group.sinks.items():
+            if isinstance(value.op, Write):
+                stores.append((value.op, value))
+            elif isinstance(value.op, p.Reduce) or space.reduced:
+                folds[value] = self._fold_sink(value, space.reduced, tiling)
+            else:
+                self.reads[value] = self.new_array(group.layout, self._stored_block(value, tiling))
+                stores.append((self.reads[value], value))
+        assert tiling.body.kernel is not None
+        self.stages.append(
+            Compute(
+                sweep=tiling.sweep(),
+                kernel=tiling.body.kernel,
+                stores=tuple((target, value.dtype) for target, value in stores),
+                folds=tuple(folds.values()),
+                scratch=tiling.scratch,
+                origin=group.first.index,
+            )
+        )
+        for value, sink in folds.items():
+            self.reads[value] = sink.target
+            if sink.partial and not value.partial:
+                self.reads[value] = self.tree_reduce(sink.target, sink.monoid, value.layout, value.index)
+
+    def _fold_sink(self, value: Value, axes: tuple[int, ...], tiling: Tiling) -> FoldSink:
+        monoid = fold_monoid(value)
+        assert monoid is not None
+        parts = parts_layout(tiling.group.layout, axes)
+        block = tuple(length for axis, length in enumerate(tiling.block) if axis not in axes)
+        if parts.grid[0] > 1 or value.partial:
+            return FoldSink(
+                self.new_array(parts, (1, *self._capped(block, value))), monoid, axes, partial=True
+            )
+        return FoldSink(
+            self.new_array(without_parts(parts), self._capped(block, value)), monoid, axes, partial=False
+        )
+
+    def _capped(self, block: Shape, value: Value) -> Shape:
+        """The sweep's blocks, cut up if they are larger than a stored block may be."""
+        if (
+            math.prod(map(min, block, value.layout.largest_shard)) * value.dtype.itemsize
+            <= self.limits.block_bytes
+        ):
+            return block
+        return fit_block(block, self.limits.elements(value.dtype.itemsize))
+
+    def _stored_block(self, value: Value, tiling: Tiling) -> Shape:
+        """A staged array is stored in the pieces that its reader will ask for, each in one place on disk."""
+        if value.index not in self.staged:
+            return self._capped(tiling.block, value)
+        wanted = self.staged[value.index]
+        pieces = tuple(own if extent >= own else max(1, extent) for own, extent in zip(tiling.block, wanted))
+        elements = min(2 * DISK_RUN, self.limits.block_bytes) // value.dtype.itemsize
+        return self._capped(fit_block(tiling.block, elements, pieces), value)
+
+    def _own_stage(self, value: Value, tiling: Tiling) -> Stage:
+        op, layout = value.op, tiling.group.layout
+        common: dict = {
+            "sweep": tiling.sweep(),
+            "dtype": value.dtype,
+            "scratch": tiling.scratch,
+            "origin": value.index,
+        }
+        if isinstance(op, p.Scan):
+            self.reads[value] = target = self.new_array(layout, tiling.block)
+            carries = self.reads[value.inputs[1]] if len(value.inputs) > 1 else None
+            if not op.associative and layout.grid[op.axis] > 1:
+                parts = parts_layout(layout, [op.axis])
+                carries = self.new_array(parts, parts.shape)
+            return ScanStage(target=target, op=op, carries=carries, **common)
+        if isinstance(op, p.Scatter):
+            assert tiling.group.prelude is not None
+            updates = self._tile(tiling.group.prelude)
+            spread = updates.group.layout
+            self.reads[value] = target = self.new_array(layout, tiling.block)
+            common |= {"sweep": updates.sweep(), "scratch": max(tiling.scratch, updates.scratch)}
+            positions = self.new_array(spread.select_axes([0], spread.shape[:1]), updates.block[:1])
+            pieces = self.new_array(spread, updates.block)
+            return ScatterStage(
+                target=target, op=op, base=tiling.sweep(), pieces=pieces, positions=positions, **common
+            )
+        pieces = self.new_array(layout, tiling.block)
+        if isinstance(op, p.Sort):
+            self.reads[value] = target = self.new_array(layout, self._capped(tiling.block, value))
+            indices = self.new_array(layout, tiling.block) if op.indices else None
+            return SortStage(target=target, op=op, pieces=pieces, positions=indices, **common)
+        elements = min(self.limits.elements(value.dtype.itemsize), math.prod(tiling.extent))
+        self.reads[value] = target = self.new_array(value.layout, standard_block(value.layout, elements))
+        return SelectStage(target=target, pieces=pieces, **common)
+
+
+def _is_local(needed: Layout, held: Layout) -> bool:
+    return not any(held.count_elsewhere(box, device) for device, box in needed.boxes.items())

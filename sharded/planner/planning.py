@@ -1,0 +1,96 @@
+"""From a structure to its blueprint, made once for each structure."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
+
+from sharded.planner.fusion import form_groups
+from sharded.planner.lowering import Lowering
+from sharded.planner.snapshot import Structure
+from sharded.planner.stages import Limits, Read, Release, Schedule, Stage
+from sharded.planner.traffic import Transfer, transfers_of
+from sharded.planner.values import analyse
+from sharded.sharding.box import Shape
+
+CACHED_BLUEPRINTS = 128
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    number: int
+    schedule: Schedule
+    transfers: tuple[tuple[Transfer, ...], ...]
+    """For each stage."""
+    devices: tuple[int, ...]
+    kept: dict[int, Read]
+    """Where the run leaves the entries that it keeps."""
+    leftovers: tuple[int, ...]
+    """Slots that peers may read until the run ends, which the driver must then free."""
+
+
+class Planner:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._cache: OrderedDict[Structure, Blueprint] = OrderedDict()
+
+    def blueprint(self, structure: Structure) -> Blueprint:
+        blueprint = self._cache.pop(structure, None) or _draw(structure, self.limits)
+        self._cache[structure] = blueprint
+        if len(self._cache) > CACHED_BLUEPRINTS:
+            self._cache.popitem(last=False)
+        return blueprint
+
+
+def _draw(structure: Structure, limits: Limits) -> Blueprint:
+    staged: dict[int, Shape] = {}
+    while True:  # only once blocks are chosen can it be seen which inputs they would read badly
+        values = analyse(structure, limits, staged)
+        lowering = Lowering(limits, values, staged)
+        for group in form_groups(values, structure, limits):
+            lowering.lower(group)
+        if lowering.misfits.keys() <= staged.keys():
+            break
+        staged = lowering.misfits | staged
+    stages = tuple(lowering.stages)
+    transfers = tuple(tuple(transfers_of(stage)) for stage in stages)
+    kept = {value.index: lowering.reads[value] for value in values if value.kept}
+    releases, leftovers = _releases(stages, transfers, {read.slot for read in kept.values()}, limits)
+    devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
+    return Blueprint(next(_numbers), Schedule(stages, releases), transfers, devices, kept, leftovers)
+
+
+def _releases(
+    stages: tuple[Stage, ...], transfers: tuple[tuple[Transfer, ...], ...], kept: set[int], limits: Limits
+) -> tuple[tuple[Release, ...], tuple[int, ...]]:
+    """A temporary goes after its last stage. One that peers read waits until a wait for them is worthwhile."""
+    sizes: dict[int, int] = {}
+    last_stage: dict[int, int] = {}
+    readers: dict[int, set[int]] = defaultdict(set)
+    for number, stage in enumerate(stages):
+        for read, dtype in stage.outputs:
+            sizes[read.slot] = read.layout.shard_size * dtype.itemsize
+            last_stage[read.slot] = number
+        last_stage.update((read.slot, number) for read in stage.inputs)
+        for transfer in transfers[number]:
+            readers[transfer.source.slot].update(transfer.received)
+    ending = defaultdict(list)
+    for slot in sizes.keys() - kept:
+        ending[last_stage[slot]].append(slot)
+
+    releases: list[Release] = []
+    waiting: list[int] = []
+    for number in range(len(stages)):
+        private = [slot for slot in ending[number] if not readers[slot]]
+        waiting += [slot for slot in ending[number] if readers[slot]]
+        if number + 1 < len(stages) and sum(sizes[slot] for slot in waiting) > min(
+            limits.memory // 8, 32 << 20
+        ):
+            peers = sorted(set().union(*(readers[slot] for slot in waiting)))
+            releases.append(Release((*private, *waiting), tuple(peers)))
+            waiting = []
+        else:
+            releases.append(Release(tuple(private)))
+    return tuple(releases), tuple(waiting)

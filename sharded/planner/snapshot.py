@@ -1,0 +1,86 @@
+"""Describes the pending part of a graph by structure alone, so that equal structures share a plan."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sharded.graph import primitives as p
+from sharded.graph.node import Node, topological
+from sharded.planner.stages import Argument, Read, Write
+from sharded.sharding.box import Shape
+from sharded.sharding.placement import Placement
+
+
+class Entry(NamedTuple):
+    op: p.Primitive
+    inputs: tuple[int, ...]
+    shape: Shape
+    dtype: np.dtype
+    placement: Placement
+
+
+class Structure(NamedTuple):
+    """Everything that a plan depends on. Entries come after their inputs."""
+
+    entries: tuple[Entry, ...]
+    roots: frozenset[int]
+    wanted: frozenset[int]
+    """Entries that a live handle or a pending node outside this run still needs."""
+    streamed: frozenset[int]
+
+
+class Snapshot:
+    """A structure, and what a run binds to it. Nodes that compute the same thing become one entry."""
+
+    def __init__(self, roots: Sequence[Node], writes: Sequence[tuple[Node, Write]] = ()) -> None:
+        self.nodes: list[list[Node]] = []
+        self.arguments: list[np.ndarray] = []
+        self.held: list[Any] = []
+        self._sources: dict[Any, p.Primitive] = {}
+        entries: dict[Entry, int] = {}
+        numbers: dict[Node, int] = {}
+        pending: list[Node] = []
+        for node in topological([*roots, *(node for node, _ in writes)], attrgetter("is_known")):
+            if node.is_known:
+                entry = Entry(self._source(node), (), node.shape, node.dtype, node.placement)
+            elif isinstance(node.op, p.Placeholder):
+                raise TypeError(node.op.reason)
+            else:
+                pending.append(node)
+                inputs = node.inputs[:1] if isinstance(node.op, p.Mark) else node.inputs
+                entry = Entry(
+                    node.op, tuple([numbers[x] for x in inputs]), node.shape, node.dtype, node.placement
+                )
+            numbers[node] = number = entries.setdefault(entry, len(entries))
+            if number == len(self.nodes):
+                self.nodes.append([])
+            self.nodes[number].append(node)
+        for node, write in writes:
+            entries[Entry(write, (numbers[node],), node.shape, node.dtype, node.placement)] = len(entries)
+            self.nodes.append([node])
+        edges = Counter([x for node in pending for x in node.inputs])
+        self.structure = Structure(
+            tuple(entries),
+            frozenset(numbers[node] for node in roots if not node.is_known),
+            frozenset(numbers[node] for node in pending if node.references > edges[node]),
+            frozenset(numbers[node] for node in pending if node.streamed),
+        )
+
+    def _source(self, node: Node) -> p.Primitive:
+        if (held := node.held) is not None:
+            if held not in self._sources:
+                self._sources[held] = Read(len(self.held), held.layout, held.block)
+                self.held.append(held)
+            return self._sources[held]
+        assert node.value is not None
+        # Equal scalars share an argument, so that two spellings of one expression are computed once.
+        key = node if node.shape else (node.dtype, node.value.tobytes())
+        if key not in self._sources:
+            self._sources[key] = Argument(len(self.arguments))
+            self.arguments.append(node.value)
+        return self._sources[key]

@@ -1,0 +1,269 @@
+"""Chooses the shape and order of a sweep's blocks, and finds the inputs that such blocks would read badly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from sharded.graph import primitives as p
+from sharded.graph.regrouping import axis_groups, count_runs
+from sharded.planner.demand import propagate_extents, shows_through
+from sharded.planner.footprint import chunk_bytes, footprint
+from sharded.planner.spaces import MOST_RUNS
+from sharded.planner.stages import Limits, Read, Seam, Sweep, Write
+from sharded.planner.steps import Body
+from sharded.planner.values import Value, disk_grain
+from sharded.sharding.box import Shape, fit_block
+from sharded.sizes import format_bytes
+
+BLOCKS_IN_CACHE = 8
+"""A sweep prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""
+PANEL_BYTES = 384 << 20
+PANEL_SIDE = 256
+"""A product with three sides this long is bound by arithmetic, and wants the largest blocks it can get."""
+FOLD_DEPTH = 16
+"""A block reduces at least this many elements into each state, since merging states costs more."""
+SMALLEST_CELL = 8192
+"""Seams that would cut blocks into fewer elements than this cost more than the copy that they save."""
+
+
+class Tiling:
+    def __init__(self, body: Body, limits: Limits) -> None:
+        self.body, self.group, self.limits = body, body.group, limits
+        self.shard = tuple(max(1, length) for length in self.group.layout.largest_shard)
+        sinks = self.group.sinks
+        self.reduced = next((space.reduced for space in sinks.values() if space.reduced), ())
+        self.small_folds = len({space.reduced for space in sinks.values() if space.reduced}) > 1
+        self.decoded = sum(map(chunk_bytes, body.steps))
+        self.memory_order = self._memory_order()
+        self.extent, self.scratch = self._choose_extent()
+        self.extents = propagate_extents(body.steps, body.operands, self.extent)[0]
+        wanted = sum(2 * self._hull_bytes(index) for index in range(len(body.steps)))
+        self.chunk_cache = min(wanted, limits.scratch - self.scratch + self.decoded)
+        self.scratch += self.chunk_cache - self.decoded
+
+    @property
+    def block(self) -> Shape:
+        """Blocks are cut at multiples of this, so an axis that needs no cut gets the array's length."""
+        spans = zip(self.extent, self.shard, self.group.shape)
+        return tuple(own if own < shard else max(1, length) for own, shard, length in spans)
+
+    def sweep(self) -> Sweep:
+        first = self.group.first.op
+        last = (first.axis,) if isinstance(first, p.Scan | p.Sort) else self.reduced
+        order = tuple(sorted(self.memory_order, key=lambda axis: axis in last))
+        body = self.body
+        return Sweep(
+            self.group.layout,
+            self.block,
+            order,
+            tuple(body.steps),
+            body.operands,
+            self._seams(),
+            self.chunk_cache,
+        )
+
+    def _operands(self) -> Iterator[tuple[Value, tuple[int | None, ...]]]:
+        """What the loop evaluates, unless that is read from a store and so says nothing about its sources."""
+        for sink, space in self.group.sinks.items():
+            yield from ((x, axes) for x, axes in space.operands if x is sink or x.group in (None, self.group))
+
+    def _memory_order(self) -> tuple[int, ...]:
+        natural = tuple(range(len(self.shard)))
+        first = self.group.first.op
+        if isinstance(first, p.Sort):
+            return tuple(sorted(natural, key=lambda axis: axis == first.axis))
+        if isinstance(first, p.Select | p.Scatter | p.Reshape):
+            return natural
+        x, _ = max(self._operands(), key=lambda operand: operand[0].size, default=(None, ()))
+        if x is None or x.shape != self.group.shape or not (self.reduced or x.grain):
+            return natural
+        return natural if isinstance(self.body.kernel, p.Blockwise) else x.order
+
+    def _required_grain(self) -> list[int]:
+        grain = [length if axis in self.group.whole else 1 for axis, length in enumerate(self.shard)]
+        for value in self.group.sinks:
+            if isinstance(value.op, Write) and value.op.chunks:
+                grain = list(map(max, grain, value.op.chunks))
+            elif isinstance(value.op, p.Callback):
+                grain = list(self.shard)
+        return grain
+
+    def _preferred_grain(self, required: list[int], elements: int) -> list[int]:
+        wishes = [(x.grain, axes) for x, axes in self._operands() if x.grain]
+        everything = tuple(range(len(required)))
+        for value in self.group.sinks:
+            if isinstance(value.op, Write) and not value.op.chunks:
+                wishes.append((disk_grain(value.shape, value.dtype, self.limits), everything))
+        if self.reduced and not wishes and elements >= SMALLEST_CELL:
+            wishes.append(((FOLD_DEPTH,), (max(self.reduced, key=self.memory_order.index),)))
+        grain = list(required)
+        for lengths, axes in wishes:
+            for length, axis in zip(lengths, axes):
+                if axis is not None:
+                    grain[axis] = max(grain[axis], -(-length // required[axis]) * required[axis])
+        return grain
+
+    def _choose_extent(self) -> tuple[Shape, int]:
+        limits, first = self.limits, self.group.first
+        target = min(limits.scratch, BLOCKS_IN_CACHE * limits.block_bytes + self.decoded)
+        elements = limits.elements(max(value.dtype.itemsize for value in self.group.sinks))
+        if self._is_panel_product():
+            target = min(limits.scratch, max(target, PANEL_BYTES))
+        elif isinstance(first.op, p.Sort):
+            target, elements = limits.scratch, first.shape[first.op.axis]  # long runs leave less to merge
+        required = self._required_grain()
+        if (extent := self._shared_block()) and all(own % unit == 0 for own, unit in zip(extent, required)):
+            needed = footprint(self.body, extent, self.small_folds) + self.decoded
+            if needed <= limits.scratch:
+                return extent, needed
+        grains = [self._preferred_grain(required, elements), required]
+        for grain in dict.fromkeys(map(tuple, grains)):
+            for extent in self._candidates(grain, elements):
+                needed = footprint(self.body, extent, self.small_folds) + self.decoded
+                if needed <= target:
+                    break
+            if needed <= limits.scratch:
+                return extent, needed
+        enough = -(-needed * limits.memory // max(1, limits.scratch)) + 4
+        raise MemoryError(
+            f"{first.op.name} over an array of shape {self.group.shape} cannot work on less than a block of shape "
+            f"{extent}, which does not fit in a memory_limit of {format_bytes(limits.memory)}: "
+            f"{format_bytes(enough, round_up=True)} would do"
+        )
+
+    def _shared_block(self) -> Shape | None:
+        """The block of the stored array that this one is a changed copy of, whose other blocks it can share."""
+        steps = self.body.steps
+        if len(self.body.operands) != 1 or self.reduced or isinstance(self.group.first.op, Write | p.Sort):
+            return None
+        step = steps[self.body.operands[0][0]]
+        changed = isinstance(self.group.first.op, p.Scatter | p.Pin | p.Assemble)
+        while (base := shows_through(step)) is not None:
+            step = steps[base]
+        if changed and isinstance(step.op, Read) and step.op.layout == self.group.layout:
+            return tuple(map(min, step.op.block, self.shard))
+        return None
+
+    def _is_panel_product(self) -> bool:
+        long_sides = sum(length >= PANEL_SIDE for length in self.shard)
+        return isinstance(self.body.kernel, p.Blockwise) and long_sides >= 3
+
+    def _candidates(self, grain: Shape, elements: int) -> Iterator[Shape]:
+        """Ever smaller blocks, down to one grain."""
+        smallest = fit_block(self.shard, 1, grain)
+        if isinstance(self.body.kernel, p.Blockwise):  # a product reuses the most from a cube
+            extent = list(self.shard)
+            while axes := [axis for axis, length in enumerate(extent) if length > smallest[axis]]:
+                yield tuple(extent)
+                axis = max(axes, key=extent.__getitem__)
+                extent[axis] = max(1, -(-extent[axis] // grain[axis] // 2)) * grain[axis]
+        else:
+            while (block := fit_block(self.shard, elements, grain, self.memory_order)) != smallest:
+                yield block
+                elements = math.prod(block) // 2
+        yield smallest
+
+    def _hull_bytes(self, index: int) -> int:
+        """The size of the chunks that one box of a file can touch."""
+        step = self.body.steps[index]
+        if not isinstance(step.op, p.File) or not (chunks := step.op.stored.chunks):
+            return 0
+        spans = zip(self.extents[index], chunks)
+        return chunk_bytes(step) * math.prod(-(-length // chunk) for length, chunk in spans)
+
+    def _seams(self) -> tuple[Seam, ...]:
+        """Where to cut blocks further, so that each part is a view of one stored block, not a copy."""
+        if self._is_panel_product() or math.prod(self.extent) < SMALLEST_CELL:
+            return ()
+        seams: dict[Seam, None] = {}
+        cell = list(self.extent)
+        for step, value, extent in zip(self.body.steps, self.body.values, self.extents):
+            if not isinstance(read := step.op, Read) or math.prod(extent) < SMALLEST_CELL:
+                continue
+            weight = max(1, math.prod(extent) // math.prod(self.extent))
+            for access in self.group.members[value]:
+                own = [
+                    Seam(track.axes[0], track.start or 0, period, cuts)
+                    for track, period, cuts in zip(access, read.block, read.layout.cuts)
+                    if track.step == 1 and track.axes[0] not in self.group.whole and self._cuts(period, cuts)
+                ]
+                finer = list(cell)
+                for seam in own:
+                    finer[seam.axis] = min(finer[seam.axis], seam.period)
+                shallow = any(finer[axis] < min(FOLD_DEPTH, self.extent[axis]) for axis in self.reduced)
+                if weight * math.prod(finer) >= SMALLEST_CELL and not shallow and len(seams) < 16:
+                    cell = finer
+                    seams.update(dict.fromkeys(seam for seam in own if not self._is_cut_already(seam)))
+        return tuple(seams)
+
+    @staticmethod
+    def _cuts(period: int, cuts: tuple[int, ...]) -> bool:
+        return period < cuts[-1] or len(cuts) > 2
+
+    def _is_cut_already(self, seam: Seam) -> bool:
+        on_grid = seam.period >= seam.cuts[-1] or seam.period % self.block[seam.axis] == 0
+        return seam.start == 0 and on_grid and seam.cuts == self.group.layout.cuts[seam.axis]
+
+    def repeats(self, value: Value) -> int:
+        """How many times over a device's blocks ask for the same data."""
+        return max(
+            math.prod(-(-self.shard[axis] // self.extent[axis]) for axis in self.group.repeated_axes(access))
+            for access in self.group.members[value]
+        )
+
+    def misfits(self) -> dict[int, Shape]:
+        """The entries to store first, each with the extent in which this sweep will then read it."""
+        body, misfits = self.body, {}
+        if not any(
+            isinstance(step.op, p.Reshape | p.File) or x.grain for step, x in zip(body.steps, body.values)
+        ):
+            return {}
+        in_shard = propagate_extents(body.steps, body.operands, self.shard)[0]
+        in_space = propagate_extents(body.steps, body.operands, self.group.shape)[0]
+        views = {step.inputs[0]: i for i, step in enumerate(body.steps) if isinstance(step.op, p.View)}
+        for index, (step, value) in enumerate(zip(body.steps, body.values)):
+            if isinstance(step.op, p.Reshape):
+                if value.group is None and self._is_scattered(value, self.extents[index], in_shard[index]):
+                    misfits[value.index] = self.extents[index]
+            elif not value.inputs and value.grain and self._rereads(index, in_shard[index], in_space[index]):
+                sliced = index in views and step.accesses == 1 and body.values[views[index]].size < value.size
+                chosen = views[index] if sliced else index
+                misfits[body.values[chosen].index] = self.extents[chosen]
+        return misfits
+
+    def _is_scattered(self, value: Value, *extents: Shape) -> bool:
+        """Whether a box of a reshape would be read in too many pieces."""
+        groups = [
+            outs for ins, outs in axis_groups(value.inputs[0].shape, value.shape) if len(ins) + len(outs) > 2
+        ]
+        accesses = self.group.members[value]
+
+        def runs(extent: Shape, outs: tuple[int, ...]) -> int:
+            spans = tuple(extent[axis] for axis in outs)
+            if any(abs(access[axis].step) > 1 for access in accesses for axis in outs):
+                return math.prod(spans)
+            return count_runs(spans, tuple(value.shape[axis] for axis in outs))
+
+        return any(math.prod(runs(extent, outs) for outs in groups) > MOST_RUNS for extent in extents)
+
+    def _rereads(self, index: int, in_shard: Shape, in_space: Shape) -> bool:
+        """Whether the blocks or the shards cut through a source's grains, so that each is read many times."""
+        value = self.body.values[index]
+        assert value.grain is not None
+        is_file = isinstance(value.op, p.File)
+        if is_file and self.repeats(value) > 2:
+            return True
+
+        def passes(part: Shape, total: Shape) -> float:
+            return math.prod(
+                max(1, min(unit, n) / max(1, own)) for unit, own, n in zip(value.grain or (), part, total)
+            )
+
+        hull = self._hull_bytes(index)
+        if hull and value.nbytes > self.limits.block_bytes and passes(in_shard, in_space) > 1.5:
+            return True
+        cut_axes = sum(own < shard for own, shard in zip(self.extent, self.shard))
+        if hull and cut_axes <= 1 and hull <= self.chunk_cache:  # neighbouring blocks share the cached chunks
+            return False
+        return passes(self.extents[index], in_shard) > (1.5 if hull else 4)

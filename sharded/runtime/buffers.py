@@ -1,0 +1,83 @@
+"""Large buffers, reused: a fresh page costs more than most kernels do."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from sharded.sharding.box import Shape
+
+POOLED_FROM = 128 << 10
+MOST_IDLE = 512 << 20
+
+
+def is_pooled(array: np.ndarray) -> bool:
+    """Whether an array is contiguous and fills most of a pool's buffer, so that keeping it wastes nothing."""
+    lease = array.base
+    if not (
+        isinstance(lease, np.ndarray) and array.flags.c_contiguous and 8 * array.nbytes >= 7 * lease.nbytes
+    ):
+        return False
+    return isinstance(getattr(lease.base, "obj", lease.base), _Buffer)
+
+
+class _Buffer(mmap.mmap):
+    """Mapped directly, so that dropping it always gives the memory back to the system."""
+
+
+class BufferPool:
+    """A buffer comes back by itself when the last view of it dies, so none is ever reused too early."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._returned: deque[_Buffer] = deque()  # filled by finalizers, which must not take the lock
+        self._idle: list[_Buffer] = []
+        self._idle_bytes = self._mapped_bytes = 0
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < POOLED_FROM:
+            return np.empty(shape, dtype)
+        step = max(mmap.PAGESIZE, 1 << (nbytes.bit_length() - 5))
+        buffer = self._take(-(-nbytes // step) * step)
+        lease = np.frombuffer(buffer, np.uint8)
+        weakref.finalize(lease, self._returned.append, buffer).atexit = False
+        return lease[:nbytes].view(dtype).reshape(shape)
+
+    def trim(self, limit: int | None = None) -> None:
+        """Gives idle buffers back to the system until all buffers together are within the limit."""
+        with self._lock:
+            self._limit = self._limit if limit is None else limit
+            self._collect()
+            self._drop_idle(0)
+
+    def _take(self, size: int) -> _Buffer:
+        with self._lock:
+            self._collect()
+            for position in reversed(range(len(self._idle))):  # the latest is the likeliest to be in cache
+                if len(self._idle[position]) == size:
+                    self._idle_bytes -= size
+                    return self._idle.pop(position)
+            self._drop_idle(size)
+            buffer = _Buffer(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self._mapped_bytes += size
+        if size >= 2 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+        return buffer
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+            self._idle_bytes += len(self._idle[-1])
+
+    def _drop_idle(self, needed: int) -> None:
+        while self._idle and (self._mapped_bytes + needed > self._limit or self._idle_bytes > MOST_IDLE):
+            size = len(self._idle.pop(0))
+            self._idle_bytes -= size
+            self._mapped_bytes -= size

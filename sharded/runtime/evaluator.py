@@ -1,0 +1,252 @@
+"""Evaluates boxes of a sweep's steps: one rule for each kind of step."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.graph import primitives as p
+from sharded.graph.regrouping import axis_groups, source_pieces
+from sharded.kernels.fused import FusedKernel
+from sharded.kernels.points import group_points, interleave, take_points
+from sharded.planner.demand import (
+    computed_box,
+    followed_box,
+    input_boxes,
+    overlapping_pieces,
+    shows_through,
+    viewed_span,
+)
+from sharded.planner.stages import Argument, Fused, Read, Step, Sweep
+from sharded.runtime.execution import Execution
+from sharded.runtime.store import Block
+from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, index_within, shape_of, size_of
+from sharded.storage import ChunkCache
+
+Need = tuple[int, Box]
+Blocks = list[np.ndarray]
+
+
+class Evaluator:
+    def __init__(self, sweep: Sweep, execution: Execution) -> None:
+        self.sweep, self.steps, self.execution = sweep, sweep.steps, execution
+        self.shard: Box | None = sweep.layout.boxes.get(execution.device)
+        self._chunks = ChunkCache(sweep.chunk_cache)
+        self._kernels: dict[int, FusedKernel] = {}
+
+    def blocks(self) -> Iterator[Box]:
+        if self.shard is not None:
+            for box in blocks(self.shard, self.sweep.block, self.sweep.order):
+                self.execution.tick()
+                yield box
+
+    def operands(self, box: Box) -> Blocks:
+        """None of them may be written to."""
+        steps = self.steps
+        return self.evaluate(
+            [(i, followed_box(axes, box, steps[i].shape)) for i, axes in self.sweep.operands]
+        )
+
+    def unchanged_block(self, box: Box) -> Block | None:
+        """The stored block that the only operand equals in this box, if there is one."""
+        step = self.steps[self.sweep.operands[0][0]]
+        while (base := shows_through(step)) is not None:
+            if isinstance(step.op, p.Assemble) and overlapping_pieces(step.op, box):
+                return None
+            step = self.steps[base]
+        return self.execution.own_block(step.op, box) if isinstance(step.op, Read) else None
+
+    def evaluate(self, wanted: Sequence[Need]) -> Blocks:
+        """Finds every box that is needed, users first, and then computes each once, inputs first."""
+        uses: dict[Need, int] = {}
+        waiting: list[tuple[int, int, Box]] = []
+        tasks: list[tuple[Need, Sequence[Need]]] = []
+        needs = wanted
+        while True:
+            for need in needs:
+                if need not in uses:
+                    uses[need] = 0
+                    heapq.heappush(waiting, (-need[0], len(uses), need[1]))
+                uses[need] += 1
+            if not waiting:
+                break
+            index, _, box = heapq.heappop(waiting)
+            step = self.steps[-index]
+            needs = input_boxes(step, self.steps, box) if step.inputs and all(box) else ()
+            tasks.append(((-index, box), needs))
+
+        values: dict[Need, np.ndarray] = {}
+        for task, needs in reversed(tasks):
+            values[task] = self._compute(self.steps[task[0]], task[1], [values[need] for need in needs])
+            for need in needs:
+                uses[need] -= 1
+                if not uses[need]:
+                    del values[need]
+        return [values[need] for need in wanted]
+
+    def _compute(self, step: Step, box: Box, inputs: Blocks) -> np.ndarray:
+        if not all(box):
+            return np.empty(shape_of(box), step.dtype)
+        try:
+            return _RULES[type(step.op)](self, step, step.op, box, inputs)
+        except Exception:
+            if self.execution.origin is None:
+                self.execution.origin = step.origin
+            raise
+
+    def _read(self, step: Step, op: Read, box: Box, inputs: Blocks) -> np.ndarray:
+        return self.execution.read(op, step.dtype, box)
+
+    def _argument(self, step: Step, op: Argument, box: Box, inputs: Blocks) -> np.ndarray:
+        value = self.execution.order.arguments[op.number]
+        return value[as_slices(box)] if box else value
+
+    def _iota(self, step: Step, op: p.Iota, box: Box, inputs: Blocks) -> np.ndarray:
+        return np.arange(box[0].start, box[0].stop, box[0].step, step.dtype)
+
+    def _file(self, step: Step, op: p.File, box: Box, inputs: Blocks) -> np.ndarray:
+        out = self.execution.empty(shape_of(box), step.dtype)
+        self.execution.worker.counts["bytes_read"] += op.stored.read(box, out, self._chunks)
+        return out
+
+    def _callback(self, step: Step, op: p.Callback, box: Box, inputs: Blocks) -> np.ndarray:
+        index = tuple(
+            slice(None)
+            if len(span) == length
+            else slice(span.start, span[-1] + 1, span.step if span.step > 1 else None)
+            for span, length in zip(box, step.shape)
+        )
+        return checked_block(op.function(index), shape_of(box), step.dtype, f"the callback, given {index},")
+
+    def _same(self, step: Step, op: p.Primitive, box: Box, inputs: Blocks) -> np.ndarray:
+        return inputs[0]
+
+    def _view(self, step: Step, op: p.View, box: Box, inputs: Blocks) -> np.ndarray:
+        return _arrange(inputs[0], op.axes, shape_of(box))
+
+    def _fused(self, step: Step, op: Fused, box: Box, inputs: Blocks) -> np.ndarray:
+        if (kernel := self._kernels.get(id(op))) is None:
+            kernel = self._kernels[id(op)] = FusedKernel(op.program, op.large)
+        if not op.program.folds:
+            out = self.execution.empty(shape_of(box), step.dtype)
+            kernel.run(inputs, [out], box, op.space)
+            return out
+        (fold,) = op.program.folds
+        lanes = interleave(fold.axes, [range(op.space[axis]) for axis in fold.axes], box)
+        return fold.monoid.finish(kernel.run(inputs, [], lanes, op.space)[0])
+
+    def _blockwise(self, step: Step, op: p.Blockwise, box: Box, inputs: Blocks) -> np.ndarray:
+        computed = computed_box(op, box, step.shape)
+        return run_kernel(op, inputs, shape_of(computed), step.dtype)[index_within(box, computed)]
+
+    def _assemble(self, step: Step, op: p.Assemble, box: Box, inputs: Blocks) -> np.ndarray:
+        if len(inputs) == 1:
+            return inputs[0]
+        out = self.execution.empty(shape_of(box), step.dtype)
+        parts = overlapping_pieces(op, box)
+        if len(inputs) > len(parts):
+            out[...] = inputs[-1]
+        for (_, part), piece in zip(parts, inputs):
+            out[index_within(part, box)] = piece
+        return out
+
+    def _reshape(self, step: Step, op: p.Reshape, box: Box, inputs: Blocks) -> np.ndarray:
+        if len(inputs) == 1:
+            return inputs[0].reshape(shape_of(box))
+        source = self.steps[step.inputs[0]].shape
+        grouped = tuple(
+            math.prod(len(box[axis]) for axis in outs) for _, outs in axis_groups(source, step.shape)
+        )
+        out = self.execution.empty(grouped, step.dtype)
+        for (_, place), piece in zip(source_pieces(box, source, step.shape), inputs):
+            out[as_slices(place)] = piece.reshape(shape_of(place))
+        return out.reshape(shape_of(box))
+
+    def _gather(self, step: Step, op: p.Gather, box: Box, inputs: Blocks) -> np.ndarray:
+        indices = [index.reshape(-1) for index in inputs]
+        return self._take(step.inputs[0], op.axes, indices, box[inputs[0].ndim :]).reshape(shape_of(box))
+
+    def _take(self, table: int, axes: Sequence[int], indices: Blocks, rest: Box) -> np.ndarray:
+        step = self.steps[table]
+        if isinstance(step.op, Read):
+            return self.execution.take(step.op, step.dtype, axes, indices, rest)
+        if isinstance(step.op, p.View) and any(axis in axes for axis, _, _ in step.op.axes):
+            return self._take_from_view(step, step.op, axes, indices, rest)
+        # Any other table is evaluated in boxes around the points, each about as large as the result.
+        out = np.empty((len(indices[0]), *shape_of(rest)), step.dtype)
+        elements = max(len(out), min(2048, self.execution.limits.elements(out.itemsize)) // size_of(rest))
+        period = fit_block(tuple(step.shape[axis] for axis in axes), elements)
+        for members, _ in group_points([index // length for index, length in zip(indices, period)]):
+            own = [index[members] for index in indices]
+            around = interleave(axes, [range(index.min(), index.max() + 1) for index in own], rest)
+            out[members] = take_points(self.evaluate([(table, around)])[0], around, axes, own, rest)
+        return out
+
+    def _take_from_view(
+        self, step: Step, op: p.View, axes: Sequence[int], indices: Blocks, rest: Box
+    ) -> np.ndarray:
+        others = [axis for axis in range(len(step.shape)) if axis not in axes]
+        points: dict[int, np.ndarray] = {}
+        spans: list[range] = []
+        arrangement: list[p.ViewAxis] = [(0, 0, 1)]
+        for own, (axis, start, stride) in enumerate(op.axes):
+            if axis is None:
+                spans.append(range(start, start + 1))
+                arrangement.append((None, 0, 0))
+            elif axis in axes:
+                points[own] = start + stride * indices[axes.index(axis)]
+            else:
+                spans.append(viewed_span(rest[others.index(axis)], start, stride))
+                arrangement.append((1 + others.index(axis), 0, stride))
+        taken = self._take(step.inputs[0], list(points), list(points.values()), tuple(spans))
+        return _arrange(taken, arrangement, (len(taken), *shape_of(rest)))
+
+
+_RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
+    Read: Evaluator._read,
+    Argument: Evaluator._argument,
+    Fused: Evaluator._fused,
+    p.Iota: Evaluator._iota,
+    p.File: Evaluator._file,
+    p.Callback: Evaluator._callback,
+    p.Pin: Evaluator._same,
+    p.Mark: Evaluator._same,
+    p.View: Evaluator._view,
+    p.Blockwise: Evaluator._blockwise,
+    p.Assemble: Evaluator._assemble,
+    p.Reshape: Evaluator._reshape,
+    p.Gather: Evaluator._gather,
+}
+
+
+def _arrange(block: np.ndarray, axes: Sequence[p.ViewAxis], shape: Shape) -> np.ndarray:
+    """Flips, transposes and broadcasts a block that holds just the elements of a view, in ascending order."""
+    index: list[Any] = [
+        0 if axis is None else slice(None, None, 1 if step > 0 else -1) for axis, _, step in axes
+    ]
+    followed = [axis for axis, _, _ in axes if axis is not None]
+    block = block[(*index, ...)].transpose(sorted(range(len(followed)), key=followed.__getitem__))
+    if len(followed) < len(shape):
+        block = block[tuple(slice(None) if axis in followed else None for axis in range(len(shape)))]
+    return block if block.shape == shape else np.broadcast_to(block, shape)
+
+
+def run_kernel(op: p.Blockwise, inputs: Blocks, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Stored blocks are shared, so a kernel gets views that it cannot write to."""
+    views = [block.view() for block in inputs]
+    for view in views:
+        view.flags.writeable = False
+    return checked_block(op.kernel(*views), shape, dtype, op.name)
+
+
+def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) -> np.ndarray:
+    block = np.asarray(result)
+    if block.shape != shape:
+        raise ValueError(f"{source} returned a block of shape {block.shape}, where {shape} was expected")
+    if not np.can_cast(block.dtype, dtype, "same_kind"):
+        raise TypeError(f"{source} returned a block of dtype {block.dtype}, where {dtype} was expected")
+    return block.astype(dtype, copy=False)

@@ -1,0 +1,121 @@
+"""One run on one device: its bindings, and reading any box of any array, wherever that lies."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sharded.kernels.points import take_by_cells
+from sharded.planner.stages import Read, Schedule
+from sharded.runtime.store import Block, Shard
+from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
+from sharded.storage import Draft
+
+if TYPE_CHECKING:
+    from sharded.runtime.worker import Worker
+
+Name = tuple[int, int]
+"""An array's name on the devices: the run that made it, and its slot there."""
+
+
+@dataclass
+class Order:
+    """What the driver sends a device for one run."""
+
+    run: int
+    blueprint: int
+    schedule: Schedule | None
+    """None if the device has it already."""
+    inputs: Sequence[Name]
+    arguments: Sequence[np.ndarray]
+    drafts: Sequence[Draft] = ()
+    fetch: Sequence[tuple[int, Box]] = ()
+    """Slots and boxes to send back with the reply."""
+    free: Sequence[Name] = ()
+    forget: Sequence[int] = ()
+    """Blueprints that the device need not remember."""
+
+
+@dataclass
+class Reply:
+    counts: Counter[str] = field(default_factory=Counter)
+    """What has happened since the last reply."""
+    peak_bytes: int = 0
+    held_bytes: int = 0
+    fetched: Sequence[np.ndarray] = ()
+
+
+class Execution:
+    def __init__(self, worker: Worker, order: Order) -> None:
+        self.worker, self.order = worker, order
+        self.device, self.store, self.limits = worker.device, worker.store, worker.limits
+        self.empty = worker.store.pool.empty
+        self.origin: int | None = None
+        """The entry that an error came from."""
+
+    def name(self, slot: int) -> Name:
+        inputs = self.order.inputs
+        return inputs[slot] if slot < len(inputs) else (self.order.run, slot)
+
+    def tick(self) -> None:
+        """Called before each block."""
+        self.worker.check(self.order.run)
+        self.worker.blocks_done += 1
+
+    def new_shard(self, target: Read, dtype: np.dtype) -> Shard:
+        return self.worker.begin(self.name(target.slot), dtype)
+
+    def publish(self, target: Read) -> None:
+        self.worker.publish(self.name(target.slot))
+
+    def own_block(self, source: Read, box: Box) -> Block | None:
+        shard = self.worker.shards.get(self.name(source.slot))
+        return None if shard is None else shard.blocks.get(box)
+
+    def read(self, source: Read, dtype: np.dtype, box: Box) -> np.ndarray:
+        """A non-empty box, which must not be written to."""
+        name = self.name(source.slot)
+        own = source.layout.boxes.get(self.device)
+        if own is not None and contains(own, box):
+            return self.store.read(self.worker.shards[name], box)
+        elements = self.limits.transfer_bytes // max(1, dtype.itemsize)
+        parts = list(source.layout.locate(box))
+        if len(parts) == 1 and size_of(box) <= elements:
+            return self._ask(parts[0][1], "read", name, box)
+        out = self.empty(shape_of(box), dtype)
+        for part, owners in parts:
+            for positions in blocks(whole(shape_of(part)), fit_block(shape_of(part), elements)):
+                piece = tuple(span[own.start : own.stop] for span, own in zip(part, positions))
+                out[index_within(piece, box)] = self._ask(owners, "read", name, piece)
+        return out
+
+    def take(
+        self, source: Read, dtype: np.dtype, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box
+    ) -> np.ndarray:
+        """The owners do the indexing, so only indices and the elements that they name travel."""
+
+        def from_owner(cell: Sequence[int], own: Sequence[np.ndarray], part: Box) -> np.ndarray:
+            return self._ask(source.layout.cell_owners(cell), "take", self.name(source.slot), axes, own, part)
+
+        return take_by_cells(source.layout.cuts, axes, indices, rest, dtype, from_owner)
+
+    def notes(self, source: Read) -> list[Any]:
+        """The notes on each non-empty shard of an array, in order."""
+        layout = source.layout
+        cells = [owners for cell, owners in layout.cells() if math.prod(shape_of(layout.cell_box(cell)))]
+        return [self._ask(owners, "notes", self.name(source.slot)) for owners in cells]
+
+    def _ask(self, owners: Sequence[int], method: str, *args: Any) -> Any:
+        if self.device in owners:
+            return getattr(self.worker, method)(self.order.run, *args)
+        nodes = self.limits.nodes
+        near = [owner for owner in owners if nodes[owner] == nodes[self.device]] or owners
+        answer = self.worker.peers.request(near[self.device % len(near)], method, self.order.run, *args)
+        if isinstance(answer, np.ndarray):
+            self.worker.counts["bytes_moved"] += answer.nbytes
+        return answer

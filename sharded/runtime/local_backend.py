@@ -1,0 +1,98 @@
+"""Devices as threads of this process: the simulator."""
+
+from __future__ import annotations
+
+import os
+import queue
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+from sharded.runtime.backend import Host, WorkerFactory
+from sharded.runtime.machine import usable_cores, usable_memory
+
+THREAD_PREFIX = "sharded-device-"
+
+
+class _Call:
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.function, self.args = function, args
+        self.done = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self.value = self.function(*self.args)
+        except BaseException as error:
+            self.error = error
+        self.args = ()
+
+
+class LocalBackend:
+    def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
+        cores = usable_cores()
+        count = devices or cores
+        host = Host(
+            socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count)
+        )
+        self.hosts = [host] * count
+        self._workers = [factory(device, self.hosts, self) for device in range(count)]
+        self._queues: dict[int, queue.SimpleQueue[_Call | None]] = {}
+        self._finished = threading.Condition()
+        self._running = 0
+        self._blas = ThreadpoolController().select(user_api="blas") if count > 1 else None
+        self._blas_limit: Any = None
+
+    def request(self, device: int, method: str, *args: Any) -> Any:
+        return getattr(self._workers[device], method)(*args)
+
+    def submit(self, device: int, method: str, *args: Any) -> _Call:
+        if device not in self._queues:
+            self._queues[device] = calls = queue.SimpleQueue()
+            threading.Thread(
+                target=self._serve, args=(calls,), name=f"{THREAD_PREFIX}{device}", daemon=True
+            ).start()
+        call = _Call(getattr(self._workers[device], method), args)
+        with self._finished:
+            # BLAS has one setting for the process, so the user's own calls get all cores back between runs.
+            if not self._running and self._blas:
+                self._blas_limit = self._blas.limit(limits=self.hosts[0].cores)
+            self._running += 1
+            self._queues[device].put(call)
+        return call
+
+    def _serve(self, calls: queue.SimpleQueue[_Call | None]) -> None:
+        while call := calls.get():
+            call.run()
+            with self._finished:
+                call.done = True
+                self._running -= 1
+                if not self._running and self._blas:
+                    self._blas_limit.restore_original_limits()
+                self._finished.notify_all()
+            del call
+
+    def interject(self, device: int, method: str, *args: Any) -> _Call:
+        call = _Call(getattr(self._workers[device], method), args)
+        call.run()
+        call.done = True
+        return call
+
+    def wait(self, tickets: Sequence[_Call], timeout: float | None) -> list[_Call]:
+        with self._finished:
+            return self._finished.wait_for(lambda: [call for call in tickets if call.done], timeout)
+
+    def result(self, ticket: _Call) -> Any:
+        if not ticket.done:
+            self.wait([ticket], None)
+        if ticket.error is not None:
+            raise ticket.error
+        return ticket.value
+
+    def close(self) -> None:
+        for calls in self._queues.values():
+            calls.put(None)

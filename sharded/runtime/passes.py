@@ -1,0 +1,203 @@
+"""Runs the stages whose data movement is known in advance: fused passes, merges and scans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from sharded.kernels.fused import FusedKernel
+from sharded.kernels.monoids import Accumulator, Monoid, State, UfuncMonoid
+from sharded.kernels.scanning import scan_block
+from sharded.planner.stages import Compute, FoldSink, Fused, Merge, Read, ScanStage, Seam, Write, state_dtype
+from sharded.runtime.buffers import is_pooled
+from sharded.runtime.evaluator import Evaluator, run_kernel
+from sharded.runtime.execution import Execution
+from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, split
+
+
+class Output:
+    """This device's shard of an array that a stage is making."""
+
+    def __init__(self, execution: Execution, target: Read, dtype: np.dtype) -> None:
+        self.execution, self.target = execution, target
+        self.shard = execution.new_shard(target, dtype)
+
+    def put(self, box: Box, data: np.ndarray, owned: bool = True) -> None:
+        self.execution.store.put(self.shard, box, data, self.target.block, owned)
+
+    def share_unchanged(self, evaluator: Evaluator, box: Box) -> bool:
+        """Takes over the block of the array that this one is a changed copy of, if it is the same here."""
+        fits = len(list(zip(range(2), blocks(box, self.target.block)))) == 1
+        if block := fits and evaluator.unchanged_block(box):
+            self.execution.store.share(self.shard, box, block)
+        return bool(block)
+
+    def publish(self, notes: object = None) -> None:
+        self.shard.notes = notes
+        self.execution.publish(self.target)
+
+
+class _Folding:
+    """Merges the states of a reduction, and stores each part of the result once it is complete."""
+
+    def __init__(self, execution: Execution, sink: FoldSink) -> None:
+        self.sink = sink
+        self.output = Output(
+            execution, sink.target, state_dtype(sink.monoid) if sink.partial else sink.monoid.dtype
+        )
+        self._part = sink.target.layout.boxes.get(execution.device, ())[:1]
+        self._pending: dict[Box, Accumulator] = {}
+
+    def kept(self, box: Box) -> Box:
+        return tuple([span for axis, span in enumerate(box) if axis not in self.sink.axes])
+
+    def add(self, box: Box, state: State) -> None:
+        if (accumulator := self._pending.get(box)) is None:
+            accumulator = self._pending[box] = Accumulator(self.sink.monoid)
+        accumulator.add(state)
+
+    def flush(self) -> None:
+        for box, accumulator in self._pending.items():
+            state = accumulator.result()
+            if self.sink.partial:
+                self.output.put(self._part + box, _packed(state, self.output.shard.dtype)[None])
+            else:
+                self.output.put(box, np.asarray(self.sink.monoid.finish(state)))
+        self._pending.clear()
+
+
+def _packed(state: State, dtype: np.dtype) -> np.ndarray:
+    if len(state) == 1:
+        return state[0]
+    records = np.empty(state[0].shape, dtype)
+    for name, part in zip(dtype.names or (), state):
+        records[name] = part
+    return records
+
+
+def _stored_state(execution: Execution, parts: Read, monoid: Monoid, part: int, box: Box) -> State:
+    records = execution.read(parts, state_dtype(monoid), (range(part, part + 1), *box))[0, ...]
+    names = records.dtype.names if len(monoid.state_dtypes) > 1 else None
+    return tuple(np.array(records[name]) for name in names) if names else (np.array(records),)
+
+
+def _cells(box: Box, seams: Iterable[Seam]) -> list[Box]:
+    cuts = [{span.start, span.stop} for span in box]
+    for axis, start, period, fixed in seams:
+        first, last = box[axis].start + start, box[axis].stop + start
+        points = (*regular_cuts(range(first, last), period), *(cut for cut in fixed if first < cut < last))
+        cuts[axis].update(point - start for point in points)
+    if all(len(points) == 2 for points in cuts):
+        return [box]
+    return [cell for _, cell in split(box, list(map(sorted, cuts)))]
+
+
+def run_compute(stage: Compute, execution: Execution) -> None:
+    sweep, op = stage.sweep, stage.kernel
+    evaluator = Evaluator(sweep, execution)
+    outputs = [
+        execution.order.drafts[target.number]
+        if isinstance(target, Write)
+        else Output(execution, target, dtype)
+        for target, dtype in stage.stores
+    ]
+    folds = [_Folding(execution, sink) for sink in stage.folds]
+    # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
+    streaming = [
+        fold
+        for fold in folds
+        if set(sweep.order[len(sweep.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
+    ]
+    kernel = FusedKernel(op.program, op.large) if isinstance(op, Fused) else None
+    is_copy = isinstance(op, Fused) and not op.program.instructions and not folds and len(outputs) == 1
+
+    for box in evaluator.blocks():
+        if is_copy and isinstance(outputs[0], Output) and outputs[0].share_unchanged(evaluator, box):
+            continue
+        cells = _cells(box, sweep.seams) if sweep.seams else [box]
+        outs: list[np.ndarray] = []
+        for cell in cells:
+            operands = evaluator.operands(cell)
+            if is_copy and len(cells) == 1 and (is_pooled(operands[0]) or not isinstance(outputs[0], Output)):
+                outs = operands
+                break
+            outs = outs or [execution.empty(shape_of(box), dtype) for _, dtype in stage.stores]
+            if kernel is not None:
+                parts = outs if cell is box else [out[index_within(cell, box)] for out in outs]
+                states = kernel.run(operands, parts, cell, sweep.layout.shape)
+            else:
+                assert not isinstance(op, Fused)
+                monoid = stage.folds[0].monoid
+                result = run_kernel(op, operands, shape_of(folds[0].kept(cell)), monoid.dtype)
+                states = [_lift_whole(monoid, result)]
+            del operands
+            for fold, state in zip(folds, states):
+                fold.add(fold.kept(cell), state)
+        for output in outputs:
+            if isinstance(output, Output):
+                output.put(box, outs.pop(0))
+            else:
+                output.write(box, outs.pop(0))
+        for fold in streaming:
+            assert evaluator.shard is not None
+            if all(box[axis].stop == evaluator.shard[axis].stop for axis in fold.sink.axes):
+                fold.flush()
+
+    for fold in folds:
+        fold.flush()
+    for output in (*outputs, *(fold.output for fold in folds)):
+        if isinstance(output, Output):
+            output.publish()
+
+
+def _lift_whole(monoid: Monoid, result: np.ndarray) -> State:
+    """The state of a result that a kernel has reduced itself."""
+    (dtype,) = monoid.state_dtypes
+    return (result.astype(dtype, copy=not result.flags.owndata),)
+
+
+def run_merge(stage: Merge, execution: Execution) -> None:
+    target, monoid = stage.sink.target, stage.sink.monoid
+    fold = _Folding(execution, stage.sink)
+    for box in blocks(target.layout.boxes[execution.device], target.block):
+        execution.tick()
+        group, lanes = (stage.groups[box[0].start], box[1:]) if stage.sink.partial else (stage.groups[0], box)
+        for part in group:
+            fold.add(lanes, _stored_state(execution, stage.source, monoid, part, lanes))
+        fold.flush()
+    fold.output.publish()
+
+
+def run_scan(stage: ScanStage, execution: Execution) -> None:
+    op, axis = stage.op, stage.op.axis
+    evaluator = Evaluator(stage.sweep, execution)
+    output = Output(execution, stage.target, stage.dtype)
+    relay = Output(execution, stage.carries, stage.dtype) if stage.carries and not op.associative else None
+    carry = None
+    for box in evaluator.blocks():
+        assert evaluator.shard is not None
+        lanes = box[:axis] + box[axis + 1 :]
+        if box[axis].start == evaluator.shard[axis].start:
+            carry = _carry_into(stage, execution, lanes) if box[axis].start else None
+        out = execution.empty(shape_of(box), stage.dtype)
+        scan_block(op.ufunc, evaluator.operands(box)[0], axis, carry, out)
+        carry = np.array(np.moveaxis(out, axis, 0)[-1, ...])
+        output.put(box, out)
+        if relay and box[axis].stop == evaluator.shard[axis].stop:
+            relay.put((relay.target.layout.boxes[execution.device][0], *lanes), carry[None])
+    output.publish()
+    if relay:
+        relay.publish()
+
+
+def _carry_into(stage: ScanStage, execution: Execution, lanes: Box) -> np.ndarray:
+    """The result just before this device's part of the axis."""
+    assert stage.carries is not None
+    part = stage.carries.layout.boxes[execution.device][0].start
+    if not stage.op.associative:
+        return execution.read(stage.carries, stage.dtype, (range(part - 1, part), *lanes))[0, ...]
+    monoid = UfuncMonoid(stage.op.ufunc, stage.dtype)
+    totals = (_stored_state(execution, stage.carries, monoid, earlier, lanes) for earlier in range(part))
+    return monoid.finish(functools.reduce(monoid.merge, totals))

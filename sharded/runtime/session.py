@@ -1,0 +1,67 @@
+"""The one runtime of this process."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from typing import Any
+
+from sharded.graph.node import Node
+from sharded.graph.placing import StaleArrayError
+from sharded.runtime.machine import inside_ray_worker, ray_is_joined
+from sharded.runtime.scheduler import Runtime
+from sharded.runtime.settings import read_settings
+
+_lock = threading.RLock()
+_runtime: Runtime | None = None
+
+
+def start(options: dict[str, Any], default_backend: str = "ray") -> Runtime:
+    global _runtime
+    with _lock:
+        settings = read_settings(options, default_backend)
+        if _runtime is not None:
+            raise RuntimeError(
+                "sharded is already running, since sh.init() or the first array: call sh.shutdown() first"
+            )
+        _runtime = Runtime(settings)
+        atexit.unregister(stop)
+        atexit.register(stop)  # after Ray has registered its own, so that ours runs first
+        return _runtime
+
+
+def stop(runtime: Runtime | None = None) -> None:
+    """Ends the current runtime; if one is given, only if it is that one."""
+    global _runtime
+    with _lock:
+        if _runtime is not None and runtime in (None, _runtime):
+            ending, _runtime = _runtime, None
+            ending.close()
+
+
+def current() -> Runtime:
+    """Starts one if there is none."""
+    if (runtime := _runtime) is not None:
+        return runtime
+    with _lock:
+        if inside_ray_worker():
+            return _runtime or start({"backend": "local"})
+        return _runtime or start({}, "ray" if ray_is_joined() or os.environ.get("RAY_ADDRESS") else "local")
+
+
+def runtime_of(node: Node) -> Runtime:
+    if (runtime := _runtime) is None or node.placement.fleet is not runtime.fleet:
+        raise StaleArrayError
+    return runtime
+
+
+def _forget_in_child() -> None:
+    """A forked process has none of the threads, and must not end its parent's devices."""
+    global _runtime, _lock
+    if _runtime is not None:
+        _runtime.dispatcher.closed = True
+    _runtime, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,180 @@
+"""A device: the same worker runs in a Ray actor and in a local thread."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.planner.stages import (
+    Compute,
+    Limits,
+    Merge,
+    ScanStage,
+    ScatterStage,
+    Schedule,
+    SelectStage,
+    SortStage,
+)
+from sharded.runtime.backend import Peers
+from sharded.runtime.execution import Execution, Name, Order, Reply
+from sharded.runtime.passes import run_compute, run_merge, run_scan
+from sharded.runtime.shuffles import run_scatter, run_select, run_sort
+from sharded.runtime.store import BlockStore, Shard
+from sharded.sharding.box import Box, Shape
+
+_STAGES: dict[type, Callable[[Any, Execution], None]] = {
+    Compute: run_compute,
+    Merge: run_merge,
+    ScanStage: run_scan,
+    SelectStage: run_select,
+    ScatterStage: run_scatter,
+    SortStage: run_sort,
+}
+
+
+class RunAbortedError(RuntimeError):
+    """Ends a device's part in a run that the driver has given up."""
+
+
+class Worker:
+    def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None) -> None:
+        self.device, self.limits, self.peers = device, limits, peers
+        self.store = BlockStore(limits, spill_dir)
+        self.shards: dict[Name, Shard] = {}
+        self.counts: Counter[str] = Counter()
+        self.blocks_done = 0
+        self._unfinished: dict[Name, Shard] = {}
+        self._schedules: dict[int, tuple[Schedule, list[bool]]] = {}
+        self._changed = threading.Condition()
+        self._aborted = -1
+        self._passed = (-1, 0)
+        """The last run and stage that this device has finished."""
+        if limits.nodes.index(limits.nodes[device]) == device:
+            self.store.folder.sweep_abandoned()
+
+    # The driver's calls, which run in order on the compute thread.
+
+    def run(self, order: Order) -> Reply:
+        self._drop(order.free)
+        for number in order.forget:
+            self._schedules.pop(number, None)
+        if order.schedule is not None:
+            own = [self.device in stage.devices for stage in order.schedule.stages]
+            self._schedules[order.blueprint] = (order.schedule, own)
+        schedule, own = self._schedules[order.blueprint]
+        execution = Execution(self, order)
+        self.blocks_done = 0
+        try:
+            for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
+                if own[number]:
+                    self._run_stage(stage, execution)
+                with self._changed:
+                    self._passed = (order.run, number)
+                    self._changed.notify_all()
+                names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
+                for reader in release.readers if names else ():
+                    if reader != self.device:
+                        self.peers.request(reader, "wait_until_passed", order.run, number)
+                self._drop(names)
+            fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
+        finally:
+            self.store.reserve(0)
+        return self._reply(fetched)
+
+    def _run_stage(self, stage: Any, execution: Execution) -> None:
+        try:
+            self.store.reserve(stage.scratch)
+            with np.errstate(all="ignore"):
+                _STAGES[type(stage)](stage, execution)
+        except Exception as error:
+            error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
+            raise
+
+    def upload(self, name: Name, box: Box, data: np.ndarray, block: Shape, last: bool) -> Reply:
+        shard = self._unfinished.get(name) or self.begin(name, data.dtype)
+        self.store.reserve(data.nbytes)
+        self.store.put(shard, box, data, block)
+        self.store.reserve(0)
+        if last:
+            self.publish(name)
+        return self._reply()
+
+    def download(self, name: Name, box: Box) -> Reply:
+        return self._reply([self.store.read(self.shards[name], box)])
+
+    def free(self, names: Sequence[Name]) -> Reply:
+        self._drop(names)
+        self.store.pool.trim()
+        return self._reply()
+
+    def close(self) -> None:
+        self._drop([*self.shards, *self._unfinished])
+        self.store.pool.trim(0)
+        self.store.folder.remove()
+
+    def _drop(self, names: Sequence[Name]) -> None:
+        for name in names:
+            if shard := self.shards.pop(name, None) or self._unfinished.pop(name, None):
+                self.store.free(shard)
+
+    def _reply(self, fetched: Sequence[np.ndarray] = ()) -> Reply:
+        counts, self.counts = self.counts, Counter()
+        counts["bytes_spilled"], self.store.spilled_bytes = self.store.spilled_bytes, 0
+        return Reply(counts, self.store.peak_bytes, self.store.held_bytes, fetched)
+
+    # For stages.
+
+    def begin(self, name: Name, dtype: np.dtype) -> Shard:
+        shard = self._unfinished[name] = Shard(dtype)
+        return shard
+
+    def publish(self, name: Name) -> None:
+        self._unfinished[name].seal()
+        with self._changed:
+            self.shards[name] = self._unfinished.pop(name)
+            self._changed.notify_all()
+
+    def check(self, run: int) -> None:
+        if run <= self._aborted:
+            raise RunAbortedError
+
+    # Calls beside the compute thread, from the driver and from peers. A peer may ask before the data is made.
+
+    def abort(self, run: int) -> None:
+        with self._changed:
+            self._aborted = max(self._aborted, run)
+            self._changed.notify_all()
+
+    def progress(self) -> int:
+        return self.blocks_done
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        return self.store.pool.empty((nbytes,), np.dtype(np.uint8))
+
+    def read(self, run: int, name: Name, box: Box) -> np.ndarray:
+        return self.store.read(self._shard(run, name), box)
+
+    def take(
+        self, run: int, name: Name, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box
+    ) -> np.ndarray:
+        return self.store.take(self._shard(run, name), axes, indices, rest)
+
+    def notes(self, run: int, name: Name) -> Any:
+        return self._shard(run, name).notes
+
+    def wait_until_passed(self, run: int, stage: int) -> None:
+        self._wait(run, lambda: self._passed >= (run, stage))
+
+    def _shard(self, run: int, name: Name) -> Shard:
+        if name not in self.shards:
+            self._wait(run, lambda: name in self.shards)
+        return self.shards[name]
+
+    def _wait(self, run: int, ready: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: ready() or run <= self._aborted)
+        self.check(run)

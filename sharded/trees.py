@@ -1,0 +1,50 @@
+"""Pytrees: arrays in nested tuples, lists and dicts, as in JAX. None is a tree with no leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sharded.sharding.shardings import PartitionSpec
+
+
+def _is_sequence(tree: Any) -> bool:
+    return isinstance(tree, list | tuple) and not isinstance(tree, PartitionSpec)
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *prefixes: Any) -> Any:
+    """Calls `function(leaf, *others)` in a fixed order. A leaf of a prefix stands for the subtree in its place."""
+    if tree is None:
+        return None
+    if not isinstance(tree, dict) and not _is_sequence(tree):
+        return function(tree, *prefixes)
+    keys = sorted(tree, key=repr) if isinstance(tree, dict) else range(len(tree))
+    branches = [isinstance(prefix, dict) or _is_sequence(prefix) for prefix in prefixes]
+    for prefix, is_branch in zip(prefixes, branches):
+        if is_branch and set(prefix if isinstance(prefix, dict) else range(len(prefix))) != set(keys):
+            raise ValueError(
+                f"tree structures differ: a {_outline(prefix)} where there is a {_outline(tree)}"
+            )
+    children = {
+        key: map_leaves(
+            function, tree[key], *(p[key] if branch else p for p, branch in zip(prefixes, branches))
+        )
+        for key in keys
+    }
+    if isinstance(tree, dict):
+        rebuilt = tree.copy()
+        rebuilt.update(children)
+        return rebuilt
+    return type(tree)(*children.values()) if hasattr(tree, "_fields") else type(tree)(children.values())
+
+
+def _outline(tree: Any) -> str:
+    return (
+        f"dict with keys {list(tree)}" if isinstance(tree, dict) else f"{type(tree).__name__} of {len(tree)}"
+    )
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
