@@ -48,9 +48,7 @@ class LocalCluster:
     """A process that holds each node's namespace, then the switch's. Empty on loopback."""
 
     @classmethod
-    def start(
-        cls, nodes: int = 3, cpus: int = 1, memory: int = 2**31, loopback: bool = False
-    ) -> LocalCluster:
+    def start(cls, nodes: int = 3, cpus: int = 1, memory: int = 2**31, loopback: bool = False) -> LocalCluster:
         """Starts `nodes` nodes that each offer `cpus` CPUs and `memory` bytes. They run until `stop`."""
         if not 1 <= nodes <= 250:
             raise ValueError(f"nodes must be between 1 and 250, not {nodes}")

@@ -82,9 +82,7 @@ class Array:
 
     def __init__(self, *args: object, **options: object) -> None:
         self._node = None
-        raise TypeError(
-            "sh.Array is for isinstance and annotations: make arrays with sh.asarray, sh.zeros, ..."
-        )
+        raise TypeError("sh.Array is for isinstance and annotations: make arrays with sh.asarray, sh.zeros, ...")
 
     def __del__(self) -> None:
         if self._node is not None:
@@ -184,9 +182,7 @@ class Array:
     def addressable_shards(self) -> list[Shard]:
         """A shard for each device, in the mesh's order."""
         node = node_of(self)
-        replicas = {
-            device: replica for owners in node.placement.owners for replica, device in enumerate(owners)
-        }
+        replicas = {device: replica for owners in node.placement.owners for replica, device in enumerate(owners)}
         indices = self.sharding.devices_indices_map(node.shape)
         return [Shard(device, index, replicas[device.id], node) for device, index in indices.items()]
 
@@ -213,16 +209,12 @@ class Array:
 
     def _scalar(self) -> np.ndarray:
         if self.shape:
-            raise TypeError(
-                f"only 0-dimensional arrays can be converted to Python scalars, not shape {self.shape}"
-            )
+            raise TypeError(f"only 0-dimensional arrays can be converted to Python scalars, not shape {self.shape}")
         return fetch_nodes([node_of(self)])[0]
 
     def __bool__(self) -> bool:
         if self.size != 1:
-            raise ValueError(
-                f"The truth value of an array of shape {self.shape} is ambiguous. Use a.any() or a.all()"
-            )
+            raise ValueError(f"The truth value of an array of shape {self.shape} is ambiguous. Use a.any() or a.all()")
         return bool(fetch_nodes([node_of(self)])[0])
 
     def __int__(self) -> int:

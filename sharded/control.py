@@ -44,9 +44,7 @@ class Running:
         session.stop(self._runtime)
 
     def __repr__(self) -> str:
-        return (
-            f"<sharded runtime: {len(self._runtime.fleet.devices)} {self._runtime.settings.backend} devices>"
-        )
+        return f"<sharded runtime: {len(self._runtime.fleet.devices)} {self._runtime.settings.backend} devices>"
 
 
 def init(
@@ -102,13 +100,9 @@ def make_mesh(
     devices: Sequence[Device] | None = None,
 ) -> Mesh:
     """A mesh of the first devices, in order, so that the last axes vary within a node. `axis_types` is ignored."""
-    available = (
-        session.current().fleet.devices if devices is None else list(np.ravel(np.array(devices, object)))
-    )
+    available = session.current().fleet.devices if devices is None else list(np.ravel(np.array(devices, object)))
     if any(length < 1 for length in axis_shapes):
-        raise ValueError(
-            f"every axis of a mesh needs at least one device, but its shape is {tuple(axis_shapes)}"
-        )
+        raise ValueError(f"every axis of a mesh needs at least one device, but its shape is {tuple(axis_shapes)}")
     if (size := math.prod(axis_shapes)) > len(available):
         raise ValueError(
             f"a mesh of shape {tuple(axis_shapes)} needs {size} devices, but there are {len(available)}: "

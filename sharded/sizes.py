@@ -16,9 +16,7 @@ def parse_bytes(size: object, name: str) -> int:
         return int(float(size))
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()
-        return int(
-            float(number) * (1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0)
-        )
+        return int(float(number) * (1024 if binary else 1000) ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
     raise ValueError(f"{name} must be a number of bytes or a size such as '512MiB', not {size!r}")
 
 
@@ -28,6 +26,4 @@ def format_bytes(count: float, round_up: bool = False) -> str:
     scaled = count / 1024**power
     if round_up:
         return f"{math.ceil(scaled)}{_BINARY[power]}"
-    return (
-        f"{scaled:.0f} {_BINARY[power]}" if scaled >= 100 or not power else f"{scaled:.3g} {_BINARY[power]}"
-    )
+    return f"{scaled:.0f} {_BINARY[power]}" if scaled >= 100 or not power else f"{scaled:.3g} {_BINARY[power]}"

@@ -22,13 +22,9 @@ def map_leaves(function: Callable[..., Any], tree: Any, *prefixes: Any) -> Any:
     branches = [isinstance(prefix, dict) or _is_sequence(prefix) for prefix in prefixes]
     for prefix, is_branch in zip(prefixes, branches):
         if is_branch and set(prefix if isinstance(prefix, dict) else range(len(prefix))) != set(keys):
-            raise ValueError(
-                f"tree structures differ: a {_outline(prefix)} where there is a {_outline(tree)}"
-            )
+            raise ValueError(f"tree structures differ: a {_outline(prefix)} where there is a {_outline(tree)}")
     children = {
-        key: map_leaves(
-            function, tree[key], *(p[key] if branch else p for p, branch in zip(prefixes, branches))
-        )
+        key: map_leaves(function, tree[key], *(p[key] if branch else p for p, branch in zip(prefixes, branches)))
         for key in keys
     }
     if isinstance(tree, dict):
@@ -39,9 +35,7 @@ def map_leaves(function: Callable[..., Any], tree: Any, *prefixes: Any) -> Any:
 
 
 def _outline(tree: Any) -> str:
-    return (
-        f"dict with keys {list(tree)}" if isinstance(tree, dict) else f"{type(tree).__name__} of {len(tree)}"
-    )
+    return f"dict with keys {list(tree)}" if isinstance(tree, dict) else f"{type(tree).__name__} of {len(tree)}"
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -45,15 +45,11 @@ class Setting:
 SETTINGS = {
     "uneven": Setting({"devices": 3, "block_bytes": 24}, (3, 1), lambda ndim: ["a"]),
     "empty_shards": Setting({"devices": 8}, (8, 1), lambda ndim: ["a"]),
-    "unused_axis": Setting(
-        {"devices": 5, "block_bytes": 64}, (2, 2), lambda ndim: [None] * (ndim - 1) + ["b"]
-    ),
+    "unused_axis": Setting({"devices": 5, "block_bytes": 64}, (2, 2), lambda ndim: [None] * (ndim - 1) + ["b"]),
     "tiles_spilling": Setting(
         {"devices": 6, "block_bytes": 96, "memory_limit": 16384}, (2, 3), lambda ndim: ["a", "b"]
     ),
-    "compiled": Setting(
-        {"devices": 2, "compile_above": 0, "split_above": 1 << 20}, (2, 1), lambda ndim: ["a"]
-    ),
+    "compiled": Setting({"devices": 2, "compile_above": 0, "split_above": 1 << 20}, (2, 1), lambda ndim: ["a"]),
 }
 ON_RAY = Setting({"devices": 2, "backend": "ray", "block_bytes": 96}, (2, 1), lambda ndim: ["a"])
 
@@ -79,9 +75,7 @@ def all_cases():
     if chosen := os.environ.get("SHARDED_TEST_TABLES"):
         tables = chosen.split(",")
     return {
-        f"{table}.{row.name}": row
-        for table in tables
-        for row in importlib.import_module(f"tests.cases.{table}").CASES
+        f"{table}.{row.name}": row for table in tables for row in importlib.import_module(f"tests.cases.{table}").CASES
     }
 
 

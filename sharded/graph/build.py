@@ -98,8 +98,7 @@ def _elementwise_rule(
 ) -> tuple[p.Elementwise, Shape, Placement]:
     shape = broadcast_shape([own for _, own, _ in operands])
     labelled = tuple(
-        (placement, math.prod(own) * itemsize, broadcast_axes(own, shape))
-        for placement, own, itemsize in operands
+        (placement, math.prod(own) * itemsize, broadcast_axes(own, shape)) for placement, own, itemsize in operands
     )
     op = p.Elementwise(kernel.for_array(math.prod(shape), dtype))
     return op, shape, place_result(labelled, tuple(range(len(shape))), shape, dtype.itemsize)

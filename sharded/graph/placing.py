@@ -57,9 +57,7 @@ def assign_axes(
 
 
 @functools.lru_cache(maxsize=4096)
-def place_result(
-    operands: tuple[Operand, ...], labels: tuple[Label, ...], shape: Shape, itemsize: int
-) -> Placement:
+def place_result(operands: tuple[Operand, ...], labels: tuple[Label, ...], shape: Shape, itemsize: int) -> Placement:
     """The placement of a result whose axes have `labels`, by the rules of JAX's explicit mode.
 
     Where JAX would refuse, the operand of highest precedence wins.

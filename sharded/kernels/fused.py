@@ -29,9 +29,7 @@ class FusedKernel:
         if passes is None or passes.interpreted is not None:
             self._run = functools.partial(run_in_tiles, self._run, program.folds, prepared.tile_size)
 
-    def run(
-        self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape
-    ) -> list[State]:
+    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
         """Fills `outs` and returns a state for each fold, for the block at `box` in an array of `shape`."""
         return self._run(operands, outs, box, shape)
 
@@ -40,9 +38,7 @@ def scratch_bytes(program: Program, block: Shape) -> int:
     """A bound on the array data that `FusedKernel.run` allocates in either tier, the states included."""
     prepared = _prepare(program)
     tile = min(math.prod(block), prepared.tile_size) * prepared.bytes_per_element
-    rounded = sum(
-        math.prod(without_axes(block, fold.axes)) for fold in program.folds if not fold.monoid.exact
-    )
+    rounded = sum(math.prod(without_axes(block, fold.axes)) for fold in program.folds if not fold.monoid.exact)
     return tile + state_bytes(program.folds, block, prepared.tile_size) + rounded * _RESIDUAL_BYTES
 
 
@@ -51,13 +47,9 @@ class _PassRunner:
         self._scratch = Scratch(passes.scratch)
         self._passes: list[tuple[Pass, Runner]] = [(p, compiled_loop(p.program).run) for p in passes.compiled]
         if passes.interpreted is not None:
-            self._passes.insert(
-                0, (passes.interpreted, Interpreter(Schedule(passes.interpreted.program)).run)
-            )
+            self._passes.insert(0, (passes.interpreted, Interpreter(Schedule(passes.interpreted.program)).run))
 
-    def run(
-        self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape
-    ) -> list[State]:
+    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
         arrays = [*operands, *outs, *self._scratch.shaped(shape_of(box))]
         states: dict[int, State] = {}
         for part, runner in self._passes:
@@ -74,9 +66,7 @@ class _Prepared:
         self.schedule = Schedule(program)
         widest = max((dtype.itemsize for dtype in program.operands), default=0)
         slots = sum(dtype.itemsize for dtype in self.schedule.slots)
-        self.tile_size = tile_size(
-            widest + slots + max((f.monoid.state_itemsize for f in program.folds), default=0)
-        )
+        self.tile_size = tile_size(widest + slots + max((f.monoid.state_itemsize for f in program.folds), default=0))
 
     @functools.cached_property
     def passes(self) -> Passes | None:
@@ -94,8 +84,7 @@ class _Prepared:
             for step in program.instructions
         ]
         calls += [
-            fold.monoid.state_itemsize * (2 if isinstance(fold.monoid, UfuncMonoid) else 3)
-            for fold in program.folds
+            fold.monoid.state_itemsize * (2 if isinstance(fold.monoid, UfuncMonoid) else 3) for fold in program.folds
         ]
         return max(sum(dtype.itemsize for dtype in slots) for slots in tiers) + max(calls, default=0)
 

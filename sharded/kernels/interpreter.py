@@ -77,9 +77,7 @@ class Schedule:
         free: defaultdict[np.dtype, list[int]] = defaultdict(list)
         for at, instruction in enumerate(program.instructions):
             kernel, arguments, dtype = instruction.kernel, instruction.arguments, instruction.dtype
-            function = (
-                _NAN_SKIPPING.get(kernel.name, kernel.function) if dtype.kind == "f" else kernel.function
-            )
+            function = _NAN_SKIPPING.get(kernel.name, kernel.function) if dtype.kind == "f" else kernel.function
             any_strides = _ignores_strides(kernel, [dtype, *map(program.dtype_of, arguments)])
             if any_strides and count + at in outs and kernel.name not in _NEEDS_CONTIGUOUS_OUT:
                 register.append(outs[count + at])
@@ -96,9 +94,7 @@ class Schedule:
         for out, value in enumerate(program.stores, count):
             if register[value] != out:
                 self.steps.append((CAST.function, _picker([register[value]]), out))
-        self.folds = [
-            (fold, _picker([register[value] for value in fold.arguments])) for fold in program.folds
-        ]
+        self.folds = [(fold, _picker([register[value] for value in fold.arguments])) for fold in program.folds]
 
 
 class Interpreter:
@@ -106,9 +102,7 @@ class Interpreter:
         self._schedule = schedule
         self._scratch = Scratch(schedule.slots)
 
-    def run(
-        self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape
-    ) -> list[State]:
+    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
         tile = shape_of(box)
         registers = [*operands, *outs, *self._scratch.shaped(tile)]
         for function, pick, target in self._schedule.steps:

@@ -56,9 +56,5 @@ class RankFinder:
         """For each run, a range outside which every element ranks before `start` or from `stop` on."""
         before = int(np.searchsorted(self._at_least, start - self._slack, "right"))
         through = int(np.searchsorted(self._at_least, stop, "left"))
-        first, last = (
-            np.bincount(self._runs[:end], minlength=len(self._lengths)) for end in (before, through)
-        )
-        return np.minimum(first * self._spacing, self._lengths), np.minimum(
-            (last + 1) * self._spacing, self._lengths
-        )
+        first, last = (np.bincount(self._runs[:end], minlength=len(self._lengths)) for end in (before, through))
+        return np.minimum(first * self._spacing, self._lengths), np.minimum((last + 1) * self._spacing, self._lengths)

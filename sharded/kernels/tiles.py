@@ -72,9 +72,7 @@ class _FoldOverTiles:
         self._fold, self._block = fold, block
         self._kept = without_axes(tuple(range(len(block))), fold.axes)
         self._open: dict[tuple[int, ...], Accumulator] = {}
-        self.state = tuple(
-            np.empty(without_axes(block, fold.axes), dtype) for dtype in fold.monoid.state_dtypes
-        )
+        self.state = tuple(np.empty(without_axes(block, fold.axes), dtype) for dtype in fold.monoid.state_dtypes)
 
     def add(self, tile: tuple[slice, ...], state: State) -> None:
         corner = tuple(tile[axis].start for axis in self._kept)

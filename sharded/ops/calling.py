@@ -57,10 +57,7 @@ def apply_ufunc(
     elif ufunc is np.power and (simpler := _simple_power(operands[1], loop[0])):
         ufunc, operands, loop = simpler, operands[:1], loop[::2]
     inputs = [_converted(x, dtype, like) for x, dtype in zip(operands, loop)]
-    return [
-        build.elementwise(ufunc_kernel(ufunc, i), inputs, dtype)
-        for i, dtype in enumerate(loop[len(inputs) :])
-    ]
+    return [build.elementwise(ufunc_kernel(ufunc, i), inputs, dtype) for i, dtype in enumerate(loop[len(inputs) :])]
 
 
 def _simple_power(exponent: Operand, dtype: np.dtype) -> np.ufunc | None:
@@ -85,12 +82,8 @@ def call_ufunc(
     subok: bool = True,
 ) -> Any:
     if not ufunc.nin <= len(args) <= ufunc.nargs or (len(args) > ufunc.nin and out is not None):
-        raise TypeError(
-            f"{ufunc.__name__}() takes {ufunc.nin} operands and then {ufunc.nout} outputs, not {len(args)}"
-        )
-    outs = args[ufunc.nin :] or (
-        out if isinstance(out, tuple) else () if out is None or out is ... else (out,)
-    )
+        raise TypeError(f"{ufunc.__name__}() takes {ufunc.nin} operands and then {ufunc.nout} outputs, not {len(args)}")
+    outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else () if out is None or out is ... else (out,))
     outs = [None if each is None else check_out(each) for each in outs] + [None] * (ufunc.nout - len(outs))
     if dtype is not None:
         signature = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout

@@ -31,9 +31,7 @@ def _join(parts: list[Node], axis: int, out: Any, dtype: DTypeLike, casting: Any
     if out is not None and dtype is not None:
         raise TypeError("concatenate() only takes `out` or `dtype`, not both")
     requested = dtype if out is None else check_out(out).dtype
-    dtype = as_dtype(
-        np.concatenate([np.empty(0, own) for own in dtypes], dtype=requested, casting=casting).dtype
-    )
+    dtype = as_dtype(np.concatenate([np.empty(0, own) for own in dtypes], dtype=requested, casting=casting).dtype)
     return deliver(build.concatenate([build.cast(part, dtype) for part in parts], axis), out)
 
 

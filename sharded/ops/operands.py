@@ -32,9 +32,7 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     """In native byte order, which is all that the devices hold."""
     result = np.dtype(dtype)
     if result.hasobject:
-        raise TypeError(
-            f"sharded arrays cannot hold dtype {result}: convert it to numbers or fixed-width strings"
-        )
+        raise TypeError(f"sharded arrays cannot hold dtype {result}: convert it to numbers or fixed-width strings")
     return result if result.isnative else result.newbyteorder("=")
 
 
@@ -60,8 +58,7 @@ def holds_arrays(x: Any) -> bool:
     """Whether nested lists have a sharded array somewhere, which NumPy's conversion would gather."""
     kinds = set(map(type, x))
     return Array in kinds or (
-        not kinds.isdisjoint((list, tuple))
-        and any(isinstance(item, list | tuple) and holds_arrays(item) for item in x)
+        not kinds.isdisjoint((list, tuple)) and any(isinstance(item, list | tuple) and holds_arrays(item) for item in x)
     )
 
 
@@ -79,9 +76,7 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
     elif isinstance(x, list | tuple) and holds_arrays(x):
         node = _stacked([as_node(item, dtype) for item in x])
     elif isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None:
-        node = build.source(
-            File(stored), stored.shape, stored.dtype, new_placement(stored.shape, stored.dtype)
-        )
+        node = build.source(File(stored), stored.shape, stored.dtype, new_placement(stored.shape, stored.dtype))
     else:
         value = host_array(x, dtype)
         itemsize = value.itemsize if value.nbytes > LITERAL_BYTES else 0
@@ -146,8 +141,6 @@ def deliver(result: Node, out: Any = None, casting: Any = "unsafe") -> Array:
     if check_out(out).shape != result.shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
     if not np.can_cast(result.dtype, out.dtype, casting):
-        raise TypeError(
-            f"cannot cast the result from {result.dtype} to {out.dtype} with casting rule {casting!r}"
-        )
+        raise TypeError(f"cannot cast the result from {result.dtype} to {out.dtype} with casting rule {casting!r}")
     rebind(out, build.cast(result, out.dtype))
     return out

@@ -30,9 +30,7 @@ def device_put(x: Any, device: Any = None) -> Any:
 
     `x` may be nested lists, tuples and dicts of arrays, with one target for all or a matching tree of them.
     """
-    return trees.map_leaves(
-        lambda leaf, target: wrap(new_node(leaf, None, target), is_value=False), x, device
-    )
+    return trees.map_leaves(lambda leaf, target: wrap(new_node(leaf, None, target), is_value=False), x, device)
 
 
 def make_array_from_callback(
@@ -46,9 +44,7 @@ def make_array_from_callback(
     shape = as_shape(shape)
     callback = Shipped(data_callback)
     dtype = as_dtype(_returned_dtype(callback, shape, sharding) if dtype is None else dtype)
-    return wrap(
-        build.source(Callback(callback), shape, dtype, new_placement(shape, dtype, sharding)), is_value=False
-    )
+    return wrap(build.source(Callback(callback), shape, dtype, new_placement(shape, dtype, sharding)), is_value=False)
 
 
 @dataclass(frozen=True)
@@ -67,10 +63,6 @@ def _returned_dtype(callback: Shipped, shape: Shape, sharding: Any) -> np.dtype:
     placement = new_placement(shape, np.dtype(float), sharding)
     shard = layout_of(placement, shape).largest_shard
     part = shard if 8 * math.prod(shard) <= current_limits().scratch // 4 else fit_block(shard, 1024)
-    probe = _PickledDtype(
-        callback, tuple((None, None) if own == n else (0, own) for own, n in zip(part, shape))
-    )
+    probe = _PickledDtype(callback, tuple((None, None) if own == n else (0, own) for own, n in zip(part, shape)))
     alone = new_placement((_DTYPE_BYTES,), np.dtype(np.uint8), placement.mesh.devices.flat[0])
-    return pickle.loads(
-        fetch_nodes([build.source(Callback(probe), (_DTYPE_BYTES,), np.dtype(np.uint8), alone)])[0]
-    )
+    return pickle.loads(fetch_nodes([build.source(Callback(probe), (_DTYPE_BYTES,), np.dtype(np.uint8), alone)])[0])

@@ -88,9 +88,7 @@ def input_accesses(value: Value, access: Access) -> list[Access]:
                 tracks[axis] = access[outs[0]] if same else _opaque(*(access[a] for a in outs), salt=outs)
         return [tuple(tracks)]
     if isinstance(op, p.Blockwise) and op.halo:
-        access = tuple(
-            _opaque(track, salt=extra) if extra else track for track, extra in zip(access, op.halo)
-        )
+        access = tuple(_opaque(track, salt=extra) if extra else track for track, extra in zip(access, op.halo))
     accesses = [follow(follows, access) for follows in value.follows or ()]
     if isinstance(op, p.Gather):
         computed = _opaque(*accesses[1], salt=value.index)

@@ -68,9 +68,7 @@ class StageList:
         if source.layout == layout:
             return source
         nodes = self.limits.nodes
-        leaders = [
-            list({nodes[device]: device for device in reversed(owners)}.values()) for owners in layout.owners
-        ]
+        leaders = [list({nodes[device]: device for device in reversed(owners)}.values()) for owners in layout.owners]
         several_nodes = len({nodes[device] for device in (*layout.devices, *source.layout.devices)}) > 1
         if several_nodes and any(len(few) < len(owners) for few, owners in zip(leaders, layout.owners)):
             source = self._copy(source, dtype, Layout(layout.cuts, list(map(sorted, leaders))), origin)
@@ -80,9 +78,7 @@ class StageList:
         elements = self.limits.elements(dtype.itemsize)
         target = self.new_array(layout, standard_block(layout, elements))
         axes = tuple(range(len(layout.shape)))
-        sweep = Sweep(
-            layout, target.block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),)
-        )
+        sweep = Sweep(layout, target.block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),))
         kernel = Fused(Program((dtype,), (), (0,)), layout.shape, large=False)
         scratch = 3 * min(elements, layout.shard_size) * dtype.itemsize
         self.stages.append(
@@ -97,18 +93,14 @@ class StageList:
             if len(groups) == 1:
                 break
             per_part = len(parts.layout.owners) // parts.layout.grid[0]
-            owners = [
-                parts.layout.owners[group.start * per_part + i] for group in groups for i in range(per_part)
-            ]
+            owners = [parts.layout.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
             level = Layout([range(len(groups) + 1), *parts.layout.cuts[1:]], owners)
             parts = self._merge(parts, monoid, level, groups, origin, partial=True)
         groups = (range(parts.layout.grid[0]),)
         # A few devices are quicker to merge the same parts each than to wait for a broadcast.
         few = len(layout.owners[0]) <= FAN_IN and self._are_alone_or_together(layout.devices)
         root = layout if few else layout.without_replicas()
-        return self.move(
-            self._merge(parts, monoid, root, groups, origin, partial=False), monoid.dtype, layout, origin
-        )
+        return self.move(self._merge(parts, monoid, root, groups, origin, partial=False), monoid.dtype, layout, origin)
 
     def _are_alone_or_together(self, devices: Sequence[int]) -> bool:
         return len({self.limits.nodes[device] for device in devices}) in (1, len(devices))
@@ -135,9 +127,7 @@ class StageList:
         partial: bool,
     ) -> Read:
         per_element = state_dtype(monoid).itemsize * (4 + len(groups[0]).bit_length())
-        elements = min(
-            self.limits.elements(monoid.dtype.itemsize), max(1, self.limits.scratch // per_element)
-        )
+        elements = min(self.limits.elements(monoid.dtype.itemsize), max(1, self.limits.scratch // per_element))
         target = self.new_array(layout, standard_block(layout, elements))
         scratch = min(elements, layout.shard_size) * per_element
         sink = FoldSink(target, monoid, (), partial)

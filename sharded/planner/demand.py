@@ -41,8 +41,7 @@ def overlapping_pieces(op: p.Assemble, box: Box) -> list[tuple[int, Box]]:
     candidates = range(len(op.boxes))
     if len(op.boxes) > 1:
         first, last = (
-            bisect_right(op.boxes, box[op.axis][end], key=lambda piece: piece[op.axis].start)
-            for end in (0, -1)
+            bisect_right(op.boxes, box[op.axis][end], key=lambda piece: piece[op.axis].start) for end in (0, -1)
         )
         candidates = range(max(first - 1, 0), last)
     return [(i, part) for i in candidates if all(part := intersect(box, op.boxes[i]))]
@@ -108,8 +107,7 @@ def input_extents(step: Step, steps: Sequence[Step], extent: Shape) -> list[tupl
     if isinstance(op, p.Blockwise) and op.halo:
         extent = tuple(length + extra for length, extra in zip(extent, op.halo))
     needs = [
-        (i, followed_extent(axes, extent, steps[i].shape), 1.0)
-        for i, axes in zip(step.inputs, step.follows or ())
+        (i, followed_extent(axes, extent, steps[i].shape), 1.0) for i, axes in zip(step.inputs, step.follows or ())
     ]
     if isinstance(op, p.Gather):  # it reads about as much of its table at a time as it returns
         table, bound, _ = needs[0]

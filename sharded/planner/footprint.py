@@ -49,9 +49,7 @@ def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
         peak = max(peak, live + passing)
         released[last_use[index]] += held * copies[index]
         live -= released[index]
-    persistent, passing = _sink_bytes(
-        body, extent, sum(sizes[index] for index, _ in body.operands), small_folds
-    )
+    persistent, passing = _sink_bytes(body, extent, sum(sizes[index] for index, _ in body.operands), small_folds)
     return math.ceil(max(peak, live + passing)) + persistent
 
 

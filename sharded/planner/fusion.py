@@ -121,16 +121,12 @@ class _Fusion:
             return False
         fits = self.limits.fits(value.shard_bytes)
         if isinstance(value.op, HEAVY):
-            return self._share(value) > 0.5 or all(
-                self.limits.fits(x.shard_bytes) for x in (value, *value.inputs)
-            )
+            return self._share(value) > 0.5 or all(self.limits.fits(x.shard_bytes) for x in (value, *value.inputs))
         if self._share(value) <= 0.5:
             return False
         if not fits:
             return value.cost > RECOMPUTE_ON_DISK
-        return value.cost >= (
-            KEEP_ON_SECOND_USE if value.index in self.structure.streamed else KEEP_ON_FIRST_USE
-        )
+        return value.cost >= (KEEP_ON_SECOND_USE if value.index in self.structure.streamed else KEEP_ON_FIRST_USE)
 
     def _fuses(self, value: Value) -> bool:
         """Whether each user should evaluate the boxes that it needs, rather than read them."""
@@ -151,9 +147,7 @@ class _Fusion:
         """Whether the loop can evaluate a heavy value once, on the devices that have its inputs."""
         whole = _must_be_whole(value, group, access)
         lane = math.prod(group.shape[axis] for axis in whole | group.whole)
-        if whole and (
-            lane * 8 > lane_limit(self.limits) or any(group.layout.grid[axis] > 1 for axis in whole)
-        ):
+        if whole and (lane * 8 > lane_limit(self.limits) or any(group.layout.grid[axis] > 1 for axis in whole)):
             return False
         if whole and isinstance(group.first.op, OWN_STAGE):
             return False

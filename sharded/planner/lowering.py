@@ -104,19 +104,12 @@ class Lowering(StageList):
         parts = parts_layout(tiling.group.layout, axes)
         block = tuple(length for axis, length in enumerate(tiling.block) if axis not in axes)
         if parts.grid[0] > 1 or value.partial:
-            return FoldSink(
-                self.new_array(parts, (1, *self._capped(block, value))), monoid, axes, partial=True
-            )
-        return FoldSink(
-            self.new_array(without_parts(parts), self._capped(block, value)), monoid, axes, partial=False
-        )
+            return FoldSink(self.new_array(parts, (1, *self._capped(block, value))), monoid, axes, partial=True)
+        return FoldSink(self.new_array(without_parts(parts), self._capped(block, value)), monoid, axes, partial=False)
 
     def _capped(self, block: Shape, value: Value) -> Shape:
         """The sweep's blocks, cut up if they are larger than a stored block may be."""
-        if (
-            math.prod(map(min, block, value.layout.largest_shard)) * value.dtype.itemsize
-            <= self.limits.block_bytes
-        ):
+        if math.prod(map(min, block, value.layout.largest_shard)) * value.dtype.itemsize <= self.limits.block_bytes:
             return block
         return fit_block(block, self.limits.elements(value.dtype.itemsize))
 
@@ -152,9 +145,7 @@ class Lowering(StageList):
             common |= {"sweep": updates.sweep(), "scratch": max(tiling.scratch, updates.scratch)}
             positions = self.new_array(spread.select_axes([0], spread.shape[:1]), updates.block[:1])
             pieces = self.new_array(spread, updates.block)
-            return ScatterStage(
-                target=target, op=op, base=tiling.sweep(), pieces=pieces, positions=positions, **common
-            )
+            return ScatterStage(target=target, op=op, base=tiling.sweep(), pieces=pieces, positions=positions, **common)
         pieces = self.new_array(layout, tiling.block)
         if isinstance(op, p.Sort):
             self.reads[value] = target = self.new_array(layout, self._capped(tiling.block, value))

@@ -83,9 +83,7 @@ class Plan:
 
 
 def describe_site(site: Site | None, full: bool = False) -> str:
-    return (
-        "an unknown line" if site is None else f"{site[0] if full else os.path.basename(site[0])}:{site[1]}"
-    )
+    return "an unknown line" if site is None else f"{site[0] if full else os.path.basename(site[0])}:{site[1]}"
 
 
 def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits) -> Plan:
@@ -99,9 +97,7 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits) -> Plan:
         block = tuple(map(min, loop.block, loop.layout.largest_shard))
         operations = tuple(dict.fromkeys(_operations(stage)))
         stages.append(
-            PlanStage(
-                operations, loop.layout.shape, block, count_blocks(loop), len(stage.devices), collectives
-            )
+            PlanStage(operations, loop.layout.shape, block, count_blocks(loop), len(stage.devices), collectives)
         )
     return Plan(tuple(stages), *_memory(blueprint, snapshot, limits))
 

@@ -85,9 +85,7 @@ def _releases(
     for number in range(len(stages)):
         private = [slot for slot in ending[number] if not readers[slot]]
         waiting += [slot for slot in ending[number] if readers[slot]]
-        if number + 1 < len(stages) and sum(sizes[slot] for slot in waiting) > min(
-            limits.memory // 8, 32 << 20
-        ):
+        if number + 1 < len(stages) and sum(sizes[slot] for slot in waiting) > min(limits.memory // 8, 32 << 20):
             peers = sorted(set().union(*(readers[slot] for slot in waiting)))
             releases.append(Release((*private, *waiting), tuple(peers)))
             waiting = []

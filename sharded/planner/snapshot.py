@@ -53,9 +53,7 @@ class Snapshot:
             else:
                 pending.append(node)
                 inputs = node.inputs[:1] if isinstance(node.op, p.Mark) else node.inputs
-                entry = Entry(
-                    node.op, tuple([numbers[x] for x in inputs]), node.shape, node.dtype, node.placement
-                )
+                entry = Entry(node.op, tuple([numbers[x] for x in inputs]), node.shape, node.dtype, node.placement)
             numbers[node] = number = entries.setdefault(entry, len(entries))
             if number == len(self.nodes):
                 self.nodes.append([])

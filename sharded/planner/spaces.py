@@ -27,9 +27,7 @@ class Space:
     reduced: tuple[int, ...] = ()
 
 
-def _over(
-    layout: Layout, *operands: Value, whole: frozenset[int] = frozenset(), reduced: Shape = ()
-) -> Space:
+def _over(layout: Layout, *operands: Value, whole: frozenset[int] = frozenset(), reduced: Shape = ()) -> Space:
     return Space(layout, tuple((x, tuple(range(x.ndim))) for x in operands), whole, reduced)
 
 
@@ -92,11 +90,7 @@ def _contiguous(value: Value) -> Layout:
     groups = [outs for _, outs in axis_groups(value.inputs[0].shape, value.shape)]
     shard = value.layout.largest_shard
     runs = math.prod(count_runs(*zip(*((shard[a], value.shape[a]) for a in outs))) for outs in groups)
-    return (
-        value.layout
-        if runs <= MOST_RUNS
-        else spread(value.shape, value.layout.devices, [g[0] for g in groups])
-    )
+    return value.layout if runs <= MOST_RUNS else spread(value.shape, value.layout.devices, [g[0] for g in groups])
 
 
 def _blockwise_space(value: Value, op: p.Blockwise) -> Space:
@@ -126,9 +120,7 @@ def _blockwise_space(value: Value, op: p.Blockwise) -> Space:
         for name in names
     }
     for assigned in candidates:
-        idle = tuple(
-            n for n in mesh.axis_names if n in splitting and not any(n in v for v in assigned.values())
-        )
+        idle = tuple(n for n in mesh.axis_names if n in splitting and not any(n in v for v in assigned.values()))
         if idle and parallel:
             longest = max(parallel, key=lambda label: sizes[label] / _parts(value, assigned.get(label, ())))
             assigned[longest] = assigned.get(longest, ()) + idle
@@ -157,9 +149,7 @@ def _bytes_to_move(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAx
         if x.placement.mesh != value.placement.mesh:
             moved += needed
         elif x.on_devices or x.barrier:
-            elsewhere = [
-                names for names, label in zip(x.placement.axes, labels) if names != assigned.get(label)
-            ]
+            elsewhere = [names for names, label in zip(x.placement.axes, labels) if names != assigned.get(label)]
             moved += needed * (1 - 1 / math.prod(_parts(value, names) for names in elsewhere))
     parts = math.prod(_parts(value, assigned.get(label, ())) for label in op.reduced)
     in_place = all(names == assigned.get(label, ()) for names, label in zip(value.placement.axes, op.output))

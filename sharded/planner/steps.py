@@ -38,15 +38,11 @@ class Body:
 
         self.kernel: Fused | p.Blockwise | None = first if contracts else None  # type: ignore[assignment]
         if has_program:
-            stores = [
-                space.operands[0][0] for x, space in group.sinks.items() if not isinstance(x.op, p.Reduce)
-            ]
+            stores = [space.operands[0][0] for x, space in group.sinks.items() if not isinstance(x.op, p.Reduce)]
             folds = [x for x in group.sinks if isinstance(x.op, p.Reduce)]
             self.kernel, inputs = self._fuse(None, stores, folds, group.shape, group.layout.shard_size)
             operands = [(x, broadcast_axes(x.shape, group.shape)) for x in inputs]
-        self.operands: tuple[tuple[int, Follows], ...] = tuple(
-            (self._numbers[x], axes) for x, axes in operands
-        )
+        self.operands: tuple[tuple[int, Follows], ...] = tuple((self._numbers[x], axes) for x, axes in operands)
 
     def _is_made_here(self, value: Value) -> bool:
         return value.group is self.group and any(x is value for x, _ in self.group.sinks[value].operands)
@@ -88,8 +84,7 @@ class Body:
             space, kept = inputs[0].shape, follows[0]
             op, inputs = self._fuse(value, [], [value], space, self._share_of(inputs[0]))
             follows = tuple(
-                tuple(None if axis is None else kept[axis] for axis in broadcast_axes(x.shape, space))
-                for x in inputs
+                tuple(None if axis is None else kept[axis] for axis in broadcast_axes(x.shape, space)) for x in inputs
             )
         numbers = tuple(self._numbers[x] for x in inputs)
         self._numbers[value] = len(self.steps)

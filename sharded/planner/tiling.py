@@ -215,9 +215,7 @@ class Tiling:
     def misfits(self) -> dict[int, Shape]:
         """The entries to store first, each with the extent in which this sweep will then read it."""
         body, misfits = self.body, {}
-        if not any(
-            isinstance(step.op, p.Reshape | p.File) or x.grain for step, x in zip(body.steps, body.values)
-        ):
+        if not any(isinstance(step.op, p.Reshape | p.File) or x.grain for step, x in zip(body.steps, body.values)):
             return {}
         in_shard = propagate_extents(body.steps, body.operands, self.shard)[0]
         in_space = propagate_extents(body.steps, body.operands, self.group.shape)[0]
@@ -234,9 +232,7 @@ class Tiling:
 
     def _is_scattered(self, value: Value, *extents: Shape) -> bool:
         """Whether a box of a reshape would be read in too many pieces."""
-        groups = [
-            outs for ins, outs in axis_groups(value.inputs[0].shape, value.shape) if len(ins) + len(outs) > 2
-        ]
+        groups = [outs for ins, outs in axis_groups(value.inputs[0].shape, value.shape) if len(ins) + len(outs) > 2]
         accesses = self.group.members[value]
 
         def runs(extent: Shape, outs: tuple[int, ...]) -> int:
@@ -256,9 +252,7 @@ class Tiling:
             return True
 
         def passes(part: Shape, total: Shape) -> float:
-            return math.prod(
-                max(1, min(unit, n) / max(1, own)) for unit, own, n in zip(value.grain or (), part, total)
-            )
+            return math.prod(max(1, min(unit, n) / max(1, own)) for unit, own, n in zip(value.grain or (), part, total))
 
         hull = self._hull_bytes(index)
         if hull and value.nbytes > self.limits.block_bytes and passes(in_shard, in_space) > 1.5:

@@ -35,9 +35,7 @@ def transfers_of(stage: Stage) -> list[Transfer]:
         transfers.append(_carry_transfer(stage, stage.carries))
     elif isinstance(stage, ShuffleStage):
         for source, dtype in stage.exchanged:
-            received = _evenly(
-                source, stage.target.layout.devices, math.prod(source.layout.shape) * dtype.itemsize
-            )
+            received = _evenly(source, stage.target.layout.devices, math.prod(source.layout.shape) * dtype.itemsize)
             transfers.append(Transfer("all_to_all", source, received, stage.origin, exact=False))
     return [transfer for transfer in transfers if transfer.received]
 
@@ -55,9 +53,7 @@ def _merge_transfer(stage: Merge) -> Transfer:
         needed = (stage.groups[box[0].start], *box[1:]) if stage.sink.partial else (stage.groups[0], *box)
         if count := stage.source.layout.count_elsewhere(needed, device):
             received[device] = count * itemsize
-    scatters = (
-        not stage.sink.partial and target.grid != stage.source.layout.grid[1:] and len(target.owners) > 1
-    )
+    scatters = not stage.sink.partial and target.grid != stage.source.layout.grid[1:] and len(target.owners) > 1
     return Transfer("reduce_scatter" if scatters else "tree_reduce", stage.source, received, stage.origin)
 
 
@@ -90,9 +86,7 @@ def _sweep_transfers(sweep: Sweep, origin: int) -> list[Transfer]:
                     asked[index].insert(0 if count and index not in received else len(asked[index]), box)
                     if count:
                         received[index][device] += count * steps[index].dtype.itemsize
-    transfers = [
-        Transfer(_kind(remote[i], asked[i]), remote[i], dict(each), origin) for i, each in received.items()
-    ]
+    transfers = [Transfer(_kind(remote[i], asked[i]), remote[i], dict(each), origin) for i, each in received.items()]
     for step in steps:
         if isinstance(step.op, p.Gather):
             nbytes = math.prod(step.shape) * step.dtype.itemsize

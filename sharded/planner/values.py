@@ -47,9 +47,7 @@ class Value:
         self.barrier = staged or _is_barrier(self)
         """Whether it has to be stored before it can be used."""
         below = [x for x in inputs if not x.barrier]
-        own = (
-            self.op.kernel.cost if isinstance(self.op, p.Elementwise) else int(not isinstance(self.op, FREE))
-        )
+        own = self.op.kernel.cost if isinstance(self.op, p.Elementwise) else int(not isinstance(self.op, FREE))
         self.cost: int = 0 if isinstance(self.op, HEAVY) else own + _chain_cost(below)
         """Of evaluating an element again, down to the values that are stored or heavy."""
         self.heavy: bool = isinstance(self.op, HEAVY) or any(x.heavy for x in below)
@@ -135,9 +133,7 @@ def _follows(value: Value) -> tuple[Follows, ...] | None:
         return None
     if isinstance(op, p.Reduce):
         kept = iter(range(value.ndim))
-        return (tuple(None if axis in op.axes else next(kept) for axis in range(inputs[0].ndim)),) * len(
-            inputs
-        )
+        return (tuple(None if axis in op.axes else next(kept) for axis in range(inputs[0].ndim)),) * len(inputs)
     if isinstance(op, p.Blockwise):
         axes = {label: axis for axis, label in enumerate(op.output) if label not in op.whole}
         return tuple(tuple(map(axes.get, labels)) for labels in op.inputs)
@@ -185,9 +181,7 @@ def _is_local(value: Value) -> bool:
         if any(x.placement.grid[axis] > 1 for axis in entire):
             return False
         reused = x is not largest and not long_axes.issubset(follows)
-        lane = max(
-            lane, x.nbytes if reused else x.dtype.itemsize * math.prod(x.shape[axis] for axis in entire)
-        )
+        lane = max(lane, x.nbytes if reused else x.dtype.itemsize * math.prod(x.shape[axis] for axis in entire))
     return lane <= lane_limit(value.limits)
 
 
@@ -224,9 +218,7 @@ def _grain(value: Value) -> Shape | None:
     if isinstance(op, p.File):
         return op.stored.chunks or disk_grain(value.shape, value.dtype, value.limits, op.stored.order)
     if isinstance(op, Read):
-        return (
-            None if value.limits.fits(value.shard_bytes) else disk_grain(op.block, value.dtype, value.limits)
-        )
+        return None if value.limits.fits(value.shard_bytes) else disk_grain(op.block, value.dtype, value.limits)
     maps = [(x.grain, axes) for x, axes in _axis_maps(value) if x.grain]
     if not maps:
         return None

@@ -19,9 +19,7 @@ MOST_IDLE = 512 << 20
 def is_pooled(array: np.ndarray) -> bool:
     """Whether an array is contiguous and fills most of a pool's buffer, so that keeping it wastes nothing."""
     lease = array.base
-    if not (
-        isinstance(lease, np.ndarray) and array.flags.c_contiguous and 8 * array.nbytes >= 7 * lease.nbytes
-    ):
+    if not (isinstance(lease, np.ndarray) and array.flags.c_contiguous and 8 * array.nbytes >= 7 * lease.nbytes):
         return False
     return isinstance(getattr(lease.base, "obj", lease.base), _Buffer)
 

@@ -89,8 +89,7 @@ class Dispatcher:
             for device in holders:
                 self._unfreed[device] += names
         return {
-            device: self._unfreed.pop(device, [])
-            for device in (list(self._unfreed) if devices is None else devices)
+            device: self._unfreed.pop(device, []) for device in (list(self._unfreed) if devices is None else devices)
         }
 
     def free_now(self, devices: Iterable[int] | None = None) -> None:
@@ -155,17 +154,13 @@ class Dispatcher:
     def stats(self) -> Stats:
         with self.lock:
             self.free_now(range(len(self.backend.hosts)))
-            return Stats(
-                **self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=sum(self._held_bytes)
-            )
+            return Stats(**self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=sum(self._held_bytes))
 
     def close(self) -> None:
         self.closed = True
         self._deaths.put(None)
         try:
-            closing = {
-                self.backend.submit(device, "close"): None for device in range(len(self.backend.hosts))
-            }
+            closing = {self.backend.submit(device, "close"): None for device in range(len(self.backend.hosts))}
             self._abort(next(self.serials), closing)
         finally:
             self.backend.close()

@@ -47,9 +47,7 @@ class Evaluator:
     def operands(self, box: Box) -> Blocks:
         """None of them may be written to."""
         steps = self.steps
-        return self.evaluate(
-            [(i, followed_box(axes, box, steps[i].shape)) for i, axes in self.sweep.operands]
-        )
+        return self.evaluate([(i, followed_box(axes, box, steps[i].shape)) for i, axes in self.sweep.operands])
 
     def unchanged_block(self, box: Box) -> Block | None:
         """The stored block that the only operand equals in this box, if there is one."""
@@ -158,9 +156,7 @@ class Evaluator:
         if len(inputs) == 1:
             return inputs[0].reshape(shape_of(box))
         source = self.steps[step.inputs[0]].shape
-        grouped = tuple(
-            math.prod(len(box[axis]) for axis in outs) for _, outs in axis_groups(source, step.shape)
-        )
+        grouped = tuple(math.prod(len(box[axis]) for axis in outs) for _, outs in axis_groups(source, step.shape))
         out = self.execution.empty(grouped, step.dtype)
         for (_, place), piece in zip(source_pieces(box, source, step.shape), inputs):
             out[as_slices(place)] = piece.reshape(shape_of(place))
@@ -186,9 +182,7 @@ class Evaluator:
             out[members] = take_points(self.evaluate([(table, around)])[0], around, axes, own, rest)
         return out
 
-    def _take_from_view(
-        self, step: Step, op: p.View, axes: Sequence[int], indices: Blocks, rest: Box
-    ) -> np.ndarray:
+    def _take_from_view(self, step: Step, op: p.View, axes: Sequence[int], indices: Blocks, rest: Box) -> np.ndarray:
         others = [axis for axis in range(len(step.shape)) if axis not in axes]
         points: dict[int, np.ndarray] = {}
         spans: list[range] = []
@@ -225,9 +219,7 @@ _RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = 
 
 def _arrange(block: np.ndarray, axes: Sequence[p.ViewAxis], shape: Shape) -> np.ndarray:
     """Flips, transposes and broadcasts a block that holds just the elements of a view, in ascending order."""
-    index: list[Any] = [
-        0 if axis is None else slice(None, None, 1 if step > 0 else -1) for axis, _, step in axes
-    ]
+    index: list[Any] = [0 if axis is None else slice(None, None, 1 if step > 0 else -1) for axis, _, step in axes]
     followed = [axis for axis, _, _ in axes if axis is not None]
     block = block[(*index, ...)].transpose(sorted(range(len(followed)), key=followed.__getitem__))
     if len(followed) < len(shape):

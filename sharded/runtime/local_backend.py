@@ -36,9 +36,7 @@ class LocalBackend:
     def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
         cores = usable_cores()
         count = devices or cores
-        host = Host(
-            socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count)
-        )
+        host = Host(socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count))
         self.hosts = [host] * count
         self._workers = [factory(device, self.hosts, self) for device in range(count)]
         self._queues: dict[int, queue.SimpleQueue[_Call | None]] = {}
@@ -53,9 +51,7 @@ class LocalBackend:
     def submit(self, device: int, method: str, *args: Any) -> _Call:
         if device not in self._queues:
             self._queues[device] = calls = queue.SimpleQueue()
-            threading.Thread(
-                target=self._serve, args=(calls,), name=f"{THREAD_PREFIX}{device}", daemon=True
-            ).start()
+            threading.Thread(target=self._serve, args=(calls,), name=f"{THREAD_PREFIX}{device}", daemon=True).start()
         call = _Call(getattr(self._workers[device], method), args)
         with self._finished:
             # BLAS has one setting for the process, so the user's own calls get all cores back between runs.

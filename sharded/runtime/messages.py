@@ -88,9 +88,7 @@ def _stays_in_band(buffer: pickle.PickleBuffer) -> bool:
     return memoryview(buffer).obj is not _ARRAY_GOES_HERE
 
 
-def _array_over(
-    buffer: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], column_major: bool
-) -> np.ndarray:
+def _array_over(buffer: np.ndarray, dtype: np.dtype, shape: tuple[int, ...], column_major: bool) -> np.ndarray:
     return buffer.view(dtype).reshape(shape, order="F" if column_major else "C")
 
 
@@ -124,9 +122,7 @@ class _ExceptionParts(NamedTuple):
         return _assemble_exception, tuple(self)
 
 
-def _assemble_exception(
-    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
-) -> BaseException:
+def _assemble_exception(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind, *args)
     error.args = args
     vars(error).update(attributes)

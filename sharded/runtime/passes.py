@@ -44,9 +44,7 @@ class _Folding:
 
     def __init__(self, execution: Execution, sink: FoldSink) -> None:
         self.sink = sink
-        self.output = Output(
-            execution, sink.target, state_dtype(sink.monoid) if sink.partial else sink.monoid.dtype
-        )
+        self.output = Output(execution, sink.target, state_dtype(sink.monoid) if sink.partial else sink.monoid.dtype)
         self._part = sink.target.layout.boxes.get(execution.device, ())[:1]
         self._pending: dict[Box, Accumulator] = {}
 
@@ -98,17 +96,13 @@ def run_compute(stage: Compute, execution: Execution) -> None:
     sweep, op = stage.sweep, stage.kernel
     evaluator = Evaluator(sweep, execution)
     outputs = [
-        execution.order.drafts[target.number]
-        if isinstance(target, Write)
-        else Output(execution, target, dtype)
+        execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
         for target, dtype in stage.stores
     ]
     folds = [_Folding(execution, sink) for sink in stage.folds]
     # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
     streaming = [
-        fold
-        for fold in folds
-        if set(sweep.order[len(sweep.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
+        fold for fold in folds if set(sweep.order[len(sweep.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
     ]
     kernel = FusedKernel(op.program, op.large) if isinstance(op, Fused) else None
     is_copy = isinstance(op, Fused) and not op.program.instructions and not folds and len(outputs) == 1

@@ -52,9 +52,7 @@ def watching(backend: Backend, blueprint: Blueprint) -> Iterator[Callable[[], No
             if bar is None:
                 from tqdm.auto import tqdm
 
-                bar = tqdm(
-                    total=_blocks_of(blueprint, device), desc="sharded", leave=False, bar_format=_FORMAT
-                )
+                bar = tqdm(total=_blocks_of(blueprint, device), desc="sharded", leave=False, bar_format=_FORMAT)
             bar.update(min(backend.result(asked), bar.total) - bar.n)
             asked = None
         if asked is None and time.monotonic() - start > SHOW_AFTER_S - 0.2:

@@ -110,9 +110,7 @@ class RayBackend:
             sharers = Counter(nodes)
             for actor in self._actors:
                 node, count = actor.node, sharers[actor.node]
-                self.hosts.append(
-                    Host(node.name, actor.pid, node.memory // count, max(1, node.cpus // count))
-                )
+                self.hosts.append(Host(node.name, actor.pid, node.memory // count, max(1, node.cpus // count)))
             self._build_workers(self._actors)
         except BaseException:
             self.close()
@@ -290,9 +288,7 @@ def _replies_at_start(actors: Sequence[_Actor], replies: list[Any]) -> list[Any]
         actor = pending.pop(ready[0] if ready else next(iter(pending)))
         failure = f"device {actor.device} did not start on node {actor.node.name}"
         if not ready:
-            raise RuntimeError(
-                f"{failure} within {_START_SECONDS:g} s: check that the node is up and has a free CPU"
-            )
+            raise RuntimeError(f"{failure} within {_START_SECONDS:g} s: check that the node is up and has a free CPU")
         try:
             ray.get(ready[0])
         except RayError as error:

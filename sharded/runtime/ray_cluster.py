@@ -115,9 +115,7 @@ class RaySession:
 
     def _join(self, address: str) -> None:
         _check_token_file()
-        find_local_node = functools.partial(
-            services.get_node_to_connect_for_driver, timeout_seconds=_JOIN_SECONDS
-        )
+        find_local_node = functools.partial(services.get_node_to_connect_for_driver, timeout_seconds=_JOIN_SECONDS)
         with _init_settings({}), _replaced(services, "get_node_to_connect_for_driver", find_local_node):
             head = _reachable_head(address)
             self._undo.callback(ray.shutdown)

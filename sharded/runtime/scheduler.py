@@ -111,8 +111,7 @@ class Runtime:
         blueprint = self._planner.blueprint(structure)
         run = next(dispatcher.serials)
         held = {
-            entry: Held(dispatcher, (run, read.slot), read.layout, read.block)
-            for entry, read in blueprint.kept.items()
+            entry: Held(dispatcher, (run, read.slot), read.layout, read.block) for entry, read in blueprint.kept.items()
         }
         values: dict[int, np.ndarray] = {}
         riding: dict[int, list[tuple[int, Box]]] = defaultdict(list)
@@ -126,9 +125,7 @@ class Runtime:
         inputs = [each.name for each in snapshot.held]
         calls: list[Call] = []
         for device, free in dispatcher.take_frees(blueprint.devices).items():
-            order = Order(
-                run, blueprint.number, None, inputs, snapshot.arguments, drafts, riding[device], free
-            )
+            order = Order(run, blueprint.number, None, inputs, snapshot.arguments, drafts, riding[device], free)
             self._attach_schedule(order, device, blueprint)
             calls.append((device, "run", (order,)))
         try:

@@ -64,9 +64,7 @@ def read_settings(options: dict[str, Any], default_backend: str) -> Settings:
         return value and os.path.abspath(os.path.expanduser(value))
 
     devices, label = _given(options, "devices")
-    is_count = isinstance(devices, numbers.Integral) or (
-        isinstance(devices, str) and devices.strip().isdecimal()
-    )
+    is_count = isinstance(devices, numbers.Integral) or (isinstance(devices, str) and devices.strip().isdecimal())
     if devices is not None and not (is_count and int(devices) > 0):
         raise ValueError(f"{label} must be a whole number from 1, not {devices!r}")
     address = _given(options, "address")[0]

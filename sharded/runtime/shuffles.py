@@ -35,9 +35,7 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     packed = [run for notes in execution.notes(stage.pieces) for run in notes]
     ends = [0, *itertools.accumulate(count for _, count in packed)]
     if ends[-1] != stage.target.layout.shape[0]:
-        raise RuntimeError(
-            f"a mask that selected {stage.target.layout.shape[0]} elements now selects {ends[-1]}"
-        )
+        raise RuntimeError(f"a mask that selected {stage.target.layout.shape[0]} elements now selects {ends[-1]}")
     for box in blocks(stage.target.layout.boxes[execution.device], stage.target.block):
         execution.tick()
         out = execution.empty(shape_of(box), stage.dtype)
@@ -79,9 +77,7 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
         if not any(span.start for span in box[1:]):
             positions.put(box[:1], np.ravel_multi_index(tuple(indices), indexed)[order])
             starts = run_starts(numbers[order])
-            runs.append(
-                np.stack([numbers[order[starts[:-1]]], box[0].start + starts[:-1], box[0].start + starts[1:]])
-            )
+            runs.append(np.stack([numbers[order[starts[:-1]]], box[0].start + starts[:-1], box[0].start + starts[1:]]))
     positions.publish()
     pieces.publish([np.concatenate(runs, axis=1)])
 
@@ -141,9 +137,7 @@ def run_sort(stage: SortStage, execution: Execution) -> None:
 
     sampled: dict[Box, list[tuple[range, np.ndarray]]] = {}
     for box, values in itertools.chain(*execution.notes(stage.pieces)):
-        sampled.setdefault(box[:axis] + box[axis + 1 :], []).append(
-            (box[axis], np.moveaxis(values, axis, -1))
-        )
+        sampled.setdefault(box[:axis] + box[axis + 1 :], []).append((box[axis], np.moveaxis(values, axis, -1)))
     output = Output(execution, stage.target, stage.dtype)
     finder = current = None
     for box in evaluator.blocks():
@@ -153,14 +147,10 @@ def run_sort(stage: SortStage, execution: Execution) -> None:
         for lane in np.ndindex(shape_of(lanes)):
             where = tuple(span[i : i + 1] for span, i in zip(lanes, lane))
             if finder is None or where != current:
-                finder = RankFinder(
-                    [values[lane] for _, values in sampled[lanes]], list(map(len, spans)), spacing
-                )
+                finder = RankFinder([values[lane] for _, values in sampled[lanes]], list(map(len, spans)), spacing)
                 current = where
             firsts, lasts = finder.ranges(box[axis].start, box[axis].stop)
-            ranges = [
-                interleave([axis], [span[a:b]], where) for span, a, b in zip(spans, firsts, lasts) if a < b
-            ]
+            ranges = [interleave([axis], [span[a:b]], where) for span, a, b in zip(spans, firsts, lasts) if a < b]
             skipped = box[axis].start - firsts.sum()
             np.moveaxis(out, axis, -1)[lane] = _merged(
                 stage, execution, ranges, slice(skipped, skipped + len(box[axis]))

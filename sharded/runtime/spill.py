@@ -59,9 +59,7 @@ class SpillFile:
         """A block whose pages are read only as they are touched."""
         skipped = offset % mmap.ALLOCATIONGRANULARITY
         with open(self.path, "rb", buffering=0) as file:
-            pages = mmap.mmap(
-                file.fileno(), skipped + nbytes, access=mmap.ACCESS_READ, offset=offset - skipped
-            )
+            pages = mmap.mmap(file.fileno(), skipped + nbytes, access=mmap.ACCESS_READ, offset=offset - skipped)
         return np.ndarray(shape, dtype, pages, skipped)
 
     def release(self) -> None:

@@ -49,8 +49,7 @@ class Shard:
 
     def seal(self) -> None:
         self.cuts = [
-            sorted({end for span in set(spans) for end in (span.start, span.stop)})
-            for spans in zip(*self.blocks)
+            sorted({end for span in set(spans) for end in (span.start, span.stop)}) for spans in zip(*self.blocks)
         ]
 
     def cell_box(self, cell: Sequence[int]) -> Box:
@@ -79,9 +78,7 @@ class BlockStore:
         """Stores `data`, cut at the multiples of `block`. If it is `owned`, nothing else will change it."""
         for part in blocks(box, block):
             piece = data[index_within(part, box)] if part != box else data
-            if part != box or not (
-                is_pooled(data) or (owned and data.flags.owndata and data.flags.c_contiguous)
-            ):
+            if part != box or not (is_pooled(data) or (owned and data.flags.owndata and data.flags.c_contiguous)):
                 copy = self.pool.empty(piece.shape, shard.dtype)
                 copy[...] = piece
                 piece = copy
@@ -145,9 +142,7 @@ class BlockStore:
         out = self.pool.empty(shape_of(part), shard.dtype)
         if all(span.step == 1 for span in part) and count_runs(out.shape, shape) == 1:
             first = (
-                np.ravel_multi_index([own.start - span.start for own, span in zip(part, box)], shape)
-                if shape
-                else 0
+                np.ravel_multi_index([own.start - span.start for own, span in zip(part, box)], shape) if shape else 0
             )
             block.file.read(block.offset + int(first) * shard.dtype.itemsize, out)
         else:

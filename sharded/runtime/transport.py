@@ -235,9 +235,7 @@ class TcpPeers:
         while True:
             with contextlib.suppress(ConnectionAbortedError):
                 connection, _ = self._listener.accept()
-                threading.Thread(
-                    target=self._answer, args=(connection,), name="sharded-peer", daemon=True
-                ).start()
+                threading.Thread(target=self._answer, args=(connection,), name="sharded-peer", daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(_LinkError, OSError):

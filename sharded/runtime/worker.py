@@ -158,9 +158,7 @@ class Worker:
     def read(self, run: int, name: Name, box: Box) -> np.ndarray:
         return self.store.read(self._shard(run, name), box)
 
-    def take(
-        self, run: int, name: Name, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box
-    ) -> np.ndarray:
+    def take(self, run: int, name: Name, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
         return self.store.take(self._shard(run, name), axes, indices, rest)
 
     def notes(self, run: int, name: Name) -> Any:

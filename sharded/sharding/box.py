@@ -126,9 +126,7 @@ def blocks(box: Box, block: Shape, order: Sequence[int] | None = None) -> Iterat
             return
 
 
-def fit_block(
-    shape: Shape, elements: int, grain: Shape | None = None, order: Sequence[int] | None = None
-) -> Shape:
+def fit_block(shape: Shape, elements: int, grain: Shape | None = None, order: Sequence[int] | None = None) -> Shape:
     """The largest block of at most `elements` that fills the fastest axes first.
 
     It is a multiple of `grain` along every axis that it cuts, and never smaller than that.

@@ -28,9 +28,7 @@ class Layout:
         self._hash = hash((self.cuts, self.owners))
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Layout) and self.cuts == other.cuts and self.owners == other.owners
-        )
+        return self is other or (isinstance(other, Layout) and self.cuts == other.cuts and self.owners == other.owners)
 
     def __hash__(self) -> int:
         return self._hash

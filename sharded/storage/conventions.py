@@ -45,9 +45,7 @@ def decoding_for(stored: np.dtype, attributes: Attributes) -> Decoding | None:
     if packed != stored:
         fills = list(np.array(fills).astype(stored).view(packed))
     missing = tuple(dict.fromkeys(fills + _numbers(attributes.get("missing_value"))))
-    scale, offset = (
-        next(iter(_numbers(attributes.get(key))), None) for key in ("scale_factor", "add_offset")
-    )
+    scale, offset = (next(iter(_numbers(attributes.get(key))), None) for key in ("scale_factor", "add_offset"))
     if scale is not None or offset is not None:
         dtype = _unpacked_dtype(packed, scale, offset)
     elif missing and packed.kind != "f":

@@ -80,11 +80,7 @@ def check_replaceable(path: str) -> None:
     if not os.path.lexists(path) or file_kind(path) == "npy" or zarr_kind(path) == "array":
         return
     if zarr_kind(path) == "group":
-        raise FileExistsError(
-            f"{path} is a Zarr group, which is never replaced; pass name= to save an array in it"
-        )
+        raise FileExistsError(f"{path} is a Zarr group, which is never replaced; pass name= to save an array in it")
     if os.path.isdir(path) and not os.listdir(path):
         return
-    raise FileExistsError(
-        f"{path} exists and is not a .npy file or a Zarr array; remove it or save elsewhere"
-    )
+    raise FileExistsError(f"{path} exists and is not a .npy file or a Zarr array; remove it or save elsewhere")

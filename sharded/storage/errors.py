@@ -14,9 +14,7 @@ def changed(path: str) -> OSError:
 
 
 def truncated(path: str, needed: int, found: int) -> OSError:
-    return OSError(
-        f"{path} is truncated or corrupt: its header describes {needed:,} bytes, but it has {found:,}"
-    )
+    return OSError(f"{path} is truncated or corrupt: its header describes {needed:,} bytes, but it has {found:,}")
 
 
 def not_visible(path: str) -> FileNotFoundError:

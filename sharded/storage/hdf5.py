@@ -47,9 +47,7 @@ def list_hdf5(stamp: Stamp, name: str | None) -> list[StoredArray]:
             datasets = _datasets(file, name)
             if not any("_Netcdf4Dimid" in dataset.attrs for dataset in datasets.values()):
                 coordinates = coordinate_names((key, (), dataset.attrs) for key, dataset in datasets.items())
-                return [
-                    _describe(stamp, key, dataset, key in coordinates) for key, dataset in datasets.items()
-                ]
+                return [_describe(stamp, key, dataset, key in coordinates) for key, dataset in datasets.items()]
     return list_netcdf(stamp)
 
 

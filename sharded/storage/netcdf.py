@@ -52,9 +52,7 @@ def list_netcdf(stamp: Stamp) -> list[StoredArray]:
         if is_classic and (needed := _least_classic_size(dataset)) > stamp.size:
             raise errors.truncated(stamp.file, needed, stamp.size)
         variables = dict(_variables(dataset, ""))
-        coordinates = coordinate_names(
-            (key, each.dimensions, _attributes(each)) for key, each in variables.items()
-        )
+        coordinates = coordinate_names((key, each.dimensions, _attributes(each)) for key, each in variables.items())
         format = "NetCDF-3" if is_classic else "NetCDF-4"
         return [_describe(stamp, key, format, each, key in coordinates) for key, each in variables.items()]
 
@@ -102,9 +100,7 @@ def _least_classic_size(dataset: Any) -> int:
         return count + padded(len(value) if isinstance(value, str | bytes) else np.asarray(value).nbytes)
 
     def attribute_list(owner: Any) -> int:
-        return list_head + sum(
-            counted(name) + 4 + counted(value) for name, value in _attributes(owner).items()
-        )
+        return list_head + sum(counted(name) + 4 + counted(value) for name, value in _attributes(owner).items())
 
     size = 4 + count + 2 * list_head + attribute_list(dataset)
     size += sum(counted(name) + count for name in dataset.dimensions)

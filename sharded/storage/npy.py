@@ -101,6 +101,4 @@ class NpyDraft(Draft):
 def _aligned_window(box: Box, shape: Shape, elements: int) -> Shape:
     """A block that leaves uncut the axes of the box that fit in it whole, wherever the box lies."""
     window = fit_block(tuple(map(len, box)), elements)
-    return tuple(
-        extent if length == len(span) else length for length, span, extent in zip(window, box, shape)
-    )
+    return tuple(extent if length == len(span) else length for length, span, extent in zip(window, box, shape))

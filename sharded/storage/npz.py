@@ -148,9 +148,7 @@ def _describe(stamp: Stamp, info: zipfile.ZipInfo, header: Header, start: int) -
         header.check_fits(f"{name!r} in {stamp.file}", room)
         return flat_array(stamp, name, ".npz", header, start)
     if info.compress_type != zipfile.ZIP_DEFLATED:
-        raise ValueError(
-            f"{name!r} in {stamp.file} has a compression that NumPy does not write; unzip it first"
-        )
+        raise ValueError(f"{name!r} in {stamp.file} has a compression that NumPy does not write; unzip it first")
     header.check_fits(f"{name!r} in {stamp.file}", min(info.file_size, room * MAX_DEFLATE_RATIO))
     order = range(len(header.shape))[:: -1 if header.fortran else 1]
     return DeflatedArray(
@@ -160,9 +158,7 @@ def _describe(stamp: Stamp, info: zipfile.ZipInfo, header: Header, start: int) -
         shape=header.shape,
         stored_dtype=native(header.dtype),
         stamp=stamp,
-        stored_chunks=fit_block(
-            header.shape, math.ceil(WINDOW_BYTES / max(1, header.dtype.itemsize)), order=order
-        ),
+        stored_chunks=fit_block(header.shape, math.ceil(WINDOW_BYTES / max(1, header.dtype.itemsize)), order=order),
         fortran=header.fortran,
         start=start,
         header=header,

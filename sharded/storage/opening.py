@@ -76,9 +76,7 @@ def _pick(path: str, arrays: list[StoredArray], name: str | None) -> StoredArray
 
 def _names(arrays: list[StoredArray]) -> str:
     listed = ", ".join(str(array.name) for array in arrays[:MAX_LISTED_NAMES])
-    return (
-        listed if len(arrays) <= MAX_LISTED_NAMES else f"{listed} and {len(arrays) - MAX_LISTED_NAMES} more"
-    )
+    return listed if len(arrays) <= MAX_LISTED_NAMES else f"{listed} and {len(arrays) - MAX_LISTED_NAMES} more"
 
 
 def _check_readable(array: StoredArray) -> None:

@@ -35,9 +35,7 @@ def read_box(fd: int, offset: int, shape: Shape, box: Box, out: np.ndarray) -> N
     for target, position in zip(targets, _positions(start, counts[:axis], steps[:axis])):
         for first in range(0, counts[axis], taken):
             rows = min(taken, counts[axis] - first)
-            read_exactly(
-                fd, window.data[: extent - (taken - rows) * steps[axis]], position + first * steps[axis]
-            )
+            read_exactly(fd, window.data[: extent - (taken - rows) * steps[axis]], position + first * steps[axis])
             target[first : first + rows] = source[:rows]
 
 

@@ -46,9 +46,7 @@ def begin_save(
     target, shape, dtype = resolve(path), tuple(map(int, shape)), native(np.dtype(dtype))
     suffix = os.path.splitext(os.fsdecode(path).rstrip("/"))[1].lower()
     if is_url(target):
-        raise ValueError(
-            f"cannot save to the URL {target}, where no swap is safe; save to a path and upload it"
-        )
+        raise ValueError(f"cannot save to the URL {target}, where no swap is safe; save to a path and upload it")
     if suffix in READ_ONLY_SUFFIXES:
         raise ValueError(f"cannot save {target}: {suffix} files are not written; use .npy or .zarr")
     if dtype.hasobject:

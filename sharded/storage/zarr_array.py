@@ -171,11 +171,7 @@ def list_zarr(path: str, name: str | None) -> list[StoredArray]:
         root = _open_node(path)
         if isinstance(root, zarr.Array):
             return [_describe(path, None, root, False)]
-        if (
-            name
-            and not {".", ".."} & set(name.split("/"))
-            and isinstance(member := root.get(name), zarr.Array)
-        ):
+        if name and not {".", ".."} & set(name.split("/")) and isinstance(member := root.get(name), zarr.Array):
             return [_describe(path, name, member, False)]
         members = {key: node for key, node in root.members(max_depth=None) if isinstance(node, zarr.Array)}
         coordinates = coordinate_names((key, _dimensions(node), node.attrs) for key, node in members.items())

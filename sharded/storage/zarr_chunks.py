@@ -81,11 +81,7 @@ class ChunkFiles:
     def is_all_fill(self, chunk: np.ndarray) -> bool:
         """Bit for bit, so that the sign of a zero survives."""
         memory = bytes_of(chunk)
-        if (
-            self.fill is None
-            or memory[: chunk.itemsize] != self.fill
-            or memory[-chunk.itemsize :] != self.fill
-        ):
+        if self.fill is None or memory[: chunk.itemsize] != self.fill or memory[-chunk.itemsize :] != self.fill:
             return False
         words = np.frombuffer(memory, f"u{min(8, chunk.itemsize)}").reshape(chunk.size, -1)
         return bool((words == words[0]).all())

@@ -33,14 +33,10 @@ class ZarrOptions:
     @classmethod
     def parse(cls, target: str, shape: Shape, chunks: Shape, options: dict[str, Any]) -> ZarrOptions:
         if unknown := sorted(set(options) - set(OPTIONS)):
-            raise TypeError(
-                f"save got the unknown option {unknown[0]!r}; Zarr takes chunks, {', '.join(OPTIONS)}"
-            )
+            raise TypeError(f"save got the unknown option {unknown[0]!r}; Zarr takes chunks, {', '.join(OPTIONS)}")
         name, dims, zarr_format = options.get("name"), options.get("dims"), options.get("zarr_format")
         if name is not None and not _is_member_name(name):
-            raise ValueError(
-                f"name={name!r} cannot name a Zarr array: give a word without '/' or a leading '.'"
-            )
+            raise ValueError(f"name={name!r} cannot name a Zarr array: give a word without '/' or a leading '.'")
         if zarr_format not in (None, 2, 3):
             raise ValueError(f"zarr_format={zarr_format!r} is neither 2 nor 3")
         if dims is not None:
@@ -54,20 +50,13 @@ class ZarrOptions:
         if destination != target:
             group_format = 3 if os.path.exists(os.path.join(target, "zarr.json")) else 2
             if zarr_format not in (None, group_format):
-                raise ValueError(
-                    f"{target} is a Zarr v{group_format} group; leave out zarr_format={zarr_format}"
-                )
+                raise ValueError(f"{target} is a Zarr v{group_format} group; leave out zarr_format={zarr_format}")
             zarr_format = group_format
         return cls(chunks, options.get("compressors", "auto"), zarr_format or 3, name, dims)
 
 
 def _is_member_name(name: Any) -> bool:
-    return (
-        isinstance(name, str)
-        and name[:1] not in "."
-        and not {"/", "\\"} & set(name)
-        and name not in ZARR_METADATA
-    )
+    return isinstance(name, str) and name[:1] not in "." and not {"/", "\\"} & set(name) and name not in ZARR_METADATA
 
 
 def _destination(target: str, name: str | None) -> str:
@@ -199,8 +188,5 @@ def _refresh_consolidated(group: str) -> None:
     import zarr
     from zarr.storage import LocalStore
 
-    if (
-        zarr.open_group(LocalStore(group, read_only=True), mode="r").metadata.consolidated_metadata
-        is not None
-    ):
+    if zarr.open_group(LocalStore(group, read_only=True), mode="r").metadata.consolidated_metadata is not None:
         _consolidate(group)

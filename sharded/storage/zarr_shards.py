@@ -49,8 +49,6 @@ class ShardIndex:
         return CRC32C(location="end").decode(encoded).view("<u8").reshape(*self.counts, 2)
 
     def locate(self, table: np.ndarray, chunk: Box) -> tuple[int, int] | None:
-        cell = tuple(
-            span.start // length % count for span, length, count in zip(chunk, self.chunks, self.counts)
-        )
+        cell = tuple(span.start // length % count for span, length, count in zip(chunk, self.chunks, self.counts))
         offset, length = table[cell].tolist()
         return None if offset == length == ABSENT else (offset, length)

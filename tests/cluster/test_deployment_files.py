@@ -34,9 +34,7 @@ def test_the_kuberay_manifest_agrees_with_its_image():
         (container,) = pod["containers"]
         assert f"-t {container['image']} " in dockerfile
         assert [mount["name"] for mount in container["volumeMounts"]] == [v["name"] for v in pod["volumes"]]
-    copied = [
-        path for line in dockerfile.splitlines() if line.startswith("COPY") for path in line.split()[2:-1]
-    ]
+    copied = [path for line in dockerfile.splitlines() if line.startswith("COPY") for path in line.split()[2:-1]]
     assert copied and all((FOLDER.parent / path).exists() for path in copied)
 
 

@@ -76,9 +76,7 @@ def instruction_for(ufunc, arguments, dtype):
         *inputs, output = ufunc.resolve_dtypes((dtype,) * ufunc.nin + (None,))
     except TypeError:
         return None
-    return (
-        Instruction(ufunc_kernel(ufunc), arguments[: ufunc.nin], output) if set(inputs) == {dtype} else None
-    )
+    return Instruction(ufunc_kernel(ufunc), arguments[: ufunc.nin], output) if set(inputs) == {dtype} else None
 
 
 @pytest.mark.parametrize("dtype", COMPILED, ids=str)
@@ -88,9 +86,7 @@ def test_every_compiled_kernel_matches_numpy_on_special_values(dtype):
     steps = [instruction_for(ufunc, (0, 1), dtype) for ufunc in UFUNCS]
     steps += [Instruction(CAST, (0,), target) for target in COMPILED]
     steps += [Instruction(BITCAST, (0,), target) for target in COMPILED if target.itemsize == dtype.itemsize]
-    steps = [
-        step for step in steps if step and can_apply(step.kernel, [dtype] * len(step.arguments), step.dtype)
-    ]
+    steps = [step for step in steps if step and can_apply(step.kernel, [dtype] * len(step.arguments), step.dtype)]
     assert len(steps) > 25
     program = Program((dtype, dtype), tuple(steps), tuple(range(2, 2 + len(steps))))
     assert divide(program).interpreted is None
@@ -116,9 +112,7 @@ def random_program(rng, operands):
         else:
             ufunc = rng.choice(INEXACT if draw < 0.5 and dtype.kind in "fc" else UFUNCS)
             # These two would reveal the sign of a NaN.
-            step = (
-                None if ufunc in (np.signbit, np.copysign) else instruction_for(ufunc, (first, second), dtype)
-            )
+            step = None if ufunc in (np.signbit, np.copysign) else instruction_for(ufunc, (first, second), dtype)
         if step:
             kernel = step.kernel.for_array(int(rng.choice([1, 1 << 40])), step.dtype)
             steps.append(Instruction(kernel, step.arguments, step.dtype))
@@ -142,9 +136,7 @@ def test_an_element_depends_on_neither_tier_nor_strides_nor_fusion(seed):
         count = len(step.arguments)
         inputs = [values[at] for at in step.arguments]
         alone = Instruction(step.kernel, tuple(range(count)), step.dtype)
-        values += run(
-            Program(tuple(x.dtype for x in inputs), (alone,), (count,)), False, inputs, inputs[0].shape
-        )[0]
+        values += run(Program(tuple(x.dtype for x in inputs), (alone,), (count,)), False, inputs, inputs[0].shape)[0]
     for large in (False, True):
         outs, _ = run(program, large, [relaid(rng, x) for x in operands], shape, lambda out: relaid(rng, out))
         for value, out in zip(program.stores, outs):
@@ -175,9 +167,7 @@ def test_every_kernel_can_write_to_a_strided_out(dtype):
 
 def monoids_for(dtype):
     ufuncs = [np.add, np.minimum, np.maximum, np.fmin, np.fmax]
-    ufuncs += {"b": [np.logical_and, np.logical_xor], "f": []}.get(
-        dtype.kind, [np.multiply, np.bitwise_and, np.gcd]
-    )
+    ufuncs += {"b": [np.logical_and, np.logical_xor], "f": []}.get(dtype.kind, [np.multiply, np.bitwise_and, np.gcd])
     monoids = [(UfuncMonoid(ufunc, dtype), (0,)) for ufunc in ufuncs]
     monoids += [(ArgExtremum(largest, dtype), (0,)) for largest in (False, True)]
     if dtype.kind == "f":
@@ -206,13 +196,10 @@ def test_folds_match_the_monoid_on_the_whole_block(seed):
         for fold, state in zip(folds, states, strict=True):
             operands = [np.broadcast_to([x, mask][at], block) for at in fold.arguments]
             expected = fold.monoid.lift(operands, fold.axes, box, shape)
-            assert [(part.dtype, part.shape) for part in state] == [
-                (part.dtype, part.shape) for part in expected
-            ]
+            assert [(part.dtype, part.shape) for part in state] == [(part.dtype, part.shape) for part in expected]
             # Merged with itself, so that every part of the state counts.
             result, expected = (
-                fold.monoid.finish(fold.monoid.merge(s, expected))
-                for s in (state, tuple(map(np.array, expected)))
+                fold.monoid.finish(fold.monoid.merge(s, expected)) for s in (state, tuple(map(np.array, expected)))
             )
             if isinstance(fold.monoid, Variance):
                 np.testing.assert_allclose(result, expected, rtol=1e-12, err_msg=str(fold))
@@ -226,9 +213,7 @@ def reduce(monoid, large, x, axes):
 
 
 @both_tiers
-@pytest.mark.parametrize(
-    ("shape", "axes"), [((1 << 20, 2), (0,)), ((1 << 16, 40), (0,)), ((3, 700_001), (0, 1))]
-)
+@pytest.mark.parametrize(("shape", "axes"), [((1 << 20, 2), (0,)), ((1 << 16, 40), (0,)), ((3, 700_001), (0, 1))])
 def test_long_sums_stay_accurate(large, shape, axes):
     total = reduce(UfuncMonoid(np.add, DOUBLE), large, np.full(shape, 0.1), axes)
     np.testing.assert_allclose(total, 0.1 * math.prod(shape[axis] for axis in axes), rtol=2e-15)

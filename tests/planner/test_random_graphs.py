@@ -35,9 +35,7 @@ class Programs:
     def place(self, value):
         if value.size and value.ndim and self.rng.random() < 0.1:
             path = self.folder / f"{self.rng.integers(1 << 60)}{self.pick(['.npy', '.zarr'])}"
-            chunks = (
-                [int(self.rng.integers(1, n + 1)) for n in value.shape] if path.suffix == ".zarr" else None
-            )
+            chunks = [int(self.rng.integers(1, n + 1)) for n in value.shape] if path.suffix == ".zarr" else None
             sh.save(path, sh.device_put(value, self.sharding(value.ndim)), chunks=chunks)
             return sh.load(path, device=self.sharding(value.ndim)), value
         return sh.device_put(value, self.sharding(value.ndim)), value
@@ -56,15 +54,12 @@ class Programs:
 
     def arithmetic(self, x, a):
         same = [pair for pair in self.made if pair[1].shape == a.shape[a.ndim - pair[1].ndim :]]
-        y, b = (
-            self.pick(same) if self.rng.random() < 0.6 else self.new([self.pick([1, n, n]) for n in a.shape])
-        )
+        y, b = self.pick(same) if self.rng.random() < 0.6 else self.new([self.pick([1, n, n]) for n in a.shape])
         return x * 3 - y, a * 3 - b
 
     def view(self, x, a):
         key = tuple(
-            self.pick([self.span(n), self.span(n), slice(None, None, -1), int(self.rng.integers(n))])
-            for n in a.shape
+            self.pick([self.span(n), self.span(n), slice(None, None, -1), int(self.rng.integers(n))]) for n in a.shape
         )
         return x[key], np.asarray(a[key])
 
@@ -137,9 +132,7 @@ class Programs:
 
     def sort(self, x, a):
         axis, indices = self.axis(a), self.pick([True, False])
-        return wrap(build.sort(node_of(x), axis, indices)), (np.argsort if indices else np.sort)(
-            a, axis, stable=True
-        )
+        return wrap(build.sort(node_of(x), axis, indices)), (np.argsort if indices else np.sort)(a, axis, stable=True)
 
     def product(self, x, a):
         y, b = self.new((a.shape[-1], self.rng.integers(1, 6)))

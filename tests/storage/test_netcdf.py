@@ -39,9 +39,7 @@ def test_decoding_is_xarrays(tmp_path, format, dtype, attributes):
     path, raw, attributes = tmp_path / "a.nc", np.arange(-10, 10).astype(dtype), dict(attributes)
     with netCDF4.Dataset(path, "w", format=format) as file:
         file.createDimension("x", 20)
-        variable = file.createVariable(
-            "u", dtype, "x", fill_value=attributes.pop("_FillValue", None), zlib=True
-        )
+        variable = file.createVariable("u", dtype, "x", fill_value=attributes.pop("_FillValue", None), zlib=True)
         variable[:] = raw
         variable.setncatts(attributes)
     assert_reads_as(open_array(path), xr.load_dataset(path).u.values, boxes=2)
@@ -67,9 +65,7 @@ def test_what_xarray_writes_needs_no_name(tmp_path, format, encoding):
 
 
 @pytest.mark.parametrize("records", [0, 1, 2])
-@pytest.mark.parametrize(
-    "format", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4"]
-)
+@pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4"])
 def test_truncation_is_found_at_open(tmp_path, format, records):
     path, array = tmp_path / "a.nc", sample((7, 3), "i2")
     with netCDF4.Dataset(path, "w", format=format) as file:

@@ -27,9 +27,7 @@ def test_every_dtype_and_order(tmp_path, dtype, order):
 
 
 @pytest.mark.parametrize("order", "CF")
-@pytest.mark.parametrize(
-    "shape", [(), (0,), (3, 0), (1, 1), (300_000,), (40_000, 3), (90, 5000), (9, 70, 900)]
-)
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1, 1), (300_000,), (40_000, 3), (90, 5000), (9, 70, 900)])
 def test_every_length_of_run(tmp_path, shape, order):
     array = np.asarray(sample(shape), order=order)
     np.save(tmp_path / "a.npy", array)

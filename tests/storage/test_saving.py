@@ -84,10 +84,7 @@ def test_chunks(tmp_path, shape, chunks, expected):
 @pytest.mark.parametrize(
     ("name", "options", "error", "message"),
     [
-        *[
-            ("a", {"chunks": bad}, ValueError, "does not suit")
-            for bad in [(2,), (0, 1), (1.5, 1), "auto", -2]
-        ],
+        *[("a", {"chunks": bad}, ValueError, "does not suit") for bad in [(2,), (0, 1), (1.5, 1), "auto", -2]],
         ("a", {"level": 3}, TypeError, "unknown option 'level'"),
         ("a", {"compressors": 3}, ValueError, "as Zarr"),
         ("a", {"zarr_format": 4}, ValueError, "neither 2 nor 3"),
@@ -198,9 +195,7 @@ def test_a_full_disk_leaves_the_old_data(path, monkeypatch):
 
 def test_a_killed_save_is_cleaned_up_and_a_live_one_is_not(tmp_path):
     path = tmp_path / "a.npy"
-    script = (
-        "import sys, sharded.storage as s; s.begin_save(sys.argv[1], (9,), 'f4'); print(flush=True); input()"
-    )
+    script = "import sys, sharded.storage as s; s.begin_save(sys.argv[1], (9,), 'f4'); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, path], **pipes) as process:
         process.stdout.readline()

@@ -45,9 +45,7 @@ WRITERS = {
     "fortran": lambda path, array, chunks: write_numpy(path, np.asfortranarray(array), np.save),
     "npz": lambda path, array, chunks: write_numpy(path, array, np.savez_compressed),
     "zarr": lambda path, array, chunks: write_zarr(path, array, chunks=chunks),
-    "shards": lambda path, array, chunks: write_zarr(
-        path, array, chunks=chunks, shards=[2 * n for n in chunks]
-    ),
+    "shards": lambda path, array, chunks: write_zarr(path, array, chunks=chunks, shards=[2 * n for n in chunks]),
     "filters": lambda path, array, chunks: write_zarr(path, array, chunks=chunks, filters=TRANSPOSE),
     "hdf5": lambda path, array, chunks: write_hdf5(path, array),
     "hdf5 chunks": lambda path, array, chunks: write_hdf5(path, array, chunks=chunks, compression="lzf"),
@@ -132,9 +130,7 @@ def test_a_rewritten_file_is_an_error_even_for_cached_chunks(stored, write):
 
 def test_a_file_that_a_node_cannot_see_names_the_host(stored, tmp_path):
     shutil.rmtree(tmp_path)
-    with pytest.raises(
-        FileNotFoundError, match=f"data cannot be seen on host {socket.gethostname()}"
-    ) as caught:
+    with pytest.raises(FileNotFoundError, match=f"data cannot be seen on host {socket.gethostname()}") as caught:
         read(stored)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 

@@ -44,9 +44,7 @@ LAYOUTS = PLAIN | OTHER
 
 
 def create(path, layout="default"):
-    array = zarr.create_array(
-        path, shape=ARRAY.shape, dtype="i4", chunks=(4, 3), fill_value=-7, **LAYOUTS[layout]
-    )
+    array = zarr.create_array(path, shape=ARRAY.shape, dtype="i4", chunks=(4, 3), fill_value=-7, **LAYOUTS[layout])
     array[:8] = ARRAY[:8]
     return array
 
@@ -63,17 +61,13 @@ def test_codecs_and_absent_chunks(tmp_path, layout):
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("dtype", ["?", "u1", "f2", ">f8", "c8", "M8[s]", "m8[ns]", "U3", "S2", "i2,f4"])
 def test_dtypes(tmp_path, dtype, zarr_format):
-    array = zarr.create_array(
-        tmp_path, shape=(9,), dtype=np.dtype(dtype), chunks=(4,), zarr_format=zarr_format
-    )
+    array = zarr.create_array(tmp_path, shape=(9,), dtype=np.dtype(dtype), chunks=(4,), zarr_format=zarr_format)
     array[:6] = sample(6, dtype)
     assert_reads_as(open_array(tmp_path), array[...], boxes=3)
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize(
-    ("shape", "chunks"), [((), ()), ((0, 3), (1, 3)), ((5,), (99,)), ((70_000,), (30_000,))]
-)
+@pytest.mark.parametrize(("shape", "chunks"), [((), ()), ((0, 3), (1, 3)), ((5,), (99,)), ((70_000,), (30_000,))])
 def test_shapes(tmp_path, shape, chunks, zarr_format):
     array = np.asarray(sample(shape))
     zarr.create_array(tmp_path, data=array, chunks=chunks, zarr_format=zarr_format)
@@ -146,9 +140,7 @@ def test_a_truncated_shard(tmp_path, layout, kept):
 @pytest.mark.parametrize("scanned", [zarr_array.MAX_SCANNED_FILES, 2])
 @pytest.mark.parametrize("layout", ["default", "v2", "shards", "transposed shards"])
 @pytest.mark.parametrize(("rows", "value"), [(slice(1), 5), (slice(8), -7), (slice(9, 10), 5)])
-def test_a_chunk_rewritten_deleted_or_added_after_the_open(
-    tmp_path, monkeypatch, scanned, layout, rows, value
-):
+def test_a_chunk_rewritten_deleted_or_added_after_the_open(tmp_path, monkeypatch, scanned, layout, rows, value):
     monkeypatch.setattr(zarr_array, "MAX_SCANNED_FILES", scanned)
     array = create(tmp_path, layout)
     stored = open_array(tmp_path)

@@ -40,10 +40,7 @@ class Variant:
 
 
 def lane_folds(program: Program) -> list[LaneFold]:
-    folds = [
-        lane_fold(fold.monoid, [program.dtype_of(value) for value in fold.arguments])
-        for fold in program.folds
-    ]
+    folds = [lane_fold(fold.monoid, [program.dtype_of(value) for value in fold.arguments]) for fold in program.folds]
     return [fold for fold in folds if fold is not None]
 
 
@@ -87,9 +84,7 @@ class _Generator:
             if variant.accesses[stream] is Access.CONSTANT
         }
         depth = self._rows - _OUTER_ROWS
-        (count,) = self.code.loop(
-            depth, [depth.like(1)], lambda at, n: [n[0] * self._row(at + _OUTER_ROWS)[0]]
-        )
+        (count,) = self.code.loop(depth, [depth.like(1)], lambda at, n: [n[0] * self._row(at + _OUTER_ROWS)[0]])
         self.code.loop(count, [], self._outer_step)
 
     def _row(self, row: Lanes | int) -> tuple[Lanes, list[Lanes]]:
@@ -136,9 +131,7 @@ class _Generator:
             for stream, dtype in enumerate(program.operands)
         ]
         for instruction in program.instructions:
-            result = apply(
-                instruction.kernel, [values[at] for at in instruction.arguments], instruction.dtype
-            )
+            result = apply(instruction.kernel, [values[at] for at in instruction.arguments], instruction.dtype)
             assert result is not None
             values.append(result)
         for stream, value in enumerate(program.stores, len(program.operands)):
@@ -150,9 +143,7 @@ class _Generator:
         index = []
         if any(fold.is_indexed for fold in self._folds):
             lanes = self.code.pack([self._table.like(lane) for lane in range(variant.width)])
-            first = addresses[stream].splat(variant.width) + lanes * self._lane_strides[stream].splat(
-                variant.width
-            )
+            first = addresses[stream].splat(variant.width) + lanes * self._lane_strides[stream].splat(variant.width)
             index = [first, self._run_strides[stream].splat(variant.width)]
             stream += 1
         for fold, run in zip(self._folds, runs):
@@ -178,9 +169,7 @@ class _Generator:
         if access is Access.CONTIGUOUS:
             value = address.load(stored, width)
         elif access is Access.STRIDED:
-            value = self.code.pack(
-                [at.load(stored, SCALAR) for at in self._lane_addresses(stream, address, width)]
-            )
+            value = self.code.pack([at.load(stored, SCALAR) for at in self._lane_addresses(stream, address, width)])
         else:
             value = address.load(stored, SCALAR).splat(width)
         return value.astype(dtype)

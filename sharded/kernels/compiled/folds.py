@@ -193,16 +193,10 @@ class _ArgExtremum(LaneFold):
 def _ufunc_fold(monoid: UfuncMonoid) -> LaneFold | None:
     name, dtype = monoid.ufunc.__name__, monoid.dtype
     if name in _LARGEST:
-        return (
-            _FloatExtremum(monoid) if dtype.kind == "f" else _Plain(monoid, _weakest(_LARGEST[name], dtype))
-        )
+        return _FloatExtremum(monoid) if dtype.kind == "f" else _Plain(monoid, _weakest(_LARGEST[name], dtype))
     if monoid.ufunc is np.add and dtype.kind == "f":
         return _FloatSum(monoid, 0)
-    if (
-        name not in OPERATIONS
-        or monoid.ufunc.identity is None
-        or (name.startswith("logical") and dtype != BOOL)
-    ):
+    if name not in OPERATIONS or monoid.ufunc.identity is None or (name.startswith("logical") and dtype != BOOL):
         return None
     return _Plain(monoid, np.array(monoid.ufunc.identity).astype(dtype))
 

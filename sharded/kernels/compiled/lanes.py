@@ -245,9 +245,7 @@ class Lanes:
 
     def take(self, positions: Sequence[int]) -> Lanes:
         mask = f"<{len(positions)} x i32> <{', '.join(f'i32 {at}' for at in positions)}>"
-        return self.code.value(
-            f"shufflevector {self}, {self.type} poison, {mask}", self.dtype, len(positions)
-        )
+        return self.code.value(f"shufflevector {self}, {self.type} poison, {mask}", self.dtype, len(positions))
 
     def splat(self, width: int) -> Lanes:
         return self.code.pack([self]).take([0] * width)

@@ -46,9 +46,7 @@ def _strides_in(block: Shape, geometry: _Geometry, dtype: np.dtype, may_broadcas
     shape, strides, found = geometry
     # Machine code checks nothing, so a mismatch here would read or write out of bounds.
     if found != dtype or (np.broadcast_shapes(shape, block) if may_broadcast else shape) != block:
-        raise ValueError(
-            f"a kernel for {dtype} over a block of shape {block} was given {found} of shape {shape}"
-        )
+        raise ValueError(f"a kernel for {dtype} over a block of shape {block} was given {found} of shape {shape}")
     return (0,) * (len(block) - len(shape)) + tuple(step * (n > 1) for n, step in zip(shape, strides))
 
 
@@ -76,9 +74,7 @@ class CompiledLoop:
         self._plan = functools.lru_cache(_PLANS_KEPT)(self._make_plan)
         self._function = functools.cache(self._compile)
 
-    def run(
-        self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape
-    ) -> list[State]:
+    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
         arrays = [*map(np.asarray, operands), *outs]
         addresses = [x.ctypes.data for x in arrays]
         steps = None
