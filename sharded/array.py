@@ -65,9 +65,9 @@ class Array:
     Operations are recorded, and run when a value is needed.
     """
 
-    __slots__ = ("__weakref__", "_base", "_is_value", "_lenses", "_node", "_strides", "_views", "_writeable")
+    __slots__ = ("__weakref__", "_base", "_is_value", "_leaf", "_lenses", "_node", "_strides", "_views", "_writeable")
     __hash__ = None  # type: ignore[assignment]
-    __array_priority__ = 100
+    __array_priority__ = 20
 
     _node: Node | None
     """For a view, None until it is next needed after a write to its base."""
@@ -240,7 +240,7 @@ class Array:
 def wrap(node: Node, *, is_value: bool = True) -> Array:
     """A new handle. A 0-d one stands for a NumPy scalar, unless `is_value` is False."""
     x = Array.__new__(Array)
-    x._node = x._base = x._views = x._strides = None
+    x._node = x._leaf = x._base = x._views = x._strides = None
     x._lenses, x._writeable, x._is_value = (), True, is_value and not node.shape
     _bind(x, node)
     return x

@@ -1,0 +1,126 @@
+"""Python's operators on `Array`, as ufuncs."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import sharded
+from sharded.array import Array, node_of, wrap
+from sharded.graph import build
+from sharded.ops import ufuncs
+from sharded.ops.operands import BOOL, as_node, deliver
+
+Function = Callable[..., Any]
+
+_PLAIN = frozenset([Array, bool, int, float, complex, np.ndarray, list, tuple])
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__len__")
+
+
+def _outranks(other: Any) -> bool:
+    """Whether `other` asks to handle the operator itself, as the containers that wrap arrays do."""
+    return (
+        getattr(type(other), "__array_ufunc__", True) is None
+        or getattr(other, "__array_priority__", 0) > Array.__array_priority__
+    )
+
+
+def _operand(other: Any) -> Any:
+    """Something that converts to an array, or else None."""
+    if isinstance(other, datetime.date):
+        return np.datetime64(other)
+    if isinstance(other, datetime.timedelta):
+        return np.timedelta64(other)
+    is_array = isinstance(other, int | float | complex) or any(hasattr(other, name) for name in _ARRAY_PROTOCOLS)
+    return other if is_array else None
+
+
+def _forward(function: Function) -> Function:
+    def operator(self: Array, other: Any, /) -> Any:
+        if type(other) not in _PLAIN and (_outranks(other) or (other := _operand(other)) is None):
+            return NotImplemented
+        return function(self, other)
+
+    return operator
+
+
+def _reflected(function: Function) -> Function:
+    def operator(self: Array, other: Any, /) -> Any:
+        if type(other) not in _PLAIN and (other := _operand(other)) is None:
+            return NotImplemented
+        return function(other, self)
+
+    return operator
+
+
+def _in_place(function: Function) -> Function:
+    return _forward(lambda x, other: function(x, other) if x._is_value else function(x, other, out=x))
+
+
+def _unary(function: Function) -> Function:
+    return lambda self: function(self)
+
+
+def _equality(function: Function, if_unlike: bool) -> Function:
+    """Things that cannot be compared, such as numbers with strings or with None, are unequal."""
+
+    def operator(self: Array, other: Any, /) -> Any:
+        if type(other) not in _PLAIN:
+            if _outranks(other):
+                return NotImplemented
+            other = _operand(other)
+        shape: tuple[int, ...] = ()
+        if other is not None:
+            try:
+                return function(self, other)
+            except TypeError:
+                unlike = as_node(other)
+                if "V" in (self.dtype.kind, unlike.dtype.kind):
+                    raise
+                shape = unlike.shape
+        answer = build.scalar(if_unlike, BOOL, node_of(self).placement.fleet)
+        return wrap(build.broadcast(answer, build.broadcast_shape([self.shape, shape])))
+
+    return operator
+
+
+def _matmul(a: Any, b: Any, out: Array | None = None) -> Array:
+    return deliver(node_of(sharded.matmul(a, b)), out, "same_kind")
+
+
+_ARITHMETIC = {
+    "add": ufuncs.add,
+    "sub": ufuncs.subtract,
+    "mul": ufuncs.multiply,
+    "truediv": ufuncs.divide,
+    "floordiv": ufuncs.floor_divide,
+    "mod": ufuncs.remainder,
+    "pow": ufuncs.power,
+    "and": ufuncs.bitwise_and,
+    "or": ufuncs.bitwise_or,
+    "xor": ufuncs.bitwise_xor,
+    "lshift": ufuncs.left_shift,
+    "rshift": ufuncs.right_shift,
+    "matmul": _matmul,
+}
+
+OPERATORS: dict[str, Function] = {
+    **{f"__{name}__": _forward(function) for name, function in _ARITHMETIC.items()},
+    **{f"__r{name}__": _reflected(function) for name, function in _ARITHMETIC.items()},
+    **{f"__i{name}__": _in_place(function) for name, function in _ARITHMETIC.items()},
+    "__divmod__": _forward(ufuncs.divmod),
+    "__rdivmod__": _reflected(ufuncs.divmod),
+    "__lt__": _forward(ufuncs.less),
+    "__le__": _forward(ufuncs.less_equal),
+    "__gt__": _forward(ufuncs.greater),
+    "__ge__": _forward(ufuncs.greater_equal),
+    "__eq__": _equality(ufuncs.equal, if_unlike=False),
+    "__ne__": _equality(ufuncs.not_equal, if_unlike=True),
+    "__neg__": _unary(ufuncs.negative),
+    "__pos__": _unary(ufuncs.positive),
+    "__abs__": _unary(ufuncs.absolute),
+    "__invert__": _unary(ufuncs.invert),
+}
