@@ -5,9 +5,11 @@ from sharded.control import *
 from sharded.files import *
 from sharded.ops import methods as _methods
 from sharded.ops.creation import *
+from sharded.ops.einstein import *
 from sharded.ops.elementwise import *
 from sharded.ops.joining import *
 from sharded.ops.placement import *
+from sharded.ops.products import *
 from sharded.ops.reductions import *
 from sharded.ops.shapes import *
 from sharded.ops.ufunc import *
