@@ -8,9 +8,11 @@ from sharded.ops.creation import *
 from sharded.ops.einstein import *
 from sharded.ops.elementwise import *
 from sharded.ops.joining import *
+from sharded.ops.nan_reductions import *
 from sharded.ops.placement import *
 from sharded.ops.products import *
 from sharded.ops.reductions import *
+from sharded.ops.scans import *
 from sharded.ops.shapes import *
 from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *

@@ -1,0 +1,20 @@
+"""An error that only the data can show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Passes a block on, unless any element of its second operand is true."""
+
+    error: type[Exception]
+    message: str
+
+    def __call__(self, value: np.ndarray, is_bad: np.ndarray) -> np.ndarray:
+        if is_bad.any():
+            raise self.error(self.message)
+        return value.copy()
