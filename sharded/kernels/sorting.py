@@ -35,7 +35,7 @@ class SortLanes:
         return np.argsort(x, self.axis, stable=True) if self.indices else sort_values(x, self.axis)
 
 
-def segment_ends(length: int, spacing: int) -> np.ndarray:
+def _segment_ends(length: int, spacing: int) -> np.ndarray:
     """Where the segments of a run end. The last element of each is its sample."""
     return np.append(np.arange(spacing, length, spacing), length)
 
@@ -47,7 +47,7 @@ class RankFinder:
         self._lengths, self._spacing = np.array(lengths), spacing
         order = np.argsort(np.concatenate(samples), stable=True)
         self._runs = np.repeat(np.arange(len(samples)), list(map(len, samples)))[order]
-        sizes = np.concatenate([np.diff(segment_ends(length, spacing), prepend=0) for length in lengths])
+        sizes = np.concatenate([np.diff(_segment_ends(length, spacing), prepend=0) for length in lengths])
         # At least this many elements come no later than each sample; each other run may add part of a segment.
         self._at_least = np.cumsum(sizes[order])
         self._slack = (len(samples) - 1) * (spacing - 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 
 from sharded.graph import primitives as p
@@ -121,17 +122,18 @@ def input_extents(step: Step, steps: Sequence[Step], extent: Shape) -> list[tupl
 def propagate_extents(
     steps: Sequence[Step], operands: Sequence[tuple[int, Follows]], extent: Shape
 ) -> tuple[list[Shape], list[float]]:
-    """For a block of this extent: a bound on the extent of each step, and on how many such boxes it has."""
-    extents: list[Shape] = [(0,) * len(step.shape) for step in steps]
-    copies = [0.0] * len(steps)
-
-    def need(index: int, own: Shape, weight: float) -> None:
-        extents[index] = tuple(map(max, extents[index], own))
-        copies[index] += weight
-
+    """For a block of this extent: each step's largest box, and how many of that size would hold all of its boxes."""
+    boxes: list[dict[Shape, float]] = [defaultdict(float) for _ in steps]
     for index, follows in operands:
-        need(index, followed_extent(follows, extent, steps[index].shape), 1)
-    for index in reversed(range(len(steps))):
-        for source, own, weight in input_extents(steps[index], steps, extents[index]):
-            need(source, own, weight * min(copies[index], steps[index].accesses))
-    return extents, [min(count, step.accesses) for count, step in zip(copies, steps)]
+        boxes[index][followed_extent(follows, extent, steps[index].shape)] += 1
+    extents, copies = [], []
+    for step, own in zip(reversed(steps), reversed(boxes)):
+        largest = sorted(own, key=math.prod, reverse=True)[: step.accesses]
+        for each in largest:
+            for source, needed, weight in input_extents(step, steps, each):
+                boxes[source][needed] += weight * min(own[each], step.accesses)
+        extents.append(largest[0])
+        copies.append(
+            min(step.accesses, sum(own[each] * math.prod(each) for each in largest) / max(1, math.prod(largest[0])))
+        )
+    return extents[::-1], copies[::-1]

@@ -8,7 +8,7 @@ from sharded.graph import primitives as p
 from sharded.kernels.fused import scratch_bytes
 from sharded.kernels.monoids import Monoid
 from sharded.planner.demand import followed_extent, propagate_extents
-from sharded.planner.stages import Argument, Fused, Read, Step, Write
+from sharded.planner.stages import Argument, Fused, Limits, Read, Step, Write
 from sharded.planner.steps import Body
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
@@ -44,7 +44,7 @@ def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
     released = [0.0] * (len(steps) + 1)
     live = peak = 0.0
     for index, step in enumerate(steps):
-        held, passing = _step_bytes(step, extents[index], sum(sizes[source] for source in step.inputs))
+        held, passing = _step_bytes(step, extents[index], sum(sizes[i] for i in step.inputs), body.limits)
         live += held * copies[index]
         peak = max(peak, live + passing)
         released[last_use[index]] += held * copies[index]
@@ -53,7 +53,7 @@ def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
     return math.ceil(max(peak, live + passing)) + persistent
 
 
-def _step_bytes(step: Step, extent: Shape, input_bytes: int) -> tuple[int, int]:
+def _step_bytes(step: Step, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
     """What a box of a step holds for its users, and what making it needs meanwhile."""
     op = step.op
     size = math.prod(extent) * step.dtype.itemsize
@@ -69,7 +69,9 @@ def _step_bytes(step: Step, extent: Shape, input_bytes: int) -> tuple[int, int]:
         return size, 2 * size + SHUFFLE_COPIES * input_bytes
     if isinstance(op, p.File):
         return size, op.stored.scratch_bytes if op.stored.chunks else size
-    return size, size if isinstance(op, Read | p.Callback) else 0
+    if isinstance(op, Read):
+        return size, min(size, 2 * limits.transfer_bytes)
+    return size, size if isinstance(op, p.Callback) else 0
 
 
 def _fused_extent(op: Fused, extent: Shape) -> Shape:
@@ -82,6 +84,7 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
     """What the results of a sweep hold throughout a block, and what its kernel needs meanwhile."""
     group, elements = body.group, math.prod(extent)
     shard = group.layout.largest_shard
+    is_copy = isinstance(body.kernel, Fused) and body.kernel.is_copy
     persistent = passing = 0
     for value, space in group.sinks.items():
         size = elements * value.dtype.itemsize
@@ -93,10 +96,19 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
             if isinstance(value.op, p.Blockwise):
                 passing += state * value.dtype.itemsize + value.op.workspace * operand_bytes
         elif isinstance(value.op, p.Select | p.Scatter | p.Sort):
-            persistent += SHUFFLE_COPIES * max(operand_bytes, size + elements * INDEX_BYTES)
+            persistent += SHUFFLE_COPIES * (
+                max(operand_bytes, size) + (0 if _sorts_values(value) else elements * INDEX_BYTES)
+            )
+        elif isinstance(value.op, Write):
+            persistent += 0 if is_copy else size
+            passing = max(passing, value.op.scratch or size)
         else:
             persistent += size
-            passing = max(passing, value.op.scratch if isinstance(value.op, Write) else size)
-    if isinstance(body.kernel, Fused):
+            passing = max(passing, min(size, body.limits.block_bytes))
+    if isinstance(body.kernel, Fused) and not is_copy:
         passing = max(passing, scratch_bytes(body.kernel.program, extent))
     return persistent, passing
+
+
+def _sorts_values(value: Value) -> bool:
+    return isinstance(value.op, p.Sort) and not value.op.indices

@@ -7,7 +7,7 @@ from collections import defaultdict
 from graphlib import TopologicalSorter
 
 from sharded.graph import primitives as p
-from sharded.planner.access import WHOLE, Access, coverage, follow, identity, input_accesses, loop_axes
+from sharded.planner.access import WHOLE, Access, Track, coverage, follow, identity, input_accesses, loop_axes
 from sharded.planner.snapshot import Structure
 from sharded.planner.spaces import Space, spaces_of
 from sharded.planner.stages import Argument, Limits, Read, Write

@@ -28,6 +28,8 @@ from sharded.planner.values import DISK_RUN, OWN_STAGE, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 
+SAMPLES_PER_MERGED_RUN = 4
+
 
 class Lowering(StageList):
     def __init__(self, limits: Limits, values: list[Value], staged: Mapping[int, Shape]) -> None:
@@ -150,10 +152,20 @@ class Lowering(StageList):
         if isinstance(op, p.Sort):
             self.reads[value] = target = self.new_array(layout, self._capped(tiling.block, value))
             indices = self.new_array(layout, tiling.block) if op.indices else None
+            common |= _merge_settings(tiling, op.axis, value.inputs[0].dtype.itemsize)
             return SortStage(target=target, op=op, pieces=pieces, positions=indices, **common)
         elements = min(self.limits.elements(value.dtype.itemsize), math.prod(tiling.extent))
         self.reads[value] = target = self.new_array(value.layout, standard_block(value.layout, elements))
         return SelectStage(target=target, pieces=pieces, **common)
+
+
+def _merge_settings(tiling: Tiling, axis: int, itemsize: int) -> dict[str, int]:
+    """Merging more runs at once needs denser samples to bound their ranges, and those must fit in memory."""
+    length, parts = tiling.extent[axis], tiling.group.layout.grid[axis]
+    runs = parts * (tiling.shard[axis] // length + 1)
+    affordable = tiling.limits.scratch // 8 // (SAMPLES_PER_MERGED_RUN * runs * (itemsize + 24))
+    fan_in = max(4, parts, min(runs, affordable, length // 512))
+    return {"fan_in": fan_in, "spacing": max(1, length // max(SAMPLES_PER_MERGED_RUN * fan_in, min(512, affordable)))}
 
 
 def _is_local(needed: Layout, held: Layout) -> bool:

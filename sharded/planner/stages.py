@@ -73,6 +73,10 @@ class Fused(p.Primitive):
     space: Shape
     large: bool
 
+    @property
+    def is_copy(self) -> bool:
+        return not self.program.instructions and not self.program.folds and len(self.program.stores) == 1
+
 
 @dataclass(frozen=True)
 class Write(p.Primitive):
@@ -266,6 +270,10 @@ class SelectStage(ShuffleStage):
 @dataclass(frozen=True, kw_only=True)
 class SortStage(ShuffleStage):
     op: p.Sort
+    fan_in: int
+    """The most runs that are merged at once."""
+    spacing: int
+    """Of the samples in a run."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from sharded.graph.regrouping import axis_groups, count_runs
 from sharded.planner.demand import propagate_extents, shows_through
 from sharded.planner.footprint import chunk_bytes, footprint
 from sharded.planner.spaces import MOST_RUNS
-from sharded.planner.stages import Limits, Read, Seam, Sweep, Write
+from sharded.planner.stages import Fused, Limits, Read, Seam, Sweep, Write
 from sharded.planner.steps import Body
 from sharded.planner.values import Value, disk_grain
 from sharded.sharding.box import Shape, fit_block
@@ -174,7 +174,8 @@ class Tiling:
 
     def _seams(self) -> tuple[Seam, ...]:
         """Where to cut blocks further, so that each part is a view of one stored block, not a copy."""
-        if self._is_panel_product() or math.prod(self.extent) < SMALLEST_CELL:
+        is_copy = isinstance(self.body.kernel, Fused) and self.body.kernel.is_copy
+        if is_copy or self._is_panel_product() or math.prod(self.extent) < SMALLEST_CELL:
             return ()
         seams: dict[Seam, None] = {}
         cell = list(self.extent)

@@ -62,9 +62,13 @@ class Execution:
         inputs = self.order.inputs
         return inputs[slot] if slot < len(inputs) else (self.order.run, slot)
 
+    def check(self) -> None:
+        """Raises if the driver has given this run up."""
+        self.worker.check(self.order.run)
+
     def tick(self) -> None:
         """Called before each block."""
-        self.worker.check(self.order.run)
+        self.check()
         self.worker.blocks_done += 1
 
     def new_shard(self, target: Read, dtype: np.dtype) -> Shard:
@@ -86,7 +90,7 @@ class Execution:
         elements = self.limits.transfer_bytes // max(1, dtype.itemsize)
         parts = list(source.layout.locate(box))
         if len(parts) == 1 and size_of(box) <= elements:
-            return self._ask(parts[0][1], "read", name, box)
+            return np.asarray(self._ask(parts[0][1], "read", name, box), order="C")  # as it is off a wire
         out = self.empty(shape_of(box), dtype)
         for part, owners in parts:
             for positions in blocks(whole(shape_of(part)), fit_block(shape_of(part), elements)):

@@ -105,7 +105,7 @@ def run_compute(stage: Compute, execution: Execution) -> None:
         fold for fold in folds if set(sweep.order[len(sweep.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
     ]
     kernel = FusedKernel(op.program, op.large) if isinstance(op, Fused) else None
-    is_copy = isinstance(op, Fused) and not op.program.instructions and not folds and len(outputs) == 1
+    is_copy = isinstance(op, Fused) and op.is_copy
 
     for box in evaluator.blocks():
         if is_copy and isinstance(outputs[0], Output) and outputs[0].share_unchanged(evaluator, box):
@@ -114,7 +114,7 @@ def run_compute(stage: Compute, execution: Execution) -> None:
         outs: list[np.ndarray] = []
         for cell in cells:
             operands = evaluator.operands(cell)
-            if is_copy and len(cells) == 1 and (is_pooled(operands[0]) or not isinstance(outputs[0], Output)):
+            if is_copy and (is_pooled(operands[0]) or not isinstance(outputs[0], Output)):
                 outs = operands
                 break
             outs = outs or [execution.empty(shape_of(box), dtype) for _, dtype in stage.stores]

@@ -1,4 +1,4 @@
-"""Runs the stages whose data decides where it goes: select, scatter and sort."""
+"""Runs the stages whose data decides where it goes: select and scatter."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.kernels.points import interleave, run_starts, stable_order
-from sharded.kernels.sorting import RankFinder, segment_ends, sort_values
-from sharded.planner.stages import ScatterStage, SelectStage, SortStage, Sweep
+from sharded.kernels.points import run_starts, stable_order
+from sharded.planner.stages import ScatterStage, SelectStage, Sweep
 from sharded.runtime.evaluator import Evaluator
 from sharded.runtime.execution import Execution
 from sharded.runtime.passes import Output
-from sharded.sharding.box import Box, blocks, shape_of, split_span
+from sharded.sharding.box import blocks, shape_of, split_span
 
 INDEX = np.dtype(np.intp)
 
@@ -103,70 +102,3 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
                 stage.op.combine.at(out, local, updates)
         output.put(box, out)
     output.publish()
-
-
-def run_sort(stage: SortStage, execution: Execution) -> None:
-    """Sorts each block into a run, and then merges each block of the result from the runs' ranges.
-
-    Samples of the runs bound those ranges by rank, so the work is even however the keys repeat.
-    """
-    sweep, axis = stage.sweep, stage.op.axis
-    (_, dtype), *_ = stage.exchanged
-    longest = min(sweep.block[axis], sweep.layout.largest_shard[axis])
-    count = sweep.layout.grid[axis] * (sweep.layout.largest_shard[axis] // longest + 1)
-    spacing = max(1, longest // max(8 * count, min(512, longest // 4)))
-
-    evaluator = Evaluator(sweep, execution)
-    pieces = Output(execution, stage.pieces, dtype)
-    positions = stage.positions and Output(execution, stage.positions, INDEX)
-    samples: list[tuple[Box, np.ndarray]] = []
-    for box in evaluator.blocks():
-        (run,) = evaluator.operands(box)
-        if positions:
-            order = np.argsort(run, axis, stable=True)
-            run = np.take_along_axis(run, order, axis)
-            order += box[axis].start
-            positions.put(box, order)
-        else:
-            run = sort_values(run, axis)
-        samples.append((box, np.take(run, segment_ends(run.shape[axis], spacing) - 1, axis)))
-        pieces.put(box, run)
-    if positions:
-        positions.publish()
-    pieces.publish(samples)
-
-    sampled: dict[Box, list[tuple[range, np.ndarray]]] = {}
-    for box, values in itertools.chain(*execution.notes(stage.pieces)):
-        sampled.setdefault(box[:axis] + box[axis + 1 :], []).append((box[axis], np.moveaxis(values, axis, -1)))
-    output = Output(execution, stage.target, stage.dtype)
-    finder = current = None
-    for box in evaluator.blocks():
-        lanes = box[:axis] + box[axis + 1 :]
-        spans = [span for span, _ in sampled[lanes]]
-        out = execution.empty(shape_of(box), stage.dtype)
-        for lane in np.ndindex(shape_of(lanes)):
-            where = tuple(span[i : i + 1] for span, i in zip(lanes, lane))
-            if finder is None or where != current:
-                finder = RankFinder([values[lane] for _, values in sampled[lanes]], list(map(len, spans)), spacing)
-                current = where
-            firsts, lasts = finder.ranges(box[axis].start, box[axis].stop)
-            ranges = [interleave([axis], [span[a:b]], where) for span, a, b in zip(spans, firsts, lasts) if a < b]
-            skipped = box[axis].start - firsts.sum()
-            np.moveaxis(out, axis, -1)[lane] = _merged(
-                stage, execution, ranges, slice(skipped, skipped + len(box[axis]))
-            )
-        output.put(box, out)
-    output.publish()
-
-
-def _merged(stage: SortStage, execution: Execution, ranges: Sequence[Box], wanted: slice) -> np.ndarray:
-    keys, *positions = (
-        np.concatenate([execution.read(source, dtype, box).reshape(-1) for box in ranges])
-        for source, dtype in stage.exchanged
-    )
-    if positions:
-        return positions[0][np.argsort(keys, stable=True)[wanted]]
-    if len(ranges) > 4:
-        return sort_values(keys)[wanted]
-    keys.sort(stable=True)  # which merges a few runs in linear time
-    return keys[wanted]

@@ -94,6 +94,9 @@ class BlockStore:
         shard.blocks[box] = block
         block.users += 1
 
+    def move(self, source: Shard, target: Shard) -> None:
+        target.blocks, source.blocks = source.blocks, {}
+
     def free(self, shard: Shard) -> None:
         for block in shard.blocks.values():
             block.users -= 1
@@ -139,14 +142,12 @@ class BlockStore:
             return data if part is box else data[index_within(part, box)]
         assert block.file is not None
         shape = shape_of(box)
+        if any(span.step > 1 for span in part) or count_runs(shape_of(part), shape) > 1:
+            # With the strides that it would have in memory, on which the last bits of a sum can depend.
+            return self._contents(shard, box)[index_within(part, box)]
         out = self.pool.empty(shape_of(part), shard.dtype)
-        if all(span.step == 1 for span in part) and count_runs(out.shape, shape) == 1:
-            first = (
-                np.ravel_multi_index([own.start - span.start for own, span in zip(part, box)], shape) if shape else 0
-            )
-            block.file.read(block.offset + int(first) * shard.dtype.itemsize, out)
-        else:
-            out[...] = self._contents(shard, box)[index_within(part, box)]
+        first = np.ravel_multi_index([own.start - span.start for own, span in zip(part, box)], shape) if shape else 0
+        block.file.read(block.offset + int(first) * shard.dtype.itemsize, out)
         # Only into free room: pushing other blocks out would make every pass over a large array miss them all.
         has_room = self._resident_bytes + block.nbytes <= self.limits.room(self._scratch)
         if out.shape == shape and has_room and threading.get_ident() == self._compute_thread:

@@ -22,7 +22,8 @@ from sharded.planner.stages import (
 from sharded.runtime.backend import Peers
 from sharded.runtime.execution import Execution, Name, Order, Reply
 from sharded.runtime.passes import run_compute, run_merge, run_scan
-from sharded.runtime.shuffles import run_scatter, run_select, run_sort
+from sharded.runtime.shuffles import run_scatter, run_select
+from sharded.runtime.sorting import run_sort
 from sharded.runtime.store import BlockStore, Shard
 from sharded.sharding.box import Box, Shape
 

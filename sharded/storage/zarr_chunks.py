@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from sharded.sharding.box import Box, Shape
+from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, shape_of, whole
 from sharded.storage.flat import make_native
-from sharded.storage.stored import WINDOW_BYTES, bytes_of, native
+from sharded.storage.stored import bytes_of, native
 from sharded.storage.zarr_shards import ShardIndex
 
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 V2_COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
 V3_CHAINS = (["bytes"], ["bytes", "zstd"], ["bytes", "blosc"], ["bytes", "gzip"])
+STREAMED_BYTES = 2 << 20
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -66,25 +69,48 @@ class ChunkFiles:
             memory[:] = decoded
         make_native(out, self.file_dtype)
 
-    def encode(self, chunk: np.ndarray) -> bytes | memoryview:
-        """From a C-contiguous array with the full shape of a chunk."""
-        chunk = chunk.astype(self.file_dtype, copy=False)
-        if self.compressor is None:
-            return bytes_of(chunk)
-        if chunk.nbytes >= WINDOW_BYTES:
-            _let_malloc_keep_buffers()
-        return _codec(self.compressor).encode(chunk.reshape(-1))
+    @property
+    def window(self) -> Shape:
+        """How much of a chunk is encoded at a time. Streaming lets a chunk take most of a device's memory."""
+        streams = self.compressor is None or json.loads(self.compressor)["id"] == "zstd"
+        return fit_block(self.chunks, STREAMED_BYTES // self.file_dtype.itemsize) if streams else self.chunks
+
+    def encode(self, chunk: np.ndarray, file: BinaryIO) -> None:
+        """`chunk` may have any strides, and be clipped by the array's edge."""
+        config = json.loads(self.compressor or "{}")
+        if config.get("id") == "zstd":
+            import zstandard
+
+            compressor = zstandard.ZstdCompressor(config.get("level") or 3, write_checksum=config.get("checksum"))
+            nbytes = math.prod(self.chunks) * self.file_dtype.itemsize
+            with compressor.stream_writer(file, nbytes, closefd=False) as stream:
+                for window in self._dense_windows(chunk):
+                    stream.write(bytes_of(window))
+        else:
+            for window in self._dense_windows(chunk):
+                file.write(_codec(self.compressor).encode(window.reshape(-1)) if config else bytes_of(window))
+
+    def _dense_windows(self, chunk: np.ndarray) -> Iterator[np.ndarray]:
+        for box in blocks(whole(self.chunks), self.window):
+            part = chunk[(*as_slices(box), ...)]
+            if part.shape == shape_of(box):
+                yield np.asarray(part, self.file_dtype, order="C")
+            else:
+                padded = np.full(shape_of(box), self.fill_item(chunk.dtype), self.file_dtype)
+                padded[as_slices(whole(part.shape))] = part
+                yield padded
 
     def fill_item(self, dtype: np.dtype) -> np.ndarray:
         return np.frombuffer(self.fill or bytes(dtype.itemsize), dtype).reshape(())
 
     def is_all_fill(self, chunk: np.ndarray) -> bool:
         """Bit for bit, so that the sign of a zero survives."""
-        memory = bytes_of(chunk)
-        if self.fill is None or memory[: chunk.itemsize] != self.fill or memory[-chunk.itemsize :] != self.fill:
+        if self.fill is None or np.asarray(chunk[(0,) * chunk.ndim]).tobytes() != self.fill:
             return False
-        words = np.frombuffer(memory, f"u{min(8, chunk.itemsize)}").reshape(chunk.size, -1)
-        return bool((words == words[0]).all())
+        word = f"u{min(8, chunk.itemsize)}"
+        fill = np.frombuffer(self.fill, word)
+        windows = (np.ascontiguousarray(chunk[as_slices(box)]) for box in blocks(whole(chunk.shape), self.window))
+        return all((np.frombuffer(bytes_of(window), word).reshape(-1, len(fill)) == fill).all() for window in windows)
 
 
 def _v2_encoding(array: Any) -> dict[str, Any] | None:
@@ -127,16 +153,6 @@ def _numcodecs_config(codec: dict[str, Any]) -> str:
     if codec["name"] == "blosc":
         config["shuffle"] = BLOSC_SHUFFLES.index(config["shuffle"])
     return json.dumps(config)
-
-
-@functools.cache
-def _let_malloc_keep_buffers() -> None:
-    """Spares each encoding the page faults of fresh memory, which can take as long as the encoding.
-
-    numcodecs allocates two buffers for each chunk. glibc gives freed memory back above twice the largest
-    block under 32 MiB that it has seen freed, so one such block, never touched, lets it reuse them.
-    """
-    np.empty(31 << 20, np.uint8)
 
 
 @functools.lru_cache(maxsize=32)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.sharding.box import Box, Shape, as_slices, blocks, index_within, whole
+from sharded.sharding.box import Box, Shape, as_slices, blocks, index_within
 from sharded.storage import errors
 from sharded.storage.draft import Draft, check_replaceable
 from sharded.storage.sniff import ZARR_METADATA, zarr_kind
@@ -116,8 +116,8 @@ class ZarrDraft(Draft):
 
     @property
     def scratch_bytes(self) -> int:
-        # A dense chunk and its encoding, which may be a little longer; zarr makes two more copies.
-        nbytes = math.prod(self.stored_chunks) * self.dtype.itemsize
+        # A dense window and its encoding, which may be a little longer; zarr makes two more copies.
+        nbytes = math.prod(self.files.window if self.files else self.stored_chunks) * self.dtype.itemsize
         return (2 if self.files else 4) * nbytes + nbytes // 64
 
     def commit(self) -> None:
@@ -138,26 +138,15 @@ class ZarrDraft(Draft):
         if self.files is None:
             self._write_through_zarr(box, data)
             return
-        buffer = None
         for part in blocks(box, self.stored_chunks):
-            chunk = data[index_within(part, box)]
-            if chunk.shape != self.stored_chunks or not chunk.flags.c_contiguous or chunk.dtype != self.dtype:
-                if buffer is None:
-                    buffer = np.empty(self.stored_chunks, self.dtype)
-                if chunk.shape != self.stored_chunks:
-                    buffer[...] = self.files.fill_item(self.dtype)
-                buffer[as_slices(whole(chunk.shape))] = chunk
-                chunk = buffer
-            if not self.files.is_all_fill(chunk):
-                self._write_file(self.files.file_of(part), self.files.encode(chunk))
-            else:
+            chunk, path = data[index_within(part, box)], self.files.file_of(part)
+            if self.files.is_all_fill(chunk):
                 with suppress(FileNotFoundError):
-                    os.unlink(self.files.file_of(part))
-
-    def _write_file(self, path: str, encoded: bytes | memoryview) -> None:
-        self._make_folder(os.path.dirname(path))
-        with open(path, "wb") as file:
-            file.write(encoded)
+                    os.unlink(path)
+            else:
+                self._make_folder(os.path.dirname(path))
+                with open(path, "wb") as file:
+                    self.files.encode(chunk, file)
 
     def _make_folder(self, folder: str) -> None:
         """Never the array's own, so that a late writer cannot bring a discarded draft back."""

@@ -173,7 +173,7 @@ def test_random_graphs_agree_with_numpy(seed, tmp_path):
     rng = np.random.default_rng(seed)
     shape = [(1,), (2,), (3,), (2, 2), (2, 3), (7,)][rng.integers(6)]
     block_bytes = int(rng.choice([40, 200, 1000, 1 << 20]))
-    limit = 32 << 10 if block_bytes < 1 << 20 and rng.random() < 0.5 else None
+    limit = int(rng.choice([8 << 10, 32 << 10])) if block_bytes < 1 << 20 and rng.random() < 0.5 else None
     options = {"block_bytes": block_bytes, "memory_limit": limit, "split_above": int(rng.choice([0, 300]))}
     sh.shutdown()
     with sh.init(devices=int(np.prod(shape)), backend="local", spill_dir=tmp_path, **options):
