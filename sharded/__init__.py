@@ -13,7 +13,10 @@ from sharded.ops.placement import *
 from sharded.ops.products import *
 from sharded.ops.reductions import *
 from sharded.ops.scans import *
+from sharded.ops.searching import *
+from sharded.ops.sets import *
 from sharded.ops.shapes import *
+from sharded.ops.sorting import *
 from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *
 from sharded.planner.plan import Plan
