@@ -1,8 +1,16 @@
 """NumPy's API and JAX's sharding model, on Ray actors, for arrays of any size."""
 
+from types import ModuleType as _ModuleType
+
+from sharded import random as random
 from sharded.array import Array, Shard
 from sharded.control import *
 from sharded.files import *
+from sharded.interop import array_api as _array_api
+from sharded.interop import numpy_protocols as _numpy_protocols
+from sharded.interop import pickling as _pickling
+from sharded.interop.dtypes import *
+from sharded.lifetime import *
 from sharded.ops import methods as _methods
 from sharded.ops.creation import *
 from sharded.ops.einstein import *
@@ -10,7 +18,9 @@ from sharded.ops.elementwise import *
 from sharded.ops.joining import *
 from sharded.ops.nan_reductions import *
 from sharded.ops.placement import *
+from sharded.ops.printing import *
 from sharded.ops.products import *
+from sharded.ops.ranges import *
 from sharded.ops.reductions import *
 from sharded.ops.scans import *
 from sharded.ops.searching import *
@@ -24,4 +34,17 @@ from sharded.sharding.mesh import Device, Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 __version__ = "0.1.0"
+__array_api_version__ = _array_api.API_VERSION
+__array_namespace_info__ = _array_api.NamespaceInfo
 P = PartitionSpec
+
+_SUBMODULES = ("fft", "linalg", "nn", "random", "reduce_ops", "signal", "sparse", "special")
+__all__ = sorted(
+    name
+    for name, value in globals().items()
+    if not name.startswith("_") and (name in _SUBMODULES or not isinstance(value, _ModuleType))
+)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__array_api_version__", "__array_namespace_info__", "__version__"]

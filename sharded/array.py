@@ -9,13 +9,15 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sharded.graph import build
-from sharded.graph.node import Node
+from sharded.graph import build, lineage
+from sharded.graph.node import Node, Site, user_site
+from sharded.graph.placing import StaleArrayError
 from sharded.planner.stages import Limits
 from sharded.runtime import session
 from sharded.sharding.box import Shape
@@ -28,6 +30,10 @@ MOST_PENDING = 200
 """The longest chain of operations that is recorded before it is run."""
 LITERAL_BYTES = 4096
 """A host array up to this size that needs no particular place travels with the programs that use it."""
+
+LIVE: dict[int, weakref.ref[Array]] = {}
+"""Every handle that has not been deleted, oldest first."""
+OPEN_SCOPE: ContextVar[Any] = ContextVar("sharded_scope", default=None)
 
 
 class Lens(NamedTuple):
@@ -65,12 +71,15 @@ class Array:
     Operations are recorded, and run when a value is needed.
     """
 
-    __slots__ = ("__weakref__", "_base", "_is_value", "_leaf", "_lenses", "_node", "_strides", "_views", "_writeable")
+    __slots__ = (
+        "__weakref__", "_base", "_is_value", "_leaf", "_lenses", "_node", "_scope", "_site", "_strides", "_views",
+        "_writeable", "name",
+    )  # fmt: skip
     __hash__ = None  # type: ignore[assignment]
-    __array_priority__ = 20
+    __array_priority__ = 20  # above NumPy's own subclasses, and below containers such as xarray's
 
     _node: Node | None
-    """For a view, None until it is next needed after a write to its base."""
+    """For a view, None until it is next needed after a write to its base. Otherwise None once deleted."""
     _base: Array | None
     _lenses: tuple[Lens, ...]
     _views: weakref.WeakValueDictionary[int, Array] | None
@@ -79,12 +88,19 @@ class Array:
     _writeable: bool
     _is_value: bool
     """Stands for a NumPy scalar, which has no views and which `+=` replaces."""
+    _leaf: Any
+    """What `requires_grad` records."""
+    _scope: Any
+    _site: Site
+    name: str | None
+    """A label of the user's choice."""
 
     def __init__(self, *args: object, **options: object) -> None:
         self._node = None
         raise TypeError("sh.Array is for isinstance and annotations: make arrays with sh.asarray, sh.zeros, ...")
 
-    def __del__(self) -> None:
+    def __del__(self, live: dict[int, Any] = LIVE) -> None:  # bound here, since globals go first at exit
+        live.pop(id(self), None)
         if self._node is not None:
             self._node.references -= 1
 
@@ -127,6 +143,12 @@ class Array:
         __rxor__: Any
         __lshift__: Any
         __rshift__: Any
+        __pos__: Any
+        __rlshift__: Any
+        __rrshift__: Any
+        __iter__: Any
+        __enter__: Any
+        __exit__: Any
 
     @property
     def shape(self) -> Shape:
@@ -151,6 +173,11 @@ class Array:
     @property
     def nbytes(self) -> int:
         return node_of(self).nbytes
+
+    @property
+    def created_at(self) -> str:
+        """The file and line of the call that made it."""
+        return "{}:{}".format(*self._site)
 
     @property
     def sharding(self) -> Sharding:
@@ -200,7 +227,7 @@ class Array:
         if copy is False:
             raise ValueError("a sharded array cannot become a NumPy array without a copy")
         node = node_of(self)
-        if node.value is None and node.nbytes > (limit := session.runtime_of(node).settings.gather_limit):
+        if node.value is None and node.nbytes > (limit := gather_limit(node)):
             raise MemoryError(
                 f"an array of shape {node.shape} takes {format_bytes(node.nbytes)}, above the gather_limit of "
                 f"{format_bytes(limit)}: write it with sh.save, or fetch it all the same with sh.device_get"
@@ -237,11 +264,25 @@ class Array:
         return self.shape[0]
 
 
+def extends_array(members: type) -> type:
+    """Adds the methods and properties of a class to `Array`."""
+    for name, member in vars(members).items():
+        if callable(member) or isinstance(member, property):
+            setattr(Array, name, member)
+            if callable(member):
+                member.__qualname__ = f"Array.{name}"
+    return members
+
+
 def wrap(node: Node, *, is_value: bool = True) -> Array:
     """A new handle. A 0-d one stands for a NumPy scalar, unless `is_value` is False."""
     x = Array.__new__(Array)
-    x._node = x._leaf = x._base = x._views = x._strides = None
+    x._node = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
     x._lenses, x._writeable, x._is_value = (), True, is_value and not node.shape
+    x._site = (node.handles is None and node.site) or user_site()
+    LIVE[id(x)] = weakref.ref(x)
+    if (scope := OPEN_SCOPE.get()) is not None:
+        scope._adopt(x)
     _bind(x, node)
     return x
 
@@ -252,47 +293,102 @@ def _bind(x: Array, node: Node | None) -> None:
     x._node = node
     if node is not None:
         node.references += 1
-        if node.depth > MOST_PENDING and not any(trace.abstract for trace in node.traces):
+        if node.handles is None:
+            node.handles = [weakref.ref(x)]
+        else:
+            lineage.add_handle(node.handles, weakref.ref(x))
+        if node.depth > MOST_PENDING and not is_abstract(node):
             compute_nodes([node])
+
+
+def is_abstract(node: Node) -> bool:
+    """Whether it stands for many values, as inside `vmap`."""
+    return any(trace.abstract for trace in node.traces)
 
 
 def node_of(x: Array) -> Node:
     if (node := x._node) is None:
-        assert x._base is not None
-        node = node_of(x._base)
-        for lens in x._lenses:
-            node = lens.derive(node)
+        if x._base is None:
+            raise RuntimeError(
+                f"the array made at {x.created_at} has been deleted, by delete(), delete_inputs() or the end of a "
+                "`with` block: to use an array after its scope, pass it to the scope's keep()"
+            )
+        node = read_through(x, node_of(x._base))
         _bind(x, node)
     return node
 
 
+def base_of(x: Array) -> Array:
+    return x if x._base is None else x._base
+
+
+def views_of(base: Array) -> list[Array]:
+    return list(base._views.values()) if base._views else []
+
+
 def view_of(x: Array, lens: Lens, strides: tuple[int, ...] | None, writeable: bool = True) -> Array:
     """A handle that writes through to `x`, and sees what is written to it."""
-    view = wrap(lens.derive(node_of(x)), is_value=False)
+    parent = node_of(x)
+    view = wrap(node := lens.derive(parent), is_value=False)
+    if node.lineage is None and node is not parent and parent not in node.inputs:  # two views became one
+        node.lineage = lineage.descend(node, [lineage.lineage_of(parent)])
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
-        view._base = base = x if x._base is None else x._base
-        view._lenses = (*x._lenses, lens)
+        view._base = base = base_of(x)
+        view._lenses = (*x._lenses, Lens(*lens))  # a lens of its own, by which its own views are told from others
         if base._views is None:
             base._views = weakref.WeakValueDictionary()
         base._views[id(view)] = view
     return view
 
 
-def rebind(x: Array, node: Node) -> None:
-    """Gives `x` a new value of its own shape and dtype, which its base and their views then see."""
-    if not x._writeable:
-        raise ValueError("assignment destination is read-only")
-    base = x if x._base is None else x._base
-    parents = [node_of(base)]
+def read_through(x: Array, base: Node) -> Node:
+    """What `x` would be if its base had this value."""
+    for lens in x._lenses:
+        base = lens.derive(base)
+    return base
+
+
+def write_through(x: Array, base: Node, node: Node) -> Node:
+    """What a value of its base would become if `node` were written to `x`."""
+    parents = [base]
     for lens in x._lenses[:-1]:
         parents.append(lens.derive(parents[-1]))
     for lens in reversed(x._lenses):
         node = lens.write(parents.pop(), node)
-    node = build.overwrite(node_of(base), tuple(map(range, node.shape)), node)
-    for view in list(base._views.values()) if base._views else ():
+    return build.overwrite(base, tuple(map(range, node.shape)), node)
+
+
+def rebind(x: Array, node: Node) -> None:
+    """Gives `x` a new value of its own shape and dtype, which its base and their views then see."""
+    if not x._writeable:
+        raise ValueError("assignment destination is read-only")
+    base = base_of(x)
+    node = write_through(x, node_of(base), node)
+    for view in views_of(base):
         _bind(view, None)
     _bind(base, node)
+
+
+def end(x: Array) -> None:
+    """Deletes this one handle. Its views, if it has any left, go on sharing their data."""
+    if views := views_of(x):
+        heir = wrap(node_of(x), is_value=False)
+        _unlist(heir)
+        heir._views, heir._strides, heir._writeable = x._views, x._strides, x._writeable
+        for view in views:
+            view._base = heir
+    if x._base is not None and x._base._views:
+        del x._base._views[id(x)]
+    _unlist(x)
+    _bind(x, None)
+    x._base, x._views, x._leaf, x._lenses = None, None, None, ()
+
+
+def _unlist(x: Array) -> None:
+    LIVE.pop(id(x), None)
+    if x._scope is not None:
+        x._scope.detach(x)
 
 
 # What the public functions may ask of the runtime.
@@ -304,6 +400,19 @@ def current_fleet() -> Fleet:
 
 def current_limits() -> Limits:
     return session.current().limits
+
+
+def gather_limit(node: Node) -> int:
+    return session.runtime_of(node).settings.gather_limit
+
+
+def is_stale(node: Node) -> bool:
+    """Whether its runtime has been shut down."""
+    try:
+        session.runtime_of(node)
+    except StaleArrayError:
+        return True
+    return False
 
 
 def compute_nodes(nodes: list[Node]) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sharded.graph.lineage import Handles, Lineage, lineage_of
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 
@@ -37,8 +38,10 @@ class Node:
         "__weakref__",
         "depth",
         "dtype",
+        "handles",
         "held",
         "inputs",
+        "lineage",
         "op",
         "placement",
         "references",
@@ -65,6 +68,8 @@ class Node:
         """The runtime's claim on the blocks, once computed. They are freed when it dies."""
         self.references = 0
         """How many handles and pending nodes use this one."""
+        self.handles: Handles | None = None
+        self.lineage: Lineage | None = None
         self.streamed = False
         """Whether some run has already computed it without keeping it."""
         depth, traces = 0, NO_TRACES
@@ -105,6 +110,7 @@ class Node:
         """Records that the devices hold this node, and lets go of how it was made."""
         self.held, self.depth = held, 0
         if not any(trace.active for trace in self.traces):
+            lineage_of(self)
             inputs, self.inputs, self.op, self.traces = self.inputs, (), op, NO_TRACES
             for node in inputs:
                 node.references -= 1

@@ -1,0 +1,1 @@
+"""How other libraries see a sharded array: NumPy's protocols, the Array API standard, and pickle."""

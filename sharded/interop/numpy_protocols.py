@@ -1,0 +1,93 @@
+"""Sends `np.add(x, y)`, `np.sum(x)` and their kin to the sharded function of the same name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+import sharded
+from sharded.array import Array, extends_array
+from sharded.ops.operands import as_array
+from sharded.ops.ufunc import from_numpy
+
+_SUBMODULES = {"numpy": None, "numpy.lib.stride_tricks": None, "numpy.linalg": "linalg", "numpy.fft": "fft"}
+_WRITE_FILES = {"save", "savez", "savez_compressed", "savetxt"}
+_WRITE_TO_FIRST_ARGUMENT = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
+
+
+def _counterpart(module: str, name: str) -> Callable[..., Any]:
+    if module == "numpy" and name in _WRITE_FILES:
+        raise TypeError(f"numpy.{name} would gather a sharded array: write it with sh.save(path, x)")
+    if module in _SUBMODULES and name != "load":
+        home = sharded if (submodule := _SUBMODULES[module]) is None else getattr(sharded, submodule, None)
+        if name in getattr(home, "__all__", ()):
+            return getattr(home, name)
+    raise TypeError(
+        f"{module}.{name} is not implemented for sharded arrays: apply it block by block with sh.map_blocks, "
+        "or fetch a small array with np.asarray"
+    )
+
+
+def _on_host(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """For a call that changes a NumPy array in place."""
+
+    def fetched(x: Any) -> Any:
+        return tuple(map(fetched, x)) if type(x) is tuple else np.asarray(x) if isinstance(x, Array) else x
+
+    return function(*fetched(args), **{name: fetched(value) for name, value in options.items()})
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """A NumPy array given as `out` gets a sharded stand-in, which is then fetched into it."""
+    out = options.get("out")
+    outs = out if isinstance(out, tuple) else (out,)
+    if not any(isinstance(each, np.ndarray) for each in outs):
+        return function(*args, **options)
+    stand_ins = tuple(as_array(each) if isinstance(each, np.ndarray) else each for each in outs)
+    result = function(*args, **{**options, "out": stand_ins if isinstance(out, tuple) else stand_ins[0]})
+    for target, stand_in in zip(outs, stand_ins):
+        if target is not stand_in:
+            target[...] = np.asarray(stand_in)
+    if len(outs) == 1:
+        return outs[0]
+    return tuple(made if target is None else target for target, made in zip(outs, result))
+
+
+def _overrides_ufuncs(x: Any) -> bool:
+    return hasattr(type(x), "__array_ufunc__") and not isinstance(x, Array | np.ndarray)
+
+
+@extends_array
+class _Protocols:
+    def __array_ufunc__(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(map(_overrides_ufuncs, (*inputs, *options.get("out", ())))):
+            return NotImplemented
+        if method == "at" and isinstance(inputs[0], np.ndarray):
+            return _on_host(ufunc.at, inputs, options)
+        if len(options.get("out", ())) == 1:
+            (options["out"],) = options["out"]
+        if ufunc.signature is None:
+            return _call(getattr(from_numpy(ufunc), method), inputs, options)
+        if method != "__call__":
+            return NotImplemented
+        return _call(_counterpart(getattr(ufunc, "__module__", "numpy"), ufunc.__name__), inputs, options)
+
+    def __array_function__(
+        self: Any, function: Callable[..., Any], types: Collection[type], args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        if not all(issubclass(each, Array | np.ndarray) for each in types):
+            return NotImplemented
+        if function in _WRITE_TO_FIRST_ARGUMENT and args and isinstance(args[0], np.ndarray):
+            return _on_host(function, args, options)
+        return _call(_counterpart(function.__module__, function.__name__), args, options)
+
+    def __dlpack__(self: Any, *, stream: Any = None, copy: bool | None = None, **options: Any) -> Any:
+        """Exports a copy in the driver's memory, within `gather_limit`."""
+        if copy is False:
+            raise BufferError("a sharded array cannot be exported without a copy")
+        return np.asarray(self).__dlpack__(stream=stream, **options)
+
+    def __dlpack_device__(self: Any) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
