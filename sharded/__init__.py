@@ -20,6 +20,7 @@ from sharded.ops.nan_reductions import *
 from sharded.ops.placement import *
 from sharded.ops.printing import *
 from sharded.ops.products import *
+from sharded.ops.quantiles import *
 from sharded.ops.ranges import *
 from sharded.ops.reductions import *
 from sharded.ops.scans import *

@@ -1,0 +1,132 @@
+"""Quantiles of sorted lanes, with NumPy's arithmetic step for step, and the kernel that sorts short lanes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sharded.sharding.box import as_slices, blocks, fit_block, whole
+
+MEDIAN = "median"
+"""As a method: the mean of the middle two, which rounds differently from interpolating between them."""
+
+_PLOTTING_POSITIONS = {
+    "interpolated_inverted_cdf": (0, 1),
+    "hazen": (0.5, 0.5),
+    "weibull": (0, 0),
+    "median_unbiased": (1 / 3, 1 / 3),
+    "normal_unbiased": (3 / 8, 3 / 8),
+}
+"""Hyndman and Fan's alpha and beta."""
+
+_DISCRETE: dict[str, Callable[[Any, Any], Any]] = {
+    "lower": lambda n, q: np.floor((n - 1) * q),
+    "higher": lambda n, q: np.ceil((n - 1) * q),
+    "nearest": lambda n, q: np.rint((n - 1) * q),
+    "inverted_cdf": lambda n, q: np.ceil(n * q - 1),
+    "closest_observation": lambda n, q: np.rint(n * q) - 1,
+}
+"""The rank that each method without interpolation takes."""
+
+_TILE_BYTES = 1 << 20
+_TEMPORARY_BYTES = 96
+"""What interpolation holds for each result: ranks, weights and values."""
+
+
+def _fractional_rank(method: str, n: Any, q: Any) -> Any:
+    if method == "linear":
+        return (n - 1) * q
+    if method == "midpoint":
+        return 0.5 * (np.floor((n - 1) * q) + np.ceil((n - 1) * q))
+    if method == "averaged_inverted_cdf":
+        return n * q - 1
+    alpha, beta = _PLOTTING_POSITIONS[method]
+    return n * q + (alpha + q * (1 - alpha - beta)) - 1
+
+
+@dataclass(frozen=True)
+class QuantileRule:
+    """Written in NumPy's functions, so that it serves for a tile and for a whole sharded array alike."""
+
+    method: str
+    skips_nan: bool
+    weak: bool
+    """Whether `q` was a Python number, which takes the precision of floating-point data."""
+    dtype: np.dtype
+
+    def __call__(self, take: Callable[[Any], Any], count: Any, q: Any) -> Any:
+        """`take(ranks)` reads the sorted lanes. `count` is their length, or a column of the lengths without NaN."""
+
+        def at(rank: Any) -> Any:
+            return take(np.maximum(np.minimum(np.atleast_1d(rank).astype(np.intp), count - 1), 0))
+
+        result = self._median(at, count) if self.method == MEDIAN else self._quantiles(at, count, q)
+        result = result.astype(self.dtype, copy=False)
+        if self.skips_nan or (last := at(count - 1)).dtype.kind not in "fcmM":
+            return result
+        return np.where(np.isnan(last), last.astype(self.dtype, copy=False), result)
+
+    def _median(self, at: Callable[[Any], Any], count: Any) -> Any:
+        wide = np.float32 if self.dtype == np.float16 else self.dtype
+        below, above = at((count - 1) // 2).astype(wide, copy=False), at(count // 2).astype(wide, copy=False)
+        return np.where(count % 2 == 1, below, (below + above) / 2)
+
+    def _quantiles(self, at: Callable[[Any], Any], count: Any, q: Any) -> Any:
+        n = count if isinstance(count, int) else count.astype(q.dtype)
+        if self.method in _DISCRETE:
+            return at(_DISCRETE[self.method](n, q))
+        rank = _fractional_rank(self.method, n, q)
+        floor = np.floor(rank)
+        share = rank - floor
+        if self.method == "averaged_inverted_cdf":
+            share = np.where(share == 0, 0.5, 1.0).astype(q.dtype)
+        below, above = at(floor), at(floor + 1)
+        precision = below.dtype if self.weak and below.dtype.kind == "f" else q.dtype
+        gap = above - below
+        return np.where(
+            share >= 0.5, above - gap * (1 - share).astype(precision), below + gap * share.astype(precision)
+        )
+
+
+@dataclass(frozen=True)
+class LaneQuantiles:
+    """Takes a block whose last `lane_axes` axes are whole, and the 1-d `q`, which comes first in the result."""
+
+    rule: QuantileRule
+    lane_axes: int
+
+    __name__ = "quantile"
+
+    def workspace(self, lane_bytes: int, quantiles: int) -> int:
+        """A tile and its marks of NaN, and the temporaries for its results."""
+        return 2 + math.ceil(_TEMPORARY_BYTES * quantiles / max(lane_bytes, quantiles * self.rule.dtype.itemsize))
+
+    def __call__(self, x: np.ndarray, q: np.ndarray) -> np.ndarray:
+        kept = x.shape[: x.ndim - self.lane_axes]
+        length = math.prod(x.shape[len(kept) :])
+        out = np.empty((len(q), *kept), self.rule.dtype)
+        extent = fit_block(kept, max(1, _TILE_BYTES // (length * x.itemsize)))
+        buffer = np.empty((math.prod(extent), length), x.dtype)
+        for box in blocks(whole(kept), extent):
+            part, target = x[(*as_slices(box), ...)], out[(slice(None), *as_slices(box))]
+            tile = buffer[: part.size // length]
+            tile.reshape(part.shape)[...] = part
+            tile.sort()  # with SIMD on contiguous lanes, which is faster than selecting several ranks
+            with np.errstate(all="ignore"):
+                target[...] = self.rule(functools.partial(_take, tile), self._count(tile), q).T.reshape(target.shape)
+        return out
+
+    def _count(self, tile: np.ndarray) -> Any:
+        if self.rule.skips_nan and np.isnan(tile[:, -1]).any():
+            is_nan = np.isnan(tile)
+            return np.where(is_nan[:, -1], is_nan.argmax(axis=1), tile.shape[1])[:, None]
+        return tile.shape[1]
+
+
+def _take(tile: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    return tile.take(ranks, axis=1) if ranks.ndim == 1 else np.take_along_axis(tile, ranks, axis=1)
