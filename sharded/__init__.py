@@ -15,6 +15,7 @@ from sharded.ops import methods as _methods
 from sharded.ops.creation import *
 from sharded.ops.einstein import *
 from sharded.ops.elementwise import *
+from sharded.ops.indexing import *
 from sharded.ops.joining import *
 from sharded.ops.nan_reductions import *
 from sharded.ops.placement import *

@@ -1,0 +1,87 @@
+"""Kernels behind indexing and views: bounds checks, small scatters, fields, and bytes seen as another type."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def check_range(lowest: int, highest: int, length: int, axis: int) -> None:
+    """Raises as NumPy does, unless all indices between the two lie within an axis."""
+    if lowest < -length or highest >= length:
+        culprit = highest if highest >= length else lowest
+        raise IndexError(f"index {culprit} is out of bounds for axis {axis} with size {length}")
+
+
+@dataclass(frozen=True)
+class CheckIndex:
+    """Raises for an index that is out of bounds, and counts negative ones from the end."""
+
+    length: int
+    axis: int
+
+    def __call__(self, index: np.ndarray) -> np.ndarray:
+        lowest = int(index.min(initial=0))
+        check_range(lowest, int(index.max(initial=-1)), self.length, self.axis)
+        return np.where(index < 0, index + self.length, index) if lowest < 0 else index.copy()
+
+
+@dataclass(frozen=True)
+class CombineRows:
+    """Combines each row of a block into the row of a small table that its index names."""
+
+    ufunc: np.ufunc
+    rows: int
+    identity: int | float
+
+    def __call__(self, updates: np.ndarray, index: np.ndarray) -> np.ndarray:
+        table = np.full((self.rows, *updates.shape[1:]), self.identity, updates.dtype)
+        if (width := math.prod(updates.shape[1:])) > 1:  # `at` is many times faster in one dimension
+            index = index[:, None] * width + np.arange(width)
+        self.ufunc.at(table.reshape(-1), index.reshape(-1), updates.reshape(-1))
+        return table
+
+
+@dataclass(frozen=True)
+class SplitItems:
+    """Each element as several of a smaller type, along a new last axis."""
+
+    dtype: np.dtype
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.array(x, order="C")[..., None].view(self.dtype)
+
+
+@dataclass(frozen=True)
+class JoinItems:
+    """The last axis as one element of a larger type."""
+
+    dtype: np.dtype
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.array(x, order="C").view(self.dtype)[..., 0]
+
+
+@dataclass(frozen=True)
+class GetField:
+    """One field of a structured array, or a tuple of them."""
+
+    names: str | tuple[str, ...]
+
+    def select(self, x: np.ndarray) -> np.ndarray:
+        return x[self.names if isinstance(self.names, str) else list(self.names)]
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.select(x).copy()
+
+
+@dataclass(frozen=True)
+class SetField:
+    field: GetField
+
+    def __call__(self, x: np.ndarray, value: np.ndarray) -> np.ndarray:
+        out = np.array(np.broadcast_to(x, np.broadcast_shapes(x.shape, value.shape[: x.ndim])))
+        self.field.select(out)[...] = value
+        return out

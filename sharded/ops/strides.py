@@ -1,0 +1,81 @@
+"""The strides that NumPy would give an array. No memory is laid out by them: they decide between view and copy."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from sharded.array import Array
+from sharded.graph.regrouping import axis_groups
+from sharded.sharding.box import Shape
+
+Strides = tuple[int, ...]
+
+
+def c_strides(shape: Shape, itemsize: int) -> Strides:
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(length, 1)
+    return tuple(reversed(strides))
+
+
+def strides_of(x: Array) -> Strides:
+    """In bytes."""
+    return c_strides(x.shape, x.itemsize) if x._strides is None else x._strides
+
+
+def is_dense(x: Array, order: Sequence[int]) -> bool:
+    """Whether the elements follow each other without gaps, with the axes in this order from slowest to fastest."""
+    shape, strides = x.shape, strides_of(x)
+    expected = c_strides(tuple(shape[axis] for axis in order), x.itemsize)
+    return 0 in shape or all(shape[axis] == 1 or strides[axis] == stride for axis, stride in zip(order, expected))
+
+
+def contiguity(x: Array) -> tuple[bool, bool]:
+    """Whether it is contiguous in C's order, and whether in Fortran's."""
+    return is_dense(x, range(x.ndim)), is_dense(x, range(x.ndim)[::-1])
+
+
+def axis_order(x: Array, order: str | None) -> list[int]:
+    """The axes from slowest to fastest, for one of NumPy's `order` letters."""
+    if not isinstance(order, str | None):
+        raise TypeError(f"order must be str, not {type(order).__name__}")
+    letter, axes = "C" if order is None else order.upper(), list(range(x.ndim))
+    if letter not in ("C", "F", "A", "K"):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    if letter in "AK":
+        is_c, is_f = contiguity(x)
+        if letter == "K" and not (is_c or is_f):
+            return _memory_order(x.shape, strides_of(x))
+        letter = "F" if is_f and not is_c else "C"
+    return axes[::-1] if letter == "F" else axes
+
+
+def _memory_order(shape: Shape, strides: Strides) -> list[int]:
+    """By decreasing stride. An axis that is broadcast or has length 1 gives no reason to move another."""
+    sizes = [abs(stride) if length > 1 else 0 for length, stride in zip(shape, strides)]
+    order: list[int] = []
+    for axis in reversed(range(len(shape))):
+        slower = [place for place, other in enumerate(order, 1) if 0 < sizes[axis] < sizes[other]]
+        order.insert(max(slower, default=0), axis)
+    return order
+
+
+def reshaped_strides(shape: Shape, strides: Strides, target: Shape, itemsize: int) -> Strides | None:
+    """The strides after a row-major reshape, or None if NumPy would have to copy."""
+    if shape == target:
+        return strides
+    if 0 in shape:
+        return c_strides(target, itemsize)
+    innermost = {}
+    for ins, outs in axis_groups(shape, target):
+        if any(strides[outer] != strides[inner] * shape[inner] for outer, inner in itertools.pairwise(ins)):
+            return None
+        innermost[outs[-1]] = stride = strides[ins[-1]]
+    result = []
+    stride = stride if innermost else itemsize
+    for axis in reversed(range(len(target))):
+        result.append(stride := innermost.get(axis, stride))
+        stride *= target[axis]
+    return tuple(reversed(result))
