@@ -1,0 +1,41 @@
+"""Copy an array into a Zarr store with other chunks.
+
+It stays inside the memory limit whatever the two chunk shapes are. A failure leaves DST as it was.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+import sharded as sh
+from sharded import storage
+from sharded.cli import options
+from sharded.sizes import format_bytes
+
+
+def _chunk_shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected lengths such as 1024,32,-1, not {text!r}") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a .npy, .npz, Zarr, HDF5 or NetCDF file")
+    parser.add_argument("target", metavar="DST", help="the Zarr array to write; it may be SRC")
+    parser.add_argument(
+        "--chunks", type=_chunk_shape, required=True, metavar="N,N,...", help="a length for each axis; -1 is all of it"
+    )
+    options.add_variable_option(parser)
+    options.add_device_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    stored = storage.open_array(arguments.source, arguments.name)
+    options.check_target(arguments.target, stored.shape, stored.dtype, arguments.chunks)
+    with options.start_devices(arguments):
+        x = sh.load(arguments.source, arguments.name)
+        sh.save(arguments.target, x, chunks=arguments.chunks)
+        chunks = storage.open_array(arguments.target).stored_chunks
+        print(f"wrote {arguments.target}: {x.shape} {x.dtype}, {format_bytes(x.nbytes)}, in chunks of {chunks}")
+    return 0
