@@ -12,9 +12,12 @@ from sharded.interop import pickling as _pickling
 from sharded.interop.dtypes import *
 from sharded.lifetime import *
 from sharded.ops import methods as _methods
+from sharded.ops.comparing import *
 from sharded.ops.creation import *
+from sharded.ops.differences import *
 from sharded.ops.einstein import *
 from sharded.ops.elementwise import *
+from sharded.ops.histograms import *
 from sharded.ops.indexing import *
 from sharded.ops.joining import *
 from sharded.ops.nan_reductions import *
@@ -26,9 +29,11 @@ from sharded.ops.ranges import *
 from sharded.ops.reductions import *
 from sharded.ops.scans import *
 from sharded.ops.searching import *
+from sharded.ops.segments import *
 from sharded.ops.sets import *
 from sharded.ops.shapes import *
 from sharded.ops.sorting import *
+from sharded.ops.statistics import *
 from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *
 from sharded.planner.plan import Plan

@@ -52,6 +52,23 @@ def without_axes(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
 
 
+def neutral(ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:
+    """The value that an associative ufunc ignores, which extrema have too, though NumPy gives them no identity."""
+    if ufunc.identity is not None:
+        return np.asarray(ufunc.reduce(np.empty(0, dtype)), dtype)
+    highest = ufunc in (np.minimum, np.fmin)
+    if dtype.kind in "fcmM" and ufunc in (np.fmin, np.fmax):
+        return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
+    if dtype.kind in "fc":
+        end = np.inf if highest else -np.inf
+        return np.array(complex(end, end) if dtype.kind == "c" else end, dtype)
+    if dtype.kind in "mM":
+        return np.array(np.iinfo(np.int64).max * (1 if highest else -1)).view(dtype)
+    if dtype.kind == "b":
+        return np.array(highest)
+    return np.array(np.iinfo(dtype).max if highest else np.iinfo(dtype).min, dtype)
+
+
 def _widened(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64)
 

@@ -81,21 +81,36 @@ def call_ufunc(
     order: Any = "K",
     subok: bool = True,
 ) -> Any:
-    if not ufunc.nin <= len(args) <= ufunc.nargs or (len(args) > ufunc.nin and out is not None):
-        raise TypeError(f"{ufunc.__name__}() takes {ufunc.nin} operands and then {ufunc.nout} outputs, not {len(args)}")
-    outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else () if out is None or out is ... else (out,))
-    outs = [None if each is None else check_out(each) for each in outs] + [None] * (ufunc.nout - len(outs))
+    operands, outs = split_outputs(ufunc, args, out)
     if dtype is not None:
-        signature = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
+        if signature is not None:
+            raise TypeError("cannot specify both 'signature' and 'dtype'")
+        signature = (None,) * ufunc.nin + (type(np.dtype(dtype)),) * ufunc.nout
     dtypes = [None if each is None else each.dtype for each in outs]
-    nodes = apply_ufunc(ufunc, args[: ufunc.nin], dtypes, signature, casting)
+    return deliver_outputs(apply_ufunc(ufunc, operands, dtypes, signature, casting), outs, where)
+
+
+def split_outputs(ufunc: Any, args: Sequence[ArrayLike], out: Any) -> tuple[Sequence[ArrayLike], list[Array | None]]:
+    """The operands, and an entry for each output, whether it was given by position or as `out`."""
+    if not ufunc.nin <= len(args) <= ufunc.nin + ufunc.nout or (len(args) > ufunc.nin and out is not None):
+        raise TypeError(f"{ufunc.__name__}() takes {ufunc.nin} operands and then {ufunc.nout} outputs, not {len(args)}")
+    if isinstance(out, tuple) and len(out) != ufunc.nout:
+        raise ValueError(f"out must have one entry for each of the {ufunc.nout} outputs of {ufunc.__name__}")
+    if isinstance(out, Array) and ufunc.nout > 1:
+        raise TypeError(f"out must be a tuple, since {ufunc.__name__} has {ufunc.nout} outputs")
+    outs = args[ufunc.nin :] or (out if isinstance(out, tuple) else () if out is None or out is ... else (out,))
+    checked = [None if each is None else check_out(each) for each in outs]
+    return args[: ufunc.nin], checked + [None] * (ufunc.nout - len(outs))
+
+
+def deliver_outputs(nodes: Sequence[Node], outs: Sequence[Array | None], where: ArrayLike) -> Any:
     mask = None if where is True else as_mask(where)
     written = [_masked(node, each, mask) for node, each in zip(nodes, outs)]
     for node, each in zip(written, outs):
         if each is not None:
             rebind(each, node)
     results = [wrap(node) if each is None else each for node, each in zip(written, outs)]
-    return results[0] if ufunc.nout == 1 else tuple(results)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def as_mask(where: ArrayLike) -> Node:

@@ -14,7 +14,7 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import WHERE, ufunc_kernel
-from sharded.kernels.monoids import Monoid, UfuncMonoid, without_axes
+from sharded.kernels.monoids import Monoid, UfuncMonoid, neutral, without_axes
 from sharded.kernels.refusal import Refusal
 from sharded.ops.calling import as_mask
 from sharded.ops.operands import (
@@ -57,23 +57,6 @@ def refuse_where(is_bad: ArrayLike, x: Node, error: type[Exception], message: st
     labels = tuple(range(x.ndim))
     op = p.Blockwise(Refusal(error, message), (labels, labels), labels)
     return build.blockwise(op, [x, build.broadcast(as_node(is_bad), x.shape)], x.dtype)
-
-
-def neutral(ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:
-    """The value that an associative ufunc ignores, which extrema have too, though NumPy gives them no identity."""
-    if ufunc.identity is not None:
-        return np.asarray(ufunc.reduce(np.empty(0, dtype)), dtype)
-    highest = ufunc in (np.minimum, np.fmin)
-    if dtype.kind in "fcmM" and ufunc in (np.fmin, np.fmax):
-        return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
-    if dtype.kind in "fc":
-        end = np.inf if highest else -np.inf
-        return np.array(complex(end, end) if dtype.kind == "c" else end, dtype)
-    if dtype.kind in "mM":
-        return np.array(np.iinfo(np.int64).max * (1 if highest else -1)).view(dtype)
-    if dtype.kind == "b":
-        return np.array(highest)
-    return np.array(np.iinfo(dtype).max if highest else np.iinfo(dtype).min, dtype)
 
 
 def reduced_axes(axis: Axes, x: Node) -> tuple[int, ...]:

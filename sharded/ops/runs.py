@@ -1,0 +1,80 @@
+"""`reduceat`: reducing the runs between given positions along an axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sharded.array import Array, fetch_nodes, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.kernels.monoids import UfuncMonoid, neutral
+from sharded.ops.calling import call_ufunc
+from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
+from sharded.ops.reducing import ASSOCIATIVE, accumulate_by, filled, reduce_by
+
+
+def _iota(length: int, like: Node) -> Array:
+    return wrap(build.iota(length, like.placement.fleet))
+
+
+def _tally(positions: Array, length: int) -> Array:
+    """How often each of `range(length)` occurs among positions that go up to `length`."""
+    index = as_node(positions)
+    counts = build.scatter(
+        np.add, filled(0, (length + 1,), INDEX, index), filled(1, index.shape, INDEX, index), [index]
+    )
+    return wrap(build.take_box(counts, [range(length)]))
+
+
+def _rows(x: Node, positions: Array) -> Node:
+    return build.gather(x, [as_node(positions)], [0])
+
+
+def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node:
+    """The runs tile the axis from `first` on, so no element needs to be looked up."""
+    x = build.take_box(x, [range(first, x.shape[0]), *map(range, x.shape[1:])])
+    run = accumulate_by(np.add, _tally(starts - first, x.shape[0])) - 1
+    (wide,) = UfuncMonoid(ufunc, x.dtype).state_dtypes
+    base = filled(neutral(ufunc, wide), (len(starts), *x.shape[1:]), wide, x)
+    return build.cast(build.scatter(ufunc, base, build.cast(x, wide), [as_node(run)]), x.dtype)
+
+
+def _any_runs(combine: Any, x: Node, starts: Array, lengths: Array) -> Node:
+    """Each run starts from its first element, and takes in the others in order."""
+    others = call_ufunc(np.maximum, lengths - 1, 0)
+    ends = accumulate_by(np.add, others)
+    if not (total := int(reduce_by(np.add, others))):
+        return _rows(x, starts)
+    run = accumulate_by(np.add, _tally(ends, total))
+    positions = _iota(total, x) + wrap(_rows(as_node(starts + 1 + others - ends), run))
+    return build.scatter(combine, _rows(x, starts), _rows(x, positions), [as_node(run)])
+
+
+def reduce_runs(combine: Any, x: Node, indices: ArrayLike, axis: int) -> Node:
+    """Run `i` goes from `indices[i]` to the next index or the end, and has at least its first element."""
+    starts = as_array(indices, None if isinstance(indices, Array | np.ndarray) else INDEX)
+    if starts.ndim != 1:
+        raise ValueError(f"reduceat needs 1-d indices, not shape {starts.shape}")
+    if starts.dtype.kind not in "biu":
+        raise TypeError(f"reduceat needs integer indices, not dtype {starts.dtype}")
+    starts, count, length = as_array(starts, INDEX), len(starts), x.shape[axis]
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    if not count:
+        return filled(0, shape, x.dtype, x)
+    later = build.take_box(as_node(starts), [range(1, count)])
+    lengths = wrap(build.concatenate([later, filled(length, (1,), INDEX, x)], 0)) - starts
+    summaries = [reduce_by(np.minimum, starts), reduce_by(np.maximum, starts), reduce_by(np.minimum, lengths)]
+    first, last, shortest = map(int, fetch_nodes(list(map(as_node, summaries))))
+    if first < 0 or last >= length:
+        raise IndexError(f"index {first if first < 0 else last} out-of-bounds in reduceat [0, {length})")
+    if not x.size:
+        return filled(0, shape, x.dtype, x)
+    order = [axis, *(other for other in range(x.ndim) if other != axis)]
+    rows = build.transpose(x, order)
+    if shortest > 0 and combine in ASSOCIATIVE - {np.hypot, np.gcd}:  # these two change a lone element's sign
+        result = _adjoining_runs(combine, rows, starts, first)
+    else:
+        result = _any_runs(combine, rows, starts, lengths)
+    return build.transpose(result, [order.index(other) for other in range(x.ndim)])
