@@ -1,4 +1,4 @@
-"""Times one block fetched from a device: by another device over TCP, and by the driver through Ray."""
+"""Times one block fetched from a device: by another device, and by the driver."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ class BlockHolder:
 
 
 def report(backend: RayBackend, nbytes: int) -> None:
-    tcp = backend.result(backend.submit(0, "time_fetch", 1, nbytes))
-    ray = median_seconds(lambda: backend.result(backend.submit(1, "block", nbytes)))
-    figures = [f"{seconds * 1e3:6.2f} ms {nbytes / MIB / seconds:6,.0f} MiB/s" for seconds in (tcp, ray)]
-    print(f"{nbytes // MIB:2} MiB   TCP {figures[0]}   Ray {figures[1]}")
+    peer = backend.result(backend.submit(0, "time_fetch", 1, nbytes))
+    driver = median_seconds(lambda: backend.result(backend.submit(1, "block", nbytes)))
+    figures = [f"{seconds * 1e3:6.2f} ms {nbytes / MIB / seconds:6,.0f} MiB/s" for seconds in (peer, driver)]
+    print(f"{nbytes // MIB:2} MiB   peer {figures[0]}   driver {figures[1]}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+COMPUTE_THREAD_PREFIX = "sharded-device-"
+
 Ticket = Any
 """A hashable token for a call in progress."""
 
@@ -56,7 +58,10 @@ WorkerFactory = Callable[[int, Sequence[Host], Peers], Served]
 
 
 class Backend(Protocol):
-    """Made as `SomeBackend(factory, devices, ...)`; `devices=None` asks for one per core."""
+    """Made as `SomeBackend(factory, devices, ...)`; `devices=None` asks for one per core.
+
+    One thread at a time may use it. An array given to a call must not change until the call is done.
+    """
 
     hosts: Sequence[Host]
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sharded.graph.placing import StaleArrayError
 from sharded.runtime.backend import Backend, DeviceLostError, Ticket
 from sharded.runtime.execution import Name, Reply
 from sharded.sharding.box import Shape
@@ -101,7 +102,7 @@ class Dispatcher:
         while not self.closed:
             self._deaths.get()
             time.sleep(FREE_AFTER_S)
-            with self.lock, contextlib.suppress(DeviceLostError):  # the next run will find that out
+            with self.lock, contextlib.suppress(DeviceLostError, StaleArrayError):  # the next run will find out
                 if not self.closed:
                     self.free_now()
 
@@ -124,7 +125,9 @@ class Dispatcher:
                     self.totals["driver_calls"] += counted
                 if not pending:
                     return
-                done = backend.wait(list(pending), WATCH_EVERY_S if watch else None)
+                done = backend.wait(list(pending), WATCH_EVERY_S)
+                if self.closed:
+                    raise StaleArrayError
                 if watch and not done:
                     watch()
                 for ticket in done:
@@ -159,8 +162,6 @@ class Dispatcher:
     def close(self) -> None:
         self.closed = True
         self._deaths.put(None)
-        try:
+        with self.lock, contextlib.closing(self.backend):  # a run on another thread sees `closed`, and gives up
             closing = {self.backend.submit(device, "close"): None for device in range(len(self.backend.hosts))}
             self._abort(next(self.serials), closing)
-        finally:
-            self.backend.close()

@@ -11,10 +11,8 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from sharded.runtime.backend import Host, WorkerFactory
+from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Host, WorkerFactory
 from sharded.runtime.machine import usable_cores, usable_memory
-
-THREAD_PREFIX = "sharded-device-"
 
 
 class _Call:
@@ -51,7 +49,8 @@ class LocalBackend:
     def submit(self, device: int, method: str, *args: Any) -> _Call:
         if device not in self._queues:
             self._queues[device] = calls = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=(calls,), name=f"{THREAD_PREFIX}{device}", daemon=True).start()
+            name = f"{COMPUTE_THREAD_PREFIX}{device}"
+            threading.Thread(target=self._serve, args=(calls,), name=name, daemon=True).start()
         call = _Call(getattr(self._workers[device], method), args)
         with self._finished:
             # BLAS has one setting for the process, so the user's own calls get all cores back between runs.

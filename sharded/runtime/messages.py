@@ -27,11 +27,14 @@ class RemoteTraceback(Exception):
 
 
 def encode(value: Any) -> Message:
-    file = io.BytesIO()
-    pickler = _Pickler(file, protocol=5, buffer_callback=_stays_in_band)
-    pickler.arrays = []
-    pickler.dump(value)
-    return Message(file.getvalue(), pickler.arrays)
+    """Plain pickle is much the quicker, but refuses closures and only names what `__main__` defines."""
+    try:
+        message = _dump(_Pickler, value)
+        if b"__main__" not in message.pickled:
+            return message
+    except (pickle.PicklingError, AttributeError, TypeError):
+        pass
+    return _dump(_CloudPickler, value)
 
 
 def decode(message: Message) -> Any:
@@ -42,16 +45,6 @@ def decode(message: Message) -> Any:
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """An array's bytes in row-major order: a view if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def to_parts(message: Message) -> tuple[Any, ...]:
-    """A message as values that Ray carries cheaply."""
-    return (message.pickled, *map(as_bytes, message.arrays))
-
-
-def from_parts(parts: Sequence[Any]) -> Message:
-    """Copies the arrays, because Ray's are read-only and pin its memory."""
-    return Message(parts[0], [array.copy() for array in parts[1:]])
 
 
 def encode_outcome(call: Callable[[], Any]) -> Message:
@@ -71,17 +64,38 @@ def decode_outcome(message: Message) -> Any:
     raise _first_that_loads(forms) from RemoteTraceback("\n" + trace.rstrip())
 
 
-class _Pickler(cloudpickle.Pickler):
-    """NumPy's own out-of-band pickling leaves datetime and strided arrays in band; this takes them all."""
+def _dump(kind: type[_Pickler | _CloudPickler], value: Any) -> Message:
+    file = io.BytesIO()
+    pickler = kind(file, protocol=5, buffer_callback=_stays_in_band)
+    pickler.arrays = []
+    pickler.dump(value)
+    return Message(file.getvalue(), pickler.arrays)
 
+
+class _Pickler(pickle.Pickler):
     arrays: list[np.ndarray]
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not np.ndarray or value.nbytes < LARGE_ARRAY_BYTES or value.dtype.hasobject:
-            return super().reducer_override(value)
-        column_major = value.flags.f_contiguous and not value.flags.c_contiguous
-        self.arrays.append(value.T if column_major else value)
-        return _array_over, (pickle.PickleBuffer(_ARRAY_GOES_HERE), value.dtype, value.shape, column_major)
+        return _reduce_array(value, self.arrays) if type(value) is np.ndarray else NotImplemented
+
+
+class _CloudPickler(cloudpickle.Pickler):
+    arrays: list[np.ndarray]
+
+    def reducer_override(self, value: Any) -> Any:
+        return _reduce_array(value, self.arrays) if type(value) is np.ndarray else super().reducer_override(value)
+
+
+def _reduce_array(array: np.ndarray, apart: list[np.ndarray]) -> Any:
+    """NumPy's own out-of-band pickling leaves datetime and strided arrays in band; this takes them all."""
+    dtype = array.dtype
+    if array.nbytes < LARGE_ARRAY_BYTES or dtype.hasobject:
+        if dtype.kind in "biufc" and dtype.isbuiltin == 1:  # several times quicker than pickling the dtype
+            return np.ndarray, (array.shape, dtype.char, bytearray(array.tobytes()))
+        return NotImplemented
+    column_major = array.flags.f_contiguous and not array.flags.c_contiguous
+    apart.append(array.T if column_major else array)
+    return _array_over, (pickle.PickleBuffer(_ARRAY_GOES_HERE), dtype, array.shape, column_major)
 
 
 def _stays_in_band(buffer: pickle.PickleBuffer) -> bool:

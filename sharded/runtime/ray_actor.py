@@ -6,24 +6,24 @@ on a node that lacks the package and can say so.
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import socket
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
 if TYPE_CHECKING:
-    from sharded.runtime.backend import Host
+    from sharded.runtime.backend import Host, WorkerFactory
     from sharded.runtime.transport import Endpoint
-
-BESIDE_COMPUTE = "beside_compute"
-"""The concurrency group for calls that must not wait for the compute thread."""
 
 
 class DeviceActor:
+    """Ray starts and wires it. The worker's own calls come over TCP, and run on the transport's threads."""
+
     def __init__(self) -> None:
         self._hosts: list[Host] = []
 
@@ -48,24 +48,19 @@ class DeviceActor:
         self._peers = TcpPeers(own.ip_address, secret)
         return Endpoint(self._peers.address, (own.ip_address, own.port)), os.getpid()
 
-    @ray.method(concurrency_group=BESIDE_COMPUTE)
     def set_devices(self, hosts: Sequence[Host], endpoints: Sequence[Endpoint]) -> None:
         self._hosts[:] = hosts  # in place: the worker holds this list
         self._peers.set_endpoints(endpoints)
 
-    def build_worker(self, *call: Any) -> Any:
-        def build(factory: Any, device: int) -> None:
-            self._worker = factory(device, self._hosts, self._peers)
-            self._peers.serve(self._worker)
+    def build_worker(self, factory: WorkerFactory, device: int) -> None:
+        from threadpoolctl import threadpool_limits
 
-        return _answer(build, call)
-
-    def call(self, *call: Any) -> Any:
-        return _answer(lambda method, args: getattr(self._worker, method)(*args), call)
-
-    @ray.method(concurrency_group=BESIDE_COMPUTE)
-    def call_beside(self, *call: Any) -> Any:
-        return self.call(*call)
+        importlib.import_module("sharded.kernels.compiled.jit")  # or the first large run would wait for it
+        cores = self._hosts[device].cores
+        os.environ["OMP_NUM_THREADS"] = str(cores)  # for libraries that are loaded later
+        threadpool_limits(cores, user_api="blas")
+        self._peers.serve(factory(device, self._hosts, self._peers))
+        gc.freeze()  # a full collection over Ray's and NumPy's modules would stall every device of a run
 
 
 def describe_installation() -> str:
@@ -73,10 +68,3 @@ def describe_installation() -> str:
         return f"sharded {getattr(importlib.import_module('sharded'), '__version__', 'of no version')}"
     except ImportError as error:
         return f"no working sharded ({error})"
-
-
-def _answer(function: Any, call: Sequence[Any]) -> Any:
-    from sharded.runtime.messages import decode, encode_outcome, from_parts, to_parts
-
-    parts = to_parts(encode_outcome(lambda: function(*decode(from_parts(call)))))
-    return parts if len(parts) > 1 else parts[0]  # Ray passes bare bytes without pickling them

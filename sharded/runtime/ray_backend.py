@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,8 +22,10 @@ from ray.exceptions import RayError, RayTaskError
 
 from sharded.runtime import pulse, ray_actor
 from sharded.runtime.backend import DeviceLostError, Host, WorkerFactory
+from sharded.runtime.channel import Channel, LinkError
+from sharded.runtime.lines import Letter, Line
 from sharded.runtime.machine import usable_cores, usable_memory
-from sharded.runtime.messages import decode_outcome, encode, from_parts, to_parts
+from sharded.runtime.messages import decode_outcome, encode
 from sharded.runtime.ray_cluster import RaySession
 from sharded.runtime.ray_placement import Node, live_nodes, nodes_once, spread, total_room
 from sharded.runtime.transport import Endpoint
@@ -41,6 +43,7 @@ class _Actor:
     node: Node
     handle: Any
     reserved: bool
+    secret: bytes
     endpoint: Endpoint = field(init=False)
     pid: int = field(init=False)
     process: psutil.Process | None = None
@@ -48,9 +51,22 @@ class _Actor:
     lost: str | None = None
     next_pulse: float = 0.0
 
-    def watch(self, silent_since: float) -> None:
+    def __post_init__(self) -> None:
+        self.compute, self.beside = Line(self, ordered=True), Line(self, ordered=False)
+
+    def connect(self, ordered: bool) -> Channel:
+        channel = Channel.to(self.endpoint.address, self._bear_silence, _SLICE_SECONDS)
+        channel.introduce(self.secret, ordered)
+        return channel
+
+    def _bear_silence(self) -> None:
+        self.watch()
+        if self.lost:
+            raise LinkError(self.lost)
+
+    def watch(self) -> None:
         """Takes the pulse in the background, if it is due."""
-        if time.monotonic() >= max(self.next_pulse, silent_since + pulse.QUIET_SECONDS):
+        if time.monotonic() >= self.next_pulse:
             self.next_pulse = float("inf")
             threading.Thread(target=self._take_pulse, name="sharded-pulse", daemon=True).start()
 
@@ -69,6 +85,8 @@ class _Actor:
 
     def kill(self, cause: str) -> None:
         self.lose(cause)
+        self.compute.close()
+        self.beside.close()
         if self.process is not None:  # Ray takes seconds over a frozen process
             with contextlib.suppress(psutil.Error):
                 self.process.kill()
@@ -77,11 +95,9 @@ class _Actor:
                 ray.kill(self.handle)
 
 
-@dataclass(eq=False, slots=True)
-class _Call:
-    actor: _Actor
-    reply: Any
-    made: float = field(default_factory=time.monotonic)
+class _Call(Letter):
+    def __init__(self, actor: _Actor) -> None:
+        self.actor, self.made = actor, time.monotonic()
 
 
 class RayBackend:
@@ -118,32 +134,35 @@ class RayBackend:
 
     def submit(self, device: int, method: str, *args: Any) -> _Call:
         actor = self._actors[device]
-        return self._send(actor, actor.handle.call, (method, args))
+        return self._send(actor, actor.compute, (method, args))
 
     def interject(self, device: int, method: str, *args: Any) -> _Call:
         actor = self._actors[device]
-        return self._send(actor, actor.handle.call_beside, (method, args))
+        return self._send(actor, actor.beside, (method, args))
 
     def wait(self, tickets: Sequence[_Call], timeout: float | None) -> list[_Call]:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while tickets:
-            if lost := [call for call in tickets if call.actor.is_lost()]:
-                return lost
-            replies = list({call.reply for call in tickets})
-            seconds = min(_SLICE_SECONDS, max(0.0, deadline - time.monotonic()))
-            ready, pending = ray.wait(replies, timeout=seconds)
-            if ready and pending:
-                ready += ray.wait(pending, num_returns=len(pending), timeout=0)[0]
+        now = time.monotonic()
+        deadline, expired = now + (float("inf") if timeout is None else timeout), False
+        while not (done := [call for call in tickets if call.reply or call.actor.lost]) and tickets and not expired:
+            lines = [line for actor in self._actors if not actor.lost for line in (actor.compute, actor.beside)]
+            Line.exchange(lines, min(_SLICE_SECONDS, max(0.0, deadline - now)))
+            now = time.monotonic()
+            expired = now >= deadline
             for call in tickets:
-                call.actor.watch(call.made)
-            if ready or time.monotonic() >= deadline:
-                done = set(ready)
-                return [call for call in tickets if call.reply in done]
-        return []
+                if now - call.made > pulse.QUIET_SECONDS and not call.reply:
+                    call.actor.watch()
+        return done
 
     def result(self, ticket: _Call) -> Any:
-        parts = self._reply(ticket)
-        return decode_outcome(from_parts((parts,) if isinstance(parts, bytes) else parts))
+        if not ticket.reply:
+            self.wait([ticket], None)
+        if ticket.actor.lost or not ticket.reply:
+            raise DeviceLostError(ticket.actor.device, str(ticket.actor.lost))
+        return decode_outcome(ticket.reply())
+
+    def lost_devices(self) -> dict[int, str]:
+        """What is known to have happened to each device that needs replacing."""
+        return {actor.device: actor.lost for actor in self._actors if actor.lost}
 
     def replace(self, device: int) -> None:
         """Gives a device a new actor with a fresh worker. Its calls in progress count as lost."""
@@ -160,10 +179,7 @@ class RayBackend:
         except BaseException:
             new.kill("its replacement did not start")
             raise
-        others = [actor for actor in self._actors if actor is not new and not actor.lost]
-        for call in [self._announce_devices(actor) for actor in others]:
-            with contextlib.suppress(DeviceLostError):  # its own replacement will be told
-                self._reply(call)
+        self._announce_devices([actor for actor in self._actors if actor is not new])
 
     def close(self) -> None:
         try:
@@ -177,25 +193,14 @@ class RayBackend:
         finally:
             self._session.close()
 
-    def _send(self, actor: _Actor, method: Any, content: Any) -> _Call:
-        if actor.is_lost():
-            return _Call(actor, None)
+    def _send(self, actor: _Actor, line: Line, content: Any) -> _Call:
         if sys.path != self._import_path:
+            _ask_all(self._actors, _send_import_path)
             self._import_path = list(sys.path)
-            for each in self._actors:
-                _send_import_path(each)
-        return _Call(actor, method.remote(*to_parts(encode(content))))
-
-    def _reply(self, call: _Call) -> Any:
-        actor = call.actor
-        while not actor.is_lost():
-            try:
-                return ray.get(call.reply, timeout=_SLICE_SECONDS)
-            except ray.exceptions.GetTimeoutError:
-                actor.watch(call.made)
-            except RayError as error:
-                actor.lose(_cause(error))
-        raise DeviceLostError(actor.device, str(actor.lost))
+        call = _Call(actor)
+        if not actor.lost:
+            line.send(call, encode(content))
+        return call
 
     def _place(self, devices: int | None) -> list[Node]:
         if self._session.embedded:
@@ -237,7 +242,7 @@ class RayBackend:
             memory=self._memory_limit if reserve else None,
             scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False),
         )
-        return _Actor(device, node, options.remote(), reserve)
+        return _Actor(device, node, options.remote(), reserve, self._secret)
 
     def _open_ports(self, actors: Sequence[_Actor]) -> None:
         _replies_at_start(actors, [_send_import_path(actor) for actor in actors])
@@ -254,15 +259,22 @@ class RayBackend:
             actor.endpoint, actor.pid = endpoint, pid
             actor.process = psutil.Process(pid) if self._session.embedded else None
 
-    def _announce_devices(self, actor: _Actor) -> _Call:
+    def _announce_devices(self, actors: Sequence[_Actor]) -> None:
         endpoints = [each.endpoint for each in self._actors]
-        return _Call(actor, actor.handle.set_devices.remote(self.hosts, endpoints))
+        _ask_all(actors, lambda actor: actor.handle.set_devices.remote(self.hosts, endpoints))
 
     def _build_workers(self, actors: Sequence[_Actor]) -> None:
-        for call in [self._announce_devices(actor) for actor in actors]:
-            self._reply(call)
-        for call in [self._send(a, a.handle.build_worker, (self._factory, a.device)) for a in actors]:
-            self.result(call)
+        self._announce_devices(actors)
+        _replies_at_start(actors, [actor.handle.build_worker.remote(self._factory, actor.device) for actor in actors])
+        for actor in actors:
+            try:
+                actor.compute.open()
+                actor.beside.open()  # now, since an abort cannot wait for a handshake with a busy device
+            except LinkError as error:
+                raise ConnectionError(
+                    f"device {actor.device} started on node {actor.node.name}, but {error}: "
+                    "the nodes must reach each other on all ports"
+                ) from None
 
 
 @functools.cache
@@ -271,13 +283,26 @@ def _actor_class() -> Any:
     options: dict[str, Any] = {
         "max_restarts": 0,  # a restarted actor would be empty, and say nothing
         "enable_task_events": False,
-        "concurrency_groups": {ray_actor.BESIDE_COMPUTE: 1},
     }
     return ray.remote(**options)(ray_actor.DeviceActor)
 
 
 def _send_import_path(actor: _Actor) -> Any:
     return actor.handle.adopt_import_path.remote(socket.gethostname(), list(map(os.path.abspath, sys.path)))
+
+
+def _ask_all(actors: Sequence[_Actor], ask: Callable[[_Actor], Any]) -> None:
+    """Makes a call through Ray to each actor, and waits until that has answered or is lost."""
+    for actor, reply in [(actor, ask(actor)) for actor in actors if not actor.is_lost()]:
+        while not actor.is_lost():
+            try:
+                ray.get(reply, timeout=_SLICE_SECONDS)
+                break
+            except ray.exceptions.GetTimeoutError:
+                for each in actors:
+                    each.watch()
+            except RayError as error:
+                actor.lose(_cause(error))
 
 
 def _replies_at_start(actors: Sequence[_Actor], replies: list[Any]) -> list[Any]:

@@ -27,14 +27,11 @@ from ray._private.node import Node
 
 from sharded.runtime.pulse import why_no_pulse
 
-_OBJECT_STORE_BYTES = 80 * 2**20
+_OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts: no array goes through it
 _LONGEST_TEMP_DIR = 12  # Ray's socket paths below it must fit in 107 bytes
 _JOIN_SECONDS = 8
 
 _EMBEDDED_CONFIG = {
-    # The store never returns a page, so it must reuse those it has touched.
-    "free_objects_period_milliseconds": 0,
-    "free_objects_batch_size": 1,
     # Nothing reads these records.
     "task_events_report_interval_ms": 0,
     "enable_timeline": False,

@@ -18,10 +18,10 @@ from sharded.planner.planning import CACHED_BLUEPRINTS, Blueprint, Planner
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.stages import Write
 from sharded.runtime import uploads
-from sharded.runtime.backend import Backend, Host, Peers
+from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers
 from sharded.runtime.dispatch import Call, Dispatcher, Held
 from sharded.runtime.execution import Order
-from sharded.runtime.local_backend import THREAD_PREFIX, LocalBackend
+from sharded.runtime.local_backend import LocalBackend
 from sharded.runtime.progress import watching
 from sharded.runtime.settings import Settings
 from sharded.runtime.worker import Worker
@@ -103,7 +103,7 @@ class Runtime:
     def _check(self, nodes: Sequence[Node]) -> None:
         if self.dispatcher.closed or any(node.placement.fleet is not self.fleet for node in nodes):
             raise StaleArrayError
-        if threading.current_thread().name.startswith(THREAD_PREFIX):
+        if threading.current_thread().name.startswith(COMPUTE_THREAD_PREFIX):
             raise RuntimeError("a function that runs on a device must use NumPy, not sharded arrays")
 
     def _run(self, snapshot: Snapshot, drafts: Sequence[Draft] = (), fetch: bool = False) -> None:
