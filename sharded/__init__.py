@@ -20,6 +20,7 @@ from sharded.ops.elementwise import *
 from sharded.ops.histograms import *
 from sharded.ops.indexing import *
 from sharded.ops.joining import *
+from sharded.ops.memory import *
 from sharded.ops.nan_reductions import *
 from sharded.ops.placement import *
 from sharded.ops.printing import *

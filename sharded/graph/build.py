@@ -142,8 +142,9 @@ def view(x: Node, axes: Sequence[p.ViewAxis], shape: Shape) -> Node:
     placement = place_result(
         (_operand(x, [axis for axis, _, _ in axes]),), tuple(range(len(shape))), shape, x.dtype.itemsize
     )
-    if isinstance(x.op, p.View) and not x.is_known and x.placement.mesh == x.inputs[0].placement.mesh:
-        axes, x = [_compose(inner, axes) for inner in x.op.axes], x.inputs[0]
+    op, inputs = x.op, x.inputs  # read before the test, since another thread may compute `x` at any moment
+    if isinstance(op, p.View) and not x.is_known and x.placement.mesh == inputs[0].placement.mesh:
+        axes, x = [_compose(inner, axes) for inner in op.axes], inputs[0]
     return Node(p.View(tuple(axes)), (x,), shape, x.dtype, placement)
 
 
@@ -185,8 +186,9 @@ def reshape(x: Node, shape: Shape) -> Node:
         labels = [next(units, None) if label is None else label for label in labels]
         return view(x, [(label, 0, 0 if label is None else 1) for label in labels], shape)
     operand = _operand(x, labels)
-    if isinstance(x.op, p.Reshape) and not x.is_known:
-        x = x.inputs[0]
+    op, inputs = x.op, x.inputs
+    if isinstance(op, p.Reshape) and not x.is_known:
+        x = inputs[0]
         if shape == x.shape:
             return pin(x, place_result((operand,), tuple(range(len(shape))), shape, x.dtype.itemsize))
     return _record(p.Reshape(), [x], shape, x.dtype, [operand])

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-import sharded
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
-from sharded.ops import ufuncs
-from sharded.ops.operands import BOOL, as_node, deliver
+from sharded.ops import products, ufuncs
+from sharded.ops.operands import BOOL, as_node
 
 Function = Callable[..., Any]
 
@@ -87,11 +86,7 @@ def _equality(function: Function, if_unlike: bool) -> Function:
     return operator
 
 
-def _matmul(a: Any, b: Any, out: Array | None = None) -> Array:
-    return deliver(node_of(sharded.matmul(a, b)), out, "same_kind")
-
-
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Function] = {
     "add": ufuncs.add,
     "sub": ufuncs.subtract,
     "mul": ufuncs.multiply,
@@ -104,7 +99,7 @@ _ARITHMETIC = {
     "xor": ufuncs.bitwise_xor,
     "lshift": ufuncs.left_shift,
     "rshift": ufuncs.right_shift,
-    "matmul": _matmul,
+    "matmul": products.matmul,
 }
 
 OPERATORS: dict[str, Function] = {
