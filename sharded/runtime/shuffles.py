@@ -35,7 +35,8 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     ends = [0, *itertools.accumulate(count for _, count in packed)]
     if ends[-1] != stage.target.layout.shape[0]:
         raise RuntimeError(f"a mask that selected {stage.target.layout.shape[0]} elements now selects {ends[-1]}")
-    for box in blocks(stage.target.layout.boxes[execution.device], stage.target.block):
+    shard = stage.target.layout.boxes.get(execution.device)
+    for box in blocks(shard, stage.target.block) if shard else ():
         execution.tick()
         out = execution.empty(shape_of(box), stage.dtype)
         for run, rows in split_span(box[0], ends):
