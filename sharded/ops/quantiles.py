@@ -67,8 +67,7 @@ def _in_one_pass(lanes: _Lanes, rule: QuantileRule, q: np.ndarray) -> Node:
 def _take(x: Array, ranks: ArrayLike) -> Array:
     """Along the last axis."""
     indices = as_node(ranks)
-    indices = build.broadcast(indices, (*x.shape[:-1], indices.shape[-1]))
-    return wrap(take_in_lanes(as_node(x), indices, x.ndim - 1))
+    return take_in_lanes(x, wrap(build.broadcast(indices, (*x.shape[:-1], indices.shape[-1]))), -1)
 
 
 def _count(x: Array, rule: QuantileRule) -> Any:
@@ -107,7 +106,7 @@ def _by_weight(lanes: _Lanes, weights: _Lanes, rule: QuantileRule, q: ArrayLike)
         raise ValueError("Weights must be non-negative and finite, and not all zero.")
     shares = (running / total).astype(q.dtype)[..., None, :]
     ranks = ((shares < q[:, None]) | (shares == 0)).sum(axis=-1)
-    result, last = _take(ordered, ranks.clip(0, lanes.length - 1)), ordered[..., -1:]
+    result, last = _take(ordered, ranks), ordered[..., -1:]
     return _last_axis_first(result if rule.skips_nan else where(last != last, last, result))
 
 

@@ -12,6 +12,7 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import BITCAST
+from sharded.ops.indexing import take_along_axis
 from sharded.ops.operands import ArrayLike, as_node
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
@@ -19,15 +20,9 @@ __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_comp
 Fields = str | Sequence[str] | None
 
 
-def take_in_lanes(x: Node, indices: Node, axis: int) -> Node:
-    """`take_along_axis` for indices that are known to be in range, and have the other lengths of `x`."""
-    if not indices.size:
-        return build.full(np.zeros((), x.dtype), indices.shape, x.dtype, indices.placement)
-    points = [
-        indices if own == axis else build.view(build.iota(length, x.placement.fleet), [(own, 0, 1)], indices.shape)
-        for own, length in enumerate(x.shape)
-    ]
-    return build.gather(x, [build.pin(point, indices.placement) for point in points], range(x.ndim))
+def take_in_lanes(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:
+    """Clips the indices into range, so that no check need run."""
+    return take_along_axis(x, indices, axis, mode="clip")
 
 
 def flipped(x: Node, axis: int) -> Node:
@@ -60,17 +55,17 @@ def sort(
     x, axis = _lanes(as_node(a), axis)
     keys = _keys(x, kind, order, stable)
     if keys is not x:
-        return wrap(take_in_lanes(x, _sorting_order(keys, axis, descending), axis))
+        return take_in_lanes(wrap(x), _sorting_order(keys, axis, descending), axis)
     if descending:
         return wrap(flipped(build.sort(flipped(x, axis), axis, indices=False), axis))
     return wrap(build.sort(x, axis, indices=False))
 
 
-def _sorting_order(keys: Node, axis: int, descending: bool = False) -> Node:
+def _sorting_order(keys: Node, axis: int, descending: bool = False) -> Array:
     if not descending:
-        return build.sort(keys, axis, indices=True)
+        return wrap(build.sort(keys, axis, indices=True))
     from_end = flipped(build.sort(flipped(keys, axis), axis, indices=True), axis)
-    return as_node(keys.shape[axis] - 1 - wrap(from_end))
+    return keys.shape[axis] - 1 - wrap(from_end)
 
 
 def argsort(
@@ -85,7 +80,7 @@ def argsort(
     """The indices that `sort` takes the elements from."""
     x = as_node(a)
     x, axis = _lanes(x if x.ndim else build.reshape(x, (1,)), axis)
-    return wrap(_sorting_order(_keys(x, kind, order, stable), axis, descending))
+    return _sorting_order(_keys(x, kind, order, stable), axis, descending)
 
 
 def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
@@ -100,8 +95,8 @@ def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
     axis = normalize_axis_index(axis, columns[0].ndim)
     order = _sorting_order(columns[0], axis)
     for key in columns[1:]:
-        order = take_in_lanes(order, _sorting_order(take_in_lanes(key, order, axis), axis), axis)
-    return wrap(order)
+        order = take_in_lanes(order, argsort(take_in_lanes(wrap(key), order, axis), axis), axis)
+    return order
 
 
 def _check_partition(result: Array, kth: ArrayLike, axis: int | None, kind: Any) -> Array:

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+
+import sharded as sh
+from tests.harness import assert_same, counted, integers, normal, use
+
+LENGTH = 200_000
+
+
+def spread(x):
+    """On four devices with blocks far smaller than a shard, and with no earlier peak on record."""
+    sh.shutdown()
+    use(4, block_bytes=1 << 15)
+    return sh.asarray(x).block_until_ready()
+
+
+def test_descending_keeps_ties_in_order(put):
+    a = integers(11, 2, high=3)
+    assert_same(sh.argsort(put(a), 0, descending=True), np.argsort(-a, 0, stable=True))
+    zeros = np.asarray(sh.sort(put([0.0, 1.0, -0.0, np.nan]), descending=True))
+    assert zeros.tobytes() == np.array([np.nan, 1.0, 0.0, -0.0]).tobytes()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [np.zeros(LENGTH), np.arange(LENGTH, 0.0, -1), np.where(integers(LENGTH) > 0, 1.0, normal(LENGTH))],
+    ids=["constant", "reversed", "skewed"],
+)
+@pytest.mark.parametrize("name", ["sort", "argsort"])
+def test_any_keys_sort_in_balance_and_stay_off_the_driver(keys, name):
+    def peak(values):
+        x = spread(values)
+        assert counted(lambda: getattr(sh, name)(x).block_until_ready()).bytes_to_driver == 0
+        return sh.stats().peak_bytes_per_device, x
+
+    even, _ = peak(normal(LENGTH))
+    uneven, x = peak(keys)
+    assert uneven <= 1.5 * even
+    assert_same(getattr(sh, name)(x), getattr(np, name)(keys, stable=True))
+
+
+def test_unique_tells_the_driver_only_a_count():
+    keys = integers(LENGTH, high=LENGTH)
+    x = spread(keys)
+    assert counted(lambda: sh.block_until_ready(tuple(sh.unique_all(x)))).bytes_to_driver <= 8
+    assert_same(sh.unique_all(x), np.unique_all(keys))
+
+
+def test_a_large_table_stays_where_it_is_for_few_needles():
+    table, needles = np.sort(normal(LENGTH)), normal(100)
+    x = spread(table)
+    for result in (sh.searchsorted(x, needles), sh.isin(needles, x)):
+        assert counted(result.block_until_ready).bytes_moved <= 8 * needles.nbytes
+    assert_same(sh.searchsorted(x, needles), np.searchsorted(table, needles))
+
+
+def test_many_needles_stay_where_they_are_for_a_small_table():
+    x, table = spread(normal(LENGTH)), sh.asarray(np.sort(normal(1000))).block_until_ready()
+    assert counted(lambda: sh.searchsorted(table, x).block_until_ready()).bytes_moved <= 3 * table.nbytes
+
+
+def test_many_needles_in_a_large_table_move_in_proportion_to_both():
+    table, needles = np.sort(normal(LENGTH)), normal(LENGTH, seed=1)
+    x, v = spread(table), sh.asarray(needles).block_until_ready()
+    found = sh.searchsorted(x, v)
+    assert counted(found.block_until_ready).bytes_moved <= 6 * (x.nbytes + v.nbytes)
+    assert_same(found, np.searchsorted(table, needles))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp, a: xp.searchsorted(a[:0], a),
+        lambda xp, a: xp.searchsorted(xp.sort(a), a[:0]),
+        lambda xp, a: xp.searchsorted(xp.sort(a).astype("i1"), 1000),
+        lambda xp, a: xp.digitize(a, []),
+        lambda xp, a: xp.digitize(a, xp.sort(a)[::-1]),
+        lambda xp, a: xp.interp(a, [3], [2.0], -1, 1),
+        lambda xp, a: xp.interp(2.5, xp.sort(a), a),
+        lambda xp, a: xp.interp(a, [0, 2, 2, 4, 4], [0, 1, 5, 6, 9]),
+        lambda xp, a: xp.isin(a, []),
+        lambda xp, a: xp.isin(a[0], a),
+        lambda xp, a: xp.unique(a[0], True, True, True),
+        lambda xp, a: xp.unique(a[:, None][:, :0], return_counts=True, axis=0),
+        lambda xp, a: xp.intersect1d(a[:0], a, return_indices=True),
+        lambda xp, a: xp.setxor1d(a[:0], a[:0]),
+        lambda xp, a: xp.argsort(a[0]),
+        lambda xp, a: xp.lexsort((a[:0], a[:0])),
+    ],
+)
+def test_edges(put, call):
+    a = integers(9, high=6)
+    assert_same(call(sh, put(a)), call(np, a))
+
+
+@pytest.mark.parametrize(
+    ("error", "call"),
+    [
+        (np.exceptions.AxisError, lambda xp, a: xp.sort(a, 2)),
+        (ValueError, lambda xp, a: xp.sort(a, kind="bogus")),
+        (ValueError, lambda xp, a: xp.argsort(a, order="x")),
+        (ValueError, lambda xp, a: xp.partition(a, 3)),
+        (TypeError, lambda xp, a: xp.partition(a, 1.0)),
+        (TypeError, lambda xp, a: xp.lexsort(())),
+        (ValueError, lambda xp, a: xp.lexsort((a, a.T))),
+        (ValueError, lambda xp, a: xp.searchsorted(a, 1)),
+        (ValueError, lambda xp, a: xp.searchsorted(a[0], 1, "middle")),
+        (ValueError, lambda xp, a: xp.searchsorted(a[0], 1, sorter=[0])),
+        (ValueError, lambda xp, a: xp.digitize(a, [1, 3, 2])),
+        (TypeError, lambda xp, a: xp.digitize(a * 1j, [1, 2])),
+        (ValueError, lambda xp, a: xp.interp(a, [1, 2], [1])),
+        (ValueError, lambda xp, a: xp.interp(a, [1, 2], [1, 2], period=0)),
+        (ValueError, lambda xp, a: xp.isin(a, [1], kind="bogus")),
+    ],
+)
+def test_errors_are_numpys(put, error, call):
+    for xp, a in ((np, normal(4, 3)), (sh, put(normal(4, 3)))):
+        with pytest.raises(error):
+            call(xp, a)
