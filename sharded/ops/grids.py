@@ -1,0 +1,74 @@
+"""Unchecked steps on arrays, for the functions that compute values from positions or rearrange slices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.array import Array, node_of, wrap
+from sharded.graph import build
+from sharded.graph.primitives import Iota
+from sharded.kernels.elementwise import WHERE
+from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_node, broadcast_to_shape, new_placement
+from sharded.sharding.box import Shape
+from sharded.sharding.placement import Placement
+
+
+def positions(shape: Shape, axis: int, placement: Placement) -> Array:
+    """The index along `axis` in an array of this shape and placement. The other axes have length 1."""
+    line = build.source(Iota(), (shape[axis],), INDEX, placement.with_axes([placement.axes[axis]]))
+    return wrap(build.expand_dims(line, [other for other in range(len(shape)) if other != axis]))
+
+
+def placed(x: ArrayLike, device: Any = None) -> Array:
+    """`x` as a new array, where `device` says or else in the default place for its shape."""
+    node = as_node(x)
+    if device is not None or not node.placement.committed:
+        node = build.pin(node, new_placement(node.shape, node.dtype, device))
+    return wrap(node, is_value=False)
+
+
+def replaced(x: ArrayLike, condition: ArrayLike, value: ArrayLike) -> Array:
+    """`x` in its own dtype, with `value` where the condition holds."""
+    node = as_node(x)
+    inputs = [as_node(condition, BOOL), as_node(value, node.dtype), node]
+    return wrap(build.elementwise(WHERE, inputs, node.dtype))
+
+
+def converted(x: ArrayLike, dtype: Any) -> Array:
+    return wrap(as_node(x, np.dtype(dtype)))
+
+
+def stretched(x: ArrayLike, shape: Shape) -> Array:
+    return wrap(broadcast_to_shape(as_node(x), shape))
+
+
+def reshaped(x: ArrayLike, shape: Shape) -> Array:
+    return wrap(build.reshape(as_node(x), shape))
+
+
+def flattened(x: ArrayLike) -> Array:
+    node = as_node(x)
+    return wrap(build.reshape(node, (node.size,)))
+
+
+def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
+    """`shape` with one axis replaced by those of the given lengths."""
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+def along(x: Array, axis: int, index: Any) -> Array:
+    """`x` indexed along one axis."""
+    return x[(*[slice(None)] * axis, index)]
+
+
+def joined(parts: Sequence[Array], axis: int) -> Array:
+    """The parts have one dtype."""
+    return wrap(build.concatenate(list(map(node_of, parts)), axis))
+
+
+def placed_like(x: Array, model: Array) -> Array:
+    """A new array with the sharding of one that has as many axes."""
+    return wrap(build.pin(node_of(x), node_of(model).placement), is_value=False)

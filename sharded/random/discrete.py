@@ -1,0 +1,130 @@
+"""Distributions over the integers."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from sharded.array import Array
+from sharded.kernels.sampling import BINOMIAL_VARIATE, POISSON_VARIATE
+from sharded.ops.grids import converted, replaced
+from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_dtype
+from sharded.ops.ufuncs import ceil, log1p, maximum, minimum
+from sharded.random.continuous import gamma_variates, positive
+from sharded.random.streams import WORD, Draw, Stream, parameter, refuse
+
+_LOW_HALF = 2**32 - 1
+_LARGEST_MEAN = 2.0**63 - 10 * 2.0**31.5
+"""Ten standard deviations below the limit of int64."""
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    """The upper 64 bits of the 128-bit product."""
+    a_high, a_low, b_high, b_low = a >> 32, a & _LOW_HALF, b >> 32, b & _LOW_HALF
+    middle = a_high * b_low + ((a_low * b_low) >> 32)
+    return a_high * b_high + (middle >> 32) + ((a_low * b_high + (middle & _LOW_HALF)) >> 32)
+
+
+def _up_to(draw: Draw, largest: Any) -> Array:
+    """Integers from 0 to `largest`, by scaling a random fraction with at least 32 more bits than the range has."""
+    bits = draw.bits()
+    if not isinstance(largest, Array) and (largest < _LOW_HALF).all():
+        count = largest + 1
+        return ((bits >> 32) * count + (((bits & _LOW_HALF) * count) >> 32)) >> 32
+    count = as_array(largest) + 1
+    low = bits * count
+    carry = low + _high_product(draw.bits(), count) < low
+    return replaced(_high_product(bits, count) + carry, count == 0, bits)
+
+
+def _bound(value: ArrayLike) -> Any:
+    """An integer array. Python's integers stay exact, since a bound may lie just outside every dtype."""
+    bound = parameter(value, None)
+    if isinstance(bound, Array):
+        return bound if bound.dtype.kind in "iu" else converted(bound, np.int64)
+    if bound.dtype.kind in "iu" and bound.ndim:
+        return bound
+    return np.asarray(np.frompyfunc(int, 1, 1)(np.array(value, object)), object)
+
+
+def _as_word(bound: Any, shift: int = 0) -> Any:
+    """`bound - shift` modulo 2**64."""
+    if bound.dtype == object:
+        return np.asarray((bound - shift) % 2**64).astype(WORD)
+    return bound.astype(WORD) - shift
+
+
+def _probability(p: ArrayLike, allow_zero: bool) -> Any:
+    p = parameter(p)
+    refuse(~((p >= 0 if allow_zero else p > 0) & (p <= 1)), f"p {'<' if allow_zero else '<='} 0, p > 1 or p is NaN")
+    return p
+
+
+class Discrete(Stream):
+    def integers(
+        self,
+        low: ArrayLike,
+        high: ArrayLike = None,
+        size: Any = None,
+        dtype: DTypeLike = np.int64,
+        endpoint: bool = False,
+        *,
+        device: Any = None,
+    ) -> Array:
+        """Uniform in [low, high), or [low, high] with `endpoint`. With one bound, from 0 up to that."""
+        dtype = as_dtype(dtype)
+        if dtype.kind not in "biu":
+            raise TypeError(f"Unsupported dtype {dtype!r} for integers")
+        low, high = map(_bound, (0, low) if high is None else (low, high))
+        excluded = int(not endpoint)
+        if size is not None and 0 in np.atleast_1d(size):
+            draw = self._draw(size, device, dtype=dtype)
+            return draw.result(draw.bits())
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        refuse(low < least, f"low is out of bounds for {dtype}")
+        refuse(high > most + excluded, f"high is out of bounds for {dtype}")
+        exact = [each.tolist() if each.dtype == object else each for each in (low, high)]
+        if not any(isinstance(each, Array) for each in exact):
+            exact = [low, high]
+        refuse(exact[0] > exact[1] if endpoint else exact[0] >= exact[1], "low > high" if endpoint else "low >= high")
+        draw = self._draw(size, device, low, high, dtype=dtype)
+        with np.errstate(over="ignore"):
+            first = _as_word(low)
+            largest = _as_word(high, excluded) - first
+        return draw.result(_up_to(draw, largest) + first)
+
+    def bytes(self, length: int) -> bytes:
+        """Random bytes, on the driver."""
+        return np.asarray(self.integers(256, size=operator.index(length), dtype=np.uint8)).tobytes()
+
+    def geometric(self, p: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """The number of trials up to the first success."""
+        p = _probability(p, allow_zero=False)
+        draw = self._draw(size, device, p, dtype=np.int64)
+        certain = p == 1
+        trials = replaced(ceil(draw.exponential() / -log1p(certain / 2 - p)), certain, 1)
+        return draw.result(minimum(maximum(trials, 1), np.nextafter(2.0**63, 0)))
+
+    def poisson(self, lam: ArrayLike = 1.0, size: Any = None, *, device: Any = None) -> Array:
+        """The number of events in an interval, with mean `lam`."""
+        lam = parameter(lam)
+        refuse(~((lam >= 0) & (lam <= _LARGEST_MEAN)), "lam < 0, lam is NaN or lam is too large")
+        draw = self._draw(size, device, lam, dtype=np.int64)
+        return draw.result(draw.sample(POISSON_VARIATE, np.int64, lam))
+
+    def binomial(self, n: ArrayLike, p: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """The number of successes in `n` trials."""
+        n, p = parameter(int(n) if isinstance(n, float) else n, np.int64), _probability(p, allow_zero=True)
+        refuse(n < 0, "n < 0")
+        draw = self._draw(size, device, n, p, dtype=np.int64)
+        return draw.result(draw.sample(BINOMIAL_VARIATE, np.int64, n, p))
+
+    def negative_binomial(self, n: ArrayLike, p: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """The number of failures before the `n`-th success."""
+        n, p = positive(n, "n"), _probability(p, allow_zero=False)
+        odds = (1 - p) / p
+        refuse(~(odds * (n + 10 * n**0.5) <= _LARGEST_MEAN), "n is NaN, n too large or p too small")
+        draw = self._draw(size, device, n, p, dtype=np.int64)
+        return draw.result(draw.sample(POISSON_VARIATE, np.int64, gamma_variates(draw, n) * odds))
