@@ -3,6 +3,7 @@
 from types import ModuleType as _ModuleType
 
 from sharded import random as random
+from sharded import reduce_ops as reduce_ops
 from sharded.array import Array, Shard
 from sharded.control import *
 from sharded.files import *

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from sharded.kernels.indexing import CombineRows
 from sharded.kernels.monoids import neutral
 
 
@@ -26,10 +27,6 @@ class BinTotals:
     length: int
 
     def __call__(self, index: np.ndarray, values: np.ndarray) -> np.ndarray:
-        rest = values.shape[index.ndim :]
-        width = math.prod(rest)
-        totals = np.full((self.length + 1) * width, neutral(self.ufunc, values.dtype))
-        if width > 1:  # `at` is many times faster on flat arrays
-            index = index[..., None] * width + np.arange(width)
-        self.ufunc.at(totals, index.ravel(), values.ravel())
-        return totals.reshape(-1, *rest)[:-1]
+        rows = values.reshape(index.size, *values.shape[index.ndim :])
+        start: Any = neutral(self.ufunc, values.dtype)
+        return CombineRows(self.ufunc, self.length + 1, start)(rows, index.ravel())[:-1]

@@ -18,6 +18,14 @@ class Formula:
     constants: tuple[tuple[bytes, np.dtype], ...]
     steps: tuple[tuple[Kernel, tuple[int, ...], np.dtype], ...]
     result: int
+    dtype: np.dtype
+    """Of the operands, and of the result as it is stored."""
+
+    __name__ = "formula"
+    nout = 1
+
+    def resolve_dtypes(self, dtypes: tuple[Any, ...], casting: Any = None) -> tuple[np.dtype, ...]:
+        return (self.dtype,) * 3
 
     def _scratch(self, shape: tuple[int, ...]) -> list[np.ndarray]:
         constants = [np.frombuffer(data, dtype).reshape(()) for data, dtype in self.constants]

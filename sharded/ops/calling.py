@@ -47,7 +47,7 @@ def apply_ufunc(
     """A node for each output, in the dtype of the loop that NumPy would choose."""
     operands = [x if type(x) in (int, float, complex) else as_node(x) for x in args]
     like = next((x for x in operands if isinstance(x, Node)), None)
-    dtypes = tuple([x.dtype if isinstance(x, Node) else type(x) for x in operands])
+    dtypes: tuple = tuple([x.dtype if isinstance(x, Node) else type(x) for x in operands])
     if like is None and ufunc in _COMPARISONS:
         dtypes = tuple(np.asarray(x).dtype for x in operands)
     loop = _loop(ufunc, (*dtypes, *(outs or (None,) * ufunc.nout)), signature, casting)
@@ -65,7 +65,7 @@ def _simple_power(exponent: Operand, dtype: np.dtype) -> np.ufunc | None:
         if exponent.shape or exponent.value is None or exponent.traces or exponent.placement.committed:
             return None
         exponent = exponent.value.item()
-    if dtype.kind in "iu" and exponent.real < 0:  # type: ignore[union-attr]
+    if dtype.kind in "iu" and exponent.real < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
     return _SIMPLE_POWERS.get(exponent) if dtype.kind == "f" or exponent == 2 else None  # type: ignore[arg-type]
 

@@ -185,7 +185,7 @@ def iscomplex(x: ArrayLike) -> Array:
 def isreal(x: ArrayLike) -> Array:
     """Where the imaginary part is zero."""
     x = as_array(x)
-    return iscomplex(x) if x.dtype.kind in "SU" else ~iscomplex(x)
+    return iscomplex(x) if x.dtype.kind in "SUM" else ~iscomplex(x)
 
 
 def _is_infinity(x: ArrayLike, infinity: float, out: Any) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -163,7 +163,7 @@ def histogramdd(
     """The histogram of points, given as rows or as a list of coordinates, and the edges along each axis."""
     columns, bins = _columns(sample), _on_host(bins)
     bins = list(bins) if np.iterable(bins) else [operator.index(bins)] * len(columns)
-    ranges = [None] * len(columns) if range is None else _on_host(range)
+    ranges: list[Any] = [None] * len(columns) if range is None else _on_host(range)
     if len(bins) != len(columns) or len(ranges) != len(columns):
         raise ValueError(f"bins and range must have one entry for each of the sample's {len(columns)} dimensions")
     edges = [
@@ -189,6 +189,6 @@ def histogram2d(
 ) -> tuple[Array, Array, Array]:
     """The histogram of points in the plane, and the edges along each axis."""
     bins = _on_host(bins)
-    is_shared = np.iterable(bins) and len(bins) > 2
+    is_shared = isinstance(bins, Sized) and len(bins) > 2
     counts, edges = histogramdd([x, y], [bins, bins] if is_shared else bins, range, density, weights)
     return counts, edges[0], edges[1]

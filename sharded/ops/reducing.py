@@ -38,7 +38,7 @@ ASSOCIATIVE = frozenset(
 )
 """These are commutative too, so devices may reduce their own parts at once."""
 
-UNSET: Any = np._NoValue  # type: ignore[attr-defined]
+UNSET: Any = np._NoValue
 """NumPy's own marker for an argument left out, so that its functions can pass theirs on."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def _running(ufunc: np.ufunc, a: ArrayLike, axis: int | None, dtype: DTypeLike, 
     x = as_node(a)
     if axis is None or not x.ndim:
         x = build.reshape(x, (x.size,))
-    return accumulate_by(ufunc, wrap(x), 0 if axis is None else axis, dtype, out)
+    return accumulate_by(ufunc, wrap(x), 0 if axis is None else operator.index(axis), dtype, out)
 
 
 def _cumulative(

@@ -78,4 +78,5 @@ def traced_formula(function: Callable[..., Any], dtype: np.dtype) -> Formula:
         tuple((value.tobytes(), value.dtype) for value in fetch_nodes(constants)),
         tuple((_kernel(step), tuple(slots[x] for x in step.inputs), step.dtype) for step in steps),
         slots[result],
+        dtype,
     )

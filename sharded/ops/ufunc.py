@@ -179,11 +179,14 @@ class ufunc:
         return None
 
     def _updated(self, x: Array, indices: Any, b: ArrayLike) -> Node:
-        from sharded.ops.indexing import updated  # indexing is itself written in ufuncs
+        from sharded.ops.subscripts import updated  # indexing is itself written in ufuncs
 
+        combine: Any
         if b is None:
-            return updated(x, indices, 0, traced_formula(lambda old, _: self(old), x.dtype))
-        return updated(x, indices, b, self._native or traced_formula(self._func, x.dtype))
+            b, combine = np.zeros((), x.dtype), traced_formula(lambda old, _: self(old), x.dtype)
+        else:
+            combine = self._native or traced_formula(self._func, x.dtype)
+        return updated(x, indices, b, combine)
 
 
 def frompyfunc(func: Function, /, nin: int, nout: int, *, identity: Any = None) -> ufunc:
