@@ -41,6 +41,14 @@ from sharded.ops.ufuncs import *
 from sharded.planner.plan import Plan
 from sharded.sharding.mesh import Device, Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from sharded.transforms import backward as _backward
+from sharded.transforms.collectives import *
+from sharded.transforms.custom import *
+from sharded.transforms.derivatives import *
+from sharded.transforms.jacobians import *
+from sharded.transforms.jit import *
+from sharded.transforms.manual import *
+from sharded.transforms.vectorizing import *
 
 __version__ = "0.1.0"
 __array_api_version__ = _array_api.API_VERSION

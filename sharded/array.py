@@ -152,26 +152,32 @@ class Array:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis of the global array."""
         return node_of(self).shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The NumPy dtype of the elements."""
         return node_of(self).dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all the elements, not counting replicas."""
         return node_of(self).nbytes
 
     @property
@@ -181,6 +187,7 @@ class Array:
 
     @property
     def sharding(self) -> Sharding:
+        """How it is laid over the devices."""
         return sharding_of(node_of(self).placement)
 
     @property
@@ -195,14 +202,17 @@ class Array:
         return next(iter(devices)) if len(devices) == 1 else DeviceGroup(devices)
 
     def devices(self) -> set[Device]:
+        """The devices that hold it."""
         return self.sharding.device_set
 
     @property
     def is_fully_replicated(self) -> bool:
+        """Whether each of its devices has all of it."""
         return not node_of(self).placement.is_split
 
     @property
     def is_fully_addressable(self) -> bool:
+        """Always true, since the driver addresses every device."""
         return True
 
     @property
@@ -216,6 +226,7 @@ class Array:
     global_shards = addressable_shards
 
     def addressable_data(self, index: int) -> Array:
+        """The data of one of `addressable_shards`."""
         return self.addressable_shards[index].data
 
     def block_until_ready(self) -> Array:
@@ -367,7 +378,7 @@ def rebind(x: Array, node: Node) -> None:
     node = write_through(x, node_of(base), node)
     for view in views_of(base):
         _bind(view, None)
-    _bind(base, node)
+    _bind(base, node if base._leaf is None else base._leaf.track(node))
 
 
 def end(x: Array) -> None:
@@ -421,6 +432,9 @@ def compute_nodes(nodes: list[Node]) -> None:
 
 
 def fetch_nodes(nodes: list[Node]) -> list[np.ndarray]:
+    for node in nodes:
+        for trace in node.traces:
+            trace.note_fetch(node)
     return session.runtime_of(nodes[0]).fetch(nodes) if nodes else []
 
 

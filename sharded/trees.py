@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sharded.sharding.shardings import PartitionSpec
@@ -41,4 +41,20 @@ def _outline(tree: Any) -> str:
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
+    return found
+
+
+def with_leaves(tree: Any, new: Iterable[Any]) -> Any:
+    """The same structure with other leaves, in the order of `leaves`."""
+    remaining = iter(new)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
+def spread_prefix(prefix: Any, tree: Any) -> list[Any]:
+    """For each leaf of `tree`, the leaf of `prefix` that stands for it."""
+    found: list[Any] = []
+    map_leaves(lambda _, own: found.append(own), tree, prefix)
+    for own in found:
+        if isinstance(own, dict) or _is_sequence(own):
+            raise ValueError(f"tree structures differ: a {_outline(own)} where there is one array")
     return found

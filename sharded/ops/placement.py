@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sharded import trees
-from sharded.array import Array, current_limits, fetch_nodes, wrap
+from sharded.array import Array, current_limits, fetch_nodes, node_of, wrap
 from sharded.graph import build
-from sharded.graph.primitives import Callback
+from sharded.graph.node import Node
+from sharded.graph.primitives import KNOWN, Callback
 from sharded.kernels.shipping import Shipped
-from sharded.ops.operands import DTypeLike, as_dtype, as_shape, new_node, new_placement
-from sharded.sharding.box import Shape, fit_block
-from sharded.sharding.placement import layout_of
-from sharded.sharding.shardings import Index
+from sharded.ops.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
+from sharded.sharding.box import Shape, fit_block, shape_of
+from sharded.sharding.mesh import Mesh
+from sharded.sharding.placement import Placement, layout_of
+from sharded.sharding.shardings import Index, MeshSetting, NamedSharding, PartitionSpec, Sharding, placement_of
 
-__all__ = ["device_put", "make_array_from_callback"]
+__all__ = [
+    "device_put",
+    "make_array_from_callback",
+    "make_array_from_single_device_arrays",
+    "reshard",
+    "set_mesh",
+    "with_sharding_constraint",
+]
 
 _DTYPE_BYTES = 1024
 
@@ -31,6 +40,66 @@ def device_put(x: Any, device: Any = None) -> Any:
     `x` may be nested lists, tuples and dicts of arrays, with one target for all or a matching tree of them.
     """
     return trees.map_leaves(lambda leaf, target: wrap(new_node(leaf, None, target), is_value=False), x, device)
+
+
+def reshard(xs: Any, out_shardings: Any) -> Any:
+    """The same arrays with other shardings. A bare `PartitionSpec` is on the mesh of `set_mesh`, or else their own."""
+    return trees.map_leaves(_resharded, xs, out_shardings)
+
+
+def _resharded(x: Any, target: Any) -> Array:
+    if isinstance(target, PartitionSpec) and MeshSetting.current is None and isinstance(x, Array):
+        target = NamedSharding(node_of(x).placement.mesh, target)
+    return device_put(x, target)
+
+
+def with_sharding_constraint(x: Any, shardings: Any) -> Any:
+    """As `reshard`: shardings are always explicit here, so a constraint is met at once."""
+    return reshard(x, shardings)
+
+
+def set_mesh(mesh: Mesh | None) -> MeshSetting:
+    """Sets the mesh for `shard_map` and for bare `PartitionSpec`s: from now on, or within a `with` block."""
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"set_mesh takes a Mesh, as from sh.make_mesh, or None, not {mesh!r}")
+    return MeshSetting(mesh)
+
+
+def make_array_from_single_device_arrays(
+    shape: Any, sharding: Sharding, arrays: Sequence[Array], *, dtype: DTypeLike = None
+) -> Array:
+    """A global array whose shards are `arrays`: one on each device of `sharding`, in any order. No data moves."""
+    shape = as_shape(shape)
+    placement = placement_of(sharding, len(shape))
+    nodes = [as_node(x, dtype) for x in arrays]
+    shards = {x.placement.mesh.devices.item().id: x for x in nodes if x.placement.mesh.size == 1}
+    boxes = layout_of(placement, shape).boxes
+    if len(nodes) != len(boxes) or shards.keys() != boxes.keys():
+        raise ValueError(
+            f"expected one array on each of the devices {sorted(boxes)}, but got {len(nodes)}, with single-device "
+            f"ones on {sorted(shards)}: place each with sh.device_put(part, device)"
+        )
+    for device, box in boxes.items():
+        if (x := shards[device]).shape != shape_of(box) or x.dtype != nodes[0].dtype:
+            raise ValueError(
+                f"the shard on device {device} must have shape {shape_of(box)} and dtype {nodes[0].dtype}, "
+                f"not {x.shape} and {x.dtype}: see sharding.devices_indices_map(shape)"
+            )
+    parts = [shards[owners[0]] for owners in placement.owners]
+    for axis in reversed(range(len(shape))):
+        count = placement.grid[axis]
+        parts = [_adjoined(parts[start : start + count], axis, placement) for start in range(0, len(parts), count)]
+    return wrap(build.pin(parts[0], placement), is_value=False)
+
+
+def _adjoined(parts: Sequence[Node], axis: int, placement: Placement) -> Node:
+    """A concatenation of parts that are committed to different devices."""
+    if len(parts) == 1:
+        return parts[0]
+    joined = build.concatenate([build.source(KNOWN, x.shape, x.dtype, placement) for x in parts], axis)
+    return Node(
+        joined.op, tuple([x for x in parts if x.shape[axis]] or parts[:1]), joined.shape, joined.dtype, placement
+    )
 
 
 def make_array_from_callback(

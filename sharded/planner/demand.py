@@ -51,7 +51,7 @@ def overlapping_pieces(op: p.Assemble, box: Box) -> list[tuple[int, Box]]:
 def shows_through(step: Step) -> int | None:
     """The input that a step equals wherever it has no piece of its own."""
     has_base = isinstance(step.op, p.Assemble) and len(step.inputs) > len(step.op.boxes)
-    return step.inputs[-1] if has_base or isinstance(step.op, p.Pin | p.Mark) else None
+    return step.inputs[-1] if has_base or isinstance(step.op, p.Pin) else None
 
 
 def computed_box(op: p.Blockwise, box: Box, shape: Shape) -> Box:

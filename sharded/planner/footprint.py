@@ -37,7 +37,7 @@ def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
     for index, _ in body.operands:
         last_use[index] = len(steps)
     for index in reversed(range(len(steps))):
-        aliases = isinstance(steps[index].op, p.View | p.Pin | p.Mark | p.Reshape | p.Assemble)
+        aliases = isinstance(steps[index].op, p.View | p.Pin | p.Reshape | p.Assemble)
         for source in steps[index].inputs:
             last_use[source] = max(last_use[source], last_use[index] if aliases else index)
 
@@ -57,7 +57,7 @@ def _step_bytes(step: Step, extent: Shape, input_bytes: int, limits: Limits) -> 
     """What a box of a step holds for its users, and what making it needs meanwhile."""
     op = step.op
     size = math.prod(extent) * step.dtype.itemsize
-    if isinstance(op, p.View | p.Pin | p.Mark | Argument):
+    if isinstance(op, p.View | p.Pin | Argument):
         return 0, 0
     if isinstance(op, Fused):
         return size, scratch_bytes(op.program, _fused_extent(op, extent))

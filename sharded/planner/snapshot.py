@@ -52,8 +52,14 @@ class Snapshot:
                 raise TypeError(node.op.reason)
             else:
                 pending.append(node)
-                inputs = node.inputs[:1] if isinstance(node.op, p.Mark) else node.inputs
-                entry = Entry(node.op, tuple([numbers[x] for x in inputs]), node.shape, node.dtype, node.placement)
+                op, inputs = node.op, tuple([numbers[x] for x in node.inputs])
+                if isinstance(op, p.Mark):  # it is its input, unless it is a root and so needs an entry to be kept
+                    if node not in roots or not self.nodes[inputs[0]][0].is_known:
+                        numbers[node] = inputs[0]
+                        self.nodes[inputs[0]].append(node)
+                        continue
+                    op, inputs = p.Pin(), inputs[:1]
+                entry = Entry(op, inputs, node.shape, node.dtype, node.placement)
             numbers[node] = number = entries.setdefault(entry, len(entries))
             if number == len(self.nodes):
                 self.nodes.append([])

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 HEAVY = (p.Reduce, p.Blockwise, p.Gather)
 """Primitives that are never computed twice."""
 OWN_STAGE = (p.Scan, p.Select, p.Scatter, p.Sort)
-FREE = (Read, Argument, p.File, p.Iota, p.View, p.Reshape, p.Pin, p.Mark)
+FREE = (Read, Argument, p.File, p.Iota, p.View, p.Reshape, p.Pin)
 FEW_POINTS = 4096
 DISK_RUN = 16 << 10
 """Reading less than this from one place on a disk costs about as much as reading all of it."""

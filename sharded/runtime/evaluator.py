@@ -208,7 +208,6 @@ _RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = 
     p.File: Evaluator._file,
     p.Callback: Evaluator._callback,
     p.Pin: Evaluator._same,
-    p.Mark: Evaluator._same,
     p.View: Evaluator._view,
     p.Blockwise: Evaluator._blockwise,
     p.Assemble: Evaluator._assemble,

@@ -164,10 +164,33 @@ def sharding_of(placement: Placement) -> Sharding:
     return NamedSharding(placement.mesh, PartitionSpec(*placement.axes))
 
 
+class MeshSetting:
+    """What `sh.set_mesh` returns: as a context manager, it puts the earlier mesh back at the end."""
+
+    current: Mesh | None = None
+
+    def __init__(self, mesh: Mesh | None) -> None:
+        self._earlier, MeshSetting.current = MeshSetting.current, mesh
+
+    def __enter__(self) -> Mesh | None:
+        return MeshSetting.current
+
+    def __exit__(self, *error: object) -> None:
+        MeshSetting.current = self._earlier
+
+
+def required_mesh(purpose: str) -> Mesh:
+    if MeshSetting.current is None:
+        raise ValueError(f"{purpose} needs a mesh: call sh.set_mesh(mesh) first, or name the mesh")
+    return MeshSetting.current
+
+
 def requested_placement(target: object, shape: Shape, itemsize: int) -> Placement:
     """The meaning of a `device=` argument."""
     if isinstance(target, Device):
         target = SingleDeviceSharding(target)
+    elif isinstance(target, PartitionSpec):
+        target = NamedSharding(required_mesh(f"a bare {target}"), target)
     elif isinstance(target, DeviceGroup):
         target = flat_mesh(target.devices)
     if isinstance(target, Sharding):

@@ -1,0 +1,212 @@
+"""Forward derivatives: from the tangents of some nodes to those of the nodes that are derived from them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.autodiff import axes
+from sharded.autodiff.moving import flip, placed, rows, shift, take_along
+from sharded.autodiff.partials import EXTREMA, PARTIALS, SYMMETRIC, attains
+from sharded.autodiff.terms import Term, call, full_like, where, zeros_like
+from sharded.autodiff.tracing import STOP, Derivative, Linear, is_inexact, no_derivative
+from sharded.graph import build
+from sharded.graph import primitives as p
+from sharded.graph.node import Node
+from sharded.kernels.contraction import Contraction
+from sharded.kernels.monoids import UfuncMonoid, Variance
+
+Tangents = Sequence[Node | None]
+"""None stands for zeros."""
+
+
+def push_forward(tape: Sequence[Node], seeds: Mapping[Node, Node], roots: Sequence[Node]) -> list[Node | None]:
+    """The tangents of the roots. `tape` has the nodes between them and the seeded ones, inputs first."""
+    tangents = dict(seeds)
+    for node in _differentiated(tape, roots):
+        given = [tangents.get(x) for x in node.inputs]
+        if node in seeds or not any(given):
+            continue
+        if not isinstance(node.op, axes.Crossing):
+            given = [t and axes.varied_like(t, x, node) for t, x in zip(given, node.inputs)]
+        if (tangent := _RULES[type(node.op)](node, node.op, given)) is not None:
+            tangent = build.broadcast(build.cast(tangent, node.dtype), node.shape)
+            tangents[node] = placed(tangent, node.placement)
+    return [tangents.get(root) for root in roots]
+
+
+def _differentiated(tape: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
+    """Leaves out what reaches the roots only through integers, or from inside a function with its own rule."""
+    needed, found = set(roots), []
+    for node in reversed(tape):
+        if node in needed and is_inexact(node) and node.size:
+            found.append(node)
+            rule = node.op.rule if isinstance(node.op, p.Mark) else None
+            needed.update(() if rule is STOP else node.inputs[isinstance(rule, Derivative | Linear) :])
+    return found[::-1]
+
+
+def _again(node: Node, inputs: Sequence[Node]) -> Node:
+    return Node(node.op, tuple(inputs), node.shape, node.dtype, node.placement)
+
+
+def _filled(tangents: Tangents, inputs: Sequence[Node]) -> list[Node]:
+    return [t or zeros_like(x) for t, x in zip(tangents, inputs)]
+
+
+def _sum(terms: Sequence[Term]) -> Node | None:
+    return functools.reduce(operator.add, terms).node if terms else None
+
+
+def _linear(node: Node, op: p.Primitive, tangents: Tangents) -> Node:
+    """The same step on the tangents, at the same indices."""
+    return _again(node, [t or (zeros_like(x) if is_inexact(x) else x) for t, x in zip(tangents, node.inputs)])
+
+
+def _elementwise(node: Node, op: p.Elementwise, tangents: Tangents) -> Node | None:
+    if op.name not in PARTIALS:
+        raise no_derivative(node, op.name.removeprefix("ufunc:"))
+    operands = list(map(Term, node.inputs))
+    return _sum([rule(Term(t), Term(node), *operands) for rule, t in zip(PARTIALS[op.name], tangents) if rule and t])
+
+
+def _reduce(node: Node, op: p.Reduce, tangents: Sequence[Node]) -> Node:
+    if isinstance(op.monoid, Variance):
+        return _variance(node, op.axes, op.monoid.ddof, Term(tangents[0]))
+    name = op.monoid.ufunc.__name__ if isinstance(op.monoid, UfuncMonoid) else type(op.monoid).__name__
+    t, x, y = Term(tangents[0]), Term(node.inputs[0]), Term(node).expand(op.axes)
+    if name == "add":
+        return t.sum(op.axes).node
+    if name == "multiply":
+        return _product(x.node, t, op.axes)
+    if name in SYMMETRIC:
+        return SYMMETRIC[name](t, y, x).sum(op.axes).node
+    if name in EXTREMA:
+        hits = attains(x, y)
+        return (where(hits, t, 0).sum(op.axes) / hits.cast(build.INDEX).sum(op.axes).cast(node.dtype)).node
+    raise no_derivative(node, f"a reduction by {name}")
+
+
+def _variance(node: Node, reduced: tuple[int, ...], ddof: float, t: Term) -> Node:
+    x, *masks = map(Term, node.inputs)
+    if masks:
+        count = masks[0].cast(build.INDEX).sum(reduced)
+        mean = where(masks[0], x, 0).sum(reduced) / call(np.maximum, count, 1).cast(x.node.dtype)
+        deviation, t = where(masks[0], x - mean.expand(reduced), 0), where(masks[0], t, 0)
+        return ((t * deviation.conj).real.sum(reduced) / ((count - ddof) / 2).cast(node.dtype)).node
+    size = math.prod(x.node.shape[axis] for axis in reduced)
+    deviation = x - (x.sum(reduced) / size).expand(reduced)
+    return ((t * deviation.conj).real.sum(reduced) / float((size - ddof) / 2)).node
+
+
+def _product(x: Node, t: Term, reduced: tuple[int, ...]) -> Node:
+    """Weighs each tangent by the product of all other elements, without dividing, since some may be zero."""
+    for axis in reversed(reduced):
+        before = build.scan(np.multiply, shift(x, axis, 1, 1), axis)
+        after = flip(build.scan(np.multiply, shift(flip(x, axis), axis, 1, 1), axis), axis)
+        t = (t * (Term(before) * Term(after))).sum([axis])
+        x = build.reduce(UfuncMonoid(np.multiply, x.dtype), [x], [axis])
+    return t.node
+
+
+def _scan(node: Node, op: p.Scan, tangents: Sequence[Node]) -> Node:
+    """Each result's tangent is `carried` times the one before, plus a term of its own. Doubling solves that."""
+    if op.ufunc is np.add:
+        return _again(node, tangents)
+    if (name := op.ufunc.__name__) not in PARTIALS:
+        raise no_derivative(node, f"{name}.accumulate")
+    t, (by_previous, by_own) = Term(tangents[0]), PARTIALS[name]
+    is_later = Term(shift(full_like(node, True, np.dtype(bool)), op.axis, 1, False))
+    operands = Term(node), Term(shift(node, op.axis, 1, 1)), where(is_later, Term(node.inputs[0]), 1)
+    total = where(is_later, by_own(t, *operands) if by_own else 0, t)
+    if by_previous is None:
+        return total.node
+    carried = where(is_later, by_previous(Term(full_like(node, 1)), *operands), 0)
+    for level in range((node.shape[op.axis] - 1).bit_length()):
+        total = total + carried * Term(shift(total.node, op.axis, 1 << level, 0))
+        carried = carried * Term(shift(carried.node, op.axis, 1 << level, 0))
+    return total.node
+
+
+def _scatter(node: Node, op: p.Scatter, tangents: Tangents) -> Node:
+    if op.combine in (None, np.add, np.subtract):
+        return _linear(node, op, tangents)
+    assert op.combine is not None
+    indices, name = node.inputs[2:], op.combine.__name__
+    base, updates = map(Term, node.inputs[:2])
+    t_base, t_updates = map(Term, _filled(tangents[:2], node.inputs))
+    y, y_there = Term(node), Term(rows(node, indices))
+
+    def combined(start: Term, pieces: Term, ufunc: np.ufunc = np.add) -> Term:
+        return Term(build.scatter(ufunc, start.node, pieces.node, indices))
+
+    if name in SYMMETRIC:
+        return combined(SYMMETRIC[name](t_base, y, base), SYMMETRIC[name](t_updates, y_there, updates)).node
+    if name in EXTREMA:
+        stays, wins = attains(base, y), attains(updates, y_there)
+        count = combined(stays.cast(build.INDEX), wins.cast(build.INDEX))
+        return (combined(where(stays, t_base, 0), where(wins, t_updates, 0)) / count.cast(node.dtype)).node
+    ones = Term(full_like(node, 1))
+    if name == "divide":
+        return combined(t_base * combined(ones, updates, np.divide), t_updates * (-y_there / updates)).node
+    if name != "multiply":
+        raise no_derivative(node, f"{name}.at")
+    is_zero = updates.equals(0)
+    divisor = where(is_zero, 1, updates)
+    zeros = combined(Term(full_like(node, 0, build.INDEX)), is_zero.cast(build.INDEX))
+    without_zeros = Term(rows(combined(base, divisor, np.multiply).node, indices))
+    others = where(is_zero, where(Term(rows(zeros.node, indices)).equals(1), without_zeros, 0), y_there / divisor)
+    return combined(t_base * combined(ones, updates, np.multiply), t_updates * others).node
+
+
+def _sort(node: Node, op: p.Sort, tangents: Sequence[Node]) -> Node:
+    return take_along(tangents[0], build.sort(node.inputs[0], op.axis, indices=True), op.axis)
+
+
+def _blockwise(node: Node, op: p.Blockwise, tangents: Tangents) -> Node | None:
+    if not isinstance(op.kernel, Contraction):
+        raise no_derivative(node, op.name)
+    (a, b), (t_a, t_b) = node.inputs, tangents
+    return _sum([Term(_again(node, [left, right])) for left, right in ((t_a, b), (a, t_b)) if left and right])
+
+
+def _mark(node: Node, op: p.Mark, tangents: Tangents) -> Node | None:
+    rule, arguments, given = op.rule, node.inputs[1:], tangents[1:]
+    if isinstance(rule, Derivative):
+        if any(given[rule.count :]):
+            raise TypeError(
+                f"{rule.name} closes over a value that is being differentiated, which its rule cannot see: "
+                "pass that value as an argument, and not as one of nondiff_argnums"
+            )
+        arguments = arguments[: rule.count]
+        return rule.tangent([*arguments, *_filled(given, arguments)]) if any(given) else None
+    if isinstance(rule, Linear):
+        if any(given[1:]):
+            raise no_derivative(node, rule.name)
+        return given[0] and rule.forward([given[0], *arguments[1:]])
+    return None if rule is STOP else tangents[0]
+
+
+_RULES: dict[type, Callable[[Node, Any, Any], Node | None]] = {
+    p.Elementwise: _elementwise,
+    p.Reduce: _reduce,
+    p.Blockwise: _blockwise,
+    p.View: _linear,
+    p.Assemble: _linear,
+    p.Reshape: _linear,
+    p.Gather: _linear,
+    p.Select: _linear,
+    p.Pin: _linear,
+    p.Scan: _scan,
+    p.Scatter: _scatter,
+    p.Sort: _sort,
+    p.Mark: _mark,
+    axes.Spread: lambda node, op, tangents: axes.spread(op.axis, tangents[0]),
+    axes.Collect: lambda node, op, tangents: axes.collect(op.axis, tangents[0]),
+    axes.Vary: lambda node, op, tangents: axes.vary(op.axis, tangents[0]),
+}

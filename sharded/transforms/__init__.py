@@ -1,0 +1,1 @@
+"""Functions that transform functions: derivatives, `vmap`, `shard_map` and `jit`."""

@@ -1,0 +1,49 @@
+"""Between the trees of arrays that users' functions take and give, and the lists of nodes that passes work on."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from sharded import trees
+from sharded.array import Array, node_of, wrap
+from sharded.graph.node import Node
+from sharded.ops.operands import as_node
+
+
+def nodes_of(tree: Any) -> list[Node]:
+    return [as_node(leaf) for leaf in trees.leaves(tree)]
+
+
+def outline(tree: Any) -> Any:
+    """The structure alone, which keeps no array alive."""
+    return trees.map_leaves(lambda _: 0, tree)
+
+
+def arrays_like(tree: Any, nodes: Iterable[Node]) -> Any:
+    return trees.with_leaves(tree, map(wrap, nodes))
+
+
+def fresh_handles(tree: Any) -> Any:
+    """So that writes to an argument never reach the caller."""
+    if not any(isinstance(leaf, Array) for leaf in trees.leaves(tree)):
+        return tree
+    return trees.map_leaves(lambda x: wrap(node_of(x), is_value=False) if isinstance(x, Array) else x, tree)
+
+
+def check_callable(function: Any, transform: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{transform} transforms a function, not a {type(function).__name__}: call {transform}(f)(x)")
+
+
+def argument_numbers(argnums: int | Sequence[int], count: int) -> list[int]:
+    numbers = list(map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums]))
+    if not all(-count <= number < count for number in numbers):
+        raise TypeError(f"argument numbers {argnums} are beyond the {count} positional arguments of this call")
+    return [number % count for number in numbers]
+
+
+def replaced(args: Sequence[Any], numbers: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    new = dict(zip(numbers, values))
+    return [new.get(number, arg) for number, arg in enumerate(args)]
