@@ -18,16 +18,21 @@ from sharded.ops.creation import *
 from sharded.ops.differences import *
 from sharded.ops.einstein import *
 from sharded.ops.elementwise import *
+from sharded.ops.gufuncs import *
 from sharded.ops.histograms import *
 from sharded.ops.indexing import *
 from sharded.ops.joining import *
+from sharded.ops.mapping import *
+from sharded.ops.matrices import *
 from sharded.ops.memory import *
 from sharded.ops.nan_reductions import *
+from sharded.ops.padding import *
 from sharded.ops.placement import *
 from sharded.ops.printing import *
 from sharded.ops.products import *
 from sharded.ops.quantiles import *
 from sharded.ops.ranges import *
+from sharded.ops.rearranging import *
 from sharded.ops.reductions import *
 from sharded.ops.scans import *
 from sharded.ops.searching import *
@@ -38,6 +43,7 @@ from sharded.ops.sorting import *
 from sharded.ops.statistics import *
 from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *
+from sharded.ops.windows import *
 from sharded.planner.plan import Plan
 from sharded.sharding.mesh import Device, Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding

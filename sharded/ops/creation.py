@@ -23,7 +23,6 @@ from sharded.ops.operands import (
     new_node,
     new_placement,
 )
-from sharded.ops.ranges import arange as arange
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 

@@ -1,0 +1,119 @@
+"""Adapters between the blocks that a device has and the arguments that a user's function takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sharded.sharding.box import Shape
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A function of arrays alone, with its other arguments fixed."""
+
+    function: Callable[..., Any]
+    constants: dict[int, Any]
+    """By position."""
+    options: dict[str, Any]
+    keywords: tuple[str, ...] = ()
+    """The names under which the last arrays are passed."""
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def __call__(self, *blocks: np.ndarray) -> Any:
+        remaining = iter(blocks)
+        count = len(blocks) + len(self.constants) - len(self.keywords)
+        arguments = [self.constants[at] if at in self.constants else next(remaining) for at in range(count)]
+        return self.function(*arguments, **dict(zip(self.keywords, remaining)), **self.options)
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    function: Callable[..., Any]
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+
+@dataclass(frozen=True)
+class Overlapping(_Adapter):
+    """Takes blocks with halos and then, for each open axis, their positions in the padded array.
+
+    An open axis has no boundary: its padding is a filler that the function must not see.
+    """
+
+    depths: tuple[tuple[int, int], ...]
+    open_lengths: tuple[tuple[int, int], ...]
+    """Each open axis, with its length before padding."""
+    trim: bool
+
+    def __call__(self, *inputs: np.ndarray) -> Any:
+        count = len(inputs) - len(self.open_lengths)
+        shape, fillers = inputs[0].shape, [(0, 0)] * len(self.depths)
+        for (axis, length), positions in zip(self.open_lengths, inputs[count:]):
+            before = self.depths[axis][0]
+            fillers[axis] = max(0, before - int(positions[0])), max(0, int(positions[-1]) + 1 - before - length)
+        real = tuple(slice(before, length - after) for (before, after), length in zip(fillers, shape))
+        blocks = [block[(*real, ...)] for block in inputs[:count]]
+        result = np.asarray(self.function(*blocks))
+        if not self.trim:
+            return result
+        if result.shape != blocks[0].shape:
+            raise ValueError(
+                f"{self.__name__} returned shape {result.shape} for a block of shape {blocks[0].shape}: "
+                f"pass trim=False if it removes the overlap itself"
+            )
+        spans = zip(self.depths, fillers, shape)
+        return result[tuple(slice(depth[0] - gone[0], length - depth[1] - gone[0]) for depth, gone, length in spans)]
+
+
+@dataclass(frozen=True)
+class AlongLanes(_Adapter):
+    """Calls a function of one lane on each lane along the last axis."""
+
+    def __call__(self, block: np.ndarray) -> np.ndarray:
+        return np.apply_along_axis(self.function, -1, block)
+
+
+@dataclass(frozen=True)
+class Packed(_Adapter):
+    """Puts a function's several results in the fields of one array, so that one call gives them all."""
+
+    dtype: np.dtype
+
+    def __call__(self, *blocks: np.ndarray) -> np.ndarray:
+        results, names = self.function(*blocks), self.dtype.names or ()
+        if not isinstance(results, tuple | list) or len(results) != len(names):
+            raise ValueError(f"{self.__name__} must return a tuple of {len(names)} arrays, as its signature says")
+        first = np.shape(results[0])
+        packed = np.empty(first[: len(first) - self.dtype[0].ndim], self.dtype)
+        for name, result in zip(names, results):
+            if np.shape(result) != packed[name].shape:
+                raise ValueError(
+                    f"{self.__name__} returned shape {np.shape(result)}, where {packed[name].shape} was expected"
+                )
+            np.copyto(packed[name], result)
+        return packed
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+
+    def __call__(self, packed: np.ndarray) -> np.ndarray:
+        return packed[self.name]
+
+
+def sample(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """A stand-in for a block. Floats differ, so that matrices have inverses and lanes have a spread."""
+    if dtype.kind not in "fc":
+        return np.ones(shape, dtype)
+    return np.random.default_rng(0).uniform(0.25, 0.75, math.prod(shape)).astype(dtype).reshape(shape)
