@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +26,12 @@ class SearchSorted:
 class IsIn:
     def __call__(self, table: np.ndarray, needles: np.ndarray) -> np.ndarray:
         return np.isin(needles, table)
+
+
+@dataclass(frozen=True)
+class Interpolate:
+    def __call__(self, x: np.ndarray, xp: np.ndarray, fp: np.ndarray, left: Any, right: Any) -> np.ndarray:
+        return np.interp(x, xp, fp, left[()], right[()])
 
 
 @dataclass(frozen=True)

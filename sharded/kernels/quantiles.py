@@ -34,6 +34,8 @@ _DISCRETE: dict[str, Callable[[Any, Any], Any]] = {
 """The rank that each method without interpolation takes."""
 
 _TILE_BYTES = 1 << 20
+_WORTH_SELECTING = 128
+"""The length of lane from which finding two neighbouring ranks is faster than sorting."""
 _TEMPORARY_BYTES = 96
 """What interpolation holds for each result: ranks, weights and values."""
 
@@ -71,6 +73,16 @@ class QuantileRule:
             return result
         return np.where(np.isnan(last), last.astype(self.dtype, copy=False), result)
 
+    def upper_rank(self, count: int, q: np.floating) -> int:
+        """One quantile depends on this rank and the one before it alone."""
+        if self.method == MEDIAN:
+            return count // 2
+        if self.method in _DISCRETE:
+            rank = _DISCRETE[self.method](count, q)
+        else:
+            rank = np.floor(_fractional_rank(self.method, count, q)) + 1
+        return min(max(int(rank), 1), count - 1)
+
     def _median(self, at: Callable[[Any], Any], count: Any) -> Any:
         wide = np.float32 if self.dtype == np.float16 else self.dtype
         below, above = at((count - 1) // 2).astype(wide, copy=False), at(count // 2).astype(wide, copy=False)
@@ -103,8 +115,8 @@ class LaneQuantiles:
     __name__ = "quantile"
 
     def workspace(self, lane_bytes: int, quantiles: int) -> int:
-        """A tile and its marks of NaN, and the temporaries for its results."""
-        return 2 + math.ceil(_TEMPORARY_BYTES * quantiles / max(lane_bytes, quantiles * self.rule.dtype.itemsize))
+        """A tile, its transpose and its marks of NaN, and the temporaries for its results."""
+        return 3 + math.ceil(_TEMPORARY_BYTES * quantiles / max(lane_bytes, quantiles * self.rule.dtype.itemsize))
 
     def __call__(self, x: np.ndarray, q: np.ndarray) -> np.ndarray:
         kept = x.shape[: x.ndim - self.lane_axes]
@@ -112,14 +124,30 @@ class LaneQuantiles:
         out = np.empty((len(q), *kept), self.rule.dtype)
         extent = fit_block(kept, max(1, _TILE_BYTES // (length * x.itemsize)))
         buffer = np.empty((math.prod(extent), length), x.dtype)
+        # Lanes that run across memory are transposed in cache, at an odd pitch so that rows do not evict each other.
+        runs_across = kept and self.lane_axes and abs(x.strides[-1]) > abs(x.strides[len(kept) - 1])
+        staging = np.empty((length, len(buffer) | 1), x.dtype).T if runs_across else None
         for box in blocks(whole(kept), extent):
             part, target = x[(*as_slices(box), ...)], out[(slice(None), *as_slices(box))]
             tile = buffer[: part.size // length]
-            tile.reshape(part.shape)[...] = part
-            tile.sort()  # with SIMD on contiguous lanes, which is faster than selecting several ranks
+            landing = tile if staging is None else staging[: len(tile)]
+            landing.reshape(part.shape)[...] = part
+            if landing is not tile:
+                tile[...] = landing
+            self._order(tile, q)
             with np.errstate(all="ignore"):
                 target[...] = self.rule(functools.partial(_take, tile), self._count(tile), q).T.reshape(target.shape)
         return out
+
+    def _order(self, tile: np.ndarray, q: np.ndarray) -> None:
+        """Puts the ranks that the rule reads in place. NumPy has SIMD for a sort and for one rank, not for several."""
+        length = tile.shape[1]
+        if len(q) > 1 or length < _WORTH_SELECTING or tile.dtype.kind not in "iuf" or np.isnan(tile.max()):
+            tile.sort()
+            return
+        rank = self.rule.upper_rank(length, q[0])
+        tile.partition(rank)
+        tile[:, rank - 1] = tile[:, :rank].max(axis=1)
 
     def _count(self, tile: np.ndarray) -> Any:
         if self.rule.skips_nan and np.isnan(tile[:, -1]).any():

@@ -12,13 +12,13 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.elementwise import COMPLEX, IMAG, REAL
-from sharded.kernels.lookups import SearchSorted, Side
+from sharded.kernels.lookups import Interpolate, SearchSorted, Side
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.elementwise import clip, where
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.sorting import argsort, flipped
-from sharded.ops.ufuncs import isfinite, isnan  # type: ignore[attr-defined]
+from sharded.ops.ufuncs import isfinite, isnan
 
 __all__ = ["digitize", "interp", "searchsorted"]
 
@@ -146,8 +146,12 @@ def interp(
         order = argsort(xp)
         xp, fp = _entries(xp, order), _entries(fp, order)
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
-    segment = clip(searchsorted(xp, x, "right") - 1, 0, xp.size - 2) if xp.size > 1 else None
     values = [fp, *(fp[end] if given is None else _safely(given, fp.dtype) for end, given in ((0, left), (-1, right)))]
+    nodes, labels = list(map(as_node, [x, xp, *values])), tuple(range(x.ndim))
+    if fp.size <= min(current_limits().elements(fp.itemsize), x.size) and not any(node.traces for node in nodes):
+        op = Blockwise(Interpolate(), (labels, ("knot",), ("knot",), (), ()), labels, frozenset(["knot"]))
+        return wrap(build.blockwise(op, nodes, fp.dtype))  # faster, but with no derivative
+    segment = clip(searchsorted(xp, x, "right") - 1, 0, xp.size - 2) if xp.size > 1 else None
     if fp.dtype == _FLOAT:
         return wrap(as_node(_interpolate(x, xp, segment, *values)))
     parts = [[wrap(build.elementwise(part, [as_node(each)], _FLOAT)) for each in values] for part in (REAL, IMAG)]

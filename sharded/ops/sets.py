@@ -169,7 +169,7 @@ def isin(
 ) -> Array:
     """Whether each element is among `test_elements`. The sizes choose the algorithm, whatever `kind` asks."""
     needles, table = as_node(element), as_node(_flat(test_elements))
-    np.isin(np.zeros(1, needles.dtype), np.zeros(1, table.dtype), kind=kind)  # type: ignore[call-overload]  # its errors
+    np.isin(np.zeros(1, needles.dtype), np.zeros(1, table.dtype), kind=kind)  # type: ignore[arg-type]  # its errors
     workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
     if direct := look_up(IsIn(), table, needles, UfuncMonoid(np.logical_or, BOOL), workspace):
         found = wrap(direct)

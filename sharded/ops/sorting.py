@@ -35,7 +35,7 @@ def _lanes(x: Node, axis: int | None) -> tuple[Node, int]:
 
 def _keys(x: Node, kind: str | None, order: Fields, stable: bool | None) -> Node:
     """Records compare field by field, so `order` relabels the same bytes with those fields first."""
-    np.empty(0, x.dtype).sort(kind=kind, order=order, stable=stable)  # type: ignore[call-overload]  # NumPy's errors
+    np.empty(0, x.dtype).sort(kind=kind, order=order, stable=stable)  # type: ignore[arg-type]  # NumPy's errors
     if order is None or x.dtype.names is None:
         return x
     names = list(dict.fromkeys([*([order] if isinstance(order, str) else order), *x.dtype.names]))

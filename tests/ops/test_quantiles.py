@@ -32,6 +32,19 @@ def test_every_method_gives_numpys_bits(columns, method):
         assert_identical(getattr(sh, name)(x, EIGHTHS, 0, method=method), expected)
 
 
+@pytest.mark.parametrize("length", [200, 201])
+def test_one_quantile_of_longer_lanes(length):
+    use(2)
+    a = normal(3, length, 4)
+    a[0, 5, 0] = np.nan
+    x = sh.asarray(a)
+    assert_identical(sh.median(x, 1), np.median(a, 1))
+    assert_identical(sh.nanmedian(x, (0, 1)), np.nanmedian(a, (0, 1)))
+    for method in METHODS:
+        for q in (0.0, 0.37, 0.5, 1.0):
+            assert_identical(sh.quantile(x, q, 1, method=method), np.quantile(a, q, 1, method=method))
+
+
 @pytest.mark.parametrize("dtype", ["i1", "u8", "f2", "f4", "m8[s]"])
 def test_dtypes(columns, dtype):
     a, x = columns(integers(40, 6, high=100).astype(dtype))
