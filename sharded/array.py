@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sharded.attached import AttachedMembers
 from sharded.graph import build, lineage
 from sharded.graph.node import Node, Site, user_site
 from sharded.graph.placing import StaleArrayError
@@ -65,7 +66,7 @@ class Shard:
         return f"Shard(device={self.device}, index={self.index}, replica_id={self.replica_id})"
 
 
-class Array:
+class Array(AttachedMembers):
     """A global array, split into shards over devices. Make one with `sh.asarray`, `sh.zeros`, `sh.load`, ...
 
     Operations are recorded, and run when a value is needed.
@@ -103,52 +104,6 @@ class Array:
         live.pop(id(self), None)
         if self._node is not None:
             self._node.references -= 1
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-
-        __getitem__: Any
-        __setitem__: Any
-        __neg__: Any
-        __invert__: Any
-        __abs__: Any
-        __lt__: Any
-        __le__: Any
-        __gt__: Any
-        __ge__: Any
-        __eq__: Any
-        __ne__: Any
-        __add__: Any
-        __radd__: Any
-        __sub__: Any
-        __rsub__: Any
-        __mul__: Any
-        __rmul__: Any
-        __truediv__: Any
-        __rtruediv__: Any
-        __floordiv__: Any
-        __rfloordiv__: Any
-        __mod__: Any
-        __rmod__: Any
-        __pow__: Any
-        __rpow__: Any
-        __matmul__: Any
-        __rmatmul__: Any
-        __and__: Any
-        __rand__: Any
-        __or__: Any
-        __ror__: Any
-        __xor__: Any
-        __rxor__: Any
-        __lshift__: Any
-        __rshift__: Any
-        __pos__: Any
-        __rlshift__: Any
-        __rrshift__: Any
-        __iter__: Any
-        __enter__: Any
-        __exit__: Any
 
     @property
     def shape(self) -> Shape:

@@ -160,7 +160,10 @@ class _Lifetime:
         return node is None or is_stale(node)
 
     def delete_inputs(self: Any, keep: Any = ()) -> Array:
-        """Computes this array, and deletes all that it was made from, except `keep` and what that was made from."""
+        """Computes this array, and deletes all that it was made from, except `keep` and what that was made from.
+
+        Of an array and its unchanged copies, the oldest that is still alive counts as the input.
+        """
         spared = {id(self)}.union(*map(_ancestors, _arrays_in(keep)))
         compute_nodes([node_of(self)])
         for key, x in _ancestors(self).items():

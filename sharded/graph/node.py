@@ -79,9 +79,9 @@ class Node:
                 depth = node.depth + 1
             if node.traces:
                 traces = traces | node.traces
-        self.depth = depth
+        self.depth: int = depth
         """The longest chain of pending nodes below, at the time of the call."""
-        self.traces = traces
+        self.traces: frozenset[Any] = traces
         """The transforms that follow this node. While one is `active`, the node keeps its inputs."""
         self.site = user_site() if inputs or value is None else None
 

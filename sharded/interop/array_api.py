@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import sharded
-from sharded.array import Array, current_fleet, extends_array
+from sharded.array import current_fleet, extends_array
 from sharded.sharding.mesh import Device, DeviceGroup
 
 API_VERSION = "2024.12"
@@ -39,7 +39,7 @@ class NamespaceInfo:
 
 @extends_array
 class _Namespace:
-    def __array_namespace__(self: Array, *, api_version: str | None = None) -> ModuleType:
+    def __array_namespace__(self: Any, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in _VERSIONS:
             raise ValueError(f"version {api_version!r} of the Array API standard is not supported: only {_VERSIONS}")
         return sharded

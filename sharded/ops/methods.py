@@ -17,9 +17,20 @@ from sharded.array import Array, compute_nodes, extends_array, fetch_nodes, node
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops import (
-    coordinates, creation, elementwise, indexing, products, reductions, scans, searching, shapes, sorting,
-    subscripts, ufuncs,
-)  # fmt: skip
+    coordinates,
+    creation,
+    elementwise,
+    indexing,
+    products,
+    rearranging,
+    reductions,
+    scans,
+    searching,
+    shapes,
+    sorting,
+    subscripts,
+    ufuncs,
+)
 from sharded.ops.at import At
 from sharded.ops.flat import Flat
 from sharded.ops.memory import Flags
@@ -33,6 +44,7 @@ _SAME_AS_FUNCTIONS = {
     elementwise: "round",
     indexing: "choose diagonal take trace",
     products: "dot",
+    rearranging: "repeat",
     reductions: "all any argmax argmin max mean min prod ptp std sum var",
     scans: "cumprod cumsum",
     searching: "searchsorted",
@@ -165,12 +177,6 @@ class _Methods:
         """Writes values at row-major positions, in place."""
         indexing.put(self, indices, values, mode)
 
-    def repeat(self: Any, repeats: ArrayLike, axis: int | None = None, **options: Any) -> Array:
-        """Each element repeated along an axis. It also takes `total_repeat_length`."""
-        import sharded
-
-        return sharded.repeat(self, repeats, axis, **options)
-
     def reshape(self: Any, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
         """The same elements in a new shape, given as a tuple or as separate lengths. A view where NumPy's is."""
         if not shape:
@@ -226,7 +232,7 @@ class _Methods:
         """The elements as nested lists of Python scalars, within `gather_limit`."""
         return np.asarray(self).tolist()
 
-    def tobytes(self: Any, order: str = "C") -> bytes:
+    def tobytes(self: Any, order: Any = "C") -> bytes:
         """The raw bytes of the elements, within `gather_limit`."""
         is_fortran = order in ("F", "f") or (order in ("A", "a") and self.flags.f_contiguous)
         return np.asarray(self).tobytes("F" if is_fortran else order)

@@ -37,7 +37,8 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 def as_shape(shape: Any) -> Shape:
-    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) and np.ndim(shape) else [shape]))
+    is_sequence = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
+    lengths = tuple(map(operator.index, shape if is_sequence else [shape]))
     if any(length < 0 for length in lengths):
         raise ValueError(f"negative dimensions are not allowed: {lengths}")
     return lengths

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -77,6 +78,9 @@ def _equality(function: Function, if_unlike: bool) -> Function:
                 return function(self, other)
             except TypeError:
                 unlike = as_node(other)
+                if self.dtype.names and self.dtype.names == unlike.dtype.names:
+                    same = _records_equal(self, wrap(unlike))
+                    return ~same if if_unlike else same
                 if "V" in (self.dtype.kind, unlike.dtype.kind):
                     raise
                 shape = unlike.shape
@@ -84,6 +88,12 @@ def _equality(function: Function, if_unlike: bool) -> Function:
         return wrap(build.broadcast(answer, build.broadcast_shape([self.shape, shape])))
 
     return operator
+
+
+def _records_equal(a: Array, b: Array) -> Array:
+    shape = build.broadcast_shape([a.shape, b.shape])
+    fields = [a[name] == b[name] for name in a.dtype.names or ()]
+    return functools.reduce(ufuncs.logical_and, (same.all(tuple(range(len(shape), same.ndim))) for same in fields))
 
 
 _ARITHMETIC: dict[str, Function] = {
