@@ -30,3 +30,17 @@ class BinTotals:
         rows = values.reshape(index.size, *values.shape[index.ndim :])
         start: Any = neutral(self.ufunc, values.dtype)
         return CombineRows(self.ufunc, self.length + 1, start)(rows, index.ravel())[:-1]
+
+
+@dataclass(frozen=True)
+class RunTotals:
+    """What consecutive rows, at the given positions, add to runs that adjoin and begin at ascending `starts`."""
+
+    ufunc: np.ufunc
+
+    def __call__(self, rows: np.ndarray, positions: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        totals = np.full((len(starts), *rows.shape[1:]), neutral(self.ufunc, rows.dtype))
+        first, last = np.searchsorted(starts, positions[[0, -1]], side="right")
+        cuts = np.maximum(starts[first - 1 : last] - positions[0], 0)
+        self.ufunc.reduceat(rows, cuts, out=totals[first - 1 : last])
+        return totals

@@ -232,27 +232,31 @@ class ArgExtremum(Monoid):
 
 
 class Accumulator:
-    """Merges a sequence of states in a fixed pairwise order, holding a logarithmic number of them."""
+    """Merges a sequence of states as a fixed tree, holding one state for each of its levels."""
 
     def __init__(self, monoid: Monoid) -> None:
         self._monoid = monoid
-        self._sequential = monoid.exact
-        self._pending: list[State] = []
-        self._count = 0
+        self._levels: list[tuple[State, int]] = []
+        """Each with the number of states that are merged into it, which falls from first to last."""
+
+    @staticmethod
+    def most_states(monoid: Monoid, count: int) -> int:
+        """How many it holds at once while `count` are added, the one being added included."""
+        return min(count, 2 if monoid.exact else 1 + math.ceil(math.log(max(2, count), _FAN_IN)))
 
     def add(self, state: State) -> None:
         """Takes the state over: its arrays may be overwritten, unless they are read-only."""
-        carries = self._count
-        self._count = 1 if self._sequential else self._count + 1
-        while carries & 1:
-            state = self._monoid.merge(self._pending.pop(), state)
-            carries >>= 1
-        self._pending.append(tuple(part if part.flags.writeable else np.array(part) for part in state))
+        count = 1
+        while self._levels and (self._monoid.exact or self._levels[-1][1] < _FAN_IN * count):
+            earlier, merged = self._levels.pop()
+            state, full, count = self._monoid.merge(earlier, state), _FAN_IN * count, merged + count
+            if count < full:
+                break
+        self._levels.append((tuple(part if part.flags.writeable else np.array(part) for part in state), count))
 
     def result(self) -> State:
         """The merge of all that was added, which is at least one state. Leaves the accumulator empty."""
-        state = self._pending.pop()
-        while self._pending:
-            state = self._monoid.merge(self._pending.pop(), state)
-        self._count = 0
+        state, _ = self._levels.pop()
+        while self._levels:
+            state = self._monoid.merge(self._levels.pop()[0], state)
         return state

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, fetch_nodes, wrap
+from sharded.array import Array, current_limits, fetch_nodes, wrap
 from sharded.graph import build
+from sharded.graph import primitives as p
 from sharded.graph.node import Node
+from sharded.kernels.binning import RunTotals
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.calling import call_ufunc
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
@@ -35,10 +38,16 @@ def _rows(x: Node, positions: Array) -> Node:
 def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node:
     """The runs tile the axis from `first` on, so no element needs to be looked up."""
     x = build.take_box(x, [range(first, x.shape[0]), *map(range, x.shape[1:])])
-    run = accumulate_by(np.add, _tally(starts - first, x.shape[0])) - 1
-    (wide,) = UfuncMonoid(ufunc, x.dtype).state_dtypes
-    base = filled(neutral(ufunc, wide), (len(starts), *x.shape[1:]), wide, x)
-    return build.cast(build.scatter(ufunc, base, build.cast(x, wide), [as_node(run)]), x.dtype)
+    offsets, (wide,) = starts - first, UfuncMonoid(ufunc, x.dtype).state_dtypes
+    rows, shape, rest = build.cast(x, wide), (len(starts), *x.shape[1:]), tuple(range(1, x.ndim))
+    if math.prod(shape) * max(wide.itemsize, INDEX.itemsize) <= current_limits().block_bytes and not x.traces:
+        labels = ((0, *rest), (0,), ("run",))
+        op = p.Blockwise(RunTotals(ufunc), labels, ("run", *rest), frozenset(["run"]), UfuncMonoid(ufunc, wide))
+        totals = build.blockwise(op, [rows, as_node(_iota(x.shape[0], x)), as_node(offsets)], wide)
+    else:
+        run = accumulate_by(np.add, _tally(offsets, x.shape[0])) - 1
+        totals = build.scatter(ufunc, filled(neutral(ufunc, wide), shape, wide, x), rows, [as_node(run)])
+    return build.cast(totals, x.dtype)
 
 
 def _any_runs(combine: Any, x: Node, starts: Array, lengths: Array) -> Node:

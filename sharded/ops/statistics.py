@@ -10,7 +10,7 @@ import numpy as np
 from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.ops import reductions, ufuncs
-from sharded.ops.elementwise import by_parts, clip
+from sharded.ops.elementwise import by_parts, clip, where
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import ArrayLike, Axes, DTypeLike, as_array, as_axes, as_node
 from sharded.ops.reducing import refuse_where
@@ -42,7 +42,9 @@ def average(
         weights = _aligned_weights(as_array(weights), x, axes)
         dtype = np.result_type(x.dtype, weights.dtype, *(["f8"] if x.dtype.kind in "biu" else []))
         scale = reductions.sum(weights, axes, dtype, keepdims=keepdims)
-        total = refuse_where(scale == 0, as_node(scale), ZeroDivisionError, "Weights sum to zero, can't be normalized")
+        is_zero = scale == 0
+        checked = refuse_where(is_zero, as_node(is_zero), ZeroDivisionError, "Weights sum to zero, can't be normalized")
+        total = as_node(where(wrap(checked), 1, scale))  # the check has no derivative, so the sum goes around it
         result = reductions.sum(ufuncs.multiply(x, weights, dtype=dtype), axes, keepdims=keepdims) / wrap(total)
     return (result, wrap(build.broadcast(total, result.shape))) if returned else result
 
