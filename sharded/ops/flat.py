@@ -69,6 +69,24 @@ class Flat:
         """The elements as a new array."""
         return flatten(self.base)
 
+    def __eq__(self, other: ArrayLike) -> Array:  # type: ignore[override]
+        return self.copy() == other
+
+    def __ne__(self, other: ArrayLike) -> Array:  # type: ignore[override]
+        return self.copy() != other
+
+    def __lt__(self, other: ArrayLike) -> Array:
+        return self.copy() < other
+
+    def __le__(self, other: ArrayLike) -> Array:
+        return self.copy() <= other
+
+    def __gt__(self, other: ArrayLike) -> Array:
+        return self.copy() > other
+
+    def __ge__(self, other: ArrayLike) -> Array:
+        return self.copy() >= other
+
     def _key(self, key: Any) -> Key:
         items = key if isinstance(key, tuple) else (key,)
         if len(items) > 1 or any(item is None for item in items):

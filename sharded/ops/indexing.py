@@ -43,6 +43,9 @@ __all__ = [
     "unravel_index",
 ]  # fmt: skip
 
+MOST_CHAINED = 32
+"""Up to this many choices fuse into one loop. More are stacked and gathered from."""
+
 
 def _along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     """No axis means the flattened array."""
@@ -166,20 +169,16 @@ def copyto(dst: Array, src: ArrayLike, casting: Any = "same_kind", where: ArrayL
     rebind(x, value)
 
 
-MOST_CHAINED = 32
-"""Up to this many choices fuse into one loop. More are stacked and gathered from."""
-
-
 def choose(a: ArrayLike, choices: ArrayLike, out: Any = None, mode: str = "raise") -> Array:
     """Each element from the array among `choices` that the matching element of `a` names."""
     if not (count := len(choices)):
         raise ValueError("choose needs at least one array to choose from")
-    index = within(as_integers(a), count, mode, "invalid entry in choice array")
+    index = as_array(within(as_integers(a), count, mode, "invalid entry in choice array"))
     if count <= MOST_CHAINED:
         first, *others = options = list(map(wrap, promoted(*choices)))
         result = broadcast_to(first, build.broadcast_shape([index.shape, *(option.shape for option in options)]))
         for number, option in enumerate(others, 1):
-            result = choice(as_array(index) == number, option, result)
+            result = choice(index == number, option, result)
         return deliver(node_of(result), out)
     if isinstance(choices, list | tuple):
         nodes = promoted(*choices)

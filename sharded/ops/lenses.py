@@ -9,9 +9,22 @@ from dataclasses import dataclass
 from sharded.array import Array, Lens, base_of, view_of
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import ViewAxis
+from sharded.graph.primitives import Assemble, Reshape, View, ViewAxis
+from sharded.graph.regrouping import boxes_of_run, count_runs, runs
 from sharded.ops.strides import Strides, strides_of
-from sharded.sharding.box import Shape, shape_of
+from sharded.sharding.box import Box, Shape, shape_of, size_of
+
+MOST_PATCHES = 8
+"""Up to this many boxes are overwritten one by one."""
+
+
+def _is_same(a: Node, b: Node) -> bool:
+    """Whether two nodes are one, or were derived from one in the same steps."""
+    while a is not b:
+        if not isinstance(a.op, View | Reshape) or (a.op, a.shape) != (b.op, b.shape):
+            return False
+        a, b = a.inputs[0], b.inputs[0]
+    return True
 
 
 class Derivation(ABC):
@@ -23,6 +36,21 @@ class Derivation(ABC):
     @abstractmethod
     def write(self, parent: Node, value: Node) -> Node:
         """The parent's new value, given the view's."""
+
+    def _patches(self, parent: Node, value: Node) -> list[tuple[Box, Node]]:
+        """If `value` is this view with a few boxes overwritten: those, in order, with their contents.
+
+        Writing only them to the parent costs the blocks that they touch, and not all that the view spans.
+        """
+        patches: list[tuple[Box, Node]] = []
+        while isinstance(value.op, Assemble) and len(value.inputs) == 2 == len(value.op.boxes) + 1:
+            if len(patches) == MOST_PATCHES:
+                return []
+            patches.insert(0, (value.op.boxes[0], value.inputs[0]))
+            value = value.inputs[1]
+            if _is_same(value, self(parent)):
+                return patches
+        return []
 
     def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
         return view_of(x, Lens(self, self.write), strides, writeable)
@@ -38,7 +66,22 @@ class Slicing(Derivation):
     def __call__(self, parent: Node) -> Node:
         return build.view(parent, self.axes, self.shape)
 
+    def within(self, box: Box) -> Slicing:
+        """The slicing that gives only a box of what this one gives."""
+        axes = tuple(
+            (axis, start, step) if axis is None else (axis, start + step * box[axis].start, step * box[axis].step)
+            for axis, start, step in self.axes
+        )
+        return Slicing(axes, shape_of(box))
+
     def write(self, parent: Node, value: Node) -> Node:
+        if not (patches := self._patches(parent, value)):
+            return self._overwrite(parent, value)
+        for box, piece in patches:
+            parent = self.within(box)._overwrite(parent, piece)
+        return parent
+
+    def _overwrite(self, parent: Node, value: Node) -> Node:
         box = []
         inverse: list[ViewAxis] = [(None, 0, 0)] * len(self.shape)
         for own, (axis, start, step) in enumerate(self.axes):
@@ -76,7 +119,20 @@ class Regrouping(Derivation):
         return build.reshape(parent, self.shape)
 
     def write(self, parent: Node, value: Node) -> Node:
-        return build.reshape(value, parent.shape)
+        patches = self._patches(parent, value)
+        if not (patches and parent.ndim and all(_is_run(box, self.shape) for box, _ in patches)):
+            return build.reshape(value, parent.shape)
+        for box, piece in patches:
+            rest = build.reshape(piece, (piece.size,))
+            for part in boxes_of_run(*next(runs(box, self.shape)), parent.shape):
+                own = build.take_box(rest, [range(size_of(part))])
+                parent = build.overwrite(parent, part, build.reshape(own, shape_of(part)))
+                rest = build.take_box(rest, [range(own.size, rest.size)])
+        return parent
+
+
+def _is_run(box: Box, shape: Shape) -> bool:
+    return all(span.step == 1 for span in box) and count_runs(shape_of(box), shape) == 1
 
 
 def is_view_of(candidate: object, x: Array, derivation: Derivation) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from sharded.array import Array, current_limits, fetch_nodes, is_abstract, node_
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.indexing import CheckIndex, CombineRows, check_range
+from sharded.kernels.indexing import CheckIndex, CombineFields, CombineRows, GetField, check_range
 from sharded.kernels.monoids import UfuncMonoid, without_axes
 from sharded.ops.calling import apply_ufunc
 from sharded.ops.keys import Index, Key
 from sharded.ops.operands import INDEX, as_node, broadcast_to_shape
+from sharded.ops.reinterpreting import Field
 from sharded.sharding.box import Shape
 
 UPDATES_PER_ROW = 8
@@ -184,13 +186,7 @@ class Points:
         """`base` after the points are updated in order."""
         if not (rows := self.rows(base, value)).size:
             return base
-        if combine is not None and base.dtype.kind in "biu":
-            result_dtype = combine.resolve_dtypes((base.dtype, value.dtype, None))[-1]
-            if result_dtype.kind in "fc":  # a fraction must not be cut off before it is used
-                exact = self.write(build.cast(base, result_dtype), value, combine)
-                return self.write(base, self.read(exact))
         indices = [build.reshape(index, rows.shape[:1]) for index in self._nodes()]
-        rows = build.cast(rows, base.dtype)
         return _from_front(_scattered(combine, _to_front(base, self.axes), rows, indices), self.axes)
 
 
@@ -203,7 +199,29 @@ def _identity(ufunc: np.ufunc | None, dtype: np.dtype) -> int | float | None:
     return {np.add: 0, np.minimum: np.iinfo(dtype).max, np.maximum: np.iinfo(dtype).min}[ufunc]
 
 
+def _can_share_dtype(combine: np.ufunc, base: np.dtype, updates: np.dtype) -> bool:
+    """Whether casting the updates first changes the result by no more than rounding."""
+    loop = combine.resolve_dtypes((base, updates, None))[:2]
+    kinds = {dtype.kind for dtype in (base, *loop)}
+    wraps_around = kinds <= {"i", "u"} and combine in (np.add, np.subtract, np.multiply)
+    return loop == (base, base) or kinds in ({"f"}, {"c"}) or wraps_around
+
+
+def _scattered_as_pairs(combine: np.ufunc, base: Node, rows: Node, indices: Sequence[Node]) -> Node:
+    """A scatter has one dtype, so each side travels in its own field of a record."""
+    pair = np.dtype([("base", base.dtype), ("update", rows.dtype)])
+    base, rows = (
+        Field(GetField(name)).write(build.full(np.zeros((), pair), x.shape, pair, x.placement), x)
+        for name, x in [("base", base), ("update", rows)]
+    )
+    on_fields: Any = CombineFields(combine)
+    return Field(GetField("base"))(build.scatter(on_fields, base, rows, indices))
+
+
 def _scattered(combine: np.ufunc | None, base: Node, rows: Node, indices: Sequence[Node]) -> Node:
+    if combine is not None and not _can_share_dtype(combine, base.dtype, rows.dtype):
+        return _scattered_as_pairs(combine, base, rows, indices)
+    rows = build.cast(rows, base.dtype)
     count, identity = math.prod(base.shape[: len(indices)]), _identity(combine, base.dtype)
     is_crowded = rows.shape[0] >= UPDATES_PER_ROW * count and 4 * base.nbytes <= current_limits().block_bytes
     if combine is None or identity is None or not is_crowded or any(x.traces for x in (rows, *indices)):

@@ -11,7 +11,7 @@ import numpy as np
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Blockwise
+from sharded.graph.primitives import Blockwise, Label
 from sharded.kernels.elementwise import BITCAST, COMPLEX, IMAG, REAL
 from sharded.kernels.indexing import GetField, JoinItems, SetField, SplitItems
 from sharded.ops.lenses import Derivation
@@ -118,7 +118,8 @@ class Field(Derivation):
 
     def __call__(self, parent: Node) -> Node:
         sample = self._sample(parent.dtype)
-        labels, inner = tuple(range(parent.ndim)), dict(enumerate(sample.shape, parent.ndim))
+        labels = tuple(range(parent.ndim))
+        inner: dict[Label, int] = dict(enumerate(sample.shape, parent.ndim))
         op = Blockwise(self.kernel, (labels,), (*labels, *inner), frozenset(inner))
         return build.blockwise(op, [parent], sample.dtype, inner)
 

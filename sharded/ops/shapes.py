@@ -106,7 +106,7 @@ def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Array:
 
 def _inferred(requested: Any, count: int) -> Shape:
     """The shape for `count` elements, with the one negative length filled in."""
-    is_sequence = isinstance(requested, Iterable) and getattr(requested, "ndim", 1)
+    is_sequence = isinstance(requested, Iterable) and getattr(requested, "ndim", None) != 0
     lengths = tuple(map(operator.index, requested if is_sequence else [requested]))
     unknown, known = sum(length < 0 for length in lengths), math.prod(length for length in lengths if length >= 0)
     if unknown > 1:
@@ -178,7 +178,7 @@ def expand_dims(a: ArrayLike, axis: Any = 0) -> Array:
     added = axis if isinstance(axis, tuple | list) else (axis,)
     count = x.ndim + len(added)
     added = normalize_axis_tuple(added, count)
-    lengths = {each: length for each, length in zip((each for each in range(count) if each not in added), x.shape)}
+    lengths = dict(zip((each for each in range(count) if each not in added), x.shape))
     return Slicing(tuple((each, 0, 1) for each in lengths), tuple(lengths.get(each, 1) for each in range(count))).of(x)
 
 

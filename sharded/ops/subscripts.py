@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,17 @@ import numpy as np
 from sharded.array import Array, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.graph.primitives import Reshape, View
 from sharded.kernels.elementwise import WHERE
 from sharded.kernels.indexing import GetField
 from sharded.kernels.monoids import without_axes
 from sharded.ops.keys import Key, Pick, parse_key
-from sharded.ops.lenses import Derivation, Slicing, is_view_of
-from sharded.ops.operands import WEAK, ArrayLike, as_node
+from sharded.ops.lenses import MOST_PATCHES, Derivation, Slicing, is_view_of
+from sharded.ops.operands import ArrayLike, as_node
 from sharded.ops.picking import Points, aligned, combined, select
 from sharded.ops.reinterpreting import Field
 from sharded.ops.strides import strides_of
 from sharded.sharding.box import whole
-
-FEW_POINTS = 8
-"""Up to this many host indices are written one by one, where a scatter would rewrite blocks that they miss."""
 
 
 def read(x: Node, key: Key) -> Node:
@@ -40,8 +38,11 @@ def written(x: Node, key: Key, value: Node, combine: np.ufunc | None = None) -> 
     if (mask := key.sole_mask) and (filled := _mask_filled(sliced, mask, key.position, value, combine)):
         return key.slicing.write(x, filled)
     points = Points.of(key, writing=True)
-    is_direct = sliced is x and list(points.axes) == list(range(len(points.axes)))
-    is_few = math.prod(points.shape) <= (1 if is_direct else FEW_POINTS)
+    # A scatter shares the blocks that it misses only if it indexes the array's own leading axes.
+    is_direct = (
+        sliced is x and not isinstance(x.op, View | Reshape) and list(points.axes) == list(range(len(points.axes)))
+    )
+    is_few = math.prod(points.shape) <= (1 if is_direct else MOST_PATCHES)
     if is_few and all(isinstance(index, np.ndarray) for index in points.indices):
         return _written_in_turn(x, key.slicing, points, points.rows(sliced, value), combine)
     return key.slicing.write(x, points.write(sliced, value, combine))
@@ -64,12 +65,11 @@ def _mask_filled(x: Node, mask: Pick, position: int, value: Node, combine: np.uf
 
 
 def _written_in_turn(x: Node, slicing: Slicing, points: Points, rows: Node, combine: np.ufunc | None) -> Node:
-    shape = tuple(1 if axis in points.axes else length for axis, length in enumerate(slicing.shape))
     for row, point in enumerate(np.broadcast(*points.indices)):
-        starts: dict[int | None, int] = dict(zip(points.axes, map(int, point)))
-        axes = tuple((axis, starts.get(axis, start), step) for axis, start, step in slicing.axes)
+        spans = {axis: range(index, index + 1) for axis, index in zip(points.axes, point)}
+        place = slicing.within(tuple(spans.get(axis, span) for axis, span in enumerate(whole(slicing.shape))))
         value = build.take_box(rows, (range(row, row + 1), *whole(rows.shape[1:])))
-        x = _slice_written(x, Slicing(axes, shape), build.reshape(value, shape), combine)
+        x = _slice_written(x, place, build.reshape(value, place.shape), combine)
     return x
 
 
@@ -78,12 +78,18 @@ class _ComputedSlicing(Derivation):
     """Slices, with integers that the devices have yet to compute."""
 
     key: Key
+    integers: tuple[Node, ...]
+    """The key's own handles on them may be deleted first, by the end of a scope."""
+
+    def _fresh_key(self) -> Key:
+        picks = tuple(replace(pick, index=wrap(node)) for pick, node in zip(self.key.picks, self.integers))
+        return replace(self.key, picks=picks)
 
     def __call__(self, parent: Node) -> Node:
-        return read(parent, self.key)
+        return read(parent, self._fresh_key())
 
     def write(self, parent: Node, value: Node) -> Node:
-        return written(parent, self.key, value)
+        return written(parent, self._fresh_key(), value)
 
 
 def _field(x: Array, key: Any) -> Field | None:
@@ -104,14 +110,16 @@ def getitem(x: Array, key: Any) -> Array:
     if not parsed.picks:
         return parsed.slicing.of(x)
     strides = without_axes(parsed.slicing.strides(strides_of(x)), tuple(parsed.axes))
-    return _ComputedSlicing(parsed).view(x, strides)
+    return _ComputedSlicing(parsed, tuple(as_node(pick.index) for pick in parsed.picks)).view(x, strides)
 
 
 def as_update(value: ArrayLike, dtype: np.dtype, combine: np.ufunc | None) -> Node:
     """A value to assign takes the array's dtype. One to combine is promoted as the ufunc's operand."""
     if combine is None:
         return as_node(value, dtype)
-    return as_node(value, np.result_type(dtype, value) if type(value) in WEAK and dtype.kind in "biufc" else None)
+    if type(value) in (int, float, complex):
+        return as_node(value, combine.resolve_dtypes((dtype, type(value), None))[1])
+    return as_node(value)
 
 
 def updated(x: Array, key: Any, value: ArrayLike, combine: np.ufunc | None = None) -> Node:
@@ -139,6 +147,8 @@ def setitem(x: Array, key: Any, value: ArrayLike) -> None:
     if not parsed.picks and is_view_of(value, x, parsed.slicing):  # the second half of `x[a:b] += 1`
         return
     update = as_node(value, x.dtype)
+    if update.ndim and parsed.names_element:
+        raise ValueError(f"setting an array element with a sequence: the value has shape {update.shape}")
     if update.ndim > 1 and getattr(key, "dtype", None) == np.bool_ and key.shape == x.shape:
         raise TypeError(f"assignment through a mask needs a value with 0 or 1 axes, not one of shape {update.shape}")
     rebind(x, written(node_of(x), parsed, update))
