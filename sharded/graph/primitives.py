@@ -102,6 +102,8 @@ class Blockwise(Primitive):
     halo: tuple[int, ...] = ()
     """If given, how much longer than the output the inputs are, along each of its axes. Element `i` of the
     output then depends on elements `i` to `i + halo` of the inputs."""
+    is_view: bool = False
+    """The kernel only returns a view of its input, so it is called again wherever needed rather than stored."""
 
     @property
     def name(self) -> str:

@@ -62,7 +62,7 @@ class Overlapping(_Adapter):
             before = self.depths[axis][0]
             fillers[axis] = max(0, before - int(positions[0])), max(0, int(positions[-1]) + 1 - before - length)
         real = tuple(slice(before, length - after) for (before, after), length in zip(fillers, shape))
-        blocks = [block[(*real, ...)] for block in inputs[:count]]
+        blocks = [np.asarray(block[real]) for block in inputs[:count]]
         result = np.asarray(self.function(*blocks))
         if not self.trim:
             return result
@@ -100,7 +100,7 @@ class Packed(_Adapter):
                 raise ValueError(
                     f"{self.__name__} returned shape {np.shape(result)}, where {packed[name].shape} was expected"
                 )
-            np.copyto(packed[name], result)
+            np.copyto(packed[name], result, "safe" if packed[name].dtype.kind in "SU" else "same_kind")
         return packed
 
 

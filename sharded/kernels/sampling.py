@@ -16,8 +16,8 @@ GOLDEN = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0xD6E8FEB86659FD93))
 """The shift and the multiplier of each round of mixing. The first two are SplitMix64's."""
 
-_CHUNK = 4096
-"""Samplers hold a few dozen temporaries, which at this length stay in cache and out of the memory budget."""
+_CHUNK = 8192
+"""Samplers hold a few dozen temporaries, which at this length come to a megabyte or two."""
 _SEARCH_BELOW = 10
 """Counts with a smaller mean are found by summing probabilities, and the others by rejection."""
 _COST = 60
@@ -97,10 +97,14 @@ def _propose_poisson(seeds: np.ndarray, number: int, mean: Floats) -> tuple[Floa
     b = 0.931 + 2.53 * np.sqrt(mean)
     a, edge = -0.059 + 0.02483 * b, 0.5 - abs(u)
     k = np.floor((2 * a / edge + b) * u + mean + 0.43)
+    accepted = (edge >= 0.07) & (v <= 0.9277 - 3.6224 / (b - 2))
+    proposal, doubtful = k, np.flatnonzero(~accepted)
+    k, mean, a, b, edge, v = (each[doubtful] for each in (k, mean, a, b, edge, v))
     excess = k + 1 - mean
     log_mass = excess - k * np.log1p(excess / mean) - np.log(2 * np.pi * (k + 1)) / 2 - _stirling_tail(k)
     hat = (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
-    return k, (k >= 0) & (np.log(v * hat) <= log_mass)
+    accepted[doubtful] = (k >= 0) & (np.log(v * hat) <= log_mass)
+    return proposal, accepted
 
 
 def _poisson(seeds: np.ndarray, mean: Floats) -> Floats:
@@ -119,6 +123,9 @@ def _propose_binomial(seeds: np.ndarray, number: int, n: Floats, p: Floats) -> t
     b = 1.15 + 2.53 * spread
     a, edge = -0.0873 + 0.0248 * b + 0.01 * p, 0.5 - abs(u)
     k = np.floor((2 * a / edge + b) * u + n * p + 0.5)
+    accepted = (edge >= 0.07) & (v <= 0.92 - 4.2 / b)
+    proposal, doubtful = k, np.flatnonzero(~accepted)
+    k, n, spread, odds, mode, a, b, edge, v = (each[doubtful] for each in (k, n, spread, odds, mode, a, b, edge, v))
     log_ratio = (
         (k - mode) * np.log(odds * (n - k + 1) / (k + 1))
         - (mode + 0.5) * np.log1p((k - mode) / (mode + 1))
@@ -126,7 +133,8 @@ def _propose_binomial(seeds: np.ndarray, number: int, n: Floats, p: Floats) -> t
         + (_stirling_tail(mode) + _stirling_tail(n - mode) - _stirling_tail(k) - _stirling_tail(n - k))
     )
     hat = (2.83 + 5.1 / b) * spread / (a / (edge * edge) + b)
-    return k, (k >= 0) & (k <= n) & (np.log(v * hat) <= log_ratio)
+    accepted[doubtful] = (k >= 0) & (k <= n) & (np.log(v * hat) <= log_ratio)
+    return proposal, accepted
 
 
 def _binomial(seeds: np.ndarray, trials: np.ndarray, chance: Floats) -> np.ndarray:

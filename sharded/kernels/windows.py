@@ -16,7 +16,7 @@ class Windows:
     axes: tuple[int, ...]
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
-        return sliding_window_view(block, self.shape, self.axes)  # type: ignore[call-overload]
+        return sliding_window_view(block, self.shape, self.axes)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from sharded.ops.operands import (
     new_node,
     new_placement,
 )
+from sharded.ops.strides import axis_order, c_strides, is_dense
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 
@@ -36,39 +37,25 @@ def _is_sharded(x: Any) -> bool:
     return isinstance(x, Array) or (isinstance(x, list | tuple) and holds_arrays(x))
 
 
-def _axis_order(order: str | None, ndim: int, source: Any = None) -> list[int]:
+def _axis_order(order: str | None, x: Array, source: Any) -> list[int]:
     """The axes from slowest to fastest in the memory that NumPy would allocate. Only views depend on it."""
-    letter, axes = "K" if order is None else str(order).upper(), list(range(ndim))
-    if letter not in ("C", "F", "A", "K"):
-        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
-    strides = source._strides if isinstance(source, Array) else getattr(source, "strides", None)
-    if letter in "AK" and strides and len(strides) == ndim:
-        kept = sorted(axes, key=lambda axis: -abs(strides[axis]))
-        return kept if letter == "K" or kept == axes[::-1] else axes
-    return axes[::-1] if letter == "F" else axes
-
-
-def _dense_strides(x: Array, axes: list[int]) -> tuple[int, ...]:
-    strides, stride = [0] * x.ndim, x.itemsize
-    for axis in reversed(axes):
-        strides[axis] = stride
-        stride *= max(x.shape[axis], 1)
-    return tuple(strides)
+    letter = "K" if order is None else order
+    if isinstance(source, Array) and source.ndim == x.ndim:
+        return axis_order(source, letter)
+    is_fortran = isinstance(source, np.ndarray) and source.flags.fnc
+    return axis_order(x, "F" if is_fortran and letter in ("A", "K") else letter)
 
 
 def _new(node: Node, order: str | None, source: Any = None) -> Array:
-    x, axes = wrap(node, is_value=False), _axis_order(order, node.ndim, source)
-    if axes != sorted(axes):
-        x._strides = _dense_strides(x, axes)
+    x = wrap(node, is_value=False)
+    if (axes := _axis_order(order, x, source)) != sorted(axes):
+        strides = c_strides(tuple(x.shape[axis] for axis in axes), x.itemsize)
+        x._strides = tuple(strides[axes.index(axis)] for axis in range(x.ndim))
     return x
 
 
 def _has_order(x: Array, order: str | None) -> bool:
-    axes = _axis_order(order, x.ndim)
-    if order is None or order.upper() in "AK" or not x.size:
-        return True
-    own = x._strides or _dense_strides(x, sorted(axes))
-    return all(length == 1 or a == b for length, a, b in zip(x.shape, own, _dense_strides(x, axes)))
+    return order in (None, "A", "K") or is_dense(x, axis_order(x, order))
 
 
 def array(

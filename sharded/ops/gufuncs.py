@@ -85,6 +85,11 @@ def _tried(function: Callable[..., Any], nodes: Sequence[Node], cores: Sequence[
     return trial(function, inputs, remedy)
 
 
+def _labelled(core: Core, sizes: Mapping[str, int]) -> dict[Any, int]:
+    """A label and a length for each axis. A name alone would not do, since it may come twice, as in (n,n)."""
+    return {(name, at - len(core)): sizes[name] for at, name in enumerate(core)}
+
+
 def _record(
     function: Callable[..., Any],
     nodes: Sequence[Node],
@@ -96,16 +101,9 @@ def _record(
     """Core dimensions come last, in the inputs and in the results."""
     loops = [x.shape[: x.ndim - len(core)] for x, core in zip(nodes, inputs)]
     shape = build.broadcast_shape(loops)
-    loop, labels = (
-        tuple(range(len(shape))),
-        [(*build.broadcast_axes(own, shape), *core) for own, core in zip(loops, inputs)],
-    )
-    # A name may come twice, as in (n,n), so each axis of a core gets a label of its own.
-    labels = [
-        tuple((label, at - len(own)) if isinstance(label, str) else label for at, label in enumerate(own))
-        for own in labels
-    ]
-    cores = [{(name, at - len(core)): sizes[name] for at, name in enumerate(core)} for core in outputs]
+    loop = tuple(range(len(shape)))
+    labels = [(*build.broadcast_axes(own, shape), *_labelled(core, sizes)) for own, core in zip(loops, inputs)]
+    cores = [_labelled(core, sizes) for core in outputs]
     whole = frozenset(label for own in (*labels, *cores) for label in own if isinstance(label, tuple))
     if len(outputs) == 1:
         op = Blockwise(function, tuple(labels), (*loop, *cores[0]), whole, workspace=USER_WORKSPACE)
@@ -195,8 +193,8 @@ def apply_along_axis(
         result = np.asarray(trial(function, [((x.shape[axis],), x.dtype)], "dtype= and shape="))
         dtype, shape = result.dtype if dtype is None else dtype, result.shape if shape is None else shape
     sizes = {f"n{at}": length for at, length in enumerate(as_shape(shape))}
-    lanes = build.transpose(x, _core_last(x.ndim, [axis]))
-    (node,) = _record(AlongLanes(function), [lanes], [("lane",)], [tuple(sizes)], [as_dtype(dtype)], sizes)
+    lanes, lane = build.transpose(x, _core_last(x.ndim, [axis])), {"lane": x.shape[axis]}
+    (node,) = _record(AlongLanes(function), [lanes], [tuple(lane)], [tuple(sizes)], [as_dtype(dtype)], sizes | lane)
     order = np.argsort(_core_last(node.ndim, range(axis, axis + len(sizes))))
     return wrap(build.transpose(node, order.tolist()), is_value=False)
 

@@ -54,8 +54,11 @@ def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
             windows = _composed_windows(windows, width, axis)
         return node_of(windows)
     labels = tuple(range(x.ndim + len(window)))
-    op = Blockwise(Windows(window, axes), (labels[: x.ndim],), labels, halo=(*halo, *[0] * len(window)), workspace=0)
-    return build.blockwise(op, [x], x.dtype, dict(enumerate(window, x.ndim)))
+    widths: dict[Any, int] = dict(enumerate(window, x.ndim))
+    halo += [0] * len(window)
+    kernel, whole = Windows(window, axes), frozenset(widths)
+    op = Blockwise(kernel, (labels[: x.ndim],), labels, whole, workspace=0, halo=tuple(halo), is_view=True)
+    return build.blockwise(op, [x], x.dtype, widths)
 
 
 def _refuse_write(parent: Node, view: Node) -> Node:

@@ -91,7 +91,7 @@ class _Fusion:
             self._store(value)
         else:
             for group, access in value.uses:
-                if isinstance(value.op, HEAVY) and self._share(value) > 0.5:
+                if isinstance(value.op, HEAVY) and not value.is_view and self._share(value) > 0.5:
                     group.whole |= _must_be_whole(value, group, access)
                 self._use_inputs(value, group, access)
         if value.wanted and not value.kept:
@@ -117,7 +117,7 @@ class _Fusion:
 
     def _worth_keeping(self, value: Value) -> bool:
         """Whether a value that is needed after this run should be stored rather than streamed again."""
-        if not value.wanted or not self._may_keep(value) or isinstance(value.op, p.View):
+        if not value.wanted or not self._may_keep(value) or value.is_view:
             return False
         fits = self.limits.fits(value.shard_bytes)
         if isinstance(value.op, HEAVY):
@@ -130,7 +130,7 @@ class _Fusion:
 
     def _fuses(self, value: Value) -> bool:
         """Whether each user should evaluate the boxes that it needs, rather than read them."""
-        if not value.inputs or isinstance(value.op, p.View):
+        if not value.inputs or value.is_view:
             return True
         share = self._share(value)
         if len(value.uses) > MOST_USES:

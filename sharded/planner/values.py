@@ -40,6 +40,7 @@ class Value:
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
         self.follows = _follows(self)
+        self.is_view = isinstance(self.op, p.View) or (isinstance(self.op, p.Blockwise) and self.op.is_view)
         self.staged = staged
         """Stored on the planner's own terms, because its user cannot read it well in place."""
         self.on_devices: bool = isinstance(self.op, Read) or any(x.on_devices or x.barrier for x in inputs)
@@ -161,7 +162,7 @@ def _is_barrier(value: Value) -> bool:
             return True
         return not _is_local(value)
     if isinstance(op, p.Blockwise):
-        return not _is_local(value)
+        return not (value.is_view or _is_local(value))
     if isinstance(op, p.Callback):
         return 4 * value.shard_bytes <= value.limits.scratch
     if isinstance(op, p.Pin):

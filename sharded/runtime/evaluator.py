@@ -240,4 +240,7 @@ def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) ->
         raise ValueError(f"{source} returned a block of shape {block.shape}, where {shape} was expected")
     if not np.can_cast(block.dtype, dtype, "same_kind"):
         raise TypeError(f"{source} returned a block of dtype {block.dtype}, where {dtype} was expected")
-    return block.astype(dtype, copy=False)
+    converted = block.astype(dtype, copy=False)
+    if block.dtype.kind == dtype.kind in "SU" and block.itemsize > dtype.itemsize and (converted != block).any():
+        raise ValueError(f"{source} returned strings too long for {dtype}: ask for a dtype such as {block.dtype}")
+    return converted
