@@ -28,6 +28,12 @@ class CheckIndex:
         return np.where(index < 0, index + self.length, index) if lowest < 0 else index.copy()
 
 
+def take_in_rows(x: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """`take_along_axis` on the last axis. One flat index is faster than NumPy's one for each axis."""
+    starts = np.arange(0, x.size, x.shape[-1]).reshape(*x.shape[:-1], 1)
+    return x.reshape(-1).take(starts + index)
+
+
 @dataclass(frozen=True)
 class CombineRows:
     """Combines each row of a block into the row of a small table that its index names."""

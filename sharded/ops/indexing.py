@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sharded.array import Array, node_of, rebind, wrap
+from sharded.array import Array, current_limits, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.graph.primitives import Blockwise
+from sharded.kernels.indexing import take_in_rows
 from sharded.ops.at import At as At
 from sharded.ops.coordinates import (
     argwhere,
@@ -105,6 +107,13 @@ def _lane_points(x: Array, indices: ArrayLike, axis: int, mode: str | None, at_o
     return Points(key, range(x.ndim), 0)
 
 
+def _has_local_rows(table: Node, index: Node) -> bool:
+    """Whether each row of indices needs just one short row that a device has, and no derivative is wanted."""
+    is_short = 4 * max(table.shape[-1], index.shape[-1]) * table.dtype.itemsize <= current_limits().block_bytes
+    is_aligned = table.shape[:-1] == index.shape[:-1] and table.placement.grid[-1] == 1
+    return is_short and is_aligned and index.size > 0 and not (table.traces or index.traces)
+
+
 def take_along_axis(
     arr: ArrayLike, indices: ArrayLike, axis: int | None = -1, *, mode: str | None = None, fill_value: Any = None
 ) -> Array:
@@ -112,7 +121,12 @@ def take_along_axis(
     x, axis = _along(arr, axis)
     if mode == "fill":
         return At(x)[_lanes(x, indices, axis)].get(mode=mode, fill_value=fill_value)
-    return wrap(_lane_points(x, indices, axis, mode, at_once=False).read(node_of(x)))
+    table, points = node_of(x), _lane_points(x, indices, axis, mode, at_once=False)
+    if axis == x.ndim - 1 and _has_local_rows(table, index := as_node(points.indices[axis])):
+        rows = tuple(range(axis))
+        op = Blockwise(take_in_rows, ((*rows, "lane"), (*rows, axis)), (*rows, axis), frozenset(["lane"]))
+        return wrap(build.blockwise(op, [table, index], x.dtype))
+    return wrap(points.read(table))
 
 
 def put_along_axis(arr: Array, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
