@@ -25,6 +25,8 @@ import psutil
 
 FOLDER_VARIABLE = "SHARDED_LOCAL_CLUSTER"
 _START_SECONDS = 90
+_HIDING_A_FOLDER = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"']
+"""Runs the command that follows the folder, which it alone sees as empty."""
 
 Started = tuple[int, float]
 """A process id with its start time, since ids are reused."""
@@ -37,10 +39,18 @@ def namespaces_allowed() -> bool:
     return subprocess.run(["unshare", "--net", "sh", "-c", trial], capture_output=True).returncode == 0
 
 
+def mounts_allowed() -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        return subprocess.run([*_HIDING_A_FOLDER, folder, "true"], capture_output=True).returncode == 0
+
+
 @dataclass
 class LocalCluster:
     folder: str
     """Holds the logs, and the state that lets other processes `attach`."""
+    cpus: int
+    memory: int
+    """What each node offers."""
     token: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
     address: str = ""
     nodes: list[Started] = field(default_factory=list)
@@ -52,17 +62,17 @@ class LocalCluster:
         """Starts `nodes` nodes that each offer `cpus` CPUs and `memory` bytes. They run until `stop`."""
         if not 1 <= nodes <= 250:
             raise ValueError(f"nodes must be between 1 and 250, not {nodes}")
-        cluster = cls(tempfile.mkdtemp(prefix="shc-", dir="/tmp"))  # short, for Ray's socket paths
+        cluster = cls(tempfile.mkdtemp(prefix="shc-", dir="/tmp"), cpus, memory)  # short, for Ray's socket paths
         try:
             if not loopback and namespaces_allowed():
                 cluster._wire(nodes)
-            cluster._launch(0, cpus, memory)
+            cluster.nodes.append(cluster._launch(0))
             cluster.address = cluster._await_node(0)
             for node in range(1, nodes):
-                cluster._launch(node, cpus, memory)
+                cluster.nodes.append(cluster._launch(node))
             for node in range(1, nodes):
                 cluster._await_node(node)
-            Path(cluster.folder, "state.json").write_text(json.dumps(asdict(cluster)))
+            cluster._save()
         except BaseException:
             cluster.stop()
             raise
@@ -80,6 +90,11 @@ class LocalCluster:
     def isolated(self) -> bool:
         """Whether the nodes have their own networks, so that links can be cut."""
         return bool(self.namespaces)
+
+    @property
+    def head_only(self) -> str:
+        """A folder whose files the other nodes cannot see, if they are `isolated` and `mounts_allowed()`."""
+        return f"{self.folder}/head-only"
 
     def ip(self, node: int) -> str:
         return f"10.77.0.{node + 1}" if self.isolated else "127.0.0.1"
@@ -109,6 +124,16 @@ class LocalCluster:
     def kill_node(self, node: int) -> None:
         _kill(_process_tree(self.nodes[self._checked(node)]))
 
+    def restart_node(self, node: int) -> None:
+        """Puts a new node in the place of one that is not the head, as an autoscaler would."""
+        if node == 0:
+            raise ValueError("the head cannot be restarted: stop the cluster and start another")
+        self.kill_node(node)
+        Path(self.folder, str(node), "ready").unlink(missing_ok=True)
+        self.nodes[node] = self._launch(node)
+        self._save()
+        self._await_node(node)
+
     def cut_link(self, node: int) -> None:
         """Drops all that a node sends or is sent, without a word to either side."""
         self._set_link(node, "nomaster")
@@ -117,8 +142,13 @@ class LocalCluster:
         self._set_link(node, "master switch")
 
     def stop(self) -> None:
+        with contextlib.suppress(ValueError):  # another process may have restarted nodes
+            self.nodes += self.attach(self.folder).nodes
         _kill([process for started in self.nodes + self.namespaces for process in _process_tree(started)])
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _save(self) -> None:
+        Path(self.folder, "state.json").write_text(json.dumps(asdict(self)))
 
     def _checked(self, node: int) -> int:
         if not 0 <= node < len(self.nodes):
@@ -159,12 +189,14 @@ class LocalCluster:
             )
             self._ip(node, "link set lo up", f"addr add {self.ip(node)}/24 dev eth0", "link set eth0 up")
 
-    def _launch(self, node: int, cpus: int, memory: int) -> None:
+    def _launch(self, node: int) -> Started:
         script = Path(__file__).with_name("local_node.py")
-        arguments = [f"{self.folder}/{node}", self.ip(node), str(cpus), str(memory), self.address]
+        arguments = [f"{self.folder}/{node}", self.ip(node), str(self.cpus), str(self.memory), self.address]
+        os.makedirs(self.head_only, exist_ok=True)
+        hiding = [*_HIDING_A_FOLDER, self.head_only] if node and self.isolated and mounts_allowed() else []
         with open(f"{self.folder}/{node}.log", "w") as log:
-            command = [*self._inside(node), sys.executable, str(script), *arguments]
-            self.nodes.append(_identity(_spawn(command, env=self.environment(), stdout=log, stderr=log)))
+            command = [*self._inside(node), *hiding, sys.executable, str(script), *arguments]
+            return _identity(_spawn(command, env=self.environment(), stdout=log, stderr=log))
 
     def _await_node(self, node: int) -> str:
         """The head's address, as the node reports it once it is up."""
@@ -229,6 +261,7 @@ def main() -> int:
     commands.add_parser("run", help="run a driver").add_argument("command", nargs=argparse.REMAINDER)
     faults = {
         "kill": (LocalCluster.kill_node, "kill every process of a node"),
+        "restart": (LocalCluster.restart_node, "start a new node in a node's place"),
         "cut": (LocalCluster.cut_link, "cut a node's link"),
         "restore": (LocalCluster.restore_link, "restore a node's link"),
     }

@@ -45,6 +45,7 @@ from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *
 from sharded.ops.windows import *
 from sharded.planner.plan import Plan
+from sharded.runtime.backend import DataLostError
 from sharded.sharding.mesh import Device, Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from sharded.transforms import backward as _backward

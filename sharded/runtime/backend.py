@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class DeviceLostError(RuntimeError):
         return f"device {self.device} was lost: {self.cause}"
 
 
+class DataLostError(RuntimeError):
+    """An array went with a lost device, and cannot be made again. Other arrays stay usable."""
+
+
 class Peers(Protocol):
     def request(self, device: int, method: str, *args: Any) -> Any:
         """Calls a method of another device's worker beside its compute thread, and returns the result.
@@ -63,7 +67,7 @@ class Backend(Protocol):
     One thread at a time may use it. An array given to a call must not change until the call is done.
     """
 
-    hosts: Sequence[Host]
+    hosts: list[Host]
 
     def submit(self, device: int, method: str, *args: Any) -> Ticket:
         """Queues a call of a worker's method. A device runs these in order, on its one compute thread."""
@@ -78,3 +82,14 @@ class Backend(Protocol):
         """Waits for a call. Raises the worker's own exception, or `DeviceLostError`."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Replaceable(Backend, Protocol):
+    """A backend whose devices can be lost. A lost device stays so until it is replaced."""
+
+    def lost_devices(self) -> dict[int, str]:
+        """What has happened to each device that is known to be lost."""
+
+    def replace(self, devices: Sequence[int]) -> None:
+        """Gives fresh workers to these devices and to all others that turn out lost, and updates `hosts`."""

@@ -156,20 +156,20 @@ def frames(message: Message) -> Iterator[bytes | memoryview]:
     sizes = struct.pack(f"<{len(arrays)}Q", *[array.nbytes for array in arrays]) if arrays else b""
     yield _HEADER.pack(len(pickled), len(arrays)) + sizes + pickled
     for array in arrays:
-        for piece in row_major_pieces(array):
+        for piece in _pieces(array):
             yield as_bytes(piece).data
 
 
-def row_major_pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
     """Consecutive parts of an array, each contiguous or small enough to be copied in cache."""
     if array.flags.c_contiguous or array.nbytes <= _SCRATCH_BYTES:
         yield array
     elif len(array) == 1:
-        yield from row_major_pieces(array[0, ...])
+        yield from _pieces(array[0, ...])
     else:
         rows = max(1, _SCRATCH_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), rows):
-            yield from row_major_pieces(array[start : start + rows])
+            yield from _pieces(array[start : start + rows])
 
 
 def raiser(error: Exception) -> Callable[[], Any]:

@@ -7,10 +7,12 @@ import itertools
 import queue
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from sharded.graph.placing import StaleArrayError
 from sharded.runtime.backend import Backend, DeviceLostError, Ticket
@@ -18,9 +20,19 @@ from sharded.runtime.execution import Name, Reply
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 
+if TYPE_CHECKING:
+    from sharded.planner.planning import Blueprint
+    from sharded.planner.snapshot import Snapshot
+    from sharded.runtime.recipes import Recipe
+    from sharded.runtime.vault import Place
+
+T = TypeVar("T")
+
 Call = tuple[int, str, tuple]
 """A device, a method of its worker, and the arguments."""
 
+RIDES_ON_REPLY = 64 << 10
+"""A result up to this size that the user asks for comes back with the run, and the driver remembers it."""
 FREE_AFTER_S = 0.05
 ABORT_PATIENCE_S = 1.0
 WATCH_EVERY_S = 0.2
@@ -39,6 +51,7 @@ class Stats:
     driver_calls: int = 0
     """Calls to a device that run, upload or fetch something. Housekeeping is not counted."""
     recoveries: int = 0
+    """How often lost devices have been replaced."""
     peak_bytes_per_device: int = 0
     """The most that any device has had in memory: its stored blocks, plus the scratch reserved for a stage."""
     bytes_held: int = 0
@@ -54,14 +67,30 @@ class Stats:
 class Held:
     """A claim on an array that the devices hold. Its blocks are freed when this dies."""
 
+    recipe: Recipe
+    """Recorded only where devices can be lost."""
+
     def __init__(self, dispatcher: Dispatcher, name: Name, layout: Layout, block: Shape) -> None:
         self.dispatcher, self.name, self.layout, self.block = dispatcher, name, layout, block
+        self._earlier_losses = len(dispatcher.losses)
+
+    @property
+    def missing(self) -> set[int]:
+        """The devices that have been lost with their shards of it."""
+        return self.layout.boxes.keys() & self.dispatcher.losses[self._earlier_losses :]
+
+    def adopt(self, other: Held) -> Held:
+        """Trades what is left of this array for a whole copy, which is of no further use."""
+        self.name, other.name, self._earlier_losses = other.name, self.name, other._earlier_losses
+        return self
 
     def __del__(self) -> None:
         self.dispatcher.discard([self.name], self.layout.devices)
 
 
 class Dispatcher:
+    """Enough for devices that cannot be lost. `RecoveringDispatcher` adds what the others need."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.lock = threading.RLock()
@@ -69,22 +98,42 @@ class Dispatcher:
         self.serials = itertools.count()
         self.totals: Counter[str] = Counter()
         self.closed = False
+        self.losses: list[int] = []
+        """The devices that have been replaced, in order."""
+        self.blueprints: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        """Those that each device remembers."""
         self._peak_bytes = 0
         self._held_bytes = [0] * len(backend.hosts)
         # Finalizers run anywhere, even under a lock, so they touch only these two, which are reentrant.
-        self._dead: deque[tuple[Sequence[Name], Sequence[int]]] = deque()
+        self._dead: deque[tuple[Sequence[Place], Sequence[int]]] = deque()
         self._deaths: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._unfreed: dict[int, list[Name]] = defaultdict(list)
+        self._unfreed: dict[int, list[Place]] = defaultdict(list)
         threading.Thread(target=self._free_when_idle, name="sharded-reaper", daemon=True).start()
 
-    def discard(self, names: Sequence[Name], devices: Sequence[int]) -> None:
+    def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
+        """Does something with the devices that `needs` some arrays, and that can safely be done again."""
+        with self.lock:
+            if self.closed:
+                raise StaleArrayError
+            return action()
+
+    def record_upload(self, held: Held, value: np.ndarray) -> None:
+        """Called after the attempt that made it."""
+
+    def record_run(self, snapshot: Snapshot, blueprint: Blueprint, drafts: int, made: Mapping[int, Held]) -> None:
+        """Called after the attempt that made them."""
+
+    def record_value(self, held: Held, value: np.ndarray) -> None:
+        """Called when a small array has come home."""
+
+    def discard(self, names: Sequence[Place], devices: Sequence[int]) -> None:
         """The names are freed with the next run, or shortly if none comes."""
         if not self.closed:
             self._dead.append((names, devices))
             if self._deaths.empty():
                 self._deaths.put(None)
 
-    def take_frees(self, devices: Iterable[int] | None = None) -> dict[int, list[Name]]:
+    def take_frees(self, devices: Iterable[int] | None = None) -> dict[int, list[Place]]:
         while self._dead:
             names, holders = self._dead.popleft()
             for device in holders:
@@ -94,9 +143,13 @@ class Dispatcher:
         }
 
     def free_now(self, devices: Iterable[int] | None = None) -> None:
-        calls = [(device, "free", (names,)) for device, names in self.take_frees(devices).items()]
-        for _ in self.replies(calls, counted=False):
-            pass
+        frees = self.take_frees(devices)
+        try:
+            for (device, _, _), _ in self.replies([(d, "free", (names,)) for d, names in frees.items()], counted=False):
+                del frees[device]
+        finally:
+            for device, names in frees.items():
+                self._unfreed[device] += names
 
     def _free_when_idle(self) -> None:
         while not self.closed:
@@ -132,15 +185,16 @@ class Dispatcher:
                     watch()
                 for ticket in done:
                     call = pending.pop(ticket)
-                    yield call, self._account(call[0], backend.result(ticket))
+                    yield call, self._account(call[0], backend.result(ticket), counted)
         except BaseException:
             if run is not None:
                 self._abort(run, pending)
             raise
 
-    def _account(self, device: int, reply: Reply) -> Reply:
+    def _account(self, device: int, reply: Reply, counted: bool) -> Reply:
         self.totals.update(reply.counts)
-        self.totals["bytes_to_driver"] += sum(array.nbytes for array in reply.fetched)
+        if counted and reply.fetched:
+            self.totals["bytes_to_driver"] += sum(array.nbytes for array in reply.fetched)
         self._peak_bytes = max(self._peak_bytes, reply.peak_bytes)
         self._held_bytes[device] = reply.held_bytes
         return reply
@@ -156,7 +210,7 @@ class Dispatcher:
 
     def stats(self) -> Stats:
         with self.lock:
-            self.free_now(range(len(self.backend.hosts)))
+            self.attempt(lambda: self.free_now(range(len(self.backend.hosts))))
             return Stats(**self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=sum(self._held_bytes))
 
     def close(self) -> None:

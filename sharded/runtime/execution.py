@@ -36,7 +36,7 @@ class Order:
     drafts: Sequence[Draft] = ()
     fetch: Sequence[tuple[int, Box]] = ()
     """Slots and boxes to send back with the reply."""
-    free: Sequence[Name] = ()
+    free: Sequence[Name | str] = ()
     forget: Sequence[int] = ()
     """Blueprints that the device need not remember."""
 

@@ -48,7 +48,7 @@ class LocalBackend:
 
     def submit(self, device: int, method: str, *args: Any) -> _Call:
         if device not in self._queues:
-            self._queues[device] = calls = queue.SimpleQueue()
+            calls = self._queues.setdefault(device, queue.SimpleQueue())
             name = f"{COMPUTE_THREAD_PREFIX}{device}"
             threading.Thread(target=self._serve, args=(calls,), name=name, daemon=True).start()
         call = _Call(getattr(self._workers[device], method), args)

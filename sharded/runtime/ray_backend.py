@@ -158,28 +158,34 @@ class RayBackend:
             self.wait([ticket], None)
         if ticket.actor.lost or not ticket.reply:
             raise DeviceLostError(ticket.actor.device, str(ticket.actor.lost))
-        return decode_outcome(ticket.reply())
+        try:
+            return decode_outcome(ticket.reply())
+        except OSError as error:  # nodes differ in what they can see and in the room that they have
+            error.add_note(f"On device {ticket.actor.device}, on node {ticket.actor.node.name}")
+            raise
 
     def lost_devices(self) -> dict[int, str]:
-        """What is known to have happened to each device that needs replacing."""
         return {actor.device: actor.lost for actor in self._actors if actor.lost}
 
-    def replace(self, device: int) -> None:
-        """Gives a device a new actor with a fresh worker. Its calls in progress count as lost."""
+    def replace(self, devices: Sequence[int]) -> None:
         if not ray.is_initialized():
-            raise DeviceLostError(device, "Ray was shut down, so it cannot be replaced")
-        old = self._actors[device]
-        node, reserve = self._place_again(old)
-        new = self._launch(device, node, reserve)
+            raise RuntimeError("Ray was shut down, so no device can be replaced: call sh.shutdown() and sh.init()")
+        nodes, doubted = self._end([actor for actor in self._actors if actor.lost or actor.device in devices])
+        fresh: list[_Actor] = []
         try:
-            self._open_ports([new])
-            self._actors[device] = new
-            self.hosts[device] = replace(self.hosts[device], node=node.name, pid=new.pid)
-            self._build_workers([new])
+            for old in [actor for actor in self._actors if actor.lost]:
+                old.kill("it was replaced")
+                fresh.append(self._relaunch(old.device, nodes, doubted, fresh))
+            self._open_ports(fresh)
+            for new in fresh:
+                self.hosts[new.device] = replace(self.hosts[new.device], node=new.node.name, pid=new.pid)
+                self._actors[new.device] = new
+            self._build_workers(fresh)
+            self._announce_devices([actor for actor in self._actors if actor not in fresh])
         except BaseException:
-            new.kill("its replacement did not start")
+            for new in fresh:
+                new.kill("its replacement did not start")
             raise
-        self._announce_devices([actor for actor in self._actors if actor is not new])
 
     def close(self) -> None:
         try:
@@ -209,32 +215,41 @@ class RayBackend:
         nodes = nodes_once(lambda nodes: total_room(nodes, self._memory_limit) >= (devices or 1))
         return spread(nodes, devices, self._memory_limit)
 
-    def _place_again(self, old: _Actor) -> tuple[Node, bool]:
-        """Kills an actor, and returns the node for its successor and whether that has room to reserve."""
-        # A process that ended says nothing against its node. A silent or unreachable one does.
-        ended = pulse.why_no_pulse(old.endpoint.pulse, _SLICE_SECONDS) == pulse.ENDED
-        old.kill("it was replaced")
-        nodes = live_nodes()
-        with ThreadPoolExecutor(32) as pool:  # Ray lists a dead node as alive for many seconds
+    def _end(self, actors: Sequence[_Actor]) -> tuple[list[Node], set[str]]:
+        """Kills actors, and loses those on dead nodes. Returns the nodes that answer, and the ids of doubtful ones."""
+        with ThreadPoolExecutor(32) as pool:
+            # A process that ended says nothing against its node. A silent or unreachable one does.
+            ends = list(pool.map(lambda old: pulse.why_no_pulse(old.endpoint.pulse, _SLICE_SECONDS), actors))
+            for old in actors:
+                old.kill("it was replaced")
+            nodes = live_nodes()  # Ray lists a dead node as alive for many seconds
             causes = pool.map(lambda node: pulse.why_no_pulse(node.pulse, _NODE_PATIENCE_SECONDS), nodes)
             healthy = {node.id for node, cause in zip(nodes, causes) if cause is None}
-        if old.node.id not in healthy:
-            for actor in self._actors:
-                if actor.node.id == old.node.id:
-                    actor.lose("its node does not answer")
-        elif ended and old.reserved:
-            nodes = nodes_once(lambda nodes: any(node.id == old.node.id and node.cpus for node in nodes))
+        if not healthy:
+            raise RuntimeError("no node of the Ray cluster answers, so no device can be replaced")
+        for actor in self._actors:
+            if actor.node.id not in healthy:
+                actor.lose("its node does not answer")
+        doubted = {old.node.id for old, end in zip(actors, ends) if end != pulse.ENDED}
+        if freed := Counter(old.node.id for old in actors if old.reserved and old.node.id in healthy - doubted):
+            nodes = nodes_once(lambda nodes: all(node.cpus >= freed[node.id] for node in nodes))
+        return [node for node in nodes if node.id in healthy], doubted
+
+    def _relaunch(self, device: int, nodes: Sequence[Node], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
+        """Starts a successor on the best of the nodes. Where none has room, it shares a CPU."""
         used = {actor.node.id for actor in self._actors}
-        load = Counter(actor.node.id for actor in self._actors if not actor.lost)
+        load = Counter(actor.node.id for actor in (*self._actors, *fresh) if not actor.lost)
+        taken = Counter(actor.node.id for actor in fresh if actor.reserved)
 
-        def drawbacks(node: Node) -> tuple[bool, bool, bool, int]:
-            full = not node.room(self._memory_limit)
-            return full and node.id not in used, node.id == old.node.id and not ended, full, load[node.id]
+        def is_full(node: Node) -> bool:
+            return node.room(self._memory_limit) <= taken[node.id]
 
-        best = min((node for node in nodes if node.id in healthy), key=drawbacks, default=None)
-        if best is None:
-            raise DeviceLostError(old.device, "no node of the Ray cluster answers, so it cannot be replaced")
-        return best, not self._session.embedded and best.room(self._memory_limit) > 0
+        def drawbacks(node: Node) -> tuple[bool, bool, int, bool]:
+            # Doubt only breaks ties, or the devices would crowd onto one node, and a checkpoint's two copies too.
+            return is_full(node) and node.id not in used, is_full(node), load[node.id], node.id in doubted
+
+        best = min(nodes, key=drawbacks)
+        return self._launch(device, best, not self._session.embedded and not is_full(best))
 
     def _launch(self, device: int, node: Node, reserve: bool) -> _Actor:
         options = _actor_class().options(

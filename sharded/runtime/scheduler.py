@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,24 +13,19 @@ from sharded.graph.node import Node
 from sharded.graph.placing import StaleArrayError
 from sharded.graph.primitives import KNOWN
 from sharded.planner.plan import Plan, describe, describe_site
-from sharded.planner.planning import CACHED_BLUEPRINTS, Blueprint, Planner
+from sharded.planner.planning import Planner
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.stages import Write
-from sharded.runtime import uploads
-from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers
-from sharded.runtime.dispatch import Call, Dispatcher, Held
-from sharded.runtime.execution import Order
+from sharded.runtime import runs, uploads
+from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers, Replaceable
+from sharded.runtime.dispatch import RIDES_ON_REPLY, Dispatcher
 from sharded.runtime.local_backend import LocalBackend
-from sharded.runtime.progress import watching
+from sharded.runtime.recovery import RecoveringDispatcher
 from sharded.runtime.settings import Settings
 from sharded.runtime.worker import Worker
-from sharded.sharding.box import Box, as_slices
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.storage import Draft
-
-RIDES_ON_REPLY = 64 << 10
-"""A result up to this size that the user asks for comes back with the run, and the driver remembers it."""
 
 
 def _make_worker(settings: Settings, device: int, hosts: Sequence[Host], peers: Peers) -> Worker:
@@ -52,10 +46,12 @@ class Runtime:
         backend = _start_backend(settings)
         self.settings, self.limits = settings, settings.limits(backend.hosts)
         self.fleet = Fleet([(host.node, host.pid) for host in backend.hosts], settings.split_above)
-        self.dispatcher = Dispatcher(backend)
+        self.dispatcher = (
+            RecoveringDispatcher(backend, settings, self.limits, self.fleet)
+            if isinstance(backend, Replaceable)
+            else Dispatcher(backend)
+        )
         self._planner = Planner(self.limits)
-        self._sent: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
-        """The blueprints that each device remembers."""
 
     def close(self) -> None:
         self.dispatcher.close()
@@ -63,7 +59,10 @@ class Runtime:
     def upload(self, value: np.ndarray, placement: Placement) -> Node:
         node = Node(KNOWN, (), value.shape, value.dtype, placement)
         self._check([node])
-        node.held = uploads.upload(self.dispatcher, self.limits, value, layout_of(placement, value.shape))
+        dispatcher, layout = self.dispatcher, layout_of(placement, value.shape)
+        with dispatcher.lock:
+            node.held = dispatcher.attempt(lambda: uploads.upload(dispatcher, self.limits, value, layout))
+            dispatcher.record_upload(node.held, value)
         return node
 
     def explain(self, nodes: Sequence[Node]) -> Plan:
@@ -86,11 +85,14 @@ class Runtime:
         values = []
         for node in nodes:
             if node.value is None:
-                value = uploads.download(self.dispatcher, self.limits, node.held, node.dtype)
+                download = functools.partial(uploads.download, self.dispatcher, self.limits, node.held, node.dtype)
+                value = self.dispatcher.attempt(download, [node.held])
                 if value.nbytes > RIDES_ON_REPLY:
                     values.append(value)
                     continue
                 node.value = value
+                with self.dispatcher.lock:
+                    self.dispatcher.record_value(node.held, value)
             values.append(node.value.copy())
         return values
 
@@ -109,58 +111,26 @@ class Runtime:
     def _run(self, snapshot: Snapshot, drafts: Sequence[Draft] = (), fetch: bool = False) -> None:
         dispatcher, structure = self.dispatcher, snapshot.structure
         blueprint = self._planner.blueprint(structure)
-        run = next(dispatcher.serials)
-        held = {
-            entry: Held(dispatcher, (run, read.slot), read.layout, read.block) for entry, read in blueprint.kept.items()
-        }
-        values: dict[int, np.ndarray] = {}
-        riding: dict[int, list[tuple[int, Box]]] = defaultdict(list)
-        for entry in structure.roots if fetch else ():
-            node, read = snapshot.nodes[entry][0], blueprint.kept[entry]
-            if node.nbytes <= RIDES_ON_REPLY:
-                values[read.slot] = np.empty(node.shape, node.dtype)
-                for device, box in uploads.first_owners(read.layout).items():
-                    riding[device].append((read.slot, box))
-
-        inputs = [each.name for each in snapshot.held]
-        calls: list[Call] = []
-        for device, free in dispatcher.take_frees(blueprint.devices).items():
-            order = Order(run, blueprint.number, None, inputs, snapshot.arguments, drafts, riding[device], free)
-            self._attach_schedule(order, device, blueprint)
-            calls.append((device, "run", (order,)))
+        roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}
+        values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
+        launch = functools.partial(
+            runs.launch, dispatcher, blueprint, snapshot.held, snapshot.arguments, drafts, values
+        )
         try:
-            with watching(dispatcher.backend, blueprint) as watch:
-                for (device, _, _), reply in dispatcher.replies(calls, run=run, watch=watch):
-                    for (slot, box), data in zip(riding[device], reply.fetched):
-                        values[slot][(*as_slices(box), ...)] = data
+            held = dispatcher.attempt(launch, snapshot.held, snapshot)
         except BaseException as error:
-            self._clean_up(run, blueprint, calls)
             _name_users_line(error, snapshot)
             raise
-        if blueprint.leftovers:
-            dispatcher.discard([(run, slot) for slot in blueprint.leftovers], blueprint.devices)
+        dispatcher.record_run(snapshot, blueprint, len(drafts), held)
+        for entry, value in values.items():
+            dispatcher.record_value(held[entry], value)
 
         for entry, nodes in enumerate(snapshot.nodes):
             for node in nodes:
                 node.streamed = True
                 if entry in held:
                     node.resolve(held[entry], KNOWN)
-                    node.value = values.get(held[entry].name[1])
-
-    def _attach_schedule(self, order: Order, device: int, blueprint: Blueprint) -> None:
-        sent = self._sent[device]
-        if blueprint.number not in sent:
-            order.schedule, sent[blueprint.number] = blueprint.schedule, None
-        sent.move_to_end(blueprint.number)
-        if len(sent) > CACHED_BLUEPRINTS:
-            order.forget = [sent.popitem(last=False)[0]]
-
-    def _clean_up(self, run: int, blueprint: Blueprint, calls: Sequence[Call]) -> None:
-        """It is not known which devices got their order, or how far they came."""
-        made = [(run, read.slot) for stage in blueprint.schedule.stages for read, _ in stage.outputs]
-        for device, _, (order,) in calls:
-            self._sent[device].pop(blueprint.number, None)
-            self.dispatcher.discard([*made, *order.free], [device])
+                    node.value = values.get(entry)
 
 
 def _name_users_line(error: BaseException, snapshot: Snapshot) -> None:

@@ -8,6 +8,7 @@ import itertools
 import mmap
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
@@ -76,23 +77,35 @@ class SpillFolder:
     def __init__(self, parent: str | None) -> None:
         self._parent = parent or tempfile.gettempdir()
         self._path: str | None = None
-        self._lock = -1
+        self._lock, self._owner = -1, os.getpid()
         self._numbers = itertools.count()
 
     def new_file(self) -> SpillFile:
+        return SpillFile(os.path.join(self.path(), str(next(self._numbers))))
+
+    def delete(self, file: str) -> None:
+        """Deletes a file if it is there, but never in a forked child. A relative path is within this folder."""
+        if os.getpid() == self._owner and (self._path or os.path.isabs(file)):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._path or "", file))
+
+    def path(self) -> str:
         if self._path is None:
             os.makedirs(self._parent, exist_ok=True)
             # Locked under another name first, so that no sweep can see it unlocked.
-            draft = tempfile.mkdtemp(prefix=f".{PREFIX}", dir=self._parent)
+            draft = tempfile.mkdtemp(f"@{socket.gethostname()}", f".{PREFIX}", dir=self._parent)
             self._lock = os.open(draft, os.O_RDONLY)
             with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
             self._path = os.path.join(self._parent, os.path.basename(draft)[1:])
             os.rename(draft, self._path)
-        return SpillFile(os.path.join(self._path, str(next(self._numbers))))
+        return self._path
 
     def sweep_abandoned(self) -> None:
+        """Leaves those of other hosts, whose locks a shared file system may not show here."""
         for folder in Path(self._parent).glob(f"{PREFIX}*"):
+            if folder.name.partition("@")[2] not in ("", socket.gethostname()):
+                continue
             with contextlib.suppress(OSError):
                 descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
                 try:

@@ -16,6 +16,11 @@ from sharded.sharding.layout import Layout
 CALLS_IN_FLIGHT = 4
 
 
+def part_of(array: np.ndarray, box: Box) -> np.ndarray:
+    """A view, even of a 0-d array."""
+    return array[as_slices(box)] if box else array
+
+
 def first_owners(layout: Layout) -> dict[int, Box]:
     """One device for each non-empty shard."""
     return {owners[0]: box for owners in layout.owners if all(box := layout.boxes[owners[0]])}
@@ -32,14 +37,16 @@ def _in_turns(calls: Iterable[Iterable[Call]]) -> Iterator[Call]:
     return (call for turn in itertools.zip_longest(*calls) for call in turn if call is not None)
 
 
-def upload(dispatcher: Dispatcher, limits: Limits, value: np.ndarray, layout: Layout) -> Held:
+def upload(
+    dispatcher: Dispatcher, limits: Limits, value: np.ndarray, layout: Layout, block: Shape | None = None
+) -> Held:
     """The devices have their own copies by the time it returns."""
-    block = standard_block(layout, limits.elements(value.itemsize))
+    block = standard_block(layout, limits.elements(value.itemsize)) if block is None else block
 
     def calls(device: int, shard: Box) -> Iterator[Call]:
         for box in _batches(shard, layout, block, value.itemsize, limits):
             last = all(own.stop == span.stop for own, span in zip(box, shard))
-            yield device, "upload", (held.name, box, value[(*as_slices(box), ...)], block, last)
+            yield device, "upload", (held.name, box, part_of(value, box), block, last)
 
     with dispatcher.lock:
         dispatcher.free_now()
@@ -60,5 +67,5 @@ def download(dispatcher: Dispatcher, limits: Limits, held: Held, dtype: np.dtype
     with dispatcher.lock:
         requests = _in_turns(itertools.starmap(calls, first_owners(held.layout).items()))
         for (_, _, (_, box)), reply in dispatcher.replies(requests, window=window):
-            out[(*as_slices(box), ...)] = reply.fetched[0]
+            part_of(out, box)[...] = reply.fetched[0]
     return out

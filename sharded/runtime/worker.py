@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from sharded.runtime.passes import run_compute, run_merge, run_scan
 from sharded.runtime.shuffles import run_scatter, run_select
 from sharded.runtime.sorting import run_sort
 from sharded.runtime.store import BlockStore, Shard
+from sharded.runtime.vault import Copy, Place, Vault
 from sharded.sharding.box import Box, Shape
 
 _STAGES: dict[type, Callable[[Any, Execution], None]] = {
@@ -45,6 +47,7 @@ class Worker:
     def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None) -> None:
         self.device, self.limits, self.peers = device, limits, peers
         self.store = BlockStore(limits, spill_dir)
+        self._vault = Vault(self)
         self.shards: dict[Name, Shard] = {}
         self.counts: Counter[str] = Counter()
         self.blocks_done = 0
@@ -54,7 +57,8 @@ class Worker:
         self._aborted = -1
         self._passed = (-1, 0)
         """The last run and stage that this device has finished."""
-        if limits.nodes.index(limits.nodes[device]) == device:
+        self._sweeps = limits.nodes.index(limits.nodes[device]) == device
+        if self._sweeps:
             self.store.folder.sweep_abandoned()
 
     # The driver's calls, which run in order on the compute thread.
@@ -107,7 +111,20 @@ class Worker:
     def download(self, name: Name, box: Box) -> Reply:
         return self._reply([self.store.read(self.shards[name], box)])
 
-    def free(self, names: Sequence[Name]) -> Reply:
+    def copy(self, run: int, copies: Sequence[Copy]) -> Reply:
+        for copy in copies:
+            self._vault.copy(run, copy)
+        return self._reply()
+
+    def can_write_in(self, folder: str) -> bool:
+        return os.access(folder, os.W_OK | os.X_OK)
+
+    def sweep(self) -> Reply:
+        """Deletes what lost devices have left on this node's disk."""
+        self.store.folder.sweep_abandoned()
+        return self._reply()
+
+    def free(self, names: Sequence[Place]) -> Reply:
         self._drop(names)
         self.store.pool.trim()
         return self._reply()
@@ -116,10 +133,14 @@ class Worker:
         self._drop([*self.shards, *self._unfinished])
         self.store.pool.trim(0)
         self.store.folder.remove()
+        if self._sweeps:
+            self.store.folder.sweep_abandoned()
 
-    def _drop(self, names: Sequence[Name]) -> None:
+    def _drop(self, names: Sequence[Place]) -> None:
         for name in names:
-            if shard := self.shards.pop(name, None) or self._unfinished.pop(name, None):
+            if isinstance(name, str):
+                self._vault.delete(name)
+            elif shard := self.shards.pop(name, None) or self._unfinished.pop(name, None):
                 self.store.free(shard)
 
     def _reply(self, fetched: Sequence[np.ndarray] = ()) -> Reply:
@@ -158,6 +179,9 @@ class Worker:
 
     def read(self, run: int, name: Name, box: Box) -> np.ndarray:
         return self.store.read(self._shard(run, name), box)
+
+    def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return self._vault.read(file, offset, shape, dtype)
 
     def take(self, run: int, name: Name, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
         return self.store.take(self._shard(run, name), axes, indices, rest)

@@ -97,7 +97,7 @@ def test_a_lost_device_is_noticed_and_replaced(backend, impatient, fault):
         with pytest.raises(DeviceLostError) as caught:
             backend.result(ticket)
         assert caught.value.device == 1
-    backend.replace(1)
+    backend.replace([1])
     assert call(backend, 0, "ask", 1, "run", lambda w: os.getpid()) == backend.hosts[1].pid != old.pid
     assert call(backend, 0, "run", lambda w: w.hosts) == backend.hosts
     assert survivors([old]) == []

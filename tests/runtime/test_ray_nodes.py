@@ -81,7 +81,7 @@ def test_a_lost_nodes_device_moves_to_another(fault):
         for ticket in tickets:
             with pytest.raises(DeviceLostError, match="device 1 was lost"):
                 backend.result(ticket)
-        backend.replace(1)
+        backend.replace([1])
         assert backend.hosts[1].node == backend.hosts[0].node
         assert call(backend, 0, "ask", 1, "number") == 1 and call(backend, 1, "ask", 0, "number") == 0
         backend.close()

@@ -1,0 +1,45 @@
+"""Local devices that can be lost, so that recovery is tested in milliseconds."""
+
+import dataclasses
+import os
+
+from sharded.runtime.backend import DeviceLostError
+from sharded.runtime.local_backend import LocalBackend
+
+
+class MortalBackend(LocalBackend):
+    def __init__(self, factory, devices):
+        super().__init__(factory, devices)
+        self._factory, self._lost = factory, {}
+        self.hosts = [dataclasses.replace(host, node=f"node-{i // 2}") for i, host in enumerate(self.hosts)]
+        self.calls = []
+        self.fuses = {}
+        """For a device: after how many more calls to any device it is lost."""
+
+    def lose(self, *devices):
+        self._lost.update(dict.fromkeys(devices, "it was unplugged"))
+
+    def lost_devices(self):
+        return dict(self._lost)
+
+    def replace(self, devices):
+        for device in {*devices, *self._lost}:
+            self.result(super().submit(device, "close"))
+            self.hosts[device] = dataclasses.replace(self.hosts[device], pid=self.hosts[device].pid + os.getpid())
+            self._workers[device] = self._factory(device, self.hosts, self)
+        self._lost.clear()
+
+    def submit(self, device, method, *args):
+        self.calls.append(method)
+        self.lose(*(each for each, calls in self.fuses.items() if not calls))
+        self.fuses = {each: calls - 1 for each, calls in self.fuses.items() if calls}
+        if device not in self._lost or method == "close":
+            return super().submit(device, method, *args)
+        failed = self.interject(device, "progress")
+        failed.error = DeviceLostError(device, self._lost[device])
+        return failed
+
+    def request(self, device, method, *args):
+        if device in self._lost:
+            raise DeviceLostError(device, "it was unplugged")
+        return super().request(device, method, *args)

@@ -1,0 +1,232 @@
+"""Recipes, checkpoints and replay, on simulated devices."""
+
+import errno
+import gc
+import os
+import stat
+
+import numpy as np
+import pytest
+
+import sharded as sh
+from sharded.array import node_of
+from sharded.runtime import pacing, recipes, scheduler, session, spill, vault
+from tests.harness import counted, normal
+from tests.runtime.mortal_backend import MortalBackend
+
+DATA = normal(90, 200)
+
+
+@pytest.fixture
+def start(stopped, monkeypatch, tmp_path):
+    """Two devices to a node. Checkpoints come only when a test calls for them."""
+
+    def start(devices=4, **options):
+        backends = []
+
+        def mortal(settings):
+            backends.append(MortalBackend(lambda *place: scheduler._make_worker(settings, *place), devices))
+            return backends[0]
+
+        monkeypatch.setattr(scheduler, "_start_backend", mortal)
+        sh.init(devices, split_above=0, block_bytes=32768, spill_dir=tmp_path / "spill", **options)
+        return backends[0]
+
+    monkeypatch.setattr(pacing, "SHARE", 1e-12)
+    monkeypatch.setattr(recipes, "RETAINED_IN_MEMORY", 0)
+    return start
+
+
+def checkpoint(*arrays):
+    dispatcher, held = session.current().dispatcher, [node_of(x).held for x in sh.compute(*arrays)]
+    dispatcher.attempt(lambda: dispatcher._checkpoints.take(held), held)
+
+
+def files_in(folder):
+    sh.stats()  # frees what is dead
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def program(folder):
+    x = sh.asarray(DATA) * sh.random.default_rng(0).normal(size=DATA.shape) + sh.load(folder / "in.npy")
+    centred = (x - x.mean(axis=0)).block_until_ready()
+    del x
+    scale = centred.std()
+    float(scale)
+    sh.save(folder / "out.zarr", centred / scale)
+    ordered = sh.sort(centred.T.reshape(-1)[centred.reshape(-1) > 0])
+    checkpoint(centred)
+    return [value.tobytes() for value in sh.device_get([ordered * scale, centred, sh.load(folder / "out.zarr")])]
+
+
+def test_a_loss_at_any_call_changes_no_bit(start, tmp_path):
+    np.save(tmp_path / "in.npy", DATA)
+    backend = start(3)
+    expected = program(tmp_path)
+    for moment in range(len(backend.calls)):
+        backend.fuses = {moment % 3: moment}
+        assert program(tmp_path) == expected, moment
+        backend.fuses = {}
+        assert sh.stats().bytes_held == 0
+
+
+def test_a_loss_is_logged_counted_and_shown(start, caplog):
+    backend = start()
+    x, pid = sh.asarray(DATA), sh.devices()[2].pid
+    backend.lose(2)
+    assert sh.stats().recoveries == 1 and sh.devices()[2].pid != pid
+    assert [(r.levelname, r.message.partition(".")[0]) for r in caplog.records] == [
+        ("WARNING", "device 2 was lost: it was unplugged")
+    ]
+    np.testing.assert_array_equal(x, DATA)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2,), (3000, 5)])
+def test_an_upload_is_retained_as_it_was(start, shape):
+    backend = start()
+    value = np.array(normal(*shape), order="F")
+    x = sh.device_put(value, sh.devices()[1])
+    expected, value[...] = value + 1, 0
+    backend.lose(1)
+    np.testing.assert_array_equal(x + 1, expected, strict=True)
+
+
+def test_replicas_need_no_replay(start, tmp_path):
+    backend = start()
+    np.save(tmp_path / "x.npy", DATA)
+    rows = sh.NamedSharding(sh.make_mesh((2, 2), ("a", "b")), sh.P("a"))
+    x = sh.load(tmp_path / "x.npy", device=rows).block_until_ready()
+    os.remove(tmp_path / "x.npy")
+    for lost in (0, 3), (1, 2):
+        backend.lose(*lost)
+        np.testing.assert_array_equal(x * 2, DATA * 2)
+
+
+def test_a_changed_file_loses_only_its_own_arrays(start, tmp_path):
+    backend = start()
+    np.save(tmp_path / "x.npy", DATA)
+    x, y = sh.compute(sh.load(tmp_path / "x.npy") + 1)[0], sh.compute(sh.asarray(DATA) + 2)[0]
+    np.save(tmp_path / "x.npy", -DATA)
+    backend.lose(0)
+    for _ in range(2):
+        with pytest.raises(sh.DataLostError, match=r"shape \(90, 200\).*device 0.*x.npy has changed"):
+            np.asarray(x + y)
+    np.testing.assert_array_equal(y, DATA + 2)
+
+
+def test_two_attempts_of_a_random_function_never_mix(start, tmp_path):
+    backend = start()
+    (mark := tmp_path / "mark").write_text("1")
+    x = sh.map_blocks(lambda block: block + int(mark.read_text()), sh.zeros(4000), dtype=float).block_until_ready()
+    y = (x * 10).block_until_ready()
+    mark.write_text("2")
+    backend.lose(3)
+    assert set(np.asarray(y)) == {20}
+    mark.write_text("3")
+    assert set(np.asarray(x)) == {2}
+
+
+def test_long_chains_hold_no_blocks_and_need_no_recursion(start):
+    backend = start(2)
+    x = sh.zeros(16)
+    for _ in range(1500):
+        x = (x + 1).block_until_ready()
+    assert sh.stats().bytes_held == x.nbytes
+    backend.lose(0)
+    assert set(np.asarray(x)) == {1500} and sh.stats().bytes_held == x.nbytes
+    del x
+    gc.collect()
+    assert session.current().dispatcher._ledger.record_bytes == 0
+
+
+def test_the_recipes_of_a_loop_stay_bounded(start, monkeypatch):
+    monkeypatch.setattr(pacing, "RECORD_LIMIT", 100_000)
+    backend = start(2)
+    x, history = sh.zeros(16), []
+    for step in range(400):
+        x = (x + 1).block_until_ready()
+        history += sh.compute(x.sum()) if step % 10 == 0 else ()
+        assert session.current().dispatcher._ledger.record_bytes < 200_000
+    backend.lose(1)
+    assert counted(lambda: np.asarray(x)).driver_calls < 120
+    assert sh.device_get(history) == [16 * (step + 1) for step in range(0, 400, 10)]
+
+
+def test_a_checkpoint_frees_uploads_and_counts_for_nothing(start, tmp_path):
+    start()
+    x = (sh.asarray(DATA) + 1).block_until_ready()
+    assert [path.stat().st_size for path in files_in(tmp_path)] == [DATA.nbytes]
+    assert set(vars(counted(lambda: checkpoint(x))).values()) == {0}
+    assert all(path.read_bytes().startswith(vault.HEADER) for path in files_in(tmp_path))
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in (tmp_path / "spill").iterdir()} == {0o700}
+    x.delete()
+    gc.collect()
+    assert files_in(tmp_path) == []
+
+
+def test_retained_uploads_spill_beyond_a_budget(start, monkeypatch, tmp_path):
+    monkeypatch.setattr(recipes, "RETAINED_IN_MEMORY", 2 * DATA.nbytes)
+    backend = start(memory_limit="1GiB")
+    arrays = [sh.asarray(DATA + i) for i in range(5)]
+    assert len(files_in(tmp_path)) == 3
+    backend.lose(0, 1, 2, 3)
+    np.testing.assert_array_equal(sh.device_get(arrays), [DATA + i for i in range(5)])
+
+
+def test_checkpoints_outlast_one_node_after_another_but_not_all(start):
+    backend = start()
+    x = sh.asarray(DATA) + 1
+    checkpoint(x)
+    for node in (0, 1), (2, 3), (0, 1):
+        backend.lose(*node)
+        sh.stats()
+    np.testing.assert_array_equal(x, DATA + 1)
+    backend.lose(0, 1, 2, 3)
+    with pytest.raises(sh.DataLostError, match="checkpoint_dir"):
+        np.asarray(x)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_checkpoint_dir_outlasts_all_devices_and_is_cleared(start, tmp_path, devices):
+    backend = start(devices, checkpoint_dir=tmp_path / "saved")
+    x = sh.asarray(DATA) + 1
+    checkpoint(x)
+    assert len(files_in(tmp_path)) == len(files_in(tmp_path / "saved")) == devices
+    backend.lose(*range(devices))
+    np.testing.assert_array_equal(x, DATA + 1)
+    files_in(tmp_path)[0].write_bytes(b"sharded checkpoint, version 0\n")
+    backend.lose(0)
+    with pytest.raises(sh.DataLostError, match="not a checkpoint of this version"):
+        np.asarray(x)
+    sh.shutdown()
+    assert list(tmp_path.glob("*/*")) == []
+
+
+def test_a_lone_devices_checkpoints_go_to_the_driver(start):
+    backend = start(1)
+    x = sh.asarray(DATA) + 1
+    checkpoint(x)
+    backend.lose(0)
+    np.testing.assert_array_equal(x, DATA + 1)
+    assert backend.calls.count("run") == 1
+
+
+def test_a_full_disk_costs_only_the_safety(start, monkeypatch, caplog):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    backend = start()
+    monkeypatch.setattr(pacing, "RECORD_LIMIT", 0)
+    monkeypatch.setattr(spill.SpillFolder, "path", full)
+    x = sh.asarray(DATA)
+    for _ in range(3):
+        x = (x * 2).block_until_ready()
+    np.testing.assert_array_equal(x, DATA * 8)
+    assert "would not survive" in caplog.text
+    backend.lose(0)
+    with pytest.raises(sh.DataLostError, match="No space left"):
+        np.asarray(x)
+
+
+def test_local_devices_record_nothing(put):
+    assert not hasattr(node_of((put(DATA[:3, :3]) + 1).block_until_ready()).held, "recipe")
