@@ -124,3 +124,10 @@ def varied_like(x: Node, own: Node, other: Node) -> Node:
         if axis.checked and axis.varies(other) and not axis.varies(own):
             x = vary(axis, x)
     return x
+
+
+def marked(rule: object, result: Node, *arguments: Node) -> Node:
+    """A function's result with a rule for it. It varies as it did, whatever the arguments do."""
+    node = build.mark(rule, result, *arguments)
+    node.traces = node.traces - {axis.varying for axis in open_axes() if not axis.varies(result)}
+    return node

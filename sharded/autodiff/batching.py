@@ -104,7 +104,7 @@ def _mark(axis: Axis, rule: object, inputs: list[Batch]) -> Node:
         rule = Linear(rule.name, _mapped(axis, rule.forward, flags, result.mapped), backward)
     elif rule is STOP:
         return stopped(result.node)
-    return build.mark(rule, result.node, *(x.node for x in arguments))
+    return axes.marked(rule, result.node, *(x.node for x in arguments))
 
 
 def _mapped(axis: Axis, function: Function, flags: Sequence[bool], gives_rows: bool) -> Function:

@@ -178,14 +178,18 @@ def reshape(x: Node, shape: Shape) -> Node:
         return full(np.zeros((), x.dtype), shape, x.dtype, x.placement.with_axes([()] * len(shape)))
     groups = axis_groups(x.shape, shape)
     labels: list[int | None] = [None] * x.ndim
+    names = list(x.placement.axes)
     for ins, outs in groups:
         parts = x.placement.grid[ins[0]]
+        if names[ins[0]] and len(outs) == 1:  # merged axes keep the mesh axes of all
+            names[ins[0]] = tuple(name for axis in ins for name in names[axis])
+            names[ins[0] + 1 : ins[-1] + 1] = [()] * (ins[-1] - ins[0])
         labels[ins[0]] = next((axis for axis in outs if shape[axis] >= parts), outs[0])
     if all(len(ins) == len(outs) == 1 for ins, outs in groups):  # only axes of length 1 come or go
         units = iter([axis for axis, length in enumerate(shape) if length == 1])
         labels = [next(units, None) if label is None else label for label in labels]
         return view(x, [(label, 0, 0 if label is None else 1) for label in labels], shape)
-    operand = _operand(x, labels)
+    operand = x.placement.with_axes(names), x.nbytes, tuple(labels)
     op, inputs = x.op, x.inputs
     if isinstance(op, p.Reshape) and not x.is_known:
         x = inputs[0]

@@ -9,12 +9,12 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Refusal:
-    """Passes a block on, unless any element of its second operand is true."""
+    """Passes a block on, unless any of its elements is true."""
 
     error: type[Exception]
     message: str
 
-    def __call__(self, value: np.ndarray, is_bad: np.ndarray) -> np.ndarray:
+    def __call__(self, is_bad: np.ndarray) -> np.ndarray:
         if is_bad.any():
             raise self.error(self.message)
-        return value.copy()
+        return is_bad.copy()

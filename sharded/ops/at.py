@@ -16,6 +16,7 @@ from sharded.ops.coordinates import as_integers, choice
 from sharded.ops.keys import Key, parse_key
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.picking import Points, common_shape, expand_masks, extremes
+from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.subscripts import as_update, read, written
 from sharded.sharding.box import whole
 
@@ -99,6 +100,7 @@ class Indexed:
             raise IndexError(f"cannot clip an index to an axis of length 0, in shape {self._x.shape}")
         return key, (indices, None if mode == "clip" else valid)
 
+    @takes_out_sharding
     def get(self, *, fill_value: Any = None, **options: Any) -> Array:
         """A copy of the elements."""
         (key, forgiven), x = self._parse(**options), node_of(self._x)
@@ -124,18 +126,22 @@ class Indexed:
         result = key.slicing.write(x, build.take_box(sliced, whole(key.slicing.shape)))
         return wrap(build.pin(result, x.placement), is_value=False)
 
+    @takes_out_sharding
     def set(self, values: ArrayLike, **options: Any) -> Array:
         """The array with these elements replaced. Where an index repeats, the last value stays."""
         return self._update(None, values, options)
 
+    @takes_out_sharding
     def add(self, values: ArrayLike, **options: Any) -> Array:
         """The array with `values` added to these elements."""
         return self._update(np.add, values, options)
 
+    @takes_out_sharding
     def subtract(self, values: ArrayLike, **options: Any) -> Array:
         """The array with `values` subtracted from these elements."""
         return self._update(np.subtract, values, options)
 
+    @takes_out_sharding
     def multiply(self, values: ArrayLike, **options: Any) -> Array:
         """The array with these elements multiplied by `values`."""
         return self._update(np.multiply, values, options)
@@ -148,18 +154,22 @@ class Indexed:
         dtype = np.result_type(x.dtype, as_update(values, x.dtype, np.multiply).dtype)
         return Indexed(wrap(build.full(1, x.shape, dtype, x.placement)), self._index).multiply(values, **options)
 
+    @takes_out_sharding
     def divide(self, values: ArrayLike, **options: Any) -> Array:
         """The array with these elements divided by `values`. Integers become floats."""
         return self._x / self._products(values, options)
 
+    @takes_out_sharding
     def power(self, values: ArrayLike, **options: Any) -> Array:
         """The array with these elements raised to the power of `values`."""
         return self._x ** self._products(values, options)
 
+    @takes_out_sharding
     def min(self, values: ArrayLike, **options: Any) -> Array:
         """The array with these elements lowered to `values`, where those are less."""
         return self._update(np.minimum, values, options)
 
+    @takes_out_sharding
     def max(self, values: ArrayLike, **options: Any) -> Array:
         """The array with these elements raised to `values`, where those are greater."""
         return self._update(np.maximum, values, options)

@@ -23,6 +23,7 @@ from sharded.ops.operands import (
     new_node,
     new_placement,
 )
+from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.strides import axis_order, c_strides, is_dense
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
@@ -58,6 +59,7 @@ def _has_order(x: Array, order: str | None) -> bool:
     return order in (None, "A", "K") or is_dense(x, axis_order(x, order))
 
 
+@takes_out_sharding
 def array(
     object: ArrayLike,
     dtype: DTypeLike = None,
@@ -85,6 +87,7 @@ def array(
     return x[(None,) * (ndmin - x.ndim) + (...,)] if x.ndim < ndmin else x
 
 
+@takes_out_sharding
 def asarray(
     a: ArrayLike,
     dtype: DTypeLike = None,
@@ -151,6 +154,7 @@ def _filled(filler: Node, shape: Shape, placement: Placement) -> Node:
     return build.pin(broadcast_to_shape(filler, shape), placement)
 
 
+@takes_out_sharding
 def full(
     shape: Any,
     fill_value: ArrayLike,
@@ -167,6 +171,7 @@ def full(
     return _new(_filled(filler, shape, new_placement(shape, filler.dtype, device)), order)
 
 
+@takes_out_sharding
 def zeros(
     shape: Any, dtype: DTypeLike = None, order: str | None = "C", *, device: Any = None, like: Any = None
 ) -> Array:
@@ -174,6 +179,7 @@ def zeros(
     return full(shape, np.zeros((), as_dtype(dtype)), order=order, device=device)
 
 
+@takes_out_sharding
 def ones(
     shape: Any, dtype: DTypeLike = None, order: str | None = "C", *, device: Any = None, like: Any = None
 ) -> Array:
@@ -181,6 +187,7 @@ def ones(
     return full(shape, np.ones((), as_dtype(dtype)), order=order, device=device)
 
 
+@takes_out_sharding
 def empty(
     shape: Any, dtype: DTypeLike = None, order: str | None = "C", *, device: Any = None, like: Any = None
 ) -> Array:
@@ -201,6 +208,7 @@ def _like_placement(model: Array | np.ndarray, shape: Shape, dtype: np.dtype, de
     return default_placement(own.mesh, shape, dtype.itemsize, own.committed)
 
 
+@takes_out_sharding
 def full_like(
     a: ArrayLike,
     fill_value: ArrayLike,
@@ -218,6 +226,7 @@ def full_like(
     return _new(_filled(filler, shape, _like_placement(model, shape, filler.dtype, device)), order, model)
 
 
+@takes_out_sharding
 def zeros_like(
     a: ArrayLike,
     dtype: DTypeLike = None,
@@ -233,6 +242,7 @@ def zeros_like(
     return full_like(model, zero, zero.dtype, order, shape=shape, device=device)
 
 
+@takes_out_sharding
 def ones_like(
     a: ArrayLike,
     dtype: DTypeLike = None,

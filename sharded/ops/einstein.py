@@ -19,6 +19,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Label
 from sharded.ops.operands import DTypeLike, as_dtype, as_node, check_out, deliver
 from sharded.ops.products import Term, without_stretched
+from sharded.ops.resharding import takes_out_sharding
 from sharded.sharding.box import Shape
 
 __all__ = ["einsum", "einsum_path"]
@@ -119,6 +120,7 @@ def _contract_all(terms: list[Term], output: Labels) -> Node:
     return sum_to_labels(*terms[0], output)
 
 
+@takes_out_sharding
 def einsum(
     *operands: Any,
     out: Any = None,

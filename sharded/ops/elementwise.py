@@ -138,7 +138,8 @@ def sinc(x: ArrayLike) -> Array:
     phase = np.pi * as_array(x)
     is_zero = phase == 0
     divisor = where(is_zero, 1, phase)
-    return wrap(as_node(where(is_zero, 1, ufuncs.sin(divisor) / divisor)))
+    # The series keeps the second derivative at zero right.
+    return wrap(as_node(where(is_zero, 1 - phase * phase / 6, ufuncs.sin(divisor) / divisor)))
 
 
 def nan_to_num(

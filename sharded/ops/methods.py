@@ -37,6 +37,7 @@ from sharded.ops.memory import Flags
 from sharded.ops.operands import ArrayLike, DTypeLike, as_array
 from sharded.ops.operators import OPERATORS
 from sharded.ops.placement import device_put
+from sharded.ops.resharding import takes_out_sharding
 from sharded.sharding.shardings import Sharding
 
 _SAME_AS_FUNCTIONS = {
@@ -177,6 +178,7 @@ class _Methods:
         """Writes values at row-major positions, in place."""
         indexing.put(self, indices, values, mode)
 
+    @takes_out_sharding
     def reshape(self: Any, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
         """The same elements in a new shape, given as a tuple or as separate lengths. A view where NumPy's is."""
         if not shape:

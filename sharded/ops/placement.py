@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from sharded import trees
-from sharded.array import Array, current_limits, fetch_nodes, node_of, wrap
+from sharded.array import Array, current_limits, fetch_nodes, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import KNOWN, Callback
 from sharded.kernels.shipping import Shipped
 from sharded.ops.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
+from sharded.ops.resharding import resolved
 from sharded.sharding.box import Shape, fit_block, shape_of
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, layout_of
-from sharded.sharding.shardings import Index, MeshSetting, NamedSharding, PartitionSpec, Sharding, placement_of
+from sharded.sharding.shardings import Index, MeshSetting, Sharding, placement_of
 
 __all__ = [
     "device_put",
@@ -44,13 +45,7 @@ def device_put(x: Any, device: Any = None) -> Any:
 
 def reshard(xs: Any, out_shardings: Any) -> Any:
     """The same arrays with other shardings. A bare `PartitionSpec` is on the mesh of `set_mesh`, or else their own."""
-    return trees.map_leaves(_resharded, xs, out_shardings)
-
-
-def _resharded(x: Any, target: Any) -> Array:
-    if isinstance(target, PartitionSpec) and MeshSetting.current is None and isinstance(x, Array):
-        target = NamedSharding(node_of(x).placement.mesh, target)
-    return device_put(x, target)
+    return trees.map_leaves(lambda x, target: device_put(x, resolved(target, x)), xs, out_shardings)
 
 
 def with_sharding_constraint(x: Any, shardings: Any) -> Any:
@@ -68,7 +63,10 @@ def set_mesh(mesh: Mesh | None) -> MeshSetting:
 def make_array_from_single_device_arrays(
     shape: Any, sharding: Sharding, arrays: Sequence[Array], *, dtype: DTypeLike = None
 ) -> Array:
-    """A global array whose shards are `arrays`: one on each device of `sharding`, in any order. No data moves."""
+    """A global array whose shards are `arrays`: one on each device of `sharding`, in any order.
+
+    Where a shard is replicated, the copy on the first of its devices stands for all.
+    """
     shape = as_shape(shape)
     placement = placement_of(sharding, len(shape))
     nodes = [as_node(x, dtype) for x in arrays]
@@ -134,4 +132,5 @@ def _returned_dtype(callback: Shipped, shape: Shape, sharding: Any) -> np.dtype:
     part = shard if 8 * math.prod(shard) <= current_limits().scratch // 4 else fit_block(shard, 1024)
     probe = _PickledDtype(callback, tuple((None, None) if own == n else (0, own) for own, n in zip(part, shape)))
     alone = new_placement((_DTYPE_BYTES,), np.dtype(np.uint8), placement.mesh.devices.flat[0])
-    return pickle.loads(fetch_nodes([build.source(Callback(probe), (_DTYPE_BYTES,), np.dtype(np.uint8), alone)])[0])
+    (answer,) = fetch_nodes([build.source(Callback(probe), (_DTYPE_BYTES,), np.dtype(np.uint8), alone)])
+    return pickle.loads(answer.tobytes())

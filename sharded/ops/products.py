@@ -18,6 +18,7 @@ from sharded.graph.primitives import Label
 from sharded.ops.calling import apply_ufunc
 from sharded.ops.joining import stack
 from sharded.ops.operands import ArrayLike, DTypeLike, as_dtype, as_node, check_out, deliver
+from sharded.ops.resharding import takes_out_sharding
 from sharded.sharding.box import Shape
 
 __all__ = ["cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
@@ -83,6 +84,7 @@ def _ufunc_result(result: Node, out: Any, casting: Any) -> Array:
     return deliver(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, casting)
 
 
+@takes_out_sharding
 def matmul(
     x1: ArrayLike,
     x2: ArrayLike,
@@ -152,6 +154,7 @@ def _summing(a: Node, b: Node, b_axis: int) -> Node:
     return _over_axes(a, [a.ndim - 1], b, [b_axis]) if a.ndim and b.ndim else _over_axes(a, [], b, [])
 
 
+@takes_out_sharding
 def dot(
     a: ArrayLike, b: ArrayLike, out: Any = None, *, precision: Any = None, preferred_element_type: DTypeLike = None
 ) -> Array:
@@ -177,6 +180,7 @@ def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     return wrap(_over_axes(_conjugate(left), axes, right, axes))
 
 
+@takes_out_sharding
 def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Array:
     """Sums over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes."""
     left, right = _factors(a, b)

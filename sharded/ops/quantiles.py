@@ -17,6 +17,7 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.quantiles import MEDIAN, LaneQuantiles, QuantileRule
 from sharded.ops.elementwise import where
 from sharded.ops.operands import ArrayLike, Axes, as_axes, as_node, deliver
+from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.sorting import argsort, sort, take_in_lanes
 from sharded.sharding.box import Shape
 
@@ -185,6 +186,8 @@ def _like(reference: Callable[..., Any], summary: str) -> Callable[..., Array]:
 
 
 quantile = _like(np.quantile, "The exact quantiles, for `q` from 0 to 1, by any of NumPy's methods.")
-percentile = _like(np.percentile, "The exact percentiles, for `q` from 0 to 100, by any of NumPy's methods.")
+percentile = takes_out_sharding(
+    _like(np.percentile, "The exact percentiles, for `q` from 0 to 100, by any of NumPy's methods.")
+)
 nanquantile = _like(np.nanquantile, "The quantiles of the values that are not NaN.")
 nanpercentile = _like(np.nanpercentile, "The percentiles of the values that are not NaN.")

@@ -26,6 +26,7 @@ from sharded.ops.operands import (
     new_placement,
     promoted,
 )
+from sharded.ops.resharding import takes_out_sharding
 
 __all__ = ["arange", "fromfunction", "geomspace", "indices", "ix_", "linspace", "logspace", "meshgrid"]
 
@@ -66,6 +67,7 @@ def _time_range(start: Any, stop: Any, step: Any, dtype: np.dtype | None, device
     return placed(converted(_counting(length, dtype, device) * stride + first, dtype), device)
 
 
+@takes_out_sharding
 def arange(
     start: Any = None,
     stop: Any = None,

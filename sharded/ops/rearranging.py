@@ -15,6 +15,7 @@ from sharded.ops.creation import array, ones, zeros
 from sharded.ops.grids import along, converted, flattened, joined, placed_like, reshaped, stretched, with_length
 from sharded.ops.operands import INDEX, ArrayLike, Axes, as_array, as_axes, as_shape
 from sharded.ops.ranges import arange
+from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.ufuncs import minimum
 
 __all__ = ["delete", "insert", "repeat", "resize", "roll", "tile", "trim_zeros"]
@@ -63,6 +64,7 @@ def _count_up_to(marks: Array, length: int) -> Array:
     return wrap(build.scan(np.add, counts, 0))[:length]
 
 
+@takes_out_sharding
 def repeat(
     a: ArrayLike, repeats: ArrayLike, axis: int | None = None, *, total_repeat_length: int | None = None
 ) -> Array:

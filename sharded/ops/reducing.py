@@ -55,8 +55,9 @@ def filled(value: object, shape: Shape, dtype: np.dtype, like: Node) -> Node:
 def refuse_where(is_bad: ArrayLike, x: Node, error: type[Exception], message: str) -> Node:
     """`x`, whose computation raises if any element of `is_bad` is true."""
     labels = tuple(range(x.ndim))
-    op = p.Blockwise(Refusal(error, message), (labels, labels), labels)
-    return build.blockwise(op, [x, build.broadcast(as_node(is_bad), x.shape)], x.dtype)
+    flags = build.broadcast(as_node(is_bad), x.shape)
+    checked = build.blockwise(p.Blockwise(Refusal(error, message), (labels,), labels), [flags], flags.dtype)
+    return build.elementwise(WHERE, [checked, x, x], x.dtype)
 
 
 def reduced_axes(axis: Axes, x: Node) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from sharded.ops import reductions, ufuncs
 from sharded.ops.elementwise import where
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.reducing import filled
+from sharded.ops.resharding import takes_out_sharding
 from sharded.sharding.placement import default_placement
 
 __all__ = ["bincount", "segment_max", "segment_mean", "segment_min", "segment_prod", "segment_sum"]
@@ -64,6 +65,7 @@ def extremes(*arrays: Array) -> list[np.ndarray]:
     return [np.array(pair) for pair in zip(ends[::2], ends[1::2])]
 
 
+@takes_out_sharding
 def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, length: int | None = None) -> Array:
     """How often each non-negative integer occurs, or the sum of its weights.
 

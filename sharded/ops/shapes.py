@@ -17,6 +17,7 @@ from sharded.ops.lenses import Regrouping, Slicing, permutation
 from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_shape, holds_arrays
 from sharded.ops.reinterpreting import imag, real
 from sharded.ops.reinterpreting import view as view
+from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.strides import axis_order, is_dense, reshaped_strides
 from sharded.ops.strides import contiguity as contiguity
 from sharded.ops.strides import strides_of as strides_of
@@ -125,6 +126,7 @@ def _regrouped(x: Array, target: Shape, copy: bool | None) -> Array:
     return wrap(build.reshape(node_of(x), target), is_value=False)
 
 
+@takes_out_sharding
 def reshape(a: ArrayLike, /, shape: Any, order: str | None = "C", *, copy: bool | None = None) -> Array:
     """The same elements in a new shape, in which one length may be -1. It is a view wherever NumPy's would be."""
     x = as_array(a)
@@ -136,6 +138,7 @@ def reshape(a: ArrayLike, /, shape: Any, order: str | None = "C", *, copy: bool 
     return _regrouped(x, target, copy)
 
 
+@takes_out_sharding
 def ravel(a: ArrayLike, order: str | None = "C") -> Array:
     """The elements along one axis: a view if the array is contiguous in that order, and otherwise a copy."""
     x = as_array(a)
@@ -208,6 +211,7 @@ def broadcast_shapes(*args: Any) -> Shape:
     return build.broadcast_shape(list(map(as_shape, args)))
 
 
+@takes_out_sharding
 def broadcast_to(array: ArrayLike, shape: Any, subok: bool = False) -> Array:
     """A read-only view that repeats the array to fill a shape."""
     x, target = as_array(array), as_shape(shape)

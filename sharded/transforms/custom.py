@@ -9,6 +9,7 @@ from typing import Any
 
 from sharded import trees
 from sharded.array import Array, wrap
+from sharded.autodiff.axes import marked
 from sharded.autodiff.tracing import Derivative, Function, Linear, Trace, is_inexact, stopped
 from sharded.graph import build
 from sharded.graph.node import Node
@@ -88,11 +89,11 @@ class custom_jvp:
         result, captured = _call_enclosed(lambda *own: self.fun(*replaced(args, numbers, own)), primals, nodes)
         if not captured and not any(x.traces for x in nodes):
             return result
-        marked = []
+        results = []
         for index, y in enumerate(nodes_of(result)):
             rule = self._rule([args[number] for number in static], outline(primals), outline(result), index, y)
-            marked.append(build.mark(Derivative(self._name, rule, len(nodes)), y, *nodes, *captured))
-        return arrays_like(result, marked)
+            results.append(marked(Derivative(self._name, rule, len(nodes)), y, *nodes, *captured))
+        return arrays_like(result, results)
 
     def _rule(self, static: Sequence[Any], primals: Any, result: Any, index: int, y: Node) -> Function:
         like = build.source(KNOWN, y.shape, y.dtype, y.placement)  # all that is needed of `y`, without its inputs
@@ -136,4 +137,4 @@ def _apply_linear(function: Callable[..., Array], transpose: Callable[..., Array
         return y
     forward = functools.partial(_apply_linear, function, transpose)
     backward = functools.partial(_apply_linear, transpose, function)
-    return build.mark(Linear(getattr(function, "__name__", "a linear map"), forward, backward), y, *nodes)
+    return marked(Linear(getattr(function, "__name__", "a linear map"), forward, backward), y, *nodes)

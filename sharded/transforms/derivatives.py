@@ -51,7 +51,8 @@ def _traced(function: Callable[..., Any], primals: Sequence[Any], has_aux: bool)
     try:
         inputs = [trace.enter(x) for x in nodes_of(primals)]
         roots += inputs
-        result, aux = function(*trees.with_leaves(primals, (wrap(x, is_value=False) for x in inputs))), ()
+        result = function(*trees.with_leaves(primals, (wrap(x, is_value=False) for x in inputs)))
+        aux: tuple[Any, ...] = ()
         if has_aux:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"with has_aux=True the function must return (value, aux), not {type(result).__name__}")

@@ -106,7 +106,7 @@ class _Blocks:
         sizes = {axis.name: axis.size for axis in manual}
         self.names = [[name for name in names if name in sizes] for names in placement.axes]
         self.counts = [math.prod(sizes[name] for name in names) for names in self.names]
-        self.labels: list[str | int] = [label for axis, names in enumerate(self.names) for label in (*names, axis)]
+        self.labels: list[Any] = [label for axis, names in enumerate(self.names) for label in (*names, axis)]
         self.used = [axis for axis in manual if axis.name in self.labels]
         self.stacked_labels = [*(axis.name for axis in self.used), *range(len(self.names))]
         rest = [tuple(name for name in names if name not in sizes) for names in placement.axes]
@@ -128,7 +128,7 @@ def _local(value: Any, sharding: NamedSharding, manual: Sequence[Axis]) -> Node:
             )
     local = [length // count for length, count in zip(x.shape, blocks.counts)]
     x = placed(build.reshape(x, blocks.shape(local)), blocks.placement)
-    x = build.transpose(x, [blocks.labels.index(label) for label in blocks.stacked_labels])  # type: ignore[arg-type]
+    x = build.transpose(x, [blocks.labels.index(label) for label in blocks.stacked_labels])
     for each in blocks.used:
         x = axes.spread(each, x)
     return x

@@ -1,0 +1,27 @@
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("jax") is None, reason="needs JAX")
+
+
+@pytest.fixture(scope="module")
+def answers():
+    command = [sys.executable, "-m", "tests.transforms.beside_jax"]
+    return json.loads(subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def test_shards_and_result_shardings_are_those_of_explicit_mode(answers):
+    assert len(answers["layouts"]) > 500
+    assert [row for row in answers["layouts"] if row[1] != row[2]] == []
+
+
+def test_complex_reductions_and_derivatives_are_jaxs(answers):
+    assert len(answers["values"]) == 20
+    for name, theirs, ours in answers["values"]:
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9, err_msg=name)
