@@ -2,8 +2,14 @@
 
 from types import ModuleType as _ModuleType
 
+from sharded import fft as fft
+from sharded import nn as nn
+from sharded import lib as lib
 from sharded import random as random
 from sharded import reduce_ops as reduce_ops
+from sharded import signal as signal
+from sharded import sparse as sparse
+from sharded import special as special
 from sharded.array import Array, Shard
 from sharded.control import *
 from sharded.files import *
@@ -11,6 +17,7 @@ from sharded.interop import array_api as _array_api
 from sharded.interop import numpy_protocols as _numpy_protocols
 from sharded.interop import pickling as _pickling
 from sharded.interop.dtypes import *
+from sharded.interop.xarray import handle as _xarray_handle
 from sharded.lifetime import *
 from sharded.ops import methods as _methods
 from sharded.ops.comparing import *
@@ -27,6 +34,7 @@ from sharded.ops.matrices import *
 from sharded.ops.memory import *
 from sharded.ops.nan_reductions import *
 from sharded.ops.padding import *
+from sharded.ops.pairs import *
 from sharded.ops.placement import *
 from sharded.ops.printing import *
 from sharded.ops.products import *

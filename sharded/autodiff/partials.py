@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sharded.autodiff.special import SPECIAL_PARTIALS
 from sharded.autodiff.terms import Term, call, complex_from, where, zeros_like
 
 Partial = Callable[..., Term] | None
@@ -78,6 +79,7 @@ _POWER = (_base, lambda t, y, x, _: t * (y * call(np.log, _nonzero(x))))
 _REMAINDER = (_same, lambda t, y, a, b: -t * call(np.floor_divide, a, b))
 
 PARTIALS: dict[str, tuple[Partial, ...]] = {
+    **SPECIAL_PARTIALS,
     **dict.fromkeys(_STEPS.split(), (None,)),
     **dict.fromkeys(("floor_divide", "divmod[0]"), (None, None)),
     **dict.fromkeys(EXTREMA, (_chosen, lambda t, y, a, b: _chosen(t, y, b, a))),

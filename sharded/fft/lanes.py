@@ -1,0 +1,135 @@
+"""One transform along one axis. A lane that one device should not take whole is cut into shorter transforms."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from sharded.array import Array, current_limits, node_of, wrap
+from sharded.autodiff.moving import placed
+from sharded.graph import build
+from sharded.graph.primitives import Blockwise
+from sharded.kernels.elementwise import COMPLEX
+from sharded.kernels.fourier import Fourier
+from sharded.ops.creation import zeros
+from sharded.ops.grids import along, converted, joined, reshaped, with_length
+from sharded.ops.operands import INDEX
+from sharded.ops.ranges import arange
+from sharded.ops.ufuncs import cos, rint, sin
+from sharded.transforms.custom import linear_map
+
+ALWAYS_WHOLE = 32
+"""Lanes up to this long are never cut, however small blocks are."""
+LANES_IN_MEMORY = 32
+"""A whole lane takes no more than one part in this many of a device's memory."""
+
+
+def transform(op: Fourier, x: Array) -> Array:
+    """`x` has the dtype and the length that `op` takes. The result has its sharding."""
+    return linear_map(functools.partial(_forward, op), functools.partial(_transposed, op))(x)
+
+
+def resized(x: Array, axis: int, length: int) -> Array:
+    """Cut short, or followed by zeros."""
+    if length <= x.shape[axis]:
+        return along(x, axis, slice(length))
+    return joined([x, zeros(with_length(x.shape, axis, length - x.shape[axis]), x.dtype)], axis)
+
+
+def _forward(op: Fourier, x: Array) -> Array:
+    if not x.size or _takes_whole_lanes(op, x):
+        result = _by_kernel(op, x)
+    elif op.kind == "rfft":
+        full = _forward(replace(op, kind="fft"), converted(x, np.result_type(x.dtype, 1j)))
+        result = resized(full, op.axis, op.length // 2 + 1)
+    elif op.kind == "irfft":
+        result = _forward(replace(op, kind="ifft"), resized(_doubled(op, x), op.axis, op.length)).real
+    elif (factor := _factor(op.length, _longest_lane(x))) > 1:
+        result = _four_step(op, x, factor)
+    else:
+        result = _bluestein(op, x)
+    return wrap(placed(node_of(result), node_of(x).placement))
+
+
+def _transposed(op: Fourier, cotangent: Array) -> Array:
+    if op.kind == "rfft":
+        return _forward(replace(op, kind="fft"), resized(cotangent, op.axis, op.length)).real
+    if op.kind == "irfft":
+        return _doubled(op, _forward(replace(op, kind="rfft"), cotangent).conj())
+    return _forward(op, cotangent)  # its matrix is symmetric
+
+
+def _longest_lane(x: Array) -> int:
+    return max(ALWAYS_WHOLE, current_limits().memory // LANES_IN_MEMORY // np.result_type(x.dtype, 1j).itemsize)
+
+
+def _takes_whole_lanes(op: Fourier, x: Array) -> bool:
+    """They must fit, and be either small or enough to go round the devices that share them now."""
+    is_small = op.length <= max(ALWAYS_WHOLE, current_limits().elements(x.itemsize))
+    go_round = x.size // x.shape[op.axis] >= node_of(x).placement.grid[op.axis]
+    return op.length <= _longest_lane(x) and (is_small or go_round)
+
+
+def _by_kernel(op: Fourier, x: Array) -> Array:
+    labels = tuple(range(x.ndim))
+    output = tuple("result" if label == op.axis else label for label in labels)
+    blockwise = Blockwise(op, (labels,), output, frozenset([op.axis, "result"]), workspace=op.workspace)
+    dtype = np.finfo(x.dtype).dtype if op.kind == "irfft" else np.result_type(x.dtype, 1j)
+    length = op.length // 2 + 1 if op.kind == "rfft" else op.length
+    return wrap(build.blockwise(blockwise, [node_of(x)], dtype, {"result": length}))
+
+
+def _counting(length: int, axis: int, ndim: int) -> Array:
+    return reshaped(arange(length), (length, *[1] * (ndim - axis - 1)))
+
+
+def _doubled(op: Fourier, half: Array) -> Array:
+    """Half of a real signal's spectrum, where each term also stands for its mirror image if it has one."""
+    k = _counting(half.shape[op.axis], op.axis, half.ndim)
+    return half * converted(2 - (2 * k % op.length == 0), np.finfo(half.dtype).dtype)
+
+
+def _roots_of_unity(sign: int, exponents: Array, order: int, dtype: np.dtype) -> Array:
+    """The exponents are integers within `order` of zero, so the error does not grow with the length."""
+    part = np.finfo(dtype).dtype
+    wide = np.promote_types(part, float).type
+    angle = converted(exponents, wide) * (sign * 8 * np.arctan(wide(1)) / order)
+    return wrap(build.elementwise(COMPLEX, [node_of(converted(f(angle), part)) for f in (cos, sin)], dtype))
+
+
+def _factor(length: int, most: int) -> int:
+    """The largest one up to `most` and the square root."""
+    return next(each for each in range(min(math.isqrt(length), most), 0, -1) if length % each == 0)
+
+
+def _four_step(op: Fourier, x: Array, rows: int) -> Array:
+    """Folds each lane into a matrix, transforms its columns, turns each element, and transforms its rows."""
+    axis, columns = op.axis, op.length // rows
+    matrix = _forward(replace(op, length=rows), reshaped(x, with_length(x.shape, axis, rows, columns)))
+    exponents = _counting(rows, axis, matrix.ndim) * _counting(columns, axis + 1, matrix.ndim)
+    turned = matrix * _roots_of_unity(op.sign, exponents, op.length, x.dtype)
+    return reshaped(_forward(replace(op, length=columns, axis=axis + 1), turned).swapaxes(axis, axis + 1), x.shape)
+
+
+def square_residues(k: Array, modulus: int) -> Array:
+    """`k ** 2` less a nearby multiple of `modulus`. Both may overflow, but their difference is exact."""
+    return k * k - converted(rint(k * (k / modulus)), INDEX) * modulus
+
+
+def _bluestein(op: Fourier, x: Array) -> Array:
+    """As a convolution with a chirp, which can be padded to a length that has factors."""
+    import scipy.fft
+
+    def chirp(k: Array) -> Array:
+        return _roots_of_unity(op.sign, square_residues(k, 2 * op.length), 2 * op.length, x.dtype)
+
+    padded = Fourier("fft", scipy.fft.next_fast_len(2 * op.length - 1), op.axis, 0)
+    k = _counting(padded.length, op.axis, x.ndim)
+    response = _forward(replace(padded, axis=0), chirp(k - (k >= op.length) * padded.length).conj())
+    weights = chirp(k[: op.length])
+    spectrum = _forward(padded, resized(x * weights, op.axis, padded.length)) * response
+    convolved = _forward(replace(padded, kind="ifft", power=1), spectrum)
+    return resized(convolved, op.axis, op.length) * weights / np.finfo(x.dtype).dtype.type(op.length) ** op.power
