@@ -14,7 +14,7 @@ from sharded.kernels.points import take_by_cells
 from sharded.planner.stages import Read, Schedule
 from sharded.runtime.store import Block, Shard
 from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
-from sharded.storage import Draft
+from sharded.storage.draft import Destination
 
 if TYPE_CHECKING:
     from sharded.runtime.worker import Worker
@@ -33,7 +33,7 @@ class Order:
     """None if the device has it already."""
     inputs: Sequence[Name]
     arguments: Sequence[np.ndarray]
-    drafts: Sequence[Draft] = ()
+    drafts: Sequence[Destination] = ()
     fetch: Sequence[tuple[int, Box]] = ()
     """Slots and boxes to send back with the reply."""
     free: Sequence[Name | str] = ()

@@ -25,7 +25,7 @@ from sharded.runtime.settings import Settings
 from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
-from sharded.storage import Draft
+from sharded.storage.draft import Destination
 
 
 def _make_worker(settings: Settings, device: int, hosts: Sequence[Host], peers: Peers) -> Worker:
@@ -96,7 +96,7 @@ class Runtime:
             values.append(node.value.copy())
         return values
 
-    def write(self, nodes: Sequence[Node], drafts: Sequence[Draft]) -> None:
+    def write(self, nodes: Sequence[Node], drafts: Sequence[Destination]) -> None:
         self._check(nodes)
         writes = [Write(number, draft.chunks, draft.scratch_bytes) for number, draft in enumerate(drafts)]
         with self.dispatcher.lock:
@@ -108,7 +108,7 @@ class Runtime:
         if threading.current_thread().name.startswith(COMPUTE_THREAD_PREFIX):
             raise RuntimeError("a function that runs on a device must use NumPy, not sharded arrays")
 
-    def _run(self, snapshot: Snapshot, drafts: Sequence[Draft] = (), fetch: bool = False) -> None:
+    def _run(self, snapshot: Snapshot, drafts: Sequence[Destination] = (), fetch: bool = False) -> None:
         dispatcher, structure = self.dispatcher, snapshot.structure
         blueprint = self._planner.blueprint(structure)
         roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,18 @@ from sharded.sharding.box import Box, Shape, shape_of
 from sharded.storage import errors
 from sharded.storage.sniff import file_kind, zarr_kind
 from sharded.storage.workspace import Workspace
+
+
+class Destination(Protocol):
+    """What the devices need of a place that they write to. `Draft` says what each member means."""
+
+    @property
+    def chunks(self) -> Shape | None: ...
+
+    @property
+    def scratch_bytes(self) -> int: ...
+
+    def write(self, box: Box, data: np.ndarray) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

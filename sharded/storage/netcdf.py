@@ -16,7 +16,7 @@ from sharded.storage.conventions import Attributes, coordinate_names, decoding_f
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
 
-_library_lock = threading.Lock()
+LIBRARY_LOCK = threading.Lock()
 """The C library is not safe from several threads, even on different files."""
 
 
@@ -39,7 +39,7 @@ class NetcdfArray(StoredArray):
 @contextmanager
 def _dataset(path: str) -> Iterator[Any]:
     library = errors.import_extra("netCDF4", "netcdf", path)
-    with _library_lock:
+    with LIBRARY_LOCK:
         with errors.parsing(path, "NetCDF"):
             dataset = library.Dataset(path, "r")
         with dataset:

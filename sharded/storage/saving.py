@@ -71,11 +71,15 @@ def begin_save(
             raise
 
 
+def default_chunks(shape: Shape, dtype: np.dtype) -> Shape:
+    largest = fit_block(shape, DEFAULT_CHUNK_BYTES // max(1, dtype.itemsize))
+    counts = (max(1, -(-extent // length)) for extent, length in zip(shape, largest))
+    return tuple(max(1, -(-extent // count)) for extent, count in zip(shape, counts))  # even, so unpadded
+
+
 def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any) -> Shape:
     if chunks is None:
-        largest = fit_block(shape, DEFAULT_CHUNK_BYTES // max(1, dtype.itemsize))
-        counts = (max(1, -(-extent // length)) for extent, length in zip(shape, largest))
-        return tuple(max(1, -(-extent // count)) for extent, count in zip(shape, counts))  # even, so unpadded
+        return default_chunks(shape, dtype)
     problem = ValueError(
         f"chunks={chunks!r} does not suit the shape {shape}: "
         "give each axis a positive integer, or -1 or None for the whole axis"

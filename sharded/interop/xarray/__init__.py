@@ -1,0 +1,1 @@
+"""Sharded arrays inside xarray. Only `handle` may be imported before xarray is."""

@@ -1,0 +1,89 @@
+"""The places where xarray has no hook for a chunk manager. Each adapter passes on all calls without sharded arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import xarray as xr
+from xarray.backends import zarr as zarr_backend
+from xarray.core import formatting, formatting_html, groupby, indexing, nputils
+
+from sharded.array import Array
+from sharded.interop.xarray.handle import summary
+from sharded.storage.saving import default_chunks
+
+
+def _holds_sharded(obj: Any) -> bool:
+    variables = obj.variables.values() if isinstance(obj, xr.Dataset) else [getattr(obj, "variable", obj)]
+    return any(isinstance(getattr(variable, "_data", None), Array) for variable in variables)
+
+
+def _get_points(original: Callable[..., Any], adapter: Any, indexer: Any) -> Any:
+    """xarray refuses vectorised indexing to any array that follows the Array API standard."""
+    if not isinstance(adapter.array, Array):
+        return original(adapter, indexer)
+    return nputils.NumpyVIndexAdapter(adapter.array)[indexer.tuple]
+
+
+def _set_points(original: Callable[..., Any], adapter: Any, indexer: Any, value: Any) -> None:
+    if not isinstance(adapter.array, Array):
+        return original(adapter, indexer, value)
+    nputils.NumpyVIndexAdapter(adapter.array)[indexer.tuple] = value
+
+
+def _set_outer(original: Callable[..., Any], adapter: Any, indexer: Any, value: Any) -> None:
+    """xarray would pair the lists of several axes up, rather than cross them."""
+    if not isinstance(adapter.array, Array):
+        return original(adapter, indexer, value)
+    adapter.array[indexing._outer_to_numpy_indexer(indexer, adapter.array.shape)] = value
+
+
+def _chunk(original: Callable[..., Any], obj: Any, *args: Any, **options: Any) -> Any:
+    """A plain `.chunk()` would hand a sharded array to Dask, which gathers it."""
+    if options.get("chunked_array_type") is None and _holds_sharded(obj):
+        options["chunked_array_type"] = "sharded"
+    return original(obj, *args, **options)
+
+
+def _combine_groups(original: Callable[..., Any], groups: Any, other: Any, *args: Any, **options: Any) -> Any:
+    """xarray would make a Dask array of an operand that is in memory."""
+    if _holds_sharded(groups._original_obj) and isinstance(other, xr.Dataset | xr.DataArray) and not other.chunks:
+        other = other.chunk(chunked_array_type="sharded")
+    return original(groups, other, *args, **options)
+
+
+def _describe(original: Callable[..., Any], obj: Any) -> str:
+    """The array's own `repr` shows values, and so runs work."""
+    return summary(obj.data) if _holds_sharded(obj) else original(obj)
+
+
+def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **options: Any) -> Any:
+    """xarray would store the array's one chunk as one Zarr chunk."""
+    if _holds_sharded(variable) and variable.ndim and not variable.encoding.get("chunks"):
+        variable = variable.copy(deep=False)
+        variable.encoding["chunks"] = variable.encoding.get("shards") or default_chunks(variable.shape, variable.dtype)
+    return original(variable, *args, **options)
+
+
+def _wrap(owner: Any, name: str, adapter: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def adapted(*args: Any, **options: Any) -> Any:
+        return adapter(original, *args, **options)
+
+    setattr(owner, name, adapted)
+
+
+def install() -> None:
+    _wrap(indexing.ArrayApiIndexingAdapter, "_vindex_get", _get_points)
+    _wrap(indexing.ArrayApiIndexingAdapter, "_vindex_set", _set_points)
+    _wrap(indexing.ArrayApiIndexingAdapter, "_oindex_set", _set_outer)
+    _wrap(xr.Dataset, "chunk", _chunk)
+    _wrap(xr.Variable, "chunk", _chunk)
+    _wrap(groupby.GroupBy, "_binary_op", _combine_groups)
+    _wrap(formatting, "short_data_repr", _describe)
+    _wrap(formatting_html, "short_data_repr", _describe)
+    _wrap(zarr_backend, "extract_zarr_variable_encoding", _zarr_encoding)
