@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 from sharded import fft as fft
 from sharded import nn as nn
 from sharded import lib as lib
+from sharded import linalg as linalg
 from sharded import random as random
 from sharded import reduce_ops as reduce_ops
 from sharded import signal as signal
@@ -12,6 +13,9 @@ from sharded import sparse as sparse
 from sharded import special as special
 from sharded.array import Array, Shard
 from sharded.control import *
+from sharded.display import notebook as _notebook
+from sharded.display.profile import *
+from sharded.display.terminal import *
 from sharded.files import *
 from sharded.interop import array_api as _array_api
 from sharded.interop import numpy_protocols as _numpy_protocols
@@ -19,6 +23,7 @@ from sharded.interop import pickling as _pickling
 from sharded.interop.dtypes import *
 from sharded.interop.xarray import handle as _xarray_handle
 from sharded.lifetime import *
+from sharded.linalg.fitting import polyfit
 from sharded.ops import methods as _methods
 from sharded.ops.comparing import *
 from sharded.ops.creation import *
@@ -52,6 +57,7 @@ from sharded.ops.statistics import *
 from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *
 from sharded.ops.windows import *
+from sharded.planner.cluster import ClusterModel
 from sharded.planner.plan import Plan
 from sharded.runtime.backend import DataLostError
 from sharded.sharding.mesh import Device, Mesh

@@ -1,0 +1,131 @@
+"""Eigenvalues and eigenvectors. Each matrix goes whole to one device."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from sharded.array import Array, is_abstract, node_of
+from sharded.kernels import lapack
+from sharded.linalg.declaring import Rule, constant, declared
+from sharded.linalg.local import per_matrix, require_one_device
+from sharded.linalg.singular import reciprocal_where
+from sharded.linalg.stacks import (
+    adjoint,
+    as_matrices,
+    conjugated,
+    diagonals,
+    finished,
+    hermitian_from,
+    in_double,
+    real_dtype,
+    result_dtype,
+)
+from sharded.linalg.systems import divided
+from sharded.ops.grids import converted
+from sharded.ops.indexing import take_along_axis
+from sharded.ops.operands import ArrayLike
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+def _operand(name: str, a: ArrayLike) -> tuple[Array, np.dtype]:
+    a = as_matrices(a, square=True)
+    dtype = result_dtype(a)
+    a = in_double(a, dtype)
+    require_one_device(name, a)
+    return a, dtype
+
+
+def _triangle(UPLO: str) -> str:
+    if UPLO.upper() not in ("L", "U"):
+        raise ValueError(f"UPLO argument must be 'L' or 'U', not {UPLO!r}")
+    return UPLO.upper()
+
+
+def _turned(values: Array, vectors: Array, inner: Array) -> Array:
+    """How the vectors change, given the change of the matrix in their basis."""
+    gaps = values[..., None, :] - values[..., :, None]
+    return vectors @ (inner * reciprocal_where(gaps, gaps != 0))
+
+
+def _for_triangle(rule: Rule, triangle: str) -> Rule:
+    return functools.update_wrapper(functools.partial(rule, triangle), rule)
+
+
+def _eigh_tangent(triangle: str, a: Array, values: Array, vectors: Array, da: Array) -> list[Array]:
+    inner = adjoint(vectors) @ hermitian_from(da, triangle == "L") @ vectors
+    return [diagonals(inner).real, _turned(values, vectors, inner)]
+
+
+def _eigvalsh_tangent(triangle: str, a: Array, values: Array, da: Array) -> list[Array]:
+    return _eigh_tangent(triangle, a, values, eigh(a, triangle).eigenvectors, da)[:1]
+
+
+def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
+    """The ascending eigenvalues and the eigenvectors of Hermitian matrices, from one triangle."""
+    triangle, (a, dtype) = _triangle(UPLO), _operand("eigh", a)
+    n = a.shape[-1]
+    values, vectors = per_matrix(lapack.eigh, constant(a), [(1, n), (n, n)], triangle)
+    values, vectors = declared(_for_triangle(_eigh_tangent, triangle), [a], [values[..., 0, :].real, vectors])
+    return EighResult(finished(values, real_dtype(dtype)), finished(vectors, dtype, a))
+
+
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
+    """The ascending eigenvalues of Hermitian matrices, from one triangle."""
+    triangle, (a, dtype) = _triangle(UPLO), _operand("eigvalsh", a)
+    (values,) = per_matrix(lapack.eigvalsh, constant(a), [(1, a.shape[-1])], triangle)
+    (values,) = declared(_for_triangle(_eigvalsh_tangent, triangle), [a], [values[..., 0, :].real])
+    return finished(values, real_dtype(dtype))
+
+
+def _eig_tangent(a: Array, values: Array, vectors: Array, da: Array) -> list[Array]:
+    inner = divided(vectors, da @ vectors)
+    turned = _turned(values, vectors, inner)
+    # LAPACK keeps each vector's length at 1, and its largest element real.
+    largest = abs(vectors).argmax(axis=-2, keepdims=True)
+    phase = take_along_axis(turned, largest, -2) / take_along_axis(vectors, largest, -2)
+    growth = (conjugated(vectors) * turned).sum(axis=-2, keepdims=True).real
+    return [diagonals(inner), turned - vectors * (growth + (phase - phase.real))]
+
+
+def _complex_eig(a: Array) -> list[Array]:
+    n = a.shape[-1]
+    values, vectors = per_matrix(lapack.eig, constant(a), [(1, n), (n, n)], dtype=np.dtype(complex))
+    return declared(_eig_tangent, [a], [values[..., 0, :], vectors])
+
+
+def _eigvals_tangent(a: Array, values: Array, da: Array) -> list[Array]:
+    vectors = _complex_eig(a)[1]
+    return [diagonals(divided(vectors, da @ vectors))]
+
+
+def _narrowed(results: list[Array], dtype: np.dtype) -> list[Array]:
+    """Real if the matrices and all their eigenvalues, which come first, are. Inside `vmap` that cannot be known."""
+    values = results[0]
+    if dtype.kind == "f" and not is_abstract(node_of(values)) and not values.imag.any():
+        return [converted(x.real, dtype) for x in results]
+    return [converted(x, np.result_type(dtype, np.complex64)) for x in results]
+
+
+def eig(a: ArrayLike) -> EigResult:
+    """The eigenvalues and right eigenvectors of each matrix."""
+    a, dtype = _operand("eig", a)
+    return EigResult(*_narrowed(_complex_eig(a), dtype))
+
+
+def eigvals(a: ArrayLike) -> Array:
+    """The eigenvalues of each matrix."""
+    a, dtype = _operand("eigvals", a)
+    (values,) = per_matrix(lapack.eigvals, constant(a), [(1, a.shape[-1])], dtype=np.dtype(complex))
+    return _narrowed(declared(_eigvals_tangent, [a], [values[..., 0, :]]), dtype)[0]

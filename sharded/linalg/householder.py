@@ -1,0 +1,105 @@
+"""QR by Householder reflections: over panels of rows if a matrix is tall, and halves of columns if it is broad."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sharded.array import Array, current_limits, node_of
+from sharded.kernels import lapack
+from sharded.linalg.local import is_small, per_column, per_matrix
+from sharded.linalg.stacks import above, adjoint, beside, filled, identities, upper_blocks
+from sharded.ops.grids import reshaped
+from sharded.ops.matrices import triu
+
+PANEL_BYTES = 1 << 20
+"""LAPACK is fastest on a narrow panel that stays in cache."""
+FAN_IN = 4
+"""A panel is meant to be at least this many times as tall as it is wide."""
+
+
+class Compressed(NamedTuple):
+    """A tall matrix as `expand(core)`, where `expand` multiplies by a matrix with orthonormal columns."""
+
+    core: Array
+    expand: Callable[[Array], Array]
+
+
+def _is_narrow(a: Array) -> bool:
+    n = a.shape[-1]
+    return n == 1 or is_small(a, FAN_IN * n)
+
+
+def _panel_count(a: Array, shards: int) -> int:
+    m, n = a.shape[-2:]
+    height = max(FAN_IN * n, min(PANEL_BYTES, current_limits().block_bytes) // (n * a.itemsize))
+    most = (m - n) // (2 * n)
+    if m <= height and not 1 < shards <= most:
+        return 0
+    return min(most, -(-(m - n) // (height * shards)) * shards)
+
+
+def _compressed(a: Array, keep_reflectors: bool = True, shards: int | None = None) -> Compressed:
+    """Replaces every panel of rows by its R, and repeats that on the result.
+
+    The first `n` rows are in no panel. The signs that LAPACK gives a factorisation depend only on those rows and
+    on the inner products of the others, so the core's factors have the signs of those of `a`.
+    """
+    batch, (m, n) = a.shape[:-2], a.shape[-2:]
+    if not a.size or not (count := _panel_count(a, shards or node_of(a).placement.grid[-2])):
+        return Compressed(a, lambda c: c)
+    height = (m - n) // count
+    head = m - count * height
+    panels = reshaped(a[..., head:, :], (*batch, count, height, n))
+    if keep_reflectors:
+        (factored,) = per_matrix(lapack.householder, panels, [(height + 1, n)])
+        triangles = triu(factored[..., :n, :])
+    else:
+        (triangles,) = per_matrix(lapack.qr, panels, [(n, n)], "r")
+    rest = _compressed(above(a[..., :head, :], reshaped(triangles, (*batch, count * n, n))), keep_reflectors, 1)
+
+    def expand(c: Array) -> Array:
+        c, width = rest.expand(c), c.shape[-1]
+        parts = per_column(lapack.reflect, factored, reshaped(c[..., head:, :], (*batch, count, n, width)), height)
+        return above(c[..., :head, :], reshaped(parts, (*batch, m - head, width)))
+
+    return Compressed(rest.core, expand)
+
+
+def reflectors(a: Array) -> tuple[Array, Array, Array]:
+    """V, T and R of a matrix that is not wide, whose complete Q is I - V T V^H."""
+    n, half = a.shape[-1], a.shape[-1] // 2
+    if _is_narrow(a) or is_small(a):
+        core, expand = _compressed(a)
+        v, t, r = per_matrix(lapack.reflectors, core, [(core.shape[-2], n), (n, n), (n, n)])
+        return expand(v), t, r
+    v1, t1, r1 = reflectors(a[..., :half])
+    right = a[..., half:] - v1 @ (adjoint(t1) @ (adjoint(v1) @ a[..., half:]))
+    v2, t2, r2 = reflectors(right[..., half:, :])
+    v = beside(v1, above(filled(0, (*a.shape[:-2], half, n - half), a), v2))
+    t = upper_blocks(t1, -(t1 @ (adjoint(v1[..., half:, :]) @ v2) @ t2), t2)
+    return v, t, upper_blocks(r1, right[..., :half, :], r2)
+
+
+def qr_factors(a: Array, complete: bool = False) -> tuple[Array, Array]:
+    m, n = a.shape[-2:]
+    k = m if complete else min(m, n)
+    if not a.size:
+        return identities(a, m, k), filled(0, (*a.shape[:-2], k, n), a)
+    if is_small(a, m, max(n, k)) or (k == n and _is_narrow(a)):
+        core, expand = _compressed(a) if k == n else Compressed(a, lambda c: c)
+        q, r = per_matrix(lapack.qr, core, [(core.shape[-2], k), (k, n)], "complete" if k > n else "reduced")
+        return expand(q), r
+    if m < n:
+        q, r = qr_factors(a[..., :m])
+        return q, beside(r, adjoint(q) @ a[..., m:])
+    v, t, r = reflectors(a)
+    return identities(a, m, k) - v @ (t @ adjoint(v[..., :k, :])), above(r, filled(0, (*a.shape[:-2], k - n, n), a))
+
+
+def r_factor(a: Array) -> Array:
+    """Takes one pass over a narrow matrix, and stores nothing of its size."""
+    if not (_is_narrow(a) or is_small(a)):
+        return qr_factors(a)[1]
+    core = _compressed(a, keep_reflectors=False).core
+    return per_matrix(lapack.qr, core, [(min(a.shape[-2:]), a.shape[-1])], "r")[0]
