@@ -12,12 +12,13 @@ import numpy as np
 
 from sharded.sharding.box import Box, Cuts, as_slices, shape_of, split, within
 
+FEW_CUTS = 8
 Members = np.ndarray | slice
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
     """For integers from 0. Narrow ones get NumPy's radix sort."""
-    return np.argsort(keys.astype(np.min_scalar_type(keys.max())), stable=True)
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max()), copy=False), stable=True)
 
 
 def run_starts(ordered: np.ndarray) -> np.ndarray:
@@ -25,11 +26,25 @@ def run_starts(ordered: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1, [len(ordered)]])
 
 
+def intervals_of(index: np.ndarray, cuts: Cuts) -> np.ndarray:
+    """The number of the interval that each index is in. A binary search is slow on shuffled indices."""
+    inner = cuts[1:-1]
+    if len(inner) > FEW_CUTS:
+        period = inner[1] - inner[0]
+        if period and list(inner) == list(range(inner[0], cuts[-1], period)) and inner[0] - cuts[0] <= period:
+            return (index - (inner[0] - period)) // period
+        return np.searchsorted(inner, index, "right")
+    numbers = np.zeros(len(index), np.uint8)
+    for cut in inner:
+        numbers += index >= cut
+    return numbers
+
+
 def group_points(coordinates: Sequence[np.ndarray]) -> Iterator[tuple[Members, tuple[int, ...]]]:
     """The points in each cell, from the cell's coordinate along each axis."""
     keys = coordinates[0]
     for along in coordinates[1:]:
-        keys = keys * (along.max() + 1) + along
+        keys = keys.astype(np.intp) * (int(along.max()) + 1) + along
     if keys.min() == keys.max():
         yield slice(None), tuple(int(along[0]) for along in coordinates)
         return
@@ -53,6 +68,8 @@ def take_points(
     """Selects from the array that holds `box`."""
     others = tuple(span for axis, span in enumerate(box) if axis not in axes)
     local = tuple(index - box[axis].start if box[axis].start else index for axis, index in zip(axes, indices))
+    if tuple(axes) == (0,) and rest == others and data.flags.c_contiguous:
+        return data.take(local[0], axis=0)
     return np.moveaxis(data, axes, range(len(axes)))[(*local, *as_slices(within(rest, others)))]
 
 
@@ -69,9 +86,9 @@ def take_by_cells(
     if len(parts) == 1 and all(len(cuts[axis]) == 2 for axis in axes):
         return take(interleave(axes, [0] * len(axes), parts[0][0]), indices, rest)
     out = np.empty((len(indices[0]), *shape_of(rest)), dtype)
-    coordinates = [np.searchsorted(cuts[axis], index, "right") - 1 for axis, index in zip(axes, indices)]
+    coordinates = [intervals_of(index, cuts[axis]) for axis, index in zip(axes, indices)]
     for members, cell in group_points(coordinates):
-        own = [index[members] for index in indices]
+        own = [index[members] if isinstance(members, slice) else index.take(members) for index in indices]
         for others, part in parts:
             out[(members, *as_slices(within(part, rest)))] = take(interleave(axes, cell, others), own, part)
     return out

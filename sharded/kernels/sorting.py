@@ -20,6 +20,24 @@ def sort_values(x: np.ndarray, axis: int = -1) -> np.ndarray:
     return result
 
 
+def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
+    """A stable argsort, from NumPy's far faster unstable one: ties are then put in order by a sort of integers."""
+    if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4 or not 64 < x.shape[axis] < 1 << 31:
+        return np.argsort(x, axis, stable=True)
+    lanes = np.moveaxis(x, axis, -1)
+    order = np.argsort(lanes)
+    keys = np.take_along_axis(lanes, order, -1)
+    rises = (keys[..., 1:] != keys[..., :-1]) & (keys[..., :-1] == keys[..., :-1])  # NaNs come last, and tie
+    del keys
+    if not rises.all():
+        ties = np.cumsum(rises, -1)
+        ties <<= 32
+        order[..., 1:] |= ties
+        order.sort()
+        order &= (1 << 32) - 1
+    return np.moveaxis(order, -1, axis)
+
+
 def _has_zero(ordered: np.ndarray) -> bool:
     return bool(np.searchsorted(ordered, 0, "left") < np.searchsorted(ordered, 0, "right"))
 
@@ -32,7 +50,7 @@ class SortLanes:
     __name__ = "sort"
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return np.argsort(x, self.axis, stable=True) if self.indices else sort_values(x, self.axis)
+        return sort_order(x, self.axis) if self.indices else sort_values(x, self.axis)
 
 
 def _segment_ends(length: int, spacing: int) -> np.ndarray:

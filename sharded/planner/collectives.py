@@ -28,11 +28,14 @@ from sharded.sharding.layout import Layout
 FAN_IN = 4
 
 
-def standard_block(layout: Layout, elements: int) -> Shape:
-    """Row-major blocks, with the array's own length along the axes that need no cut."""
-    block = fit_block(layout.largest_shard, elements)
-    spans = zip(block, layout.largest_shard, layout.shape)
+def as_period(extent: Shape, layout: Layout) -> Shape:
+    """Blocks are cut at multiples of their shape, so an axis that needs no cut gets the array's own length."""
+    spans = zip(extent, layout.largest_shard, layout.shape)
     return tuple(own if own < shard else max(1, length) for own, shard, length in spans)
+
+
+def standard_block(layout: Layout, elements: int) -> Shape:
+    return as_period(fit_block(layout.largest_shard, elements), layout)
 
 
 def parts_layout(space: Layout, reduced: Sequence[int]) -> Layout:
@@ -75,12 +78,20 @@ class StageList:
         return self._copy(source, dtype, layout, origin)
 
     def _copy(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
-        elements = self.limits.elements(dtype.itemsize)
-        target = self.new_array(layout, standard_block(layout, elements))
-        axes = tuple(range(len(layout.shape)))
-        sweep = Sweep(layout, target.block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),))
+        block = standard_block(layout, self.limits.elements(dtype.itemsize))
+        return self._add_copy(source, dtype, self.new_array(layout, block), block, origin)
+
+    def recut(self, source: Read, dtype: np.dtype, block: Shape, pieces: Shape, origin: int) -> Read:
+        """The same array on the same devices, read in `block`s and stored as `pieces`."""
+        target = self.new_array(source.layout, as_period(pieces, source.layout))
+        return self._add_copy(source, dtype, target, as_period(block, source.layout), origin)
+
+    def _add_copy(self, source: Read, dtype: np.dtype, target: Read, block: Shape, origin: int) -> Read:
+        layout, axes = target.layout, tuple(range(len(block)))
+        sweep = Sweep(layout, block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),))
         kernel = Fused(Program((dtype,), (), (0,)), layout.shape, large=False)
-        scratch = 3 * min(elements, layout.shard_size) * dtype.itemsize
+        nbytes = math.prod(map(min, block, layout.largest_shard)) * dtype.itemsize
+        scratch = 2 * nbytes + min(nbytes, 2 * self.limits.transfer_bytes)
         self.stages.append(
             Compute(sweep=sweep, kernel=kernel, stores=((target, dtype),), scratch=scratch, origin=origin)
         )

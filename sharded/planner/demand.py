@@ -133,7 +133,6 @@ def propagate_extents(
             for source, needed, weight in input_extents(step, steps, each):
                 boxes[source][needed] += weight * min(own[each], step.accesses)
         extents.append(largest[0])
-        copies.append(
-            min(step.accesses, sum(own[each] * math.prod(each) for each in largest) / max(1, math.prod(largest[0])))
-        )
+        elements = sum(own[each] * math.prod(each) for each in largest)
+        copies.append(min(step.accesses, elements / max(1, math.prod(largest[0]))))
     return extents[::-1], copies[::-1]

@@ -6,7 +6,7 @@ import math
 
 from sharded.graph import primitives as p
 from sharded.kernels.fused import scratch_bytes
-from sharded.kernels.monoids import Monoid
+from sharded.kernels.monoids import Accumulator, Monoid
 from sharded.planner.demand import followed_extent, propagate_extents
 from sharded.planner.stages import Argument, Fused, Limits, Read, Step, Write
 from sharded.planner.steps import Body
@@ -92,13 +92,12 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
             kept = [axis for axis in range(len(extent)) if axis not in space.reduced]
             state = math.prod(followed_extent(tuple(kept), shard if small_folds else extent, extent))
             merges = math.prod(-(-shard[axis] // extent[axis]) for axis in space.reduced)
-            persistent += state * monoid.state_itemsize * (2 if monoid.exact else 1 + merges.bit_length())
+            persistent += state * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
             if isinstance(value.op, p.Blockwise):
                 passing += state * value.dtype.itemsize + value.op.workspace * operand_bytes
         elif isinstance(value.op, p.Select | p.Scatter | p.Sort):
-            persistent += SHUFFLE_COPIES * (
-                max(operand_bytes, size) + (0 if _sorts_values(value) else elements * INDEX_BYTES)
-            )
+            positions = 0 if isinstance(value.op, p.Sort) and not value.op.indices else elements * INDEX_BYTES
+            persistent += SHUFFLE_COPIES * (max(operand_bytes, size) + positions)
         elif isinstance(value.op, Write):
             persistent += 0 if is_copy else size
             passing = max(passing, value.op.scratch or size)
@@ -108,7 +107,3 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
     if isinstance(body.kernel, Fused) and not is_copy:
         passing = max(passing, scratch_bytes(body.kernel.program, extent))
     return persistent, passing
-
-
-def _sorts_values(value: Value) -> bool:
-    return isinstance(value.op, p.Sort) and not value.op.indices

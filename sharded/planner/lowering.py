@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 
 from sharded.graph import primitives as p
-from sharded.planner.access import WHOLE
+from sharded.planner.access import WHOLE, coverage
 from sharded.planner.collectives import StageList, parts_layout, standard_block, without_parts
 from sharded.planner.footprint import fold_monoid
 from sharded.planner.fusion import Group
+from sharded.planner.reblocking import pieces_for, rounds
 from sharded.planner.stages import (
     Compute,
     FoldSink,
@@ -24,7 +25,7 @@ from sharded.planner.stages import (
 )
 from sharded.planner.steps import Body
 from sharded.planner.tiling import Tiling
-from sharded.planner.values import DISK_RUN, OWN_STAGE, Value
+from sharded.planner.values import OWN_STAGE, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 
@@ -52,9 +53,13 @@ class Lowering(StageList):
 
     def _tile(self, group: Group) -> Tiling:
         tiling = Tiling(Body(group, self.limits, self.reads), self.limits)
-        gathered = {x: read for x in tiling.body.values if (read := self._gather_first(x, tiling))}
-        if gathered:
-            tiling = Tiling(Body(group, self.limits, self.reads | gathered), self.limits)
+        copies = {
+            x: read
+            for index, x in enumerate(tiling.body.values)
+            if (read := self._gather_first(x, tiling) or self._reblock_first(index, tiling))
+        }
+        if copies:
+            tiling = Tiling(Body(group, self.limits, self.reads | copies), self.limits)
         self.misfits |= tiling.misfits()
         return tiling
 
@@ -71,7 +76,20 @@ class Lowering(StageList):
         layout = group.layout.select_axes(axes, value.shape)
         if not self.limits.fits(layout.shard_size * value.dtype.itemsize) or _is_local(layout, source.layout):
             return None
-        return self.move(source, value.dtype, layout, group.first.index)
+        return self.move(source, value.dtype, layout, tiling.body.causes.get(value, group.first.index))
+
+    def _reblock_first(self, index: int, tiling: Tiling) -> Read | None:
+        """A copy in other blocks, where the sweep would read a whole array across the grain of its own."""
+        group, step, value = tiling.group, tiling.body.steps[index], tiling.body.values[index]
+        source, (access, *others) = step.op, group.members[value]
+        if not isinstance(source, Read) or others or coverage(access, value.shape, group.shape) <= 0.5:
+            return None
+        if any(isinstance(each.op, p.Gather) for each in tiling.body.steps):
+            return None
+        result, shard = None, source.layout.largest_shard
+        for block, pieces in rounds(source.block, shard, tiling.extents[index], value.dtype, self.limits):
+            result = self.recut(result or source, value.dtype, block, pieces, group.first.index)
+        return result
 
     def _compute(self, group: Group, tiling: Tiling) -> None:
         stores: list[tuple[Read | Write, Value]] = []
@@ -119,10 +137,7 @@ class Lowering(StageList):
         """A staged array is stored in the pieces that its reader will ask for, each in one place on disk."""
         if value.index not in self.staged:
             return self._capped(tiling.block, value)
-        wanted = self.staged[value.index]
-        pieces = tuple(own if extent >= own else max(1, extent) for own, extent in zip(tiling.block, wanted))
-        elements = min(2 * DISK_RUN, self.limits.block_bytes) // value.dtype.itemsize
-        return self._capped(fit_block(tiling.block, elements, pieces), value)
+        return self._capped(pieces_for(tiling.block, self.staged[value.index], value.dtype, self.limits), value)
 
     def _own_stage(self, value: Value, tiling: Tiling) -> Stage:
         op, layout = value.op, tiling.group.layout

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from sharded.graph import primitives as p
 from sharded.graph.regrouping import axis_groups, count_runs
+from sharded.planner.collectives import as_period
 from sharded.planner.demand import propagate_extents, shows_through
 from sharded.planner.footprint import chunk_bytes, footprint
+from sharded.planner.reblocking import MOST_VISITS, visits
 from sharded.planner.spaces import MOST_RUNS
 from sharded.planner.stages import Fused, Limits, Read, Seam, Sweep, Write
 from sharded.planner.steps import Body
@@ -44,9 +46,7 @@ class Tiling:
 
     @property
     def block(self) -> Shape:
-        """Blocks are cut at multiples of this, so an axis that needs no cut gets the array's length."""
-        spans = zip(self.extent, self.shard, self.group.shape)
-        return tuple(own if own < shard else max(1, length) for own, shard, length in spans)
+        return as_period(self.extent, self.group.layout)
 
     def sweep(self) -> Sweep:
         first = self.group.first.op
@@ -110,13 +110,15 @@ class Tiling:
         elements = limits.elements(max(value.dtype.itemsize for value in self.group.sinks))
         if self._is_panel_product():
             target = min(limits.scratch, max(target, PANEL_BYTES))
+        elif first.staged:
+            target, elements = limits.scratch, limits.scratch // 4 // first.dtype.itemsize  # for longer pieces
         elif isinstance(first.op, p.Sort):
             target, elements = limits.scratch, first.shape[first.op.axis]  # long runs leave less to merge
         required = self._required_grain()
-        if (extent := self._shared_block()) and all(own % unit == 0 for own, unit in zip(extent, required)):
-            needed = footprint(self.body, extent, self.small_folds) + self.decoded
+        if (shared := self._shared_block()) and all(own % unit == 0 for own, unit in zip(shared, required)):
+            needed = footprint(self.body, shared, self.small_folds) + self.decoded
             if needed <= limits.scratch:
-                return extent, needed
+                return shared, needed
         grains = [self._preferred_grain(required, elements), required]
         for grain in dict.fromkeys(map(tuple, grains)):
             for extent in self._candidates(grain, elements):
@@ -216,7 +218,7 @@ class Tiling:
     def misfits(self) -> dict[int, Shape]:
         """The entries to store first, each with the extent in which this sweep will then read it."""
         body, misfits = self.body, {}
-        if not any(isinstance(step.op, p.Reshape | p.File) or x.grain for step, x in zip(body.steps, body.values)):
+        if not any(isinstance(step.op, p.Reshape | p.File) for step in body.steps):
             return {}
         in_shard = propagate_extents(body.steps, body.operands, self.shard)[0]
         in_space = propagate_extents(body.steps, body.operands, self.group.shape)[0]
@@ -225,7 +227,7 @@ class Tiling:
             if isinstance(step.op, p.Reshape):
                 if value.group is None and self._is_scattered(value, self.extents[index], in_shard[index]):
                     misfits[value.index] = self.extents[index]
-            elif not value.inputs and value.grain and self._rereads(index, in_shard[index], in_space[index]):
+            elif isinstance(step.op, p.File) and self._rereads(index, in_shard[index], in_space[index]):
                 sliced = index in views and step.accesses == 1 and body.values[views[index]].size < value.size
                 chosen = views[index] if sliced else index
                 misfits[body.values[chosen].index] = self.extents[chosen]
@@ -245,15 +247,13 @@ class Tiling:
         return any(math.prod(runs(extent, outs) for outs in groups) > MOST_RUNS for extent in extents)
 
     def _rereads(self, index: int, in_shard: Shape, in_space: Shape) -> bool:
-        """Whether the blocks or the shards cut through a source's grains, so that each is read many times."""
+        """Whether the blocks or the shards cut through a file's grains, so that each is read many times."""
         value = self.body.values[index]
-        assert value.grain is not None
-        is_file = isinstance(value.op, p.File)
-        if is_file and self.repeats(value) > 2:
+        if self.repeats(value) > 2:
             return True
 
         def passes(part: Shape, total: Shape) -> float:
-            return math.prod(max(1, min(unit, n) / max(1, own)) for unit, own, n in zip(value.grain or (), part, total))
+            return visits(tuple(map(min, value.grain or (), total)), part)
 
         hull = self._hull_bytes(index)
         if hull and value.nbytes > self.limits.block_bytes and passes(in_shard, in_space) > 1.5:
@@ -261,4 +261,4 @@ class Tiling:
         cut_axes = sum(own < shard for own, shard in zip(self.extent, self.shard))
         if hull and cut_axes <= 1 and hull <= self.chunk_cache:  # neighbouring blocks share the cached chunks
             return False
-        return passes(self.extents[index], in_shard) > (1.5 if hull else 4)
+        return passes(self.extents[index], in_shard) > (1.5 if hull else MOST_VISITS)

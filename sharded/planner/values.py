@@ -34,6 +34,9 @@ DISK_RUN = 16 << 10
 
 
 class Value:
+    barrier: bool
+    """Whether it has to be stored before it can be used."""
+
     def __init__(self, index: int, entry: Entry, inputs: list[Value], limits: Limits, staged: bool) -> None:
         self.index, self.inputs, self.limits = index, inputs, limits
         self.op, _, self.shape, self.dtype, self.placement = entry
@@ -46,7 +49,6 @@ class Value:
         self.on_devices: bool = isinstance(self.op, Read) or any(x.on_devices or x.barrier for x in inputs)
         """Whether it is made from data that lies on particular devices."""
         self.barrier = staged or _is_barrier(self)
-        """Whether it has to be stored before it can be used."""
         below = [x for x in inputs if not x.barrier]
         own = self.op.kernel.cost if isinstance(self.op, p.Elementwise) else int(not isinstance(self.op, FREE))
         self.cost: int = 0 if isinstance(self.op, HEAVY) else own + _chain_cost(below)
@@ -91,7 +93,7 @@ def analyse(structure: Structure, limits: Limits, staged: Collection[int]) -> li
             entry, inputs = entry._replace(op=op if isinstance(op, Read | Write) else p.Iota()), []
         elif isinstance(op, p.Sort) and _sorts_by_lane(inputs[0], op.axis):
             labels = tuple(range(inputs[0].ndim))
-            lanes = p.Blockwise(SortLanes(op.axis, op.indices), (labels,), labels, frozenset([op.axis]))
+            lanes = p.Blockwise(SortLanes(op.axis, op.indices), (labels,), labels, frozenset([op.axis]), workspace=3)
             entry = entry._replace(op=lanes)
         elif isinstance(op, p.Scan) and op.associative and entry.placement.grid[op.axis] > 1:
             values.append(_scan_totals(index, entry, op, inputs[0]))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.kernels.points import run_starts, stable_order
+from sharded.kernels.points import intervals_of, run_starts, stable_order
 from sharded.planner.stages import ScatterStage, SelectStage, Sweep
 from sharded.runtime.evaluator import Evaluator
 from sharded.runtime.execution import Execution
@@ -54,7 +54,7 @@ def _destinations(base: Sweep, indices: Sequence[np.ndarray]) -> np.ndarray:
         numbers *= cuts[-1] // period + len(cuts)
         numbers += index // period
         if len(cuts) > 2:
-            numbers += np.searchsorted(cuts, index, "right")
+            numbers += intervals_of(index, cuts)
     return numbers
 
 
@@ -73,7 +73,7 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
         updates, *indices = evaluator.operands(box)
         numbers = _destinations(stage.base, indices)
         order = stable_order(numbers)
-        pieces.put(box, updates[order])
+        pieces.put(box, updates.take(order, axis=0))
         if not any(span.start for span in box[1:]):
             positions.put(box[:1], np.ravel_multi_index(tuple(indices), indexed)[order])
             starts = run_starts(numbers[order])

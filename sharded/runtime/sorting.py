@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sharded.kernels.points import interleave
-from sharded.kernels.sorting import RankFinder, sort_values
+from sharded.kernels.sorting import RankFinder, sort_order, sort_values
 from sharded.planner.stages import SortStage
 from sharded.runtime.evaluator import Evaluator
 from sharded.runtime.execution import Execution
@@ -85,7 +85,7 @@ class _Sorter:
         for box in self.evaluator.blocks():
             (keys,) = self.evaluator.operands(box)
             if self.stage.op.indices:
-                order = np.argsort(keys, self.axis, stable=True)
+                order = sort_order(keys, self.axis)
                 arrays = [np.take_along_axis(keys, order, self.axis), np.add(order, box[self.axis].start, out=order)]
             else:
                 arrays = [sort_values(keys, self.axis)]
@@ -142,10 +142,10 @@ class _Merger:
         boxes = [interleave([self._axis], [run[a:b]], where) for run, a, b in zip(self._spans, firsts, lasts) if a < b]
         wanted = slice(start - firsts.sum(), start - firsts.sum() + len(span))
         keys, *positions = (np.concatenate([read(box).reshape(-1) for box in boxes]) for read in self._readers)
+        few = len(boxes) <= 4  # NumPy's stable sort merges those in linear time
         if positions:
-            order = np.argsort(keys, stable=True)[wanted]
+            order = (np.argsort(keys, stable=True) if few else sort_order(keys))[wanted]
             return [keys[order], positions[0][order]]
-        if len(boxes) > 4:
-            return [sort_values(keys)[wanted]]
-        keys.sort(stable=True)  # which merges a few runs in linear time
-        return [keys[wanted]]
+        if few:
+            keys.sort(stable=True)
+        return [(keys if few else sort_values(keys))[wanted]]

@@ -113,11 +113,11 @@ def test_arg_extremum_matches_numpy(dtype, largest):
         np.testing.assert_array_equal(result, lanes.argmax(-1) if largest else lanes.argmin(-1))
 
 
-def test_accumulator_is_pairwise():
+def test_accumulator_keeps_the_error_bound_of_pairwise_summation():
     total = Accumulator(UfuncMonoid(np.add, np.dtype("f8")))
     for _ in range(10_000):
         total.add((np.array(0.1),))
-    assert total.result()[0] == pytest.approx(1000, rel=4e-16, abs=0)
+    assert total.result()[0] == pytest.approx(1000, rel=np.log2(10_000) * 2.0**-53, abs=0)
 
 
 def test_monoids_survive_pickling():

@@ -1,0 +1,106 @@
+"""What runs cost, in counts: passes, calls, bytes and plans."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import sharded as sh
+from sharded.graph.node import Node
+from sharded.runtime import session
+from tests.harness import assert_same, counted, normal, use
+
+VALUE = normal(96, 64)
+
+
+@pytest.fixture
+def file(tmp_path):
+    use(2, block_bytes=2048, split_above=1024)
+    np.save(tmp_path / "x.npy", VALUE)
+    return sh.load(tmp_path / "x.npy")
+
+
+def test_sibling_reductions_read_each_byte_once(file):
+    results = [file.mean(), file.std(), file.max(), (file * file).sum()]
+    assert counted(lambda: sh.compute(*results)).bytes_read == VALUE.nbytes
+    assert_same(results, [VALUE.mean(), VALUE.std(), VALUE.max(), (VALUE * VALUE).sum()])
+
+
+def test_row_reductions_and_products_fuse_with_their_users(file):
+    def softmax(x):
+        e = sh.exp(x - x.max(axis=1, keepdims=True))
+        return e / e.sum(axis=1, keepdims=True)
+
+    assert counted(lambda: softmax(file).block_until_ready()).bytes_read == VALUE.nbytes
+    w = sh.ones(64)
+    assert counted(lambda: (file.T @ sh.tanh(file @ w)).block_until_ready()).bytes_read == VALUE.nbytes
+
+
+def test_what_is_fused_is_never_stored(file):
+    y = (file * 2 + 1) ** 2
+    total = y.sum()
+    assert counted(total.block_until_ready).bytes_held <= 16
+    assert sh.explain(y).stages and not sh.explain(total).stages
+
+
+def test_an_expensive_array_that_a_loop_uses_is_kept(file):
+    y = sh.exp(file) * sh.cos(file)
+    assert counted(lambda: [float((y * step).sum()) for step in range(10)]).bytes_read <= 2 * VALUE.nbytes
+
+
+def test_a_slice_is_pushed_down_to_the_file(file):
+    assert counted(lambda: (sh.exp(file) + 1)[10:12].block_until_ready()).bytes_read == VALUE[10:12].nbytes
+
+
+def test_a_reduction_of_a_slice_moves_only_partial_results(file):
+    x = file.block_until_ready()
+    assert counted(lambda: float(x[20:60].sum())).bytes_moved == 16
+
+
+def test_shifted_slices_exchange_only_halos(file):
+    x = file.block_until_ready()
+    result = x[2:] + x[:-2]
+    assert [collective.kind for collective in sh.explain(result).collectives] == ["permute"]
+    assert counted(result.block_until_ready).bytes_moved == 2 * VALUE[0].nbytes
+
+
+def test_driver_calls_do_not_grow_with_the_blocks():
+    use(2, block_bytes=80)
+    few, many = (sh.arange(10 * blocks).block_until_ready() for blocks in (10, 10_000))
+    assert counted(lambda: int(few.sum())).driver_calls == counted(lambda: int(many.sum())).driver_calls == 2
+    assert sh.explain(many.sum()).stages[0].blocks_per_device == 5000
+
+
+def test_a_petabyte_is_planned_without_touching_it():
+    use(4, memory_limit="256MiB")
+    x = sh.ones((1 << 27, 1 << 20))
+    plan = sh.explain((x * 2).std(axis=0), x.sum())
+    assert x.nbytes == 1 << 50 and plan.peak_bytes_per_device <= 256 << 20 and plan.spill_bytes_per_device == 0
+
+
+def test_a_long_loop_plans_once_and_holds_a_bounded_graph():
+    use(2)
+    x, most = sh.zeros(8), 0
+    for step in range(3000):
+        x = x * 0.5 + (step + 0.25)
+        if step % 1000 == 999:
+            most = max(most, sum(isinstance(each, Node) for each in gc.get_objects()))
+    planned = len(session.current()._planner._cache)
+    for step in range(3000, 4000):
+        x = x * 0.5 + (step + 0.25)
+    assert len(session.current()._planner._cache) == planned and most < 2000
+    np.testing.assert_allclose(x, np.full(8, 2 * 3998.25))
+
+
+@pytest.mark.parametrize("compile_above", [0, 1 << 30])
+def test_an_element_does_not_depend_on_how_it_was_fused(compile_above):
+    use(2, compile_above=compile_above, block_bytes=4096)
+    a, b = sh.asarray(VALUE), sh.asarray(VALUE[::-1].copy())
+
+    def formula():
+        return sh.exp(a * b + a) / 3 - b * 0.1
+
+    stored = formula().block_until_ready()
+    assert int((formula() == formula().max()).sum()) == 1
+    assert bool((formula() == stored).all()) and bool((formula().T[::-1] == stored.T[::-1]).all())
+    np.testing.assert_array_equal(a * b + a, VALUE * VALUE[::-1] + VALUE)

@@ -1,0 +1,113 @@
+"""Every primitive on arrays many times the memory limit, held to the limit and to the plan's projection."""
+
+import gc
+import re
+
+import numpy as np
+import pytest
+import zarr
+
+import sharded as sh
+from sharded.runtime import buffers
+from tests.harness import assert_same, counted
+
+pytestmark = pytest.mark.usefixtures("stopped")
+
+LIMIT = 512 << 10
+SHAPE = (1024, 1024)  # 8 times the memory of two devices
+VALUE = np.random.default_rng(0).random(SHAPE)
+ROWS = np.random.default_rng(1).permutation(1024)
+
+PROGRAMS = {
+    "anomaly": lambda xp, x: (x - x.mean(axis=0)) / x.std(axis=0),
+    "transpose": lambda xp, x: x + x.T,
+    "reshape": lambda xp, x: x.T.reshape(256, -1),
+    "cumsum": lambda xp, x: xp.cumsum(x, axis=0),
+    "mask": lambda xp, x: x[x > 0.25],
+    "sort": lambda xp, x: xp.sort(x.ravel()),
+    "argsort": lambda xp, x: xp.argsort(x[:256].ravel().round(2), stable=True),
+    "median_of_columns": lambda xp, x: xp.median(x, axis=0),
+    "quantile_of_all": lambda xp, x: xp.quantile(x[:256], [0.1, 0.5]),
+    "gather": lambda xp, x: x[ROWS],
+    "scatter": lambda xp, x: xp.add.at(y := x.copy(), ROWS // 2, x) or y,
+    "matmul": lambda xp, x: x[:512] @ x[:, :512],
+}
+
+
+def start(folder, limit=LIMIT):
+    sh.init(devices=2, backend="local", memory_limit=limit, spill_dir=folder, split_above=1 << 14)
+
+
+def spill_files(folder):
+    return list(folder.glob("sharded-spill-*/*"))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_stays_within_the_limit(name, tmp_path):
+    start(tmp_path)
+    result = PROGRAMS[name](sh, sh.asarray(VALUE))
+    plan = sh.explain(result)
+    spilled = counted(result.block_until_ready).bytes_spilled
+    assert sh.stats().peak_bytes_per_device <= plan.peak_bytes_per_device <= LIMIT
+    assert spilled > 0 and plan.spill_bytes_per_device > 0
+    assert_same(result, PROGRAMS[name](np, VALUE))
+
+
+def test_blocks_and_spill_files_go_when_their_array_dies(tmp_path):
+    start(tmp_path)
+    x = sh.asarray(VALUE)
+    y = (x + 1).block_until_ready()
+    assert sh.stats().bytes_held == 2 * VALUE.nbytes
+    del x
+    assert sh.stats().bytes_held == VALUE.nbytes
+    assert 0 < sum(path.stat().st_size for path in spill_files(tmp_path)) <= VALUE.nbytes
+    del y
+    gc.collect()
+    assert sh.stats().bytes_held == 0 and not spill_files(tmp_path)
+    sh.shutdown()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_rechunk_decodes_each_chunk_once(tmp_path):
+    start(tmp_path)
+    zarr.create_array(tmp_path / "rows.zarr", data=VALUE, chunks=(4, 1024))
+    done = counted(lambda: sh.save(tmp_path / "columns.zarr", sh.load(tmp_path / "rows.zarr"), chunks=(1024, 4)))
+    assert done.bytes_read == VALUE.nbytes and sh.stats().peak_bytes_per_device <= LIMIT
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "columns.zarr"), VALUE)
+
+
+@pytest.mark.parametrize("chunks", [(4, 1024), (1024, 4), (60, 50)])
+def test_a_reduction_follows_the_chunks_and_spills_nothing(chunks, tmp_path):
+    start(tmp_path)
+    zarr.create_array(tmp_path / "x.zarr", data=VALUE, chunks=chunks)
+    mean = sh.load(tmp_path / "x.zarr").mean(axis=0)
+    done = counted(mean.block_until_ready)
+    assert (done.bytes_read, done.bytes_spilled) == (VALUE.nbytes, 0)
+    assert_same(mean, VALUE.mean(axis=0))
+
+
+def test_work_that_cannot_fit_names_a_limit_that_would_do(tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", data=VALUE, chunks=(512, 1024))
+    start(tmp_path)
+    with pytest.raises(MemoryError, match="memory_limit of 512 KiB") as error:
+        float(sh.load(tmp_path / "x.zarr").sum())
+    assert sh.stats().bytes_read == 0
+    sh.shutdown()
+    start(tmp_path, re.search(r"(\w+) would do", str(error.value))[1])
+    assert_same(sh.load(tmp_path / "x.zarr").sum(), VALUE.sum())
+
+
+def test_a_limit_too_small_for_one_block_is_refused():
+    with pytest.raises(ValueError, match="too small for one block of 1 MiB"):
+        sh.init(backend="local", memory_limit="64KiB", block_bytes="1MiB")
+
+
+def test_a_buffer_is_reused_only_after_its_last_view_dies():
+    pool, double = buffers.BufferPool(1 << 30), np.dtype(float)
+    first = pool.empty((1 << 16,), double)
+    address, view = first.ctypes.data, first[10:20]
+    del first
+    second = pool.empty((1 << 16,), double)
+    assert second.ctypes.data != address and buffers.is_pooled(second) and not buffers.is_pooled(view)
+    del view
+    assert pool.empty((1 << 16,), double).ctypes.data == address

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import zarr
+
+import sharded as sh
+from tests.harness import assert_same, counted, normal
+
+VALUE = normal(11, 6)
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.zarr"])
+@pytest.mark.parametrize("value", [VALUE, VALUE[:0], VALUE[0, 0], VALUE > 0])
+def test_what_is_saved_is_read_back(put, tmp_path, name, value):
+    sh.save(tmp_path / name, put(value))
+    theirs = np.load(tmp_path / name) if name.endswith("npy") else zarr.open_array(tmp_path / name)[...]
+    np.testing.assert_array_equal(theirs, value, strict=True)
+    assert_same(sh.load(tmp_path / name), value)
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.zarr"])
+def test_a_file_can_be_saved_over_itself_but_its_old_array_is_then_refused(put, tmp_path, name):
+    path = tmp_path / name
+    sh.save(path, put(VALUE))
+    old = sh.load(path)
+    assert counted(lambda: sh.save(path, old + 1)).bytes_held == 0
+    assert_same(sh.load(path), VALUE + 1)
+    with pytest.raises(OSError, match="changed"):
+        old.sum().block_until_ready()
+
+
+def test_a_failed_save_leaves_the_old_data(put, tmp_path):
+    def fail(block):
+        raise KeyError("no good")
+
+    sh.save(tmp_path / "x.zarr", put(VALUE))
+    with pytest.raises(KeyError, match="no good"):
+        sh.save(tmp_path / "x.zarr", sh.map_blocks(fail, put(VALUE), dtype=float))
+    assert [path.name for path in tmp_path.iterdir()] == ["x.zarr"]
+    assert_same(sh.load(tmp_path / "x.zarr"), VALUE)
+
+
+def test_several_arrays_are_saved_in_one_pass(put, tmp_path):
+    np.save(tmp_path / "x.npy", VALUE)
+    x, paths = sh.load(tmp_path / "x.npy"), [tmp_path / name for name in ("a.npy", "b.npy", "c.zarr")]
+    assert counted(lambda: sh.save(paths, [x + 1, x * 2, x.sum(axis=0)])).bytes_read == VALUE.nbytes
+    assert_same(list(map(sh.load, paths)), [VALUE + 1, VALUE * 2, VALUE.sum(axis=0)])
+
+
+def test_a_glob_opens_as_one_array_in_natural_order(put, tmp_path):
+    for day, row in enumerate(VALUE):
+        np.save(tmp_path / f"day{day}.npy", row[:, None])
+    assert_same(sh.load(tmp_path / "day*.npy", axis=1), VALUE.T)
+    np.save(tmp_path / "day99.npy", VALUE)
+    with pytest.raises(ValueError, match=r"day99.npy, of shape \(11, 6\)"):
+        sh.load(tmp_path / "day*.npy", axis=1)
+    with pytest.raises(FileNotFoundError, match="no file matches"):
+        sh.load(tmp_path / "night*.npy")
+
+
+def test_a_read_only_memory_map_is_read_lazily(put, tmp_path):
+    np.save(tmp_path / "x.npy", VALUE)
+    x = sh.asarray(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    assert counted(lambda: float(x[:2].sum())).bytes_read == VALUE[:2].nbytes
