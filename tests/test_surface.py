@@ -9,8 +9,10 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy import special
 
 import sharded as sh
+from tests.autodiff.checking import check_derivatives
 from tests.harness import assert_same, integers, normal
 
 INPUTS = {
@@ -51,6 +53,7 @@ xp.take_along_axis(x, n, 0); x[tuple(n.T[:2] - 1)]
 xp.reshape(x, -1); xp.expand_dims(x, 0); xp.squeeze(x[None]); xp.transpose(x); xp.swapaxes(x, 0, 1)
 xp.broadcast_to(x, (2, 7, 4)); xp.flip(x, 0); xp.rot90(x); xp.tile(x, (2, 1)); xp.repeat(v, v); xp.split(x, [2, 5])
 xp.concat([x, n]); xp.stack([x, n]); xp.dot(x.T, x); xp.matmul(x[:, :, None], x[:, None]); xp.einsum('ij,ik', x, x)
+xp.fft.fft(z, axis=0); xp.fft.ifft2(z); xp.fft.rfft(v); xp.linalg.inv(x[2:6]); xp.linalg.norm(x, axis=0)
 xp.zeros_like(x); xp.ones_like(n); xp.full_like(x, 3); xp.copy(x); xp.frombuffer(x.tobytes()); n.astype(str)
 xp.array(n); xp.asarray(n, 'f4'); xp.zeros(7); xp.ones(7); xp.full(7, 2); xp.arange(7); xp.linspace(0, 1, 7); xp.eye(7)
 """
@@ -97,6 +100,26 @@ SPELLED_OTHERWISE = {
     "sh.reduce_ops.reduce_argmin(z, [0, 1])": "z.argmin()",
     "sh.reduce_ops.reduce_argmax(z, [0])": "z.argmax(0)",
     "sh.collapse(x[None], 0, 2)": "x",
+    "sh.special.erfinv(1 / (n + 1))": "special.erfinv(1 / (n + 1))",
+    "sh.special.logit(1 / (n + 1))": "special.logit(1 / (n + 1))",
+    "sh.special.xlogy(x, n)": "special.xlogy(x, n)",
+    "sh.special.logsumexp(x, 0)": "special.logsumexp(x, 0)",
+    **{f"sh.special.{name}(x)": f"special.{name}(x)" for name in ("erf", "erfc", "expit", "gammaln", "digamma")},
+    "sh.nn.softmax(x, 0)": "special.softmax(x, 0)",
+    "sh.nn.log_softmax(x, 0)": "special.log_softmax(x, 0)",
+    "sh.nn.one_hot(v, 6, 3, 1, 'f4')": "1 + 2 * np.eye(6, dtype='f4')[v]",
+    "sh.nn.normalize(x, 1, 0, 1e-9)": "x / abs(x).sum(0)",
+    "sh.nn.sequence_mask(x, n[:, 0], 9)": "np.where(np.arange(4) < n[:, :1], x, 9)",
+    "sh.signal.stft(v, 4, 1, False, v[:4], True, True)": "np.fft.rfft([v[:4] * v[:4], v[1:] * v[:4]]).T / 2",
+    "sh.view_as_complex(x[:, :2])": "x[:, 0] + 1j * x[:, 1]",
+    "sh.view_as_real(z)": "np.stack([z.real, z.imag], -1)",
+    "sh.sparse.from_dense(n % 2, format='coo').todense()": "n % 2",
+    "sh.sparse.from_dense(n % 2, format='csr') @ x.T": "n % 2 @ x.T",
+    "sh.sparse.from_dense(n % 2).sum(0)": "(n % 2).sum(0)",
+    "sh.grad(lambda x: (x * sh.stop_gradient(x)).sum())(x)": "x",
+    "sh.value_and_grad(lambda x: (sh.scale_gradient(x, 3) * n).sum())(x)": "((x * n).sum(), 3.0 * n)",
+    "sh.jvp(sh.sin, (x,), (x,))": "(np.sin(x), x * np.cos(x))",
+    "sh.vjp(sh.sin, x)[1](x)": "(x * np.cos(x),)",
 }
 
 WRITES = """
@@ -117,7 +140,8 @@ def rows(table):
 
 
 def names(xp, place):
-    return {"xp": xp, "np": np, "sh": sh, "pickle": pickle, **{name: place(x) for name, x in INPUTS.items()}}
+    modules = {"xp": xp, "np": np, "sh": sh, "pickle": pickle, "special": special}
+    return modules | {name: place(x) for name, x in INPUTS.items()}
 
 
 @pytest.mark.parametrize(("ours", "numpys"), [*((row, row) for row in rows(AS_IN_NUMPY)), *SPELLED_OTHERWISE.items()])
@@ -161,3 +185,35 @@ def test_lifetime_members(put):
         assert y.delete_inputs(keep=[x]).on_device_size_in_bytes() == x.nbytes
     assert x.is_deleted()
     assert [each.created_at for each in sh.live_arrays() if each.name == "doubled"] == [y.created_at]
+
+
+def test_scope_members(put):
+    x, y = put(INPUTS["x"]), put(INPUTS["n"])
+    with sh.scope() as s:
+        s.attach(x)
+        s.borrow(y)
+        free = y + 1
+        s.detach(free)
+        assert (x.scope, y.scope, free.scope) == (s, s, None)
+    assert [each.is_deleted() for each in (x, y, free)] == [True, False, False]
+    free.delete()
+    assert free.is_deleted()
+
+
+def test_gradient_members(put):
+    x = put(INPUTS["x"])
+    x.requires_grad = True
+    assert x.grad is None
+    (x * x).sum().backward()
+    assert_same(x.grad, 2 * INPUTS["x"])
+
+
+@pytest.mark.parametrize("name", ["reduce_add", "sum", "mean", "variance", "std"])
+def test_derivatives_of_reduce_ops(put, name):
+    axes = [] if name == "sum" else [[0]]
+    check_derivatives(lambda z: (getattr(sh.reduce_ops, name)(z, *axes),), [INPUTS["z"]], 1, put)
+
+
+def test_sparse_members(put):
+    s = sh.sparse.from_dense(put(INPUTS["n"] % 2))
+    assert (s.format, sh.sparse.issparse(s), type(s.data)) == ("csr", True, sh.Array)

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import scipy.special
+
+import sharded as sh
+from tests.autodiff.checking import check_derivatives
+from tests.harness import assert_same, integers, normal, use
+
+ELEMENTWISE = [name for name in sh.special.__all__ if name != "logsumexp"]
+EXTREME = np.array(
+    [[1e3, -np.inf, -np.inf, np.inf], [999, 0, -np.inf, 1], [-1e3, 1, -np.inf, np.nan], [0, 2, -np.inf, 0]]
+)
+
+
+def operands(name):
+    return [np.linspace(0.2, 0.8, 5), np.linspace(3, 1, 5)][: getattr(scipy.special, name).nin]
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_values_are_scipys(put, name):
+    xs = [x.astype("f4") for x in operands(name)]
+    assert_same(getattr(sh.special, name)(*map(put, xs)), getattr(scipy.special, name)(*xs))
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_scipys_own_ufunc_has_derivatives(name):
+    use(1)
+    check_derivatives(lambda *xs: (getattr(scipy.special, name)(*xs),), operands(name), order=2)
+
+
+def test_higher_derivatives_of_gammaln(put):
+    x, derivative = np.array([-2.5, 0.3, 7]), sh.special.gammaln
+    for order in range(4):
+        derivative = sh.grad(lambda x, previous=derivative: previous(x).sum())
+        assert_same(derivative(put(x)), scipy.special.polygamma(order, x))
+
+
+def test_xlogy_is_flat_where_x_is_zero(put):
+    assert sh.grad(lambda y: sh.special.xlogy(0, y).sum())(put([0.0, 2.0])).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (EXTREME, {"axis": 0}),
+        (integers(5, 2), {}),
+        (normal(0, 2), {"axis": 0}),
+        (normal(), {}),
+        (normal(5, 2, dtype="f4"), {"axis": 0, "b": 2.0, "keepdims": True}),
+        (normal(5, 2, dtype="c16"), {"axis": 0}),
+        (EXTREME[:, :2], {"axis": 0, "b": np.array([[0], [-2], [1], [1]]), "return_sign": True}),
+    ],
+)
+def test_logsumexp(put, x, options):
+    assert_same(sh.special.logsumexp(put(x), **options), scipy.special.logsumexp(x, **options))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_does_not_overflow(put, name):
+    assert_same(getattr(sh.nn, name)(put(EXTREME[:, :2]), 0), getattr(scipy.special, name)(EXTREME[:, :2], 0))
+
+
+@pytest.mark.parametrize("p", [1, 2, 3.5, np.inf])
+def test_normalize_does_not_overflow(put, p):
+    x = normal(5, 3)
+    assert_same(sh.nn.normalize(put(x * [1e200, 1, 0]), p, 0), x / np.linalg.norm(x, p, 0) * [1, 1, 0])
+
+
+def test_normalize_has_a_finite_derivative_at_zero(put):
+    assert sh.grad(lambda x: sh.nn.normalize(x, eps=0.5).sum())(put([[0.0, 0.0]])).tolist() == [[2, 2]]
+
+
+def test_one_hot(put):
+    assert_same(sh.nn.one_hot(put([2, 0, -1, 3]), 3, 5, 1, "i1"), np.int8([[1, 1, 5], [5, 1, 1], [1] * 3, [1] * 3]))
+
+
+def test_sequence_mask(put):
+    x = normal(4, 3, 2, dtype="f4")
+    expected = x.copy()
+    expected[0], expected[1, 2:] = -1, -1
+    assert_same(sh.nn.sequence_mask(put(x), [0, 2, 3, 9], -1), expected)
+    with pytest.raises(ValueError, match="batch"):
+        sh.nn.sequence_mask(put(x), [1, 2])
+
+
+@pytest.mark.parametrize("function", [sh.nn.softmax, sh.nn.log_softmax, sh.nn.normalize, sh.special.logsumexp])
+def test_derivatives_of_normalisers(function):
+    use(1)
+    check_derivatives(lambda x: (function(x),), [normal(3, 4)], order=2)
