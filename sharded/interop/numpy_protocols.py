@@ -9,7 +9,7 @@ import numpy as np
 
 import sharded
 from sharded.array import Array, extends_array
-from sharded.ops.operands import as_array
+from sharded.ops.operands import Elements, as_array
 from sharded.ops.ufunc import from_numpy
 
 _SUBMODULES = {"numpy": None, "numpy.lib.stride_tricks": None, "numpy.linalg": "linalg", "numpy.fft": "fft"}
@@ -56,7 +56,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str
 
 
 def _overrides_ufuncs(x: Any) -> bool:
-    return hasattr(type(x), "__array_ufunc__") and not isinstance(x, Array | np.ndarray)
+    return hasattr(type(x), "__array_ufunc__") and not isinstance(x, Array | np.ndarray | Elements)
 
 
 @extends_array
@@ -77,17 +77,19 @@ class _Protocols:
     def __array_function__(
         self: Any, function: Callable[..., Any], types: Collection[type], args: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
-        if not all(issubclass(each, Array | np.ndarray) for each in types):
+        if not all(issubclass(each, Array | np.ndarray | Elements) for each in types):
             return NotImplemented
         if function in _WRITE_TO_FIRST_ARGUMENT and args and isinstance(args[0], np.ndarray):
             return _on_host(function, args, options)
         return _call(_counterpart(function.__module__, function.__name__), args, options)
 
-    def __dlpack__(self: Any, *, stream: Any = None, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self: Any, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
         """Exports a copy in the driver's memory, within `gather_limit`."""
         if copy is False:
             raise BufferError("a sharded array cannot be exported without a copy")
-        return np.asarray(self).__dlpack__(stream=stream, **options)
+        return np.asarray(self).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self: Any) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()

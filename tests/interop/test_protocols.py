@@ -69,6 +69,7 @@ def test_nothing_is_gathered_above_the_limit():
 
 def test_dlpack_exports_a_copy(put):
     np.testing.assert_array_equal(np.from_dlpack(put(A)), A)
+    np.testing.assert_array_equal(np.from_dlpack(put(A), device="cpu", copy=True), A)
     with pytest.raises(BufferError):
         np.from_dlpack(put(A), copy=False)
 
