@@ -21,6 +21,7 @@ from sharded.graph.node import Node, Site, user_site
 from sharded.graph.placing import StaleArrayError
 from sharded.planner.stages import Limits
 from sharded.runtime import session
+from sharded.runtime.scheduler import DRY_RUN
 from sharded.sharding.box import Shape
 from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
 from sharded.sharding.placement import Placement, place
@@ -73,8 +74,8 @@ class Array(AttachedMembers):
     """
 
     __slots__ = (
-        "__weakref__", "_base", "_is_value", "_leaf", "_lenses", "_node", "_scope", "_site", "_strides", "_views",
-        "_writeable", "name",
+        "__weakref__", "_base", "_is_value", "_leaf", "_lenses", "_node", "_parents", "_scope", "_site", "_strides",
+        "_views", "_writeable", "name",
     )  # fmt: skip
     __hash__ = None  # type: ignore[assignment]
     __array_priority__ = 20  # above NumPy's own subclasses, and below containers such as xarray's
@@ -83,6 +84,8 @@ class Array(AttachedMembers):
     """For a view, None until it is next needed after a write to its base. Otherwise None once deleted."""
     _base: Array | None
     _lenses: tuple[Lens, ...]
+    _parents: tuple[weakref.ref[Array], ...]
+    """The views between its base and itself, whose deletion ends it too."""
     _views: weakref.WeakValueDictionary[int, Array] | None
     _strides: tuple[int, ...] | None
     """In bytes, as NumPy would have them, to decide between view and copy as it does. None means C order."""
@@ -244,7 +247,7 @@ def wrap(node: Node, *, is_value: bool = True) -> Array:
     """A new handle. A 0-d one stands for a NumPy scalar, unless `is_value` is False."""
     x = Array.__new__(Array)
     x._node = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
-    x._lenses, x._writeable, x._is_value = (), True, is_value and not node.shape
+    x._lenses, x._parents, x._writeable, x._is_value = (), (), True, is_value and not node.shape
     x._site = (node.handles is None and node.site) or user_site()
     LIVE[id(x)] = weakref.ref(x)
     if (scope := OPEN_SCOPE.get()) is not None:
@@ -263,7 +266,9 @@ def _bind(x: Array, node: Node | None) -> None:
             node.handles = [weakref.ref(x)]
         else:
             lineage.add_handle(node.handles, weakref.ref(x))
-        if node.depth > MOST_PENDING and not is_abstract(node):
+        if DRY_RUN.get():
+            node.depth = 0
+        elif node.depth > MOST_PENDING and not is_abstract(node):
             compute_nodes([node])
 
 
@@ -292,8 +297,10 @@ def views_of(base: Array) -> list[Array]:
     return list(base._views.values()) if base._views else []
 
 
-def view_of(x: Array, lens: Lens, strides: tuple[int, ...] | None, writeable: bool = True) -> Array:
-    """A handle that writes through to `x`, and sees what is written to it."""
+def view_of(
+    x: Array, lens: Lens, strides: tuple[int, ...] | None, writeable: bool = True, path: tuple[Lens, ...] = ()
+) -> Array:
+    """A handle that writes through to `x`, and sees what is written to it. `path` is a shorter way from the base."""
     parent = node_of(x)
     view = wrap(node := lens.derive(parent), is_value=False)
     if node.lineage is None and node is not parent and parent not in node.inputs:  # two views became one
@@ -301,7 +308,9 @@ def view_of(x: Array, lens: Lens, strides: tuple[int, ...] | None, writeable: bo
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
         view._base = base = base_of(x)
-        view._lenses = (*x._lenses, Lens(*lens))  # a lens of its own, by which its own views are told from others
+        view._lenses = path or (*x._lenses, lens)
+        if x is not base:
+            view._parents = (*(parent for parent in x._parents if parent() is not None), weakref.ref(x))
         if base._views is None:
             base._views = weakref.WeakValueDictionary()
         base._views[id(view)] = view

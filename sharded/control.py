@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ import numpy as np
 from sharded import trees
 from sharded.array import Array, compute_nodes, fetch_nodes, node_of
 from sharded.graph.node import Node
+from sharded.planner.cluster import ClusterModel
 from sharded.planner.plan import Plan
 from sharded.runtime import session
 from sharded.runtime.dispatch import Stats
+from sharded.runtime.scheduler import DRY_RUN
 from sharded.sharding.mesh import Device, Mesh
 
 __all__ = [
@@ -23,6 +26,7 @@ __all__ = [
     "device_count",
     "device_get",
     "devices",
+    "dry_run",
     "explain",
     "init",
     "make_mesh",
@@ -132,9 +136,25 @@ def device_get(tree: Any) -> Any:
     return trees.map_leaves(lambda leaf: next(values) if isinstance(leaf, Array) else leaf, tree)
 
 
-def explain(*arrays: Any) -> Plan:
-    """The stages, collectives and memory that computing the arrays would take. Nothing is run."""
-    return session.current().explain(_nodes(arrays))
+def explain(*arrays: Any, cluster: ClusterModel | None = None) -> Plan:
+    """The stages, collectives and memory that computing the arrays would take. Nothing is run.
+
+    With a `ClusterModel`, the plan is the one for its memory and nodes, and has `seconds`. Arrays that were created
+    on a sharding, as by `sh.zeros(shape, device=sharding)`, then count as inputs that the devices already hold.
+    """
+    if cluster is not None and not isinstance(cluster, ClusterModel):
+        raise TypeError(f"cluster must be a sh.ClusterModel(nodes, devices_per_node, ...), not {cluster!r}")
+    return session.current().explain(_nodes(arrays), cluster)
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """In this `with` block, operations are only recorded, however many there are. Asking for a value raises."""
+    token = DRY_RUN.set(True)
+    try:
+        yield
+    finally:
+        DRY_RUN.reset(token)
 
 
 def stats() -> Stats:

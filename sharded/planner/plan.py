@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from sharded.graph import primitives as p
-from sharded.graph.node import Site
-from sharded.planner.planning import Blueprint
+from sharded.graph.node import Node, Site
+from sharded.planner.cluster import ClusterModel, Estimator
+from sharded.planner.planning import Blueprint, Planner
+from sharded.planner.resident import with_resident_inputs
+from sharded.planner.routes import routes_of
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.stages import Compute, Fused, Limits, Merge, Read, Stage, Sweep, SweepStage, Write
+from sharded.planner.traffic import Transfer
+from sharded.planner.work import count_blocks, work_of
 from sharded.sharding.box import Shape
+from sharded.sharding.layout import Layout
 from sharded.sizes import format_bytes
 
 
@@ -20,7 +26,8 @@ class Collective:
     """Data that crosses devices in one stage.
 
     `kind` is "tree_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute" or "broadcast".
-    `bytes` counts what all devices receive; it is an estimate, and not `exact`, where the data decides.
+    `bytes` counts what all devices receive. It is an estimate, and not `exact`, where the data decides, or where
+    a very large number of blocks read irregular boxes.
     """
 
     kind: str
@@ -28,9 +35,14 @@ class Collective:
     exact: bool
     line: str
     """The user's line that causes it."""
+    axes: tuple[str, ...]
+    """The mesh axes along which the data travels; none if no one mesh has all its devices."""
+    seconds: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.kind} of {'' if self.exact else 'about '}{format_bytes(self.bytes)} at {self.line}"
+        over = f" over {', '.join(map(repr, self.axes))}" if self.axes else ""
+        size = f"{'' if self.exact else 'about '}{format_bytes(self.bytes)}"
+        return f"{self.kind} of {size}{over} at {self.line}{_about(self.seconds)}"
 
 
 @dataclass(frozen=True)
@@ -43,11 +55,17 @@ class PlanStage:
     blocks_per_device: int
     devices: int
     collectives: tuple[Collective, ...]
+    line: str
+    bytes_per_device: int
+    """The most array data that a device has during it, in memory or spilled."""
+    seconds: float | None
+    """With its collectives, on the cluster that the plan is for."""
+    layout: Layout = field(repr=False)
 
     def __str__(self) -> str:
         return (
             f"{', '.join(self.operations)} over {self.shape}: "
-            f"{self.devices} x {self.blocks_per_device} blocks of {self.block}"
+            f"{self.devices} x {self.blocks_per_device} blocks of {self.block}{_about(self.seconds)}"
         )
 
 
@@ -59,7 +77,9 @@ class Plan:
     peak_bytes_per_device: int
     """A bound on the array data in any one device's memory: the inputs, the results and all between."""
     spill_bytes_per_device: int
-    """The disk space that a device needs for what does not fit."""
+    """A bound on what a device writes to disk because it does not fit."""
+    seconds: float | None = None
+    """An estimate of the run's time, if the plan is for a `ClusterModel`."""
 
     @property
     def collectives(self) -> tuple[Collective, ...]:
@@ -70,68 +90,123 @@ class Plan:
         return sum(collective.bytes for collective in self.collectives)
 
     def __repr__(self) -> str:
-        if not self.stages:
-            return "Plan: nothing to compute"
-        lines = [
-            f"Plan: {len(self.stages)} stage{'s' * (len(self.stages) > 1)}, {format_bytes(self.bytes_moved)} moved, "
-            f"peak {format_bytes(self.peak_bytes_per_device)} and "
-            f"{format_bytes(self.spill_bytes_per_device)} spilled per device"
-        ]
+        lines = [summary(self)]
         for number, stage in enumerate(self.stages, 1):
             lines += [f"{number:3}. {stage}", *(f"       {collective}" for collective in stage.collectives)]
         return "\n".join(lines)
+
+
+def summary(plan: Plan) -> str:
+    if not plan.stages:
+        return "Plan: nothing to compute"
+    return (
+        f"Plan: {len(plan.stages)} stage{'s' * (len(plan.stages) > 1)}, {format_bytes(plan.bytes_moved)} moved, "
+        f"peak {format_bytes(plan.peak_bytes_per_device)} and "
+        f"{format_bytes(plan.spill_bytes_per_device)} spilled per device{_about(plan.seconds)}"
+    )
+
+
+def _about(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    scale, unit = (1e3, "ms") if seconds < 1 else (1, "s") if seconds < 7200 else (1 / 3600, "h")
+    return f", about {float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
 def describe_site(site: Site | None, full: bool = False) -> str:
     return "an unknown line" if site is None else f"{site[0] if full else os.path.basename(site[0])}:{site[1]}"
 
 
-def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits) -> Plan:
+def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
+    """The plan that a cluster would follow, with its own memory and nodes."""
+    estimator = Estimator(model, max((len(node.placement.fleet.devices) for node in nodes), default=1))
+    snapshot = Snapshot(with_resident_inputs(nodes, estimator.limits))
+    blueprint = Planner(estimator.limits).blueprint(snapshot.structure)
+    if (last := max(blueprint.devices, default=0)) >= model.devices:
+        raise ValueError(
+            f"the arrays use device {last}, but the cluster has only {model.nodes} x {model.devices_per_node} "
+            "devices: give ClusterModel more nodes, or put the arrays on a smaller mesh"
+        )
+    return describe(blueprint, snapshot, estimator.limits, estimator)
+
+
+def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
     stages = []
-    for stage, transfers in zip(blueprint.schedule.stages, blueprint.transfers):
-        collectives = tuple(
-            Collective(each.kind, each.bytes, each.exact, describe_site(snapshot.nodes[each.origin][0].site))
-            for each in transfers
-        )
+    peak, spilled = 0, {}
+    for stage, transfers, stored in zip(blueprint.schedule.stages, blueprint.transfers, _stored(blueprint, snapshot)):
+        total, room = sum(stored.values()), max(0, limits.room(stage.scratch))
+        peak = max(peak, min(limits.memory, total + stage.scratch))
+        if total > room:
+            spilled.update(stored)  # any block may be pushed out, but none is written twice
+        collectives = tuple(_collective(each, snapshot, estimator) for each in transfers if each.received)
+        seconds = None
+        if estimator:
+            touched = sum(stored[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
+            seconds = estimator.compute_seconds(work_of(stage), touched * max(0, total - room) / max(1, total))
+            seconds += sum(each.seconds or 0 for each in collectives)
         loop: Sweep | Read = stage.sweep if isinstance(stage, SweepStage) else stage.outputs[0][0]
-        block = tuple(map(min, loop.block, loop.layout.largest_shard))
-        operations = tuple(dict.fromkeys(_operations(stage)))
         stages.append(
-            PlanStage(operations, loop.layout.shape, block, count_blocks(loop), len(stage.devices), collectives)
+            PlanStage(
+                operations=operations_of(stage),
+                shape=loop.layout.shape,
+                block=tuple(map(min, loop.block, loop.layout.largest_shard)),
+                blocks_per_device=count_blocks(loop),
+                devices=len(stage.devices),
+                collectives=collectives,
+                line=line_of(stage.origin, snapshot),
+                bytes_per_device=total + stage.scratch,
+                seconds=seconds,
+                layout=loop.layout,
+            )
         )
-    return Plan(tuple(stages), *_memory(blueprint, snapshot, limits))
+    seconds = None
+    if estimator:
+        seconds = len(blueprint.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
+    return Plan(tuple(stages), peak, sum(spilled.values()), seconds)
 
 
-def count_blocks(loop: Sweep | Read) -> int:
-    return math.prod(-(-length // own) for length, own in zip(loop.layout.largest_shard, loop.block))
+def line_of(entry: int, snapshot: Snapshot) -> str:
+    return describe_site(snapshot.nodes[entry][0].site)
 
 
-def _memory(blueprint: Blueprint, snapshot: Snapshot, limits: Limits) -> tuple[int, int]:
+def _collective(transfer: Transfer, snapshot: Snapshot, estimator: Estimator | None) -> Collective:
+    entries, routes = snapshot.structure.entries, routes_of(transfer)
+    cause = entries[transfer.origin]
+    meshes = [each.placement.mesh for each in (cause, *(entries[index] for index in cause.inputs))]
+    return Collective(
+        transfer.kind,
+        sum(transfer.received.values()),
+        transfer.exact,
+        line_of(transfer.origin, snapshot),
+        routes.mesh_axes(meshes),
+        estimator.transfer_seconds(routes) if estimator else None,
+    )
+
+
+def _stored(blueprint: Blueprint, snapshot: Snapshot) -> Iterator[dict[int, int]]:
+    """For each stage, the bytes of the largest shard of every array that exists by its end."""
     stored = {
         entry.op.slot: entry.op.layout.shard_size * entry.dtype.itemsize
         for entry in snapshot.structure.entries
         if isinstance(entry.op, Read)
     }
-    peak = spill = 0
     for stage, release in zip(blueprint.schedule.stages, blueprint.schedule.releases):
         stored.update((read.slot, read.layout.shard_size * dtype.itemsize) for read, dtype in stage.outputs)
-        total = sum(stored.values())
-        peak = max(peak, min(limits.memory, total + stage.scratch))
-        if total > limits.room(stage.scratch):
-            spill = max(spill, total)  # a spill file shrinks only when its array dies
+        yield stored
         for slot in release.slots:
             del stored[slot]
-    return peak, spill
 
 
-def _operations(stage: Stage) -> list[str]:
+def operations_of(stage: Stage) -> tuple[str, ...]:
     if isinstance(stage, Merge):
-        return [f"merge {_monoid_name(stage.sink.monoid)}"]
+        return (f"merge {_monoid_name(stage.sink.monoid)}",)
     names = [name for sweep in stage.sweeps for step in sweep.steps for name in _names(step.op)]
-    if not isinstance(stage, Compute):
-        return [*names, type(stage).__name__.removesuffix("Stage").lower()]
-    names += _names(stage.kernel)
-    return names + ["write" if isinstance(target, Write) else "store" for target, _ in stage.stores]
+    if isinstance(stage, Compute):
+        names += _names(stage.kernel)
+        names += ["write" if isinstance(target, Write) else "store" for target, _ in stage.stores]
+    else:
+        names.append(type(stage).__name__.removesuffix("Stage").lower())
+    return tuple(dict.fromkeys(names))
 
 
 def _names(op: p.Primitive) -> list[str]:

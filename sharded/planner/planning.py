@@ -75,7 +75,7 @@ def _releases(
             last_stage[read.slot] = number
         last_stage.update((read.slot, number) for read in stage.inputs)
         for transfer in transfers[number]:
-            readers[transfer.source.slot].update(transfer.received)
+            readers[transfer.source.slot].update(transfer.readers)
     ending = defaultdict(list)
     for slot in sizes.keys() - kept:
         ending[last_stage[slot]].append(slot)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +24,8 @@ class Limits:
     block_bytes: int
     nodes: tuple[str, ...] = field(hash=False)
     """The node of each device."""
-    compile_above: int = 1 << 22
-    """The elements per device above which a fused loop is worth compiling."""
+    compile_above: int = 1 << 21
+    """The operations per device above which a fused loop is worth compiling."""
 
     @property
     def scratch(self) -> int:
@@ -141,7 +142,7 @@ class Stage:
     def inputs(self) -> tuple[Read, ...]:
         return tuple(step.op for sweep in self.sweeps for step in sweep.steps if isinstance(step.op, Read))
 
-    @property
+    @cached_property
     def devices(self) -> set[int]:
         layouts = [sweep.layout for sweep in self.sweeps] + [read.layout for read, _ in self.outputs]
         return {device for layout in layouts for device in layout.devices}

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes
 from sharded.kernels.program import Fold, Instruction, Program
+from sharded.planner.causes import causes_of
 from sharded.planner.fusion import Group
 from sharded.planner.stages import Follows, Fused, Limits, Read, Step
 from sharded.planner.values import OWN_STAGE, Value
@@ -23,6 +24,7 @@ class Body:
         self.steps: list[Step] = []
         self.values: list[Value] = []
         """The value behind each step."""
+        self.causes = causes_of(group)
         self._numbers: dict[Value, int] = {}
         self._reads = {x: reads[x] for x in group.members if x in reads and not self._is_made_here(x)}
         operands = [operand for space in group.sinks.values() for operand in space.operands]
@@ -73,9 +75,9 @@ class Body:
         return regions
 
     def _add_step(self, value: Value) -> None:
-        op, inputs, follows = value.op, value.inputs, value.follows
+        op, inputs, follows, origin = value.op, value.inputs, value.follows, value.index
         if value in self._reads:
-            op, inputs, follows = self._reads[value], [], None
+            op, inputs, follows, origin = self._reads[value], [], None, self.causes.get(value, self.group.first.index)
         elif isinstance(op, p.Elementwise):
             op, inputs = self._fuse(value, [value], [], value.shape, self._share_of(value))
             follows = tuple(broadcast_axes(x.shape, value.shape) for x in inputs)
@@ -89,7 +91,7 @@ class Body:
         numbers = tuple(self._numbers[x] for x in inputs)
         self._numbers[value] = len(self.steps)
         accesses = len(self.group.members[value])
-        self.steps.append(Step(op, numbers, follows, value.shape, value.dtype, value.index, accesses))
+        self.steps.append(Step(op, numbers, follows, value.shape, value.dtype, origin, accesses))
         self.values.append(value)
 
     def _share_of(self, value: Value) -> int:
@@ -122,4 +124,5 @@ class Body:
             tuple(numbers[x] for x in stores),
             tuple(Fold(x.op.monoid, arguments(x), x.op.axes) for x in folds),  # type: ignore[attr-defined]
         )
-        return Fused(program, space, elements > self.limits.compile_above), list(operands)
+        work = elements * max(1, len(program.instructions) + len(program.folds))
+        return Fused(program, space, work > self.limits.compile_above), list(operands)

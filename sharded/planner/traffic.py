@@ -1,103 +1,126 @@
-"""Counts the bytes that each stage pulls from other devices, and names the collective that this amounts to."""
+"""Finds what each stage pulls from other devices, names the collective that this amounts to, and counts its bytes."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.planner.demand import followed_box, input_boxes
-from sharded.planner.stages import Merge, Read, ScanStage, ShuffleStage, Stage, Sweep, state_dtype
-from sharded.sharding.box import Box, size_of, split_span
+from sharded.planner.reads import SweepReads
+from sharded.planner.requests import Requests, shards_of, unstrided
+from sharded.planner.stages import Compute, Merge, Read, ScanStage, ShuffleStage, Stage, Sweep, state_dtype
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Transfer:
-    kind: str
+    """Every new plan needs `readers`. The rest is worked out only for a plan that is explained."""
+
     source: Read
-    received: dict[int, int]
-    """Bytes for each device that fetches any."""
+    itemsize: int
+    requests: Requests
+    """Boxes that cover all that each device asks for."""
     origin: int
-    exact: bool = True
-    """False where the data decides, and evenly spread indices are assumed."""
+    known_kind: str | None = None
+    share: float | None = None
+    """Where the data decides: the part of its box that a device takes, if indices are evenly spread."""
+    recount: Callable[[Requests], Counter[int] | None] | None = None
+    """Gives the elements that each device fetches, where its blocks may ask for some of them twice."""
+
+    @cached_property
+    def _elsewhere(self) -> np.ndarray:
+        return self.requests.elsewhere(self.source.layout)
+
+    @cached_property
+    def readers(self) -> set[int]:
+        """Every device that may fetch any of it."""
+        return set(self.requests.device[self._elsewhere > 0].tolist())
+
+    @cached_property
+    def _recounted(self) -> Counter[int] | None:
+        return self.recount(self.requests) if self.recount else None
 
     @property
-    def bytes(self) -> int:
-        return sum(self.received.values())
+    def exact(self) -> bool:
+        return self.share is None and (self.recount is None or self._recounted is not None)
+
+    @cached_property
+    def received(self) -> dict[int, int]:
+        """Bytes for each device that fetches any."""
+        if (counts := self._recounted) is None:
+            counts = Counter()
+            for device, count in zip(self.requests.device.tolist(), self._elsewhere.tolist()):
+                counts[device] += count if self.share is None else math.ceil(count * self.share)
+        return {device: count * self.itemsize for device, count in counts.items() if count}
+
+    @property
+    def kind(self) -> str:
+        return self.known_kind or _kind(self.source, self.requests, self._elsewhere > 0)
 
 
 def transfers_of(stage: Stage) -> list[Transfer]:
-    transfers = [transfer for sweep in stage.sweeps for transfer in _sweep_transfers(sweep, stage.origin)]
+    transfers = [transfer for sweep in stage.sweeps for transfer in _sweep_transfers(sweep, stage)]
     if isinstance(stage, Merge):
         transfers.append(_merge_transfer(stage))
     elif isinstance(stage, ScanStage) and stage.carries:
         transfers.append(_carry_transfer(stage, stage.carries))
     elif isinstance(stage, ShuffleStage):
         for source, dtype in stage.exchanged:
-            received = _evenly(source, stage.target.layout.devices, math.prod(source.layout.shape) * dtype.itemsize)
-            transfers.append(Transfer("all_to_all", source, received, stage.origin, exact=False))
-    return [transfer for transfer in transfers if transfer.received]
+            elements = math.prod(source.layout.shape) / len(stage.target.layout.owners)
+            transfers.append(_evenly(source, dtype, stage.target.layout.devices, elements, stage.origin))
+    return [transfer for transfer in transfers if transfer.readers]
 
 
-def _evenly(source: Read, devices: tuple[int, ...], nbytes: int) -> dict[int, int]:
-    layout = source.layout
-    shares = {device: 1 - (device in layout.boxes) / len(layout.owners) for device in devices}
-    return {device: math.ceil(share * nbytes / len(devices)) for device, share in shares.items() if share}
+def _evenly(source: Read, dtype: np.dtype, devices: tuple[int, ...], elements: float, origin: int) -> Transfer:
+    """Each device takes this many elements, from anywhere."""
+    length = np.broadcast_to(np.array(source.layout.shape, np.int64), (len(devices), len(source.layout.shape)))
+    requests = unstrided(np.array(devices), np.zeros_like(length), length)
+    share = elements / max(1, math.prod(source.layout.shape))
+    return Transfer(source, dtype.itemsize, requests, origin, "all_to_all", share)
 
 
 def _merge_transfer(stage: Merge) -> Transfer:
-    target, itemsize = stage.sink.target.layout, state_dtype(stage.sink.monoid).itemsize
-    received = {}
-    for device, box in target.boxes.items():
-        needed = (stage.groups[box[0].start], *box[1:]) if stage.sink.partial else (stage.groups[0], *box)
-        if count := stage.source.layout.count_elsewhere(needed, device):
-            received[device] = count * itemsize
-    scatters = not stage.sink.partial and target.grid != stage.source.layout.grid[1:] and len(target.owners) > 1
-    return Transfer("reduce_scatter" if scatters else "tree_reduce", stage.source, received, stage.origin)
+    target, partial = stage.sink.target.layout, stage.sink.partial
+    device, start, length, _ = shards_of(target)
+    groups = np.array([(group.start, len(group)) for group in stage.groups])
+    own = groups[start[:, 0] if partial else np.zeros_like(device)]
+    lanes = slice(int(partial), None)
+    requests = unstrided(device, np.c_[own[:, 0], start[:, lanes]], np.c_[own[:, 1], length[:, lanes]])
+    scatters = not partial and target.grid != stage.source.layout.grid[1:] and len(target.owners) > 1
+    kind = "reduce_scatter" if scatters else "tree_reduce"
+    return Transfer(stage.source, state_dtype(stage.sink.monoid).itemsize, requests, stage.origin, kind)
 
 
 def _carry_transfer(stage: ScanStage, carries: Read) -> Transfer:
-    received = {}
-    itemsize = stage.carry_dtype.itemsize
-    for device, (part, *lanes) in carries.layout.boxes.items():
-        earlier = part.start if stage.op.associative else min(1, part.start)
-        if count := earlier * size_of(tuple(lanes)):
-            received[device] = count * itemsize
-    return Transfer("all_gather" if stage.op.associative else "permute", carries, received, stage.origin)
+    requests = shards_of(carries.layout)
+    requests = requests.rows(requests.start[:, 0] > 0)
+    if stage.op.associative:
+        requests.length[:, 0] = requests.start[:, 0]
+    requests.start[:, 0] -= requests.length[:, 0]
+    kind = "all_gather" if stage.op.associative else "permute"
+    return Transfer(carries, stage.carry_dtype.itemsize, requests, stage.origin, kind)
 
 
-def _sweep_transfers(sweep: Sweep, origin: int) -> list[Transfer]:
-    steps, devices = sweep.steps, sweep.layout.devices
-    remote = {
-        index: step.op
-        for index, step in enumerate(steps)
-        if isinstance(step.op, Read) and not _is_everywhere(step.op, devices)
-    }
-    if not remote:
+def _sweep_transfers(sweep: Sweep, stage: Stage) -> list[Transfer]:
+    steps, reads = sweep.steps, SweepReads(sweep, sweep.seams if isinstance(stage, Compute) else ())
+    if not reads.sources:
         return []
-    received: dict[int, Counter[int]] = defaultdict(Counter)
-    asked: dict[int, list[Box]] = defaultdict(list)
-    for device, shard in sweep.layout.boxes.items():
-        if all(shard):
-            for index, box in _boxes_read(sweep, shard):
-                if index in remote:
-                    count = remote[index].layout.count_elsewhere(box, device)
-                    asked[index].insert(0 if count and index not in received else len(asked[index]), box)
-                    if count:
-                        received[index][device] += count * steps[index].dtype.itemsize
-    transfers = [Transfer(_kind(remote[i], asked[i]), remote[i], dict(each), origin) for i, each in received.items()]
+    transfers = []
+    for index, requests in sorted(reads.by_shard().items()):
+        step, recount = steps[index], functools.partial(reads.fetched, index)
+        transfers.append(Transfer(reads.sources[index], step.dtype.itemsize, requests, step.origin, recount=recount))
     for step in steps:
         if isinstance(step.op, p.Gather):
-            nbytes = math.prod(step.shape) * step.dtype.itemsize
-            for index in _sources_of(sweep, step.inputs[0]).intersection(remote):
-                guess = _evenly(remote[index], devices, nbytes)
-                transfers.append(Transfer("all_to_all", remote[index], guess, step.origin, exact=False))
+            elements = math.prod(step.shape) / len(sweep.layout.owners)
+            for index in sorted(_sources_of(sweep, step.inputs[0]).intersection(reads.sources)):
+                source, dtype = reads.sources[index], steps[index].dtype
+                transfers.append(_evenly(source, dtype, sweep.layout.devices, elements, step.origin))
     return transfers
-
-
-def _is_everywhere(source: Read, devices: tuple[int, ...]) -> bool:
-    return len(source.layout.owners) == 1 and source.layout.boxes.keys() >= set(devices)
 
 
 def _sources_of(sweep: Sweep, index: int) -> set[int]:
@@ -108,33 +131,17 @@ def _sources_of(sweep: Sweep, index: int) -> set[int]:
     return below
 
 
-def _boxes_read(sweep: Sweep, shard: Box) -> list[tuple[int, Box]]:
-    demands: dict[int, dict[Box, None]] = defaultdict(dict)
-    for index, follows in sweep.operands:
-        demands[index][followed_box(follows, shard, sweep.steps[index].shape)] = None
-    reads = []
-    for index in reversed(range(len(sweep.steps))):
-        step = sweep.steps[index]
-        for box in filter(all, demands.get(index, ())):
-            if isinstance(step.op, Read):
-                reads.append((index, box))
-            for source, needed in input_boxes(step, sweep.steps, box):
-                demands[source][needed] = None
-    return reads
-
-
-def _kind(source: Read, boxes: list[Box]) -> str:
-    """Names a transfer from the boxes that its devices ask for, the first of which is partly elsewhere."""
-    layout, box = source.layout, boxes[0]
-    gathered = any(
-        len(split_span(span, cuts)) > 1 and (len(span) == cuts[-1] or 2 * len(span) > 3 * shard)
-        for span, cuts, shard in zip(box, layout.cuts, layout.largest_shard)
-    )
-    if gathered:
-        divided = any(
-            len(span) < shard and len({each[axis] for each in boxes}) > 1
-            for axis, (span, shard) in enumerate(zip(box, layout.largest_shard))
-            if layout.grid[axis] == 1
-        )
-        return "all_to_all" if divided else "all_gather"
-    return "broadcast" if boxes.count(box) > 1 or (len(layout.owners) == 1 and len(boxes) > 1) else "permute"
+def _kind(source: Read, requests: Requests, remote: np.ndarray) -> str:
+    """Names a transfer from the shape of its boxes, of which the `remote` ones are partly elsewhere."""
+    layout, length = source.layout, requests.length
+    shard, extent = np.array(layout.largest_shard), (length - 1) * requests.step + 1
+    several = requests.cells_met(layout)[1] > 1
+    if (several & ((extent == layout.shape) | (2 * extent > 3 * shard)))[remote].any():
+        longest = length.max(axis=0)
+        narrower = np.where(np.array(layout.grid) == 1, longest < shard, 3 * longest <= 2 * shard)
+        differ = np.ptp(requests.start, axis=0) >= longest
+        return "all_to_all" if (narrower & differ).any() else "all_gather"
+    # Replicas of a permutation ask for the same boxes, but then there are no more of them than there are owners.
+    askers = np.unique(np.c_[requests.start, length, np.zeros_like(requests.device)], axis=0, return_counts=True)[1]
+    scattered = len(layout.owners) == 1 and len(length) > 1
+    return "broadcast" if scattered or askers.max() > len(layout.owners[0]) else "permute"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from sharded.kernels.points import take_by_cells
 from sharded.planner.stages import Read, Schedule
 from sharded.runtime.store import Block, Shard
+from sharded.runtime.timeline import Span, Timeline
 from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
 from sharded.storage.draft import Destination
 
@@ -39,6 +41,7 @@ class Order:
     free: Sequence[Name | str] = ()
     forget: Sequence[int] = ()
     """Blueprints that the device need not remember."""
+    profiled: bool = False
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Reply:
     peak_bytes: int = 0
     held_bytes: int = 0
     fetched: Sequence[np.ndarray] = ()
+    spans: Sequence[Span] = ()
 
 
 class Execution:
@@ -57,6 +61,10 @@ class Execution:
         self.empty = worker.store.pool.empty
         self.origin: int | None = None
         """The entry that an error came from."""
+        self.timeline = Timeline(worker.totals) if order.profiled else None
+        self.request: Callable[..., Any] = worker.peers.request
+        if self.timeline:
+            self.request = functools.partial(self.timeline.request, self.request)
 
     def name(self, slot: int) -> Name:
         inputs = self.order.inputs
@@ -119,7 +127,7 @@ class Execution:
             return getattr(self.worker, method)(self.order.run, *args)
         nodes = self.limits.nodes
         near = [owner for owner in owners if nodes[owner] == nodes[self.device]] or owners
-        answer = self.worker.peers.request(near[self.device % len(near)], method, self.order.run, *args)
+        answer = self.request(near[self.device % len(near)], method, self.order.run, *args)
         if isinstance(answer, np.ndarray):
             self.worker.counts["bytes_moved"] += answer.nbytes
         return answer

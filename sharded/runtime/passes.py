@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 
 import numpy as np
 
 from sharded.kernels.fused import FusedKernel
 from sharded.kernels.monoids import Accumulator, Monoid, State, UfuncMonoid
 from sharded.kernels.scanning import scan_block
-from sharded.planner.stages import Compute, FoldSink, Fused, Merge, Read, ScanStage, Seam, Write, state_dtype
+from sharded.planner.reads import cells_of
+from sharded.planner.stages import Compute, FoldSink, Fused, Merge, Read, ScanStage, Write, state_dtype
 from sharded.runtime.buffers import is_pooled
 from sharded.runtime.evaluator import Evaluator, run_kernel
 from sharded.runtime.execution import Execution
-from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, split
+from sharded.sharding.box import Box, blocks, index_within, shape_of
 
 
 class Output:
@@ -81,17 +81,6 @@ def _stored_state(execution: Execution, parts: Read, monoid: Monoid, part: int, 
     return tuple(np.array(records[name]) for name in names) if names else (np.array(records),)
 
 
-def _cells(box: Box, seams: Iterable[Seam]) -> list[Box]:
-    cuts = [{span.start, span.stop} for span in box]
-    for axis, start, period, fixed in seams:
-        first, last = box[axis].start + start, box[axis].stop + start
-        points = (*regular_cuts(range(first, last), period), *(cut for cut in fixed if first < cut < last))
-        cuts[axis].update(point - start for point in points)
-    if all(len(points) == 2 for points in cuts):
-        return [box]
-    return [cell for _, cell in split(box, list(map(sorted, cuts)))]
-
-
 def run_compute(stage: Compute, execution: Execution) -> None:
     sweep, op = stage.sweep, stage.kernel
     evaluator = Evaluator(sweep, execution)
@@ -110,7 +99,7 @@ def run_compute(stage: Compute, execution: Execution) -> None:
     for box in evaluator.blocks():
         if is_copy and isinstance(outputs[0], Output) and outputs[0].share_unchanged(evaluator, box):
             continue
-        cells = _cells(box, sweep.seams) if sweep.seams else [box]
+        cells = cells_of(box, sweep.seams) if sweep.seams else [box]
         outs: list[np.ndarray] = []
         for cell in cells:
             operands = evaluator.operands(cell)

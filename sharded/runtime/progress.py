@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sharded.planner.plan import count_blocks
 from sharded.planner.planning import Blueprint
 from sharded.planner.stages import Merge, ShuffleStage
+from sharded.planner.work import count_blocks
 from sharded.runtime.backend import Backend
 
 SHOW_AFTER_S = 0.5

@@ -11,6 +11,7 @@ from sharded.planner.planning import CACHED_BLUEPRINTS, Blueprint
 from sharded.runtime.dispatch import Call, Dispatcher, Held
 from sharded.runtime.execution import Order
 from sharded.runtime.progress import watching
+from sharded.runtime.timeline import Span
 from sharded.runtime.uploads import first_owners, part_of
 from sharded.sharding.box import Box
 from sharded.storage import Draft
@@ -23,6 +24,7 @@ def launch(
     arguments: Sequence[np.ndarray],
     drafts: Sequence[Draft],
     values: Mapping[int, np.ndarray],
+    timelines: dict[int, Sequence[Span]] | None = None,
 ) -> dict[int, Held]:
     """Returns the entries that the run keeps. `values` has an array to fill for each that is to come home too."""
     run = next(dispatcher.serials)
@@ -40,10 +42,13 @@ def launch(
         for device, free in dispatcher.take_frees(blueprint.devices).items():
             fetch = [(held[entry].name[1], box) for entry, box in riding[device]]
             order = Order(run, blueprint.number, None, names, arguments, drafts, fetch, free)
+            order.profiled = timelines is not None
             calls.append((device, "run", (order,)))
             _attach_schedule(order, dispatcher.blueprints[device], blueprint)
         with watching(dispatcher.backend, blueprint) as watch:
             for (device, _, _), reply in dispatcher.replies(calls, run=run, watch=watch):
+                if timelines is not None:
+                    timelines[device] = reply.spans
                 for (entry, box), data in zip(riding[device], reply.fetched):
                     part_of(values[entry], box)[...] = data
     except BaseException:

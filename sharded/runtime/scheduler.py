@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 import numpy as np
 
 from sharded.graph.node import Node
 from sharded.graph.placing import StaleArrayError
 from sharded.graph.primitives import KNOWN
-from sharded.planner.plan import Plan, describe, describe_site
+from sharded.planner.cluster import ClusterModel
+from sharded.planner.plan import Plan, describe, describe_site, estimate
 from sharded.planner.planning import Planner
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.stages import Write
@@ -20,12 +23,16 @@ from sharded.runtime import runs, uploads
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers, Replaceable
 from sharded.runtime.dispatch import RIDES_ON_REPLY, Dispatcher
 from sharded.runtime.local_backend import LocalBackend
+from sharded.runtime.profiling import RECORDINGS
 from sharded.runtime.recovery import RecoveringDispatcher
 from sharded.runtime.settings import Settings
+from sharded.runtime.timeline import Span
 from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.storage.draft import Destination
+
+DRY_RUN = ContextVar("sharded_dry_run", default=False)
 
 
 def _make_worker(settings: Settings, device: int, hosts: Sequence[Host], peers: Peers) -> Worker:
@@ -65,9 +72,11 @@ class Runtime:
             dispatcher.record_upload(node.held, value)
         return node
 
-    def explain(self, nodes: Sequence[Node]) -> Plan:
+    def explain(self, nodes: Sequence[Node], cluster: ClusterModel | None = None) -> Plan:
         self._check(nodes)
         with self.dispatcher.lock:
+            if cluster is not None:
+                return estimate(nodes, cluster)
             snapshot = Snapshot(nodes)
             return describe(self._planner.blueprint(snapshot.structure), snapshot, self.limits)
 
@@ -109,18 +118,24 @@ class Runtime:
             raise RuntimeError("a function that runs on a device must use NumPy, not sharded arrays")
 
     def _run(self, snapshot: Snapshot, drafts: Sequence[Destination] = (), fetch: bool = False) -> None:
+        if DRY_RUN.get():
+            raise RuntimeError("a value is needed, but nothing is computed inside sh.dry_run(): use it after the block")
         dispatcher, structure = self.dispatcher, snapshot.structure
+        timelines: dict[int, Sequence[Span]] | None = {} if RECORDINGS else None
+        start = time.time_ns()
         blueprint = self._planner.blueprint(structure)
         roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
         launch = functools.partial(
-            runs.launch, dispatcher, blueprint, snapshot.held, snapshot.arguments, drafts, values
+            runs.launch, dispatcher, blueprint, snapshot.held, snapshot.arguments, drafts, values, timelines
         )
         try:
             held = dispatcher.attempt(launch, snapshot.held, snapshot)
         except BaseException as error:
             _name_users_line(error, snapshot)
             raise
+        for recording in RECORDINGS:
+            recording.add_run(start, blueprint, snapshot, timelines or {})
         dispatcher.record_run(snapshot, blueprint, len(drafts), held)
         for entry, value in values.items():
             dispatcher.record_value(held[entry], value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections import Counter
@@ -76,19 +77,23 @@ class Worker:
         try:
             for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
                 if own[number]:
-                    self._run_stage(stage, execution)
+                    with execution.timeline.stage(number) if execution.timeline else contextlib.nullcontext():
+                        self._run_stage(stage, execution)
                 with self._changed:
                     self._passed = (order.run, number)
                     self._changed.notify_all()
                 names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
                 for reader in release.readers if names else ():
                     if reader != self.device:
-                        self.peers.request(reader, "wait_until_passed", order.run, number)
+                        execution.request(reader, "wait_until_passed", order.run, number)
                 self._drop(names)
             fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
         finally:
             self.store.reserve(0)
-        return self._reply(fetched)
+        reply = self._reply(fetched)
+        if execution.timeline:
+            reply.spans = execution.timeline.spans
+        return reply
 
     def _run_stage(self, stage: Any, execution: Execution) -> None:
         try:
@@ -159,6 +164,9 @@ class Worker:
         with self._changed:
             self.shards[name] = self._unfinished.pop(name)
             self._changed.notify_all()
+
+    def totals(self) -> Counter[str]:
+        return self.counts + Counter(bytes_spilled=self.store.spilled_bytes, blocks=self.blocks_done)
 
     def check(self, run: int) -> None:
         if run <= self._aborted:

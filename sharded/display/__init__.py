@@ -1,0 +1,1 @@
+"""Pictures of shardings and plans, for terminals and notebooks, and profiles of runs."""

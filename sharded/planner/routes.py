@@ -1,0 +1,92 @@
+"""Which device sends to which in a transfer, and so which mesh axes and which links it uses."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sharded.planner.requests import corners, holdings
+from sharded.planner.traffic import Transfer
+from sharded.sharding.layout import Layout
+from sharded.sharding.mesh import Mesh
+
+MOST_ROUTES = 1 << 19
+"""An all-to-all has a route for every pair of devices. Above this many, some of the receivers stand for all."""
+
+
+class Routes(NamedTuple):
+    """Row `i`: `receiver[i]` fetches `bytes[i]` from one of the owners of a cell of `layout`."""
+
+    layout: Layout
+    receiver: np.ndarray
+    cell: np.ndarray
+    bytes: np.ndarray
+    weight: float
+    """How many receivers each of these stands for."""
+
+    def senders(self, nodes: np.ndarray) -> np.ndarray:
+        """As devices choose: among the owners on their own node if there are any, and then by their number."""
+        held, count = holdings(self.layout), nodes.max() + 1
+
+        def choose(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            order = np.lexsort((held.replica, keys))
+            first, last = (np.searchsorted(keys[order], wanted, side) for side in ("left", "right"))
+            chosen = (first + self.receiver % np.maximum(1, last - first)).clip(max=len(keys) - 1)
+            return held.device[order][chosen], last > first
+
+        near, found = choose(held.cell * count + nodes[held.device], self.cell * count + nodes[self.receiver])
+        return np.where(found, near, choose(held.cell, self.cell)[0])
+
+    def mesh_axes(self, meshes: Sequence[Mesh]) -> tuple[str, ...]:
+        """The axes along which some device is apart from all owners of its data, in the first mesh that has them."""
+        held = holdings(self.layout)
+        for mesh in meshes:
+            ids = _device_ids(mesh)
+            if np.isin(held.device, ids).all() and np.isin(self.receiver, ids).all():
+                position = np.zeros(ids.max() + 1, np.int64)
+                position[ids] = np.arange(mesh.size)
+                crossed = []
+                for axis, (name, size) in enumerate(mesh.shape.items()):
+                    index = position // math.prod(mesh.axis_sizes[axis + 1 :]) % size
+                    reached = np.zeros((len(self.layout.owners), size), bool)
+                    reached[held.cell, index[held.device]] = True
+                    if not reached[self.cell, index[self.receiver]].all():
+                        crossed.append(name)
+                return tuple(crossed)
+        return ()
+
+
+@functools.lru_cache(maxsize=16)
+def _device_ids(mesh: Mesh) -> np.ndarray:
+    return mesh.device_ids.ravel()
+
+
+def routes_of(transfer: Transfer) -> Routes:
+    layout, received = transfer.source.layout, transfer.received
+    receivers = np.array(list(received))
+    requests = transfer.requests.rows(np.isin(transfer.requests.device, receivers))
+    if (total := int(requests.cells_met(layout)[1].prod(axis=1).sum())) > MOST_ROUTES:
+        receivers = np.random.default_rng(0).permutation(receivers)[: 1 + len(receivers) * MOST_ROUTES // total]
+        requests = requests.rows(np.isin(requests.device, receivers))
+
+    first, spans = requests.cells_met(layout)
+    counts = spans.prod(axis=1)
+    row = np.repeat(np.arange(len(counts)), counts)
+    rest, cell = np.arange(len(row)) - (np.cumsum(counts) - counts)[row], np.zeros_like(row)
+    for axis, parts in enumerate(layout.grid):
+        rest, offset = np.divmod(rest, spans[row, axis])
+        cell = cell * parts + first[row, axis] + offset
+
+    held, requests = holdings(layout), requests.rows(row)
+    size = max(held.device[-1], *received) + 1
+    own_cell, wanted = np.full(size, -1), np.zeros(size)
+    own_cell[held.device], wanted[list(received)] = held.cell, list(received.values())
+    elements = requests.overlap(*corners(layout, cell))
+    used = (elements > 0) & (own_cell[requests.device] != cell)
+    receiver, elements = requests.device[used], elements[used]
+    nbytes = elements * wanted[receiver] / np.bincount(receiver, elements)[receiver]
+    return Routes(layout, receiver, cell[used], nbytes, len(received) / len(receivers))

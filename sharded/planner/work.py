@@ -1,0 +1,102 @@
+"""Counts the work of a stage on the device that has the most of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from sharded.graph import primitives as p
+from sharded.graph.build import label_sizes
+from sharded.kernels.contraction import Contraction
+from sharded.kernels.program import Program
+from sharded.planner.demand import propagate_extents
+from sharded.planner.stages import (
+    Compute,
+    Fused,
+    Merge,
+    Read,
+    ShuffleStage,
+    SortStage,
+    Stage,
+    Step,
+    Sweep,
+    Write,
+    state_dtype,
+)
+from sharded.sharding.box import Shape
+
+OPAQUE_COST = 30
+"""In additions per element, for a kernel that the planner cannot see into: an FFT, a gather, a user's function."""
+SORT_COST = 2
+"""Per element, and per halving of its lane."""
+
+
+@dataclass
+class Work:
+    additions: float = 0
+    """Elementwise arithmetic, in the units of `Kernel.cost`."""
+    flops: float = 0
+    """In matrix products."""
+    memory_bytes: float = 0
+    file_bytes: float = 0
+    blocks: float = 0
+
+
+def count_blocks(loop: Sweep | Read) -> int:
+    return math.prod(-(-length // own) for length, own in zip(loop.layout.largest_shard, loop.block))
+
+
+def work_of(stage: Stage) -> Work:
+    work = Work(memory_bytes=sum(read.layout.shard_size * dtype.itemsize for read, dtype in stage.outputs))
+    for sweep in stage.sweeps:
+        work.blocks += count_blocks(sweep)
+        extent = tuple(max(1, min(each)) for each in zip(sweep.block, sweep.layout.largest_shard))
+        extents, copies = propagate_extents(sweep.steps, sweep.operands, extent)
+        for step, own, count in zip(sweep.steps, extents, copies):
+            _add_step(work, step, sweep, own, count * sweep.layout.shard_size / math.prod(extent))
+    if isinstance(stage, Merge):
+        parts, target = max(map(len, stage.groups)), stage.sink.target
+        work.blocks += parts * count_blocks(target)
+        work.memory_bytes += 2 * parts * target.layout.shard_size * state_dtype(stage.sink.monoid).itemsize
+        return work
+    layout = stage.sweeps[0].layout
+    if isinstance(stage, Compute):
+        _add_kernel(work, stage.kernel, layout.shard_size)
+        written = [dtype.itemsize for target, dtype in stage.stores if isinstance(target, Write)]
+        work.file_bytes += layout.shard_size * sum(written)
+    elif isinstance(stage, SortStage):
+        work.additions += layout.shard_size * (OPAQUE_COST + SORT_COST * math.log2(layout.shape[stage.op.axis]))
+    else:
+        work.additions += layout.shard_size * (OPAQUE_COST if isinstance(stage, ShuffleStage) else 4)
+    return work
+
+
+def _add_step(work: Work, step: Step, sweep: Sweep, extent: Shape, times: float) -> None:
+    op, elements = step.op, times * math.prod(extent)
+    if isinstance(op, p.File):
+        work.file_bytes += elements * step.dtype.itemsize
+    elif not isinstance(op, p.View | p.Pin | p.Reshape) and not (isinstance(op, p.Blockwise) and op.is_view):
+        work.memory_bytes += elements * step.dtype.itemsize
+    if isinstance(op, Fused):
+        _add_kernel(work, op, elements * math.prod(op.space) / max(1, math.prod(step.shape)))
+    elif isinstance(op, p.Blockwise) and not op.is_view:
+        shapes = [sweep.steps[index].shape for index in step.inputs]
+        sizes = label_sizes(op, shapes)
+        _add_kernel(work, op, elements * math.prod(n for label, n in sizes.items() if label not in op.output))
+    elif isinstance(op, p.Gather | p.Callback):
+        work.additions += elements * OPAQUE_COST
+
+
+def _add_kernel(work: Work, kernel: Fused | p.Blockwise, points: float) -> None:
+    """`points` counts the kernel's whole index space, with the axes that it reduces."""
+    if isinstance(kernel, Fused):
+        work.additions += points * _cost(kernel.program)
+    elif isinstance(kernel.kernel, Contraction):
+        work.flops += 2 * points
+    else:
+        work.additions += points * OPAQUE_COST
+
+
+def _cost(program: Program) -> int:
+    folds = sum(len(fold.monoid.state_dtypes) for fold in program.folds)
+    return sum(instruction.kernel.cost for instruction in program.instructions) + folds
