@@ -3,9 +3,9 @@
 from types import ModuleType as _ModuleType
 
 from sharded import fft as fft
-from sharded import nn as nn
 from sharded import lib as lib
 from sharded import linalg as linalg
+from sharded import nn as nn
 from sharded import random as random
 from sharded import reduce_ops as reduce_ops
 from sharded import signal as signal
@@ -25,6 +25,8 @@ from sharded.interop.xarray import handle as _xarray_handle
 from sharded.lifetime import *
 from sharded.linalg.fitting import polyfit
 from sharded.ops import methods as _methods
+from sharded.ops.bits import *
+from sharded.ops.brackets import *
 from sharded.ops.comparing import *
 from sharded.ops.creation import *
 from sharded.ops.differences import *
@@ -54,6 +56,7 @@ from sharded.ops.sets import *
 from sharded.ops.shapes import *
 from sharded.ops.sorting import *
 from sharded.ops.statistics import *
+from sharded.ops.tapers import *
 from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *
 from sharded.ops.windows import *
@@ -75,6 +78,7 @@ __version__ = "0.1.0"
 __array_api_version__ = _array_api.API_VERSION
 __array_namespace_info__ = _array_api.NamespaceInfo
 P = PartitionSpec
+ndarray = Array
 
 _SUBMODULES = ("fft", "linalg", "nn", "random", "reduce_ops", "signal", "sparse", "special")
 __all__ = sorted(

@@ -42,8 +42,7 @@ def _ancestors(x: Array) -> dict[int, Array]:
 
 def _is_view_of(view: Array, parent: Array) -> bool:
     """Both have the same base."""
-    depth = len(parent._lenses)
-    return not depth or (len(view._lenses) > depth and view._lenses[depth - 1] is parent._lenses[-1])
+    return parent._base is None or any(each() is parent for each in view._parents)
 
 
 def _delete(x: Array, spared: Any = ()) -> None:

@@ -12,7 +12,8 @@ from sharded.array import Array
 from sharded.ops.creation import zeros
 from sharded.ops.grids import converted, joined
 from sharded.ops.operands import INDEX, ArrayLike, Axes, DTypeLike, as_array, as_shape
-from sharded.ops.segments import binned, extremes
+from sharded.ops.reducing import extremes
+from sharded.ops.segments import binned
 
 __all__ = ["COO", "CSR", "from_dense", "from_parts", "issparse"]
 

@@ -144,11 +144,11 @@ def view(x: Node, axes: Sequence[p.ViewAxis], shape: Shape) -> Node:
     )
     op, inputs = x.op, x.inputs  # read before the test, since another thread may compute `x` at any moment
     if isinstance(op, p.View) and not x.is_known and x.placement.mesh == inputs[0].placement.mesh:
-        axes, x = [_compose(inner, axes) for inner in op.axes], inputs[0]
+        axes, x = [compose_axis(inner, axes) for inner in op.axes], inputs[0]
     return Node(p.View(tuple(axes)), (x,), shape, x.dtype, placement)
 
 
-def _compose(inner: p.ViewAxis, outer: Sequence[p.ViewAxis]) -> p.ViewAxis:
+def compose_axis(inner: p.ViewAxis, outer: Sequence[p.ViewAxis]) -> p.ViewAxis:
     middle, start, step = inner
     if middle is None:
         return inner

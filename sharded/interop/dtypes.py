@@ -19,6 +19,7 @@ from numpy import (
     double,
     dtype,
     e,
+    errstate,
     euler_gamma,
     float16,
     float32,
@@ -58,11 +59,11 @@ from sharded.array import Array
 
 __all__ = [
     "bool", "bool_", "bytes_", "can_cast", "cdouble", "common_type", "complex64", "complex128", "complexfloating",
-    "csingle", "datetime64", "double", "dtype", "e", "euler_gamma", "finfo", "float16", "float32", "float64",
-    "floating", "generic", "half", "iinfo", "inexact", "inf", "int8", "int16", "int32", "int64", "int_", "integer",
-    "intp", "isdtype", "issubdtype", "nan", "newaxis", "number", "pi", "promote_types", "result_type",
-    "signedinteger", "single", "str_", "timedelta64", "uint", "uint8", "uint16", "uint32", "uint64", "uintp",
-    "unsignedinteger",
+    "csingle", "datetime64", "double", "dtype", "e", "errstate", "euler_gamma", "finfo", "float16", "float32",
+    "float64", "floating", "generic", "half", "iinfo", "inexact", "inf", "int8", "int16", "int32", "int64",
+    "int_", "integer", "intp", "isdtype", "issubdtype", "nan", "newaxis", "number", "pi",
+    "promote_types", "result_type", "signedinteger", "single", "str_", "timedelta64", "uint", "uint8",
+    "uint16", "uint32", "uint64", "uintp", "unsignedinteger",
 ]  # fmt: skip
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sharded.kernels.monoids import neutral
+
 
 def check_range(lowest: int, highest: int, length: int, axis: int) -> None:
     """Raises as NumPy does, unless all indices between the two lie within an axis."""
@@ -40,10 +42,10 @@ class CombineRows:
 
     ufunc: np.ufunc
     rows: int
-    identity: int | float
 
     def __call__(self, updates: np.ndarray, index: np.ndarray) -> np.ndarray:
-        table = np.full((self.rows, *updates.shape[1:]), self.identity, updates.dtype)
+        start = -0.0 if self.ufunc is np.add else neutral(self.ufunc, updates.dtype)  # -0.0 keeps the sign of a zero
+        table = np.full((self.rows, *updates.shape[1:]), start, updates.dtype)
         if (width := math.prod(updates.shape[1:])) > 1:  # `at` is many times faster in one dimension
             index = index[:, None] * width + np.arange(width)
         self.ufunc.at(table.reshape(-1), index.reshape(-1), updates.reshape(-1))

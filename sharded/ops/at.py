@@ -15,7 +15,7 @@ from sharded.graph.node import Node
 from sharded.ops.coordinates import as_integers, choice
 from sharded.ops.keys import Key, parse_key
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
-from sharded.ops.picking import Points, common_shape, expand_masks, extremes
+from sharded.ops.picking import Points, common_shape, expand_masks, index_range
 from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.subscripts import as_update, read, written
 from sharded.sharding.box import whole
@@ -179,6 +179,6 @@ class Indexed:
         x = node_of(self._x)
         visits = Indexed(wrap(build.full(0, x.shape, INDEX, x.placement)), self._index).add(1, **options)
         result = wrap(x, is_value=False)
-        for done in range(extremes(visits)[1] if x.size else 0):
+        for done in range(index_range(visits)[1] if x.size else 0):
             result = choice(visits <= done, result, func(result))
         return result

@@ -12,9 +12,10 @@ import numpy as np
 from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.kernels.elementwise import WHERE
+from sharded.ops.grids import counting
 from sharded.ops.keys import Index, as_index
 from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_array, as_node, as_shape
-from sharded.ops.picking import Points, checked, extremes, flat_positions, unravelled
+from sharded.ops.picking import Points, checked, flat_positions, index_range, unravelled
 from sharded.ops.shapes import ravel
 
 
@@ -41,7 +42,7 @@ def within(index: Index, length: int, mode: str, complaint: str) -> Index:
         return bounded(index, length, mode)
     if isinstance(index, Array) and is_abstract(node_of(index)):
         return checked(index - (index < 0) * length, length, 0, at_once=False)
-    lowest, highest = extremes(index) if index.size else (0, -1)
+    lowest, highest = index_range(index) if index.size else (0, -1)
     if lowest < 0 or highest >= length:
         raise ValueError(f"{complaint}: {lowest if lowest < 0 else highest} is out of bounds for size {length}")
     return index
@@ -51,10 +52,6 @@ def choice(condition: Index, x: ArrayLike, other: ArrayLike) -> Array:
     """`where`, in the dtype of `x`."""
     chosen = as_node(x)
     return wrap(build.elementwise(WHERE, [as_node(condition), chosen, as_node(other, chosen.dtype)], chosen.dtype))
-
-
-def counting(length: int, like: Array) -> Array:
-    return wrap(build.iota(length, node_of(like).placement.fleet))
 
 
 def _first_positions(mask: Array, size: int) -> Array:

@@ -18,13 +18,13 @@ from sharded.ops.operands import (
     as_shape,
     broadcast_to_shape,
     cast_dtype,
-    holds_arrays,
     host_array,
+    is_sharded,
     new_node,
     new_placement,
 )
 from sharded.ops.resharding import takes_out_sharding
-from sharded.ops.strides import axis_order, c_strides, is_dense
+from sharded.ops.strides import axis_order, is_dense, laid_out
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 
@@ -32,10 +32,6 @@ __all__ = [
     "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "copy", "empty", "empty_like",
     "from_dlpack", "frombuffer", "fromiter", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like",
 ]  # fmt: skip
-
-
-def _is_sharded(x: Any) -> bool:
-    return isinstance(x, Array) or (isinstance(x, list | tuple) and holds_arrays(x))
 
 
 def _axis_order(order: str | None, x: Array, source: Any) -> list[int]:
@@ -49,10 +45,7 @@ def _axis_order(order: str | None, x: Array, source: Any) -> list[int]:
 
 def _new(node: Node, order: str | None, source: Any = None) -> Array:
     x = wrap(node, is_value=False)
-    if (axes := _axis_order(order, x, source)) != sorted(axes):
-        strides = c_strides(tuple(x.shape[axis] for axis in axes), x.itemsize)
-        x._strides = tuple(strides[axes.index(axis)] for axis in range(x.ndim))
-    return x
+    return laid_out(x, _axis_order(order, x, source))
 
 
 def _has_order(x: Array, order: str | None) -> bool:
@@ -141,7 +134,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 
 
 def _filler(fill_value: ArrayLike, dtype: DTypeLike) -> Node:
-    if _is_sharded(fill_value):
+    if is_sharded(fill_value):
         return as_node(fill_value, dtype)
     return as_node(np.full(np.shape(fill_value), fill_value, dtype))
 
@@ -196,7 +189,7 @@ def empty(
 
 
 def _model(a: ArrayLike) -> Array | np.ndarray:
-    return asarray(a) if _is_sharded(a) else host_array(a)
+    return asarray(a) if is_sharded(a) else host_array(a)
 
 
 def _like_placement(model: Array | np.ndarray, shape: Shape, dtype: np.dtype, device: Any) -> Placement:

@@ -14,6 +14,7 @@ from sharded.kernels.elementwise import COMPLEX, IMAG, REAL, WHERE
 from sharded.ops import ufuncs
 from sharded.ops.operands import BOOL, ArrayLike, DTypeLike, as_array, as_node, cast_dtype, deliver, new_node, promoted
 from sharded.ops.reducing import UNSET, filled
+from sharded.ops.strides import laid_out_like
 
 __all__ = [
     "angle",
@@ -44,7 +45,8 @@ def where(condition: ArrayLike, x: ArrayLike = UNSET, y: ArrayLike = UNSET, /) -
     if y is UNSET:
         raise ValueError("either both or neither of x and y should be given")
     yes, no = promoted(x, y)
-    return wrap(build.elementwise(WHERE, [as_node(condition, BOOL), yes, no], yes.dtype), is_value=False)
+    chosen = build.elementwise(WHERE, [as_node(condition, BOOL), yes, no], yes.dtype)
+    return laid_out_like(wrap(chosen, is_value=False), [condition, x, y])
 
 
 def astype(
@@ -57,7 +59,7 @@ def astype(
         raise TypeError(f"Cannot cast array data from {array.dtype!r} to {target!r} according to the rule {casting!r}")
     if not copy and device is None and target == array.dtype:
         return array
-    return wrap(new_node(array, target, device), is_value=array._is_value)
+    return laid_out_like(wrap(new_node(array, target, device), is_value=array._is_value), [x])
 
 
 def clip(
@@ -136,10 +138,14 @@ def angle(z: ArrayLike, deg: bool = False) -> Array:
 def sinc(x: ArrayLike) -> Array:
     """`sin(pi x) / (pi x)`, which is 1 at zero."""
     phase = np.pi * as_array(x)
-    is_zero = phase == 0
-    divisor = where(is_zero, 1, phase)
-    # The series keeps the second derivative at zero right.
-    return wrap(as_node(where(is_zero, 1 - phase * phase / 6, ufuncs.sin(divisor) / divisor)))
+    is_small = phase == 0
+    series: ArrayLike = 1
+    if as_node(phase).traces:  # near zero, the derivatives of the quotient cancel
+        is_small = abs(phase) < 0.01
+        square = where(is_small, phase, 0) ** 2
+        series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
+    divisor = where(is_small, 1, phase)
+    return wrap(as_node(where(is_small, series, ufuncs.sin(divisor) / divisor)))
 
 
 def nan_to_num(

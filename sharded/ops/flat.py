@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, node_of, wrap
-from sharded.ops.coordinates import counting
+from sharded.ops.grids import counting
 from sharded.ops.keys import Index, Key, parse_key
-from sharded.ops.operands import ArrayLike, as_array
+from sharded.ops.operands import ArrayLike, Elements, as_array
 from sharded.ops.picking import Points, checked, unravelled
 from sharded.ops.shapes import broadcast_to, flatten, ravel, reshape
 from sharded.ops.subscripts import check_writeable, read, setitem
@@ -38,7 +38,7 @@ def put_flat(x: Array, positions: Index, values: Array) -> None:
         )
 
 
-class Flat:
+class Flat(Elements):
     """Indexes, assigns to and iterates over an array as if it had one axis."""
 
     __slots__ = ("_rest", "base")
@@ -64,6 +64,12 @@ class Flat:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.copy().__array__(dtype, copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.base.__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return self.base.__array_function__(function, types, args, options)
 
     def copy(self) -> Array:
         """The elements as a new array."""

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
+from sharded.graph.node import Node
 from sharded.graph.primitives import Iota
 from sharded.kernels.elementwise import WHERE
-from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_node, broadcast_to_shape, new_placement
+from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_array, as_node, broadcast_to_shape, new_placement
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 
@@ -20,6 +22,12 @@ def positions(shape: Shape, axis: int, placement: Placement) -> Array:
     """The index along `axis` in an array of this shape and placement. The other axes have length 1."""
     line = build.source(Iota(), (shape[axis],), INDEX, placement.with_axes([placement.axes[axis]]))
     return wrap(build.expand_dims(line, [other for other in range(len(shape)) if other != axis]))
+
+
+def counting(length: int, like: Array | Node) -> Array:
+    """`arange(length)` in the runtime of `like`."""
+    node = node_of(like) if isinstance(like, Array) else like
+    return wrap(build.iota(length, node.placement.fleet))
 
 
 def placed(x: ArrayLike, device: Any = None) -> Array:
@@ -54,6 +62,12 @@ def flattened(x: ArrayLike) -> Array:
     return wrap(build.reshape(node, (node.size,)))
 
 
+def with_axis(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
+    """No axis means the flattened array."""
+    x = as_array(a)
+    return (flattened(x), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+
+
 def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
     """`shape` with one axis replaced by those of the given lengths."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
@@ -62,6 +76,10 @@ def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
 def along(x: Array, axis: int, index: Any) -> Array:
     """`x` indexed along one axis."""
     return x[(*[slice(None)] * axis, index)]
+
+
+def flipped(x: Node, axis: int) -> Node:
+    return build.take_box(x, [range(n)[::-1] if own == axis else range(n) for own, n in enumerate(x.shape)])
 
 
 def joined(parts: Sequence[Array], axis: int) -> Array:

@@ -17,9 +17,9 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.mapping import AlongLanes, Field, Packed
 from sharded.kernels.shipping import Shipped
 from sharded.ops.mapping import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
-from sharded.ops.operands import ArrayLike, DTypeLike, as_dtype, as_node, as_shape
+from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
 
-__all__ = ["apply_along_axis", "apply_gufunc", "vectorize"]
+__all__ = ["apply_along_axis", "apply_gufunc", "apply_over_axes", "vectorize"]
 
 Core = tuple[str, ...]
 """The names of an argument's core dimensions."""
@@ -197,6 +197,18 @@ def apply_along_axis(
     (node,) = _record(AlongLanes(function), [lanes], [tuple(lane)], [tuple(sizes)], [as_dtype(dtype)], sizes | lane)
     order = np.argsort(_core_last(node.ndim, range(axis, axis + len(sizes))))
     return wrap(build.transpose(node, order.tolist()), is_value=False)
+
+
+def apply_over_axes(func: Callable[[Array, int], Array], a: ArrayLike, axes: Any) -> Array:
+    """Calls `func(x, axis)`, a function of sharded arrays, for each axis in turn. A removed axis is put back."""
+    x = as_array(a)
+    for axis in np.atleast_1d(axes).tolist():
+        axis = normalize_axis_index(axis, x.ndim)
+        result = as_node(func(x, axis))
+        if result.ndim not in (x.ndim, x.ndim - 1):
+            raise ValueError(f"func must keep or remove the axis, but turned shape {x.shape} into {result.shape}")
+        x = wrap(result if result.ndim == x.ndim else build.expand_dims(result, [axis]))
+    return x
 
 
 def vectorize(

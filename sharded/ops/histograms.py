@@ -14,8 +14,9 @@ from sharded.ops import reductions, ufuncs
 from sharded.ops.elementwise import clip, where
 from sharded.ops.operands import INDEX, ArrayLike, as_array, promoted
 from sharded.ops.quantiles import percentile
+from sharded.ops.reducing import extremes
 from sharded.ops.searching import searchsorted
-from sharded.ops.segments import binned, extremes
+from sharded.ops.segments import binned
 
 __all__ = ["histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
 

@@ -20,7 +20,6 @@ from sharded.ops.coordinates import (
     as_integers,
     bounded,
     choice,
-    counting,
     flatnonzero,
     nonzero,
     ravel_multi_index,
@@ -29,6 +28,7 @@ from sharded.ops.coordinates import (
 )
 from sharded.ops.flat import Flat as Flat
 from sharded.ops.flat import cycled, put_flat
+from sharded.ops.grids import counting
 from sharded.ops.keys import Index, as_index
 from sharded.ops.lenses import Derivation
 from sharded.ops.operands import BOOL, WEAK, ArrayLike, DTypeLike, as_array, as_node, deliver, promoted

@@ -12,7 +12,7 @@ from sharded.array import Array, node_of, wrap
 from sharded.graph.primitives import ViewAxis
 from sharded.kernels.indexing import check_range
 from sharded.ops.lenses import Slicing
-from sharded.ops.operands import INDEX, as_array, holds_arrays
+from sharded.ops.operands import INDEX, as_array, is_sharded
 from sharded.sharding.box import Shape
 
 Index = np.ndarray | Array
@@ -65,7 +65,7 @@ class Key:
 
 def as_index(item: Any) -> Index:
     """An array of any dtype. It is NumPy's if the driver has it anyway, since that is cheaper to check and to use."""
-    if isinstance(item, Array) or (isinstance(item, list | tuple) and holds_arrays(item)):
+    if is_sharded(item):
         node = node_of(as_array(item))
         return wrap(node) if node.value is None or node.traces or node.placement.committed else node.value
     index = np.asarray(item)

@@ -52,8 +52,18 @@ class Derivation(ABC):
                 return patches
         return []
 
+    def after(self, earlier: object) -> Derivation | None:
+        """One derivation that does the work of both, if there is one."""
+        return None
+
+    def path_from_base(self, x: Array) -> tuple[Lens, ...]:
+        """Merging keeps it short in a loop such as `rest = rest[1:]`."""
+        if x._lenses and (both := self.after(x._lenses[-1].derive)):
+            return (*x._lenses[:-1], Lens(both, both.write))
+        return (*x._lenses, Lens(self, self.write))
+
     def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
-        return view_of(x, Lens(self, self.write), strides, writeable)
+        return view_of(x, Lens(self, self.write), strides, writeable, self.path_from_base(x))
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,11 @@ class Slicing(Derivation):
 
     def __call__(self, parent: Node) -> Node:
         return build.view(parent, self.axes, self.shape)
+
+    def after(self, earlier: object) -> Slicing | None:
+        if not isinstance(earlier, Slicing) or 0 in self.shape:
+            return None
+        return Slicing(tuple(build.compose_axis(inner, self.axes) for inner in earlier.axes), self.shape)
 
     def within(self, box: Box) -> Slicing:
         """The slicing that gives only a box of what this one gives."""
@@ -118,6 +133,9 @@ class Regrouping(Derivation):
     def __call__(self, parent: Node) -> Node:
         return build.reshape(parent, self.shape)
 
+    def after(self, earlier: object) -> Regrouping | None:
+        return self if isinstance(earlier, Regrouping) else None
+
     def write(self, parent: Node, value: Node) -> Node:
         patches = self._patches(parent, value)
         if not (patches and parent.ndim and all(_is_run(box, self.shape) for box, _ in patches)):
@@ -140,6 +158,5 @@ def is_view_of(candidate: object, x: Array, derivation: Derivation) -> bool:
     return (
         isinstance(candidate, Array)
         and candidate._base is base_of(x)
-        and candidate._lenses[:-1] == x._lenses
-        and candidate._lenses[-1].derive == derivation
+        and [lens.derive for lens in candidate._lenses] == [lens.derive for lens in derivation.path_from_base(x)]
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,13 @@ BOOL = np.dtype(bool)
 INDEX = build.INDEX
 WEAK = (bool, int, float, complex)
 """Python's own numbers take the precision of the arrays that they meet."""
+
+
+class Elements:
+    """Not an array, but an operand that stands for one, as `x.flat` does."""
+
+    __slots__ = ()
+    copy: Callable[[], Array]
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype:
@@ -63,6 +70,11 @@ def holds_arrays(x: Any) -> bool:
     )
 
 
+def is_sharded(x: Any) -> bool:
+    """Whether NumPy's conversion of an operand would fetch from the devices."""
+    return isinstance(x, Array | Elements) or (isinstance(x, list | tuple) and holds_arrays(x))
+
+
 def host_array(x: Any, dtype: DTypeLike = None) -> np.ndarray:
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask: pass x.filled(value) instead")
@@ -76,6 +88,8 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
         node = node_of(x)
     elif isinstance(x, list | tuple) and holds_arrays(x):
         node = _stacked([as_node(item, dtype) for item in x])
+    elif isinstance(x, Elements):
+        node = node_of(x.copy())
     elif isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None:
         node = build.source(File(stored), stored.shape, stored.dtype, new_placement(stored.shape, stored.dtype))
     else:
@@ -87,7 +101,7 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
 
 def new_node(x: ArrayLike, dtype: DTypeLike = None, device: Any = None) -> Node:
     """As `as_node`, for an array that the user asked for: host data goes straight to its place."""
-    if isinstance(x, Array | np.memmap) or (isinstance(x, list | tuple) and holds_arrays(x)):
+    if is_sharded(x) or isinstance(x, np.memmap):
         node = as_node(x, dtype)
         return node if device is None else build.pin(node, new_placement(node.shape, node.dtype, device))
     value = host_array(x, dtype)

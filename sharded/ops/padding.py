@@ -16,6 +16,7 @@ from sharded.ops.operands import ArrayLike, as_array
 from sharded.ops.quantiles import median
 from sharded.ops.ranges import arange, linspace
 from sharded.ops.rearranging import tile
+from sharded.ops.shapes import flip
 from sharded.ops.ufuncs import rint
 
 __all__ = ["pad"]
@@ -25,10 +26,6 @@ Margin = Callable[[Array, int, int, Any], Array]
 
 What comes before it is the mirror image of what would come after its mirror image.
 """
-
-
-def _flipped(x: Array, axis: int) -> Array:
-    return along(x, axis, slice(None, None, -1))
 
 
 def _last(x: Array, axis: int, count: int = 1) -> Array:
@@ -53,7 +50,7 @@ def _edge(x: Array, axis: int, width: int, option: None) -> Array:
 
 def _linear_ramp(x: Array, axis: int, width: int, end: Any) -> Array:
     edge = along(x, axis, -1)
-    return _flipped(linspace(end, edge, width, endpoint=False, dtype=x.dtype, axis=axis), axis)
+    return flip(linspace(end, edge, width, endpoint=False, dtype=x.dtype, axis=axis), axis)
 
 
 def _statistic(reduce: Callable[[Array, int], Array], x: Array, axis: int, width: int, length: Any) -> Array:
@@ -74,7 +71,7 @@ def _mirror(skip: int, x: Array, axis: int, width: int, reflect_type: str) -> Ar
     if x.shape[axis] == 1:
         return x
     odd = reflect_type == "odd"
-    back = along(_flipped(x, axis), axis, slice(skip, skip + width))
+    back = along(flip(x, axis), axis, slice(skip, skip + width))
     back = converted(2 * _last(x, axis) - back, x.dtype) if odd else back
     if back.shape[axis] == width:
         return back
@@ -139,8 +136,8 @@ def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any)
             raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'")
         parts = [padded]
         if before:
-            mirrored = margin(_flipped(padded, axis), axis, before, options[axis, 0])
-            parts.insert(0, _flipped(stretched(mirrored, with_length(padded.shape, axis, before)), axis))
+            mirrored = margin(flip(padded, axis), axis, before, options[axis, 0])
+            parts.insert(0, flip(stretched(mirrored, with_length(padded.shape, axis, before)), axis))
         if after:
             parts.append(
                 stretched(margin(padded, axis, after, options[axis, 1]), with_length(padded.shape, axis, after))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, current_limits, fetch_nodes, is_abstract, node_of, wrap
+from sharded.array import Array, current_limits, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
@@ -18,6 +18,7 @@ from sharded.kernels.monoids import UfuncMonoid, without_axes
 from sharded.ops.calling import apply_ufunc
 from sharded.ops.keys import Index, Key
 from sharded.ops.operands import INDEX, as_node, broadcast_to_shape
+from sharded.ops.reducing import extremes
 from sharded.ops.reinterpreting import Field
 from sharded.sharding.box import Shape
 
@@ -25,23 +26,16 @@ UPDATES_PER_ROW = 8
 """With this many updates for each row of a small target, a table per block costs less than a shuffle."""
 
 
-def _reduced(ufunc: np.ufunc, x: Node) -> Node:
-    x = build.cast(x, INDEX)
-    return build.reduce(UfuncMonoid(ufunc, INDEX), [x], range(x.ndim)) if x.ndim else x
-
-
-def extremes(index: Index) -> tuple[int, int]:
+def index_range(index: Index) -> tuple[int, int]:
     """The least and the greatest of some indices."""
-    if isinstance(index, np.ndarray):
-        return int(index.min()), int(index.max())
-    lowest, highest = fetch_nodes([_reduced(ufunc, node_of(index)) for ufunc in (np.minimum, np.maximum)])
+    lowest, highest = (index.min(), index.max()) if isinstance(index, np.ndarray) else extremes(index)[0]
     return int(lowest), int(highest)
 
 
 def count_true(mask: Index) -> int:
     if isinstance(mask, np.ndarray):
         return int(np.count_nonzero(mask))
-    return int(fetch_nodes([_reduced(np.add, node_of(mask))])[0]) if mask.size else 0
+    return int(mask.sum()) if mask.size else 0
 
 
 def checked(index: Index, length: int, axis: int, at_once: bool) -> Index:
@@ -52,7 +46,7 @@ def checked(index: Index, length: int, axis: int, at_once: bool) -> Index:
     if isinstance(index, Array) and length and (not at_once or is_abstract(node_of(index))):
         labels = tuple(range(index.ndim))
         return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels), [node_of(index)], INDEX))
-    lowest, highest = extremes(index)
+    lowest, highest = index_range(index)
     check_range(lowest, highest, length, axis)
     if isinstance(index, Array) and lowest == highest and not index.ndim:
         return np.asarray(lowest % length)
@@ -190,15 +184,6 @@ class Points:
         return _from_front(_scattered(combine, _to_front(base, self.axes), rows, indices), self.axes)
 
 
-def _identity(ufunc: np.ufunc | None, dtype: np.dtype) -> int | float | None:
-    """For the updates whose order does not matter."""
-    if dtype.kind not in "iuf" or ufunc not in (np.add, np.minimum, np.maximum):
-        return None
-    if dtype.kind == "f":
-        return {np.add: -0.0, np.minimum: math.inf, np.maximum: -math.inf}[ufunc]
-    return {np.add: 0, np.minimum: np.iinfo(dtype).max, np.maximum: np.iinfo(dtype).min}[ufunc]
-
-
 def _can_share_dtype(combine: np.ufunc, base: np.dtype, updates: np.dtype) -> bool:
     """Whether casting the updates first changes the result by no more than rounding."""
     loop = combine.resolve_dtypes((base, updates, None))[:2]
@@ -222,16 +207,17 @@ def _scattered(combine: np.ufunc | None, base: Node, rows: Node, indices: Sequen
     if combine is not None and not _can_share_dtype(combine, base.dtype, rows.dtype):
         return _scattered_as_pairs(combine, base, rows, indices)
     rows = build.cast(rows, base.dtype)
-    count, identity = math.prod(base.shape[: len(indices)]), _identity(combine, base.dtype)
+    count = math.prod(base.shape[: len(indices)])
+    is_unordered = base.dtype.kind in "iuf" and combine in (np.add, np.minimum, np.maximum)
     is_crowded = rows.shape[0] >= UPDATES_PER_ROW * count and 4 * base.nbytes <= current_limits().block_bytes
-    if combine is None or identity is None or not is_crowded or any(x.traces for x in (rows, *indices)):
+    if combine is None or not (is_unordered and is_crowded) or any(x.traces for x in (rows, *indices)):
         return build.scatter(combine, base, rows, indices)
     flat = wrap(indices[0])
     for index, length in zip(indices[1:], base.shape[1:]):
         flat = flat * length + wrap(index)
     rest = tuple(range(1, rows.ndim))
     op = Blockwise(
-        CombineRows(combine, count, identity),
+        CombineRows(combine, count),
         inputs=(("point", *rest), ("point",)),
         output=("row", *rest),
         whole=frozenset(["row"]),

@@ -19,6 +19,7 @@ from sharded.ops.calling import apply_ufunc
 from sharded.ops.joining import stack
 from sharded.ops.operands import ArrayLike, DTypeLike, as_dtype, as_node, check_out, deliver
 from sharded.ops.resharding import takes_out_sharding
+from sharded.ops.shapes import moveaxis
 from sharded.sharding.box import Shape
 
 __all__ = ["cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
@@ -94,12 +95,20 @@ def matmul(
     dtype: DTypeLike = None,
     casting: Any = "same_kind",
     order: Any = "K",
+    axes: Any = None,
     precision: Any = None,
     preferred_element_type: DTypeLike = None,
 ) -> Array:
     """The matrix product, `x1 @ x2`. It always has full precision, whatever `precision` asks."""
     a, b = _factors(x1, x2, preferred_element_type if dtype is None else dtype, casting)
-    product = _batched("matmul", a, "ik" if a.ndim > 1 else "k", b, "kj" if b.ndim > 1 else "k")
+    cores = "ik" if a.ndim > 1 else "k", "kj" if b.ndim > 1 else "k"
+    if axes is None:
+        return _ufunc_result(_batched("matmul", a, cores[0], b, cores[1]), out, casting)
+    counts = [*map(len, cores), sum(map(len, cores)) - 2]
+    if [np.size(own) for own in axes] != counts:
+        raise ValueError(f"axes must name {counts} axes of the two operands and the result, not {axes}")
+    a, b = (as_node(moveaxis(wrap(x), own, range(-count, 0))) for x, own, count in zip((a, b), axes, counts))
+    product = as_node(moveaxis(wrap(_batched("matmul", a, cores[0], b, cores[1])), range(-counts[2], 0), axes[2]))
     return _ufunc_result(product, out, casting)
 
 

@@ -7,12 +7,22 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.ops.creation import array, ones, zeros
-from sharded.ops.grids import along, converted, flattened, joined, placed_like, reshaped, stretched, with_length
+from sharded.ops.grids import (
+    along,
+    converted,
+    flattened,
+    joined,
+    placed_like,
+    reshaped,
+    stretched,
+    with_axis,
+    with_length,
+)
 from sharded.ops.operands import INDEX, ArrayLike, Axes, as_array, as_axes, as_shape
 from sharded.ops.ranges import arange
 from sharded.ops.resharding import takes_out_sharding
@@ -22,12 +32,6 @@ __all__ = ["delete", "insert", "repeat", "resize", "roll", "tile", "trim_zeros"]
 
 FEW_PIECES = 32
 """Up to this many slices are joined as they are. More are read by index, which costs per element."""
-
-
-def _with_axis(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
-    """No axis means the flattened array."""
-    x = as_array(a)
-    return (flattened(x), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
 
 
 def _copies(x: Array, axis: int, count: int, adjacent: bool) -> Array:
@@ -70,7 +74,7 @@ def repeat(
 ) -> Array:
     """Repeats each element. With `total_repeat_length`, the result is cut short or ends with the last element."""
     x = as_array(a)
-    x, axis = _with_axis(x if x.ndim else flattened(x), axis)
+    x, axis = with_axis(x if x.ndim else flattened(x), axis)
     counts = repeats if isinstance(repeats, Array | np.ndarray) else np.asarray(repeats, INDEX)
     length = x.shape[axis]
     if counts.dtype.kind not in "biu":
@@ -130,7 +134,7 @@ def _from_start(index: Any, length: int, last: int, axis: int) -> Any:
 
 def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
     """A copy without the slices that an index, a slice, indices or a mask select along an axis."""
-    x, axis = _with_axis(arr, axis)
+    x, axis = with_axis(arr, axis)
     length = x.shape[axis]
     if isinstance(obj, slice):
         span = range(length)[obj]
@@ -154,7 +158,7 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
 
 def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
     """A copy with `values` put before the given indices along an axis."""
-    x, axis = _with_axis(arr, axis)
+    x, axis = with_axis(arr, axis)
     length = x.shape[axis]
     if isinstance(obj, slice):
         span = range(length)[obj]

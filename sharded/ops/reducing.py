@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, wrap
+from sharded.array import Array, fetch_nodes, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -40,6 +40,12 @@ ASSOCIATIVE = frozenset(
 
 UNSET: Any = np._NoValue
 """NumPy's own marker for an argument left out, so that its functions can pass theirs on."""
+
+
+def extremes(*arrays: Array) -> list[np.ndarray]:
+    """The least and the greatest element of each array, found in one run and brought to the driver."""
+    ends = fetch_nodes([as_node(end) for x in arrays for end in (x.min(), x.max())])
+    return [np.array(pair) for pair in zip(ends[::2], ends[1::2])]
 
 
 def stand_in(x: Node | Array) -> np.ndarray:

@@ -14,12 +14,9 @@ from sharded.graph.node import Node
 from sharded.kernels.binning import RunTotals
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.calling import call_ufunc
+from sharded.ops.grids import counting
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.reducing import ASSOCIATIVE, accumulate_by, filled, reduce_by
-
-
-def _iota(length: int, like: Node) -> Array:
-    return wrap(build.iota(length, like.placement.fleet))
 
 
 def _tally(positions: Array, length: int) -> Array:
@@ -43,7 +40,7 @@ def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node
     if math.prod(shape) * max(wide.itemsize, INDEX.itemsize) <= current_limits().block_bytes and not x.traces:
         labels = ((0, *rest), (0,), ("run",))
         op = p.Blockwise(RunTotals(ufunc), labels, ("run", *rest), frozenset(["run"]), UfuncMonoid(ufunc, wide))
-        totals = build.blockwise(op, [rows, as_node(_iota(x.shape[0], x)), as_node(offsets)], wide)
+        totals = build.blockwise(op, [rows, as_node(counting(x.shape[0], x)), as_node(offsets)], wide)
     else:
         run = accumulate_by(np.add, _tally(offsets, x.shape[0])) - 1
         totals = build.scatter(ufunc, filled(neutral(ufunc, wide), shape, wide, x), rows, [as_node(run)])
@@ -57,7 +54,7 @@ def _any_runs(combine: Any, x: Node, starts: Array, lengths: Array) -> Node:
     if not (total := int(reduce_by(np.add, others))):
         return _rows(x, starts)
     run = accumulate_by(np.add, _tally(ends, total))
-    positions = _iota(total, x) + wrap(_rows(as_node(starts + 1 + others - ends), run))
+    positions = counting(total, x) + wrap(_rows(as_node(starts + 1 + others - ends), run))
     return build.scatter(combine, _rows(x, starts), _rows(x, positions), [as_node(run)])
 
 

@@ -15,9 +15,10 @@ from sharded.kernels.elementwise import COMPLEX, IMAG, REAL
 from sharded.kernels.lookups import Interpolate, SearchSorted, Side
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.elementwise import clip, where
+from sharded.ops.grids import flipped
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
-from sharded.ops.sorting import argsort, flipped
+from sharded.ops.sorting import argsort
 from sharded.ops.ufuncs import isfinite, isnan
 
 __all__ = ["digitize", "interp", "searchsorted"]

@@ -7,7 +7,7 @@ import operator
 
 import numpy as np
 
-from sharded.array import Array, current_limits, fetch_nodes, wrap
+from sharded.array import Array, current_limits, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -16,7 +16,7 @@ from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops import reductions, ufuncs
 from sharded.ops.elementwise import where
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
-from sharded.ops.reducing import filled
+from sharded.ops.reducing import extremes, filled
 from sharded.ops.resharding import takes_out_sharding
 from sharded.sharding.placement import default_placement
 
@@ -57,12 +57,6 @@ def _scattered(ufunc: np.ufunc, bins: Node, length: int, terms: Node) -> Node:
     )
     totals = build.scatter(ufunc, base, build.reshape(terms, (bins.size, *rest)), [build.reshape(bins, (bins.size,))])
     return build.take_box(totals, [range(length), *map(range, rest)])
-
-
-def extremes(*arrays: Array) -> list[np.ndarray]:
-    """The least and the greatest element of each array, found in one run and brought to the driver."""
-    ends = fetch_nodes([as_node(end(x)) for x in arrays for end in (reductions.min, reductions.max)])
-    return [np.array(pair) for pair in zip(ends[::2], ends[1::2])]
 
 
 @takes_out_sharding

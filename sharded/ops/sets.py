@@ -16,6 +16,7 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.lookups import DIFFERS, IsIn, PackRows
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.elementwise import clip
+from sharded.ops.grids import flattened
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_node
 from sharded.ops.searching import look_up, searchsorted, unsorted
@@ -53,11 +54,6 @@ class UniqueCountsResult(NamedTuple):
 class UniqueInverseResult(NamedTuple):
     values: Array
     inverse_indices: Array
-
-
-def _flat(a: ArrayLike) -> Array:
-    x = as_node(a)
-    return wrap(build.reshape(x, (x.size,)))
 
 
 def _differs(a: Array, b: Array) -> Array:
@@ -125,7 +121,7 @@ def unique(
     x = as_node(ar)
     axis = None if axis is None else normalize_axis_index(axis, x.ndim)
     if axis is None or x.ndim == 1:
-        runs = _Runs(_flat(wrap(x)), equal_nan)
+        runs = _Runs(flattened(wrap(x)), equal_nan)
         results, shape = [runs.values()], x.shape
     else:
         runs = _Runs(_records(x, axis), equal_nan)
@@ -168,7 +164,7 @@ def isin(
     kind: str | None = None,
 ) -> Array:
     """Whether each element is among `test_elements`. The sizes choose the algorithm, whatever `kind` asks."""
-    needles, table = as_node(element), as_node(_flat(test_elements))
+    needles, table = as_node(element), as_node(flattened(test_elements))
     np.isin(np.zeros(1, needles.dtype), np.zeros(1, table.dtype), kind=kind)  # type: ignore[arg-type]  # its errors
     workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
     if direct := look_up(IsIn(), table, needles, UfuncMonoid(np.logical_or, BOOL), workspace):
@@ -181,7 +177,7 @@ def isin(
 
 
 def _as_set(a: ArrayLike, assume_unique: bool) -> Array:
-    return _flat(a) if assume_unique else unique(a)
+    return flattened(a) if assume_unique else unique(a)
 
 
 def union1d(ar1: ArrayLike, ar2: ArrayLike) -> Array:

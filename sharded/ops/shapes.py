@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.ops.lenses import Regrouping, Slicing, permutation
-from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_shape, holds_arrays
+from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_shape, is_sharded
 from sharded.ops.reinterpreting import imag, real
 from sharded.ops.reinterpreting import view as view
 from sharded.ops.resharding import takes_out_sharding
@@ -25,14 +25,15 @@ from sharded.sharding.box import Shape
 
 __all__ = [
     "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "collapse",
-    "expand_dims", "flip", "fliplr", "flipud", "imag", "matrix_transpose", "moveaxis", "ndim", "permute_dims", "ravel",
-    "real", "reshape", "rollaxis", "rot90", "shape", "size", "squeeze", "swapaxes", "transpose",
+    "expand_dims", "flip", "fliplr", "flipud", "imag", "isscalar", "matrix_transpose", "moveaxis", "ndim",
+    "permute_dims", "ravel", "real", "reshape", "rollaxis", "rot90", "shape", "size", "squeeze", "swapaxes",
+    "transpose",
 ]  # fmt: skip
 
 
 def shape(a: ArrayLike) -> Shape:
     """The length of each axis."""
-    if isinstance(a, Array) or (isinstance(a, list | tuple) and holds_arrays(a)):
+    if is_sharded(a):
         return as_array(a).shape
     return np.shape(a)
 
@@ -40,6 +41,11 @@ def shape(a: ArrayLike) -> Shape:
 def ndim(a: ArrayLike) -> int:
     """The number of axes."""
     return len(shape(a))
+
+
+def isscalar(element: Any) -> bool:
+    """Whether it is a scalar, or a 0-d result such as `x.sum()` where NumPy would give one."""
+    return element._is_value if isinstance(element, Array) else np.isscalar(element)
 
 
 def size(a: ArrayLike, axis: Axes = None) -> int:

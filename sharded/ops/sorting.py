@@ -12,6 +12,7 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import BITCAST
+from sharded.ops.grids import flipped
 from sharded.ops.indexing import take_along_axis
 from sharded.ops.operands import ArrayLike, as_node
 
@@ -23,10 +24,6 @@ Fields = str | Sequence[str] | None
 def take_in_lanes(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:
     """Clips the indices into range, so that no check need run."""
     return take_along_axis(x, indices, axis, mode="clip")
-
-
-def flipped(x: Node, axis: int) -> Node:
-    return build.take_box(x, [range(n)[::-1] if own == axis else range(n) for own, n in enumerate(x.shape)])
 
 
 def _lanes(x: Node, axis: int | None) -> tuple[Node, int]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from sharded.array import Array
 from sharded.graph.regrouping import axis_groups
 from sharded.sharding.box import Shape
@@ -47,19 +49,50 @@ def axis_order(x: Array, order: str | None) -> list[int]:
     if letter in "AK":
         is_c, is_f = contiguity(x)
         if letter == "K" and not (is_c or is_f):
-            return _memory_order(x.shape, strides_of(x))
+            return _memory_order([x], x.ndim)
         letter = "F" if is_f and not is_c else "C"
     return axes[::-1] if letter == "F" else axes
 
 
-def _memory_order(shape: Shape, strides: Strides) -> list[int]:
-    """By decreasing stride. An axis that is broadcast or has length 1 gives no reason to move another."""
-    sizes = [abs(stride) if length > 1 else 0 for length, stride in zip(shape, strides)]
+def _memory_order(arrays: Sequence[Array | np.ndarray], ndim: int) -> list[int]:
+    """By decreasing stride, or in C's order where the arrays disagree.
+
+    An axis that is broadcast or has length 1 gives no reason to move another.
+    """
+    steps = [
+        [0] * (ndim - x.ndim) + [abs(stride) if length > 1 else 0 for length, stride in zip(x.shape, x.strides)]
+        for x in arrays
+    ]
     order: list[int] = []
-    for axis in reversed(range(len(shape))):
-        slower = [place for place, other in enumerate(order, 1) if 0 < sizes[axis] < sizes[other]]
-        order.insert(max(slower, default=0), axis)
+    for axis in reversed(range(ndim)):
+        place = 0
+        for after, other in enumerate(order, 1):
+            is_faster = [own[axis] < own[other] for own in steps if own[axis] and own[other]]
+            if not all(is_faster):
+                break
+            place = after if is_faster else place
+        order.insert(place, axis)
     return order
+
+
+def laid_out(x: Array, axes: Sequence[int]) -> Array:
+    """Gives a new array dense strides, with the axes in this order from slowest to fastest."""
+    if list(axes) != sorted(axes):
+        strides = c_strides(tuple(x.shape[axis] for axis in axes), x.itemsize)
+        x._strides = tuple(strides[axes.index(axis)] for axis in range(x.ndim))
+    return x
+
+
+def _is_transposed(x: object) -> bool:
+    strides = x._strides if isinstance(x, Array) else x.strides if isinstance(x, np.ndarray) else None
+    return strides is not None and any(0 < abs(a) < abs(b) for a, b in itertools.combinations(strides, 2))
+
+
+def laid_out_like(result: Array, operands: Sequence[object]) -> Array:
+    """Gives a new elementwise result the order of its operands in memory."""
+    if not any(map(_is_transposed, operands)):
+        return result
+    return laid_out(result, _memory_order([x for x in operands if isinstance(x, Array | np.ndarray)], result.ndim))
 
 
 def reshaped_strides(shape: Shape, strides: Strides, target: Shape, itemsize: int) -> Strides | None:

@@ -30,6 +30,7 @@ from sharded.ops.reducing import (
     where_mask,
 )
 from sharded.ops.runs import reduce_runs
+from sharded.ops.strides import laid_out_like
 from sharded.ops.tracing import apply_traced, traced_dtype, traced_formula
 
 __all__ = ["frompyfunc", "ufunc"]
@@ -81,7 +82,7 @@ class ufunc:
     def __call__(self, *args: Any, **options: Any) -> Any:
         if self._call is None and self._native is not None:
             if not options and len(args) == self.nin and self.nout == 1:
-                return wrap(apply_ufunc(self._native, args)[0])
+                return laid_out_like(wrap(apply_ufunc(self._native, args)[0]), args)
             return call_ufunc(self._native, *args, **options)
         return self._call_custom(*args, **options)
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from sharded.array import Array
 from sharded.kernels.sampling import BINOMIAL_VARIATE, POISSON_VARIATE
-from sharded.ops.grids import converted, replaced
+from sharded.ops.grids import converted, joined, placed, replaced, reshaped, stretched
+from sharded.ops.joining import stack
 from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_dtype
+from sharded.ops.padding import pad
 from sharded.ops.ufuncs import ceil, log1p, maximum, minimum
 from sharded.random.continuous import gamma_variates, positive
 from sharded.random.streams import WORD, Draw, Stream, parameter, refuse
@@ -120,6 +122,27 @@ class Discrete(Stream):
         refuse(n < 0, "n < 0")
         draw = self._draw(size, device, n, p, dtype=np.int64)
         return draw.result(draw.sample(BINOMIAL_VARIATE, np.int64, n, p))
+
+    def multinomial(self, n: ArrayLike, pvals: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """How often each outcome occurs in `n` trials, along a new last axis. The last takes the probability left."""
+        n, pvals = parameter(n, np.int64), _probability(pvals, allow_zero=True)
+        if not pvals.ndim or not pvals.shape[-1]:
+            raise ValueError(f"pvals must have a last axis of length 1 or more, not shape {pvals.shape}")
+        refuse(n < 0, "n < 0")
+        refuse(pvals[..., :-1].sum(-1) > 1 + 1e-12, "sum(pvals[:-1]) > 1.0")
+        batch = self._draw(size, None, n, pvals[..., 0]).shape
+        outcomes, weights = pvals.shape[-1], as_array(pvals)[..., :-1]
+        weights = joined([weights, maximum(1 - weights.sum(-1, keepdims=True), 0)], pvals.ndim - 1)
+        levels = (outcomes - 1).bit_length()
+        weights = pad(weights, {-1: (0, 2**levels - outcomes)})
+        counts = stretched(as_array(n)[..., None], (*batch, 1))
+        for level in range(levels):  # each group of outcomes splits its trials between its halves
+            halves = reshaped(weights, (*pvals.shape[:-1], 2**level, 2, 2 ** (levels - level - 1))).sum(-1)
+            total = halves.sum(-1)
+            share = halves[..., 0] / replaced(total, total == 0, 1)
+            first = self._draw(counts.shape, None, counts).sample(BINOMIAL_VARIATE, np.int64, counts, share)
+            counts = reshaped(stack([first, counts - first], -1), (*batch, 2 ** (level + 1)))
+        return placed(counts[..., :outcomes], device)
 
     def negative_binomial(self, n: ArrayLike, p: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
         """The number of failures before the `n`-th success."""

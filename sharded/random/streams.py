@@ -15,7 +15,7 @@ from sharded.kernels.elementwise import BITCAST, Kernel
 from sharded.kernels.sampling import GOLDEN, ROUNDS, mix
 from sharded.ops import ufuncs
 from sharded.ops.grids import converted, positions, stretched
-from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_node, as_shape, holds_arrays, new_placement
+from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_node, as_shape, is_sharded, new_placement
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 
@@ -26,10 +26,7 @@ _BITS_OF_ONE = 0x3FF << 52
 
 def parameter(value: ArrayLike, dtype: DTypeLike = DOUBLE) -> Any:
     """Host data stays on the host, where checking it costs nothing."""
-    if isinstance(value, Array) or (isinstance(value, list | tuple) and holds_arrays(value)):
-        value = as_array(value)
-    else:
-        value = np.asarray(value)
+    value = as_array(value) if is_sharded(value) else np.asarray(value)
     if dtype is None or value.dtype == dtype:
         return value
     if not np.can_cast(value.dtype, dtype, "same_kind") and value.size:
