@@ -37,7 +37,7 @@ def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
     for index, _ in body.operands:
         last_use[index] = len(steps)
     for index in reversed(range(len(steps))):
-        aliases = isinstance(steps[index].op, p.View | p.Pin | p.Reshape | p.Assemble)
+        aliases = isinstance(steps[index].op, p.View | p.Pin)
         for source in steps[index].inputs:
             last_use[source] = max(last_use[source], last_use[index] if aliases else index)
 

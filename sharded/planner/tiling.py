@@ -12,7 +12,7 @@ from sharded.planner.demand import propagate_extents, shows_through
 from sharded.planner.footprint import chunk_bytes, footprint
 from sharded.planner.reblocking import MOST_VISITS, visits
 from sharded.planner.spaces import MOST_RUNS
-from sharded.planner.stages import Fused, Limits, Read, Seam, Sweep, Write
+from sharded.planner.stages import Fused, Limits, Read, Seam, Step, Sweep, Write
 from sharded.planner.steps import Body
 from sharded.planner.values import Value, disk_grain
 from sharded.sharding.box import Shape, fit_block
@@ -176,19 +176,18 @@ class Tiling:
 
     def _seams(self) -> tuple[Seam, ...]:
         """Where to cut blocks further, so that each part is a view of one stored block, not a copy."""
-        is_copy = isinstance(self.body.kernel, Fused) and self.body.kernel.is_copy
-        if is_copy or self._is_panel_product() or math.prod(self.extent) < SMALLEST_CELL:
+        if self._only_copies() or self._is_panel_product() or math.prod(self.extent) < SMALLEST_CELL:
             return ()
         seams: dict[Seam, None] = {}
         cell = list(self.extent)
         for step, value, extent in zip(self.body.steps, self.body.values, self.extents):
-            if not isinstance(read := step.op, Read) or math.prod(extent) < SMALLEST_CELL:
+            if math.prod(extent) < SMALLEST_CELL or not (grid := _grid_of(step)):
                 continue
             weight = max(1, math.prod(extent) // math.prod(self.extent))
             for access in self.group.members[value]:
                 own = [
                     Seam(track.axes[0], track.start or 0, period, cuts)
-                    for track, period, cuts in zip(access, read.block, read.layout.cuts)
+                    for track, (period, cuts) in zip(access, grid)
                     if track.step == 1 and track.axes[0] not in self.group.whole and self._cuts(period, cuts)
                 ]
                 finer = list(cell)
@@ -199,6 +198,13 @@ class Tiling:
                     cell = finer
                     seams.update(dict.fromkeys(seam for seam in own if not self._is_cut_already(seam)))
         return tuple(seams)
+
+    def _only_copies(self) -> bool:
+        """Such a sweep hands each block on as it was put together, so seams would only cost another copy."""
+        body = self.body
+        if not (isinstance(body.kernel, Fused) and body.kernel.is_copy):
+            return False
+        return isinstance(self.group.first.op, Write) or not any(isinstance(step.op, Fused) for step in body.steps)
 
     @staticmethod
     def _cuts(period: int, cuts: tuple[int, ...]) -> bool:
@@ -262,3 +268,13 @@ class Tiling:
         if hull and cut_axes <= 1 and hull <= self.chunk_cache:  # neighbouring blocks share the cached chunks
             return False
         return passes(self.extents[index], in_shard) > (1.5 if hull else MOST_VISITS)
+
+
+def _grid_of(step: Step) -> list[tuple[int, tuple[int, ...]]] | None:
+    """For each axis, the period and the further cuts within which a box of the step needs no putting together."""
+    if isinstance(step.op, Read):
+        return list(zip(step.op.block, step.op.layout.cuts))
+    if not isinstance(step.op, p.Assemble) or len(step.op.boxes) != 2 or step.op.axis:
+        return None
+    rows = step.shape[0]  # only between rows: a seam between columns would make every cell strided
+    return [(rows, (0, step.op.boxes[1][0].start, rows)), *((length, (0, length)) for length in step.shape[1:])]

@@ -37,6 +37,8 @@ class Evaluator:
         self.shard: Box | None = sweep.layout.boxes.get(execution.device)
         self._chunks = ChunkCache(sweep.chunk_cache)
         self._kernels: dict[int, FusedKernel] = {}
+        self._assembled: np.ndarray | None = None
+        """A block that only one step will see. A chain of writes then copies it once, not once for each."""
 
     def blocks(self) -> Iterator[Box]:
         if self.shard is not None:
@@ -80,10 +82,13 @@ class Evaluator:
         values: dict[Need, np.ndarray] = {}
         for task, needs in reversed(tasks):
             values[task] = self._compute(self.steps[task[0]], task[1], [values[need] for need in needs])
+            if uses[task] > 1 and values[task] is self._assembled:
+                self._assembled = None
             for need in needs:
                 uses[need] -= 1
                 if not uses[need]:
                     del values[need]
+        self._assembled = None
         return [values[need] for need in wanted]
 
     def _compute(self, step: Step, box: Box, inputs: Blocks) -> np.ndarray:
@@ -144,10 +149,13 @@ class Evaluator:
     def _assemble(self, step: Step, op: p.Assemble, box: Box, inputs: Blocks) -> np.ndarray:
         if len(inputs) == 1:
             return inputs[0]
-        out = self.execution.empty(shape_of(box), step.dtype)
         parts = overlapping_pieces(op, box)
-        if len(inputs) > len(parts):
-            out[...] = inputs[-1]
+        base = inputs[-1] if len(inputs) > len(parts) else None
+        if base is None or base is not self._assembled:
+            self._assembled = self.execution.empty(shape_of(box), step.dtype)
+            if base is not None:
+                self._assembled[...] = base
+        out = self._assembled
         for (_, part), piece in zip(parts, inputs):
             out[index_within(part, box)] = piece
         return out

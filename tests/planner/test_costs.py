@@ -104,3 +104,24 @@ def test_an_element_does_not_depend_on_how_it_was_fused(compile_above):
     assert int((formula() == formula().max()).sum()) == 1
     assert bool((formula() == stored).all()) and bool((formula().T[::-1] == stored.T[::-1]).all())
     np.testing.assert_array_equal(a * b + a, VALUE * VALUE[::-1] + VALUE)
+
+
+def test_a_chain_of_writes_needs_the_scratch_of_one():
+    use(2, block_bytes=VALUE.nbytes)
+    x, expected = sh.asarray(VALUE), VALUE.copy()
+    for row in range(90):
+        x[row] = expected[row] = row
+        if row == 40:
+            earlier, expected_earlier = x + 0, expected.copy()
+    assert sh.explain(x).peak_bytes_per_device < 5 * VALUE.nbytes
+    assert_same(sh.compute(x + earlier, x), [expected + expected_earlier, expected])
+
+
+def test_shifted_and_joined_operands_are_right_across_large_blocks():
+    use(3, block_bytes=1 << 17)
+    value = normal(401, 300)
+    x = sh.asarray(value)
+    assert_same(sh.roll(x, 7, axis=0) * x[::-1] + x[:300].T[:1], np.roll(value, 7, 0) * value[::-1] + value[:300, 0])
+    x[1:-1, 1:-1] = x[2:, 1:-1] - x[:-2, 2:]
+    value[1:-1, 1:-1] = value[2:, 1:-1] - value[:-2, 2:]
+    assert_same((x, (x[:300] + x[:300].T).var(axis=0)), (value, (value[:300] + value[:300].T).var(axis=0)))

@@ -10,6 +10,7 @@ from sharded.array import node_of, wrap
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.monoids import UfuncMonoid
+from sharded.planner import tiling
 
 ROUNDS = int(os.environ.get("SHARDED_TEST_ROUNDS", "60"))
 INT = np.dtype(np.int64)
@@ -169,7 +170,9 @@ class Programs:
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
-def test_random_graphs_agree_with_numpy(seed, tmp_path):
+def test_random_graphs_agree_with_numpy(seed, tmp_path, monkeypatch):
+    if seed % 2:  # so that small arrays have their blocks cut at seams too
+        monkeypatch.setattr(tiling, "SMALLEST_CELL", 2)
     rng = np.random.default_rng(seed)
     shape = [(1,), (2,), (3,), (2, 2), (2, 3), (7,)][rng.integers(6)]
     block_bytes = int(rng.choice([40, 200, 1000, 1 << 20]))
