@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sharded import __version__
-from sharded.cli import demo, info, rechunk, stats
+from sharded.cli import demo, doctor, info, rechunk, stats
 
-COMMANDS = {"stats": stats, "info": info, "rechunk": rechunk, "demo": demo}
+COMMANDS = {"stats": stats, "info": info, "rechunk": rechunk, "demo": demo, "doctor": doctor}
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 

@@ -16,7 +16,7 @@ from sharded.runtime.messages import Message
 class Callee(Protocol):
     def connect(self, ordered: bool) -> Channel: ...
 
-    def lose(self, cause: str) -> None: ...
+    def hang_up(self, cause: str) -> None: ...
 
 
 class Line:
@@ -81,7 +81,7 @@ class Line:
             action(*args)
             self._torn = False
         except LinkError as error:
-            self._callee.lose(str(error))
+            self._callee.hang_up(str(error))
             self.close()
 
     def _advance(self, events: int) -> None:

@@ -48,9 +48,10 @@ class LocalBackend:
 
     def submit(self, device: int, method: str, *args: Any) -> _Call:
         if device not in self._queues:
-            calls = self._queues.setdefault(device, queue.SimpleQueue())
+            calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
             name = f"{COMPUTE_THREAD_PREFIX}{device}"
             threading.Thread(target=self._serve, args=(calls,), name=name, daemon=True).start()
+            self._queues[device] = calls  # last, in case of Ctrl-C
         call = _Call(getattr(self._workers[device], method), args)
         with self._finished:
             # BLAS has one setting for the process, so the user's own calls get all cores back between runs.
@@ -84,9 +85,12 @@ class LocalBackend:
     def result(self, ticket: _Call) -> Any:
         if not ticket.done:
             self.wait([ticket], None)
-        if ticket.error is not None:
-            raise ticket.error
-        return ticket.value
+        try:
+            if ticket.error is not None:
+                raise ticket.error
+            return ticket.value
+        finally:
+            ticket.error = None  # its traceback leads back here, and the cycle would keep arrays alive
 
     def close(self) -> None:
         for calls in self._queues.values():

@@ -33,6 +33,7 @@ from sharded.runtime.transport import Endpoint
 _SLICE_SECONDS = 0.2  # the longest that a wait goes without seeing Ctrl-C or a loss
 _START_SECONDS = 25.0  # the longest that a start goes without one more actor answering
 _NODE_PATIENCE_SECONDS = 2.0
+_POSTMORTEM_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class _Actor:
     process: psutil.Process | None = None
     """Known only in an embedded Ray, whose processes are ours."""
     lost: str | None = None
+    hung_up: bool = False
     next_pulse: float = 0.0
 
     def __post_init__(self) -> None:
@@ -82,6 +84,21 @@ class _Actor:
 
     def lose(self, cause: str) -> None:
         self.lost = self.lost or f"{cause}, on node {self.node.name}"
+
+    def hang_up(self, cause: str) -> None:
+        self.hung_up = self.hung_up or not self.lost
+        self.lose(cause)
+
+    def ask_ray_why(self) -> None:
+        """A closed connection does not say why, but Ray may know: that it killed the process for memory, say."""
+        if self.hung_up and ray.is_initialized():
+            self.hung_up = False
+            try:
+                ray.get(self.handle.installation.remote(), timeout=_POSTMORTEM_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                pass
+            except RayError as error:
+                self.lost = f"{_cause(error)}, on node {self.node.name}"
 
     def kill(self, cause: str) -> None:
         self.lose(cause)
@@ -165,6 +182,8 @@ class RayBackend:
             raise
 
     def lost_devices(self) -> dict[int, str]:
+        for actor in self._actors:
+            actor.ask_ray_why()
         return {actor.device: actor.lost for actor in self._actors if actor.lost}
 
     def replace(self, devices: Sequence[int]) -> None:
@@ -218,7 +237,6 @@ class RayBackend:
     def _end(self, actors: Sequence[_Actor]) -> tuple[list[Node], set[str]]:
         """Kills actors, and loses those on dead nodes. Returns the nodes that answer, and the ids of doubtful ones."""
         with ThreadPoolExecutor(32) as pool:
-            # A process that ended says nothing against its node. A silent or unreachable one does.
             ends = list(pool.map(lambda old: pulse.why_no_pulse(old.endpoint.pulse, _SLICE_SECONDS), actors))
             for old in actors:
                 old.kill("it was replaced")
@@ -230,9 +248,10 @@ class RayBackend:
         for actor in self._actors:
             if actor.node.id not in healthy:
                 actor.lose("its node does not answer")
-        doubted = {old.node.id for old, end in zip(actors, ends) if end != pulse.ENDED}
-        if freed := Counter(old.node.id for old in actors if old.reserved and old.node.id in healthy - doubted):
-            nodes = nodes_once(lambda nodes: all(node.cpus >= freed[node.id] for node in nodes))
+        # A device that answers us was lost to a peer, so the fault lies between their nodes.
+        doubted = {old.node.id for old, end in zip(actors, ends) if end is None}
+        if freed := Counter(old.node.id for old, end in zip(actors, ends) if old.reserved and end == pulse.ENDED):
+            nodes = nodes_once(lambda nodes: all(n.cpus >= freed[n.id] for n in nodes if n.id in healthy))
         return [node for node in nodes if node.id in healthy], doubted
 
     def _relaunch(self, device: int, nodes: Sequence[Node], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
@@ -244,9 +263,8 @@ class RayBackend:
         def is_full(node: Node) -> bool:
             return node.room(self._memory_limit) <= taken[node.id]
 
-        def drawbacks(node: Node) -> tuple[bool, bool, int, bool]:
-            # Doubt only breaks ties, or the devices would crowd onto one node, and a checkpoint's two copies too.
-            return is_full(node) and node.id not in used, is_full(node), load[node.id], node.id in doubted
+        def drawbacks(node: Node) -> tuple[bool, bool, bool, int]:
+            return is_full(node) and node.id not in used, node.id in doubted, is_full(node), load[node.id]
 
         best = min(nodes, key=drawbacks)
         return self._launch(device, best, not self._session.embedded and not is_full(best))

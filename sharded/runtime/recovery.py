@@ -59,6 +59,7 @@ class RecoveringDispatcher(Dispatcher):
         finally:
             self._checkpoints.close()
             self._ledger.folder.remove()
+            self._ledger.folder.sweep_abandoned()  # of devices that were too busy to clear up
 
     def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
         with self.lock:
@@ -70,7 +71,7 @@ class RecoveringDispatcher(Dispatcher):
                     return action()
                 except DeviceLostError as error:
                     # Without its traceback, which would keep the arrays of the failed attempt alive.
-                    loss = DeviceLostError(error.device, error.cause)
+                    loss = DeviceLostError(error.device, self.backend.lost_devices().get(error.device, error.cause))
                 tries += 1
                 was_rebuilding = any(held.missing for held in needs)
                 self._recover(loss, giving_up=tries == TRIES)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any
 
 from sharded.planner.stages import Limits
 from sharded.runtime import runs, uploads
@@ -16,6 +15,8 @@ from sharded.runtime.recipes import Recipe, Retained, Run
 
 class NoDraft:
     """Stands in for the files of a save whose run is replayed for the arrays that it also kept."""
+
+    chunks, scratch_bytes = None, 0
 
     def write(self, box: object, data: object) -> None:
         """The save itself is over."""
@@ -60,7 +61,7 @@ class Replay:
         return needed
 
     def _repeat(self, run: Run, needed: Sequence[Recipe]) -> None:
-        drafts: list[Any] = [NoDraft()] * run.drafts
+        drafts = [NoDraft()] * run.drafts
         inputs = [self._use(recipe) for recipe in run.inputs]
         made = runs.launch(self._dispatcher, run.blueprint, inputs, run.arguments, drafts, {})
         for reference in run.outputs:

@@ -14,7 +14,7 @@ from sharded.runtime.progress import watching
 from sharded.runtime.timeline import Span
 from sharded.runtime.uploads import first_owners, part_of
 from sharded.sharding.box import Box
-from sharded.storage import Draft
+from sharded.storage.draft import Destination
 
 
 def launch(
@@ -22,7 +22,7 @@ def launch(
     blueprint: Blueprint,
     inputs: Sequence[Held],
     arguments: Sequence[np.ndarray],
-    drafts: Sequence[Draft],
+    drafts: Sequence[Destination],
     values: Mapping[int, np.ndarray],
     timelines: dict[int, Sequence[Span]] | None = None,
 ) -> dict[int, Held]:

@@ -14,7 +14,7 @@ def test_the_command_starts_runs_on_and_stops_a_cluster():
         full = [sys.executable, local_cluster.__file__, *arguments]
         return subprocess.run(full, env=environment, capture_output=True, text=True)
 
-    folder = command("start", "--nodes=1").stdout.strip()
+    folder = command("start", "--nodes=1", "--loopback").stdout.strip()
     cluster = local_cluster.LocalCluster.attach(folder)
     try:
         head = psutil.Process(cluster.nodes[0][0])

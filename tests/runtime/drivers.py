@@ -42,7 +42,7 @@ def survivors(processes, seconds=30):
 
     def running(process):
         try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
         except psutil.NoSuchProcess:
             return False
 

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 
 from sharded.runtime import machine, pulse
 from sharded.runtime.backend import DeviceLostError
@@ -63,6 +64,18 @@ def test_large_arrays_arrive_writable(backend):
     back = call(backend, 0, "run", lambda w: np.negative(array, out=array).T)
     np.testing.assert_array_equal(back, -array.T)
     assert back.flags.writeable
+
+
+def test_large_calls_do_not_deadlock_against_unread_replies(backend):
+    array = np.arange(2**22)
+    for ticket in [backend.submit(device, "echo", array) for device in (0, 1, 0, 0)]:
+        np.testing.assert_array_equal(backend.result(ticket), array)
+
+
+def test_blas_gets_the_devices_share_of_the_cores(backend):
+    pools = call(backend, 0, "run", lambda w: threadpoolctl.threadpool_info())
+    assert all(pool["num_threads"] == backend.hosts[0].cores for pool in pools if pool["user_api"] == "blas")
+    assert psutil.Process(backend.hosts[0].pid).nice() == psutil.Process().nice()
 
 
 def test_a_workers_exception_arrives_as_itself(backend):

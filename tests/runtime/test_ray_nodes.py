@@ -1,12 +1,13 @@
-"""The backend on a cluster of three nodes."""
+"""The runtime on a cluster of three nodes."""
 
+import os
 import sys
 
 import pytest
 
 from cluster import local_cluster
 from sharded.runtime.ray_actor import describe_installation
-from tests.runtime.drivers import succeed
+from tests.runtime.drivers import ROOT, succeed
 
 
 @pytest.fixture(scope="module")
@@ -60,31 +61,76 @@ def test_a_missing_package_is_described(monkeypatch):
     assert describe_installation().startswith("no working sharded")
 
 
-@pytest.mark.parametrize("fault", ["kill_node", "cut_link"])
-def test_a_lost_nodes_device_moves_to_another(fault):
-    if fault == "cut_link" and not local_cluster.namespaces_allowed():
-        pytest.skip("network namespaces are not allowed here")
+def test_arrays_across_three_nodes(cluster, tmp_path):
     program = f"""
-        from cluster.local_cluster import LocalCluster
-        from sharded.runtime.ray_backend import RayBackend
+        import numpy as np, sharded as sh
+        from tests.harness import assert_same, counted, normal
 
-        def be_impatient(worker=None):
-            from sharded.runtime import pulse
-            pulse.PATIENCE_SECONDS = 2.0
-
-        cluster, backend = LocalCluster.attach(), RayBackend(FakeWorker, 2)
-        be_impatient()
-        call(backend, 0, "run", be_impatient)
-        assert call(backend, 0, "ask", 1, "number") == 1
-        tickets = [backend.submit(1, "block"), backend.submit(0, "ask", 1, "block")]
-        cluster.{fault}(cluster.node_of(backend.hosts[1].pid))
-        for ticket in tickets:
-            with pytest.raises(DeviceLostError, match="device 1 was lost"):
-                backend.result(ticket)
-        backend.replace([1])
-        assert backend.hosts[1].node == backend.hosts[0].node
-        assert call(backend, 0, "ask", 1, "number") == 1 and call(backend, 1, "ask", 0, "number") == 0
-        backend.close()
+        sh.init(split_above=0)
+        assert len({{device.node for device in sh.devices()}}) == 3
+        value = normal(600, 500)
+        x = sh.asarray(value)
+        assert_same([x.sum(), x.std(axis=0), x.argmax(axis=1)], [value.sum(), value.std(0), value.argmax(1)])
+        assert counted(lambda: x.sum(axis=0).block_until_ready()).bytes_moved <= 6 * value[0].nbytes
+        columns = sh.device_put(x, sh.NamedSharding(sh.make_mesh((3,), ("a",)), sh.P(None, "a")))
+        assert_same(columns, value, shards=True)
+        assert_same(sh.sort(x.reshape(-1)), np.sort(value, axis=None))
+        sh.save({str(tmp_path / "x.zarr")!r}, columns + 1)
+        assert_same(sh.load({str(tmp_path / "x.zarr")!r}), value + 1)
     """
-    with local_cluster.running(nodes=2, loopback=fault == "kill_node") as cluster:
-        succeed(program, cluster.run)
+    succeed(program, cluster.run)
+
+
+def test_two_drivers_share_a_cluster_and_a_killed_one_leaves_nothing(cluster, tmp_path):
+    start = f"import sharded as sh; sh.init(1, memory_limit='2MiB', spill_dir={str(tmp_path)!r})"
+    other = f"{start}; x = sh.arange(2**20).block_until_ready(); print(sh.devices()[0].pid, flush=True); input()"
+    program = f"""
+        import subprocess
+        from tests.runtime.drivers import survivors
+
+        other = subprocess.Popen([sys.executable, "-c", {other!r}], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        {start}
+        its_device = psutil.Process(int(other.stdout.readline()))
+        x = sh.arange(2**20).block_until_ready()
+        assert len(os.listdir({str(tmp_path)!r})) == 2
+        other.kill()
+        assert not survivors([its_device])
+        assert int(x.sum()) == 2**19 * (2**20 - 1) and sh.stats().recoveries == 0
+    """
+    succeed(program, cluster.run)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_path_that_a_node_cannot_see_is_named_with_the_node(cluster):
+    if not (cluster.isolated and local_cluster.mounts_allowed()):
+        pytest.skip("all nodes see the same files here")
+    program = f"""
+        import contextlib, io, json, numpy as np, sharded as sh
+        from sharded.cli import main
+
+        folder = {cluster.head_only!r}
+        np.save(path := folder + "/x.npy", np.ones(2**20))
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            assert main(["doctor", path, "--json"]) == 1
+        report = json.loads(output.getvalue())
+        head, *others = report["nodes"]
+        assert [node["unseen"] for node in report["nodes"]] == [[], [path], [path]]
+        assert all(node["spill_bytes"] and node["bytes_per_second"] for node in report["nodes"])
+        assert [problem.partition(":")[0] for problem in report["problems"]] == [
+            f"node {{node['name']}} cannot see {{path}}" for node in others
+        ]
+        with pytest.raises(FileNotFoundError, match=f"node {{others[0]['name']}} cannot write in checkpoint_dir"):
+            sh.init(2, checkpoint_dir=folder)
+        sh.init(2, split_above=0)
+        with pytest.raises(FileNotFoundError, match=f"(?s)x.npy cannot be seen.*on node {{others[0]['name']}}"):
+            float(sh.load(path).sum())
+        assert os.listdir(folder) == ["x.npy"]
+    """
+    succeed(program, cluster.run)
+
+
+def test_each_kind_of_fault_changes_no_bit(cluster):
+    """It comes last, since it leaves the cluster the worse for wear."""
+    rounds = [sys.executable, "-m", "cluster.fault_rounds", "--rounds=4"]
+    finished = cluster.run(rounds, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert "4 rounds with no wrong bit, no hang and no leak" in finished.stdout, finished.stdout + finished.stderr

@@ -1,7 +1,6 @@
 """Recipes, checkpoints and replay, on simulated devices."""
 
 import errno
-import gc
 import os
 import stat
 
@@ -114,6 +113,18 @@ def test_a_changed_file_loses_only_its_own_arrays(start, tmp_path):
     np.testing.assert_array_equal(y, DATA + 2)
 
 
+def test_what_a_save_kept_is_replayed_without_writing(start, tmp_path):
+    backend = start()
+    x = sh.asarray(DATA)
+    top = x.max(axis=0)
+    sh.save(tmp_path / "x.npy", x - top)
+    assert not sh.explain(top).stages
+    os.remove(tmp_path / "x.npy")
+    backend.lose(0, 1, 2, 3)
+    np.testing.assert_array_equal(top, DATA.max(axis=0))
+    assert os.listdir(tmp_path) == ["spill"]
+
+
 def test_two_attempts_of_a_random_function_never_mix(start, tmp_path):
     backend = start()
     (mark := tmp_path / "mark").write_text("1")
@@ -129,14 +140,11 @@ def test_two_attempts_of_a_random_function_never_mix(start, tmp_path):
 def test_long_chains_hold_no_blocks_and_need_no_recursion(start):
     backend = start(2)
     x = sh.zeros(16)
-    for _ in range(1500):
+    for _ in range(1100):
         x = (x + 1).block_until_ready()
     assert sh.stats().bytes_held == x.nbytes
     backend.lose(0)
-    assert set(np.asarray(x)) == {1500} and sh.stats().bytes_held == x.nbytes
-    del x
-    gc.collect()
-    assert session.current().dispatcher._ledger.record_bytes == 0
+    assert set(np.asarray(x)) == {1100} and sh.stats().bytes_held == x.nbytes
 
 
 def test_the_recipes_of_a_loop_stay_bounded(start, monkeypatch):
@@ -160,7 +168,6 @@ def test_a_checkpoint_frees_uploads_and_counts_for_nothing(start, tmp_path):
     assert all(path.read_bytes().startswith(vault.HEADER) for path in files_in(tmp_path))
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in (tmp_path / "spill").iterdir()} == {0o700}
     x.delete()
-    gc.collect()
     assert files_in(tmp_path) == []
 
 

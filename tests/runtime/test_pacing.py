@@ -1,0 +1,51 @@
+"""The pacer, on made-up times."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from sharded.runtime import pacing
+from sharded.runtime.dispatch import Held
+from sharded.runtime.recipes import Ledger, Recipe, Run
+from sharded.sharding.layout import Layout
+
+DISPATCHER = SimpleNamespace(losses=[], discard=lambda names, devices: None)
+
+
+def step(ledger, nbytes, seconds, before):
+    held = Held(DISPATCHER, (0, 0), Layout([(0, nbytes)], [(0,)]), (nbytes,))
+    inputs = [before.recipe] if before else []
+    earlier, depth = (before.recipe.seconds, before.recipe.depth) if before else (0, 0)
+    held.recipe = Recipe(held, np.dtype("u1"), Run(ledger, 1, 0, None, inputs, [], 0), earlier + seconds, depth + 1)
+    return held
+
+
+@pytest.mark.parametrize(("nbytes", "seconds", "slowness"), [(800, 1e-3, 1), (10**8, 0.05, 1), (10**8, 0.05, 3)])
+def test_a_loop_is_cut_often_for_a_small_share_of_its_time(nbytes, seconds, slowness):
+    ledger = Ledger(None, 1)
+    pacer, state, scalar, spent, deepest = pacing.Pacer(ledger, True), None, None, 0, 0
+    for _ in range(8000):
+        if pacer.is_due():
+            chosen = pacer.choose()
+            cost = slowness * sum(map(pacing.estimate, chosen))
+            for held in chosen:
+                held.recipe.cut(None)
+            pacer.charge(cost)
+            spent += cost
+        state = step(ledger, nbytes, seconds, state)
+        scalar = step(ledger, 8, 0, state)  # cheap and always worthwhile, yet it must not starve the state
+        pacer.add_work(seconds, [state.recipe.held, scalar.recipe.held])
+        deepest = max(deepest, state.recipe.depth)
+    assert spent < 0.025 * 8000 * seconds and deepest < 2500
+
+
+def test_a_very_long_chain_is_freed_without_recursion():
+    ledger, state = Ledger(None, 1), None
+    held = step(ledger, 8, 0, None)
+    for _ in range(100_000):
+        state = Recipe(held, None, Run(ledger, 1, 0, None, [state], [], 0), 0, 0)
+    del held
+    assert ledger.record_bytes == 100_000
+    del state
+    assert ledger.record_bytes == 0
