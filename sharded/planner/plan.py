@@ -15,7 +15,7 @@ from sharded.planner.routes import routes_of
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.stages import Compute, Fused, Limits, Merge, Read, Stage, Sweep, SweepStage, Write
 from sharded.planner.traffic import Transfer
-from sharded.planner.work import count_blocks, work_of
+from sharded.planner.work import count_blocks, merge_rounds, work_of
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 from sharded.sizes import format_bytes
@@ -132,16 +132,21 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
 
 def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
     stages = []
-    peak, spilled = 0, {}
+    peak, spilled, respilled = 0, {}, 0
     for stage, transfers, stored in zip(blueprint.schedule.stages, blueprint.transfers, _stored(blueprint, snapshot)):
         total, room = sum(stored.values()), max(0, limits.room(stage.scratch))
+        rounds, run_bytes = merge_rounds(stage)
+        if rounds:  # a round has the old runs and the new, but not yet the result
+            total += max(0, run_bytes - stored[stage.outputs[0][0].slot])
         peak = max(peak, min(limits.memory, total + stage.scratch))
         if total > room:
             spilled.update(stored)  # any block may be pushed out, but none is written twice
+            respilled += rounds * run_bytes
         collectives = tuple(_collective(each, snapshot, estimator) for each in transfers if each.received)
         seconds = None
         if estimator:
             touched = sum(stored[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
+            touched += 2 * rounds * run_bytes
             seconds = estimator.compute_seconds(work_of(stage), touched * max(0, total - room) / max(1, total))
             seconds += sum(each.seconds or 0 for each in collectives)
         loop: Sweep | Read = stage.sweep if isinstance(stage, SweepStage) else stage.outputs[0][0]
@@ -162,7 +167,7 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator
     seconds = None
     if estimator:
         seconds = len(blueprint.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
-    return Plan(tuple(stages), peak, sum(spilled.values()), seconds)
+    return Plan(tuple(stages), peak, sum(spilled.values()) + respilled, seconds)
 
 
 def line_of(entry: int, snapshot: Snapshot) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from sharded.graph import primitives as p
 from sharded.graph.build import label_sizes
@@ -23,7 +24,7 @@ from sharded.planner.stages import (
     Write,
     state_dtype,
 )
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Shape, regular_cuts
 
 OPAQUE_COST = 30
 """In additions per element, for a kernel that the planner cannot see into: an FFT, a gather, a user's function."""
@@ -44,6 +45,17 @@ class Work:
 
 def count_blocks(loop: Sweep | Read) -> int:
     return math.prod(-(-length // own) for length, own in zip(loop.layout.largest_shard, loop.block))
+
+
+def merge_rounds(stage: Stage) -> tuple[int, int]:
+    """How often a sort rewrites a device's runs to make them fewer, and their bytes."""
+    if not isinstance(stage, SortStage):
+        return 0, 0
+    layout, axis, rounds = stage.sweep.layout, stage.op.axis, 0
+    runs = max(len(regular_cuts(range(*ends), stage.sweep.block[axis])) - 1 for ends in pairwise(layout.cuts[axis]))
+    while runs * layout.grid[axis] > stage.fan_in:
+        runs, rounds = -(-runs // stage.fan_in), rounds + 1
+    return rounds, layout.shard_size * sum(dtype.itemsize for _, dtype in stage.exchanged)
 
 
 def work_of(stage: Stage) -> Work:

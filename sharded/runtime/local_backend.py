@@ -14,6 +14,9 @@ from threadpoolctl import ThreadpoolController
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Host, WorkerFactory
 from sharded.runtime.machine import usable_cores, usable_memory
 
+_HOUSEKEEPING = ("free", "close")
+"""Not worth a thread, for a device that has never run anything."""
+
 
 class _Call:
     def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
@@ -48,6 +51,8 @@ class LocalBackend:
 
     def submit(self, device: int, method: str, *args: Any) -> _Call:
         if device not in self._queues:
+            if method in _HOUSEKEEPING:
+                return self.interject(device, method, *args)
             calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
             name = f"{COMPUTE_THREAD_PREFIX}{device}"
             threading.Thread(target=self._serve, args=(calls,), name=name, daemon=True).start()

@@ -18,7 +18,7 @@ from sharded.planner.cluster import ClusterModel
 from sharded.planner.plan import Plan, describe, describe_site, estimate
 from sharded.planner.planning import Planner
 from sharded.planner.snapshot import Snapshot
-from sharded.planner.stages import Write
+from sharded.planner.stages import Limits, Write
 from sharded.runtime import runs, uploads
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers, Replaceable
 from sharded.runtime.dispatch import RIDES_ON_REPLY, Dispatcher
@@ -35,12 +35,20 @@ from sharded.storage.draft import Destination
 DRY_RUN = ContextVar("sharded_dry_run", default=False)
 
 
-def _make_worker(settings: Settings, device: int, hosts: Sequence[Host], peers: Peers) -> Worker:
-    return Worker(device, settings.limits(hosts), peers, settings.spill_dir)
+class _WorkerFactory:
+    """The workers of one process share their limits, which list every device."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._limits: Limits | None = None
+
+    def __call__(self, device: int, hosts: Sequence[Host], peers: Peers) -> Worker:
+        self._limits = self._limits or self._settings.limits(hosts)
+        return Worker(device, self._limits, peers, self._settings.spill_dir)
 
 
 def _start_backend(settings: Settings) -> Backend:
-    factory = functools.partial(_make_worker, settings)
+    factory = _WorkerFactory(settings)
     if settings.backend == "local":
         return LocalBackend(factory, settings.devices)
     from sharded.runtime.ray_backend import RayBackend
