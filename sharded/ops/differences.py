@@ -67,6 +67,10 @@ def _spacing(given: ArrayLike, length: int) -> ArrayLike:
         raise ValueError("distances must be either scalars or 1d")
     if len(spacing) != length:
         raise ValueError("when 1d, distances must match the length of the corresponding dimension")
+    if not isinstance(given, Array) and length > 1:  # as in NumPy, even steps leave the middle point, NaN or not, out
+        steps = np.diff(np.asarray(given, float if spacing.dtype.kind in "iu" else None))
+        if (steps == steps[0]).all():
+            return steps[0]
     return diff(as_array(spacing, float) if spacing.dtype.kind in "iu" else spacing)
 
 

@@ -48,6 +48,12 @@ CASES = [
     case("diff", lambda xp, a: (xp.diff(a, 2, 0), xp.diff(a, axis=0, prepend=0, append=a[:2])), X),
     case("diff_dates", lambda xp, a: (xp.diff(a, axis=0), xp.gradient(a, axis=0)), DAYS),
     case("ediff1d", lambda xp, a: xp.ediff1d(a, to_begin=[1, 2], to_end=3), COUNTS),
+    case(
+        "gradient_even_coordinates",
+        lambda xp, a: xp.gradient(a, np.arange(5) * 2),
+        [1.0, 4.0, np.nan, 2.0, 8.0],
+        differentiable=False,
+    ),
     case("gradient", lambda xp, a: (*xp.gradient(a), *xp.gradient(a, 0.5, 2, edge_order=2)), X),
     case(
         "gradient_uneven",

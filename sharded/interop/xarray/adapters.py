@@ -8,9 +8,10 @@ from typing import Any
 
 import xarray as xr
 from xarray.backends import zarr as zarr_backend
-from xarray.core import formatting, formatting_html, groupby, indexing, nputils
+from xarray.core import _aggregations, formatting, formatting_html, groupby, indexing, nputils
 
 from sharded.array import Array
+from sharded.interop.xarray.grouping import reduce_together
 from sharded.interop.xarray.handle import summary
 from sharded.storage.saving import default_chunks
 
@@ -54,6 +55,11 @@ def _combine_groups(original: Callable[..., Any], groups: Any, other: Any, *args
     return original(groups, other, *args, **options)
 
 
+def _suits_flox(original: Callable[..., Any], obj: Any) -> bool:
+    """flox takes any chunked array for one of Dask's or Cubed's."""
+    return not _holds_sharded(obj) and original(obj)
+
+
 def _describe(original: Callable[..., Any], obj: Any) -> str:
     """The array's own `repr` shows values, and so runs work."""
     return summary(obj.data) if _holds_sharded(obj) else original(obj)
@@ -84,6 +90,10 @@ def install() -> None:
     _wrap(xr.Dataset, "chunk", _chunk)
     _wrap(xr.Variable, "chunk", _chunk)
     _wrap(groupby.GroupBy, "_binary_op", _combine_groups)
+    _wrap(groupby.DataArrayGroupByBase, "reduce", reduce_together)
+    _wrap(groupby.DatasetGroupByBase, "reduce", reduce_together)
+    _wrap(groupby, "contains_only_chunked_or_numpy", _suits_flox)
+    _wrap(_aggregations, "contains_only_chunked_or_numpy", _suits_flox)
     _wrap(formatting, "short_data_repr", _describe)
     _wrap(formatting_html, "short_data_repr", _describe)
     _wrap(zarr_backend, "extract_zarr_variable_encoding", _zarr_encoding)
