@@ -57,7 +57,8 @@ class _Matrix:
 
     def todense(self) -> Array:
         """The matrix as a sharded array."""
-        return zeros(self.shape, self.dtype).at[self.row, self.col].add(self.data)
+        device = self.data.device if self.data.committed else None
+        return zeros(self.shape, self.dtype, device=device).at[self.row, self.col].add(self.data)
 
     def sum(self, axis: Axes = None, dtype: DTypeLike = None) -> Array:
         """Dense sums of the columns (`axis=0`), of the rows (`axis=1`) or of everything."""

@@ -28,6 +28,11 @@ def test_parts_are_scipys(put):
     assert_same(sh.sparse.from_parts(parts, theirs.shape).todense(), DENSE.T)
 
 
+def test_results_stay_on_the_devices_of_the_parts(put):
+    s = sh.sparse.from_dense(sh.device_put(DENSE, sh.devices()[1]))
+    assert {each.device for each in (s.todense(), s.sum(0), s @ normal(5))} == {sh.devices()[1]}
+
+
 def test_a_matrix_too_large_to_be_dense():
     use(3)
     n = 200_000
