@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -28,8 +27,8 @@ class BinTotals:
 
     def __call__(self, index: np.ndarray, values: np.ndarray) -> np.ndarray:
         rows = values.reshape(index.size, *values.shape[index.ndim :])
-        start: Any = neutral(self.ufunc, values.dtype)
-        return CombineRows(self.ufunc, self.length + 1, start)(rows, index.ravel())[:-1]
+        totals = CombineRows(self.ufunc, self.length + 1)(rows, index.ravel())[:-1]
+        return self.ufunc(totals, neutral(self.ufunc, values.dtype), out=totals)  # an empty sum is 0.0, not -0.0
 
 
 @dataclass(frozen=True)
