@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -38,7 +39,8 @@ def standard_block(layout: Layout, elements: int) -> Shape:
     return as_period(fit_block(layout.largest_shard, elements), layout)
 
 
-def parts_layout(space: Layout, reduced: Sequence[int]) -> Layout:
+@functools.lru_cache(maxsize=256)
+def parts_layout(space: Layout, reduced: tuple[int, ...]) -> Layout:
     """The layout of the partial results of a reduction: a first axis numbers the non-empty parts."""
     kept = [axis for axis in range(len(space.grid)) if axis not in reduced]
     cells = sorted(

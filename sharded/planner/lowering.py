@@ -11,6 +11,7 @@ from sharded.planner.collectives import StageList, parts_layout, standard_block,
 from sharded.planner.footprint import fold_monoid
 from sharded.planner.fusion import Group
 from sharded.planner.reblocking import pieces_for, rounds
+from sharded.planner.requests import shards_of
 from sharded.planner.stages import (
     Compute,
     FoldSink,
@@ -151,7 +152,7 @@ class Lowering(StageList):
             self.reads[value] = target = self.new_array(layout, tiling.block)
             carries = self.reads[value.inputs[1]] if len(value.inputs) > 1 else None
             if not op.associative and layout.grid[op.axis] > 1:
-                parts = parts_layout(layout, [op.axis])
+                parts = parts_layout(layout, (op.axis,))
                 carries = self.new_array(parts, parts.shape)
             return ScanStage(target=target, op=op, carries=carries, **common)
         if isinstance(op, p.Scatter):
@@ -184,4 +185,4 @@ def _merge_settings(tiling: Tiling, axis: int, itemsize: int) -> dict[str, int]:
 
 
 def _is_local(needed: Layout, held: Layout) -> bool:
-    return not any(held.count_elsewhere(box, device) for device, box in needed.boxes.items())
+    return needed == held or not shards_of(needed).elsewhere(held).any()

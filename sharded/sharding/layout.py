@@ -55,11 +55,12 @@ class Layout:
     @cached_property
     def boxes(self) -> dict[int, Box]:
         """The shard of each device, empty ones included."""
-        return {device: self.cell_box(cell) for cell, owners in self.cells() for device in owners}
+        boxes = itertools.product(*(map(range, points, points[1:]) for points in self.cuts))
+        return {device: box for box, owners in zip(boxes, self.owners) for device in owners}
 
     @cached_property
     def devices(self) -> tuple[int, ...]:
-        return tuple(sorted(self.boxes))
+        return tuple(sorted(itertools.chain.from_iterable(self.owners)))
 
     @cached_property
     def largest_shard(self) -> Shape:
