@@ -12,6 +12,7 @@ from sharded.graph.placing import StaleArrayError
 from sharded.runtime.machine import inside_ray_worker, ray_is_joined
 from sharded.runtime.scheduler import Runtime
 from sharded.runtime.settings import read_settings
+from sharded.sharding.shardings import MeshSetting
 
 _lock = threading.RLock()
 _runtime: Runtime | None = None
@@ -36,7 +37,7 @@ def stop(runtime: Runtime | None = None) -> None:
     global _runtime
     with _lock:
         if _runtime is not None and runtime in (None, _runtime):
-            ending, _runtime = _runtime, None
+            ending, _runtime, MeshSetting.current = _runtime, None, None
             ending.close()
 
 

@@ -99,3 +99,8 @@ def test_transforms_run_on_ray():
 
     assert_same(sh.grad(loss)(X), 16 * X)
     assert_same(sh.vmap(lambda row: sh.map_blocks(np.square, row))(X), X * X)
+
+
+def test_shutdown_forgets_the_mesh(mesh):
+    use(3)
+    assert sh.reshard(sh.ones(6), P()).is_fully_replicated
