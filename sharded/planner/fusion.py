@@ -151,6 +151,9 @@ class _Fusion:
             return False
         if whole and isinstance(group.first.op, OWN_STAGE):
             return False
+        is_large = any(x.nbytes > self.limits.block_bytes for x in value.inputs)
+        if is_large and _takes_all_lanes(value, access, whole | group.whole):
+            return False
         if not value.on_devices or not any(x.placement.is_split for x in value.inputs):
             return True
         axes = [track.axes[0] if track.step > 0 else None for track in access]
@@ -227,6 +230,14 @@ def _must_be_whole(value: Value, group: Group, access: Access) -> set[int]:
     if isinstance(op := value.op, p.Blockwise):
         whole |= loop_axes(tuple(track for track, label in zip(access, op.output) if label in op.whole))
     return whole
+
+
+def _takes_all_lanes(value: Value, access: Access, uncut: set[int]) -> bool:
+    """Whether one block of the loop would need a kernel on whole lanes all along one of its parallel axes."""
+    if not isinstance(op := value.op, p.Blockwise) or not op.whole:
+        return False
+    parallel = [track for track, label, n in zip(access, op.output, value.shape) if label not in op.whole and n > 1]
+    return any(track == WHOLE or (track.axes and uncut.issuperset(track.axes)) for track in parallel)
 
 
 def _reaches(starts: set[Group], goal: Group) -> bool:
