@@ -9,6 +9,7 @@ from numpy.linalg import LinAlgError
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
+from sharded.ops.elementwise import where
 from sharded.ops.grids import converted, joined, placed_like, positions, stretched
 from sharded.ops.indexing import diagonal
 from sharded.ops.matrices import tril, triu
@@ -84,7 +85,7 @@ def adjoint(a: Array) -> Array:
 def hermitian_from(a: Array, lower: bool = True) -> Array:
     """The Hermitian matrices that one triangle stands for."""
     strict = tril(a, -1) if lower else triu(a, 1)
-    return strict + adjoint(strict) + real(a) * on_diagonal(a)
+    return strict + adjoint(strict) + where(on_diagonal(a), real(a), 0)
 
 
 def beside(*parts: Array) -> Array:
