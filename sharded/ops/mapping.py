@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from sharded.kernels.shipping import Shipped
 from sharded.ops.grids import flattened, positions
 from sharded.ops.operands import ArrayLike, Axes, DTypeLike, as_dtype, as_node
 from sharded.ops.padding import pad
+from sharded.ops.ufunc import ufunc
 from sharded.sharding.box import Shape
 
 __all__ = ["map_blocks", "map_overlap"]
@@ -32,6 +34,14 @@ _PAD_MODES = {"reflect": "symmetric", "mirror": "reflect", "periodic": "wrap", "
 """The boundaries whose names are not those of `pad`."""
 
 
+def _for_blocks(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Blocks are NumPy's arrays, so one of our own functions stands for NumPy's of that name."""
+    if isinstance(func, ufunc):
+        return func._native or func
+    is_ours = inspect.isfunction(func) and str(func.__module__).startswith("sharded.ops.")
+    return getattr(np, func.__name__, func) if is_ours else func
+
+
 def bound(
     func: Callable[..., Any], constants: dict[int, Any], options: dict[str, Any], keywords: tuple[str, ...] = ()
 ) -> Bound:
@@ -40,7 +50,7 @@ def bound(
     for name, value in (*constants.items(), *options.items()):
         if isinstance(value, Array):
             raise TypeError(f"argument {name!r} would go to every device whole: if it is small, pass np.asarray of it")
-    return Bound(func, constants, options, keywords)
+    return Bound(_for_blocks(func), constants, options, keywords)
 
 
 def trial(function: Callable[..., Any], inputs: Sequence[tuple[Shape, np.dtype]], remedy: str) -> Any:

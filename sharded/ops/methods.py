@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import opcode
 import sys
 import threading
@@ -240,6 +241,8 @@ class _Methods:
         return np.asarray(self).tobytes("F" if is_fortran else order)
 
     def __iter__(self: Any) -> Iterator[Array]:
+        if self._is_value and self.dtype.names:
+            return (self[name] for name in self.dtype.names)
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
         return _items(self)
@@ -251,6 +254,18 @@ class _Methods:
         if ndigits is None and not self.ndim:
             return round(self.item())
         return elementwise.round(self, ndigits or 0)
+
+    def __trunc__(self: Any) -> int:
+        return int(self)
+
+    def __floor__(self: Any) -> int:
+        return math.floor(self._scalar().item())
+
+    def __ceil__(self: Any) -> int:
+        return math.ceil(self._scalar().item())
+
+    def __delitem__(self: Any, key: Any) -> None:
+        raise ValueError("cannot delete array elements: sh.delete gives a copy without them")
 
     def __copy__(self: Any) -> Array:
         return self.copy("K")

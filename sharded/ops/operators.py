@@ -56,6 +56,17 @@ def _reflected(function: Function) -> Function:
     return operator
 
 
+def _unless_repeating(operator: Function) -> Function:
+    """A list times one of NumPy's integer scalars is a longer list, which Python makes once we decline."""
+
+    def multiply(self: Array, other: Any, /) -> Any:
+        if type(other) in (list, tuple, str, bytes) and self._is_value and self.dtype.kind in "iu":
+            return NotImplemented
+        return operator(self, other)
+
+    return multiply
+
+
 def _in_place(function: Function) -> Function:
     return _forward(lambda x, other: function(x, other) if x._is_value else function(x, other, out=x))
 
@@ -84,7 +95,7 @@ def _equality(function: Function, if_unlike: bool) -> Function:
                 if "V" in (self.dtype.kind, unlike.dtype.kind):
                     raise
                 shape = unlike.shape
-        answer = build.scalar(if_unlike, BOOL, node_of(self).placement.fleet)
+        answer = build.full(if_unlike, self.shape, BOOL, node_of(self).placement)
         return wrap(build.broadcast(answer, build.broadcast_shape([self.shape, shape])))
 
     return operator
@@ -116,6 +127,8 @@ OPERATORS: dict[str, Function] = {
     **{f"__{name}__": _forward(function) for name, function in _ARITHMETIC.items()},
     **{f"__r{name}__": _reflected(function) for name, function in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(function) for name, function in _ARITHMETIC.items()},
+    "__mul__": _unless_repeating(_forward(ufuncs.multiply)),
+    "__rmul__": _unless_repeating(_reflected(ufuncs.multiply)),
     "__divmod__": _forward(ufuncs.divmod),
     "__rdivmod__": _reflected(ufuncs.divmod),
     "__lt__": _forward(ufuncs.less),

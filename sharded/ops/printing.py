@@ -99,7 +99,7 @@ class _Printing:
         return array_str(self)
 
     def __format__(self: Any, spec: str) -> str:
-        if not spec:
+        if self.ndim and not spec:
             return str(self)
         if self.ndim:
             raise TypeError(f"format {spec!r} applies to one number, not to an array of shape {self.shape}")

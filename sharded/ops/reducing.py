@@ -58,6 +58,12 @@ def filled(value: object, shape: Shape, dtype: np.dtype, like: Node) -> Node:
     return build.broadcast(build.scalar(value, dtype, like.placement.fleet), shape)
 
 
+def reduced_to(value: object, x: Node, axes: Sequence[int], dtype: np.dtype) -> Node:
+    """A constant with the shape and the placement of a reduction of `x`."""
+    shape, split = without_axes(x.shape, tuple(axes)), without_axes(x.placement.axes, tuple(axes))
+    return build.full(value, shape, dtype, x.placement.with_axes(split))
+
+
 def refuse_where(is_bad: ArrayLike, x: Node, error: type[Exception], message: str) -> Node:
     """`x`, whose computation raises if any element of `is_bad` is true."""
     labels = tuple(range(x.ndim))
@@ -90,7 +96,7 @@ def masked_source(x: Node, axes: Sequence[int], mask: Node | None) -> tuple[Node
 def reduce_nodes(monoid: Monoid, inputs: Sequence[Node], axes: Sequence[int]) -> Node:
     """As `build.reduce`, which here may also have no axes, or an empty result."""
     if not inputs[0].size:
-        return filled(np.zeros((), monoid.dtype), without_axes(inputs[0].shape, tuple(axes)), monoid.dtype, inputs[0])
+        return reduced_to(np.zeros((), monoid.dtype), inputs[0], axes, monoid.dtype)
     if not axes:
         inputs, axes = [build.expand_dims(x, [x.ndim]) for x in inputs], [inputs[0].ndim]
     return build.reduce(monoid, inputs, axes)
@@ -166,7 +172,7 @@ def _reduce_at_once(
             x = build.elementwise(WHERE, [mask, x, filled(neutral(ufunc, dtype), (), dtype, x)], dtype)
         result = reduce_nodes(UfuncMonoid(ufunc, dtype), [x], axes)
     else:
-        result = filled(neutral(ufunc, dtype), without_axes(x.shape, axes), dtype, x)
+        result = reduced_to(neutral(ufunc, dtype), x, axes, dtype)
     return result if start is None else build.elementwise(ufunc_kernel(ufunc), [start, result], dtype)
 
 

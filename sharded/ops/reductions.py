@@ -11,7 +11,7 @@ import numpy as np
 from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.kernels.monoids import ArgExtremum, Variance, without_axes
+from sharded.kernels.monoids import ArgExtremum, Variance
 from sharded.ops import ufuncs
 from sharded.ops.operands import (
     BOOL,
@@ -29,12 +29,12 @@ from sharded.ops.operands import (
 from sharded.ops.reducing import (
     UNSET,
     deliver_reduced,
-    filled,
     lane_length,
     masked_source,
     reduce_by,
     reduce_nodes,
     reduced_axes,
+    reduced_to,
     where_mask,
 )
 
@@ -170,7 +170,7 @@ def lost_degrees(ddof: float, correction: float) -> float:
 def _variance(x: Node, axes: tuple[int, ...], dtype: np.dtype, ddof: float, mask: Node | None) -> Node:
     real = np.finfo(dtype).dtype
     if not lane_length(x, axes):
-        return filled(0 if ddof < 0 else np.nan, without_axes(x.shape, axes), real, x)
+        return reduced_to(0 if ddof < 0 else np.nan, x, axes, real)
     x, mask = masked_source(x, axes, mask)
     x = x if x.dtype.kind in "fc" else build.cast(x, np.dtype(float))
     return reduce_nodes(Variance(x.dtype, real, ddof), [x] if mask is None else [x, mask], axes)
