@@ -12,6 +12,7 @@ from sharded.sharding.placement import layout_of
 from sharded.sizes import format_bytes
 
 MOST_STAGES = 100
+_BAR = "display:inline-block;height:8px;background:#d9822b"
 _CELL = 'style="text-align:left;vertical-align:middle;padding:3px 8px"'
 
 
@@ -36,8 +37,8 @@ class _ArrayView:
 
 def _stage_row(number: int, stage: PlanStage, most_bytes: int) -> list[str]:
     bars = [
-        f'<div style="height:4px;background:#d9822b;width:{max(1, 200 * each.bytes // most_bytes)}px"></div>'
-        f"<b>{escape(str(each))}</b>"
+        f"<div><b>{escape(str(each))}</b> "
+        f'<span style="{_BAR};width:{max(1, 100 * each.bytes // most_bytes)}px"></span></div>'
         for each in stage.collectives
     ]
     note = f'<div style="opacity:.7">{escape(stage.line)}, {format_bytes(stage.bytes_per_device)} per device</div>'

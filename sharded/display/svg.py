@@ -11,31 +11,33 @@ from sharded.sharding.layout import Layout
 LETTER = 6.7
 """The width of a character at the pictures' font size."""
 LINE = 16
-MOST_STRIPES = 4
-"""Replicas show as stripes, of the first few devices."""
+CHIP = 7
+MOST_CHIPS = 7
+"""A shard has the colour of its first device, and in a corner a chip for each replica."""
 
 
 def picture(layout: Layout) -> str:
     """With the indices and the devices of each shard."""
     shown = panels(layout, most_rows=8, most_columns=8, most_panels=4)
-    return "".join(_labelled(panel, len(layout.grid)) if panel else "<span>&#8943;</span>" for panel in shown)
+    ndim, copies = len(layout.grid), len(layout.owners[0])
+    return "".join(_labelled(panel, ndim, copies) if panel else "<span>&#8943;</span>" for panel in shown)
 
 
 def thumbnail(layout: Layout) -> str:
     """Small and without words, of the first panel alone."""
-    panel = next(panels(layout, most_rows=6, most_columns=8, most_panels=4))
+    panel = next(panels(layout, most_rows=8, most_columns=8, most_panels=4))
     assert panel is not None
     xs, ys = _edges(panel.columns, 64, 4), _edges(panel.rows, 36, 4)
     return _svg(xs[-1], ys[-1], _tiles(panel, xs, ys, labelled=False))
 
 
-def _labelled(panel: Panel, ndim: int) -> str:
+def _labelled(panel: Panel, ndim: int, copies: int) -> str:
     heads = [name_span(span) for span in panel.columns if span is not None]
     words = heads + [name_devices(tile.owners) for row in panel.tiles for tile in row if tile]
     left = LETTER * max(len(name_span(span)) for span in panel.rows if span is not None) + 8 if ndim > 1 else 0
     top = LINE * (bool(ndim) + bool(panel.title))
     xs = [left + x for x in _edges(panel.columns, 220 if ndim else 0, LETTER * max(map(len, words)) + 12)]
-    ys = [top + y for y in _edges(panel.rows, 130 if ndim > 1 else 36, 20)]
+    ys = [top + y for y in _edges(panel.rows, 130 if ndim > 1 else 36, 20 if copies == 1 else 30)]
     parts = [_text((left + xs[-1]) / 2, LINE / 2, panel.title)] if panel.title else []
     for span, (start, stop) in zip(panel.columns, itertools.pairwise(xs)):
         if span is not None and ndim:
@@ -65,24 +67,26 @@ def _tiles(panel: Panel, xs: Sequence[float], ys: Sequence[float], labelled: boo
 
 
 def _tile(tile: Tile, x: float, y: float, width: float, height: float, labelled: bool) -> str:
-    def rectangle(left: float, own: float, paint: str) -> str:
-        return f'<rect x="{left:.1f}" y="{y:.1f}" width="{own:.1f}" height="{height:.1f}" {paint}/>'
-
-    stripes = () if tile.is_empty else tile.owners[:MOST_STRIPES]
-    parts = [
-        rectangle(
-            x + i * width / len(stripes), width / len(stripes), 'fill="#{:02x}{:02x}{:02x}"'.format(*colour_of(d))
-        )
-        for i, d in enumerate(stripes)
-    ]
+    fill = "none" if tile.is_empty else _colour(tile.owners[0])
     dashes = ' stroke-dasharray="3"' * tile.is_empty
-    parts.append(rectangle(x, width, f'fill="none" stroke="#666"{dashes}'))
+    parts = [_rectangle(x, y, width, height, f'fill="{fill}"{dashes}')]
     if not labelled:
         return "".join(parts)
     devices = name_devices(tile.owners)
+    for number, replica in enumerate(tile.owners[1 : 1 + min(MOST_CHIPS, int(width / CHIP) - 1)]):
+        left = x + width - CHIP * (number + 1)
+        parts.append(_rectangle(left, y + height - CHIP, CHIP, CHIP, f'fill="{_colour(replica)}"'))
     parts.append(_text(x + width / 2, y + height / 2, devices, "currentColor" if tile.is_empty else "#000"))
     hint = f"[{', '.join(map(name_span, tile.box))}] on device{'s' * (len(tile.owners) > 1)} {devices}"
     return f"<g><title>{hint}</title>{''.join(parts)}</g>"
+
+
+def _colour(device: int) -> str:
+    return "#{:02x}{:02x}{:02x}".format(*colour_of(device))
+
+
+def _rectangle(x: float, y: float, width: float, height: float, paint: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" stroke="#666" {paint}/>'
 
 
 def _text(x: float, y: float, words: str, fill: str = "currentColor", anchor: str = "middle") -> str:

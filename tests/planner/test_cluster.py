@@ -1,0 +1,126 @@
+"""Plans for clusters that are not here."""
+
+import dataclasses
+import threading
+
+import numpy as np
+import pytest
+
+import sharded as sh
+from sharded.planner import routes
+from tests.harness import counted, normal, use
+
+P = sh.P
+FREE = {"latency": 0, "local_latency": 0, "block_overhead": 0, "run_overhead": 0}
+
+
+def mesh_of(shape):
+    use(int(np.prod(shape)))
+    mesh = sh.make_mesh(shape, ("data", "model"))
+    return lambda *spec: sh.NamedSharding(mesh, P(*spec))
+
+
+def test_a_training_step_on_4096_devices_is_explained_without_running_anything(stopped):
+    threads = threading.active_count()
+    on = mesh_of((64, 64))
+    width, hidden, batch = 1 << 14, 1 << 16, 1 << 19
+    up = sh.zeros((width, hidden), device=on(None, "model"))
+    down = sh.zeros((hidden, width), device=on("model"))
+    x = sh.zeros((batch, width), device=on("data"))
+    gradients = sh.grad(lambda up, down: ((sh.tanh(x @ up) @ down) ** 2).mean(), argnums=(0, 1))(up, down)
+    model = sh.ClusterModel(512, 8, "25GB", 1e-4, memory_limit="64GiB")
+    plan = sh.explain(gradients, cluster=model)
+
+    reductions = [(each.axes, each.bytes) for each in plan.collectives if each.kind == "tree_reduce"]
+    for axis, nbytes in (("model", x.nbytes), ("data", up.nbytes + down.nbytes)):
+        assert sum(size for axes, size in reductions if axes == (axis,)) == 63 * nbytes
+    assert (x.nbytes + 2 * up.nbytes + 2 * down.nbytes) / 64 < plan.peak_bytes_per_device < 64 << 30
+    assert plan.seconds > sum(stage.seconds for stage in plan.stages) > 10 * batch * width * hidden / 4096 / model.flops
+    assert sh.stats().driver_calls == 0 and threading.active_count() <= threads + 1
+
+
+def test_placed_arrays_count_as_held_only_for_a_cluster():
+    on, model = mesh_of((4, 1)), sh.ClusterModel(4, 1, memory_limit="1GiB")
+    made = [
+        sh.ones((1 << 20, 1 << 12), device=on("data")),
+        sh.device_put(sh.random.default_rng(0).normal(size=(1 << 20, 1 << 12)), on("data")),
+    ]
+    for x in made:
+        columns = sh.reshard(x, on(None, "data"))
+        plan = sh.explain(columns, cluster=model)
+        assert plan.bytes_moved == x.nbytes * 3 // 4 and plan.spill_bytes_per_device == x.nbytes // 2
+        assert sh.explain(columns).bytes_moved == 0 and sh.explain(columns).seconds is None
+    assert sh.explain(sh.ones((1 << 20, 1 << 12)).sum(), cluster=model).spill_bytes_per_device == 0
+
+
+def test_an_estimate_changes_nothing():
+    on = mesh_of((4, 1))
+    x = sh.full((8, 3), 2.0, device=on("data"))
+    y = x + sh.device_put(normal(8, 3), on("data"))
+    assert counted(lambda: sh.explain(y.sum(), cluster=sh.ClusterModel(2, 2))).driver_calls == 0
+    np.testing.assert_array_equal(y, 2 + normal(8, 3))
+
+
+@pytest.mark.parametrize("most_routes", [routes.MOST_ROUTES, 16])
+def test_an_exchange_takes_as_long_as_its_slowest_link(most_routes, monkeypatch):
+    monkeypatch.setattr(routes, "MOST_ROUTES", most_routes)
+    on = mesh_of((8, 1))
+    x = sh.zeros((4096, 4096), device=on("data"))
+    piece = x.nbytes / 64
+
+    def seconds(nodes, **options):
+        model = sh.ClusterModel(nodes, 8 // nodes, 1e6, **{**FREE, "local_bandwidth": 1e8, **options})
+        return sh.explain(sh.reshard(x, on(None, "data")), cluster=model).collectives[0].seconds
+
+    slack = 1e-9 if most_routes > 64 else 1  # a sample of three receivers may have two on one node
+    assert seconds(1) == pytest.approx(7 * piece / 1e8, rel=slack)
+    assert seconds(2) == pytest.approx(4 * 4 * piece / 1e6, rel=slack)
+    assert seconds(8, latency=100) == pytest.approx(7 * (100 + piece / 1e6))
+
+
+def test_the_models_nodes_shape_the_plan():
+    on = mesh_of((8, 1))
+    total = sh.zeros((64, 64), device=on("data")).sum()
+    first_merges = [sh.explain(total, cluster=sh.ClusterModel(nodes, 8 // nodes)).stages[1] for nodes in (2, 4)]
+    assert [stage.devices for stage in first_merges] == [2, 4]
+
+
+def test_a_product_is_timed_by_its_flops():
+    on = mesh_of((4, 1))
+    product = sh.zeros((8192, 2048), device=on("data")) @ sh.zeros((2048, 1024), device=on())
+    model = sh.ClusterModel(1, 4, flops=1e6, **FREE)
+    assert sh.explain(product, cluster=model).seconds == pytest.approx(2 * 2048 * 2048 * 1024 / 1e6, rel=1e-3)
+    assert "about 2.39 h" in str(sh.explain(product, cluster=model))
+    assert sh.explain(product, cluster=dataclasses.replace(model, flops=1e9)).seconds < 10
+
+
+def test_a_dry_run_records_any_number_of_steps():
+    on = mesh_of((4, 1))
+    before = sh.stats().driver_calls
+    with sh.dry_run():
+        x = sh.zeros(8, device=on("data"))
+        for _ in range(250):
+            x = x + 1
+        with pytest.raises(RuntimeError, match="dry_run"):
+            float(x[0])
+    doubled = 2 * x
+    assert sh.explain(doubled, cluster=sh.ClusterModel(1, 4)).stages and sh.stats().driver_calls == before
+    assert float(doubled[0]) == 500
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: sh.ClusterModel(0, 4), ValueError, "nodes must be a whole number"),
+        (lambda: sh.ClusterModel(2, 1.5), ValueError, "devices_per_node"),
+        (lambda: sh.ClusterModel(2, 2, "fast"), ValueError, "bandwidth"),
+        (lambda: sh.ClusterModel(2, 2, 0), ValueError, "bandwidth must be a number above 0"),
+        (lambda: sh.ClusterModel(2, 2, 1e9, -1), ValueError, "latency must be a number of seconds"),
+        (lambda: sh.explain(sh.ones(8) + 1, cluster=4), TypeError, "ClusterModel"),
+        (lambda: sh.explain(sh.ones(8) + 1, cluster=sh.ClusterModel(1, 2)), ValueError, "more nodes"),
+    ],
+)
+def test_bad_models_are_explained(call, error, message):
+    use(4)
+    with pytest.raises(error, match=message):
+        call()
