@@ -1,6 +1,6 @@
 """Times a least-squares fit and a PCA on sharded and on Dask, in memory and from a file, and checks the answers.
 
-    python benchmarks/linalg.py [--rows 400000] [--columns 32] [--engines dask,dask-fine,sharded]
+    python benchmarks/linalg.py [--rows 200000] [--columns 32] [--engines dask,dask-fine,sharded]
 
 Each engine gets its own process. A time is the best of --repeats runs after a first one. The PCA is the singular
 values and right vectors of the centred matrix. Files are Zarr, and warm in the page cache. Prints Markdown.
@@ -63,7 +63,7 @@ def spawn(engine, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=400_000)
+    parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--columns", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--engines", default="dask,dask-fine,sharded", help="some of Dask's, then one of sharded's")
