@@ -18,6 +18,7 @@ from sharded.graph.primitives import KNOWN, Callback
 from sharded.kernels.shipping import Shipped
 from sharded.ops.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
 from sharded.ops.resharding import resolved
+from sharded.ops.strides import laid_out_like
 from sharded.sharding.box import Shape, fit_block, shape_of
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, layout_of
@@ -40,7 +41,11 @@ def device_put(x: Any, device: Any = None) -> Any:
 
     `x` may be nested lists, tuples and dicts of arrays, with one target for all or a matching tree of them.
     """
-    return trees.map_leaves(lambda leaf, target: wrap(new_node(leaf, None, target), is_value=False), x, device)
+
+    def put_leaf(leaf: Any, target: Any) -> Array:
+        return laid_out_like(wrap(new_node(leaf, None, target), is_value=False), [leaf])
+
+    return trees.map_leaves(put_leaf, x, device)
 
 
 def reshard(xs: Any, out_shardings: Any) -> Any:

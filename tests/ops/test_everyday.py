@@ -41,6 +41,11 @@ def test_elementwise_results_have_numpys_memory_order(put, order, other):
     assert (put(x).transpose(order) + other).strides == (x.transpose(order) + other).strides
 
 
+def test_host_data_keeps_fortran_order(put):
+    x = np.asfortranarray(normal(4, 3))
+    assert put(x).strides == sh.asarray(x).strides == x.strides
+
+
 def test_flat_as_an_operand_stays_on_the_devices(put):
     x = put(normal(6, 5))
     assert counted(lambda: sh.compute(np.sin(x.flat), np.sort(x.flat), sh.array(x.flat))).bytes_to_driver == 0
@@ -63,6 +68,7 @@ def test_a_scalar_formats_as_numpys(put):
 
 
 @pytest.mark.parametrize("reduction", [sh.sum, sh.mean, sh.var, sh.any])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_reduction_of_nothing_stays_on_its_device(put, reduction):
     device = sh.devices()[1]
     assert reduction(sh.zeros((0, 3), device=device), axis=0).device == device

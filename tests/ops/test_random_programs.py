@@ -58,7 +58,7 @@ class Program:
         return expected, action(sh, *side(arguments, 1))
 
     def keep(self, pair, is_new=False):
-        """New arrays count as being in C's order, whatever order NumPy gave them."""
+        """A new array that indexing made counts as being in C's order, whatever order NumPy gave it."""
         if pair is None:
             return
         expected, actual = pair
@@ -137,7 +137,7 @@ class Program:
         self.keep(pair and (pair[0].copy(), pair[1].copy()), is_new=True)
 
     def compute(self, x):
-        self.keep(self.both(lambda xp, a, b: a - b, x, self.operand(x[0].shape)), is_new=True)
+        self.keep(self.both(lambda xp, a, b: a - b, x, self.operand(x[0].shape)))
 
     def write(self, x):
         def assign(xp, a, key, value):
