@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from html import escape
 
 from sharded.array import Array, extends_array, node_of
@@ -33,6 +34,12 @@ class _ArrayView:
         table = _table([[f"<b>{name}</b>", escape(fact)] for name, fact in facts.items()])
         style = "display:flex;flex-wrap:wrap;align-items:center;gap:12px"
         return f'<div style="{style}">{table}{picture(layout_of(node.placement, node.shape))}</div>'
+
+    def _repr_mimebundle_(self: Array, **options: object) -> dict[str, str] | None:  # type: ignore[misc]
+        """A notebook also stores text, and would get it from `repr`, which computes. A terminal shows only text."""
+        if "ipykernel" not in sys.modules:
+            return None
+        return {"text/plain": f"Array({'; '.join(facts_of(node_of(self)).values())})"}
 
 
 def _stage_row(number: int, stage: PlanStage, most_bytes: int) -> list[str]:

@@ -1,4 +1,5 @@
 import io
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -77,6 +78,14 @@ def test_512_devices_fit_on_a_screen(spec, monkeypatch):
     lines = drawn(x).splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "511 " in lines[-2]
     assert len(x._repr_html_()) < 30_000
+
+
+def test_a_notebooks_text_has_no_values_but_a_terminals_does(monkeypatch):
+    x = placed((8,), (2, 2, 2), "a")
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    assert x._repr_mimebundle_(include=None, exclude=None)["text/plain"].startswith("Array(float64[8], 64 B; P('a')")
+    monkeypatch.delitem(sys.modules, "ipykernel")
+    assert x._repr_mimebundle_(include=None, exclude=None) is None
 
 
 def test_only_sharded_arrays_are_drawn():
