@@ -91,10 +91,11 @@ def save(path: Path | Sequence[Path], x: Any, *, chunks: Any = None, **options: 
         raise ValueError("the same path is given twice")
     nodes = [node_of(each) if isinstance(each, Array) else as_node(each) for each in arrays]
     runtime = session.current()
+    memory = runtime.limits.memory
     with contextlib.ExitStack() as cleanup:
         drafts = []
         for target, node in zip(paths, nodes):
-            drafts.append(storage.begin_save(target, node.shape, node.dtype, chunks=chunks, **options))
+            drafts.append(storage.begin_save(target, node.shape, node.dtype, chunks=chunks, memory=memory, **options))
             cleanup.callback(drafts[-1].discard)
         runtime.write(nodes, drafts)
         for draft in drafts:

@@ -3,7 +3,7 @@ import pytest
 import zarr
 
 import sharded as sh
-from tests.harness import assert_same, counted, normal
+from tests.harness import assert_same, counted, normal, use
 
 VALUE = normal(11, 6)
 
@@ -61,3 +61,17 @@ def test_a_read_only_memory_map_is_read_lazily(put, tmp_path):
     np.save(tmp_path / "x.npy", VALUE)
     x = sh.asarray(np.load(tmp_path / "x.npy", mmap_mode="r"))
     assert counted(lambda: float(x[:2].sum())).bytes_read == VALUE[:2].nbytes
+
+
+def test_a_replicated_result_is_read_once(tmp_path):
+    use(4, split_above=1 << 20)
+    np.save(tmp_path / "x.npy", VALUE)
+    row, total = sh.load(tmp_path / "x.npy")[3], sh.load(tmp_path / "x.npy").sum()
+    assert counted(lambda: sh.compute(row, total)).bytes_read == VALUE[3].nbytes + VALUE.nbytes
+    assert_same((row, total), (VALUE[3], VALUE.sum()), shards=True)
+
+
+def test_default_chunks_suit_a_small_memory_limit(tmp_path):
+    use(2, memory_limit="256KiB")
+    sh.save(tmp_path / "x.zarr", sh.ones((4099, 32)))
+    assert float(sh.load(tmp_path / "x.zarr").sum()) == 4099 * 32

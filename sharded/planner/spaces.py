@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sharded.graph import primitives as p
 from sharded.graph.placing import assign_axes, by_precedence
 from sharded.graph.regrouping import axis_groups, count_runs
 from sharded.planner.stages import Follows, Write
-from sharded.planner.values import Value, label_sizes_of
+from sharded.planner.values import OWN_STAGE, Value, label_sizes_of
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout, even_cuts, spread
 from sharded.sharding.placement import MeshAxes, layout_of
@@ -33,6 +33,14 @@ def _over(layout: Layout, *operands: Value, whole: frozenset[int] = frozenset(),
 
 def spaces_of(value: Value) -> list[Space]:
     """One space, but for Scatter: it goes over the updates and then over the base."""
+    spaces = _natural_spaces(value)
+    if value.reads_file and not value.partial and not isinstance(value.op, OWN_STAGE):
+        # One replica reads the file, and the others get the result from it.
+        return [replace(space, layout=space.layout.without_replicas()) for space in spaces]
+    return spaces
+
+
+def _natural_spaces(value: Value) -> list[Space]:
     op, inputs = value.op, value.inputs
     if isinstance(op, p.Reduce):
         layout = inputs[0].layout if value.partial else _in_place(inputs[0])

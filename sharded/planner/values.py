@@ -53,6 +53,7 @@ class Value:
         own = self.op.kernel.cost if isinstance(self.op, p.Elementwise) else int(not isinstance(self.op, FREE))
         self.cost: int = 0 if isinstance(self.op, HEAVY) else own + _chain_cost(below)
         """Of evaluating an element again, down to the values that are stored or heavy."""
+        self.reads_file: bool = isinstance(self.op, p.File) or any(x.reads_file for x in below)
         self.heavy: bool = isinstance(self.op, HEAVY) or any(x.heavy for x in below)
         self.sources = 0 if inputs or isinstance(self.op, Argument) else 1 << index
         """A bit for each source or stored value that evaluating it reads."""

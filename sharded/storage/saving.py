@@ -40,9 +40,13 @@ def begin_save(
     dtype: DTypeLike,
     *,
     chunks: int | Sequence[int | None] | None = None,
+    memory: int | None = None,
     **options: Any,
 ) -> Draft:
-    """Starts a .npy file if the path ends so, and else a Zarr array. The caller commits or discards it."""
+    """Starts a .npy file if the path ends so, and else a Zarr array. The caller commits or discards it.
+
+    Default chunks are small enough to be written and read again in this much `memory`.
+    """
     target, shape, dtype = resolve(path), tuple(map(int, shape)), native(np.dtype(dtype))
     suffix = os.path.splitext(os.fsdecode(path).rstrip("/"))[1].lower()
     if is_url(target):
@@ -57,7 +61,7 @@ def begin_save(
         check_replaceable(target)
         zarr_options = None
     else:
-        zarr_options = ZarrOptions.parse(target, shape, _chunks_for(shape, dtype, chunks), options)
+        zarr_options = ZarrOptions.parse(target, shape, _chunks_for(shape, dtype, chunks, memory), options)
     with saving_to(target):
         if zarr_options is not None:  # as zarr does, and NumPy does not
             os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -71,15 +75,16 @@ def begin_save(
             raise
 
 
-def default_chunks(shape: Shape, dtype: np.dtype) -> Shape:
-    largest = fit_block(shape, DEFAULT_CHUNK_BYTES // max(1, dtype.itemsize))
+def default_chunks(shape: Shape, dtype: np.dtype, memory: int | None) -> Shape:
+    nbytes = DEFAULT_CHUNK_BYTES if memory is None else min(DEFAULT_CHUNK_BYTES, memory // 16)
+    largest = fit_block(shape, nbytes // max(1, dtype.itemsize))
     counts = (max(1, -(-extent // length)) for extent, length in zip(shape, largest))
     return tuple(max(1, -(-extent // count)) for extent, count in zip(shape, counts))  # even, so unpadded
 
 
-def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any) -> Shape:
+def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any, memory: int | None) -> Shape:
     if chunks is None:
-        return default_chunks(shape, dtype)
+        return default_chunks(shape, dtype, memory)
     problem = ValueError(
         f"chunks={chunks!r} does not suit the shape {shape}: "
         "give each axis a positive integer, or -1 or None for the whole axis"

@@ -10,7 +10,7 @@ import xarray as xr
 from xarray.backends import zarr as zarr_backend
 from xarray.core import _aggregations, formatting, formatting_html, groupby, indexing, nputils
 
-from sharded.array import Array
+from sharded.array import Array, current_limits
 from sharded.interop.xarray.grouping import reduce_together
 from sharded.interop.xarray.handle import summary
 from sharded.storage.saving import default_chunks
@@ -69,7 +69,9 @@ def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **op
     """xarray would store the array's one chunk as one Zarr chunk."""
     if _holds_sharded(variable) and variable.ndim and not variable.encoding.get("chunks"):
         variable = variable.copy(deep=False)
-        variable.encoding["chunks"] = variable.encoding.get("shards") or default_chunks(variable.shape, variable.dtype)
+        variable.encoding["chunks"] = variable.encoding.get("shards") or default_chunks(
+            variable.shape, variable.dtype, current_limits().memory
+        )
     return original(variable, *args, **options)
 
 
