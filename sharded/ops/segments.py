@@ -11,6 +11,7 @@ from sharded.array import Array, current_limits, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
+from sharded.graph.placing import common_mesh
 from sharded.kernels.binning import BinCounts, BinTotals
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops import reductions, ufuncs
@@ -52,9 +53,8 @@ def _merged_by_block(ufunc: np.ufunc, bins: Node, length: int, terms: Node | Non
 def _scattered(ufunc: np.ufunc, bins: Node, length: int, terms: Node) -> Node:
     rest = terms.shape[bins.ndim :]
     shape, dtype = (length + 1, *rest), terms.dtype
-    base = build.full(
-        neutral(ufunc, dtype), shape, dtype, default_placement(bins.placement.mesh, shape, dtype.itemsize)
-    )
+    mesh, committed = common_mesh([(x.placement, x.nbytes, ()) for x in (bins, terms)])
+    base = build.full(neutral(ufunc, dtype), shape, dtype, default_placement(mesh, shape, dtype.itemsize, committed))
     totals = build.scatter(ufunc, base, build.reshape(terms, (bins.size, *rest)), [build.reshape(bins, (bins.size,))])
     return build.take_box(totals, [range(length), *map(range, rest)])
 
