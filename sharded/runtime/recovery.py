@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -172,6 +173,7 @@ class RecoveringDispatcher(Dispatcher):
                     raise
                 losses = {error.device: error.cause}
         self.totals["recoveries"] += 1
+        gc.collect()  # Ray's exceptions form cycles that reach our callers' frames, and would keep their arrays alive
 
     def _note_replacements(self) -> None:
         for device, host in zip(self._fleet.devices, self.backend.hosts):

@@ -24,7 +24,7 @@ def start(stopped, monkeypatch, tmp_path):
         backends = []
 
         def mortal(settings):
-            backends.append(MortalBackend(lambda *place: scheduler._make_worker(settings, *place), devices))
+            backends.append(MortalBackend(scheduler._WorkerFactory(settings), devices))
             return backends[0]
 
         monkeypatch.setattr(scheduler, "_start_backend", mortal)
