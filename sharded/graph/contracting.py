@@ -21,6 +21,8 @@ def contract(
 ) -> Node:
     """The operands have one dtype and no repeated label, and equal labels have equal sizes."""
     numbers = {label: number for number, label in enumerate(dict.fromkeys([*a_labels, *b_labels]))}
+    left: tuple[Label, ...]
+    right: tuple[Label, ...]
     left, right, output = (tuple(numbers[label] for label in own) for own in (a_labels, b_labels, out_labels))
     if not a.size or not b.size:
         return _zeros([(a, left), (b, right)], output)

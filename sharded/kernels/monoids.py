@@ -6,12 +6,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from sharded.sharding.box import Box, Shape
 
 State = tuple[np.ndarray, ...]
+Item = TypeVar("Item")
 
 _FAN_IN = 16
 """The most terms that are combined one after another, as in NumPy's own pairwise sum."""
@@ -48,8 +50,8 @@ class Monoid(ABC):
     def finish(self, state: State) -> np.ndarray: ...
 
 
-def without_axes(shape: Shape, axes: tuple[int, ...]) -> Shape:
-    return tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
+def without_axes(items: tuple[Item, ...], axes: tuple[int, ...]) -> tuple[Item, ...]:
+    return tuple(item for axis, item in enumerate(items) if axis not in axes)
 
 
 def neutral(ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.sharding.box import as_slices, blocks, fit_block, whole
+from sharded.sharding.box import as_slices, blocks, fit_block, part_of, whole
 
 MEDIAN = "median"
 """As a method: the mean of the middle two, which rounds differently from interpolating between them."""
@@ -128,7 +128,7 @@ class LaneQuantiles:
         runs_across = kept and self.lane_axes and abs(x.strides[-1]) > abs(x.strides[len(kept) - 1])
         staging = np.empty((length, len(buffer) | 1), x.dtype).T if runs_across else None
         for box in blocks(whole(kept), extent):
-            part, target = x[(*as_slices(box), ...)], out[(slice(None), *as_slices(box))]
+            part, target = part_of(x, box), out[(slice(None), *as_slices(box))]
             tile = buffer[: part.size // length]
             landing = tile if staging is None else staging[: len(tile)]
             landing.reshape(part.shape)[...] = part

@@ -72,12 +72,18 @@ class StageList:
         """The same array in another layout. Data that several devices of a node need crosses to it once."""
         if source.layout == layout:
             return source
-        nodes = self.limits.nodes
-        leaders = [list({nodes[device]: device for device in reversed(owners)}.values()) for owners in layout.owners]
-        several_nodes = len({nodes[device] for device in (*layout.devices, *source.layout.devices)}) > 1
-        if several_nodes and any(len(few) < len(owners) for few, owners in zip(leaders, layout.owners)):
-            source = self._copy(source, dtype, Layout(layout.cuts, list(map(sorted, leaders))), origin)
+        if leaders := self.node_leaders(source.layout, layout):
+            source = self._copy(source, dtype, leaders, origin)
         return self._copy(source, dtype, layout, origin)
+
+    def node_leaders(self, source: Layout, layout: Layout) -> Layout | None:
+        """One owner of each cell on each node, if that spares any of them a fetch across nodes."""
+        nodes = self.limits.nodes
+        leaders = [{nodes[device]: device for device in reversed(owners)}.values() for owners in layout.owners]
+        several_nodes = len({nodes[device] for device in (*layout.devices, *source.devices)}) > 1
+        if several_nodes and any(len(few) < len(owners) for few, owners in zip(leaders, layout.owners)):
+            return Layout(layout.cuts, list(map(sorted, leaders)))
+        return None
 
     def _copy(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
         block = standard_block(layout, self.limits.elements(dtype.itemsize))
@@ -101,10 +107,9 @@ class StageList:
 
     def tree_reduce(self, parts: Read, monoid: Monoid, layout: Layout, origin: int) -> Read:
         """Merges partial results in a fixed order, within each node before across nodes."""
-        while len(layout.owners) == 1:  # a split result is merged by its owners directly: a reduce-scatter
-            groups = self._next_level(parts.layout)
-            if len(groups) == 1:
-                break
+        is_split = len(layout.owners) > 1
+        # A split result needs no tree across nodes, since each owner merges only its share: a reduce-scatter.
+        while len(groups := self._next_level(parts.layout, within_nodes=is_split)) > 1:
             per_part = len(parts.layout.owners) // parts.layout.grid[0]
             owners = [parts.layout.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
             level = Layout([range(len(groups) + 1), *parts.layout.cuts[1:]], owners)
@@ -112,16 +117,18 @@ class StageList:
         groups = (range(parts.layout.grid[0]),)
         # A few devices are quicker to merge the same parts each than to wait for a broadcast.
         few = len(layout.owners[0]) <= FAN_IN and self._are_alone_or_together(layout.devices)
-        root = layout if few else layout.without_replicas()
+        root = layout if few else layout.shared_out() if is_split else layout.without_replicas()
         return self.move(self._merge(parts, monoid, root, groups, origin, partial=False), monoid.dtype, layout, origin)
 
     def _are_alone_or_together(self, devices: Sequence[int]) -> bool:
         return len({self.limits.nodes[device] for device in devices}) in (1, len(devices))
 
-    def _next_level(self, parts: Layout) -> tuple[range, ...]:
+    def _next_level(self, parts: Layout, within_nodes: bool) -> tuple[range, ...]:
         count = parts.grid[0]
         nodes = [self.limits.nodes[owners[0]] for owners in parts.owners[:: len(parts.owners) // count]]
         starts = [part for part in range(count) if part == 0 or nodes[part] != nodes[part - 1]]
+        if within_nodes and len(starts) in (1, count):
+            return (range(count),)
         if len(starts) == count:
             starts = [0]
         return tuple(

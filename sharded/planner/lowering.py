@@ -38,6 +38,7 @@ class Lowering(StageList):
         self.reads = {value: value.op for value in values if isinstance(value.op, Read)}
         super().__init__(limits, max((read.slot + 1 for read in self.reads.values()), default=0))
         self.staged = staged
+        self._spans_nodes = len(set(limits.nodes)) > 1
         self.misfits: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
 
@@ -65,10 +66,10 @@ class Lowering(StageList):
         return tiling
 
     def _gather_first(self, value: Value, tiling: Tiling) -> Read | None:
-        """A local copy of what the blocks of a sweep would otherwise fetch from a peer again and again."""
+        """A local copy of what would otherwise be fetched again and again: by the blocks, or by a node's devices."""
         group, source = tiling.group, self.reads.get(value)
         access, *others = group.members[value]
-        if source is None or others or tiling.repeats(value) == 1:
+        if source is None or others or (tiling.repeats(value) == 1 and not self._spans_nodes):
             return None
         axes = [track.axes[0] if track.axes else None for track in access]
         for track, axis, length in zip(access, axes, value.shape):
@@ -76,6 +77,8 @@ class Lowering(StageList):
                 return None
         layout = group.layout.select_axes(axes, value.shape)
         if not self.limits.fits(layout.shard_size * value.dtype.itemsize) or _is_local(layout, source.layout):
+            return None
+        if tiling.repeats(value) == 1 and not self.node_leaders(source.layout, layout):
             return None
         return self.move(source, value.dtype, layout, tiling.body.causes.get(value, group.first.index))
 

@@ -23,6 +23,7 @@ BLOCKS_IN_CACHE = 8
 PANEL_BYTES = 384 << 20
 PANEL_SIDE = 256
 """A product with three sides this long is bound by arithmetic, and wants the largest blocks it can get."""
+RUN_BLOCKS = 4
 FOLD_DEPTH = 16
 """A block reduces at least this many elements into each state, since merging states costs more."""
 SMALLEST_CELL = 8192
@@ -113,7 +114,8 @@ class Tiling:
         elif first.staged:
             target, elements = limits.scratch, limits.scratch // 4 // first.dtype.itemsize  # for longer pieces
         elif isinstance(first.op, p.Sort):
-            target, elements = limits.scratch, first.shape[first.op.axis]  # long runs leave less to merge
+            longest = max(RUN_BLOCKS * elements, SMALLEST_CELL)  # long runs leave less to merge
+            target, elements = limits.scratch, min(first.shape[first.op.axis], longest)
         required = self._required_grain()
         if (shared := self._shared_block()) and all(own % unit == 0 for own, unit in zip(shared, required)):
             needed = footprint(self.body, shared, self.small_folds) + self.decoded

@@ -24,7 +24,7 @@ from sharded.planner.demand import (
 from sharded.planner.stages import Argument, Fused, Read, Step, Sweep
 from sharded.runtime.execution import Execution
 from sharded.runtime.store import Block
-from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, index_within, shape_of, size_of
+from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, index_within, part_of, shape_of, size_of
 from sharded.storage import ChunkCache
 
 Need = tuple[int, Box]
@@ -105,11 +105,10 @@ class Evaluator:
         return self.execution.read(op, step.dtype, box)
 
     def _argument(self, step: Step, op: Argument, box: Box, inputs: Blocks) -> np.ndarray:
-        value = self.execution.order.arguments[op.number]
-        return value[as_slices(box)] if box else value
+        return part_of(self.execution.order.arguments[op.number], box)
 
     def _iota(self, step: Step, op: p.Iota, box: Box, inputs: Blocks) -> np.ndarray:
-        return np.arange(box[0].start, box[0].stop, box[0].step, step.dtype)
+        return np.arange(box[0].start, box[0].stop, box[0].step, dtype=step.dtype)
 
     def _file(self, step: Step, op: p.File, box: Box, inputs: Blocks) -> np.ndarray:
         out = self.execution.empty(shape_of(box), step.dtype)

@@ -23,7 +23,7 @@ from sharded.runtime.pacing import Pacer
 from sharded.runtime.recipes import RECORD_BYTES, Ledger, Recipe, Retained, Run
 from sharded.runtime.replay import Replay
 from sharded.runtime.settings import Settings
-from sharded.runtime.uploads import part_of
+from sharded.sharding.box import part_of
 from sharded.sharding.mesh import Fleet
 
 T = TypeVar("T")

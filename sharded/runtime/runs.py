@@ -12,8 +12,8 @@ from sharded.runtime.dispatch import Call, Dispatcher, Held
 from sharded.runtime.execution import Order
 from sharded.runtime.progress import watching
 from sharded.runtime.timeline import Span
-from sharded.runtime.uploads import first_owners, part_of
-from sharded.sharding.box import Box
+from sharded.runtime.uploads import first_owners
+from sharded.sharding.box import Box, part_of
 from sharded.storage.draft import Destination
 
 

@@ -10,15 +10,10 @@ import numpy as np
 from sharded.planner.collectives import standard_block
 from sharded.planner.stages import Limits
 from sharded.runtime.dispatch import Call, Dispatcher, Held
-from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block
+from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of
 from sharded.sharding.layout import Layout
 
 CALLS_IN_FLIGHT = 4
-
-
-def part_of(array: np.ndarray, box: Box) -> np.ndarray:
-    """A view, even of a 0-d array."""
-    return array[as_slices(box)] if box else array
 
 
 def first_owners(layout: Layout) -> dict[int, Box]:

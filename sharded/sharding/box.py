@@ -7,6 +7,8 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 Shape = tuple[int, ...]
 Box = tuple[range, ...]
 Cuts = Sequence[int]
@@ -27,6 +29,11 @@ def size_of(box: Box) -> int:
 
 def as_slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop, span.step) for span in box)
+
+
+def part_of(array: np.ndarray, box: Box) -> np.ndarray:
+    """A view, even of a 0-d array."""
+    return array[as_slices(box)] if box else array
 
 
 def clip(span: range, start: int, stop: int) -> range:

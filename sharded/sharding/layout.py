@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from sharded.sharding.box import Box, Shape, intersect, size_of, split
 
 
@@ -93,6 +95,14 @@ class Layout:
         for cell, devices in self.cells():
             owners[tuple(0 if axis is None else cell[axis] for axis in axes)] += devices
         return Layout(cuts, [sorted(devices) for devices in owners.values()])
+
+    def shared_out(self) -> Layout:
+        """Each cell divided among its replicas, of which all cells must have the same number."""
+        axis, replicas = max(range(len(self.grid)), key=self.largest_shard.__getitem__), len(self.owners[0])
+        bounds = itertools.pairwise(self.cuts[axis])
+        finer = [start + cut for start, stop in bounds for cut in even_cuts(stop - start, replicas)[:-1]]
+        owners = np.moveaxis(np.reshape(self.owners, (*self.grid, replicas)), -1, axis + 1).reshape(-1, 1)
+        return Layout([*self.cuts[:axis], [*finer, self.shape[axis]], *self.cuts[axis + 1 :]], owners.tolist())
 
     def without_replicas(self) -> Layout:
         return Layout(self.cuts, [owners[:1] for owners in self.owners])

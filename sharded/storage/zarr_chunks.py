@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, shape_of, whole
+from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, part_of, shape_of, whole
 from sharded.storage.flat import make_native
 from sharded.storage.stored import bytes_of, native
 from sharded.storage.zarr_shards import ShardIndex
@@ -92,7 +92,7 @@ class ChunkFiles:
 
     def _dense_windows(self, chunk: np.ndarray) -> Iterator[np.ndarray]:
         for box in blocks(whole(self.chunks), self.window):
-            part = chunk[(*as_slices(box), ...)]
+            part = part_of(chunk, box)
             if part.shape == shape_of(box):
                 yield np.asarray(part, self.file_dtype, order="C")
             else:

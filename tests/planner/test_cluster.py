@@ -8,7 +8,9 @@ import pytest
 
 import sharded as sh
 from sharded.planner import routes
-from tests.harness import counted, normal, use
+from sharded.runtime.local_backend import LocalBackend
+from sharded.runtime.settings import Settings
+from tests.harness import assert_same, counted, normal, use
 
 P = sh.P
 FREE = {"latency": 0, "local_latency": 0, "block_overhead": 0, "run_overhead": 0}
@@ -31,7 +33,7 @@ def test_a_training_step_on_4096_devices_is_explained_without_running_anything(s
     model = sh.ClusterModel(512, 8, "25GB", 1e-4, memory_limit="64GiB")
     plan = sh.explain(gradients, cluster=model)
 
-    reductions = [(each.axes, each.bytes) for each in plan.collectives if each.kind == "tree_reduce"]
+    reductions = [(each.axes, each.bytes) for each in plan.collectives if "reduce" in each.kind]
     for axis, nbytes in (("model", x.nbytes), ("data", up.nbytes + down.nbytes)):
         assert sum(size for axes, size in reductions if axes == (axis,)) == 63 * nbytes
     assert (x.nbytes + 2 * up.nbytes + 2 * down.nbytes) / 64 < plan.peak_bytes_per_device < 64 << 30
@@ -124,3 +126,33 @@ def test_bad_models_are_explained(call, error, message):
     use(4)
     with pytest.raises(error, match=message):
         call()
+
+
+def test_data_crosses_to_each_node_once_and_sums_merge_within_it_first(stopped, monkeypatch):
+    limits = Settings.limits
+    monkeypatch.setattr(Settings, "limits", lambda *args: dataclasses.replace(limits(*args), nodes=tuple("aaabbb")))
+    crossed, request = [], LocalBackend.request
+
+    def counting(backend, device, method, *args):
+        answer = request(backend, device, method, *args)
+        if method == "read" and int(threading.current_thread().name[-1]) // 3 != device // 3:
+            crossed.append(answer.nbytes)
+        return answer
+
+    monkeypatch.setattr(LocalBackend, "request", counting)
+    sh.init(devices=6, backend="local", split_above=0)
+    value = normal(12, 60)
+    x = sh.device_put(value, mesh := sh.make_mesh((6,), ("x",)))
+    assert_same(sh.device_put(x, sh.NamedSharding(mesh, sh.P())), value)
+    assert sum(crossed) == value.nbytes
+    crossed.clear()
+    assert_same(x.sum(axis=0), value.sum(axis=0))
+    assert sum(crossed) == value[0].nbytes
+
+
+def test_the_replicas_of_a_split_sum_share_the_merging():
+    use(12)
+    value = normal(12, 7, 25)
+    x = sh.device_put(value, sh.NamedSharding(sh.make_mesh((6, 2), ("a", "b")), sh.P("a", "b")))
+    assert [collective.kind for collective in sh.explain(x.sum(axis=0)).collectives] == ["reduce_scatter", "all_gather"]
+    assert_same(x.sum(axis=0), value.sum(axis=0), shards=True)

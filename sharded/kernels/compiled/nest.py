@@ -94,7 +94,7 @@ class NestPlanner:
         """Nests that visit each element once. They have `width` lanes, or one for what is left over."""
         loops = self._coalesced(axes) or [self._once]
         position = self._lane_axis(loops, width)
-        nests = []
+        nests: list[Nest] = []
         for cut in _cut(loops[position], width):
             whole = cut.within.extent == width
             steps, lanes = (cut.tiles, cut.within) if whole else (cut.within, cut.tiles)
