@@ -192,6 +192,9 @@ class Tiling:
                     for track, (period, cuts) in zip(access, grid)
                     if track.step == 1 and track.axes[0] not in self.group.whole and self._cuts(period, cuts)
                 ]
+                if any(len(seam.cuts) - 1 > self.group.layout.grid[seam.axis] for seam in own):
+                    # Most of it is on peers, and one large fetch beats many small ones.
+                    own = [seam._replace(period=seam.cuts[-1]) for seam in own]
                 finer = list(cell)
                 for seam in own:
                     finer[seam.axis] = min(finer[seam.axis], seam.period)

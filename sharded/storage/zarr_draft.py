@@ -145,8 +145,10 @@ class ZarrDraft(Draft):
                     os.unlink(path)
             else:
                 self._make_folder(os.path.dirname(path))
-                with open(path, "wb") as file:
+                # Not emptied first: a device that was given up for lost may still be writing the same bytes.
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                     self.files.encode(chunk, file)
+                    file.truncate()
 
     def _make_folder(self, folder: str) -> None:
         """Never the array's own, so that a late writer cannot bring a discarded draft back."""
