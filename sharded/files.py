@@ -9,12 +9,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from numpy.lib.array_utils import normalize_axis_index
+
 from sharded import storage
-from sharded.array import Array, node_of, wrap
-from sharded.graph import build
-from sharded.graph.primitives import File
+from sharded.array import Array, wrap
+from sharded.kernels.monoids import without_axes
 from sharded.ops.joining import concatenate
-from sharded.ops.operands import as_node, new_placement
+from sharded.ops.operands import as_node, file_node
 from sharded.ops.placement import device_put
 from sharded.runtime import session
 
@@ -53,24 +54,18 @@ def load(
     if not paths:
         raise ValueError("load needs at least one file")
     files = [storage.open_array(each, name, decode=decode) for each in paths]
-    parts = [
-        wrap(
-            build.source(File(file), file.shape, file.dtype, new_placement(file.shape, file.dtype)),
-            is_value=False,
-        )
-        for file in files
-    ]
-    x = parts[0]
-    if len(parts) > 1:
-        for file in files:
-            if [n for a, n in enumerate(file.shape) if a != axis % max(1, x.ndim)] != [
-                n for a, n in enumerate(x.shape) if a != axis % max(1, x.ndim)
-            ] or len(file.shape) != x.ndim:
-                raise ValueError(
-                    f"cannot join {file.path}, of shape {file.shape}, to {files[0].path}, of shape {x.shape}, "
-                    f"along axis {axis}"
-                )
-        x = concatenate(parts, axis)
+    first = files[0]
+    for file in files[1:]:
+        skipped = (normalize_axis_index(axis, len(first.shape)),)
+        if len(file.shape) != len(first.shape) or without_axes(file.shape, skipped) != without_axes(
+            first.shape, skipped
+        ):
+            raise ValueError(
+                f"cannot join {file.path}, of shape {file.shape}, to {first.path}, of shape {first.shape}, "
+                f"along axis {axis}"
+            )
+    parts = [wrap(file_node(file), is_value=False) for file in files]
+    x = concatenate(parts, axis) if len(parts) > 1 else parts[0]
     return x if device is None else device_put(x, device)
 
 
@@ -89,7 +84,7 @@ def save(path: Path | Sequence[Path], x: Any, *, chunks: Any = None, **options: 
         raise ValueError(f"{len(paths)} paths need a list of {len(paths)} arrays")
     if len({os.path.realpath(each) for each in paths}) < len(paths):
         raise ValueError("the same path is given twice")
-    nodes = [node_of(each) if isinstance(each, Array) else as_node(each) for each in arrays]
+    nodes = list(map(as_node, arrays))
     runtime = session.current()
     memory = runtime.limits.memory
     with contextlib.ExitStack() as cleanup:

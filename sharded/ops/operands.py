@@ -16,7 +16,7 @@ from sharded.graph.primitives import File
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.shardings import requested_placement
-from sharded.storage import from_memmap
+from sharded.storage import StoredArray, from_memmap
 
 ArrayLike = Any
 DTypeLike = Any
@@ -82,6 +82,10 @@ def host_array(x: Any, dtype: DTypeLike = None) -> np.ndarray:
     return value.astype(as_dtype(value.dtype), copy=False)
 
 
+def file_node(stored: StoredArray) -> Node:
+    return build.source(File(stored), stored.shape, stored.dtype, new_placement(stored.shape, stored.dtype))
+
+
 def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
     """The node of an operand: an array, or anything that NumPy can convert, which is copied."""
     if isinstance(x, Array):
@@ -91,7 +95,7 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
     elif isinstance(x, Elements):
         node = node_of(x.copy())
     elif isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None:
-        node = build.source(File(stored), stored.shape, stored.dtype, new_placement(stored.shape, stored.dtype))
+        node = file_node(stored)
     else:
         value = host_array(x, dtype)
         itemsize = value.itemsize if value.nbytes > LITERAL_BYTES else 0

@@ -1,4 +1,3 @@
-
 from tests.harness import case, integers, normal
 
 X, SAMPLES, LABELS = normal(9, 3), normal(23), integers(23, high=6)

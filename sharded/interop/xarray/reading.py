@@ -15,11 +15,9 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from sharded.array import Array, wrap
-from sharded.graph import build
-from sharded.graph.primitives import File
 from sharded.interop.xarray import backends
 from sharded.ops.creation import asarray
-from sharded.ops.operands import as_dtype, new_placement
+from sharded.ops.operands import as_dtype, file_node
 from sharded.sharding.box import Box, Shape, as_slices
 from sharded.storage.netcdf import LIBRARY_LOCK
 from sharded.storage.stamp import Stamp
@@ -91,5 +89,4 @@ def from_lazy(lazy: indexing.ImplicitToExplicitIndexingAdapter, preferred: Shape
         stored_chunks=chunks,
         pickled=pickled,
     )
-    placement = new_placement(stored.shape, stored.dtype)
-    return wrap(build.source(File(stored), stored.shape, stored.dtype, placement), is_value=False)
+    return wrap(file_node(stored), is_value=False)
