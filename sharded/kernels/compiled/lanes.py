@@ -54,10 +54,7 @@ class Code:
         return Lanes(self, self.emit(instruction), dtype, width)
 
     def constant(self, number: Any, dtype: np.dtype, width: int) -> Lanes:
-        if dtype.kind == "f":
-            literal = "0x" + struct.pack(">d", dtype.type(number)).hex()
-        else:
-            literal = str(int(number))
+        literal = "0x" + struct.pack(">d", dtype.type(number)).hex() if dtype.kind == "f" else str(int(number))
         return Lanes(self, f"splat ({_type(dtype, SCALAR)} {literal})" if width else literal, dtype, width)
 
     def pack(self, scalars: Sequence[Lanes]) -> Lanes:
