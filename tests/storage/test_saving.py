@@ -44,7 +44,9 @@ def test_numpy_and_zarr_read_it_back(path, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    "compressors", ["auto", None, ZstdCodec(level=7), BloscCodec(), [ZstdCodec(), Crc32cCodec()]], ids=str
+    "compressors",
+    ["auto", None, ZstdCodec(level=7), BloscCodec(), [ZstdCodec(), Crc32cCodec()]],
+    ids=lambda codec: type(codec).__name__,
 )
 def test_the_files_are_those_that_zarr_writes(tmp_path, compressors):
     array = sample((70, 100))
