@@ -72,7 +72,7 @@ class BlockStore:
         """Makes room for a stage's scratch, until the next call."""
         self._scratch, self._compute_thread = scratch, threading.get_ident()
         self._make_room(0)
-        self.pool.trim()
+        self.pool.trim(self.limits.room(scratch))  # kernels allocate much of their scratch outside the pool
 
     def put(self, shard: Shard, box: Box, data: np.ndarray, block: Shape, owned: bool = False) -> None:
         """Stores `data`, cut at the multiples of `block`. If it is `owned`, nothing else will change it."""
