@@ -17,6 +17,8 @@ from sharded.sharding.box import Shape, fit_block
 
 MOST_VISITS = 4
 """How many blocks of a sweep may come to the same place on a disk."""
+MOST_SLIVERS = 1 << 16
+"""In memory, fewer than this cost less than a second copy of the array does."""
 
 
 def visits(unit: Shape, extent: Shape) -> float:
@@ -39,7 +41,8 @@ def rounds(block: Shape, shard: Shape, wanted: Shape, dtype: np.dtype, limits: L
     on_disk = not limits.fits(math.prod(shard) * dtype.itemsize)
     block, wanted = tuple(map(min, block, shard)), tuple(map(min, wanted, shard))
     while visits(block, wanted) > MOST_VISITS:
-        slivers = 4 * math.prod(map(min, block, wanted)) < piece_elements(dtype, limits)
+        sliver = math.prod(map(min, block, wanted))
+        slivers = 4 * sliver < piece_elements(dtype, limits) and (on_disk or math.prod(shard) > MOST_SLIVERS * sliver)
         if not slivers and not (on_disk and visits(disk_grain(block, dtype, limits), wanted) > MOST_VISITS):
             return
         longer = fit_block(tuple(map(max, block, wanted)), limits.scratch // 3 // dtype.itemsize, block)
