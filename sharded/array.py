@@ -8,10 +8,9 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -38,11 +37,12 @@ LIVE: dict[int, weakref.ref[Array]] = {}
 OPEN_SCOPE: ContextVar[Any] = ContextVar("sharded_scope", default=None)
 
 
-class Lens(NamedTuple):
+class Lens(Protocol):
     """How a view is derived from its parent, and how a new value of the view changes the parent."""
 
-    derive: Callable[[Node], Node]
-    write: Callable[[Node, Node], Node]
+    def __call__(self, parent: Node) -> Node: ...
+
+    def write(self, parent: Node, value: Node) -> Node: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,18 +297,16 @@ def views_of(base: Array) -> list[Array]:
     return list(base._views.values()) if base._views else []
 
 
-def view_of(
-    x: Array, lens: Lens, strides: tuple[int, ...] | None, writeable: bool = True, path: tuple[Lens, ...] = ()
-) -> Array:
-    """A handle that writes through to `x`, and sees what is written to it. `path` is a shorter way from the base."""
+def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ...], writeable: bool) -> Array:
+    """A handle that writes through to `x`, and sees what is written to it. `path` leads to it from the base."""
     parent = node_of(x)
-    view = wrap(node := lens.derive(parent), is_value=False)
+    view = wrap(node := lens(parent), is_value=False)
     if node.lineage is None and node is not parent and parent not in node.inputs:  # two views became one
         node.lineage = lineage.descend(node, [lineage.lineage_of(parent)])
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
         view._base = base = base_of(x)
-        view._lenses = path or (*x._lenses, lens)
+        view._lenses = path
         if x is not base:
             view._parents = (*(parent for parent in x._parents if parent() is not None), weakref.ref(x))
         if base._views is None:
@@ -320,7 +318,7 @@ def view_of(
 def read_through(x: Array, base: Node) -> Node:
     """What `x` would be if its base had this value."""
     for lens in x._lenses:
-        base = lens.derive(base)
+        base = lens(base)
     return base
 
 
@@ -328,7 +326,7 @@ def write_through(x: Array, base: Node, node: Node) -> Node:
     """What a value of its base would become if `node` were written to `x`."""
     parents = [base]
     for lens in x._lenses[:-1]:
-        parents.append(lens.derive(parents[-1]))
+        parents.append(lens(parents[-1]))
     for lens in reversed(x._lenses):
         node = lens.write(parents.pop(), node)
     return build.overwrite(base, tuple(map(range, node.shape)), node)

@@ -18,7 +18,7 @@ from sharded.transforms.custom import stop_gradient
 __all__ = ["log_softmax", "normalize", "one_hot", "sequence_mask", "softmax"]
 
 
-def _inexact(a: ArrayLike) -> Array:
+def inexact(a: ArrayLike) -> Array:
     x = as_array(a)
     return as_array(x, np.result_type(x.dtype, 1.0))
 
@@ -31,14 +31,14 @@ def peak(x: Array, axis: Axes) -> Array:
 
 def softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     """`exp(x)`, scaled to sum to 1 along the axis, without overflow."""
-    x = _inexact(x)
+    x = inexact(x)
     weights = exp(x - peak(x, axis))
     return weights / weights.sum(axis, keepdims=True)
 
 
 def log_softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     """The logarithm of `softmax`, without underflow."""
-    x = _inexact(x)
+    x = inexact(x)
     shifted = x - peak(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
@@ -56,7 +56,7 @@ def normalize(x: ArrayLike, p: float = 2, axis: Axes = 1, eps: float = 1e-12) ->
     """`x` divided by its `p`-norm along the axis, or by `eps` where that is larger."""
     if not p > 0:
         raise ValueError(f"p must be positive, not {p}")
-    x = _inexact(x)
+    x = inexact(x)
     if not x.size:
         return x.copy()
     if p == math.inf:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sharded.array import Array
 from sharded.kernels.special import scipy_ufunc
-from sharded.nn import peak
+from sharded.nn import inexact, peak
 from sharded.ops.calling import call_ufunc
 from sharded.ops.elementwise import where
 from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes
@@ -111,7 +111,7 @@ def logsumexp(
     if b is not None:
         b = b if np.isscalar(b) else as_array(b)
         x = where(b == 0, -np.inf, as_array(x, np.result_type(x.dtype, getattr(b, "dtype", b), 1.0)))
-    x = as_array(x, np.result_type(x.dtype, 1.0))
+    x = inexact(x)
     axes = as_axes(axis, x.ndim)
     shift = peak(x, axes)
     total = (exp(x - shift) if b is None else b * exp(x - shift)).sum(axes, keepdims=keepdims)

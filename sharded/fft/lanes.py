@@ -12,9 +12,9 @@ from sharded.array import Array, current_limits, node_of, wrap
 from sharded.autodiff.moving import placed
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.elementwise import COMPLEX
 from sharded.kernels.fourier import Fourier
 from sharded.ops.creation import zeros
+from sharded.ops.elementwise import from_parts
 from sharded.ops.grids import along, converted, joined, reshaped, with_length
 from sharded.ops.operands import INDEX
 from sharded.ops.ranges import arange
@@ -97,7 +97,7 @@ def _roots_of_unity(sign: int, exponents: Array, order: int, dtype: np.dtype) ->
     part = np.finfo(dtype).dtype
     wide = np.promote_types(part, float).type
     angle = converted(exponents, wide) * (sign * 8 * np.arctan(wide(1)) / order)
-    return wrap(build.elementwise(COMPLEX, [node_of(converted(f(angle), part)) for f in (cos, sin)], dtype))
+    return from_parts(converted(cos(angle), part), converted(sin(angle), part))
 
 
 def _factor(length: int, most: int) -> int:

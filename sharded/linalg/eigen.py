@@ -14,14 +14,11 @@ from sharded.linalg.local import per_matrix, require_one_device
 from sharded.linalg.singular import reciprocal_where
 from sharded.linalg.stacks import (
     adjoint,
-    as_matrices,
-    conjugated,
     diagonals,
     finished,
     hermitian_from,
-    in_double,
+    operand,
     real_dtype,
-    result_dtype,
 )
 from sharded.linalg.systems import divided
 from sharded.ops.grids import converted
@@ -40,9 +37,7 @@ class EighResult(NamedTuple):
 
 
 def _operand(name: str, a: ArrayLike) -> tuple[Array, np.dtype]:
-    a = as_matrices(a, square=True)
-    dtype = result_dtype(a)
-    a = in_double(a, dtype)
+    a, dtype = operand(a, square=True)
     require_one_device(name, a)
     return a, dtype
 
@@ -95,7 +90,7 @@ def _eig_tangent(a: Array, values: Array, vectors: Array, da: Array) -> list[Arr
     # LAPACK keeps each vector's length at 1, and its largest element real.
     largest = abs(vectors).argmax(axis=-2, keepdims=True)
     phase = take_along_axis(turned, largest, -2) / take_along_axis(vectors, largest, -2)
-    growth = (conjugated(vectors) * turned).sum(axis=-2, keepdims=True).real
+    growth = (vectors.conj() * turned).sum(axis=-2, keepdims=True).real
     return [diagonals(inner), turned - vectors * (growth + (phase - phase.real))]
 
 

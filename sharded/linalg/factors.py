@@ -12,17 +12,15 @@ from sharded.linalg.local import settled
 from sharded.linalg.stacks import (
     above,
     adjoint,
-    as_matrices,
     beside,
     diagonals,
     filled,
     finished,
     hermitian_from,
     identities,
-    in_double,
     on_diagonal,
+    operand,
     real_dtype,
-    result_dtype,
 )
 from sharded.linalg.systems import divided_by_triangle
 from sharded.ops.grids import positions, stretched
@@ -48,9 +46,8 @@ def _cholesky_tangent(a: Array, lower: Array, da: Array) -> list[Array]:
 
 def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Array:
     """The lower factor L of `a == L @ L^H`, from the lower triangle; with `upper`, L^H from the upper one."""
-    a = as_matrices(a, square=True)
-    dtype = result_dtype(a)
-    x = in_double(a.mT if upper else a, dtype)
+    a, dtype = operand(a, square=True)
+    x = a.mT if upper else a
     (lower,) = declared(_cholesky_tangent, [x], [cholesky_factor(constant(x))])
     return settled(finished(lower.mT if upper else lower, dtype, a))
 
@@ -73,19 +70,17 @@ def _lu_tangent(a: Array, mixed: Array, da: Array) -> list[Array]:
 
 def lu(a: ArrayLike, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Array, ...]:
     """P, L and U with `a == P @ L @ U`, as in SciPy: or `P @ L` and U, or P as the indices of `L[P]`."""
-    a = as_matrices(a)
-    dtype = result_dtype(a)
-    x = in_double(a, dtype)
-    mixed, order, _ = lu_factor(constant(x))
+    a, dtype = operand(a)
+    mixed, order, _ = lu_factor(constant(a))
     rows = positions(order.shape, order.ndim - 1, node_of(order).placement)
-    if x.size:
-        (mixed,) = declared(_lu_tangent, [permuted(x, order)], [mixed])
+    if a.size:
+        (mixed,) = declared(_lu_tangent, [permuted(a, order)], [mixed])
     else:
         order = stretched(rows, order.shape)
     lower, upper = _triangles(mixed)
     indices, upper = argsort(order, axis=-1), finished(upper, dtype, a)
     if permute_l:
-        return finished(permuted(lower, indices) if x.size else lower, dtype, a), upper
+        return finished(permuted(lower, indices) if a.size else lower, dtype, a), upper
     p = indices if p_indices else finished(rows[..., :, None] == order[..., None, :], real_dtype(dtype), a)
     return p, finished(lower, dtype, a), upper
 
@@ -118,12 +113,10 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     """Q and R, with the signs that NumPy gives them. `mode` is "reduced", "complete", "r" or "raw"."""
     if mode not in ("reduced", "complete", "r", "raw"):
         raise ValueError(f"Unrecognized mode {mode!r}: use 'reduced', 'complete', 'r' or 'raw'")
-    a = as_matrices(a)
-    dtype = result_dtype(a)
-    x = in_double(a, dtype)
+    a, dtype = operand(a)
     if mode == "raw":
-        return tuple(finished(part, dtype) for part in _raw_factors(x))
-    if mode == "r" and not node_of(x).traces:
-        return finished(r_factor(x), dtype)
-    q, r = declared(_qr_tangent, [x], qr_factors(constant(x), complete=mode == "complete"))
+        return tuple(finished(part, dtype) for part in _raw_factors(a))
+    if mode == "r" and not node_of(a).traces:
+        return finished(r_factor(a), dtype)
+    q, r = declared(_qr_tangent, [a], qr_factors(constant(a), complete=mode == "complete"))
     return finished(r, dtype) if mode == "r" else QRResult(finished(q, dtype, a), finished(r, dtype))

@@ -12,17 +12,17 @@ from sharded.array import Array, compute_nodes, is_abstract, node_of
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.householder import r_factor
 from sharded.linalg.local import require_one_device
-from sharded.linalg.singular import operand, reciprocal_where, svdvals, thin_svd
-from sharded.linalg.stacks import adjoint, beside, conjugated, filled, finished, in_double, real_dtype, result_dtype
+from sharded.linalg.singular import reciprocal_where, svd_operand, svdvals, thin_svd, values_tangent
+from sharded.linalg.stacks import adjoint, beside, filled, finished, in_double, real_dtype, result_dtype
 from sharded.linalg.systems import inv
 from sharded.ops.grids import converted
 from sharded.ops.matrices import vander
 from sharded.ops.operands import ArrayLike, as_array
+from sharded.ops.reducing import UNSET
 from sharded.ops.ufuncs import sqrt
 
 FEW_COLUMNS = 16
 """Up to this many right-hand sides, or as many as there are unknowns, are factorised together with the matrix."""
-_NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda self: "<no value>"})()
 
 
 def _inverted(s: Array, cutoff: ArrayLike) -> Array:
@@ -45,20 +45,20 @@ def _pseudo_inverse(a: Array, cutoff: ArrayLike) -> Array:
     return declared(_pinv_tangent, [a], [adjoint(vh) @ (_inverted(s, cutoff) * adjoint(u))])[0]
 
 
-def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = _NOT_GIVEN) -> Array:
+def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = UNSET) -> Array:
     """The pseudo-inverse, without the singular values up to `rcond` or `rtol` times the largest."""
-    a, dtype = operand(a, hermitian)
-    if rcond is not None and rtol is not _NOT_GIVEN:
+    a, dtype = svd_operand(a, hermitian)
+    if rcond is not None and rtol is not UNSET:
         raise ValueError("`rtol` and `rcond` can't be both set.")
     if rcond is None:
-        rcond = 1e-15 if rtol is _NOT_GIVEN else max(a.shape[-2:]) * np.finfo(dtype).eps if rtol is None else rtol
+        rcond = 1e-15 if rtol is UNSET else max(a.shape[-2:]) * np.finfo(dtype).eps if rtol is None else rtol
     if not a.size:
         return finished(a.mT, dtype)
     return finished(_pseudo_inverse(a, rcond), dtype)
 
 
 def _squared_lengths(columns: Array) -> Array:
-    return (conjugated(columns) * columns).real.sum(axis=0)
+    return (columns.conj() * columns).real.sum(axis=0)
 
 
 def _fitted(a: Array, b: Array, cutoff: float) -> tuple[Array, Array, Array, Array]:
@@ -87,9 +87,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Array
         p, residual, change = _pseudo_inverse(a, cutoff), b - a @ x, db - da @ x
         crossed = adjoint(da) @ (adjoint(p) @ x)
         dx = p @ (change + adjoint(p) @ (adjoint(da) @ residual) - a @ crossed) + crossed
-        u, _, vh = thin_svd(a)
-        ds = (conjugated(u) * (da @ adjoint(vh))).sum(axis=0).real
-        return [dx, 2 * (conjugated(residual) * change).real.sum(axis=0), ds]
+        return [dx, 2 * (residual.conj() * change).real.sum(axis=0), *values_tangent(a, s, da)]
 
     x, sums, rank, s = _fitted(constant(a), constant(b), cutoff)
     x, sums, s = declared(lstsq_tangent, [a, b], [x, sums, s])
@@ -115,7 +113,7 @@ def matrix_rank(A: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *,
     A = as_array(A)
     if A.ndim < 2:
         return converted((A != 0).any(), np.intp)
-    matrices, dtype = operand(A, hermitian)
+    matrices, dtype = svd_operand(A, hermitian)
     s = finished(svdvals(constant(matrices)), real_dtype(dtype))
     if tol is not None:
         return (s > as_array(tol)[..., None]).sum(axis=-1)

@@ -13,7 +13,7 @@ from numpy.linalg import LinAlgError
 from sharded.array import Array
 from sharded.linalg.declaring import constant
 from sharded.linalg.singular import svdvals
-from sharded.linalg.stacks import as_matrices, finished, in_double, on_diagonal, real_dtype, result_dtype
+from sharded.linalg.stacks import finished, on_diagonal, operand, real_dtype
 from sharded.linalg.systems import inverse, slogdet
 from sharded.ops.elementwise import where
 from sharded.ops.grids import converted, reshaped
@@ -87,11 +87,9 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") ->
 
 def cond(x: ArrayLike, p: Any = None) -> Array:
     """The condition number of each matrix in the norm `p`: infinite for a singular one."""
-    x = as_matrices(x, square=p not in (None, 2, -2))
+    x, dtype = operand(x, square=p not in (None, 2, -2))
     if 0 in x.shape[-2:]:
         raise LinAlgError("cond is not defined on empty arrays")
-    dtype = result_dtype(x)
-    x = in_double(x, dtype)
     if p in (None, 2, -2):
         s = svdvals(x)
         top, bottom = (s[..., -1], s[..., 0]) if p == -2 else (s[..., 0], s[..., -1])

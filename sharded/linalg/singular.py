@@ -15,13 +15,12 @@ from sharded.linalg.stacks import (
     adjoint,
     as_matrices,
     beside,
-    conjugated,
     diagonals,
     finished,
     hermitian_from,
     identities,
-    in_double,
     on_diagonal,
+    operand,
     real_dtype,
     result_dtype,
 )
@@ -88,9 +87,9 @@ def _no_tangent(*arrays: Array) -> list[Array]:
     raise NotImplementedError("the full SVD of a matrix that is not square has no derivative: pass full_matrices=False")
 
 
-def _values_tangent(a: Array, s: Array, da: Array) -> list[Array]:
+def values_tangent(a: Array, s: Array, da: Array) -> list[Array]:
     u, _, vh = thin_svd(a)
-    return [(conjugated(u) * (da @ adjoint(vh))).sum(axis=-2).real]
+    return [(u.conj() * (da @ adjoint(vh))).sum(axis=-2).real]
 
 
 def thin_svd(a: Array) -> list[Array]:
@@ -106,26 +105,25 @@ def singular_values(a: Array) -> Array:
     if not _is_direct(x):
         x = r_factor(x if m > n else x.mT)
     (s,) = per_matrix(lapack.svdvals, x, [(1, min(m, n))])
-    return declared(_values_tangent, [a], [s[..., 0, :].real])[0]
+    return declared(values_tangent, [a], [s[..., 0, :].real])[0]
 
 
-def operand(a: ArrayLike, hermitian: bool) -> tuple[Array, Any]:
-    """Matrices in double precision, and the dtype of their results."""
-    a = as_matrices(a, square=hermitian)
-    dtype = result_dtype(a)
-    return hermitian_from(in_double(a, dtype)) if hermitian else in_double(a, dtype), dtype
+def svd_operand(a: ArrayLike, hermitian: bool) -> tuple[Array, Any]:
+    """As `operand`. Hermitian matrices are given by their lower triangles."""
+    a, dtype = operand(a, square=hermitian)
+    return hermitian_from(a) if hermitian else a, dtype
 
 
 def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     """U, S and Vh with `a == (U * S) @ Vh`. A square of the shorter side must fit on one device."""
-    a, dtype = operand(a, hermitian)
+    a, dtype = svd_operand(a, hermitian)
     if not compute_uv:
         return finished(singular_values(a), real_dtype(dtype))
     m, n = a.shape[-2:]
     if full_matrices and m != n:
         require_one_device("svd", a, _REMEDY)
         u, s, vh = _svd_factors(constant(a), True)
-        (u, vh), (s,) = declared(_no_tangent, [a], [u, vh]), declared(_values_tangent, [a], [s])
+        (u, vh), (s,) = declared(_no_tangent, [a], [u, vh]), declared(values_tangent, [a], [s])
     else:
         u, s, vh = thin_svd(a)
     return SVDResult(finished(u, dtype, a), finished(s, real_dtype(dtype)), finished(vh, dtype, a if m < n else None))

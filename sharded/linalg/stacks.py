@@ -15,7 +15,6 @@ from sharded.ops.indexing import diagonal
 from sharded.ops.matrices import tril, triu
 from sharded.ops.operands import ArrayLike, as_array
 from sharded.ops.shapes import real
-from sharded.ops.ufuncs import conjugate
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import default_placement
 
@@ -43,6 +42,13 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 def in_double(x: Array, dtype: np.dtype) -> Array:
     """As in NumPy, the work is done in double precision, whatever the dtype of the result."""
     return converted(x, np.result_type(dtype, np.float64))
+
+
+def operand(a: ArrayLike, *, square: bool = False) -> tuple[Array, np.dtype]:
+    """Matrices in double precision, and the dtype of their results."""
+    a = as_matrices(a, square=square)
+    dtype = result_dtype(a)
+    return in_double(a, dtype), dtype
 
 
 def finished(x: Array, dtype: np.dtype, model: Array | None = None) -> Array:
@@ -74,12 +80,8 @@ def diagonals(a: Array) -> Array:
     return diagonal(a, 0, -2, -1)
 
 
-def conjugated(a: Array) -> Array:
-    return conjugate(a) if a.dtype.kind == "c" else a
-
-
 def adjoint(a: Array) -> Array:
-    return conjugated(a).mT
+    return a.conj().mT
 
 
 def hermitian_from(a: Array, lower: bool = True) -> Array:

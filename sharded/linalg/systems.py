@@ -25,6 +25,7 @@ from sharded.linalg.stacks import (
     finished,
     identities,
     in_double,
+    operand,
     real_dtype,
     result_dtype,
     same_batch,
@@ -120,9 +121,8 @@ def _inverse_tangent(a: Array, x: Array, da: Array) -> list[Array]:
 
 def inv(a: ArrayLike) -> Array:
     """The inverse of each matrix."""
-    a = as_matrices(a, square=True)
-    dtype = result_dtype(a)
-    return settled(finished(inverse(in_double(a, dtype)), dtype, a))
+    a, dtype = operand(a, square=True)
+    return settled(finished(inverse(a), dtype, a))
 
 
 def _signed_log(a: Array) -> list[Array]:
@@ -143,9 +143,7 @@ def _slogdet_tangent(a: Array, sign: Array, size: Array, da: Array) -> list[Arra
 
 def slogdet(a: ArrayLike) -> SlogdetResult:
     """The sign of each determinant, and the logarithm of its magnitude."""
-    a = as_matrices(a, square=True)
-    dtype = result_dtype(a)
-    a = in_double(a, dtype)
+    a, dtype = operand(a, square=True)
     sign, size = declared(_slogdet_tangent, [a], _signed_log(constant(a)))
     return SlogdetResult(finished(sign, dtype), finished(size, real_dtype(dtype)))
 
@@ -166,9 +164,7 @@ def _det_tangent(a: Array, determinant: Array, da: Array) -> list[Array]:
 
 def det(a: ArrayLike) -> Array:
     """The determinant of each matrix."""
-    a = as_matrices(a, square=True)
-    dtype = result_dtype(a)
-    a = in_double(a, dtype)
+    a, dtype = operand(a, square=True)
     if a.size and is_small(a):
         determinant = per_matrix(lapack.det, constant(a), [(1, 1)])[0][..., 0, 0]
     else:

@@ -12,7 +12,8 @@ import numpy as np
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.coordinates import as_integers, choice
+from sharded.ops.coordinates import as_integers
+from sharded.ops.grids import replaced, with_length
 from sharded.ops.keys import Key, parse_key
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.picking import Points, common_shape, expand_masks, index_range
@@ -31,21 +32,21 @@ def default_fill(dtype: np.dtype) -> Any:
 
 
 def _clipped(key: Key, wrap_negative: bool) -> tuple[list[Array], Array]:
-    """The nearest indices within bounds, and which points had those already."""
-    indices, valid = [], []
+    """The nearest indices within bounds, and which points lay outside them."""
+    indices, outside = [], []
     for (given, _), axis in zip(expand_masks(key), key.axes):
         index, length = as_array(as_integers(given)), key.slicing.shape[axis]
         index = index + (index < 0) * length if wrap_negative else index
         indices.append(index.clip(0, max(length - 1, 0)))
-        valid.append((index >= 0) & (index < length))
+        outside.append((index < 0) | (index >= length))
     common_shape(indices)
-    return indices, functools.reduce(operator.and_, valid)
+    return indices, functools.reduce(operator.or_, outside)
 
 
 def _padded(x: Node, axes: list[int]) -> Node:
     """With a slice of zeros at the end of each of `axes`, for the points that are out of bounds."""
     for axis in axes:
-        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        shape = with_length(x.shape, axis, 1)
         x = build.concatenate([x, build.broadcast(as_node(np.zeros((), x.dtype)), shape)], axis)
     return x
 
@@ -86,7 +87,7 @@ class Indexed:
         indices_are_sorted: bool = False,
         unique_indices: bool = False,
     ) -> tuple[Key, tuple[list[Array], Array | None] | None]:
-        """The key and, if the mode forgives bad indices, the clipped ones and which points count."""
+        """The key and, if the mode forgives bad indices, the clipped ones and which points to leave out."""
         if mode not in _MODES:
             raise ValueError(f"mode must be one of {_MODES}, not {mode!r}")
         strict = mode in _MODES[:2]
@@ -95,10 +96,10 @@ class Indexed:
         key = parse_key(self._x.shape, self._index, check_integers=strict)
         if strict or all(pick.is_mask for pick in key.picks):
             return key, None
-        indices, valid = _clipped(key, wrap_negative_indices)
-        if mode == "clip" and _empty_axes(key) and valid.size:
+        indices, outside = _clipped(key, wrap_negative_indices)
+        if mode == "clip" and _empty_axes(key) and outside.size:
             raise IndexError(f"cannot clip an index to an axis of length 0, in shape {self._x.shape}")
-        return key, (indices, None if mode == "clip" else valid)
+        return key, (indices, None if mode == "clip" else outside)
 
     @takes_out_sharding
     def get(self, *, fill_value: Any = None, **options: Any) -> Array:
@@ -106,21 +107,21 @@ class Indexed:
         (key, forgiven), x = self._parse(**options), node_of(self._x)
         if forgiven is None:
             return wrap(read(x, key))
-        indices, valid = forgiven
+        indices, outside = forgiven
         taken = wrap(Points(indices, key.axes, key.position).read(_padded(key.slicing(x), _empty_axes(key))))
-        if valid is None:
+        if outside is None:
             return taken
-        trailing = (None,) * (taken.ndim - key.position - valid.ndim)
-        return choice(valid[..., *trailing], taken, default_fill(x.dtype) if fill_value is None else fill_value)
+        trailing = (None,) * (taken.ndim - key.position - outside.ndim)
+        return replaced(taken, outside[..., *trailing], default_fill(x.dtype) if fill_value is None else fill_value)
 
     def _update(self, combine: np.ufunc | None, values: ArrayLike, options: dict[str, Any]) -> Array:
         (key, forgiven), x = self._parse(**options), node_of(self._x)
         value = as_update(values, x.dtype, combine)
         if forgiven is None:
             return wrap(build.pin(written(x, key, value, combine), x.placement), is_value=False)
-        (indices, valid), sliced = forgiven, key.slicing(x)
-        if valid is not None:
-            indices[0] = choice(valid, indices[0], sliced.shape[key.axes[0]])
+        (indices, outside), sliced = forgiven, key.slicing(x)
+        if outside is not None:
+            indices[0] = replaced(indices[0], outside, sliced.shape[key.axes[0]])
             sliced = _padded(sliced, list({key.axes[0], *_empty_axes(key)}))
         sliced = Points(indices, key.axes, key.position).write(sliced, value, combine)
         result = key.slicing.write(x, build.take_box(sliced, whole(key.slicing.shape)))
@@ -180,5 +181,5 @@ class Indexed:
         visits = Indexed(wrap(build.full(0, x.shape, INDEX, x.placement)), self._index).add(1, **options)
         result = wrap(x, is_value=False)
         for done in range(index_range(visits)[1] if x.size else 0):
-            result = choice(visits <= done, result, func(result))
+            result = replaced(result, visits > done, func(result))
         return result

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, is_abstract, node_of, wrap
-from sharded.graph import build
-from sharded.kernels.elementwise import WHERE
-from sharded.ops.grids import counting
+from sharded.ops.grids import counting, joined, replaced
 from sharded.ops.keys import Index, as_index
 from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_array, as_node, as_shape
 from sharded.ops.picking import Points, checked, flat_positions, index_range, unravelled
@@ -31,9 +29,8 @@ def bounded(index: Index, length: int, mode: str) -> Index:
     """Brings indices within an axis by NumPy's mode "wrap" or "clip"."""
     if mode not in ("wrap", "clip"):
         raise ValueError(f"mode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
-    if isinstance(index, Array):
-        return index % max(length, 1) if mode == "wrap" else index.clip(0, length - 1)
-    return np.asarray(index % max(length, 1) if mode == "wrap" else index.clip(0, length - 1))
+    inside = index % max(length, 1) if mode == "wrap" else index.clip(0, length - 1)
+    return inside if isinstance(inside, Array) else np.asarray(inside)
 
 
 def within(index: Index, length: int, mode: str, complaint: str) -> Index:
@@ -48,18 +45,12 @@ def within(index: Index, length: int, mode: str, complaint: str) -> Index:
     return index
 
 
-def choice(condition: Index, x: ArrayLike, other: ArrayLike) -> Array:
-    """`where`, in the dtype of `x`."""
-    chosen = as_node(x)
-    return wrap(build.elementwise(WHERE, [as_node(condition), chosen, as_node(other, chosen.dtype)], chosen.dtype))
-
-
 def _first_positions(mask: Array, size: int) -> Array:
     """The positions of the first `size` true elements, and then -1. Nothing is counted, so it works under `vmap`."""
     if (size := operator.index(size)) < 0:
         raise ValueError(f"size must not be negative, but it is {size}")
     flat = ravel(mask)
-    slots = choice(flat, flat.cumsum() - 1, size).clip(0, size)
+    slots = replaced(flat.cumsum() - 1, ~flat, size).clip(0, size)
     unfilled = node_of(counting(size + 1, flat) * 0 - 1)
     return wrap(Points([slots], [0], 0).write(unfilled, node_of(counting(flat.size, flat))))[:size]
 
@@ -78,7 +69,7 @@ def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) ->
     if len(fills) != mask.ndim:
         raise ValueError(f"fill_value must be a number, or a tuple with one for each of {mask.ndim} axes, not {fills}")
     flat = _first_positions(mask, size)
-    return tuple(choice(flat >= 0, index, fill) for index, fill in zip(unravelled(flat, mask.shape), fills))
+    return tuple(replaced(index, flat < 0, fill) for index, fill in zip(unravelled(flat, mask.shape), fills))
 
 
 def flatnonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> Array:
@@ -90,7 +81,7 @@ def argwhere(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -
     """The indices of the elements that are not zero, a row for each element."""
     x = as_array(a)
     columns = nonzero(x if x.ndim else x[None], size=size, fill_value=fill_value)
-    table = wrap(build.concatenate([node_of(column[:, None]) for column in columns], 1))
+    table = joined([column[:, None] for column in columns], 1)
     return table if x.ndim else table[:, :0]
 
 

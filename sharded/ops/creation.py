@@ -13,10 +13,10 @@ from sharded.graph.node import Node
 from sharded.ops.operands import (
     ArrayLike,
     DTypeLike,
+    aligned,
     as_dtype,
     as_node,
     as_shape,
-    broadcast_to_shape,
     cast_dtype,
     host_array,
     is_sharded,
@@ -142,9 +142,7 @@ def _filler(fill_value: ArrayLike, dtype: DTypeLike) -> Node:
 def _filled(filler: Node, shape: Shape, placement: Placement) -> Node:
     if not filler.shape and filler.value is not None and not filler.traces:
         return build.full(filler.value, shape, filler.dtype, placement)
-    while filler.ndim > len(shape) and filler.shape[0] == 1:
-        filler = build.reshape(filler, filler.shape[1:])
-    return build.pin(broadcast_to_shape(filler, shape), placement)
+    return build.pin(aligned(filler, shape), placement)
 
 
 @takes_out_sharding

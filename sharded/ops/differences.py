@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, wrap
-from sharded.graph import build
 from sharded.ops import reductions, ufuncs
 from sharded.ops.elementwise import where
+from sharded.ops.grids import along, laid_along, with_length
 from sharded.ops.joining import concatenate
-from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_node, broadcast_to_shape
+from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_node, broadcast_to_shape, is_sharded
 from sharded.ops.reducing import UNSET
 from sharded.ops.scans import cumsum
 
@@ -20,13 +20,7 @@ __all__ = ["diff", "ediff1d", "gradient", "trapezoid", "unwrap"]
 
 
 def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
-    box = list(map(range, x.shape))
-    box[axis] = box[axis][start:stop]
-    return wrap(build.take_box(as_node(x), box))
-
-
-def _laid_along(vector: Array, axis: int, ndim: int) -> Array:
-    return wrap(build.expand_dims(as_node(vector), [other for other in range(ndim) if other != axis]))
+    return along(x, axis, slice(start, stop))
 
 
 def diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = UNSET, append: ArrayLike = UNSET) -> Array:
@@ -40,7 +34,7 @@ def diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = UNSET, a
         raise ValueError("diff requires input that is at least one dimensional")
     axis = normalize_axis_index(axis, x.ndim)
     if prepend is not UNSET or append is not UNSET:
-        slab = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        slab = with_length(x.shape, axis, 1)
         parts = [as_node(part) for part in (prepend, x, append) if part is not UNSET]
         x = concatenate([wrap(part if part.ndim else broadcast_to_shape(part, slab)) for part in parts], axis)
     subtract = ufuncs.not_equal if x.dtype.kind == "b" else ufuncs.subtract
@@ -67,7 +61,7 @@ def _spacing(given: ArrayLike, length: int) -> ArrayLike:
         raise ValueError("distances must be either scalars or 1d")
     if len(spacing) != length:
         raise ValueError("when 1d, distances must match the length of the corresponding dimension")
-    if not isinstance(given, Array) and length > 1:  # as in NumPy, even steps leave the middle point, NaN or not, out
+    if not is_sharded(given) and length > 1:  # as in NumPy, even steps leave the middle point, NaN or not, out
         steps = np.diff(np.asarray(given, float if spacing.dtype.kind in "iu" else None))
         if (steps == steps[0]).all():
             return steps[0]
@@ -81,7 +75,7 @@ def _slope(f: Array, axis: int, spacing: ArrayLike, edge_order: int) -> Array:
         return _part(f, axis, start, stop)
 
     def steps(start: int | None, stop: int | None) -> ArrayLike:
-        return spacing if is_even else _laid_along(_part(spacing, 0, start, stop), axis, f.ndim)
+        return spacing if is_even else laid_along(_part(spacing, 0, start, stop), axis, f.ndim)
 
     def at_end(near: ArrayLike, far: ArrayLike, end: Array, middle: Array, inner: Array) -> Array:
         """The slope, going inwards, of the parabola through the three outermost points."""
@@ -116,27 +110,27 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axes = None, edge_order: i
         varargs *= len(axes)
     elif varargs and len(varargs) != len(axes):
         raise TypeError(f"gradient takes one scalar spacing, or one spacing for each of {len(axes)} axes")
-    spacings = [_spacing(given, x.shape[along]) for along, given in zip(axes, varargs or [1.0] * len(axes))]
+    spacings = [_spacing(given, x.shape[own]) for own, given in zip(axes, varargs or [1.0] * len(axes))]
     if edge_order > 2:
         raise ValueError("'edge_order' greater than 2 not supported")
-    if any(x.shape[along] <= edge_order for along in axes):
+    if any(x.shape[own] <= edge_order for own in axes):
         raise ValueError(f"shape {x.shape} is too small for a gradient: each axis needs edge_order + 1 elements")
     if x.dtype.kind == "M":
         x = as_array(x, x.dtype.str.replace("M", "m", 1))
     elif x.dtype.kind in "iu":
         x = as_array(x, float)
-    slopes = tuple(_slope(x, along, spacing, edge_order) for along, spacing in zip(axes, spacings))
+    slopes = tuple(_slope(x, own, spacing, edge_order) for own, spacing in zip(axes, spacings))
     return slopes[0] if len(slopes) == 1 else slopes
 
 
 def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
     """The integral along an axis by the trapezoidal rule, at coordinates `x` or at steps of `dx`."""
     y = as_array(y)
-    along = normalize_axis_index(axis, y.ndim)
+    own = normalize_axis_index(axis, y.ndim)
     if x is not None:
         x = as_array(x)
-        dx = _laid_along(diff(x), along, y.ndim) if x.ndim == 1 else diff(x, axis=axis)
-    return reductions.sum(ufuncs.multiply(dx, _part(y, along, 1, None) + _part(y, along, None, -1)) / 2.0, axis)
+        dx = laid_along(diff(x), own, y.ndim) if x.ndim == 1 else diff(x, axis=axis)
+    return reductions.sum(ufuncs.multiply(dx, _part(y, own, 1, None) + _part(y, own, None, -1)) / 2.0, axis)
 
 
 def unwrap(p: ArrayLike, discont: float | None = None, axis: int = -1, *, period: float = 2 * np.pi) -> Array:

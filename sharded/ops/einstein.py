@@ -14,6 +14,7 @@ import numpy as np
 
 from sharded.array import Array
 from sharded.graph import build
+from sharded.graph.build import Labels
 from sharded.graph.contracting import contract, sum_to_labels
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
@@ -24,7 +25,6 @@ from sharded.sharding.box import Shape
 
 __all__ = ["einsum", "einsum_path"]
 
-Labels = tuple[Label, ...]
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _MOST_FOR_BEST_ORDER = 4
 """With more operands, trying every order takes too long."""

@@ -96,10 +96,13 @@ def complex_parts(z: Array) -> tuple[Array, Array]:
     return wrap(build.elementwise(REAL, [node], dtype)), wrap(build.elementwise(IMAG, [node], dtype))
 
 
+def from_parts(real: Array, imag: Array) -> Array:
+    """Undoes `complex_parts`."""
+    return wrap(build.elementwise(COMPLEX, [as_node(real), as_node(imag)], np.result_type(real.dtype, 1j)))
+
+
 def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
-    if x.dtype.kind != "c":
-        return function(x)
-    return wrap(build.elementwise(COMPLEX, [as_node(function(part)) for part in complex_parts(x)], x.dtype))
+    return from_parts(*map(function, complex_parts(x))) if x.dtype.kind == "c" else function(x)
 
 
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:

@@ -21,7 +21,12 @@ from sharded.sharding.placement import Placement
 def positions(shape: Shape, axis: int, placement: Placement) -> Array:
     """The index along `axis` in an array of this shape and placement. The other axes have length 1."""
     line = build.source(Iota(), (shape[axis],), INDEX, placement.with_axes([placement.axes[axis]]))
-    return wrap(build.expand_dims(line, [other for other in range(len(shape)) if other != axis]))
+    return laid_along(wrap(line), axis, len(shape))
+
+
+def laid_along(vector: Array, axis: int, ndim: int) -> Array:
+    """A vector as one axis of `ndim`. The others have length 1."""
+    return wrap(build.expand_dims(node_of(vector), [other for other in range(ndim) if other != axis]))
 
 
 def counting(length: int, like: Array | Node) -> Array:
@@ -68,6 +73,12 @@ def with_axis(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     return (flattened(x), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
 
 
+def as_lanes(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
+    """As `with_axis`, for the functions in which NumPy takes a 0-d array for a vector."""
+    x = as_array(a)
+    return with_axis(x if x.ndim else flattened(x), axis)
+
+
 def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
     """`shape` with one axis replaced by those of the given lengths."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
@@ -80,6 +91,29 @@ def along(x: Array, axis: int, index: Any) -> Array:
 
 def flipped(x: Node, axis: int) -> Node:
     return build.take_box(x, [range(n)[::-1] if own == axis else range(n) for own, n in enumerate(x.shape)])
+
+
+def _others(x: Node, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis not in axes]
+
+
+def to_back(x: Node, axes: Sequence[int]) -> Node:
+    return build.transpose(x, [*_others(x, axes), *axes])
+
+
+def to_front(x: Node, axes: Sequence[int]) -> Node:
+    return build.transpose(x, [*axes, *_others(x, axes)])
+
+
+def from_front(x: Node, axes: Sequence[int]) -> Node:
+    """Undoes `to_front`."""
+    order = [*axes, *_others(x, axes)]
+    return build.transpose(x, sorted(range(x.ndim), key=order.__getitem__))
+
+
+def rows_at(table: Array, index: Array) -> Array:
+    """`table[index]`, for indices that are within bounds and not negative."""
+    return wrap(build.gather(node_of(table), [node_of(index)], [0]))
 
 
 def joined(parts: Sequence[Array], axis: int) -> Array:

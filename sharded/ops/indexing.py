@@ -14,30 +14,26 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.indexing import take_in_rows
-from sharded.ops.at import At as At
+from sharded.ops.at import At
+from sharded.ops.calling import as_mask
 from sharded.ops.coordinates import (
     argwhere,
     as_integers,
     bounded,
-    choice,
     flatnonzero,
     nonzero,
     ravel_multi_index,
     unravel_index,
     within,
 )
-from sharded.ops.flat import Flat as Flat
-from sharded.ops.flat import cycled, put_flat
-from sharded.ops.grids import counting
+from sharded.ops.flat import Flat, cycled, put_flat
+from sharded.ops.grids import along, as_lanes, counting, laid_along, replaced
 from sharded.ops.keys import Index, as_index
 from sharded.ops.lenses import Derivation
-from sharded.ops.operands import BOOL, WEAK, ArrayLike, DTypeLike, as_array, as_node, deliver, promoted
-from sharded.ops.picking import Points, aligned, checked, count_true, select
-from sharded.ops.shapes import broadcast_to, flatten, ravel, reshape, strides_of
-from sharded.ops.subscripts import check_writeable
-from sharded.ops.subscripts import getitem as getitem
-from sharded.ops.subscripts import setitem as setitem
-from sharded.ops.subscripts import updated as updated
+from sharded.ops.operands import BOOL, WEAK, ArrayLike, DTypeLike, aligned, as_array, as_node, deliver, promoted
+from sharded.ops.picking import Points, checked, count_true, select
+from sharded.ops.shapes import broadcast_to, flatten, reshape, strides_of
+from sharded.ops.subscripts import check_writeable, setitem
 
 __all__ = [
     "argwhere", "choose", "compress", "copyto", "diagonal", "extract", "fill_diagonal", "flatnonzero", "nonzero",
@@ -47,13 +43,6 @@ __all__ = [
 
 MOST_CHAINED = 32
 """Up to this many choices fuse into one loop. More are stacked and gathered from."""
-
-
-def _along(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
-    """No axis means the flattened array."""
-    x = as_array(a)
-    x = ravel(x) if axis is None or not x.ndim else x
-    return x, normalize_axis_index(0 if axis is None else axis, x.ndim)
 
 
 def _target(x: Any, function: str) -> Array:
@@ -81,7 +70,7 @@ def take(
     indices_are_sorted: bool = False,
 ) -> Array:
     """The slices at `indices` along an axis. `mode` is "raise", "wrap", "clip", or "fill" with `fill_value`."""
-    (x, axis), index = _along(a, axis), as_integers(indices)
+    (x, axis), index = as_lanes(a, axis), as_integers(indices)
     if mode == "fill":
         return deliver(node_of(At(x)[*[slice(None)] * axis, index].get(mode=mode, fill_value=fill_value)), out)
     index = _resolved(index, x.shape[axis], axis, mode, at_once=out is not None)
@@ -96,8 +85,7 @@ def _lanes(x: Array, indices: ArrayLike, axis: int) -> tuple[Index, ...]:
     if index.ndim != x.ndim:
         raise ValueError(f"`indices` and `arr` must have the same number of dimensions, not {index.ndim} and {x.ndim}")
     return tuple(
-        index if each == axis else counting(length, x)[:, *[None] * (x.ndim - each - 1)]
-        for each, length in enumerate(x.shape)
+        index if each == axis else laid_along(counting(length, x), each, x.ndim) for each, length in enumerate(x.shape)
     )
 
 
@@ -118,7 +106,7 @@ def take_along_axis(
     arr: ArrayLike, indices: ArrayLike, axis: int | None = -1, *, mode: str | None = None, fill_value: Any = None
 ) -> Array:
     """Indexes each lane along an axis by the matching lane of `indices`, such as `argsort` gives."""
-    x, axis = _along(arr, axis)
+    x, axis = as_lanes(arr, axis)
     if mode == "fill":
         return At(x)[_lanes(x, indices, axis)].get(mode=mode, fill_value=fill_value)
     table, points = node_of(x), _lane_points(x, indices, axis, mode, at_once=False)
@@ -131,7 +119,7 @@ def take_along_axis(
 
 def put_along_axis(arr: Array, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
     """Writes to each lane along an axis, at the matching lane of `indices`."""
-    x, axis = _along(_target(arr, "put_along_axis"), axis)
+    x, axis = as_lanes(_target(arr, "put_along_axis"), axis)
     result = _lane_points(x, indices, axis, "raise", at_once=True).write(node_of(x), as_node(values, x.dtype))
     rebind(arr, build.reshape(result, arr.shape))
 
@@ -155,7 +143,7 @@ def putmask(a: Array, /, mask: ArrayLike, values: ArrayLike) -> None:
     mask, values = _mask_like(x, mask, "putmask"), as_array(values, x.dtype)
     if values.size:
         filler = reshape(values, ()) if values.size == 1 else reshape(cycled(values, x.size), x.shape)
-        rebind(x, node_of(choice(mask, filler, x)))
+        rebind(x, node_of(replaced(x, mask, filler)))
 
 
 def place(arr: Array, mask: ArrayLike, vals: ArrayLike) -> None:
@@ -177,9 +165,7 @@ def copyto(dst: Array, src: ArrayLike, casting: Any = "same_kind", where: ArrayL
     np.copyto(np.empty(0, x.dtype), np.empty(0, source.dtype) if isinstance(source, Array) else source, casting)
     value = aligned(as_node(source, x.dtype), x.shape)
     if where is not True:
-        if isinstance(where, np.ndarray | Array) and where.dtype != BOOL:
-            raise TypeError(f"where must be boolean, not {where.dtype}")
-        value = node_of(choice(broadcast_to(as_array(where, BOOL), x.shape), wrap(value), x))
+        value = node_of(replaced(x, broadcast_to(wrap(as_mask(where)), x.shape), wrap(value)))
     rebind(x, value)
 
 
@@ -192,7 +178,7 @@ def choose(a: ArrayLike, choices: ArrayLike, out: Any = None, mode: str = "raise
         first, *others = options = list(map(wrap, promoted(*choices)))
         result = broadcast_to(first, build.broadcast_shape([index.shape, *(option.shape for option in options)]))
         for number, option in enumerate(others, 1):
-            result = choice(index == number, option, result)
+            result = replaced(result, index == number, option)
         return deliver(node_of(result), out)
     if isinstance(choices, list | tuple):
         nodes = promoted(*choices)
@@ -214,7 +200,7 @@ def compress(
     fill_value: Any = 0,
 ) -> Array:
     """The slices along an axis where `condition` is true. With `size`, that many: cut short or padded."""
-    (x, axis), mask = _along(a, axis), as_array(condition, BOOL)
+    (x, axis), mask = as_lanes(a, axis), as_array(condition, BOOL)
     if mask.ndim != 1:
         raise ValueError(f"condition must be a 1-d array, not one of shape {mask.shape}")
     length = min(mask.size, x.shape[axis])
@@ -223,7 +209,7 @@ def compress(
     if size is not None:
         positions = flatnonzero(mask, size=size, fill_value=x.shape[axis])
         return take(x, positions, axis, out, "fill", fill_value=fill_value)
-    return deliver(select(node_of(x[*[slice(None)] * axis, :length]), as_index(mask[:length]), axis, axis), out)
+    return deliver(select(node_of(along(x, axis, slice(length))), as_index(mask[:length]), axis, axis), out)
 
 
 def extract(condition: ArrayLike, arr: ArrayLike, *, size: int | None = None, fill_value: Any = 0) -> Array:
@@ -238,7 +224,7 @@ class _Diagonal(Derivation):
 
     def _points(self, parent: Node) -> Points:
         length = max(0, min(parent.shape[axis] - start for axis, start in self.starts))
-        steps = counting(length, wrap(parent))
+        steps = counting(length, parent)
         axes = [axis for axis, _ in self.starts]
         return Points([steps + start for _, start in self.starts], axes, parent.ndim - len(axes))
 

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.ops import shapes
 from sharded.ops.grids import along
 from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, check_out, deliver
 from sharded.sharding.layout import even_cuts
@@ -146,15 +147,11 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     return tuple(along(array, axis, index) for index in range(array.shape[axis]))
 
 
-def _is_count(indices_or_sections: Any) -> bool:
-    return not (indices_or_sections.ndim if isinstance(indices_or_sections, Array) else np.ndim(indices_or_sections))
-
-
 def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     """Views between the given indices, or that many views of nearly equal length."""
     x = as_array(ary)
     axis = normalize_axis_index(axis, x.ndim)
-    if _is_count(indices_or_sections):
+    if not shapes.ndim(indices_or_sections):
         if (count := int(indices_or_sections)) <= 0:
             raise ValueError("number sections must be larger than 0.")
         cuts = list(even_cuts(x.shape[axis], count))
@@ -166,7 +163,7 @@ def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list
 def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     """Views between the given indices, or that many views of equal length."""
     x = as_array(ary)
-    if _is_count(indices_or_sections) and x.shape[axis] % int(indices_or_sections):
+    if not shapes.ndim(indices_or_sections) and x.shape[axis] % int(indices_or_sections):
         raise ValueError("array split does not result in an equal division: use array_split")
     return array_split(x, indices_or_sections, axis)
 

@@ -58,12 +58,12 @@ class Derivation(ABC):
 
     def path_from_base(self, x: Array) -> tuple[Lens, ...]:
         """Merging keeps it short in a loop such as `rest = rest[1:]`."""
-        if x._lenses and (both := self.after(x._lenses[-1].derive)):
-            return (*x._lenses[:-1], Lens(both, both.write))
-        return (*x._lenses, Lens(self, self.write))
+        if x._lenses and (both := self.after(x._lenses[-1])):
+            return (*x._lenses[:-1], both)
+        return (*x._lenses, self)
 
     def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
-        return view_of(x, Lens(self, self.write), strides, writeable, self.path_from_base(x))
+        return view_of(x, self, self.path_from_base(x), strides, writeable)
 
 
 @dataclass(frozen=True)
@@ -158,5 +158,5 @@ def is_view_of(candidate: object, x: Array, derivation: Derivation) -> bool:
     return (
         isinstance(candidate, Array)
         and candidate._base is base_of(x)
-        and [lens.derive for lens in candidate._lenses] == [lens.derive for lens in derivation.path_from_base(x)]
+        and candidate._lenses == derivation.path_from_base(x)
     )

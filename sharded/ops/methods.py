@@ -25,6 +25,7 @@ from sharded.ops import (
     products,
     rearranging,
     reductions,
+    reinterpreting,
     scans,
     searching,
     shapes,
@@ -39,6 +40,7 @@ from sharded.ops.operands import ArrayLike, DTypeLike, as_array
 from sharded.ops.operators import OPERATORS
 from sharded.ops.placement import device_put
 from sharded.ops.resharding import takes_out_sharding
+from sharded.ops.strides import strides_of
 from sharded.sharding.shardings import Sharding
 
 _SAME_AS_FUNCTIONS = {
@@ -50,7 +52,8 @@ _SAME_AS_FUNCTIONS = {
     reductions: "all any argmax argmin max mean min prod ptp std sum var",
     scans: "cumprod cumsum",
     searching: "searchsorted",
-    shapes: "flatten ravel squeeze swapaxes view",
+    reinterpreting: "view",
+    shapes: "flatten ravel squeeze swapaxes",
     sorting: "argpartition argsort",
 }
 _FETCHED_AT_ONCE = 4096
@@ -92,7 +95,7 @@ class _Attributes:
     mT = property(shapes.matrix_transpose, doc="A view with the last two axes exchanged.")
     at = property(At, doc="`x.at[index].set(value)` and its kin, which return a new array.")
     flags = property(Flags, doc="What NumPy would say of its memory. `flags.writeable` can be set.")
-    strides = property(shapes.strides_of, doc="The strides that NumPy's array would have, in bytes.")
+    strides = property(strides_of, doc="The strides that NumPy's array would have, in bytes.")
 
     @property
     def base(self: Any) -> Array | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -43,9 +44,14 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     return result if result.isnative else result.newbyteorder("=")
 
 
-def as_shape(shape: Any) -> Shape:
+def as_lengths(shape: Any) -> Shape:
+    """From an integer or a sequence of them, of either sign."""
     is_sequence = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
-    lengths = tuple(map(operator.index, shape if is_sequence else [shape]))
+    return tuple(map(operator.index, shape if is_sequence else [shape]))
+
+
+def as_shape(shape: Any) -> Shape:
+    lengths = as_lengths(shape)
     if any(length < 0 for length in lengths):
         raise ValueError(f"negative dimensions are not allowed: {lengths}")
     return lengths
@@ -139,10 +145,22 @@ def promoted(*operands: ArrayLike) -> list[Node]:
     return [build.cast(x, dtype) if isinstance(x, Node) else as_node(x, dtype) for x in nodes]
 
 
+def broadcasts_to(own: Shape, shape: Shape) -> bool:
+    return len(own) <= len(shape) and all(each in (1, length) for each, length in zip(own[::-1], shape[::-1]))
+
+
 def broadcast_to_shape(x: Node, shape: Shape) -> Node:
-    if x.ndim > len(shape) or any(own not in (1, length) for own, length in zip(x.shape[::-1], shape[::-1])):
+    if not broadcasts_to(x.shape, shape):
         raise ValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
     return build.broadcast(x, shape)
+
+
+def aligned(value: Node, shape: Shape) -> Node:
+    """A value to assign, broadcast. As in NumPy, it may have extra leading axes of length 1."""
+    extra = value.ndim - len(shape)
+    if extra > 0 and math.prod(value.shape[:extra]) == 1:
+        value = build.reshape(value, value.shape[extra:])
+    return broadcast_to_shape(value, shape)
 
 
 def check_out(out: Any) -> Array:

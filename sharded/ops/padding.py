@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, node_of
 from sharded.ops.creation import zeros
-from sharded.ops.grids import along, converted, joined, placed_like, reshaped, stretched, with_length
+from sharded.ops.grids import along, converted, joined, laid_along, placed_like, stretched, with_length
 from sharded.ops.operands import ArrayLike, as_array
 from sharded.ops.quantiles import median
 from sharded.ops.ranges import arange, linspace
@@ -30,10 +30,6 @@ What comes before it is the mirror image of what would come after its mirror ima
 
 def _last(x: Array, axis: int, count: int = 1) -> Array:
     return along(x, axis, slice(max(x.shape[axis] - count, 0), None))
-
-
-def _line(values: Array, axis: int, ndim: int) -> Array:
-    return reshaped(values, with_length((1,) * ndim, axis, values.size))
 
 
 def _constant(x: Array, axis: int, width: int, value: Any) -> Array:
@@ -81,7 +77,7 @@ def _mirror(skip: int, x: Array, axis: int, width: int, reflect_type: str) -> Ar
         return _wrap(joined([back, forth], axis), axis, width)
     drift = converted(2 * (_last(x, axis) - along(x, axis, slice(1))), x.dtype)
     period = joined([back, forth + drift], axis)
-    laps = _line(converted(arange(width) // period.shape[axis], x.dtype), axis, x.ndim)
+    laps = laid_along(converted(arange(width) // period.shape[axis], x.dtype), axis, x.ndim)
     return _wrap(period, axis, width) + laps * drift
 
 

@@ -16,8 +16,9 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.indexing import CheckIndex, CombineFields, CombineRows, GetField, check_range
 from sharded.kernels.monoids import UfuncMonoid, without_axes
 from sharded.ops.calling import apply_ufunc
+from sharded.ops.grids import from_front, to_front
 from sharded.ops.keys import Index, Key
-from sharded.ops.operands import INDEX, as_node, broadcast_to_shape
+from sharded.ops.operands import INDEX, aligned, as_node
 from sharded.ops.reducing import extremes
 from sharded.ops.reinterpreting import Field
 from sharded.sharding.box import Shape
@@ -58,25 +59,16 @@ def _zeros(shape: Shape, like: Node) -> Node:
     return build.full(np.zeros((), like.dtype), shape, like.dtype, like.placement.with_axes([()] * len(shape)))
 
 
-def _to_front(x: Node, axes: Sequence[int]) -> Node:
-    return build.transpose(x, [*axes, *without_axes(tuple(range(x.ndim)), tuple(axes))])
-
-
-def _from_front(x: Node, axes: Sequence[int]) -> Node:
-    order = [*axes, *without_axes(tuple(range(x.ndim)), tuple(axes))]
-    return build.transpose(x, sorted(range(x.ndim), key=order.__getitem__))
-
-
 def select(x: Node, mask: Index, axis: int = 0, position: int = 0) -> Node:
     """The slices where a mask, over the axes from `axis`, is true. They lie along the axis at `position`."""
-    count, x = count_true(mask), _to_front(x, range(axis, axis + mask.ndim))
+    count, x = count_true(mask), to_front(x, range(axis, axis + mask.ndim))
     rest = x.shape[mask.ndim :]
     if count and x.size:
         rows = build.reshape(x, (mask.size, *rest))
         chosen = build.select(rows, build.reshape(as_node(mask), (mask.size,)), count)
     else:
         chosen = _zeros((count, *rest), x)
-    return _from_front(chosen, [position])
+    return from_front(chosen, [position])
 
 
 def flat_positions(mask: Array) -> Array:
@@ -92,14 +84,6 @@ def unravelled(flat: Index, shape: Shape) -> list[Index]:
         indices.append(flat % max(length, 1))
         flat = flat // max(length, 1)
     return [flat, *reversed(indices)]
-
-
-def aligned(value: Node, shape: Shape) -> Node:
-    """A value to assign, broadcast. As in NumPy, it may have extra leading axes of length 1."""
-    extra = value.ndim - len(shape)
-    if extra > 0 and math.prod(value.shape[:extra]) == 1:
-        value = build.reshape(value, value.shape[extra:])
-    return broadcast_to_shape(value, shape)
 
 
 def combined(combine: np.ufunc | None, old: Node, value: Node) -> Node:
@@ -168,20 +152,20 @@ class Points:
     def read(self, table: Node) -> Node:
         shape = self.shape + self._rest(table)
         taken = _zeros(shape, table) if 0 in shape else build.gather(table, self._nodes(), self.axes)
-        return _from_front(taken, self._own_axes)
+        return from_front(taken, self._own_axes)
 
     def rows(self, base: Node, value: Node) -> Node:
         """A value to write, with one row for each point."""
         rest = self._rest(base)
         value = aligned(value, rest[: self.position] + self.shape + rest[self.position :])
-        return build.reshape(_to_front(value, self._own_axes), (math.prod(self.shape), *rest))
+        return build.reshape(to_front(value, self._own_axes), (math.prod(self.shape), *rest))
 
     def write(self, base: Node, value: Node, combine: np.ufunc | None = None) -> Node:
         """`base` after the points are updated in order."""
         if not (rows := self.rows(base, value)).size:
             return base
         indices = [build.reshape(index, rows.shape[:1]) for index in self._nodes()]
-        return _from_front(_scattered(combine, _to_front(base, self.axes), rows, indices), self.axes)
+        return from_front(_scattered(combine, to_front(base, self.axes), rows, indices), self.axes)
 
 
 def _can_share_dtype(combine: np.ufunc, base: np.dtype, updates: np.dtype) -> bool:

@@ -16,8 +16,10 @@ from sharded.graph.contracting import contract
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
 from sharded.ops.calling import apply_ufunc
+from sharded.ops.grids import to_back
 from sharded.ops.joining import stack
 from sharded.ops.operands import ArrayLike, DTypeLike, as_dtype, as_node, check_out, deliver
+from sharded.ops.reducing import only_out
 from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.shapes import moveaxis
 from sharded.sharding.box import Shape
@@ -56,8 +58,7 @@ def _flat(x: Node) -> Node:
 
 
 def _moved_last(x: Node, axis: int) -> Node:
-    axis = normalize_axis_index(axis, x.ndim)
-    return build.transpose(x, [*range(axis), *range(axis + 1, x.ndim), axis])
+    return to_back(x, [normalize_axis_index(axis, x.ndim)])
 
 
 def _batched(name: str, a: Node, a_core: str, b: Node, b_core: str) -> Node:
@@ -81,10 +82,6 @@ def _batched(name: str, a: Node, a_core: str, b: Node, b_core: str) -> Node:
     return contract(*left, *right, [*range(-len(batch), 0), *(a_core + b_core).replace("k", "")])
 
 
-def _ufunc_result(result: Node, out: Any, casting: Any) -> Array:
-    return deliver(result, out[0] if isinstance(out, tuple) and len(out) == 1 else out, casting)
-
-
 @takes_out_sharding
 def matmul(
     x1: ArrayLike,
@@ -103,13 +100,13 @@ def matmul(
     a, b = _factors(x1, x2, preferred_element_type if dtype is None else dtype, casting)
     cores = "ik" if a.ndim > 1 else "k", "kj" if b.ndim > 1 else "k"
     if axes is None:
-        return _ufunc_result(_batched("matmul", a, cores[0], b, cores[1]), out, casting)
+        return deliver(_batched("matmul", a, cores[0], b, cores[1]), only_out(out), casting)
     counts = [*map(len, cores), sum(map(len, cores)) - 2]
     if [np.size(own) for own in axes] != counts:
         raise ValueError(f"axes must name {counts} axes of the two operands and the result, not {axes}")
     a, b = (as_node(moveaxis(wrap(x), own, range(-count, 0))) for x, own, count in zip((a, b), axes, counts))
     product = as_node(moveaxis(wrap(_batched("matmul", a, cores[0], b, cores[1])), range(-counts[2], 0), axes[2]))
-    return _ufunc_result(product, out, casting)
+    return deliver(product, only_out(out), casting)
 
 
 def matvec(
@@ -117,7 +114,7 @@ def matvec(
 ) -> Array:
     """The products of a stack of matrices with a stack of vectors."""
     a, b = _factors(x1, x2, dtype, casting)
-    return _ufunc_result(_batched("matvec", a, "ik", b, "k"), out, casting)
+    return deliver(_batched("matvec", a, "ik", b, "k"), only_out(out), casting)
 
 
 def vecmat(
@@ -125,7 +122,7 @@ def vecmat(
 ) -> Array:
     """The products of a stack of vectors, conjugated, with a stack of matrices."""
     a, b = _factors(x1, x2, dtype, casting)
-    return _ufunc_result(_batched("vecmat", _conjugate(a), "k", b, "kj"), out, casting)
+    return deliver(_batched("vecmat", _conjugate(a), "k", b, "kj"), only_out(out), casting)
 
 
 def vecdot(
@@ -144,7 +141,7 @@ def vecdot(
     product = _batched("vecdot", _conjugate(a), "k", b, "k")
     if keepdims:
         product = build.expand_dims(product, [normalize_axis_index(axis, product.ndim + 1)])
-    return _ufunc_result(product, out, casting)
+    return deliver(product, only_out(out), casting)
 
 
 def _over_axes(a: Node, a_axes: Sequence[int], b: Node, b_axes: Sequence[int]) -> Node:

@@ -14,11 +14,15 @@ from sharded.array import Array, current_limits, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
+from sharded.kernels.monoids import without_axes
 from sharded.kernels.quantiles import MEDIAN, LaneQuantiles, QuantileRule
 from sharded.ops.elementwise import where
-from sharded.ops.operands import ArrayLike, Axes, as_axes, as_node, deliver
+from sharded.ops.grids import stretched, to_back, to_front
+from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_node, deliver
+from sharded.ops.reducing import stand_in
 from sharded.ops.resharding import takes_out_sharding
 from sharded.ops.sorting import argsort, sort, take_in_lanes
+from sharded.ops.statistics import aligned_weights
 from sharded.sharding.box import Shape
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
@@ -36,8 +40,7 @@ class _Lanes:
 
     @classmethod
     def of(cls, x: Node, axes: tuple[int, ...]) -> _Lanes:
-        others = [axis for axis in range(x.ndim) if axis not in axes]
-        return cls(build.transpose(x, [*others, *sorted(axes)]), tuple(x.shape[axis] for axis in others))
+        return cls(to_back(x, sorted(axes)), without_axes(x.shape, axes))
 
     @property
     def length(self) -> int:
@@ -76,23 +79,12 @@ def _count(x: Array, rule: QuantileRule) -> Any:
 
 
 def _last_axis_first(x: Array) -> Node:
-    return build.transpose(as_node(x), [x.ndim - 1, *range(x.ndim - 1)])
+    return to_front(as_node(x), [x.ndim - 1])
 
 
 def _by_sorting(lanes: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
     ordered = sort(lanes.flat)
     return _last_axis_first(rule(functools.partial(_take, ordered), _count(ordered, rule), q))
-
-
-def _weights_like(x: Node, weights: Node, axis: Axes) -> Node:
-    if weights.shape == x.shape:
-        return weights
-    if axis is None:
-        raise TypeError("Axis must be specified when shapes of a and weights differ.")
-    axes = as_axes(axis, x.ndim)
-    if weights.shape != tuple(x.shape[own] for own in axes):
-        raise ValueError(f"Shape of weights {weights.shape} must be that of a {x.shape} along axis {axis}.")
-    return build.view(weights, [(own, 0, 1) for own in axes], x.shape)
 
 
 def _by_weight(lanes: _Lanes, weights: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
@@ -123,14 +115,14 @@ def _statistic(
 ) -> Array:
     """`reference` is NumPy's function. On a stand-in of one element it raises the errors and shows the dtype."""
     x, name = as_node(a), reference.__name__
-    axes, stand_in = as_axes(axis, x.ndim), np.zeros([min(length, 1) for length in x.shape], x.dtype)
+    axes, trial = as_axes(axis, x.ndim), stand_in(x)
     is_weak, is_traced = type(q) in (int, float), isinstance(q, Array) and bool(as_node(q).traces)
     q = q if is_traced else np.asarray(q)
     options: dict[str, Any] = {}
     if not name.endswith(MEDIAN):
         known_q = np.zeros(q.shape, q.dtype) if is_traced else q.item() if is_weak else q
-        options = {"q": known_q, "method": method, "weights": None if weights is None else np.ones(stand_in.shape)}
-    sample = np.asarray(reference(stand_in, axis=axis, keepdims=True, **options))
+        options = {"q": known_q, "method": method, "weights": None if weights is None else np.ones(trial.shape)}
+    sample = np.asarray(reference(trial, axis=axis, keepdims=True, **options))
     shape = sample.shape[: sample.ndim - x.ndim] + tuple(
         1 if own in axes else length for own, length in enumerate(x.shape) if keepdims or own not in axes
     )
@@ -144,7 +136,8 @@ def _statistic(
     rule = QuantileRule(method, name.startswith("nan") and x.dtype.kind in "fcmM", is_weak, sample.dtype)
     lanes = _Lanes.of(x, axes)
     if weights is not None:
-        result = _by_weight(lanes, _Lanes.of(_weights_like(x, as_node(weights), axis), axes), rule, q)
+        each = stretched(aligned_weights(as_array(weights), x.shape, axis), x.shape)
+        result = _by_weight(lanes, _Lanes.of(as_node(each), axes), rule, q)
     elif x.traces or is_traced or not lanes.can_stay_whole:
         result = _by_sorting(lanes, rule, q)
     else:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sharded.array import Array, node_of, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.ops import ufuncs
-from sharded.ops.grids import converted, placed, positions, replaced, stretched
+from sharded.ops.grids import converted, from_front, laid_along, placed, positions, replaced, stretched
 from sharded.ops.operands import (
     INDEX,
     ArrayLike,
@@ -23,6 +23,7 @@ from sharded.ops.operands import (
     as_dtype,
     as_node,
     as_shape,
+    is_sharded,
     new_placement,
     promoted,
 )
@@ -129,13 +130,11 @@ def _sample_count(num: Any) -> int:
 
 def _sample_index(num: int, ndim: int, dtype: np.dtype, device: Any = None) -> Array:
     """0 to `num` along a new first axis, before `ndim` others."""
-    return wrap(build.expand_dims(node_of(_counting(num, dtype, None if ndim else device)), range(1, ndim + 1)))
+    return laid_along(_counting(num, dtype, None if ndim else device), 0, ndim + 1)
 
 
 def _samples(values: Array, dtype: DTypeLike, axis: int, device: Any) -> Array:
-    order = list(range(1, values.ndim))
-    order.insert(normalize_axis_index(axis, values.ndim), 0)
-    return placed(wrap(build.transpose(as_node(values, dtype), order)), device)
+    return placed(wrap(from_front(as_node(values, dtype), [normalize_axis_index(axis, values.ndim)])), device)
 
 
 def _inexact(*operands: ArrayLike) -> list[Array]:
@@ -208,7 +207,7 @@ def geomspace(
     """A geometric progression between two values, or between two arrays along a new axis."""
     num = _sample_count(num)
     for end in (start, stop):
-        if (end == 0).any() if isinstance(end, Array) else np.any(np.equal(end, 0)):
+        if (as_array(end) == 0).any() if is_sharded(end) else np.any(np.equal(end, 0)):
             raise ValueError("Geometric sequence cannot include zero")
     first, last, _ = _inexact(as_array(start), as_array(stop), np.zeros((), as_dtype(dtype)))
     sign = ufuncs.sign(first)

@@ -14,8 +14,10 @@ from sharded.graph import build
 from sharded.ops.creation import array, ones, zeros
 from sharded.ops.grids import (
     along,
+    as_lanes,
     converted,
     flattened,
+    from_front,
     joined,
     placed_like,
     reshaped,
@@ -23,9 +25,13 @@ from sharded.ops.grids import (
     with_axis,
     with_length,
 )
-from sharded.ops.operands import INDEX, ArrayLike, Axes, as_array, as_axes, as_shape
+from sharded.ops.keys import as_index
+from sharded.ops.operands import INDEX, ArrayLike, Axes, as_array, as_axes, as_shape, is_sharded
+from sharded.ops.picking import index_range
 from sharded.ops.ranges import arange
 from sharded.ops.resharding import takes_out_sharding
+from sharded.ops.runs import count_up_to
+from sharded.ops.sorting import argsort
 from sharded.ops.ufuncs import minimum
 
 __all__ = ["delete", "insert", "repeat", "resize", "roll", "tile", "trim_zeros"]
@@ -60,22 +66,14 @@ def resize(a: ArrayLike, new_shape: Any) -> Array:
     return array(reshaped(tile(x, -(-size // x.size))[:size], shape))
 
 
-def _count_up_to(marks: Array, length: int) -> Array:
-    """For each index below `length`, how many marks are at or before it. No mark is beyond `length`."""
-    counts = build.scatter(
-        np.add, node_of(zeros(length + 1, INDEX)), node_of(ones(len(marks), INDEX)), [node_of(marks)]
-    )
-    return wrap(build.scan(np.add, counts, 0))[:length]
-
-
 @takes_out_sharding
 def repeat(
     a: ArrayLike, repeats: ArrayLike, axis: int | None = None, *, total_repeat_length: int | None = None
 ) -> Array:
     """Repeats each element. With `total_repeat_length`, the result is cut short or ends with the last element."""
-    x = as_array(a)
-    x, axis = with_axis(x if x.ndim else flattened(x), axis)
-    counts = repeats if isinstance(repeats, Array | np.ndarray) else np.asarray(repeats, INDEX)
+    x, axis = as_lanes(a, axis)
+    counts = as_array(repeats) if is_sharded(repeats) else repeats
+    counts = counts if isinstance(counts, Array | np.ndarray) else np.asarray(counts, INDEX)
     length = x.shape[axis]
     if counts.dtype.kind not in "biu":
         raise TypeError(f"repeats must be integers, not {counts.dtype}")
@@ -92,7 +90,7 @@ def repeat(
     if not (length and total):
         return zeros(with_length(x.shape, axis, total), x.dtype)
     ends = wrap(build.scan(np.add, node_of(stretched(converted(counts, INDEX), (length,))), 0))
-    return along(x, axis, _count_up_to(minimum(ends[:-1], total), total))
+    return along(x, axis, count_up_to(minimum(ends[:-1], total), total))
 
 
 def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Array:
@@ -114,10 +112,7 @@ def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Array:
 
 
 def _index_array(obj: Any) -> Any:
-    """On the host, unless it is sharded already."""
-    index = obj if isinstance(obj, Array) else np.asarray(obj)
-    if not index.size and not hasattr(obj, "dtype"):
-        return index.astype(INDEX)
+    index = as_index(obj)
     if index.dtype.kind not in "biu":
         raise IndexError(f"indices must be of integer or boolean type, not {index.dtype}")
     return index
@@ -125,7 +120,7 @@ def _index_array(obj: Any) -> Any:
 
 def _from_start(index: Any, length: int, last: int, axis: int) -> Any:
     """Checks that indices go no further than `last`, and counts negative ones from the start."""
-    for extreme in (int(index.min()), int(index.max())) if index.size else ():
+    for extreme in index_range(index) if index.size else ():
         if not -length <= extreme <= last:
             raise IndexError(f"index {extreme} is out of bounds for axis {axis} with size {length}")
     index = index.astype(INDEX)
@@ -170,7 +165,7 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
     new = array(values, x.dtype, ndmin=x.ndim)
     new = reshaped(new, new.shape[-x.ndim :]) if math.prod(new.shape[: -x.ndim]) == 1 else new
     if not index.ndim:  # the values then run along their first axis
-        new = wrap(build.transpose(node_of(new), [*range(1, axis + 1), 0, *range(axis + 1, new.ndim)]))
+        new = wrap(from_front(node_of(new), [axis]))
     new = stretched(new, with_length(x.shape, axis, new.shape[axis] if index.size == 1 else index.size))
     if index.size == 1:
         at = int(index.sum())
@@ -185,9 +180,9 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
 
 def _interleaved(x: Array, index: Array, new: Array, axis: int) -> Array:
     length, count = x.shape[axis], len(index)
-    order = wrap(build.sort(node_of(index), 0, indices=True))
+    order = argsort(index)
     places = index[order] + arange(count)
-    sources = arange(length + count) - _count_up_to(places, length + count)
+    sources = arange(length + count) - count_up_to(places, length + count)
     sources[places] = order + length
     return along(joined([x, new], axis), axis, sources)
 

@@ -17,6 +17,7 @@ from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.monoids import Monoid, UfuncMonoid, neutral, without_axes
 from sharded.kernels.refusal import Refusal
 from sharded.ops.calling import as_mask
+from sharded.ops.grids import to_front
 from sharded.ops.operands import (
     INDEX,
     ArrayLike,
@@ -181,8 +182,7 @@ def fold(combine: Any, x: Node, axes: tuple[int, ...], start: Node | None, mask:
     kept = without_axes(x.shape, axes)
 
     def as_lanes(node: Node) -> Node:
-        order = (*axes, *without_axes(tuple(range(x.ndim)), axes))
-        return build.reshape(build.transpose(node, order), (lane_length(x, axes), *kept))
+        return build.reshape(to_front(node, axes), (lane_length(x, axes), *kept))
 
     if not x.size:
         return filled(0, kept, x.dtype, x) if start is None else build.broadcast(start, kept)

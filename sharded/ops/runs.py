@@ -14,22 +14,18 @@ from sharded.graph.node import Node
 from sharded.kernels.binning import RunTotals
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.calling import call_ufunc
-from sharded.ops.grids import counting
+from sharded.ops.grids import counting, from_front, rows_at, to_front, with_length
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.reducing import ASSOCIATIVE, accumulate_by, filled, reduce_by
 
 
-def _tally(positions: Array, length: int) -> Array:
-    """How often each of `range(length)` occurs among positions that go up to `length`."""
-    index = as_node(positions)
+def count_up_to(marks: Array, length: int) -> Array:
+    """For each index below `length`, how many marks are at or before it. No mark is beyond `length`."""
+    index = as_node(marks)
     counts = build.scatter(
         np.add, filled(0, (length + 1,), INDEX, index), filled(1, index.shape, INDEX, index), [index]
     )
-    return wrap(build.take_box(counts, [range(length)]))
-
-
-def _rows(x: Node, positions: Array) -> Node:
-    return build.gather(x, [as_node(positions)], [0])
+    return wrap(build.scan(np.add, build.take_box(counts, [range(length)]), 0))
 
 
 def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node:
@@ -42,7 +38,7 @@ def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node
         op = p.Blockwise(RunTotals(ufunc), labels, ("run", *rest), frozenset(["run"]), UfuncMonoid(ufunc, wide))
         totals = build.blockwise(op, [rows, as_node(counting(x.shape[0], x)), as_node(offsets)], wide)
     else:
-        run = accumulate_by(np.add, _tally(offsets, x.shape[0])) - 1
+        run = count_up_to(offsets, x.shape[0]) - 1
         totals = build.scatter(ufunc, filled(neutral(ufunc, wide), shape, wide, x), rows, [as_node(run)])
     return build.cast(totals, x.dtype)
 
@@ -51,11 +47,12 @@ def _any_runs(combine: Any, x: Node, starts: Array, lengths: Array) -> Node:
     """Each run starts from its first element, and takes in the others in order."""
     others = call_ufunc(np.maximum, lengths - 1, 0)
     ends = accumulate_by(np.add, others)
+    firsts = as_node(rows_at(wrap(x), starts))
     if not (total := int(reduce_by(np.add, others))):
-        return _rows(x, starts)
-    run = accumulate_by(np.add, _tally(ends, total))
-    positions = counting(total, x) + wrap(_rows(as_node(starts + 1 + others - ends), run))
-    return build.scatter(combine, _rows(x, starts), _rows(x, positions), [as_node(run)])
+        return firsts
+    run = count_up_to(ends, total)
+    positions = counting(total, x) + rows_at(starts + 1 + others - ends, run)
+    return build.scatter(combine, firsts, as_node(rows_at(wrap(x), positions)), [as_node(run)])
 
 
 def reduce_runs(combine: Any, x: Node, indices: ArrayLike, axis: int) -> Node:
@@ -66,7 +63,7 @@ def reduce_runs(combine: Any, x: Node, indices: ArrayLike, axis: int) -> Node:
     if starts.dtype.kind not in "biu":
         raise TypeError(f"reduceat needs integer indices, not dtype {starts.dtype}")
     starts, count, length = as_array(starts, INDEX), len(starts), x.shape[axis]
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    shape = with_length(x.shape, axis, count)
     if not count:
         return filled(0, shape, x.dtype, x)
     later = build.take_box(as_node(starts), [range(1, count)])
@@ -77,10 +74,9 @@ def reduce_runs(combine: Any, x: Node, indices: ArrayLike, axis: int) -> Node:
         raise IndexError(f"index {first if first < 0 else last} out-of-bounds in reduceat [0, {length})")
     if not x.size:
         return filled(0, shape, x.dtype, x)
-    order = [axis, *(other for other in range(x.ndim) if other != axis)]
-    rows = build.transpose(x, order)
+    rows = to_front(x, [axis])
     if shortest > 0 and combine in ASSOCIATIVE - {np.hypot, np.gcd}:  # these two change a lone element's sign
         result = _adjoining_runs(combine, rows, starts, first)
     else:
         result = _any_runs(combine, rows, starts, lengths)
-    return build.transpose(result, [order.index(other) for other in range(x.ndim)])
+    return from_front(result, [axis])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, wrap
 from sharded.graph import build
+from sharded.ops.grids import as_lanes, with_length
 from sharded.ops.nan_reductions import replace_nan
 from sharded.ops.operands import ArrayLike, DTypeLike, as_node, deliver
 from sharded.ops.reducing import accumulate_by, filled
@@ -18,10 +18,7 @@ __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod
 
 
 def _running(ufunc: np.ufunc, a: ArrayLike, axis: int | None, dtype: DTypeLike, out: Any) -> Array:
-    x = as_node(a)
-    if axis is None or not x.ndim:
-        x = build.reshape(x, (x.size,))
-    return accumulate_by(ufunc, wrap(x), 0 if axis is None else operator.index(axis), dtype, out)
+    return accumulate_by(ufunc, *as_lanes(a, axis), dtype, out)
 
 
 def _cumulative(
@@ -34,7 +31,7 @@ def _cumulative(
         return _running(ufunc, wrap(x), axis, dtype, out)
     running = as_node(_running(ufunc, wrap(x), axis, dtype, None))
     along = normalize_axis_index(axis or 0, running.ndim)
-    first = filled(ufunc.identity, (*running.shape[:along], 1, *running.shape[along + 1 :]), running.dtype, running)
+    first = filled(ufunc.identity, with_length(running.shape, along, 1), running.dtype, running)
     return deliver(build.concatenate([first, running], along), out)
 
 

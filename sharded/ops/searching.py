@@ -11,11 +11,10 @@ from sharded.array import Array, current_limits, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.elementwise import COMPLEX, IMAG, REAL
 from sharded.kernels.lookups import Interpolate, SearchSorted, Side
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.ops.elementwise import clip, where
-from sharded.ops.grids import flipped
+from sharded.ops.elementwise import clip, complex_parts, from_parts, where
+from sharded.ops.grids import flipped, rows_at
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.sorting import argsort
@@ -112,12 +111,8 @@ def _safely(x: ArrayLike, dtype: np.dtype) -> Array:
     return wrap(build.cast(node, dtype))
 
 
-def _entries(table: Array, index: Array) -> Array:
-    return wrap(build.gather(as_node(table), [as_node(index)], [0]))
-
-
 def _between_knots(x: Array, xp: Array, fp: Array, segment: Array) -> Array:
-    x0, x1, f0, f1 = (_entries(table, index) for table in (xp, fp) for index in (segment, segment + 1))
+    x0, x1, f0, f1 = (rows_at(table, index) for table in (xp, fp) for index in (segment, segment + 1))
     slope = (f1 - f0) / where(x1 == x0, 1.0, x1 - x0)
     from_left, from_right = slope * (x - x0) + f0, slope * (x - x1) + f1
     # Next to an infinite value, either end may still give an answer.
@@ -145,7 +140,7 @@ def interp(
         period, left, right = abs(period), None, None
         x, xp = x % period, xp % period
         order = argsort(xp)
-        xp, fp = _entries(xp, order), _entries(fp, order)
+        xp, fp = rows_at(xp, order), rows_at(fp, order)
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
     values = [fp, *(fp[end] if given is None else _safely(given, fp.dtype) for end, given in ((0, left), (-1, right)))]
     nodes, labels = list(map(as_node, [x, xp, *values])), tuple(range(x.ndim))
@@ -155,5 +150,4 @@ def interp(
     segment = clip(searchsorted(xp, x, "right") - 1, 0, xp.size - 2) if xp.size > 1 else None
     if fp.dtype == _FLOAT:
         return wrap(as_node(_interpolate(x, xp, segment, *values)))
-    parts = [[wrap(build.elementwise(part, [as_node(each)], _FLOAT)) for each in values] for part in (REAL, IMAG)]
-    return wrap(build.elementwise(COMPLEX, [as_node(_interpolate(x, xp, segment, *each)) for each in parts], _COMPLEX))
+    return from_parts(*(_interpolate(x, xp, segment, *parts) for parts in zip(*map(complex_parts, values))))

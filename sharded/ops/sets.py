@@ -16,7 +16,7 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.lookups import DIFFERS, IsIn, PackRows
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.elementwise import clip
-from sharded.ops.grids import flattened
+from sharded.ops.grids import along, counting, flattened, rows_at, to_front, with_length
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_node
 from sharded.ops.searching import look_up, searchsorted, unsorted
@@ -90,18 +90,17 @@ class _Runs:
         return unsorted(as_node(numbers), as_node(self._order))
 
     def counts(self) -> Array:
-        keys = as_node(self._keys)
-        bounds = concatenate([self._firsts(wrap(build.iota(keys.size, keys.placement.fleet))), [keys.size]])
+        length = self._keys.size
+        bounds = concatenate([self._firsts(counting(length, self._keys)), [length]])
         return bounds[1:] - bounds[:-1]
 
 
 def _records(x: Node, axis: int) -> Array:
     """One key for each slice along an axis."""
-    others = [own for own in range(x.ndim) if own != axis]
-    width = math.prod(x.shape[own] for own in others)
+    width = math.prod(with_length(x.shape, axis))
     if not width:
         return wrap(build.full(False, (x.shape[axis],), BOOL, x.placement.with_axes([x.placement.axes[axis]])))
-    rows = build.reshape(build.transpose(x, [axis, *others]), (x.shape[axis], width))
+    rows = build.reshape(to_front(x, [axis]), (x.shape[axis], width))
     record = np.dtype([(f"f{column}", x.dtype) for column in range(width)])
     op = Blockwise(PackRows(record), (("row", "column"),), ("row",), frozenset(["column"]))
     return wrap(build.blockwise(op, [rows], record))
@@ -125,7 +124,7 @@ def unique(
         results, shape = [runs.values()], x.shape
     else:
         runs = _Runs(_records(x, axis), equal_nan)
-        results, shape = [wrap(x)[(slice(None),) * axis + (runs.indices(),)]], (x.shape[axis],)
+        results, shape = [along(wrap(x), axis, runs.indices())], (x.shape[axis],)
     if return_index:
         results.append(runs.indices())
     if return_inverse:
@@ -172,7 +171,7 @@ def isin(
     else:
         ordered = sort(wrap(table))
         places = clip(searchsorted(ordered, wrap(needles)), 0, table.size - 1)
-        found = ~_differs(wrap(build.gather(as_node(ordered), [as_node(places)], [0])), wrap(needles))
+        found = ~_differs(rows_at(ordered, places), wrap(needles))
     return wrap(as_node(~found if invert else found), is_value=False)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,13 +13,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.ops.lenses import Regrouping, Slicing, permutation
-from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_shape, is_sharded
+from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes, as_lengths, as_shape, broadcasts_to, is_sharded
 from sharded.ops.reinterpreting import imag, real
-from sharded.ops.reinterpreting import view as view
 from sharded.ops.resharding import takes_out_sharding
-from sharded.ops.strides import axis_order, is_dense, reshaped_strides
-from sharded.ops.strides import contiguity as contiguity
-from sharded.ops.strides import strides_of as strides_of
+from sharded.ops.strides import axis_order, is_dense, reshaped_strides, strides_of
 from sharded.sharding.box import Shape
 
 __all__ = [
@@ -113,8 +109,7 @@ def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Array:
 
 def _inferred(requested: Any, count: int) -> Shape:
     """The shape for `count` elements, with the one negative length filled in."""
-    is_sequence = isinstance(requested, Iterable) and getattr(requested, "ndim", None) != 0
-    lengths = tuple(map(operator.index, requested if is_sequence else [requested]))
+    lengths = as_lengths(requested)
     unknown, known = sum(length < 0 for length in lengths), math.prod(length for length in lengths if length >= 0)
     if unknown > 1:
         raise ValueError("can only specify one unknown dimension")
@@ -221,7 +216,7 @@ def broadcast_shapes(*args: Any) -> Shape:
 def broadcast_to(array: ArrayLike, shape: Any, subok: bool = False) -> Array:
     """A read-only view that repeats the array to fill a shape."""
     x, target = as_array(array), as_shape(shape)
-    if x.ndim > len(target) or any(own not in (1, length) for own, length in zip(x.shape[::-1], target[::-1])):
+    if not broadcasts_to(x.shape, target):
         raise ValueError(f"cannot broadcast an array of shape {x.shape} to shape {target}")
     axes = tuple((axis, 0, 0 if axis is None else 1) for axis in build.broadcast_axes(x.shape, target))
     return Slicing(axes, target).of(x, writeable=False)

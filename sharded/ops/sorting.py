@@ -12,7 +12,7 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import BITCAST
-from sharded.ops.grids import flipped
+from sharded.ops.grids import as_lanes, flipped, with_axis
 from sharded.ops.indexing import take_along_axis
 from sharded.ops.operands import ArrayLike, as_node
 
@@ -24,10 +24,6 @@ Fields = str | Sequence[str] | None
 def take_in_lanes(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:
     """Clips the indices into range, so that no check need run."""
     return take_along_axis(x, indices, axis, mode="clip")
-
-
-def _lanes(x: Node, axis: int | None) -> tuple[Node, int]:
-    return (build.reshape(x, (x.size,)), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
 
 
 def _keys(x: Node, kind: str | None, order: Fields, stable: bool | None) -> Node:
@@ -49,10 +45,11 @@ def sort(
     descending: bool = False,
 ) -> Array:
     """A sorted copy. NaN counts as the largest value, and equal elements keep their order."""
-    x, axis = _lanes(as_node(a), axis)
+    lanes, axis = with_axis(a, axis)
+    x = as_node(lanes)
     keys = _keys(x, kind, order, stable)
     if keys is not x:
-        return take_in_lanes(wrap(x), _sorting_order(keys, axis, descending), axis)
+        return take_in_lanes(lanes, _sorting_order(keys, axis, descending), axis)
     if descending:
         return wrap(flipped(build.sort(flipped(x, axis), axis, indices=False), axis))
     return wrap(build.sort(x, axis, indices=False))
@@ -75,9 +72,8 @@ def argsort(
     descending: bool = False,
 ) -> Array:
     """The indices that `sort` takes the elements from."""
-    x = as_node(a)
-    x, axis = _lanes(x if x.ndim else build.reshape(x, (1,)), axis)
-    return _sorting_order(_keys(x, kind, order, stable), axis, descending)
+    x, axis = as_lanes(a, axis)
+    return _sorting_order(_keys(as_node(x), kind, order, stable), axis, descending)
 
 
 def lexsort(keys: ArrayLike, axis: int = -1) -> Array:

@@ -14,19 +14,22 @@ from sharded.ops.elementwise import by_parts, clip, where
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import ArrayLike, Axes, DTypeLike, as_array, as_axes, as_node
 from sharded.ops.reducing import refuse_where
+from sharded.sharding.box import Shape
 
 __all__ = ["average", "corrcoef", "cov"]
 
 
-def _aligned_weights(weights: Array, x: Array, axes: tuple[int, ...] | None) -> Array:
-    if weights.shape == x.shape:
+def aligned_weights(weights: Array, shape: Shape, axis: Axes) -> Array:
+    """Weights for each element, or for each position along `axis`, laid out to broadcast against `shape`."""
+    if weights.shape == shape:
         return weights
-    if axes is None:
+    if axis is None:
         raise TypeError("Axis must be specified when shapes of a and weights differ.")
-    if weights.shape != tuple(x.shape[axis] for axis in axes):
-        raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
-    shape = tuple(length if axis in axes else 1 for axis, length in enumerate(x.shape))
-    return wrap(build.view(as_node(weights), [(axis, 0, 1) for axis in axes], shape))
+    axes = as_axes(axis, len(shape))
+    if weights.shape != tuple(shape[own] for own in axes):
+        raise ValueError(f"Shape of weights {weights.shape} must be that of a {shape} along axis {axis}.")
+    lengths = tuple(length if own in axes else 1 for own, length in enumerate(shape))
+    return wrap(build.view(as_node(weights), [(own, 0, 1) for own in axes], lengths))
 
 
 def average(
@@ -39,7 +42,7 @@ def average(
         result = reductions.mean(x, axes, keepdims=keepdims)
         total = as_node(x.size // max(result.size, 1), result.dtype)
     else:
-        weights = _aligned_weights(as_array(weights), x, axes)
+        weights = aligned_weights(as_array(weights), x.shape, axes)
         dtype = np.result_type(x.dtype, weights.dtype, *(["f8"] if x.dtype.kind in "biu" else []))
         scale = reductions.sum(weights, axes, dtype, keepdims=keepdims)
         is_zero = scale == 0
@@ -106,7 +109,7 @@ def cov(
         freedom = total - (ddof if aweights is None else ddof * reductions.sum(weights * aweights) / total)
     centered = as_array(x - average(x, 1, weights, keepdims=True), x.dtype)
     weighted = centered if weights is None else centered * weights
-    products = centered @ (ufuncs.conjugate(weighted) if x.dtype.kind == "c" else weighted).T
+    products = centered @ weighted.conj().T
     return as_array(products / ufuncs.maximum(freedom, 0), products.dtype).squeeze()
 
 

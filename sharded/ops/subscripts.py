@@ -17,8 +17,8 @@ from sharded.kernels.indexing import GetField
 from sharded.kernels.monoids import without_axes
 from sharded.ops.keys import Key, Pick, parse_key
 from sharded.ops.lenses import MOST_PATCHES, Derivation, Slicing, is_view_of
-from sharded.ops.operands import ArrayLike, as_node
-from sharded.ops.picking import Points, aligned, combined, select
+from sharded.ops.operands import ArrayLike, aligned, as_node
+from sharded.ops.picking import Points, combined, select
 from sharded.ops.reinterpreting import Field
 from sharded.ops.strides import strides_of
 from sharded.sharding.box import whole

@@ -31,6 +31,7 @@ from sharded.ops.reducing import (
 )
 from sharded.ops.runs import reduce_runs
 from sharded.ops.strides import laid_out_like
+from sharded.ops.subscripts import updated
 from sharded.ops.tracing import apply_traced, traced_dtype, traced_formula
 
 __all__ = ["frompyfunc", "ufunc"]
@@ -180,8 +181,6 @@ class ufunc:
         return None
 
     def _updated(self, x: Array, indices: Any, b: ArrayLike) -> Node:
-        from sharded.ops.subscripts import updated  # indexing is itself written in ufuncs
-
         combine: Any
         if b is None:
             b, combine = np.zeros((), x.dtype), traced_formula(lambda old, _: self(old), x.dtype)

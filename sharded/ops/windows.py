@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import operator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sharded.array import Array, Lens, current_limits, node_of, view_of, wrap
+from sharded.array import Array, current_limits, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.windows import OverhangingDot, SlidingDot, Windows
 from sharded.ops.creation import array
-from sharded.ops.grids import along, converted, joined, reshaped, with_length
+from sharded.ops.grids import along, converted, joined, reshaped, to_back, with_length
+from sharded.ops.lenses import Derivation
 from sharded.ops.operands import ArrayLike, Axes, as_array, as_shape
 from sharded.ops.padding import pad
 from sharded.ops.ranges import arange
 from sharded.ops.strides import strides_of
-from sharded.ops.ufuncs import conjugate
 from sharded.sharding.box import Shape
 
 __all__ = ["convolve", "correlate", "sliding_window_view"]
@@ -40,7 +40,7 @@ def _composed_windows(x: Array, width: int, axis: int) -> Array:
         position = axis
     else:
         windows, position = along(x, axis, reshaped(arange(count), (count, 1)) + arange(width)), axis + 1
-    return wrap(build.transpose(node_of(windows), [*range(position), *range(position + 1, x.ndim + 1), position]))
+    return wrap(to_back(node_of(windows), [position]))
 
 
 def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
@@ -61,8 +61,16 @@ def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
     return build.blockwise(op, [x], x.dtype, widths)
 
 
-def _refuse_write(parent: Node, view: Node) -> Node:
-    raise ValueError("sliding windows overlap, so they are read-only: write to the array itself")
+@dataclass(frozen=True)
+class _Sliding(Derivation):
+    window: Shape
+    axes: tuple[int, ...]
+
+    def __call__(self, parent: Node) -> Node:
+        return _windows(parent, self.window, self.axes)
+
+    def write(self, parent: Node, value: Node) -> Node:
+        raise ValueError("sliding windows overlap, so they are read-only: write to the array itself")
 
 
 def sliding_window_view(
@@ -80,9 +88,8 @@ def sliding_window_view(
         if width > remaining[own]:
             raise ValueError("window shape cannot be larger than input array shape")
         remaining[own] -= width - 1
-    lens = Lens(functools.partial(_windows, window=window, axes=axes), _refuse_write)
     strides = strides_of(base)
-    return view_of(base, lens, (*strides, *(strides[own] for own in axes)), writeable=False)
+    return _Sliding(window, axes).view(base, (*strides, *(strides[own] for own in axes)), writeable=False)
 
 
 def _most_weights(dtype: np.dtype) -> int:
@@ -148,7 +155,7 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
     """The cross-correlation of two vectors."""
     x, weights = _vectors(a, v, ndmin=0)
-    weights = conjugate(weights) if weights.dtype.kind == "c" else weights
+    weights = weights.conj()
     if len(x) >= len(weights):
         return _correlation(x, weights, mode)
     return array(_correlation(weights, x, mode)[::-1])

@@ -14,7 +14,7 @@ from sharded.kernels.sampling import LOG_GAMMA_VARIATE
 from sharded.ops.grids import placed, replaced, reshaped
 from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_shape, check_out, deliver
 from sharded.ops.ufuncs import exp, expm1, log, maximum, sqrt, tan
-from sharded.random.streams import DOUBLE, Draw, Stream, parameter, refuse
+from sharded.random.streams import DOUBLE, Draw, Stream, batch_shape, parameter, refuse
 
 
 def not_negative(value: ArrayLike, name: str) -> Any:
@@ -40,10 +40,6 @@ def gamma_variates(draw: Draw, shape: Any) -> Array:
 def _mean_square(draw: Draw, df: Any) -> Array:
     """A chi-square variate over its degrees of freedom."""
     return gamma_variates(draw, df / 2) / (df / 2)
-
-
-def _batch(size: Any) -> tuple[int, ...]:
-    return () if size is None else as_shape(size)
 
 
 class Continuous(Stream):
@@ -209,7 +205,7 @@ class Continuous(Stream):
         alpha = not_negative(alpha, "alpha")
         if alpha.ndim != 1:
             raise ValueError(f"alpha must be 1-dimensional, not of shape {alpha.shape}")
-        draw = self._draw((*_batch(size), len(alpha)), device, alpha)
+        draw = self._draw((*batch_shape(size), len(alpha)), device, alpha)
         logs = _log_gamma_variates(draw, alpha)
         weights = exp(logs - logs.max(axis=-1, keepdims=True))
         return draw.result(weights / weights.sum(axis=-1, keepdims=True))
@@ -230,7 +226,7 @@ class Continuous(Stream):
         if mean.ndim != 1 or cov.shape != 2 * mean.shape:
             raise ValueError(f"mean must be a vector and cov a square of its length, not {mean.shape} and {cov.shape}")
         factor = _covariance_factor(cov, method, check_valid, tol)
-        shape = (*_batch(size), len(mean))
+        shape = (*batch_shape(size), len(mean))
         draw = self._draw((math.prod(shape[:-1]), len(mean)), None, mean)
         values = draw.normal() @ as_array(factor.T) + mean
         return placed(reshaped(values, shape), device)

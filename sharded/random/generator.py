@@ -12,19 +12,17 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.grids import along, flattened, joined, placed, positions, replaced, reshaped
-from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node, as_shape
+from sharded.ops.grids import along, flattened, placed, replaced, reshaped
+from sharded.ops.operands import ArrayLike, as_array, as_node
+from sharded.ops.sets import unique
+from sharded.ops.sorting import argsort, take_in_lanes
 from sharded.ops.ufuncs import log
 from sharded.random.continuous import Continuous
 from sharded.random.discrete import Discrete
-from sharded.random.streams import parameter, refuse
+from sharded.random.streams import batch_shape, parameter, refuse
 
 _SPARSE = 64
 """A sample without replacement is drawn directly if the population is this many times as large."""
-
-
-def _sorting_order(keys: Array, axis: int = 0) -> Array:
-    return wrap(build.sort(node_of(keys), axis, indices=True)) if keys.size else keys.astype(INDEX)
 
 
 def _like(values: Array, x: Node, device: Any) -> Array:
@@ -56,7 +54,7 @@ class Generator(Continuous, Discrete):
         return [type(self)(seed) for seed in self._seed.spawn(n_children)]
 
     def _order(self, length: int) -> Array:
-        return _sorting_order(self._draw(length, None).bits())
+        return argsort(self._draw(length, None).bits())
 
     def permutation(self, x: ArrayLike, axis: int = 0, *, device: Any = None) -> Array:
         """A copy of an array with its slices along `axis` in random order; for an integer, of `arange(x)`."""
@@ -83,9 +81,8 @@ class Generator(Continuous, Discrete):
             shuffled = build.reshape(node_of(self.permutation(flattened(wrap(node)))), node.shape)
         else:
             axis = normalize_axis_index(axis, node.ndim)
-            lines = [positions(node.shape, other, node.placement) for other in range(node.ndim)]
-            lines[axis] = _sorting_order(self._draw(None, None, wrap(node)).bits(), axis)
-            shuffled = build.gather(node, [build.broadcast(node_of(i), node.shape) for i in lines], range(node.ndim))
+            order = argsort(self._draw(None, None, wrap(node)).bits(), axis)
+            shuffled = node_of(take_in_lanes(wrap(node), order, axis))
         if out is None:
             return _like(wrap(shuffled), node, device)
         rebind(out, build.cast(shuffled, out.dtype))
@@ -109,7 +106,7 @@ class Generator(Continuous, Discrete):
         elif source.dtype.kind not in "iu":
             raise ValueError(f"a must be a sequence or an integer, not {type(a).__name__}")
         population = source.shape[axis] if source.ndim else operator.index(source)
-        shape = () if size is None else as_shape(size)
+        shape = batch_shape(size)
         count = math.prod(shape)
         if population <= 0 and count:
             raise ValueError("a must be a positive integer or a non-empty array, unless no samples are taken")
@@ -130,13 +127,11 @@ class Generator(Continuous, Discrete):
             refuse((p > 0).sum() < count, "Fewer non-zero entries in p than size")
             # Each item waits an exponential time at its own rate, and the first to arrive are chosen.
             waits = log(self.standard_exponential(population)) - log(p + (p == 0))
-            return _sorting_order(replaced(waits, p == 0, math.inf))[:count].copy()
+            return argsort(replaced(waits, p == 0, math.inf))[:count].copy()
         if population < _SPARSE * count:
             return self._order(population)[:count].copy()
         while True:  # draws with replacement and drops the repeats, which are few
-            drawn = self.integers(population, size=count + count // 16 + 16)
-            ordered = wrap(build.sort(node_of(drawn), 0, indices=False))
-            distinct = joined([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]], 0)
+            distinct = unique(self.integers(population, size=count + count // 16 + 16))
             if len(distinct) >= count:
                 return distinct[self._order(len(distinct))[:count]]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, node_of, wrap
+from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.kernels.elementwise import BITCAST, Kernel
 from sharded.kernels.sampling import GOLDEN, ROUNDS, mix
@@ -34,9 +34,13 @@ def parameter(value: ArrayLike, dtype: DTypeLike = DOUBLE) -> Any:
     return value.astype(dtype)
 
 
+def batch_shape(size: Any) -> Shape:
+    return () if size is None else as_shape(size)
+
+
 def refuse(bad: Any, message: str, error: type[Exception] = ValueError) -> None:
     """Raises if any of a condition holds. Inside `vmap` there are no values to look at."""
-    if isinstance(bad, Array) and any(trace.abstract for trace in node_of(bad).traces):
+    if isinstance(bad, Array) and is_abstract(node_of(bad)):
         return
     if bad.any():
         raise error(message)
