@@ -14,7 +14,7 @@ from sharded.autodiff import axes
 from sharded.autodiff.moving import flip, placed, rows, shift, take_along
 from sharded.autodiff.partials import EXTREMA, PARTIALS, SYMMETRIC, attains
 from sharded.autodiff.terms import Term, call, full_like, where, zeros_like
-from sharded.autodiff.tracing import STOP, Derivative, Linear, is_inexact, no_derivative
+from sharded.autodiff.tracing import Derivative, Linear, is_inexact, no_derivative
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -46,8 +46,8 @@ def _differentiated(tape: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
     for node in reversed(tape):
         if node in needed and is_inexact(node) and node.size:
             found.append(node)
-            rule = node.op.rule if isinstance(node.op, p.Mark) else None
-            needed.update(() if rule is STOP else node.inputs[isinstance(rule, Derivative | Linear) :])
+            has_rule = isinstance(node.op, p.Mark) and isinstance(node.op.rule, Derivative | Linear)
+            needed.update(node.inputs[1:] if has_rule else node.inputs)
     return found[::-1]
 
 
@@ -189,7 +189,7 @@ def _mark(node: Node, op: p.Mark, tangents: Tangents) -> Node | None:
         if any(given[1:]):
             raise no_derivative(node, rule.name)
         return given[0] and rule.forward([given[0], *arguments[1:]])
-    return None if rule is STOP else tangents[0]
+    return tangents[0]
 
 
 _RULES: dict[type, Callable[[Node, Any, Any], Node | None]] = {

@@ -102,7 +102,7 @@ class _Group:
     def reduced(self, ufunc: np.ufunc, x: Node) -> Node:
         x = build.cast(x, np.dtype(np.int32)) if ufunc is np.add and x.dtype.kind == "b" else x
         if not x.size:
-            return x
+            return self.shared(zeros_like(x))
         total = build.reduce(UfuncMonoid(ufunc, x.dtype), [self.collect(x)], [0])
         return placed(total, self._unsplit(x))
 

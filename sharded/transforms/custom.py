@@ -10,6 +10,7 @@ from typing import Any
 from sharded import trees
 from sharded.array import Array, wrap
 from sharded.autodiff.axes import marked
+from sharded.autodiff.terms import zeros_like
 from sharded.autodiff.tracing import Derivative, Function, Linear, Trace, is_inexact, stopped
 from sharded.graph import build
 from sharded.graph.node import Node
@@ -67,10 +68,14 @@ class custom_jvp:
 
     def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
         """Sets a rule for each argument: `rule(tangent, result, *primals)`, or None if it has no effect."""
+        if self.nondiff_argnums:
+            raise TypeError(f"{self._name} has nondiff_argnums, which defjvps cannot pass on: use defjvp")
 
         def summed(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
             result = self(*primals)
             terms = [rule(t, result, *primals) for rule, t in zip(jvps, tangents) if rule]
+            if not terms:
+                return result, arrays_like(result, map(zeros_like, nodes_of(result)))
             return result, trees.map_leaves(lambda y, *parts: sum(parts[1:], parts[0]), result, *terms)
 
         self.defjvp(summed)

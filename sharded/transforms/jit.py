@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,6 +21,17 @@ def _put(tree: Any, shardings: Any) -> Any:
     return trees.with_leaves(
         tree, [x if to is None else device_put(x, to) for x, to in zip(trees.leaves(tree), targets)]
     )
+
+
+def _static_numbers(fun: Callable[..., Any], numbers: Any, names: str | Iterable[str] | None) -> set[int]:
+    """As in JAX, names stand for their positions only if no numbers are given."""
+    if numbers is not None:
+        return set(numbers if isinstance(numbers, Iterable) else [numbers])
+    if names is None:
+        return set()
+    named = {names} if isinstance(names, str) else set(names)
+    parameters = enumerate(inspect.signature(fun).parameters.values())
+    return {number for number, each in parameters if each.name in named and each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
 def jit(
@@ -41,21 +53,21 @@ def jit(
     """`fun`, with its arguments placed by `in_shardings` and its results by `out_shardings`.
 
     Every expression is fused whether or not it is inside `jit`, so `fun` simply runs at each call. `in_shardings`
-    skips the arguments at `static_argnums`, `device` stands for both shardings, and the other options have no effect.
+    skips the static arguments, `device` stands for both shardings, and the other options have no effect.
     """
+    if device is not None:
+        in_shardings = out_shardings = device
     if fun is None:
-        return functools.partial(
-            jit, in_shardings=in_shardings, out_shardings=out_shardings, static_argnums=static_argnums, device=device
+        return lambda fun: jit(
+            fun, in_shardings, out_shardings, static_argnums=static_argnums, static_argnames=static_argnames
         )
     check_callable(fun, "jit")
-    static = set(static_argnums if isinstance(static_argnums, Sequence) else [static_argnums])
+    static = _static_numbers(fun, static_argnums, static_argnames)
 
     @functools.wraps(fun)
     def placing(*args: Any, **kwargs: Any) -> Any:
         numbers = [number for number in range(len(args)) if static.isdisjoint((number, number - len(args)))]
-        given = _put(fresh_handles([args[number] for number in numbers]), in_shardings if device is None else device)
-        return _put(
-            fun(*replaced(args, numbers, given), **fresh_handles(kwargs)), out_shardings if device is None else device
-        )
+        given = _put(fresh_handles([args[number] for number in numbers]), in_shardings)
+        return _put(fun(*replaced(args, numbers, given), **fresh_handles(kwargs)), out_shardings)
 
     return placing

@@ -79,6 +79,7 @@ def shard_map(
 def _manual_axes(mesh: Mesh, names: Collection[str], checked: bool) -> list[Axis]:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a Mesh, as from sh.make_mesh, not {mesh!r}")
+    names = [names] if isinstance(names, str) else names
     if unknown := set(names) - set(mesh.axis_names):
         raise ValueError(f"unknown mesh axes {sorted(unknown)} in axis_names: the mesh has {mesh.axis_names}")
     taken = {axis.name for axis in axes.open_axes() if axis.mesh is not None}

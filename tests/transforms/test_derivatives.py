@@ -129,6 +129,14 @@ def test_linear_map_is_transposed_as_declared(put):
     check_derivatives(lambda x: (linear(x, factor) ** 2, sh.vmap(linear, (None, 0))(x[0], factor)), [x], 2, put)
 
 
+def test_defjvps_with_no_rule_gives_zeros_and_refuses_nondiff_arguments(put):
+    doubled = sh.custom_jvp(lambda x: 2 * x)
+    doubled.defjvps(None)
+    assert sh.grad(lambda x: (doubled(x) + x).sum())(np.ones(3)).tolist() == [1, 1, 1]
+    with pytest.raises(TypeError, match="use defjvp"):
+        sh.custom_jvp(lambda n, x: n * x, nondiff_argnums=[0]).defjvps(None)
+
+
 def closing_over(x):
     scaled = sh.custom_jvp(lambda y: y * x)
     scaled.defjvps(lambda t, *_: t)

@@ -55,6 +55,16 @@ def test_jit_places_arguments_and_results(mesh):
     assert_same((first, second, sh.grad(sh.jit(sh.sum))(X)), (np.sin(X), 2 * X, np.ones_like(X)))
 
 
+@pytest.mark.parametrize("names", ["name", ("name",)])
+def test_jit_finds_static_arguments_by_name(mesh, names):
+    @sh.jit(in_shardings=(P("j"),), static_argnames=names)
+    def function(name, x):
+        return getattr(sh, name)(x)
+
+    assert function("sin", X).sharding.spec == P("j")
+    assert sh.jit(function.__wrapped__, static_argnames=names, device=sh.devices()[1])("sin", X).device.id == 1
+
+
 @pytest.mark.parametrize(
     "call",
     [

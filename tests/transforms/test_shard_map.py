@@ -105,6 +105,17 @@ def test_custom_rule_may_use_collectives(mesh):
     assert_same(sh.grad(lambda x: mapped(x).sum())(np.ones(8)), np.full(8, 3.0))
 
 
+@pytest.mark.parametrize("reduce", [sh.psum, sh.pmax])
+def test_a_reduced_empty_array_is_shared(mesh, reduce):
+    assert_same(sh.shard_map(lambda x: reduce(x[:0], "j"), in_specs=P("j"), out_specs=P())(np.ones(8)), np.ones(0))
+
+
+def test_axis_names_may_be_one_name(mesh):
+    line = sh.make_mesh((2,), ("data",))
+    total = sh.shard_map(lambda x: sh.psum(x, "data"), line, P("data"), P(), axis_names="data")
+    assert_same(total(np.ones(4)), np.full(2, 2.0))
+
+
 def test_a_shared_result_is_tiled_where_its_spec_splits_it(mesh):
     assert_same(sh.shard_map(lambda: sh.arange(2), in_specs=(), out_specs=P("j"))(), np.tile(np.arange(2), 4))
 
