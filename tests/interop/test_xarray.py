@@ -78,6 +78,8 @@ OPERATIONS = {
     "idxmin": lambda d: d.t.idxmin("lon"),
     "differentiate": lambda d: d.differentiate("lat") + d.differentiate("time", datetime_unit="D"),
     "integrate": lambda d: d.u.integrate("lat"),
+    "polyfit_with_gaps": lambda d: d.polyfit("lat", 1, skipna=True, cov=True),
+    "polyfit_of_one_lane": lambda d: d.t[:, 0, 0].polyfit("time", 1, skipna=True),
     "shifts": lambda d: d.shift(time=2) + d.roll(lon=3) + d.cumsum("time") + d.diff("time"),
     "parallelized": lambda d: parallelized(np.sort, d.u, input_core_dims=[["time"]], output_core_dims=[["time"]]),
     "vectorized": lambda d: parallelized(np.dot, d.u, d.lon, input_core_dims=[["lon"]] * 2, vectorize=True),
@@ -171,6 +173,15 @@ def test_interleaved_groups_share_one_pass(files):
     with counting() as counts:
         opened(files).t.groupby("time.dayofweek").mean().compute()
     assert counts["bytes_read"] == weather().t.nbytes
+
+
+@pytest.mark.parametrize("name", ["t", "u"])
+def test_polyfit_stays_on_the_devices_with_and_without_nans(name, files):
+    with counting() as counts:
+        fitted = opened(files)[name].polyfit("time", 2)
+    assert counts["bytes_to_driver"] < 64
+    assert_sharded(fitted)
+    xr.testing.assert_allclose(fitted.compute(), weather()[name].polyfit("time", 2))
 
 
 def test_indexing_before_chunking(files):

@@ -6,10 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from xarray.backends import zarr as zarr_backend
+from xarray.computation import fit
 from xarray.core import _aggregations, formatting, formatting_html, groupby, indexing, nputils
 
+import sharded as sh
 from sharded.array import Array, current_limits
 from sharded.interop.xarray.grouping import reduce_together
 from sharded.interop.xarray.handle import summary
@@ -55,6 +58,23 @@ def _combine_groups(original: Callable[..., Any], groups: Any, other: Any, *args
     return original(groups, other, *args, **options)
 
 
+def _fit_lanes(lhs: np.ndarray, rcond: float | None, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    coefficients, residuals = nputils.least_squares(lhs, np.moveaxis(block, -1, 0), rcond=rcond, skipna=True)
+    return np.moveaxis(coefficients, 0, -1), residuals.reshape(block.shape[:-1])
+
+
+def _least_squares(original: Callable[..., Any], lhs: Any, rhs: Any, rcond: Any = None, skipna: bool = False) -> Any:
+    """To skip NaNs, xarray would collect the fit of every lane in a NumPy array, on the driver."""
+    if not (isinstance(rhs, Array) and skipna):
+        return original(lhs, rhs, rcond=rcond, skipna=skipna)
+    fit_lanes, sizes = functools.partial(_fit_lanes, lhs, rcond), {"k": lhs.shape[1]}
+    lanes = sh.moveaxis(rhs, 0, -1)
+    coefficients, residuals = sh.apply_gufunc(
+        fit_lanes, "(n)->(k),()", lanes, output_dtypes=[float] * 2, output_sizes=sizes
+    )
+    return sh.moveaxis(coefficients, -1, 0), residuals
+
+
 def _suits_flox(original: Callable[..., Any], obj: Any) -> bool:
     """flox takes any chunked array for one of Dask's or Cubed's."""
     return not _holds_sharded(obj) and original(obj)
@@ -94,6 +114,7 @@ def install() -> None:
     _wrap(groupby.GroupBy, "_binary_op", _combine_groups)
     _wrap(groupby.DataArrayGroupByBase, "reduce", reduce_together)
     _wrap(groupby.DatasetGroupByBase, "reduce", reduce_together)
+    _wrap(fit, "least_squares", _least_squares)
     _wrap(groupby, "contains_only_chunked_or_numpy", _suits_flox)
     _wrap(_aggregations, "contains_only_chunked_or_numpy", _suits_flox)
     _wrap(formatting, "short_data_repr", _describe)
