@@ -65,6 +65,8 @@ def init(
 ) -> Running:
     """Starts the devices. An option that is left out is read from `SHARDED_<OPTION>`, if that is set.
 
+    Call it before making any array. In a `with` statement, it shuts the devices down at the end.
+
     Args:
         devices: How many; one per core by default.
         backend: "ray", the default, makes each device a Ray actor. "local" makes it a thread of this process.
@@ -104,13 +106,15 @@ def make_mesh(
     devices: Sequence[Device] | None = None,
 ) -> Mesh:
     """A mesh of the first devices, in order, so that the last axes vary within a node. `axis_types` is ignored."""
+    if np.ndim(axis_shapes) != 1 or not all(isinstance(length, int | np.integer) for length in axis_shapes):
+        raise TypeError(f"a mesh's shape is a tuple of integers, as in sh.make_mesh((4,), ('x',)), not {axis_shapes!r}")
     available = session.current().fleet.devices if devices is None else list(np.ravel(np.array(devices, object)))
     if any(length < 1 for length in axis_shapes):
         raise ValueError(f"every axis of a mesh needs at least one device, but its shape is {tuple(axis_shapes)}")
     if (size := math.prod(axis_shapes)) > len(available):
+        remedy = f"start more with sh.init(devices={size})" if devices is None else "pass more in devices="
         raise ValueError(
-            f"a mesh of shape {tuple(axis_shapes)} needs {size} devices, but there are {len(available)}: "
-            f"start more with sh.init(devices={size})"
+            f"a mesh of shape {tuple(axis_shapes)} needs {size} devices, but there are {len(available)}: {remedy}"
         )
     return Mesh(np.array(available[:size], object).reshape(axis_shapes), axis_names)
 
@@ -142,6 +146,8 @@ def explain(*arrays: Any, cluster: ClusterModel | None = None) -> Plan:
     With a `ClusterModel`, the plan is the one for its memory and nodes, and has `seconds`. Arrays that were created
     on a sharding, as by `sh.zeros(shape, device=sharding)`, then count as inputs that the devices already hold.
     """
+    if any(map(callable, arrays)):
+        raise TypeError("explain takes arrays, not a function: call it, as in sh.explain(f(x)), since arrays are lazy")
     if cluster is not None and not isinstance(cluster, ClusterModel):
         raise TypeError(f"cluster must be a sh.ClusterModel(nodes, devices_per_node, ...), not {cluster!r}")
     return session.current().explain(_nodes(arrays), cluster)

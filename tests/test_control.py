@@ -49,6 +49,22 @@ def test_bad_options_are_named(options, message):
         sh.init(**options)
 
 
+@pytest.mark.parametrize(
+    ("call", "error", "remedy"),
+    [
+        (lambda: sh.make_mesh(2, "x"), TypeError, "tuple of integers"),
+        (lambda: sh.make_mesh((2.0,), ("x",)), TypeError, "tuple of integers"),
+        (lambda: sh.make_mesh((3,), ("x",)), ValueError, r"sh.init\(devices=3\)"),
+        (lambda: sh.make_mesh((2,), ("x",), devices=sh.devices()[:1]), ValueError, "pass more"),
+        (lambda: sh.explain(sh.sum, sh.ones(3)), TypeError, "not a function"),
+    ],
+)
+def test_a_wrong_call_gets_its_remedy(call, error, remedy):
+    sh.init(devices=2, backend="local")
+    with pytest.raises(error, match=remedy):
+        call()
+
+
 def test_data_goes_in_and_out_by_copy():
     sh.init(devices=2, backend="local", split_above=1000)
     for value in (normal(5), normal(50_000)):
