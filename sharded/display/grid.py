@@ -15,7 +15,7 @@ Colour = tuple[int, int, int]
 _GOLDEN_ANGLE = 0.381966
 
 
-class Tile(NamedTuple):
+class Cell(NamedTuple):
     box: Box
     owners: tuple[int, ...]
 
@@ -30,7 +30,7 @@ class Panel(NamedTuple):
     title: str
     rows: list[range | None]
     columns: list[range | None]
-    tiles: list[list[Tile | None]]
+    cells: list[list[Cell | None]]
 
 
 def colour_of(device: int) -> Colour:
@@ -79,9 +79,9 @@ def panels(layout: Layout, most_rows: int, most_columns: int, most_panels: int) 
         cuts = (0, 1) if axis is None else layout.cuts[axis]
         return [None if part is None else range(cuts[part], cuts[part + 1]) for part in parts]
 
-    def tile(parts: dict[int | None, int]) -> Tile:
-        cell = [parts.get(axis, 0) for axis in range(len(layout.grid))]
-        return Tile(layout.cell_box(cell), layout.cell_owners(cell))
+    def cell(parts: dict[int | None, int]) -> Cell:
+        place = [parts.get(axis, 0) for axis in range(len(layout.grid))]
+        return Cell(layout.cell_box(place), layout.cell_owners(place))
 
     choices = list(itertools.product(*(range(layout.grid[axis]) for axis in others)))
     for number in _shown(math.prod(layout.grid[axis] for axis in others), most_panels):
@@ -89,9 +89,9 @@ def panels(layout: Layout, most_rows: int, most_columns: int, most_panels: int) 
             yield None
             continue
         fixed: dict[int | None, int] = dict(zip(others, choices[number]))
-        box = tile(fixed).box
+        box = cell(fixed).box
         title = ", ".join(name_span(span) if axis in others else ":" for axis, span in enumerate(box))
-        tiles = [
-            [None if i is None or j is None else tile({**fixed, down: i, across: j}) for j in columns] for i in rows
+        cells = [
+            [None if i is None or j is None else cell({**fixed, down: i, across: j}) for j in columns] for i in rows
         ]
-        yield Panel(f"[{title}]" if others else "", spans(down, rows), spans(across, columns), tiles)
+        yield Panel(f"[{title}]" if others else "", spans(down, rows), spans(across, columns), cells)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 import sharded
+from sharded import fft, linalg
 from sharded.array import Array, extends_array
 from sharded.ops.operands import Elements, as_array
 from sharded.ops.ufunc import from_numpy
 
-_SUBMODULES = {"numpy": None, "numpy.lib.stride_tricks": None, "numpy.linalg": "linalg", "numpy.fft": "fft"}
+_HOMES = {"numpy": sharded, "numpy.lib.stride_tricks": sharded, "numpy.linalg": linalg, "numpy.fft": fft}
 _WRITE_FILES = {"save", "savez", "savez_compressed", "savetxt"}
 _WRITE_TO_FIRST_ARGUMENT = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
 
@@ -20,10 +21,8 @@ _WRITE_TO_FIRST_ARGUMENT = {np.copyto, np.put, np.putmask, np.place, np.put_alon
 def _counterpart(module: str, name: str) -> Callable[..., Any]:
     if module == "numpy" and name in _WRITE_FILES:
         raise TypeError(f"numpy.{name} would gather a sharded array: write it with sh.save(path, x)")
-    if module in _SUBMODULES and name != "load":
-        home = sharded if (submodule := _SUBMODULES[module]) is None else getattr(sharded, submodule, None)
-        if name in getattr(home, "__all__", ()):
-            return getattr(home, name)
+    if module in _HOMES and name in _HOMES[module].__all__:
+        return getattr(_HOMES[module], name)
     raise TypeError(
         f"{module}.{name} is not implemented for sharded arrays: apply it block by block with sh.map_blocks, "
         "or fetch a small array with np.asarray"
