@@ -1,5 +1,6 @@
 # A head and three workers on Kubernetes. Needs KubeRay 1.6 or later, the image of cluster/Dockerfile,
 # and a ReadWriteMany volume claim named sharded-data, because every node must see the same files.
+#   kubectl apply -f cluster/kuberay.yaml
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -7,15 +7,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 import sharded as sh
+from sharded.planner.plan import Collective, PlanStage
+from sharded.runtime.dispatch import Stats
 
 INTRODUCTION = """\
 # API reference
 
 What `sharded` has beyond NumPy. The functions that it shares with NumPy are in [functions.md](functions.md).
+Every name is in `sh`, after `import sharded as sh`. `sh.P` is `sh.PartitionSpec`, and `sh.ndarray` is `sh.Array`.
 
 `python docs/list_api.py > docs/api.md` writes this page.
 """
@@ -27,16 +31,28 @@ TOPICS = {
     "Plans and pictures": ("planner", "display"),
     "Transforms": ("transforms",),
 }
+MADE_BY_USERS = (
+    sh.ClusterModel,
+    sh.Mesh,
+    sh.NamedSharding,
+    sh.PartitionSpec,
+    sh.SingleDeviceSharding,
+    sh.custom_jvp,
+    sh.scope,
+)
+RETURNED = {"stats": (Stats,), "Plan": (PlanStage, Collective)}
+"""Classes that have no public name, by the entry that gives them."""
+NUMPY_CLASSES = {sh.Array: np.ndarray, sh.random.Generator: np.random.Generator}
+"""The members that a class shares with NumPy's are only named."""
 
 
-def signature(function: object) -> str:
+def signature(function: Any, is_method: bool = False) -> str:
     """Without annotations, which the docstring says more briefly."""
-    try:
-        found = inspect.signature(function)
-    except (TypeError, ValueError):
-        return ""
-    bare = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
-    return re.sub(r" at 0x\w+", "", str(found.replace(parameters=bare, return_annotation=found.empty)))
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()][is_method:]
+    written = str(found.replace(parameters=bare, return_annotation=found.empty))
+    written = re.sub(r"\d+0{6}\.0", lambda number: f"{float(number[0]):g}", written)
+    return re.sub(r"<class '(\w+)'>", r"\1", re.sub(r" at 0x\w+", "", written))
 
 
 def text(member: object) -> str:
@@ -45,13 +61,43 @@ def text(member: object) -> str:
     return (body + re.sub(r"(?m)^    (\w+):", r"- `\1`:", arguments).replace("\n        ", "\n  ")).strip()
 
 
-def entry(name: str, member: object) -> Iterator[str]:
+def attributes(kind: type) -> dict[str, str]:
+    """What the class and its bases declare or assign to `self`, each with the text under its declaration."""
+    source = "".join(inspect.getsource(base) for base in kind.__mro__ if base.__module__.startswith("sharded"))
+    declared = re.findall(r'(?m)^    (\w+): .*\n(?:    """((?s:.*?))""")?', source)
+    return dict.fromkeys(re.findall(r"self\.(\w+)(?=[\w., ]*(?::.*)? = )", source), "") | dict(declared)
+
+
+def members(kind: type) -> Iterator[str]:
+    """A table of those that have a description, and then the names of the others."""
+    described, fields, plain = [], attributes(kind), []
+    base, inherited = kind.__mro__[1], ()
+    if base is tuple or base.__name__ in sh.__all__:
+        yield f"A `{base.__name__}`."
+        inherited = dir(base)
+    for name in sorted({*dir(kind), *fields}.difference(inherited)):
+        if name.startswith("_"):
+            continue
+        member = inspect.getattr_static(kind, name, None)
+        is_method = inspect.isfunction(member)
+        words = member.__doc__ if is_method or isinstance(member, property) else fields.get(name)
+        if words and not hasattr(NUMPY_CLASSES.get(kind), name):
+            summary = " ".join(words.split()).replace("|", r"\|")
+            described.append(f"| `{name}{signature(member, is_method) if is_method else ''}` | {summary} |")
+        elif f"`{name}`" not in text(kind):
+            plain.append(f"`{name}`")
+    if described:
+        yield "\n".join(["| member | meaning |", "|---|---|", *described])
+    if plain:
+        yield f"{'Also' if described else 'Members'}: {', '.join(plain)}"
+
+
+def entry(name: str, member: Any) -> Iterator[str]:
     is_class = inspect.isclass(member)
-    yield f"### `{name}{'' if is_class else signature(member)}`"
+    yield f"### `{name}{signature(member) if not is_class or member in MADE_BY_USERS else ''}`"
     yield text(member)
     if is_class and not issubclass(member, BaseException):
-        names = {*dir(member), *getattr(member, "__dataclass_fields__", ())} - {*dir(tuple)}
-        yield "Members: " + ", ".join(f"`{each}`" for each in sorted(names) if not each.startswith("_"))
+        yield from members(member)
 
 
 def topic_of(member: object) -> str | None:
@@ -71,8 +117,12 @@ def page() -> str:
                     sections[f"`sh.{name}`"] += entry(f"{name}.{own}", getattr(member, own))
         elif (name in ("load", "save") or not hasattr(np, name)) and name != "P" and (topic := topic_of(member)):
             sections[topic] += entry(name, member)
+            for kind in RETURNED.get(name, ()):
+                sections[topic] += entry(kind.__name__, kind)
     parts = [part for topic, entries in sections.items() for part in (f"## {topic}", *entries) if part and entries]
-    return "\n\n".join([INTRODUCTION.strip(), *parts]) + "\n"
+    anchors = {topic: re.sub(r"[`.]", "", topic).lower().replace(" ", "-") for topic in sections if sections[topic]}
+    contents = ", ".join(f"[{topic}](#{anchor})" for topic, anchor in anchors.items())
+    return "\n\n".join([INTRODUCTION.strip(), f"Contents: {contents}", *parts]) + "\n"
 
 
 if __name__ == "__main__":

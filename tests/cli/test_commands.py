@@ -94,6 +94,13 @@ def test_demo_spills_and_finds_pi(run):
     assert all(part in out for part in ["MiB spilled to disk", "on device 1", "tree_reduce", "mean 3.14", "Throughput"])
 
 
+def test_doctor_checks_this_machine(run):
+    environment = {name: value for name, value in os.environ.items() if name != "SHARDED_BACKEND"}
+    done = subprocess.run([*COMMAND, "doctor", "x.npy", "absent"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, done.stdout.count("problem:")) == (1, "", 1)
+    assert all(part in done.stdout for part in ["spill space", f"sees {os.path.abspath('x.npy')}", "cannot see"])
+
+
 def test_version(run):
     assert run("--version")[:2] == (0, f"sharded {sh.__version__}\n")
 
