@@ -14,7 +14,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.ops.operands import BOOL, ArrayLike, as_dtype, as_node, broadcast_to_shape, check_out
-from sharded.ops.strides import laid_out_like
+from sharded.ops.strides import laid_out_in
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _SIMPLE_POWERS = {2: np.square, 1: np.positive, 0.5: np.sqrt, -1: np.reciprocal}
@@ -90,7 +90,7 @@ def call_ufunc(
             raise TypeError("cannot specify both 'signature' and 'dtype'")
         signature = (None,) * ufunc.nin + (type(np.dtype(dtype)),) * ufunc.nout
     dtypes = [None if each is None else each.dtype for each in outs]
-    return deliver_outputs(apply_ufunc(ufunc, operands, dtypes, signature, casting), outs, where, operands)
+    return deliver_outputs(apply_ufunc(ufunc, operands, dtypes, signature, casting), outs, where, operands, order)
 
 
 def split_outputs(ufunc: Any, args: Sequence[ArrayLike], out: Any) -> tuple[Sequence[ArrayLike], list[Array | None]]:
@@ -107,14 +107,18 @@ def split_outputs(ufunc: Any, args: Sequence[ArrayLike], out: Any) -> tuple[Sequ
 
 
 def deliver_outputs(
-    nodes: Sequence[Node], outs: Sequence[Array | None], where: ArrayLike, operands: Sequence[ArrayLike] = ()
+    nodes: Sequence[Node],
+    outs: Sequence[Array | None],
+    where: ArrayLike,
+    operands: Sequence[ArrayLike] = (),
+    order: str | None = "K",
 ) -> Any:
     mask = None if where is True else as_mask(where)
     written = [_masked(node, each, mask) for node, each in zip(nodes, outs)]
     for node, each in zip(written, outs):
         if each is not None:
             rebind(each, node)
-    results = [laid_out_like(wrap(node), operands) if each is None else each for node, each in zip(written, outs)]
+    results = [laid_out_in(order, wrap(node), operands) if each is None else each for node, each in zip(written, outs)]
     return results[0] if len(results) == 1 else tuple(results)
 
 

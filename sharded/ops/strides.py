@@ -95,6 +95,15 @@ def laid_out_like(result: Array, operands: Sequence[object]) -> Array:
     return laid_out(result, _memory_order([x for x in operands if isinstance(x, Array | np.ndarray)], result.ndim))
 
 
+def laid_out_in(order: str | None, result: Array, operands: Sequence[object]) -> Array:
+    """As `laid_out_like`, for a ufunc's `order`. "A" is Fortran's if all the operands are."""
+    axes = axis_order(result, order)
+    if order in (None, "K", "k"):
+        return laid_out_like(result, operands)
+    is_fortran = [x.flags.f_contiguous for x in operands if isinstance(x, Array | np.ndarray)]
+    return laid_out(result, axes[::-1] if order in ("A", "a") and all(is_fortran) else axes)
+
+
 def reshaped_strides(shape: Shape, strides: Strides, target: Shape, itemsize: int) -> Strides | None:
     """The strides after a row-major reshape, or None if NumPy would have to copy."""
     if shape == target:

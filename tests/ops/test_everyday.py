@@ -41,6 +41,13 @@ def test_elementwise_results_have_numpys_memory_order(put, order, other):
     assert (put(x).transpose(order) + other).strides == (x.transpose(order) + other).strides
 
 
+@pytest.mark.parametrize("order", ["C", "F", "A", "K", None])
+@pytest.mark.parametrize("other", [1.0, np.ones((4, 3))])
+def test_a_ufunc_takes_an_order(put, order, other):
+    x = normal(3, 4)
+    assert sh.add(put(x).T, other, order=order).strides == np.add(x.T, other, order=order).strides
+
+
 def test_host_data_keeps_fortran_order(put):
     x = np.asfortranarray(normal(4, 3))
     assert put(x).strides == sh.asarray(x).strides == x.strides
@@ -100,6 +107,7 @@ def test_comparing_with_none_keeps_the_sharding(put):
     [
         (lambda x: x.astype("u8") ** -1, OverflowError),
         (lambda x: x**-1, ValueError),
+        (lambda x: sh.add(x, 1, order="Z"), ValueError),
         (lambda x: x.__delitem__(0), ValueError),
         (lambda x: sh.packbits(x / 2), TypeError),
         (lambda x: sh.packbits(x, bitorder="middle"), ValueError),
