@@ -17,6 +17,7 @@ from sharded.ops.elementwise import clip, complex_parts, from_parts, where
 from sharded.ops.grids import flipped, rows_at
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import INDEX, ArrayLike, as_array, as_node
+from sharded.ops.reducing import refuse_where
 from sharded.ops.sorting import argsort
 from sharded.ops.ufuncs import isfinite, isnan
 
@@ -63,7 +64,9 @@ def _in_order(table: Node, sorter: Node) -> Node:
         raise TypeError(f"sorter must be a 1-d array of integers, not {sorter.dtype} of shape {sorter.shape}")
     if sorter.size != table.size:
         raise ValueError(f"sorter.size must equal a.size, but they are {sorter.size} and {table.size}")
-    return as_node(wrap(table)[wrap(sorter)])
+    order = as_array(wrap(sorter), INDEX)
+    checked = refuse_where((order < 0) | (order >= table.size), as_node(order), ValueError, "Sorter index out of range")
+    return as_node(wrap(table)[wrap(checked)])
 
 
 def searchsorted(
@@ -143,6 +146,8 @@ def interp(
         xp, fp = rows_at(xp, order), rows_at(fp, order)
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
     values = [fp, *(fp[end] if given is None else _safely(given, fp.dtype) for end, given in ((0, left), (-1, right)))]
+    if shapes := [end.shape for end in values[1:] if end.ndim]:
+        raise TypeError(f"left and right must be scalars, not of shape {shapes[0]}")
     nodes, labels = list(map(as_node, [x, xp, *values])), tuple(range(x.ndim))
     if fp.size <= min(current_limits().elements(fp.itemsize), x.size) and not any(node.traces for node in nodes):
         op = Blockwise(Interpolate(), (labels, ("knot",), ("knot",), (), ()), labels, frozenset(["knot"]))

@@ -111,6 +111,9 @@ def test_edges(put, call):
         (ValueError, lambda xp, a: xp.interp(a, [1, 2], [1])),
         (ValueError, lambda xp, a: xp.interp(a, [1, 2], [1, 2], period=0)),
         (ValueError, lambda xp, a: xp.isin(a, [1], kind="bogus")),
+        (ValueError, lambda xp, a: int(xp.searchsorted(a[0], 99, sorter=[0, 1, 3]))),
+        (ValueError, lambda xp, a: int(xp.searchsorted(a[0], 99, sorter=[0, 1, -1]))),
+        (TypeError, lambda xp, a: xp.interp(a, [0, 1], [2, 3], left=a[0])),
     ],
 )
 def test_errors_are_numpys(put, error, call):
