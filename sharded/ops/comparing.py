@@ -9,6 +9,7 @@ from sharded.graph import build
 from sharded.ops import reductions, ufuncs
 from sharded.ops.elementwise import complex_parts
 from sharded.ops.operands import WEAK, ArrayLike, as_array
+from sharded.ops.shapes import shape
 
 __all__ = ["allclose", "array_equal", "array_equiv", "isclose", "real_if_close"]
 
@@ -37,20 +38,22 @@ def allclose(
 
 def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> bool:
     """Whether two arrays have the same shape and elements."""
-    x, y = as_array(a1), as_array(a2)
-    if x.shape != y.shape:
+    try:
+        if shape(a1) != shape(a2):
+            return False
+    except ValueError:  # a ragged list
         return False
+    x, y = as_array(a1), as_array(a2)
     return bool(reductions.all((x == y) | (ufuncs.isnan(x) & ufuncs.isnan(y)) if equal_nan else x == y))
 
 
 def array_equiv(a1: ArrayLike, a2: ArrayLike) -> bool:
     """Whether two arrays broadcast together, and then have the same elements."""
-    x, y = as_array(a1), as_array(a2)
     try:
-        build.broadcast_shape([x.shape, y.shape])
+        build.broadcast_shape([shape(a1), shape(a2)])
     except ValueError:
         return False
-    return bool(reductions.all(x == y))
+    return bool(reductions.all(as_array(a1) == a2))
 
 
 def real_if_close(a: ArrayLike, tol: float = 100) -> Array:

@@ -47,7 +47,8 @@ def ediff1d(ary: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None
     """The differences of neighbours in the flattened array, between optional first and last values."""
     x = as_array(ary).reshape(-1)
     steps = ufuncs.subtract(_part(x, 0, 1, None), _part(x, 0, None, -1))
-    return concatenate([part for part in (to_begin, steps, to_end) if part is not None], None, dtype=steps.dtype)
+    parts = [as_array(part) for part in (to_begin, steps, to_end) if part is not None]
+    return concatenate(parts, None, dtype=steps.dtype)
 
 
 def _spacing(given: ArrayLike, length: int) -> ArrayLike:

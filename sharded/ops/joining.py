@@ -14,8 +14,8 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops import shapes
-from sharded.ops.grids import along
-from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, check_out, deliver
+from sharded.ops.grids import along, flattened
+from sharded.ops.operands import WEAK, ArrayLike, DTypeLike, as_array, as_dtype, as_node, check_out, deliver
 from sharded.sharding.layout import even_cuts
 
 __all__ = [
@@ -49,6 +49,13 @@ def _nodes(arrays: Iterable[ArrayLike], name: str) -> list[Node]:
     raise ValueError(f"need at least one array to {name}")
 
 
+def _with_numbers_promoted(arrays: Iterable[ArrayLike], dtype: DTypeLike) -> list[ArrayLike]:
+    """Python's numbers take the precision of `dtype`, or else that of the arrays beside them."""
+    parts = [x if type(x) in WEAK else as_array(x) for x in arrays]
+    dtypes = {x.dtype for x in parts if isinstance(x, Array)} if dtype is None else {dtype}
+    return [x if isinstance(x, Array) else as_array(x, np.result_type(*dtypes, x)) for x in parts]
+
+
 def concatenate(
     arrays: Iterable[ArrayLike],
     /,
@@ -59,10 +66,9 @@ def concatenate(
     casting: Any = "same_kind",
 ) -> Array:
     """Joins arrays along an axis that they have."""
-    parts = _nodes(arrays, "concatenate")
     if axis is None:
-        parts, axis = [build.reshape(part, (part.size,)) for part in parts], 0
-    return _join(parts, axis, out, dtype, casting)
+        arrays, axis = map(flattened, _with_numbers_promoted(arrays, getattr(out, "dtype", dtype))), 0
+    return _join(_nodes(arrays, "concatenate"), axis, out, dtype, casting)
 
 
 concat = concatenate
@@ -114,7 +120,7 @@ def column_stack(tup: Iterable[ArrayLike]) -> Array:
 
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
     """A copy with `values` at the end. Without an axis, both are flattened."""
-    return concatenate([arr, values], axis)
+    return concatenate([as_array(arr), as_array(values)], axis)
 
 
 def _block(nested: Any) -> tuple[Node, int]:

@@ -95,6 +95,7 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
 
 def diagflat(v: ArrayLike, k: int = 0) -> Array:
     """The matrix with the flattened input on its `k`-th diagonal."""
+    k = operator.index(k)
     rows = pad(flattened(v), (max(-k, 0), max(k, 0)), "empty")
     size = len(rows)
     diagonal, column = _new_grid(size, size, k, rows.dtype, None)
@@ -131,7 +132,7 @@ def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
 
 def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
     """The indices of the upper triangle of an `n` by `m` matrix."""
-    return (~tri(n, m, k - 1, bool)).nonzero()
+    return (~tri(n, m, operator.index(k) - 1, bool)).nonzero()
 
 
 def _matrix_shape(arr: ArrayLike) -> Shape:

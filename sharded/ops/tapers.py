@@ -30,6 +30,7 @@ def i0(x: ArrayLike) -> Array:
 
 def _taper(length: int, profile: Callable[[Array], Array], device: Any) -> Array:
     """`profile` at evenly spaced points from -1 to 1."""
+    length = np.asarray(length).item()  # an unsigned or narrow NumPy integer would wrap around
     if length <= 1:
         return ones(int(length == 1), device=device)
     return profile(arange(1 - length, length, 2, dtype=float, device=device) / (length - 1))

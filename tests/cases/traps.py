@@ -220,4 +220,25 @@ CASES = [
     case("uint8_compare_out_of_range", lambda xp, x: x > -1, ramp(7, dtype="u1")),
     # The common type is float64.
     case("uint64_plus_int64", lambda xp, a, b: a + b, ramp(7, dtype="u8"), ramp(7)),
+    # NumPy's unsigned and narrow scalars must not wrap around as lengths and offsets.
+    case("narrow_taper_length", lambda xp: (xp.bartlett(np.uint8(5)), xp.kaiser(np.int8(100), 2))),
+    case("unsigned_offset", lambda xp, x: (xp.diagflat(x, np.uint8(1)), *xp.triu_indices(3, np.uint8(0))), ramp(4)),
+    # NEP 50: concatenate takes Python's numbers as weak, but append does not.
+    case(
+        "numbers_joined_to_an_array",
+        lambda xp, x: (
+            xp.concatenate([x, 1], axis=None),
+            xp.concatenate([x, 1], axis=None, dtype="u2"),
+            xp.concatenate([1.5, x], axis=None),
+            xp.union1d(x, 1),
+            xp.append(x, 1),
+        ),
+        ramp(7, dtype="u1"),
+    ),
+    # What is not an array of the same shape is unequal, and no error.
+    case(
+        "unequal_to_none_and_ragged",
+        lambda xp, x: xp.asarray([f(x, other) for f in (xp.array_equal, xp.array_equiv) for other in (None, [1, [2]])]),
+        ramp(2),
+    ),
 ]

@@ -55,6 +55,7 @@ OPERATIONS = {
     "segment_sum": lambda x: sh.segment_sum(x, labels(x, 10), 10),
     "reduceat": lambda x: sh.add.reduceat(x, [0, 100, ROWS // 2]),
     "convolve": lambda x: sh.convolve(x.ravel(), [1, 2, 1], "same"),
+    "delete_by_list": lambda x: sh.delete(x, [labels(x, 100)], axis=0),
     "gram": lambda x: x.T @ x,
     "matmul": lambda x: x @ np.ones((COLUMNS, COLUMNS)),
     "cov": lambda x: sh.cov(x, rowvar=False),
