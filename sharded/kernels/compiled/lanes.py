@@ -83,18 +83,20 @@ class Code:
         self._enter(after)
         return results
 
-    def rarely(self, condition: Lanes, compute: Callable[[], Lanes], usual: Lanes) -> Lanes:
-        """`compute()` in the lanes where `condition` holds. It runs only if there is such a lane."""
-        before, rare, after = self._block, self._name(), self._name()
+    def if_any(self, condition: Lanes, then: Callable[[], Lanes], otherwise: Callable[[], Lanes]) -> Lanes:
+        """`then()` if the condition holds in some lane. The two must agree in the lanes where it does not."""
+        rare, usual, after = self._name(), self._name(), self._name()
         mask = self.emit(f"bitcast {condition} to i{condition.width}")
         needed = self.emit(f"icmp ne i{condition.width} {mask}, 0")
-        self.lines.append(f"br i1 {needed}, label %{rare}, label %{after}")
-        self._enter(rare)
-        mixed = where(condition, compute(), usual)
-        self.lines.append(f"br label %{after}")
-        last = self._block
+        self.lines.append(f"br i1 {needed}, label %{rare}, label %{usual}")
+        incoming = []
+        for block, compute in (usual, otherwise), (rare, then):
+            self._enter(block)
+            result = compute()
+            self.lines.append(f"br label %{after}")
+            incoming.append(f"[{result.name}, %{self._block}]")
         self._enter(after)
-        return usual.derive(f"phi {usual.type} [{usual.name}, %{before}], [{mixed.name}, %{last}]")
+        return result.derive(f"phi {result.type} {', '.join(incoming)}")
 
 
 @dataclass(frozen=True, eq=False)

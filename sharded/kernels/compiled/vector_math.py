@@ -21,6 +21,8 @@ _LN2, _LN10 = (Fraction(Context(prec=50).ln(base)) for base in (2, 10))
 _HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510") / 2
 _REDUCIBLE_BITS = 20
 """Angles below 2 to this power are reduced in SIMD. The C library takes the larger ones."""
+_LogParts = tuple[Lanes, Lanes, Lanes]
+"""`k`, `f` and a small `c` such that a logarithm is `k * log(2) + f + c`."""
 
 
 def _split(constant: Fraction, x: Lanes) -> tuple[float, float]:
@@ -72,11 +74,25 @@ def _exponent_range(x: Lanes) -> tuple[int, int]:
     return info.minexp - info.nmant - 2, info.maxexp + 1
 
 
-def exp(x: Lanes) -> Lanes:
-    x = _clamp(x, *(float(limit * _LN2) for limit in _exponent_range(x)))
+def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
+    """`exp(x)` as a number near 1 and an exponent of two."""
     k, exponent = _nearest_integer(x, float(1 / _LN2))
     high, low = _split(-_LN2, x)
-    return _scale(_exp_near_zero(fma(k, low, fma(k, high, x))), exponent)
+    return _exp_near_zero(fma(k, low, fma(k, high, x))), exponent
+
+
+def _normal_exp(x: Lanes) -> Lanes:
+    """Where the result is a normal number."""
+    near_one, exponent = _exp_parts(x)
+    return (near_one.bits() + (exponent << np.finfo(x.dtype).nmant)).view(x.dtype)
+
+
+def exp(x: Lanes) -> Lanes:
+    def anywhere() -> Lanes:
+        return _scale(*_exp_parts(_clamp(x, *(float(limit * _LN2) for limit in _exponent_range(x)))))
+
+    extreme = ~(abs(x) < float((-np.finfo(x.dtype).minexp - 2) * _LN2))
+    return x.code.if_any(extreme, anywhere, lambda: _normal_exp(x))
 
 
 def exp2(x: Lanes) -> Lanes:
@@ -116,39 +132,48 @@ def _tanh_series(power: int) -> Fraction:
 def tanh(x: Lanes) -> Lanes:
     size, square = abs(x), x * x
     small = fma(size * square, approximate(_tanh_series, square, 0, 0.391, 0.25), size)
-    large = 1 - 2 / (exp(size + size) + 1)
-    return where(size < 0.625, small, large).intrinsic("copysign", x)
+    large = 1 - 2 / (_normal_exp(where(size < 20, size + size, 40)) + 1)
+    return where(size >= 0.625, large, small).intrinsic("copysign", x)
 
 
 def _atanh_series(power: int) -> Fraction:
     return Fraction(2, 2 * power + 3)
 
 
-def _log_parts(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """For positive finite `x`: `k`, `f` and a small `c` such that `log(x) = k * log(2) + f + c`."""
+def _log_parts(x: Lanes, doublings: Lanes | None) -> _LogParts:
+    """For a positive normal `x`, which is the argument after so many `doublings`."""
     info = np.finfo(x.dtype)
     shifter, bias = 2.0**info.nmant, info.maxexp - 1
-    subnormal = x < float(info.smallest_normal)
     lowest = x.like(math.sqrt(0.5)).bits()
-    bits = where(subnormal, x * shifter, x).bits() + (x.like(1).bits() - lowest)
-    biased = ((bits >> info.nmant) | x.like(shifter).bits()).view(x.dtype)
-    k = biased - (shifter + bias) - where(subnormal, x.like(info.nmant), 0)
+    bits = x.bits() + (x.like(1).bits() - lowest)
+    k = ((bits >> info.nmant) | x.like(shifter).bits()).view(x.dtype) - (shifter + bias)
     f = ((bits & ((1 << info.nmant) - 1)) + lowest).view(x.dtype) - 1
     s = f / (f + 2)
     square = s * s
-    return k, f, s * fma(square, approximate(_atanh_series, square, 0, 0.0295, 4), -f)
+    c = s * fma(square, approximate(_atanh_series, square, 0, 0.0295, 4), -f)
+    return k if doublings is None else k - doublings, f, c
 
 
-def _with_log_limits(x: Lanes, result: Lanes) -> Lanes:
-    limit = where(x.equals(0), x.like(-np.inf), np.nan)
-    return where(x <= 0, limit, where(x < np.inf, result, x))
+def _logarithm(x: Lanes, total: Callable[[_LogParts], Lanes]) -> Lanes:
+    info = np.finfo(x.dtype)
+    tiny = x < float(info.smallest_normal)
+
+    def anywhere() -> Lanes:
+        result = total(_log_parts(where(tiny, x * 2.0**info.nmant, x), where(tiny, x.like(info.nmant), 0)))
+        limit = where(x.equals(0), x.like(-np.inf), np.nan)
+        return where(x <= 0, limit, where(x < np.inf, result, x))
+
+    return x.code.if_any(tiny | ~(x < np.inf), anywhere, lambda: total(_log_parts(x, None)))
 
 
 def _natural_log(x: Lanes, correction: Lanes | None) -> Lanes:
-    k, f, c = _log_parts(x)
     high, low = _split(_LN2, x)
-    small = fma(k, low, c if correction is None else c + correction)
-    return _with_log_limits(x, fma(k, high, f + small))
+
+    def total(parts: _LogParts) -> Lanes:
+        k, f, c = parts
+        return fma(k, high, f + fma(k, low, c if correction is None else c + correction))
+
+    return _logarithm(x, total)
 
 
 def log1p(x: Lanes) -> Lanes:
@@ -158,13 +183,17 @@ def log1p(x: Lanes) -> Lanes:
 
 
 def _log_to_base(log_of_base: Fraction, x: Lanes) -> Lanes:
-    k, f, c = _log_parts(x)
     k_high, k_low = _split(_LN2 / log_of_base, x)
     high, low = _split(1 / log_of_base, x)
-    # Summed with its rounding error, so that the logarithm of a power of the base is whole.
-    whole = k * k_high
-    small = fma(c, high, fma(f + c, low, fma(k, k_low, fma(k, k_high, -whole))))
-    return _with_log_limits(x, whole + fma(f, high, small))
+
+    def total(parts: _LogParts) -> Lanes:
+        k, f, c = parts
+        # Summed with its rounding error, so that the logarithm of a power of the base is whole.
+        whole = k * k_high
+        small = fma(c, high, fma(f + c, low, fma(k, k_low, fma(k, k_high, -whole))))
+        return whole + fma(f, high, small)
+
+    return _logarithm(x, total)
 
 
 def _sin_series(power: int) -> Fraction:
@@ -203,7 +232,9 @@ def _sinusoid(name: str, quarters_ahead: int, x: Lanes) -> Lanes:
     sign = (quarters & 2) << (8 * x.dtype.itemsize - 2)
     result = (where((quarters & 1).equals(0), sine, cosine).bits() ^ sign).view(x.dtype)
     huge = abs(x) >= 2.0**_REDUCIBLE_BITS
-    return x.code.rarely(huge, lambda: x.astype(FLOAT64).intrinsic(name).astype(x.dtype), result)
+    return x.code.if_any(
+        huge, lambda: where(huge, x.astype(FLOAT64).intrinsic(name).astype(x.dtype), result), lambda: result
+    )
 
 
 FUNCTIONS: dict[str, Callable[[Lanes], Lanes]] = {
