@@ -24,7 +24,7 @@ from engines import CORES
 
 GRID = (512, 1024)
 BY_TIME = (8, *GRID)  # 16 MiB of float32
-PATIENCE_S = 300
+PATIENCE_S = 300  # for each 1,024 steps
 
 
 def by_space(steps):
@@ -175,7 +175,8 @@ def is_right(folder, steps, key):
 def spawn(folder, steps, name, key):
     shutil.rmtree(folder / "work", ignore_errors=True)
     (folder / "work").mkdir()
-    command = ["timeout", str(PATIENCE_S), sys.executable, __file__, *sys.argv[1:], "--child", name, key]
+    patience = PATIENCE_S * max(1, steps // 1024)
+    command = ["timeout", str(patience), sys.executable, __file__, *sys.argv[1:], "--child", name, key]
     done = subprocess.run(command, capture_output=True, text=True)
     for line in done.stdout.splitlines():
         if line.startswith("RESULT "):

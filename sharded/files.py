@@ -79,6 +79,8 @@ def save(path: Path | Sequence[Path], x: Any, *, chunks: Any = None, **options: 
         chunks: The shape of a Zarr chunk; -1 or None stands for a whole axis.
         options: For Zarr: `compressors`, `zarr_format`, and `name` and `dims` to write a variable of a group.
     """
+    if isinstance(x, str | os.PathLike) and not isinstance(path, str | os.PathLike):
+        raise TypeError("save takes the path first and then the array, as np.save does")
     paths, arrays = ([path], [x]) if isinstance(path, str | os.PathLike) else (list(path), x)
     if not isinstance(arrays, list | tuple) or len(arrays) != len(paths):
         raise ValueError(f"{len(paths)} paths need a list of {len(paths)} arrays")

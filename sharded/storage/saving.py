@@ -69,7 +69,7 @@ def begin_save(
         try:
             if zarr_options is None:
                 return NpyDraft.create(workspace, shape, dtype)
-            return ZarrDraft.create(workspace, shape, dtype, zarr_options)
+            return ZarrDraft.create(workspace, shape, dtype, zarr_options, memory)
         except BaseException:
             workspace.remove()
             raise

@@ -69,29 +69,38 @@ class ChunkFiles:
             memory[:] = decoded
         make_native(out, self.file_dtype)
 
-    @property
-    def window(self) -> Shape:
-        """How much of a chunk is encoded at a time. Streaming lets a chunk take most of a device's memory."""
-        streams = self.compressor is None or json.loads(self.compressor)["id"] == "zstd"
-        return fit_block(self.chunks, STREAMED_BYTES // self.file_dtype.itemsize) if streams else self.chunks
+    def window(self, memory: int | None) -> Shape:
+        """How much of a chunk is encoded at a time.
 
-    def encode(self, chunk: np.ndarray, file: BinaryIO) -> None:
+        Streaming lets a chunk take most of a device's `memory`, but zstd is quicker when it sees all of its input.
+        """
+        codec = self.compressor and json.loads(self.compressor)["id"]
+        is_large = memory is not None and math.prod(self.chunks) * self.file_dtype.itemsize > memory // 8
+        return self._streamed_window if codec is None or (codec == "zstd" and is_large) else self.chunks
+
+    @property
+    def _streamed_window(self) -> Shape:
+        return fit_block(self.chunks, STREAMED_BYTES // self.file_dtype.itemsize)
+
+    def encode(self, chunk: np.ndarray, window: Shape, file: BinaryIO) -> None:
         """`chunk` may have any strides, and be clipped by the array's edge."""
-        config = json.loads(self.compressor or "{}")
-        if config.get("id") == "zstd":
+        parts = self._dense_windows(chunk, window)
+        if self.compressor is None:
+            file.writelines(map(bytes_of, parts))
+        elif window == self.chunks:
+            file.write(_codec(self.compressor).encode(next(parts).reshape(-1)))
+        else:
             import zstandard
 
+            config = json.loads(self.compressor)
             compressor = zstandard.ZstdCompressor(config.get("level") or 3, write_checksum=config.get("checksum"))
             nbytes = math.prod(self.chunks) * self.file_dtype.itemsize
-            with compressor.stream_writer(file, nbytes, closefd=False) as stream:
-                for window in self._dense_windows(chunk):
-                    stream.write(bytes_of(window))
-        else:
-            for window in self._dense_windows(chunk):
-                file.write(_codec(self.compressor).encode(window.reshape(-1)) if config else bytes_of(window))
+            with compressor.stream_writer(file, nbytes, STREAMED_BYTES, closefd=False) as stream:
+                for part in parts:
+                    stream.write(bytes_of(part))
 
-    def _dense_windows(self, chunk: np.ndarray) -> Iterator[np.ndarray]:
-        for box in blocks(whole(self.chunks), self.window):
+    def _dense_windows(self, chunk: np.ndarray, window: Shape) -> Iterator[np.ndarray]:
+        for box in blocks(whole(self.chunks), window):
             part = part_of(chunk, box)
             if part.shape == shape_of(box):
                 yield np.asarray(part, self.file_dtype, order="C")
@@ -109,7 +118,8 @@ class ChunkFiles:
             return False
         word = f"u{min(8, chunk.itemsize)}"
         fill = np.frombuffer(self.fill, word)
-        windows = (np.ascontiguousarray(chunk[as_slices(box)]) for box in blocks(whole(chunk.shape), self.window))
+        boxes = blocks(whole(chunk.shape), self._streamed_window)
+        windows = (np.ascontiguousarray(chunk[as_slices(box)]) for box in boxes)
         return all((np.frombuffer(bytes_of(window), word).reshape(-1, len(fill)) == fill).all() for window in windows)
 
 

@@ -17,6 +17,7 @@ from sharded.storage import errors
 from sharded.storage.draft import Draft, check_replaceable
 from sharded.storage.sniff import ZARR_METADATA, zarr_kind
 from sharded.storage.workspace import Workspace
+from sharded.storage.write_behind import SMALLEST_FILE, write_behind
 from sharded.storage.zarr_chunks import ChunkFiles
 
 OPTIONS = ("compressors", "zarr_format", "name", "dims")
@@ -73,9 +74,14 @@ class ZarrDraft(Draft):
     """The array's own, inside the workspace."""
     stored_chunks: Shape
     files: ChunkFiles | None
+    window: Shape
+    """How much of a chunk is encoded at a time."""
+    outgrows_memory: bool
 
     @classmethod
-    def create(cls, workspace: Workspace, shape: Shape, dtype: np.dtype, options: ZarrOptions) -> ZarrDraft:
+    def create(
+        cls, workspace: Workspace, shape: Shape, dtype: np.dtype, options: ZarrOptions, memory: int | None
+    ) -> ZarrDraft:
         import zarr
         from zarr.storage import LocalStore
 
@@ -103,6 +109,7 @@ class ZarrDraft(Draft):
             workspace.check_room(array.nbytes)
         if options.name is not None:
             _consolidate(workspace.new)
+        files = ChunkFiles.of(array, folder)
         return cls(
             workspace=workspace,
             shape=shape,
@@ -111,14 +118,16 @@ class ZarrDraft(Draft):
             name=options.name,
             folder=folder,
             stored_chunks=options.chunks,
-            files=ChunkFiles.of(array, folder),
+            files=files,
+            window=files.window(memory) if files else options.chunks,
+            outgrows_memory=memory is not None and array.nbytes > memory,
         )
 
     @property
     def scratch_bytes(self) -> int:
-        # A dense window and its encoding, which may be a little longer; zarr makes two more copies.
-        nbytes = math.prod(self.files.window if self.files else self.stored_chunks) * self.dtype.itemsize
-        return (2 if self.files else 4) * nbytes + nbytes // 64
+        # A dense window, its encoding, which may be a little longer, and a trimmed copy of that. zarr makes one more.
+        nbytes = math.prod(self.window) * self.dtype.itemsize
+        return (3 if self.files else 4) * nbytes + nbytes // 64
 
     def commit(self) -> None:
         folder = os.path.dirname(_destination(self.path, self.name))
@@ -147,8 +156,9 @@ class ZarrDraft(Draft):
                 self._make_folder(os.path.dirname(path))
                 # Not emptied first: a device that was given up for lost may still be writing the same bytes.
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                    self.files.encode(chunk, file)
-                    file.truncate()
+                    self.files.encode(chunk, self.window, file)
+                    if file.truncate() >= SMALLEST_FILE and self.outgrows_memory:
+                        write_behind(path)
 
     def _make_folder(self, folder: str) -> None:
         """Never the array's own, so that a late writer cannot bring a discarded draft back."""
