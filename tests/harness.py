@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import sharded as sh
+from sharded.planner.stages import Limits
 from sharded.runtime import session
 
 _started = (None, None)
@@ -25,6 +26,13 @@ def use(devices, backend="local", **options):
         _started = (session.start(options), options)
 
 
+class NoRoom(Limits):
+    """The cases are smaller than any limit that a stage can run in, so the store is told that it has no room."""
+
+    def room(self, scratch):
+        return 0
+
+
 @dataclass(frozen=True)
 class Setting:
     """A runtime, a mesh on it, and how arrays are laid over that."""
@@ -32,10 +40,13 @@ class Setting:
     options: dict
     mesh_shape: tuple
     spec: Callable
+    spills_everything: bool = False
 
     def start(self):
         """Returns the function that places an input."""
         use(**self.options)
+        for worker in session.current().dispatcher.backend._workers if self.spills_everything else ():
+            worker.store.limits = NoRoom(**vars(worker.limits))
         mesh = sh.make_mesh(self.mesh_shape, ("a", "b"))
         return lambda x: sh.device_put(
             np.asarray(x), sh.NamedSharding(mesh, sh.P(*self.spec(np.ndim(x))[: np.ndim(x)]))
@@ -47,7 +58,10 @@ SETTINGS = {
     "empty_shards": Setting({"devices": 8}, (8, 1), lambda ndim: ["a"]),
     "unused_axis": Setting({"devices": 5, "block_bytes": 64}, (2, 2), lambda ndim: [None] * (ndim - 1) + ["b"]),
     "tiles_spilling": Setting(
-        {"devices": 6, "block_bytes": 96, "memory_limit": 16384}, (2, 3), lambda ndim: ["a", "b"]
+        {"devices": 6, "block_bytes": 96, "memory_limit": 16384},
+        (2, 3),
+        lambda ndim: ["a", "b"],
+        spills_everything=True,
     ),
     "compiled": Setting({"devices": 2, "compile_above": 0, "split_above": 1 << 20}, (2, 1), lambda ndim: ["a"]),
 }

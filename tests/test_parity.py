@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import SETTINGS, all_cases, check_case
+from tests.harness import SETTINGS, all_cases, check_case, counted, normal
 
 CASES = all_cases()
 
@@ -11,3 +11,8 @@ CASES = all_cases()
 @pytest.mark.parametrize("setting", SETTINGS, scope="module")
 def test_agrees_with_numpy(setting, name):
     check_case(CASES[name], SETTINGS[setting], shards=setting == "uneven")
+
+
+def test_the_spilling_setting_keeps_no_block_in_memory():
+    put, value = SETTINGS["tiles_spilling"].start(), normal(4, 6)
+    assert counted(lambda: (put(value) * 2).block_until_ready().sum().item()).bytes_spilled > value.nbytes

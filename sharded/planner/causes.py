@@ -12,7 +12,7 @@ from sharded.planner.values import Value
 def causes_of(group: Group) -> dict[Value, int]:
     """For a value that a loop reads, the first entry above it whose shards do not line up with its input's."""
     causes: dict[Value, int] = {}
-    for user in sorted({*group.members, *group.sinks}, key=lambda x: -x.index):
+    for user in sorted({*group.members, *group.sinks, *group.guests}, key=lambda x: -x.index):
         if user.group in (None, group) or user is group.first:
             for position, x in enumerate(user.inputs):
                 cause = causes.get(user) if _lines_up(user, position) else user.index

@@ -106,4 +106,13 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
             passing = max(passing, min(size, body.limits.block_bytes))
     if isinstance(body.kernel, Fused) and not is_copy:
         passing = max(passing, scratch_bytes(body.kernel.program, extent))
+    for value, (kernel, _, shape, rows) in zip(group.guests, body.guests):
+        monoid = fold_monoid(value)
+        assert monoid is not None
+        merges = math.prod(-(-length // own) for length, own in zip(shard, extent))
+        persistent += value.size * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
+        if isinstance(kernel, Fused):
+            passing = max(passing, scratch_bytes(kernel.program, followed_extent(rows, extent, shape)))
+        else:
+            passing = max(passing, value.nbytes + kernel.workspace * operand_bytes)
     return persistent, passing

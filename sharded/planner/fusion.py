@@ -8,9 +8,10 @@ from graphlib import TopologicalSorter
 
 from sharded.graph import primitives as p
 from sharded.planner.access import WHOLE, Access, Track, coverage, follow, identity, input_accesses, loop_axes
+from sharded.planner.rows import row_axis, shared_rows
 from sharded.planner.snapshot import Structure
 from sharded.planner.spaces import Space, spaces_of
-from sharded.planner.stages import Argument, Limits, Read, Write
+from sharded.planner.stages import Argument, Follows, Limits, Read, Write
 from sharded.planner.values import HEAVY, OWN_STAGE, Value, lane_limit
 
 # Costs are in additions per element, as in `Kernel.cost`.
@@ -28,6 +29,8 @@ class Group:
     def __init__(self, space: Space, first: Value) -> None:
         self.layout, self.shape = space.layout, space.layout.shape
         self.sinks = {first: space}
+        self.guests: dict[Value, tuple[Space, Follows]] = {}
+        """Reductions over other spaces, each with the axis of ours that its rows follow."""
         self.whole = set(space.whole)
         self.sources = first.sources
         self.members: dict[Value, list[Access]] = {}
@@ -39,6 +42,11 @@ class Group:
     @property
     def first(self) -> Value:
         return next(iter(self.sinks))
+
+    def take(self, value: Value, users: set[Group]) -> None:
+        self.sources |= value.sources
+        self.downstream |= _stages_of(users) - {self}
+        value.group = self
 
     def normalised(self, access: Access, shape: tuple[int, ...]) -> Access:
         """Following an axis that is never cut is the same as taking all of it."""
@@ -164,15 +172,15 @@ class _Fusion:
         users = {group for group, _ in value.uses}
         *preludes, space = spaces_of(value)
         group = self._sibling(value, space, users)
+        if group is None and self._lodge(value, space, users):
+            return
         if group is None:
             group = Group(space, value)
             self.groups.append(group)
             if _shares_passes(value):
                 self.open[space.layout].append(group)
         group.sinks[value] = space
-        group.sources |= value.sources
-        group.downstream |= {user.first.group or user for user in users} - {group}
-        value.group = group
+        group.take(value, users)
         self._use_operands(value, space, group)
         for prelude in preludes:
             group.prelude = Group(prelude, value)
@@ -203,9 +211,27 @@ class _Fusion:
                     continue
             elif not group.sources & value.sources:
                 continue
-            if not _reaches({user.first.group or user for user in users} - {group}, group):
+            if not _reaches(_stages_of(users) - {group}, group):
                 return group
         return None
+
+    def _lodge(self, value: Value, space: Space, users: set[Group]) -> bool:
+        """Adds a reduction along the rows of a tall array to a pass that goes over the same rows anyway."""
+        if row_axis(value, space) is None:
+            return False
+        for host in reversed(self.groups[-8:]):
+            if len(host.sinks) + len(host.guests) >= MOST_SINKS or not host.sources & value.sources:
+                continue
+            shared = shared_rows(value, space, host.sinks)
+            if shared is None or not host.whole.isdisjoint(shared[1]) or _reaches(_stages_of(users), host):
+                continue
+            host.guests[value] = space, rows = shared
+            host.whole |= set(range(len(host.shape))).difference(rows)
+            host.take(value, users)
+            for x, follows in space.operands:
+                x.uses[host, follow(follows, follow(rows, identity(len(host.shape))))] = None
+            return True
+        return False
 
     def _same_order(self, group: Group, value: Value, space: Space) -> bool:
         """Large reductions dictate the order of the blocks, and chunks dictate their shape."""
@@ -214,6 +240,10 @@ class _Fusion:
             return False
         folds = {x: own.reduced for x, own in sinks.items() if own.reduced}
         return len(set(folds.values())) <= 1 or all(16 * x.nbytes <= self.limits.block_bytes for x in folds)
+
+
+def _stages_of(users: set[Group]) -> set[Group]:
+    return {user.first.group or user for user in users}
 
 
 def _is_reshard(value: Value) -> bool:

@@ -6,12 +6,14 @@ import math
 from collections.abc import Mapping
 
 from sharded.graph import primitives as p
+from sharded.kernels.monoids import without_axes
 from sharded.planner.access import WHOLE, coverage
 from sharded.planner.collectives import StageList, parts_layout, standard_block, without_parts
 from sharded.planner.footprint import fold_monoid
 from sharded.planner.fusion import Group
 from sharded.planner.reblocking import pieces_for, rounds
 from sharded.planner.requests import shards_of
+from sharded.planner.spaces import Space
 from sharded.planner.stages import (
     Compute,
     FoldSink,
@@ -41,6 +43,7 @@ class Lowering(StageList):
         self._spans_nodes = len(set(limits.nodes)) > 1
         self.misfits: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
+        self.too_large: list[Tiling] = []
 
     def lower(self, group: Group) -> None:
         tiling = self._tile(group)
@@ -48,7 +51,7 @@ class Lowering(StageList):
             self.stages.append(self._own_stage(group.first, tiling))
         else:
             self._compute(group, tiling)
-        for value in group.sinks:
+        for value in (*group.sinks, *group.guests):
             spread_out = value.staged or value.placement.is_split
             if value.kept or not (spread_out or value.partial or isinstance(value.op, Write)):
                 self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.index)
@@ -63,6 +66,8 @@ class Lowering(StageList):
         if copies:
             tiling = Tiling(Body(group, self.limits, self.reads | copies), self.limits)
         self.misfits |= tiling.misfits()
+        if not tiling.fits:
+            self.too_large.append(tiling)
         return tiling
 
     def _gather_first(self, value: Value, tiling: Tiling) -> Read | None:
@@ -102,10 +107,12 @@ class Lowering(StageList):
             if isinstance(value.op, Write):
                 stores.append((value.op, value))
             elif isinstance(value.op, p.Reduce) or space.reduced:
-                folds[value] = self._fold_sink(value, space.reduced, tiling)
+                folds[value] = self._fold_sink(value, space, tiling.block)
             else:
                 self.reads[value] = self.new_array(group.layout, self._stored_block(value, tiling))
                 stores.append((self.reads[value], value))
+        for value, (space, _) in group.guests.items():
+            folds[value] = self._fold_sink(value, space, space.layout.shape)
         assert tiling.body.kernel is not None
         self.stages.append(
             Compute(
@@ -113,6 +120,7 @@ class Lowering(StageList):
                 kernel=tiling.body.kernel,
                 stores=tuple((target, value.dtype) for target, value in stores),
                 folds=tuple(folds.values()),
+                guests=tuple(tiling.body.guests),
                 scratch=tiling.scratch,
                 origin=group.first.index,
             )
@@ -122,11 +130,10 @@ class Lowering(StageList):
             if sink.partial and not value.partial:
                 self.reads[value] = self.tree_reduce(sink.target, sink.monoid, value.layout, value.index)
 
-    def _fold_sink(self, value: Value, axes: tuple[int, ...], tiling: Tiling) -> FoldSink:
-        monoid = fold_monoid(value)
+    def _fold_sink(self, value: Value, space: Space, block: Shape) -> FoldSink:
+        monoid, axes = fold_monoid(value), space.reduced
         assert monoid is not None
-        parts = parts_layout(tiling.group.layout, axes)
-        block = tuple(length for axis, length in enumerate(tiling.block) if axis not in axes)
+        parts, block = parts_layout(space.layout, axes), without_axes(block, axes)
         if parts.grid[0] > 1 or value.partial:
             return FoldSink(self.new_array(parts, (1, *self._capped(block, value))), monoid, axes, partial=True)
         return FoldSink(self.new_array(without_parts(parts), self._capped(block, value)), monoid, axes, partial=False)

@@ -54,6 +54,8 @@ def _draw(structure: Structure, limits: Limits) -> Blueprint:
         if lowering.misfits.keys() <= staged.keys():
             break
         staged = lowering.misfits | staged
+    if lowering.too_large:
+        raise max(lowering.too_large, key=lambda tiling: tiling.scratch).refusal()
     stages = tuple(lowering.stages)
     transfers = tuple(tuple(transfers_of(stage)) for stage in stages)
     kept = {value.index: lowering.reads[value] for value in values if value.kept}

@@ -18,6 +18,11 @@ Follows = tuple[int | None, ...]
 """For each axis of an input, the axis of its user that it follows; None if it is always needed whole."""
 
 
+def composed(follows: Follows, onward: Follows) -> Follows:
+    """What an input follows in the user of its user."""
+    return tuple(None if axis is None else onward[axis] for axis in follows)
+
+
 @dataclass(frozen=True)
 class Limits:
     memory: int
@@ -172,13 +177,24 @@ class FoldSink(NamedTuple):
     partial: bool
 
 
+class Guest(NamedTuple):
+    """A reduction over another index space, which shares a sweep's rows and takes its own other axes whole."""
+
+    kernel: Fused | p.Blockwise
+    operands: int
+    """How many of the sweep's are its own."""
+    shape: Shape
+    follows: Follows
+
+
 @dataclass(frozen=True, kw_only=True)
 class Compute(SweepStage):
-    """One pass that stores, writes and reduces any number of values."""
+    """One pass that stores, writes and reduces any number of values. Guests' operands and folds come last."""
 
     kernel: Fused | p.Blockwise
     stores: tuple[tuple[Read | Write, np.dtype], ...] = ()
     folds: tuple[FoldSink, ...] = ()
+    guests: tuple[Guest, ...] = ()
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:

@@ -11,7 +11,8 @@ from sharded.graph.build import broadcast_axes
 from sharded.kernels.program import Fold, Instruction, Program
 from sharded.planner.causes import causes_of
 from sharded.planner.fusion import Group
-from sharded.planner.stages import Follows, Fused, Limits, Read, Step
+from sharded.planner.spaces import Space
+from sharded.planner.stages import Follows, Fused, Guest, Limits, Read, Step, composed
 from sharded.planner.values import OWN_STAGE, Value
 from sharded.sharding.box import Shape
 
@@ -44,7 +45,18 @@ class Body:
             folds = [x for x in group.sinks if isinstance(x.op, p.Reduce)]
             self.kernel, inputs = self._fuse(None, stores, folds, group.shape, group.layout.shard_size)
             operands = [(x, broadcast_axes(x.shape, group.shape)) for x in inputs]
+        self.guests: list[Guest] = []
+        for value, (space, rows) in group.guests.items():
+            kernel, own = self._guest_kernel(value, space)
+            self.guests.append(Guest(kernel, len(own), space.layout.shape, rows))
+            operands += [(x, composed(follows, rows)) for x, follows in own]
         self.operands: tuple[tuple[int, Follows], ...] = tuple((self._numbers[x], axes) for x, axes in operands)
+
+    def _guest_kernel(self, value: Value, space: Space) -> tuple[Fused | p.Blockwise, Sequence[tuple[Value, Follows]]]:
+        if isinstance(value.op, p.Blockwise):
+            return value.op, space.operands
+        kernel, inputs = self._fuse(value, [], [value], space.layout.shape, space.layout.shard_size)
+        return kernel, [(x, broadcast_axes(x.shape, kernel.space)) for x in inputs]
 
     def _is_made_here(self, value: Value) -> bool:
         return value.group is self.group and any(x is value for x, _ in self.group.sinks[value].operands)
@@ -60,6 +72,9 @@ class Body:
         users: dict[Value, set[tuple[Value | None, Shape | None]]] = defaultdict(set)
         for x in operands:
             users[x].add((None, self.group.shape if has_program else None))
+        for guest, (own, _) in self.group.guests.items():
+            for x, _ in own.operands:
+                users[x].add((guest, own.layout.shape if isinstance(guest.op, p.Reduce) else None))
         for value in reversed(members):
             if value in self._reads:
                 continue
@@ -85,9 +100,7 @@ class Body:
             assert follows is not None
             space, kept = inputs[0].shape, follows[0]
             op, inputs = self._fuse(value, [], [value], space, self._share_of(inputs[0]))
-            follows = tuple(
-                tuple(None if axis is None else kept[axis] for axis in broadcast_axes(x.shape, space)) for x in inputs
-            )
+            follows = tuple(composed(broadcast_axes(x.shape, space), kept) for x in inputs)
         numbers = tuple(self._numbers[x] for x in inputs)
         self._numbers[value] = len(self.steps)
         accesses = len(self.group.members[value])

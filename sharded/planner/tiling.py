@@ -12,7 +12,7 @@ from sharded.planner.demand import propagate_extents, shows_through
 from sharded.planner.footprint import chunk_bytes, footprint
 from sharded.planner.reblocking import MOST_VISITS, visits
 from sharded.planner.spaces import MOST_RUNS
-from sharded.planner.stages import Fused, Limits, Read, Seam, Step, Sweep, Write
+from sharded.planner.stages import Fused, Limits, Read, Seam, Step, Sweep, Write, composed
 from sharded.planner.steps import Body
 from sharded.planner.values import Value, disk_grain
 from sharded.sharding.box import Shape, fit_block
@@ -42,7 +42,8 @@ class Tiling:
         self.extent, self.scratch = self._choose_extent()
         self.extents = propagate_extents(body.steps, body.operands, self.extent)[0]
         wanted = sum(2 * self._hull_bytes(index) for index in range(len(body.steps)))
-        self.chunk_cache = min(wanted, limits.scratch - self.scratch + self.decoded)
+        self.fits = self.scratch <= limits.scratch
+        self.chunk_cache = min(wanted, max(0, limits.scratch - self.scratch) + self.decoded)
         self.scratch += self.chunk_cache - self.decoded
 
     @property
@@ -68,6 +69,8 @@ class Tiling:
         """What the loop evaluates, unless that is read from a store and so says nothing about its sources."""
         for sink, space in self.group.sinks.items():
             yield from ((x, axes) for x, axes in space.operands if x is sink or x.group in (None, self.group))
+        for space, rows in self.group.guests.values():
+            yield from ((x, composed(axes, rows)) for x, axes in space.operands if x.group is None)
 
     def _memory_order(self) -> tuple[int, ...]:
         natural = tuple(range(len(self.shard)))
@@ -77,7 +80,7 @@ class Tiling:
         if isinstance(first, p.Select | p.Scatter | p.Reshape):
             return natural
         x, _ = max(self._operands(), key=lambda operand: operand[0].size, default=(None, ()))
-        if x is None or x.shape != self.group.shape or not (self.reduced or x.grain):
+        if x is None or self.group.guests or x.shape != self.group.shape or not (self.reduced or x.grain):
             return natural
         return natural if isinstance(self.body.kernel, p.Blockwise) else x.order
 
@@ -128,11 +131,16 @@ class Tiling:
                 if needed <= target:
                     break
             if needed <= limits.scratch:
-                return extent, needed
-        enough = -(-needed * limits.memory // max(1, limits.scratch)) + 4
-        raise MemoryError(
-            f"{first.op.name} over an array of shape {self.group.shape} cannot work on less than a block of shape "
-            f"{extent}, which does not fit in a memory_limit of {format_bytes(limits.memory)}: "
+                break
+        return extent, needed
+
+    def refusal(self) -> MemoryError:
+        """For a sweep whose smallest block does not fit."""
+        limits = self.limits
+        enough = -(-self.scratch * limits.memory // max(1, limits.scratch)) + 4
+        return MemoryError(
+            f"{self.group.first.op.name} over an array of shape {self.group.shape} cannot work on less than a block "
+            f"of shape {self.extent}, which does not fit in a memory_limit of {format_bytes(limits.memory)}: "
             f"{format_bytes(enough, round_up=True)} would do"
         )
 
@@ -238,7 +246,9 @@ class Tiling:
             if isinstance(step.op, p.Reshape):
                 if value.group is None and self._is_scattered(value, self.extents[index], in_shard[index]):
                     misfits[value.index] = self.extents[index]
-            elif isinstance(step.op, p.File) and self._rereads(index, in_shard[index], in_space[index]):
+            elif isinstance(step.op, p.File) and (
+                self._rereads(index, in_shard[index], in_space[index]) or (chunk_bytes(step) and not self.fits)
+            ):
                 sliced = index in views and step.accesses == 1 and body.values[views[index]].size < value.size
                 chosen = views[index] if sliced else index
                 misfits[body.values[chosen].index] = self.extents[chosen]

@@ -10,7 +10,7 @@ from sharded.graph import primitives as p
 from sharded.graph.build import label_sizes
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.program import Program
-from sharded.planner.demand import propagate_extents
+from sharded.planner.demand import followed_extent, propagate_extents
 from sharded.planner.stages import (
     Compute,
     Fused,
@@ -74,6 +74,8 @@ def work_of(stage: Stage) -> Work:
     layout = stage.sweeps[0].layout
     if isinstance(stage, Compute):
         _add_kernel(work, stage.kernel, layout.shard_size)
+        for kernel, _, shape, rows in stage.guests:
+            _add_kernel(work, kernel, math.prod(followed_extent(rows, layout.largest_shard, shape)))
         written = [dtype.itemsize for target, dtype in stage.stores if isinstance(target, Write)]
         work.file_bytes += layout.shard_size * sum(written)
     elif isinstance(stage, SortStage):

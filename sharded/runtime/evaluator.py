@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,7 +25,18 @@ from sharded.planner.demand import (
 from sharded.planner.stages import Argument, Fused, Read, Step, Sweep
 from sharded.runtime.execution import Execution
 from sharded.runtime.store import Block
-from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, index_within, part_of, shape_of, size_of
+from sharded.sharding.box import (
+    Box,
+    Shape,
+    as_slices,
+    blocks,
+    fit_block,
+    index_within,
+    intersect,
+    part_of,
+    shape_of,
+    size_of,
+)
 from sharded.storage import ChunkCache
 
 Need = tuple[int, Box]
@@ -63,25 +75,33 @@ class Evaluator:
     def evaluate(self, wanted: Sequence[Need]) -> Blocks:
         """Finds every box that is needed, users first, and then computes each once, inputs first."""
         uses: dict[Need, int] = {}
-        waiting: list[tuple[int, int, Box]] = []
+        waiting: list[tuple[int, int, int, Box]] = []
         tasks: list[tuple[Need, Sequence[Need]]] = []
         needs = wanted
         while True:
             for need in needs:
                 if need not in uses:
                     uses[need] = 0
-                    heapq.heappush(waiting, (-need[0], len(uses), need[1]))
+                    heapq.heappush(waiting, (-need[0], size_of(need[1]), len(uses), need[1]))
                 uses[need] += 1
             if not waiting:
                 break
-            index, _, box = heapq.heappop(waiting)
+            index, _, _, box = heapq.heappop(waiting)
             step = self.steps[-index]
             needs = input_boxes(step, self.steps, box) if step.inputs and all(box) else ()
+            if (
+                step.accesses > 1 and isinstance(step.op, p.File) and all(box)
+            ):  # a part of another box is not read again
+                larger = (own for at, _, _, own in waiting if at == index and intersect(box, own) == box)
+                needs = [(-index, own) for own in itertools.islice(larger, 1)]
             tasks.append(((-index, box), needs))
 
         values: dict[Need, np.ndarray] = {}
         for task, needs in reversed(tasks):
-            values[task] = self._compute(self.steps[task[0]], task[1], [values[need] for need in needs])
+            if needs and needs[0][0] == task[0]:
+                values[task] = values[needs[0]][index_within(task[1], needs[0][1])]
+            else:
+                values[task] = self._compute(self.steps[task[0]], task[1], [values[need] for need in needs])
             if uses[task] > 1 and values[task] is self._assembled:
                 self._assembled = None
             for need in needs:

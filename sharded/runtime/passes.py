@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
+from sharded.graph.primitives import Blockwise
 from sharded.kernels.fused import FusedKernel
 from sharded.kernels.monoids import Accumulator, Monoid, State, UfuncMonoid
 from sharded.kernels.scanning import scan_block
+from sharded.planner.demand import followed_box
 from sharded.planner.reads import cells_of
 from sharded.planner.stages import Compute, FoldSink, Fused, Merge, Read, ScanStage, Write, state_dtype
 from sharded.runtime.buffers import is_pooled
-from sharded.runtime.evaluator import Evaluator, run_kernel
+from sharded.runtime.evaluator import Blocks, Evaluator, run_kernel
 from sharded.runtime.execution import Execution
-from sharded.sharding.box import Box, blocks, index_within, shape_of
+from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of
 
 
 class Output:
@@ -81,6 +84,25 @@ def _stored_state(execution: Execution, parts: Read, monoid: Monoid, part: int, 
     return tuple(np.array(records[name]) for name in names) if names else (np.array(records),)
 
 
+class _Kernel:
+    """One of a pass's kernels, with the folds that its states go to."""
+
+    def __init__(self, op: Fused | Blockwise, shape: Shape, folds: Sequence[_Folding]) -> None:
+        self._op, self._shape, self._folds = op, shape, folds
+        self._fused = FusedKernel(op.program, op.large) if isinstance(op, Fused) else None
+
+    def run(self, operands: Blocks, outs: Blocks, box: Box) -> None:
+        if isinstance(self._op, Blockwise):
+            (fold,) = self._folds
+            result = run_kernel(self._op, operands, shape_of(fold.kept(box)), fold.sink.monoid.dtype)
+            states = [_lift_whole(fold.sink.monoid, result)]
+        else:
+            assert self._fused is not None
+            states = self._fused.run(operands, outs, box, self._shape)
+        for fold, state in zip(self._folds, states):
+            fold.add(fold.kept(box), state)
+
+
 def run_compute(stage: Compute, execution: Execution) -> None:
     sweep, op = stage.sweep, stage.kernel
     evaluator = Evaluator(sweep, execution)
@@ -89,35 +111,30 @@ def run_compute(stage: Compute, execution: Execution) -> None:
         for target, dtype in stage.stores
     ]
     folds = [_Folding(execution, sink) for sink in stage.folds]
+    own_folds = folds[: len(folds) - len(stage.guests)]
     # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
     streaming = [
-        fold for fold in folds if set(sweep.order[len(sweep.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
+        fold for fold in own_folds if set(sweep.order[len(sweep.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
     ]
-    kernel = FusedKernel(op.program, op.large) if isinstance(op, Fused) else None
+    kernel = _Kernel(op, sweep.layout.shape, own_folds)
+    guests = [(g, _Kernel(g.kernel, g.shape, [fold])) for g, fold in zip(stage.guests, folds[len(own_folds) :])]
     is_copy = isinstance(op, Fused) and op.is_copy
-
     for box in evaluator.blocks():
         if is_copy and isinstance(outputs[0], Output) and outputs[0].share_unchanged(evaluator, box):
             continue
         cells = cells_of(box, sweep.seams) if sweep.seams else [box]
-        outs: list[np.ndarray] = []
+        outs: Blocks = []
         for cell in cells:
             operands = evaluator.operands(cell)
             if is_copy and (is_pooled(operands[0]) or not isinstance(outputs[0], Output)):
                 outs = operands
                 break
+            for guest, own in reversed(guests):
+                own.run(operands[-guest.operands :], [], followed_box(guest.follows, cell, guest.shape))
+                del operands[-guest.operands :]
             outs = outs or [execution.empty(shape_of(box), dtype) for _, dtype in stage.stores]
-            if kernel is not None:
-                parts = outs if cell is box else [out[index_within(cell, box)] for out in outs]
-                states = kernel.run(operands, parts, cell, sweep.layout.shape)
-            else:
-                assert not isinstance(op, Fused)
-                monoid = stage.folds[0].monoid
-                result = run_kernel(op, operands, shape_of(folds[0].kept(cell)), monoid.dtype)
-                states = [_lift_whole(monoid, result)]
+            kernel.run(operands, outs if cell is box else [out[index_within(cell, box)] for out in outs], cell)
             del operands
-            for fold, state in zip(folds, states):
-                fold.add(fold.kept(cell), state)
         for output in outputs:
             if isinstance(output, Output):
                 output.put(box, outs.pop(0))

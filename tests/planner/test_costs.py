@@ -36,6 +36,37 @@ def test_row_reductions_and_products_fuse_with_their_users(file):
     assert counted(lambda: (file.T @ sh.tanh(file @ w)).block_until_ready()).bytes_read == VALUE.nbytes
 
 
+def kmeans_step(xp, x):
+    centres = xp.asarray(normal(3, 8))
+    member = (((centres**2).sum(axis=1) - 2 * (x @ centres.T)).argmin(axis=1)[:, None] == xp.arange(3)) * 1.0
+    return [member.T @ x / member.sum(axis=0)[:, None]]
+
+
+def network_gradients(xp, x):
+    first, second = xp.asarray(normal(8, 5)), xp.asarray(normal(5))
+    hidden = xp.tanh(x @ first)
+    error = hidden @ second - x[:, 0]
+    back = error[:, None] * second * (1 - hidden**2)
+    return [(error**2).mean(), hidden.T @ error, x.T @ back, back.sum(axis=0)]
+
+
+def covariance_sums(xp, x):
+    return [x.T @ x, x.mean(axis=0), x.argmax(axis=0), (x**2).sum(axis=1).max()]
+
+
+@pytest.mark.parametrize("name", ["tall.npy", "tall.zarr"])
+@pytest.mark.parametrize("program", [kmeans_step, network_gradients, covariance_sums])
+def test_products_and_reductions_along_the_rows_share_one_pass(program, name, tmp_path):
+    use(2, block_bytes=8192, split_above=1024, memory_limit=1 << 18)
+    value = normal(10_000, 8)
+    sh.save(tmp_path / name, value, **({"chunks": (128, 8)} if name == "tall.zarr" else {}))
+    results = program(sh, sh.load(tmp_path / name))
+    cost = counted(lambda: sh.compute(*results))
+    assert cost.bytes_spilled == 0
+    assert cost.bytes_read <= value.nbytes * 1.01
+    assert_same(results, program(np, value))
+
+
 def test_what_is_fused_is_never_stored(file):
     y = (file * 2 + 1) ** 2
     total = y.sum()

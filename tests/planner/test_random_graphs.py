@@ -10,7 +10,7 @@ from sharded.array import node_of, wrap
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.planner import tiling
+from sharded.planner import rows, tiling
 
 ROUNDS = int(os.environ.get("SHARDED_TEST_ROUNDS", "60"))
 INT = np.dtype(np.int64)
@@ -137,9 +137,21 @@ class Programs:
 
     def product(self, x, a):
         y, b = self.new((a.shape[-1], self.rng.integers(1, 6)))
-        rows = tuple(range(a.ndim - 1))
-        op = Blockwise(np.matmul, ((*rows, "k"), ("k", "j")), (*rows, "j"), combine=UfuncMonoid(np.add, INT))
+        batch = tuple(range(a.ndim - 1))
+        op = Blockwise(np.matmul, ((*batch, "k"), ("k", "j")), (*batch, "j"), combine=UfuncMonoid(np.add, INT))
         return wrap(build.blockwise(op, [node_of(x), node_of(y)], INT)), a @ b
+
+    def moments(self, x, a):
+        """Reductions along the same rows, over spaces of several shapes."""
+        axis = self.axis(a)
+
+        def combined(xp, x):
+            x = xp.moveaxis(x, axis, 0).reshape(a.shape[axis], -1) % 7
+            best = x.argmax(axis=1)
+            member = (best[:, None] == xp.arange(x.shape[1])).astype(INT)
+            return member.T @ x + member.sum(axis=0) + (x.sum(axis=1) * best).max() + x.argmin(axis=0) + best @ x
+
+        return combined(sh, x), combined(np, a)
 
     def halo(self, x, a):
         if len(a) < 3:
@@ -153,7 +165,7 @@ class Programs:
 
     STEPS = (
         *(arithmetic, arithmetic, view, view, transpose, broadcast, reduce, centre, reshard, reshape),
-        *(concatenate, overwrite, scan, gather, scatter, select, sort, product, halo, computed),
+        *(concatenate, overwrite, scan, gather, scatter, select, sort, product, halo, computed, moments, moments),
     )
 
     def run(self):
@@ -173,6 +185,7 @@ class Programs:
 def test_random_graphs_agree_with_numpy(seed, tmp_path, monkeypatch):
     if seed % 2:  # so that small arrays have their blocks cut at seams too
         monkeypatch.setattr(tiling, "SMALLEST_CELL", 2)
+    monkeypatch.setattr(rows, "FEWEST_ROWS", 1)
     rng = np.random.default_rng(seed)
     shape = [(1,), (2,), (3,), (2, 2), (2, 3), (7,)][rng.integers(6)]
     block_bytes = int(rng.choice([40, 200, 1000, 1 << 20]))

@@ -9,7 +9,7 @@ import zarr
 
 import sharded as sh
 from sharded.runtime import buffers
-from tests.harness import assert_same, counted
+from tests.harness import assert_same, counted, use
 
 pytestmark = pytest.mark.usefixtures("stopped")
 
@@ -95,6 +95,16 @@ def test_work_that_cannot_fit_names_a_limit_that_would_do(tmp_path):
     sh.shutdown()
     start(tmp_path, re.search(r"(\w+) would do", str(error.value))[1])
     assert_same(sh.load(tmp_path / "x.zarr").sum(), VALUE.sum())
+
+
+def test_a_chunk_may_take_most_of_the_limit(tmp_path):
+    use(2, memory_limit=32 << 20)
+    value = np.arange(1280 * 64 * 128, dtype="f4").reshape(1280, 64, 128)
+    sh.save(tmp_path / "slabs.zarr", value, chunks=(64, 64, 128))
+    cost = counted(lambda: sh.save(tmp_path / "columns.zarr", sh.load(tmp_path / "slabs.zarr"), chunks=(-1, 32, 112)))
+    assert cost.bytes_read == value.nbytes
+    assert sh.stats().peak_bytes_per_device <= 32 << 20
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "columns.zarr"), value)
 
 
 def test_a_limit_too_small_for_one_block_is_refused():
