@@ -7,7 +7,9 @@ import math
 from sharded.graph import primitives as p
 from sharded.kernels.fused import scratch_bytes
 from sharded.kernels.monoids import Accumulator, Monoid
+from sharded.planner.access import WHOLE, Access
 from sharded.planner.demand import followed_extent, propagate_extents
+from sharded.planner.fusion import Group
 from sharded.planner.stages import Argument, Fused, Limits, Read, Step, Write
 from sharded.planner.steps import Body
 from sharded.planner.values import Value
@@ -51,6 +53,23 @@ def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
         live -= released[index]
     persistent, passing = _sink_bytes(body, extent, sum(sizes[index] for index, _ in body.operands), small_folds)
     return math.ceil(max(peak, live + passing)) + persistent
+
+
+def bytes_fetched(body: Body, extent: Shape) -> int:
+    """A bound on what a block reads of the stored arrays that do not lie just where the loop wants them."""
+    group, total = body.group, 0.0
+    for step, value, own, copies in zip(body.steps, body.values, *propagate_extents(body.steps, body.operands, extent)):
+        if isinstance(step.op, Read) and not all(_is_at_hand(step.op, each, group) for each in group.members[value]):
+            held, passing = _step_bytes(step, own, 0, body.limits)
+            total += held * copies + passing
+    return math.ceil(total)
+
+
+def _is_at_hand(source: Read, access: Access, group: Group) -> bool:
+    if any(track != WHOLE and track[1:] != (0, 1) for track in access):
+        return False
+    needed = group.layout.select_axes([track.axes[0] if track.axes else None for track in access], source.layout.shape)
+    return needed == source.layout
 
 
 def _step_bytes(step: Step, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:

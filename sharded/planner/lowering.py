@@ -40,7 +40,6 @@ class Lowering(StageList):
         self.reads = {value: value.op for value in values if isinstance(value.op, Read)}
         super().__init__(limits, max((read.slot + 1 for read in self.reads.values()), default=0))
         self.staged = staged
-        self._spans_nodes = len(set(limits.nodes)) > 1
         self.misfits: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
         self.too_large: list[Tiling] = []
@@ -74,7 +73,7 @@ class Lowering(StageList):
         """A local copy of what would otherwise be fetched again and again: by the blocks, or by a node's devices."""
         group, source = tiling.group, self.reads.get(value)
         access, *others = group.members[value]
-        if source is None or others or (tiling.repeats(value) == 1 and not self._spans_nodes):
+        if source is None or others or (tiling.repeats(value) == 1 and not self.limits.spans_nodes):
             return None
         axes = [track.axes[0] if track.axes else None for track in access]
         for track, axis, length in zip(access, axes, value.shape):

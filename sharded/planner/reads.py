@@ -42,8 +42,8 @@ def cells_of(block: Box, seams: Sequence[Seam]) -> list[Box]:
 class SweepReads:
     """The reads of a sweep that may need another device, by their step's number."""
 
-    def __init__(self, sweep: Sweep, seams: Sequence[Seam]) -> None:
-        self.sweep, self.seams = sweep, seams
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.seams = sweep, sweep.seams
         self.sources = {
             index: step.op
             for index, step in enumerate(sweep.steps)
@@ -63,7 +63,7 @@ class SweepReads:
                 shards = shards_of(sweep.layout)
                 asked[index] = joined([_along(path, shards, source) for path in paths])
         for cell, owners in sweep.layout.cells() if irregular else ():
-            for index, box in _boxes_read(sweep, sweep.layout.cell_box(cell), irregular):
+            for index, box in boxes_read(sweep, sweep.layout.cell_box(cell), irregular):
                 irregular[index] += [(device, box) for device in owners]
         return asked | {index: from_boxes(boxes, len(sweep.steps[index].shape)) for index, boxes in irregular.items()}
 
@@ -81,7 +81,7 @@ class SweepReads:
         waiting = [(device, self.sweep.layout.boxes[device]) for device in readers]
         for _ in range(len(readers) + MOST_PROBES):
             device, box = waiting.pop()
-            count = sum(layout.count_elsewhere(own, device) for _, own in _boxes_read(self.sweep, box, [index]))
+            count = sum(layout.count_elsewhere(own, device) for _, own in boxes_read(self.sweep, box, [index]))
             if count and len(parts := self._parts(box)) > 1:  # parts that are all local are never looked into
                 waiting += [(device, part) for part in parts]
             else:
@@ -180,7 +180,7 @@ def _along(path: Path, shards: Requests, source: Read) -> Requests:
     return Requests(shards.device, start, length, step)
 
 
-def _boxes_read(sweep: Sweep, box: Box, wanted: Collection[int]) -> list[tuple[int, Box]]:
+def boxes_read(sweep: Sweep, box: Box, wanted: Collection[int]) -> list[tuple[int, Box]]:
     """The distinct boxes of the `wanted` steps that evaluating a box of the loop reads."""
     demands: dict[int, dict[Box, None]] = defaultdict(dict)
     for index, follows in sweep.operands if all(box) else ():

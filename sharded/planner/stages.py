@@ -37,6 +37,10 @@ class Limits:
         """The most that one stage may use."""
         return self.memory * 3 // 4
 
+    @cached_property
+    def spans_nodes(self) -> bool:
+        return len(set(self.nodes)) > 1
+
     @property
     def transfer_bytes(self) -> int:
         """The most that one message carries."""
@@ -127,6 +131,8 @@ class Sweep:
     operands: tuple[tuple[int, Follows], ...]
     seams: tuple[Seam, ...] = ()
     chunk_cache: int = 0
+    looks_ahead: bool = False
+    """Whether each cell's boxes on other devices are fetched while the one before it is computed."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,12 @@ from sharded.graph import primitives as p
 from sharded.graph.regrouping import axis_groups, count_runs
 from sharded.planner.collectives import as_period
 from sharded.planner.demand import propagate_extents, shows_through
-from sharded.planner.footprint import chunk_bytes, footprint
+from sharded.planner.footprint import bytes_fetched, chunk_bytes, footprint
 from sharded.planner.reblocking import MOST_VISITS, visits
 from sharded.planner.spaces import MOST_RUNS
 from sharded.planner.stages import Fused, Limits, Read, Seam, Step, Sweep, Write, composed
 from sharded.planner.steps import Body
-from sharded.planner.values import Value, disk_grain
+from sharded.planner.values import OWN_STAGE, Value, disk_grain
 from sharded.sharding.box import Shape, fit_block
 from sharded.sizes import format_bytes
 
@@ -45,6 +45,15 @@ class Tiling:
         self.fits = self.scratch <= limits.scratch
         self.chunk_cache = min(wanted, max(0, limits.scratch - self.scratch) + self.decoded)
         self.scratch += self.chunk_cache - self.decoded
+        self.ahead = self._bytes_ahead()
+        self.scratch += self.ahead
+
+    def _bytes_ahead(self) -> int:
+        """The room for fetching a block early: none unless that hides a network, and fits."""
+        if not self.limits.spans_nodes or self.extent == self.shard:
+            return 0
+        nbytes = bytes_fetched(self.body, self.extent)
+        return nbytes if self.scratch + nbytes <= self.limits.scratch else 0
 
     @property
     def block(self) -> Shape:
@@ -61,8 +70,9 @@ class Tiling:
             order,
             tuple(body.steps),
             body.operands,
-            self._seams(),
+            () if isinstance(first, OWN_STAGE) else self._seams(),
             self.chunk_cache,
+            self.ahead > 0,
         )
 
     def _operands(self) -> Iterator[tuple[Value, tuple[int | None, ...]]]:

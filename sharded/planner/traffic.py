@@ -14,7 +14,7 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.planner.reads import SweepReads
 from sharded.planner.requests import Requests, shards_of, unstrided
-from sharded.planner.stages import Compute, Merge, Read, ScanStage, ShuffleStage, Stage, Sweep, state_dtype
+from sharded.planner.stages import Merge, Read, ScanStage, ShuffleStage, Stage, Sweep, state_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Transfer:
 
 
 def transfers_of(stage: Stage) -> list[Transfer]:
-    transfers = [transfer for sweep in stage.sweeps for transfer in _sweep_transfers(sweep, stage)]
+    transfers = [transfer for sweep in stage.sweeps for transfer in _sweep_transfers(sweep)]
     if isinstance(stage, Merge):
         transfers.append(_merge_transfer(stage))
     elif isinstance(stage, ScanStage) and stage.carries:
@@ -106,8 +106,8 @@ def _carry_transfer(stage: ScanStage, carries: Read) -> Transfer:
     return Transfer(carries, stage.carry_dtype.itemsize, requests, stage.origin, kind)
 
 
-def _sweep_transfers(sweep: Sweep, stage: Stage) -> list[Transfer]:
-    steps, reads = sweep.steps, SweepReads(sweep, sweep.seams if isinstance(stage, Compute) else ())
+def _sweep_transfers(sweep: Sweep) -> list[Transfer]:
+    steps, reads = sweep.steps, SweepReads(sweep)
     if not reads.sources:
         return []
     transfers = []

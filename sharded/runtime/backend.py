@@ -49,6 +49,12 @@ class Peers(Protocol):
         Arrays in the result must not be written to.
         """
 
+    def borrow(self, device: int, out: np.ndarray, method: str, *args: Any) -> bool:
+        """Fills `out` from the memory of a device on this node, or returns False if only `request` can reach it.
+
+        The method returns parts of `out`: each is an index into it, and an array of its type.
+        """
+
 
 class Served(Protocol):
     """What a backend needs of the worker that it hosts."""

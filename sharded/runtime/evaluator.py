@@ -24,6 +24,7 @@ from sharded.planner.demand import (
 )
 from sharded.planner.stages import Argument, Fused, Read, Step, Sweep
 from sharded.runtime.execution import Execution
+from sharded.runtime.lookahead import Fetches, Lookahead
 from sharded.runtime.store import Block
 from sharded.sharding.box import (
     Box,
@@ -51,6 +52,8 @@ class Evaluator:
         self._kernels: dict[int, FusedKernel] = {}
         self._assembled: np.ndarray | None = None
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
+        self._lookahead = Lookahead(sweep, execution) if sweep.looks_ahead and self.shard else None
+        self._fetches: Fetches = {}
 
     def blocks(self) -> Iterator[Box]:
         if self.shard is not None:
@@ -61,6 +64,8 @@ class Evaluator:
     def operands(self, box: Box) -> Blocks:
         """None of them may be written to."""
         steps = self.steps
+        if self._lookahead:
+            self._fetches = self._lookahead.reach(box)
         return self.evaluate([(i, followed_box(axes, box, steps[i].shape)) for i, axes in self.sweep.operands])
 
     def unchanged_block(self, box: Box) -> Block | None:
@@ -122,6 +127,8 @@ class Evaluator:
             raise
 
     def _read(self, step: Step, op: Read, box: Box, inputs: Blocks) -> np.ndarray:
+        if self._fetches and (fetch := self._fetches.pop((op, box), None)):
+            return fetch.result()
         return self.execution.read(op, step.dtype, box)
 
     def _argument(self, step: Step, op: Argument, box: Box, inputs: Blocks) -> np.ndarray:

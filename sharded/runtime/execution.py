@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 Name = tuple[int, int]
 """An array's name on the devices: the run that made it, and its slot there."""
+BORROWED_FROM = 128 << 10
+"""The bytes from which a box is worth taking straight from the memory of a device on the same node."""
 
 
 @dataclass
@@ -63,8 +66,11 @@ class Execution:
         """The entry that an error came from."""
         self.timeline = Timeline(worker.totals) if order.profiled else None
         self.request: Callable[..., Any] = worker.peers.request
+        self._borrow: Callable[..., bool] = worker.peers.borrow
         if self.timeline:
             self.request = functools.partial(self.timeline.request, self.request)
+            self._borrow = functools.partial(self.timeline.borrow, self._borrow)
+        self._counting = threading.Lock()  # a sweep may read ahead on another thread
 
     def name(self, slot: int) -> Name:
         inputs = self.order.inputs
@@ -98,13 +104,30 @@ class Execution:
         elements = self.limits.transfer_bytes // max(1, dtype.itemsize)
         parts = list(source.layout.locate(box))
         if len(parts) == 1 and size_of(box) <= elements:
-            return np.asarray(self._ask(parts[0][1], "read", name, box), order="C")  # as it is off a wire
+            return np.asarray(self._fetch(parts[0][1], name, box, dtype), order="C")  # as it is off a wire
         out = self.empty(shape_of(box), dtype)
         for part, owners in parts:
             for positions in blocks(whole(shape_of(part)), fit_block(shape_of(part), elements)):
                 piece = tuple(span[own.start : own.stop] for span, own in zip(part, positions))
-                out[index_within(piece, box)] = self._ask(owners, "read", name, piece)
+                target = out[index_within(piece, box)]
+                if (data := self._fetch(owners, name, piece, dtype, target)) is not target:
+                    target[...] = data
         return out
+
+    def _fetch(
+        self, owners: Sequence[int], name: Name, box: Box, dtype: np.dtype, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """A box that one device has all of. It arrives in `out` where that spares a copy."""
+        owner, nodes = self._choose(owners), self.limits.nodes
+        if size_of(box) * dtype.itemsize >= BORROWED_FROM and nodes[owner] == nodes[self.device]:
+            out = self.empty(shape_of(box), dtype) if out is None else out
+            if owner == self.device:
+                for index, part in self.worker.parts(self.order.run, name, box):
+                    out[index] = part
+                return out
+            if self._borrow(owner, out, "parts", self.order.run, name, box):
+                return self._counted(out)
+        return self._ask([owner], "read", name, box)
 
     def take(
         self, source: Read, dtype: np.dtype, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box
@@ -122,12 +145,20 @@ class Execution:
         cells = [owners for cell, owners in layout.cells() if math.prod(shape_of(layout.cell_box(cell)))]
         return [self._ask(owners, "notes", self.name(source.slot)) for owners in cells]
 
-    def _ask(self, owners: Sequence[int], method: str, *args: Any) -> Any:
+    def _choose(self, owners: Sequence[int]) -> int:
         if self.device in owners:
-            return getattr(self.worker, method)(self.order.run, *args)
+            return self.device
         nodes = self.limits.nodes
         near = [owner for owner in owners if nodes[owner] == nodes[self.device]] or owners
-        answer = self.request(near[self.device % len(near)], method, self.order.run, *args)
-        if isinstance(answer, np.ndarray):
-            self.worker.counts["bytes_moved"] += answer.nbytes
-        return answer
+        return near[self.device % len(near)]
+
+    def _ask(self, owners: Sequence[int], method: str, *args: Any) -> Any:
+        if (owner := self._choose(owners)) == self.device:
+            return getattr(self.worker, method)(self.order.run, *args)
+        answer = self.request(owner, method, self.order.run, *args)
+        return self._counted(answer) if isinstance(answer, np.ndarray) else answer
+
+    def _counted(self, received: np.ndarray) -> np.ndarray:
+        with self._counting:
+            self.worker.counts["bytes_moved"] += received.nbytes
+        return received

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Host, WorkerFactory
@@ -48,6 +49,9 @@ class LocalBackend:
 
     def request(self, device: int, method: str, *args: Any) -> Any:
         return getattr(self._workers[device], method)(*args)
+
+    def borrow(self, device: int, out: np.ndarray, method: str, *args: Any) -> bool:
+        return False  # a request gives views already
 
     def submit(self, device: int, method: str, *args: Any) -> _Call:
         if device not in self._queues:

@@ -126,7 +126,7 @@ def run_compute(stage: Compute, execution: Execution) -> None:
         outs: Blocks = []
         for cell in cells:
             operands = evaluator.operands(cell)
-            if is_copy and (is_pooled(operands[0]) or not isinstance(outputs[0], Output)):
+            if is_copy and cell is box and (is_pooled(operands[0]) or not isinstance(outputs[0], Output)):
                 outs = operands
                 break
             for guest, own in reversed(guests):
@@ -155,7 +155,7 @@ def run_compute(stage: Compute, execution: Execution) -> None:
 def _lift_whole(monoid: Monoid, result: np.ndarray) -> State:
     """The state of a result that a kernel has reduced itself."""
     (dtype,) = monoid.state_dtypes
-    return (result.astype(dtype, copy=not result.flags.owndata),)
+    return (result.astype(dtype, copy=False),)
 
 
 def run_merge(stage: Merge, execution: Execution) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,13 +114,18 @@ class BlockStore:
         """A non-empty box, as a view where it lies in one block that is in memory."""
         if box in shard.blocks:
             return self._read_part(shard, box, box)
-        parts = list(split(box, shard.cuts))
-        if len(parts) == 1:
-            return self._read_part(shard, shard.cell_box(parts[0][0]), box)
+        cell, first = next(split(box, shard.cuts))
+        if first == box:
+            return self._read_part(shard, shard.cell_box(cell), box)
         out = self.pool.empty(shape_of(box), shard.dtype)
-        for cell, part in parts:
-            out[index_within(part, box)] = self._read_part(shard, shard.cell_box(cell), part)
+        for index, part in self.parts(shard, box):
+            out[index] = part
         return out
+
+    def parts(self, shard: Shard, box: Box) -> Iterator[tuple[tuple, np.ndarray]]:
+        """What each block has of a box, with its index in that."""
+        for cell, part in split(box, shard.cuts):
+            yield index_within(part, box), self._read_part(shard, shard.cell_box(cell), part)
 
     def take(self, shard: Shard, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
         def from_block(cell: Sequence[int], own: Sequence[np.ndarray], part: Box) -> np.ndarray:

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 MOST_WAITS = 1000
 """For one stage on one device. Later ones count only in the stage's totals."""
 
@@ -40,10 +42,20 @@ class Timeline:
         """Makes a call to a peer, which lasts until that has the answer."""
         start = time.time_ns()
         answer = send(device, method, *args)
+        self._note_wait(start, device, getattr(answer, "nbytes", 0))
+        return answer
+
+    def borrow(self, fill: Callable[..., bool], device: int, out: np.ndarray, *args: Any) -> bool:
+        start = time.time_ns()
+        if filled := fill(device, out, *args):
+            self._note_wait(start, device, out.nbytes)
+        return filled
+
+    def _note_wait(self, start: int, device: int, nbytes: int) -> None:
         end = time.time_ns()
         self._waits += 1
         self._waited += end - start
         if self._waits <= MOST_WAITS:
-            details = {"peer": device, "bytes": getattr(answer, "nbytes", 0)}
-            self.spans.append(Span(start, end, "fetch" if details["bytes"] else "wait for peer", details))
-        return answer
+            self.spans.append(
+                Span(start, end, "fetch" if nbytes else "wait for peer", {"peer": device, "bytes": nbytes})
+            )

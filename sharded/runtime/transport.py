@@ -16,9 +16,11 @@ from sharded.runtime import pulse
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceLostError, Served
 from sharded.runtime.channel import Channel, LinkError, raiser
 from sharded.runtime.messages import Message, decode, decode_outcome, encode, encode_outcome
+from sharded.runtime.neighbours import copy_loan, lend
 from sharded.runtime.pulse import Address
 
 _HANDSHAKE_SECONDS = 600  # a caller's kernel may hold its GIL in mid-handshake
+_LEND = "lend"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class _Peer:
     idle: list[Channel] = field(default_factory=list)
     busy: set[Channel] = field(default_factory=set)
     retired: bool = False
+    lends: bool = True
+    """False once its memory has proved to be out of reach."""
 
     def require_pulse(self) -> None:
         if cause := pulse.why_no_pulse(self.endpoint.pulse):
@@ -86,6 +90,20 @@ class TcpPeers:
             raise DeviceLostError(device, str(error)) from None
         return decode_outcome(reply())
 
+    def borrow(self, device: int, out: np.ndarray, method: str, *args: Any) -> bool:
+        peer = self._peers[device]
+        if not peer.lends:
+            return False
+        try:
+            with self._channel_to(device) as channel:
+                channel.send(encode((_LEND, (method, *args))))
+                indices, loan = decode_outcome(channel.receive(self._allocate)())
+                peer.lends = copied = copy_loan(loan, [out[index] for index in indices])
+                channel.send(encode(None))  # the lender may let go
+        except LinkError as error:
+            raise DeviceLostError(device, str(error)) from None
+        return copied
+
     def _allocate(self, nbytes: int) -> np.ndarray:
         return self._worker.allocate(nbytes)
 
@@ -135,13 +153,21 @@ class TcpPeers:
             self._answer(self._ordered.get())
 
     def _answer(self, channel: Channel) -> None:
+        lent: list[np.ndarray] = []
         with contextlib.closing(channel), contextlib.suppress(LinkError):
-            while True:  # no variable here, so that no array is held between calls
-                channel.send(self._outcome(channel.receive(self._allocate)))
+            while True:  # no other variable here, so that no array is held between calls
+                channel.send(self._outcome(channel.receive(self._allocate), lent))
+                if lent:
+                    channel.receive(self._allocate)
+                    lent.clear()
 
-    def _outcome(self, received: Callable[[], Message]) -> Message:
+    def _outcome(self, received: Callable[[], Message], lent: list[np.ndarray]) -> Message:
         def call() -> Any:
             method, args = decode(received())
-            return getattr(self._worker, method)(*args)
+            if method != _LEND:
+                return getattr(self._worker, method)(*args)
+            indices, arrays = zip(*getattr(self._worker, args[0])(*args[1:]))
+            loan, lent[:] = lend(arrays)
+            return indices, loan
 
         return encode_outcome(call)

@@ -188,6 +188,9 @@ class Worker:
     def read(self, run: int, name: Name, box: Box) -> np.ndarray:
         return self.store.read(self._shard(run, name), box)
 
+    def parts(self, run: int, name: Name, box: Box) -> list[tuple[tuple, np.ndarray]]:
+        return list(self.store.parts(self._shard(run, name), box))
+
     def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return self._vault.read(file, offset, shape, dtype)
 

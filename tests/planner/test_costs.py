@@ -148,6 +148,13 @@ def test_a_chain_of_writes_needs_the_scratch_of_one():
     assert_same(sh.compute(x + earlier, x), [expected + expected_earlier, expected])
 
 
+def test_a_slice_of_shifted_operands_is_right_across_large_blocks():
+    use(2, block_bytes=1 << 20)
+    value = normal(1024, 512)
+    x = sh.asarray(value).block_until_ready()
+    assert_same((x[3:] - x[:-3])[50:], (value[3:] - value[:-3])[50:])
+
+
 def test_shifted_and_joined_operands_are_right_across_large_blocks():
     use(3, block_bytes=1 << 17)
     value = normal(401, 300)

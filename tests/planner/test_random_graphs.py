@@ -11,6 +11,8 @@ from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.planner import rows, tiling
+from sharded.runtime import buffers, execution, scheduler
+from tests.runtime.mortal_backend import OnNodesOfTwo
 
 ROUNDS = int(os.environ.get("SHARDED_TEST_ROUNDS", "60"))
 INT = np.dtype(np.int64)
@@ -185,6 +187,11 @@ class Programs:
 def test_random_graphs_agree_with_numpy(seed, tmp_path, monkeypatch):
     if seed % 2:  # so that small arrays have their blocks cut at seams too
         monkeypatch.setattr(tiling, "SMALLEST_CELL", 2)
+    if seed % 3 == 0:  # and take the paths of large ones
+        monkeypatch.setattr(buffers, "POOLED_FROM", 16)
+        monkeypatch.setattr(execution, "BORROWED_FROM", 16)
+    if seed % 5 < 2:  # on several nodes
+        monkeypatch.setattr(scheduler, "LocalBackend", OnNodesOfTwo)
     monkeypatch.setattr(rows, "FEWEST_ROWS", 1)
     rng = np.random.default_rng(seed)
     shape = [(1,), (2,), (3,), (2, 2), (2, 3), (7,)][rng.integers(6)]

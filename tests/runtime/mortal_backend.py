@@ -7,11 +7,21 @@ from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.local_backend import LocalBackend
 
 
-class MortalBackend(LocalBackend):
+class OnNodesOfTwo(LocalBackend):
+    """Plans and transfers are those of a cluster."""
+
+    def __init__(self, factory, devices):
+        def worker(device, hosts, peers):
+            hosts[:] = [dataclasses.replace(host, node=f"node-{i // 2}") for i, host in enumerate(hosts)]
+            return factory(device, hosts, peers)
+
+        super().__init__(worker, devices)
+
+
+class MortalBackend(OnNodesOfTwo):
     def __init__(self, factory, devices):
         super().__init__(factory, devices)
         self._factory, self._lost = factory, {}
-        self.hosts = [dataclasses.replace(host, node=f"node-{i // 2}") for i, host in enumerate(self.hosts)]
         self.calls = []
         self.fuses = {}
         """For a device: after how many more calls to any device it is lost."""

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sharded.runtime import pulse
+from sharded.runtime import neighbours, pulse, transport
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.messages import RemoteTraceback, encode
 from sharded.runtime.transport import Endpoint, TcpPeers
@@ -60,6 +60,32 @@ def test_arrays_go_there_and_back_outside_the_pickle(workers, array):
     back = workers[0].ask(1, "echo", {"small": np.arange(3), "x": [array, array]})
     np.testing.assert_array_equal(back["x"][1], array, strict=True)
     np.testing.assert_array_equal(back["small"], np.arange(3))
+
+
+@pytest.mark.parametrize("name", [name for name in ARRAYS if name != "empty"])
+def test_a_neighbours_arrays_are_copied_into_place(workers, name):
+    array = ARRAYS[name]
+    out = np.zeros((3, *array.shape), array.dtype, order="F" if name == "contiguous" else "C")
+    if not workers[0].peers.borrow(
+        1, out, "echo", [((0, ...), array), ((2, ...), array[::-1] if array.ndim else array)]
+    ):
+        pytest.skip("this machine keeps processes out of each other's memory")
+    np.testing.assert_array_equal(out[0], array)
+    np.testing.assert_array_equal(out[2], array[::-1] if array.ndim else array)
+    assert not any(out[1].tobytes())
+    assert workers[0].ask(1, "number") == 1
+
+
+def test_the_memory_of_another_process_with_the_same_number_is_not_taken(workers, monkeypatch):
+    def stranger(arrays):
+        loan, kept = neighbours.lend(arrays)
+        return loan._replace(token=(loan.token[0], b"not what is there")), kept
+
+    monkeypatch.setattr(transport, "lend", stranger)
+    out = np.zeros_like(CUBE)
+    assert not workers[0].peers.borrow(1, out, "echo", [((...,), CUBE)])
+    assert not out.any()
+    np.testing.assert_array_equal(workers[0].ask(1, "echo", CUBE), CUBE)
 
 
 def test_arrays_land_in_the_workers_buffers(workers):
