@@ -119,6 +119,7 @@ PARTIALS: dict[str, tuple[Partial, ...]] = {
     "fabs": (_absolute,),
     "sign": (lambda t, y, x: _complex_sign(t, y, x) if x.is_complex else Term(zeros_like(y.node)),),
     "square": (lambda t, y, x: t * (2 * x),),
+    "cube": (lambda t, y, x: t * (3 * call(np.square, x)),),
     "reciprocal": (lambda t, y, x: t * -(y * y),),
     "sqrt": (lambda t, y, x: t / (2 * y),),
     "cbrt": (lambda t, y, x: t / (3 * y * y),),

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 VECTOR_MATH_ABOVE = 1 << 21
 """Arrays with more elements use our SIMD `exp`, `log` and kin; smaller ones use NumPy's."""
 
-VECTOR_MATH = frozenset({"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos"})
+VECTOR_MATH = frozenset(
+    """exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 power hypot cbrt sin cos tan arcsin arccos arctan
+    arctan2 sinh cosh tanh arcsinh arccosh arctanh""".split()  # noqa: SIM905
+)
 
 _ARITHMETIC = frozenset(
     """add subtract multiply divide negative positive absolute fabs square reciprocal sqrt sign conjugate
@@ -26,6 +29,11 @@ _ARITHMETIC = frozenset(
     right_shift isnan isinf isfinite isnat signbit copysign""".split()  # noqa: SIM905
 )
 TRANSCENDENTAL_COST = 10
+
+
+def uses_vector_math(size: int, dtype: np.dtype) -> bool:
+    """Whether an array's functions may be ours, within 2 ulp, in place of NumPy's."""
+    return size > VECTOR_MATH_ABOVE and dtype.char in "fd"
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Kernel:
 
     def for_array(self, size: int, dtype: np.dtype) -> Kernel:
         """Fixes the implementation once for a whole array, so that fusion cannot change an element."""
-        if size > VECTOR_MATH_ABOVE and self.name in VECTOR_MATH and dtype.char in "fd":
+        if self.name in VECTOR_MATH and uses_vector_math(size, dtype):
             return replace(self, function=_VectorFunction(self.name), vector=True)
         return self
 
@@ -53,18 +61,18 @@ class _VectorFunction:
 
     name: str
 
-    def __call__(self, x: np.ndarray, *, out: np.ndarray) -> None:
-        _vector_loop(self.name, out.dtype).run([x], [out], whole(out.shape), out.shape)
+    def __call__(self, *operands: np.ndarray, out: np.ndarray) -> None:
+        _vector_loop(self.name, len(operands), out.dtype).run(operands, [out], whole(out.shape), out.shape)
 
 
 @functools.cache
-def _vector_loop(name: str, dtype: np.dtype) -> CompiledLoop:
+def _vector_loop(name: str, arity: int, dtype: np.dtype) -> CompiledLoop:
     # Imported here because programs are made of kernels.
     from sharded.kernels.compiled.loop import CompiledLoop
     from sharded.kernels.program import Instruction, Program
 
     kernel = Kernel(name, _VectorFunction(name), vector=True)
-    return CompiledLoop(Program((dtype,), (Instruction(kernel, (0,), dtype),), stores=(1,)))
+    return CompiledLoop(Program((dtype,) * arity, (Instruction(kernel, tuple(range(arity)), dtype),), stores=(arity,)))
 
 
 @dataclass(frozen=True)
@@ -120,3 +128,5 @@ IMAG = Kernel("imag", _imag)
 COMPLEX = Kernel("complex", _complex)
 BITCAST = Kernel("bitcast", _bitcast)
 """The same bytes as another type of the same size."""
+CUBE = Kernel("cube", _VectorFunction("cube"), vector=True)
+"""`x**3` for an array that `uses_vector_math`."""

@@ -12,12 +12,12 @@ import numpy as np
 from sharded.array import Array, current_fleet, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.kernels.elementwise import WHERE, ufunc_kernel
+from sharded.kernels.elementwise import CUBE, WHERE, Kernel, ufunc_kernel, uses_vector_math
 from sharded.ops.operands import BOOL, ArrayLike, as_dtype, as_node, broadcast_to_shape, check_out
 from sharded.ops.strides import laid_out_in
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
-_SIMPLE_POWERS = {2: np.square, 1: np.positive, 0.5: np.sqrt, -1: np.reciprocal}
+_SIMPLE_POWERS: dict[complex, np.ufunc] = {2: np.square, 1: np.positive, 0.5: np.sqrt, -1: np.reciprocal}
 
 Operand = Node | int | float | complex
 
@@ -55,13 +55,14 @@ def apply_ufunc(
     if ufunc in _COMPARISONS and any(map(_is_beyond, operands, loop)):  # it compares as infinity does
         operands = [math.inf * (1 if x > 0 else -1) if isinstance(x, int) else x for x in operands]
         loop = (np.dtype(float), np.dtype(float), BOOL)
-    elif ufunc is np.power and (simpler := _simple_power(operands[1], loop[0])):
-        ufunc, operands, loop = simpler, operands[:1], loop[::2]
+    exponent = _known_exponent(operands[1], loop[0]) if ufunc is np.power else None
+    if exponent is not None and (simpler := _simple_power(_converted(operands[0], loop[0], like), exponent)):
+        return [simpler]
     inputs = [_converted(x, dtype, like) for x, dtype in zip(operands, loop)]
     return [build.elementwise(ufunc_kernel(ufunc, i), inputs, dtype) for i, dtype in enumerate(loop[len(inputs) :])]
 
 
-def _simple_power(exponent: Operand, dtype: np.dtype) -> np.ufunc | None:
+def _known_exponent(exponent: Operand, dtype: np.dtype) -> complex | None:
     if isinstance(exponent, Node):
         if exponent.shape or exponent.value is None or exponent.traces or exponent.placement.committed:
             return None
@@ -70,7 +71,19 @@ def _simple_power(exponent: Operand, dtype: np.dtype) -> np.ufunc | None:
         raise OverflowError(f"Python integer {exponent} out of bounds for {dtype}")
     if dtype.kind in "iu" and exponent.real < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
-    return _SIMPLE_POWERS.get(exponent) if dtype.kind == "f" or exponent == 2 else None  # type: ignore[arg-type]
+    return exponent
+
+
+def _simple_power(base: Node, exponent: complex) -> Node | None:
+    def step(kernel: Kernel, x: Node) -> Node:
+        return build.elementwise(kernel, [x], x.dtype)
+
+    if exponent in _SIMPLE_POWERS and (base.dtype.kind == "f" or exponent == 2):
+        return step(ufunc_kernel(_SIMPLE_POWERS[exponent]), base)
+    if exponent in (3, 4) and uses_vector_math(math.prod(base.shape), base.dtype):
+        square = ufunc_kernel(np.square)  # twice over, it is off by at most 1.92 ulp
+        return step(CUBE, base) if exponent == 3 else step(square, step(square, base))
+    return None
 
 
 def call_ufunc(

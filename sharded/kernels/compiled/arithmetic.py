@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sharded.kernels.compiled.lanes import BOOL, INT32, INT64, Code, Lanes, is_representable, where
+from sharded.kernels.compiled.lanes import BOOL, INT32, INT64, Code, Lanes, fma, is_representable, where
 from sharded.kernels.compiled.vector_math import FUNCTIONS
 from sharded.kernels.elementwise import Kernel
 
@@ -36,8 +36,8 @@ def _shift_fits(amount: Lanes) -> Lanes:
     return amount.bits() < 8 * amount.dtype.itemsize
 
 
-def _divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
-    """Rounds down. The divisors on which the processor may trap, 0 and -1, never reach it."""
+def _integer_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    """The divisors on which the processor may trap, 0 and -1, never reach it."""
     sign = "s" if x.dtype.kind == "i" else "u"
     negates = (y < 0) & y.equals(-1)
     divisor = where(y.differs(0) & ~negates, y, 1)
@@ -46,6 +46,33 @@ def _divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     rounded_up = remainder.differs(0) & ((remainder ^ y) < 0)
     quotient = where(negates, -x, quotient - rounded_up.astype(x.dtype))
     return where(y.differs(0), quotient, 0), where(rounded_up, remainder + y, remainder)
+
+
+def _fmod(x: Lanes, y: Lanes) -> Lanes:
+    """Exact. While the quotient is small, rounding makes it at most one too large; the C library takes the rest."""
+    size, step = abs(x), abs(y)
+    quotient = (size / step).intrinsic("trunc")
+    rest = fma(-quotient, step, size)
+    result = where(rest < 0, rest + step, rest).intrinsic("copysign", x)
+    hard = (quotient >= 2.0 ** np.finfo(x.dtype).nmant) | step.equals(np.inf)
+    return x.code.if_any(hard, lambda: x.binary("frem", y), lambda: result)
+
+
+def _float_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    """Rounds where NumPy does, and gives zeros the signs that it gives them."""
+    rest = _fmod(x, y)
+    rounded_up = rest.differs(0) & ((rest < 0) ^ (y < 0))
+    nearly_whole = (x - rest) / y - rounded_up.astype(x.dtype)
+    floor = nearly_whole.intrinsic("floor")
+    quotient = where(nearly_whole - floor > 0.5, floor + 1, floor)
+    quotient = where(nearly_whole.equals(0), (x * 0) * y.like(1).intrinsic("copysign", y), quotient)
+    remainder = where(rounded_up, rest + y, rest).intrinsic("copysign", y)
+    return where(y.equals(0), x * y.like(np.inf).intrinsic("copysign", y), quotient), remainder
+
+
+def _divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    """Rounds down."""
+    return _float_divmod(x, y) if x.dtype.kind == "f" else _integer_divmod(x, y)
 
 
 def _rounding(intrinsic: str) -> Callable[[Lanes], Lanes]:
@@ -59,8 +86,9 @@ OPERATIONS: dict[str, tuple[str, Callable[..., Lanes]]] = {
     "subtract": (_NUMBERS, operator.sub),
     "multiply": (_ANY, operator.mul),
     "divide": (_FLOATS, operator.truediv),
-    "floor_divide": (_INTEGERS, lambda x, y: _divmod(x, y)[0]),
-    "remainder": (_INTEGERS, lambda x, y: _divmod(x, y)[1]),
+    "floor_divide": (_NUMBERS, lambda x, y: _divmod(x, y)[0]),
+    "remainder": (_NUMBERS, lambda x, y: _divmod(x, y)[1]),
+    "fmod": (_FLOATS, _fmod),
     "negative": (_NUMBERS, operator.neg),
     "positive": (_NUMBERS, lambda x: x),
     "conjugate": (_NUMBERS, lambda x: x),
@@ -119,7 +147,7 @@ def apply(kernel: Kernel, operands: Sequence[Lanes], dtype: np.dtype) -> Lanes |
     first = operands[0]
     result = None
     if kernel.vector:
-        result = FUNCTIONS[kernel.name](first)
+        result = FUNCTIONS[kernel.name](*operands)
     elif kernel.name == "cast":
         result = _cast(first, dtype)
     elif kernel.name == "bitcast" and BOOL not in (first.dtype, dtype):
