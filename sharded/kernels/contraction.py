@@ -1,4 +1,4 @@
-"""Multiplying two blocks and summing over the labels that they share, on BLAS."""
+"""Multiplying two blocks and summing over the labels that they share: on BLAS, unless the product is thin."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
+
+from sharded.kernels.compiled.thin_product import is_thin, thin_product
 
 Labels = tuple[Hashable, ...]
 
@@ -61,14 +63,16 @@ def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if dtype.char in "fdFD":
         if a.ndim > 2 and rows == columns == 1 and not _has_long_contiguous_rows(a, b.mT):
             return np.einsum("...ik,...kj->...ij", a, b)
-        return _on_blas(a, b)
+        return _float_product(a, b)
     if dtype.kind == "f":
-        return (a @ b) if dtype.itemsize > 2 else _on_blas(a.astype(np.float32), b.astype(np.float32)).astype(dtype)
+        return (
+            (a @ b) if dtype.itemsize > 2 else _float_product(a.astype(np.float32), b.astype(np.float32)).astype(dtype)
+        )
     if dtype.kind in "biu" and min(rows, columns) >= _WORTH_CONVERTING and a.size and b.size:
         if dtype.kind == "b":
-            return _on_blas(a.astype(np.float32), b.astype(np.float32)) > 0
+            return _float_product(a.astype(np.float32), b.astype(np.float32)) > 0
         if _magnitude(a) * _magnitude(b) * a.shape[-1] < _EXACT_BELOW:
-            return _on_blas(a.astype(float), b.astype(float)).astype(np.int64).astype(dtype, copy=False)
+            return _float_product(a.astype(float), b.astype(float)).astype(np.int64).astype(dtype, copy=False)
     return np.einsum("...ik,...kj->...ij", a, b)
 
 
@@ -80,7 +84,9 @@ def _magnitude(x: np.ndarray) -> int:
     return max(int(x.max()), -int(x.min()))
 
 
-def _on_blas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _float_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if is_thin(a, b):
+        return thin_product(a, b)
     a, b = _for_blas(a), _for_blas(b)
     if a.ndim == 2 and len(a) * b.shape[1] <= _KEEPS_THE_GIL and a.flags.forc and b.flags.forc and a.shape[1] > 1:
         return np.dot(a, b)

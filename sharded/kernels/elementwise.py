@@ -14,7 +14,7 @@ from sharded.sharding.box import whole
 if TYPE_CHECKING:
     from sharded.kernels.compiled.loop import CompiledLoop
 
-VECTOR_MATH_ABOVE = 1 << 21
+VECTOR_MATH_ABOVE = 1 << 18
 """Arrays with more elements use our SIMD `exp`, `log` and kin; smaller ones use NumPy's."""
 
 VECTOR_MATH = frozenset(

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from sharded.kernels.compiled.scans import can_scan, continue_scan
+
+COMPILED_FROM = 1 << 18
 WIDE_ROW = 256
 """From this width on, a call for each row beats NumPy's accumulate, which walks down one column at a time."""
 
@@ -18,6 +21,8 @@ def scan_block(ufunc: np.ufunc, x: np.ndarray, axis: int, carry: np.ndarray | No
     if out.strides[axis] >= WIDE_ROW * out.itemsize:
         for row in range(1, len(rows)):
             ufunc(results[row - 1], rows[row], out=results[row], casting="unsafe")
+    elif out.size >= COMPILED_FROM and can_scan(ufunc, x, out):
+        continue_scan(ufunc, x, axis, out)
     else:
         results[1:] = rows[1:]
         ufunc.accumulate(out, axis, None if out.dtype.kind in "mM" else out.dtype, out=out)

@@ -7,6 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sharded.kernels.compiled.lanes import is_representable
+from sharded.kernels.compiled.merging import Columns, merge_two
+
+COMPILED_FROM = 1 << 18
+_MOST_MERGED = 8
+"""More runs than this are quicker to sort afresh than to merge in pairs."""
+
 
 def sort_values(x: np.ndarray, axis: int = -1) -> np.ndarray:
     """A stable sort. Equal numbers are mostly indistinguishable, and NumPy's unstable sort is far faster."""
@@ -36,6 +43,23 @@ def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
         order.sort()
         order &= (1 << 32) - 1
     return np.moveaxis(order, -1, axis)
+
+
+def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
+    """A part of the stable merge of non-empty sorted runs. Each is its keys, and perhaps their positions."""
+    dtype, total = runs[0][0].dtype, sum(len(run[0]) for run in runs)
+    if total >= COMPILED_FROM and len(runs) <= _MOST_MERGED and dtype.kind != "b" and is_representable(dtype):
+        while len(runs) > 1:
+            runs = [merge_two(*runs[at : at + 2]) if at + 1 < len(runs) else runs[at] for at in range(0, len(runs), 2)]
+        return [column[wanted] for column in runs[0]]
+    keys, *positions = map(np.concatenate, zip(*runs))
+    few = len(runs) <= 4  # NumPy's stable sort merges those in linear time
+    if positions:
+        order = (np.argsort(keys, stable=True) if few else sort_order(keys))[wanted]
+        return [keys[order], positions[0][order]]
+    if few:
+        keys.sort(stable=True)
+    return [(keys if few else sort_values(keys))[wanted]]
 
 
 def _has_zero(ordered: np.ndarray) -> bool:

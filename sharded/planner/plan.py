@@ -207,7 +207,7 @@ def operations_of(stage: Stage) -> tuple[str, ...]:
         return (f"merge {_monoid_name(stage.sink.monoid)}",)
     names = [name for sweep in stage.sweeps for step in sweep.steps for name in _names(step.op)]
     if isinstance(stage, Compute):
-        names += [name for each in (stage, *stage.guests) for name in _names(each.kernel)]
+        names += _names(stage.kernel) + [name for guest in stage.guests for name in _names(guest.kernel)]
         names += ["write" if isinstance(target, Write) else "store" for target, _ in stage.stores]
     else:
         names.append(type(stage).__name__.removesuffix("Stage").lower())

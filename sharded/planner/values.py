@@ -158,19 +158,22 @@ def lane_limit(limits: Limits) -> int:
 def _is_barrier(value: Value) -> bool:
     op = value.op
     if isinstance(op, p.Reduce):
-        x = value.inputs[0]
-        cut = [axis for axis in x.order if x.shape[axis] > 1]
-        reduced = [axis for axis in cut if axis in op.axes]
-        if cut[len(cut) - len(reduced) :] != reduced and x.nbytes > lane_limit(value.limits):
-            return True
-        return not _is_local(value)
+        return _reduces_across(value) or not _is_local(value)
     if isinstance(op, p.Blockwise):
-        return not (value.is_view or _is_local(value))
+        return not value.is_view and ((bool(op.reduced) and _reduces_across(value)) or not _is_local(value))
     if isinstance(op, p.Callback):
         return 4 * value.shard_bytes <= value.limits.scratch
     if isinstance(op, p.Pin):
         return value.on_devices and value.layout != value.inputs[0].layout
     return isinstance(op, (*OWN_STAGE, Write))
+
+
+def _reduces_across(value: Value) -> bool:
+    """Whether it reduces a large input along a slow axis, so that a part of the result needs a bit of every block."""
+    assert value.follows is not None
+    x, follows = max(zip(value.inputs, value.follows), key=lambda each: each[0].nbytes)
+    is_reduced = [follows[axis] is None for axis in x.order if x.shape[axis] > 1]
+    return is_reduced != sorted(is_reduced) and x.nbytes > lane_limit(value.limits)
 
 
 def _is_local(value: Value) -> bool:

@@ -18,7 +18,7 @@ from sharded.sharding.box import Shape
 
 _MOST_RUNS = 1024
 """In one system call."""
-_SHORTEST_RUN = 512
+_SHORTEST_RUN = 8192
 """Shorter runs of bytes cost more than a copy that packs them."""
 
 _TOKEN = np.frombuffer(secrets.token_bytes(16), np.uint8)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sharded.kernels.points import interleave
-from sharded.kernels.sorting import RankFinder, sort_order, sort_values
+from sharded.kernels.sorting import RankFinder, merge_runs, sort_order, sort_values
 from sharded.planner.stages import SortStage
 from sharded.runtime.evaluator import Evaluator
 from sharded.runtime.execution import Execution
@@ -141,11 +141,4 @@ class _Merger:
         firsts, lasts = self._finder(lane).ranges(start, start + len(span))
         boxes = [interleave([self._axis], [run[a:b]], where) for run, a, b in zip(self._spans, firsts, lasts) if a < b]
         wanted = slice(start - firsts.sum(), start - firsts.sum() + len(span))
-        keys, *positions = (np.concatenate([read(box).reshape(-1) for box in boxes]) for read in self._readers)
-        few = len(boxes) <= 4  # NumPy's stable sort merges those in linear time
-        if positions:
-            order = (np.argsort(keys, stable=True) if few else sort_order(keys))[wanted]
-            return [keys[order], positions[0][order]]
-        if few:
-            keys.sort(stable=True)
-        return [(keys if few else sort_values(keys))[wanted]]
+        return merge_runs([[read(box).reshape(-1) for read in self._readers] for box in boxes], wanted)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 import socket
 import threading
@@ -149,6 +150,9 @@ class TcpPeers:
 
     def _compute(self) -> None:
         """The driver closes one ordered connection before it opens the next."""
+        if hasattr(os, "SCHED_BATCH"):  # or the first device to wake would take the core of a driver with more to call
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         while True:
             self._answer(self._ordered.get())
 

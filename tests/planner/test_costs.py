@@ -67,6 +67,12 @@ def test_products_and_reductions_along_the_rows_share_one_pass(program, name, tm
     assert_same(results, program(np, value))
 
 
+def test_a_product_down_the_columns_streams_the_rows():
+    use(1, block_bytes=1 << 20)
+    x = sh.ones((1 << 16, 32)).block_until_ready()
+    assert sh.explain(1 - x.T @ sh.tanh(x @ sh.ones(32))).peak_bytes_per_device < 1.6 * x.nbytes
+
+
 def test_what_is_fused_is_never_stored(file):
     y = (file * 2 + 1) ** 2
     total = y.sum()

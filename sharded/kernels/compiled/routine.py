@@ -1,0 +1,20 @@
+"""Compiles a function of a few integers, such as addresses, lengths and strides, for kernels that are no program."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+
+from sharded.kernels.compiled.codegen import function_source
+from sharded.kernels.compiled.lanes import INT64, SCALAR, Code, Lanes
+
+
+def routine(count: int, emit: Callable[..., object]) -> Callable[..., None]:
+    """`emit` gets `count` values and writes the body. Machine code checks nothing: that is for the caller."""
+    from sharded.kernels.compiled.jit import load
+
+    code = Code()
+    first = Lanes(code, "%addresses", INT64, SCALAR)
+    emit(*[(first + 8 * at).load(INT64, SCALAR) for at in range(count)])
+    function, layout = load(function_source(code)), struct.Struct(f"{count}q")
+    return lambda *integers: function(0, layout.pack(*integers))

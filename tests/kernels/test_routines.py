@@ -1,0 +1,61 @@
+"""The compiled kernels that are no fused program: thin products, merges and scans."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import sharded as sh
+from sharded.kernels import scanning, sorting
+from sharded.kernels.compiled.thin_product import is_thin, thin_product
+from tests.harness import assert_same, integers, normal, use
+
+AWKWARD = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1.5, -2.25, 1.5, 7])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(2, 1, 2), (13, 5, 31), (6, 128, 16), (7, 300, 11), (5, 256, 3)])
+def test_a_thin_product_takes_any_strides(shape, dtype):
+    rows, depth, columns = shape
+    a, b = integers(rows, depth, dtype=dtype), integers(depth, columns, dtype=dtype)
+    for x, y in itertools.product(*([z, np.asfortranarray(z), z[::-1], np.repeat(z, 2, 1)[:, ::2]] for z in (a, b))):
+        np.testing.assert_array_equal(thin_product(x, y), x @ y, strict=True)
+
+
+def test_only_large_thin_products_leave_blas():
+    tall, wide = np.empty((1 << 15, 16)), np.empty((1 << 15, 128))
+    assert is_thin(tall, tall[:16]) and is_thin(tall.T, tall)
+    assert not is_thin(tall[:100], tall[:16]) and not is_thin(wide, wide[:128]) and not is_thin(wide.T, tall)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u8"])
+@pytest.mark.parametrize("lengths", [(1, 1), (1, 40), (41, 2), (9,), (30, 7, 1, 22, 5)])
+def test_a_merge_is_stable(lengths, dtype, monkeypatch):
+    monkeypatch.setattr(sorting, "COMPILED_FROM", 0)
+    choices = AWKWARD.astype(dtype) if dtype[0] == "f" else np.array([-128, -1, 0, 5, 127]).astype(dtype)
+    runs = [np.sort(np.random.default_rng(n).choice(choices, n), stable=True) for n in lengths]
+    keys = np.concatenate(runs)
+    positions = np.split(np.arange(len(keys)), np.cumsum(lengths[:-1], dtype=int))
+    merged, order = sorting.merge_runs(list(zip(runs, positions)), slice(1, None))
+    np.testing.assert_array_equal(order, np.argsort(keys, stable=True)[1:])
+    assert merged.tobytes() == keys[order].tobytes()
+
+
+@pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.maximum, np.minimum])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_a_scan_gives_numpys_bits(ufunc, dtype, monkeypatch):
+    monkeypatch.setattr(scanning, "COMPILED_FROM", 0)
+    for shape, axis in [((200,), 0), ((131, 35), 0), ((3, 65, 3), 1), ((9, 1), 1)]:
+        x = (normal(*shape) * 3).astype(dtype)
+        x.flat[-5:] = AWKWARD[:5] if dtype[0] == "f" else 0
+        out = np.empty_like(x)
+        with np.errstate(all="ignore"):
+            scanning.scan_block(ufunc, x, axis, None, out)
+            np.testing.assert_array_equal(out, ufunc.accumulate(x, axis, x.dtype))
+
+
+def test_large_arrays_take_them():
+    use(2)
+    value = normal(1 << 16, 16)
+    for program in (lambda a: a @ a[:5].T, lambda a: a.T @ a, lambda a: a.cumsum(0), lambda a: a.argsort(None)):
+        assert_same(program(sh.asarray(value)), program(value))
