@@ -13,7 +13,7 @@ import numpy as np
 
 import sharded as sh
 from sharded.planner.plan import Collective, PlanStage
-from sharded.runtime.dispatch import Stats
+from sharded.runtime.stats import Stats
 
 INTRODUCTION = """\
 # API reference

@@ -20,7 +20,7 @@ from sharded.graph.node import Node, Site, user_site
 from sharded.graph.placing import StaleArrayError
 from sharded.planner.stages import Limits
 from sharded.runtime import session
-from sharded.runtime.scheduler import DRY_RUN
+from sharded.runtime.settings import DRY_RUN
 from sharded.sharding.box import Shape
 from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
 from sharded.sharding.placement import Placement, place

@@ -16,8 +16,8 @@ from sharded.graph.node import Node
 from sharded.planner.cluster import ClusterModel
 from sharded.planner.plan import Plan
 from sharded.runtime import session
-from sharded.runtime.dispatch import Stats
-from sharded.runtime.scheduler import DRY_RUN
+from sharded.runtime.settings import DRY_RUN
+from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Device, Mesh
 
 __all__ = [

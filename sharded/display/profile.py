@@ -7,8 +7,6 @@ import json
 import os
 from collections.abc import Iterator
 
-from sharded.runtime.profiling import RECORDINGS, Recording
-
 __all__ = ["profile"]
 
 
@@ -18,6 +16,8 @@ def profile(path: str | os.PathLike) -> Iterator[None]:
 
     Arrays are lazy, so it shows what is computed inside the block, wherever that was recorded.
     """
+    from sharded.runtime.profiling import RECORDINGS, Recording  # it brings the planner with it
+
     path = os.path.abspath(path)
     with open(path, "a"):  # a path that cannot be written is refused before the work, not after it
         pass

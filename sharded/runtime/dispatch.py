@@ -9,7 +9,6 @@ import threading
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ import numpy as np
 from sharded.graph.placing import StaleArrayError
 from sharded.runtime.backend import Backend, DeviceLostError, Ticket
 from sharded.runtime.execution import Name, Reply
+from sharded.runtime.stats import Stats
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 
@@ -36,32 +36,6 @@ RIDES_ON_REPLY = 64 << 10
 FREE_AFTER_S = 0.05
 ABORT_PATIENCE_S = 1.0
 WATCH_EVERY_S = 0.2
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Running totals since `sh.init`, over all devices. They can also be looked up by name, as in a dict."""
-
-    bytes_moved: int = 0
-    """Array data sent from device to device."""
-    bytes_to_driver: int = 0
-    bytes_read: int = 0
-    """From files, after decompression."""
-    bytes_spilled: int = 0
-    driver_calls: int = 0
-    """Calls to a device that run, upload or fetch something. Housekeeping is not counted."""
-    recoveries: int = 0
-    """How often lost devices have been replaced."""
-    peak_bytes_per_device: int = 0
-    """The most that any device has had in memory: its stored blocks, plus the scratch reserved for a stage."""
-    bytes_held: int = 0
-    """What the live arrays take now, in memory or spilled."""
-
-    def __getitem__(self, name: str) -> int:
-        return vars(self)[name]
-
-    def keys(self) -> Iterable[str]:
-        return vars(self).keys()
 
 
 class Held:

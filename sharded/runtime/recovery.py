@@ -12,7 +12,7 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.graph.placing import StaleArrayError
-from sharded.planner.plan import describe_site
+from sharded.planner.explaining import describe_site
 from sharded.planner.planning import Blueprint
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.stages import Limits

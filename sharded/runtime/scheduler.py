@@ -7,7 +7,6 @@ import functools
 import threading
 import time
 from collections.abc import Sequence
-from contextvars import ContextVar
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from sharded.graph.node import Node
 from sharded.graph.placing import StaleArrayError
 from sharded.graph.primitives import KNOWN
 from sharded.planner.cluster import ClusterModel
-from sharded.planner.plan import Plan, describe, describe_site, estimate
+from sharded.planner.explaining import describe, describe_site, estimate
+from sharded.planner.plan import Plan
 from sharded.planner.planning import Planner
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.stages import Limits, Write
@@ -25,14 +25,12 @@ from sharded.runtime.dispatch import RIDES_ON_REPLY, Dispatcher
 from sharded.runtime.local_backend import LocalBackend
 from sharded.runtime.profiling import RECORDINGS
 from sharded.runtime.recovery import RecoveringDispatcher
-from sharded.runtime.settings import Settings
+from sharded.runtime.settings import DRY_RUN, Settings
 from sharded.runtime.timeline import Span
 from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.storage.draft import Destination
-
-DRY_RUN = ContextVar("sharded_dry_run", default=False)
 
 
 class _WorkerFactory:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sharded.graph.node import Node
 from sharded.graph.placing import StaleArrayError
 from sharded.runtime.machine import inside_ray_worker, ray_is_joined
-from sharded.runtime.scheduler import Runtime
 from sharded.runtime.settings import read_settings
 from sharded.sharding.shardings import MeshSetting
+
+if TYPE_CHECKING:
+    from sharded.runtime.scheduler import Runtime
 
 _lock = threading.RLock()
 _runtime: Runtime | None = None
 
 
 def start(options: dict[str, Any], default_backend: str = "ray") -> Runtime:
+    from sharded.runtime.scheduler import Runtime  # with the planner, a third of the time that importing takes
+
     global _runtime
     with _lock:
         settings = read_settings(options, default_backend)

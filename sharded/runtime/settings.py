@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ SMALLEST_DEFAULT_BLOCK = 8 << 10
 SPLIT_ABOVE = 1 << 20
 MEMORY_SHARE = 0.5
 """Of a node's memory, unless a limit is given. The rest is for the driver, Ray and the page cache."""
+DRY_RUN = ContextVar("sharded_dry_run", default=False)
 
 
 @dataclass(frozen=True)

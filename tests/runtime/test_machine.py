@@ -39,3 +39,9 @@ def test_asking_about_ray_does_not_import_it():
         "print(ray_is_joined(), inside_ray_worker(), 'ray' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["False"] * 3
+
+
+def test_importing_loads_no_compiler_no_ray_and_no_worker():
+    heavy = ["ray", "llvmlite", "zarr", "sharded.kernels.compiled.codegen", "sharded.runtime.worker"]
+    script = f"import sys, sharded; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -50,20 +50,7 @@ def state_dtypes(fold: LaneFold, single_run: bool) -> tuple[np.dtype, ...]:
 
 def generate(program: Program, variant: Variant) -> str:
     """The streams are the operands, the outs, the index if a fold needs one, and the parts of each state."""
-    return function_source(_Generator(program, variant).code)
-
-
-def function_source(code: Code) -> str:
-    """The IR of `void kernel(table, addresses)`."""
-    return "\n".join(
-        [
-            *code.declarations,
-            "define void @kernel(i64 %table, i64 %addresses) nounwind {",
-            *code.lines,
-            "ret void",
-            "}",
-        ]
-    )
+    return _Generator(program, variant).code.source()
 
 
 class _Generator:

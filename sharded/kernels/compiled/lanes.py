@@ -37,6 +37,11 @@ class Code:
         self._block = "entry"
         self._names = 0
 
+    def source(self) -> str:
+        """The IR of `void kernel(table, addresses)`."""
+        head = "define void @kernel(i64 %table, i64 %addresses) nounwind {"
+        return "\n".join([*self.declarations, head, *self.lines, "ret void", "}"])
+
     def _name(self) -> str:
         self._names += 1
         return f"v{self._names}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from sharded.kernels.compiled.codegen import function_source
 from sharded.kernels.compiled.lanes import INT64, SCALAR, Code, Lanes
 
 
@@ -16,5 +15,5 @@ def routine(count: int, emit: Callable[..., object]) -> Callable[..., None]:
     code = Code()
     first = Lanes(code, "%addresses", INT64, SCALAR)
     emit(*[(first + 8 * at).load(INT64, SCALAR) for at in range(count)])
-    function, layout = load(function_source(code)), struct.Struct(f"{count}q")
+    function, layout = load(code.source()), struct.Struct(f"{count}q")
     return lambda *integers: function(0, layout.pack(*integers))

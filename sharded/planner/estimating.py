@@ -1,0 +1,42 @@
+"""Turns a stage's work and routes into seconds on a model of a cluster."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sharded.planner.cluster import ClusterModel
+from sharded.planner.routes import Routes
+from sharded.planner.stages import Limits
+from sharded.planner.work import Work
+
+
+class Estimator:
+    """Times the stages of one plan. A device fetches and computes in turn, so the two add up."""
+
+    def __init__(self, model: ClusterModel, devices: int) -> None:
+        self.model = model
+        self.nodes = np.arange(devices) // model.devices_per_node
+        block_bytes = max(1, min(model.block_bytes, model.memory_limit // 16))
+        self.limits = Limits(model.memory_limit, block_bytes, tuple(map(str, self.nodes.tolist())))
+
+    def compute_seconds(self, work: Work, spilled_bytes: float) -> float:
+        model = self.model
+        return (
+            work.additions / model.additions
+            + work.flops / model.flops
+            + work.memory_bytes / model.memory_bandwidth
+            + (work.file_bytes + spilled_bytes) / model.disk_bandwidth
+            + work.blocks * model.block_overhead
+        )
+
+    def transfer_seconds(self, routes: Routes) -> float:
+        """Set by the slowest of: a device that fetches, a device that serves its node, and a node's link."""
+        model, nodes, sender = self.model, self.nodes, routes.senders(self.nodes)
+        crosses = nodes[sender] != nodes[routes.receiver]
+        messages = np.ceil(routes.bytes / self.limits.block_bytes)
+        delays = messages * np.where(crosses, model.latency, model.local_latency)
+        seconds = routes.bytes / np.where(crosses, model.bandwidth, model.local_bandwidth)
+        serving = np.bincount(sender, seconds * ~crosses).max()
+        links = max(np.bincount(nodes[end], seconds * crosses).max() for end in (sender, routes.receiver))
+        fetching = np.bincount(routes.receiver, delays + seconds).max()
+        return float(max(fetching, routes.weight * max(serving, links)))

@@ -1,0 +1,134 @@
+"""Works out the account of a run from its blueprint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from sharded.graph import primitives as p
+from sharded.graph.node import Node, Site
+from sharded.planner.cluster import ClusterModel
+from sharded.planner.estimating import Estimator
+from sharded.planner.plan import Collective, Plan, PlanStage
+from sharded.planner.planning import Blueprint, Planner
+from sharded.planner.resident import with_resident_inputs
+from sharded.planner.routes import routes_of
+from sharded.planner.snapshot import Snapshot
+from sharded.planner.stages import Compute, Fused, Limits, Merge, Read, Stage, Sweep, SweepStage, Write
+from sharded.planner.traffic import Transfer
+from sharded.planner.work import count_blocks, merge_rounds, work_of
+
+
+def describe_site(site: Site | None, full: bool = False) -> str:
+    return "an unknown line" if site is None else f"{site[0] if full else os.path.basename(site[0])}:{site[1]}"
+
+
+def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
+    """The plan that a cluster would follow, with its own memory and nodes."""
+    estimator = Estimator(model, max((len(node.placement.fleet.devices) for node in nodes), default=1))
+    snapshot = Snapshot(with_resident_inputs(nodes, estimator.limits))
+    blueprint = Planner(estimator.limits).blueprint(snapshot.structure)
+    if (last := max(blueprint.devices, default=0)) >= model.devices:
+        raise ValueError(
+            f"the arrays use device {last}, but the cluster has only {model.nodes} x {model.devices_per_node} "
+            "devices: give ClusterModel more nodes, or put the arrays on a smaller mesh"
+        )
+    return describe(blueprint, snapshot, estimator.limits, estimator)
+
+
+def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
+    stages = []
+    peak, spilled, respilled = 0, {}, 0
+    for stage, transfers, stored in zip(blueprint.schedule.stages, blueprint.transfers, _stored(blueprint, snapshot)):
+        total, room = sum(stored.values()), max(0, limits.room(stage.scratch))
+        rounds, run_bytes = merge_rounds(stage)
+        if rounds:  # a round has the old runs and the new, but not yet the result
+            total += max(0, run_bytes - stored[stage.outputs[0][0].slot])
+        peak = max(peak, min(limits.memory, total + stage.scratch))
+        if total > room:
+            spilled.update(stored)  # any block may be pushed out, but none is written twice
+            respilled += rounds * run_bytes
+        collectives = tuple(_collective(each, snapshot, estimator) for each in transfers if each.received)
+        seconds = None
+        if estimator:
+            touched = sum(stored[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
+            touched += 2 * rounds * run_bytes
+            seconds = estimator.compute_seconds(work_of(stage), touched * max(0, total - room) / max(1, total))
+            seconds += sum(each.seconds or 0 for each in collectives)
+        loop: Sweep | Read = stage.sweep if isinstance(stage, SweepStage) else stage.outputs[0][0]
+        stages.append(
+            PlanStage(
+                operations=operations_of(stage),
+                shape=loop.layout.shape,
+                block=tuple(map(min, loop.block, loop.layout.largest_shard)),
+                blocks_per_device=count_blocks(loop),
+                devices=len(stage.devices),
+                collectives=collectives,
+                line=line_of(stage.origin, snapshot),
+                bytes_per_device=total + stage.scratch,
+                seconds=seconds,
+                layout=loop.layout,
+            )
+        )
+    seconds = None
+    if estimator:
+        seconds = len(blueprint.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
+    return Plan(tuple(stages), peak, sum(spilled.values()) + respilled, seconds)
+
+
+def line_of(entry: int, snapshot: Snapshot) -> str:
+    return describe_site(snapshot.nodes[entry][0].site)
+
+
+def _collective(transfer: Transfer, snapshot: Snapshot, estimator: Estimator | None) -> Collective:
+    entries, routes = snapshot.structure.entries, routes_of(transfer)
+    cause = entries[transfer.origin]
+    meshes = [each.placement.mesh for each in (cause, *(entries[index] for index in cause.inputs))]
+    return Collective(
+        transfer.kind,
+        sum(transfer.received.values()),
+        transfer.exact,
+        line_of(transfer.origin, snapshot),
+        routes.mesh_axes(meshes),
+        estimator.transfer_seconds(routes) if estimator else None,
+    )
+
+
+def _stored(blueprint: Blueprint, snapshot: Snapshot) -> Iterator[dict[int, int]]:
+    """For each stage, the bytes of the largest shard of every array that exists by its end."""
+    stored = {
+        entry.op.slot: entry.op.layout.shard_size * entry.dtype.itemsize
+        for entry in snapshot.structure.entries
+        if isinstance(entry.op, Read)
+    }
+    for stage, release in zip(blueprint.schedule.stages, blueprint.schedule.releases):
+        stored.update((read.slot, read.layout.shard_size * dtype.itemsize) for read, dtype in stage.outputs)
+        yield stored
+        for slot in release.slots:
+            del stored[slot]
+
+
+def operations_of(stage: Stage) -> tuple[str, ...]:
+    if isinstance(stage, Merge):
+        return (f"merge {_monoid_name(stage.sink.monoid)}",)
+    names = [name for sweep in stage.sweeps for step in sweep.steps for name in _names(step.op)]
+    if isinstance(stage, Compute):
+        names += _names(stage.kernel) + [name for guest in stage.guests for name in _names(guest.kernel)]
+        names += ["write" if isinstance(target, Write) else "store" for target, _ in stage.stores]
+    else:
+        names.append(type(stage).__name__.removesuffix("Stage").lower())
+    return tuple(dict.fromkeys(names))
+
+
+def _names(op: p.Primitive) -> list[str]:
+    if isinstance(op, Fused):
+        folds = [f"reduce {_monoid_name(fold.monoid)}" for fold in op.program.folds]
+        return [step.kernel.name for step in op.program.instructions] + folds
+    if isinstance(op, p.File):
+        return [f"read {os.path.basename(op.stored.path)}"]
+    shown = isinstance(op, p.Blockwise | p.Gather | p.Assemble | p.Reshape | p.Callback)
+    return [op.name] if shown else []
+
+
+def _monoid_name(monoid: object) -> str:
+    return getattr(getattr(monoid, "ufunc", None), "__name__", type(monoid).__name__.lower())
