@@ -25,6 +25,7 @@ from report import chart, summary, table
 from workloads import WORKLOADS, scaled
 
 PATIENCE_S = 90  # for all the runs of one workload at scale 1
+UNSUPPORTED = (AttributeError, IndexError, NotImplementedError)
 
 
 def measure(engine, workload, args):
@@ -62,8 +63,14 @@ def run_engine(args):
         faulthandler.dump_traceback_later(PATIENCE_S * max(1, args.scale), exit=True)
         try:
             row = measure(engine, WORKLOADS[name], args)
+        except MemoryError:
+            row = {"error": "out of memory"}
         except Exception as error:  # a peer may lack the operation
-            row = {"error": type(error).__name__}
+            row = {
+                "error": "unsupported"
+                if isinstance(error, UNSUPPORTED) and args.child in PEERS
+                else type(error).__name__
+            }
         print("\nRESULT " + json.dumps({name: row}), flush=True)
     faulthandler.cancel_dump_traceback_later()
 

@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import psutil
@@ -185,6 +186,15 @@ def spawn(folder, steps, name, key):
     return {"error": "timed out" if done.returncode == 124 else (errors or ["did not run"])[-1][:160]}
 
 
+def print_speedups(results):
+    ours = results.get("sharded", {})
+    for peer in (name for name in results if name != "sharded"):
+        both = [key for key in ours if "seconds" in ours[key] and "seconds" in results[peer][key]]
+        if ratios := {key: results[peer][key]["seconds"] / ours[key]["seconds"] for key in both}:
+            rows = ", ".join(f"{key} {ratio:.2f}x" for key, ratio in ratios.items())
+            print(f"Speed-up over {peer}: {rows}; geometric mean {geometric_mean(ratios.values()):.2f}x")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -205,6 +215,7 @@ def main():
             figure = row.get("error") or f"{row['seconds']:6.1f} s {row['mib']:6} MiB above {row['idle_mib']} idle"
             print(f"{key:16} {name:13} {figure}", flush=True)
     shutil.rmtree(args.folder / "work")
+    print_speedups(results)
     if args.json:
         Path(args.json).write_text(json.dumps(results, indent=1))
 

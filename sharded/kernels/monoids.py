@@ -18,6 +18,8 @@ Item = TypeVar("Item")
 _FAN_IN = 16
 """The most terms that are combined one after another, as in NumPy's own pairwise sum."""
 
+_MERGED_AT_ONCE = 8192
+"""So that the temporaries of a merge stay in cache."""
 _SELECTIONS = (np.minimum, np.maximum, np.fmin, np.fmax)
 
 
@@ -163,6 +165,11 @@ class Variance(Monoid):
         return count, mean, _reduce(np.add, np.asarray(squares), axes, real)
 
     def merge(self, a: State, b: State) -> State:
+        if a[0].size > _MERGED_AT_ONCE and all(part.flags.c_contiguous for part in (*a, *b)):
+            for start in range(0, a[0].size, _MERGED_AT_ONCE):
+                tile = slice(start, start + _MERGED_AT_ONCE)
+                self.merge(*(tuple(part.reshape(-1)[tile] for part in state) for state in (a, b)))
+            return a
         count, mean, squares = a
         share = b[0] / np.maximum(count + b[0], 1)
         delta = b[1] - mean

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 
 FAN_IN = 4
+BATCHED_BYTES = 32 << 10
 
 
 def as_period(extent: Shape, layout: Layout) -> Shape:
@@ -55,6 +57,27 @@ def parts_layout(space: Layout, reduced: tuple[int, ...]) -> Layout:
 def without_parts(parts: Layout) -> Layout:
     """For a single part."""
     return Layout(parts.cuts[1:], parts.owners)
+
+
+def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage, ...]:
+    """Sibling reductions then wait for their peers once, not once each."""
+    result, start = list(stages), 0
+    while start < len(stages):
+        batch: list[Merge] = []
+        nbytes = 0
+        for stage in stages[start:]:
+            if not isinstance(stage, Merge) or any(stage.source == earlier.sink.target for earlier in batch):
+                break
+            dtype = state_dtype(stage.sink.monoid)
+            own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * dtype.itemsize
+            if dtype.hasobject or nbytes + own > min(BATCHED_BYTES, limits.memory // 64):
+                break
+            batch.append(stage)
+            nbytes += own
+        if len(batch) > 1:
+            result[start] = replace(batch[0], batch=tuple(batch))
+        start += max(1, len(batch))
+    return tuple(result)
 
 
 class StageList:

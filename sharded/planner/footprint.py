@@ -6,23 +6,17 @@ import math
 
 from sharded.graph import primitives as p
 from sharded.kernels.fused import scratch_bytes
-from sharded.kernels.monoids import Accumulator, Monoid
+from sharded.kernels.monoids import Accumulator
 from sharded.planner.access import WHOLE, Access
 from sharded.planner.demand import followed_extent, propagate_extents
 from sharded.planner.fusion import Group
 from sharded.planner.stages import Argument, Fused, Limits, Read, Step, Write
 from sharded.planner.steps import Body
-from sharded.planner.values import Value
 from sharded.sharding.box import Shape
 
 INDEX_BYTES = 8
 SHUFFLE_COPIES = 4
 """Sorting or routing a block holds about this many arrays of its elements with their positions."""
-
-
-def fold_monoid(value: Value) -> Monoid | None:
-    op = value.op
-    return op.monoid if isinstance(op, p.Reduce) else op.combine if isinstance(op, p.Blockwise) else None
 
 
 def chunk_bytes(step: Step) -> int:
@@ -107,7 +101,7 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
     persistent = passing = 0
     for value, space in group.sinks.items():
         size = elements * value.dtype.itemsize
-        if space.reduced and (monoid := fold_monoid(value)):
+        if space.reduced and (monoid := value.monoid):
             kept = [axis for axis in range(len(extent)) if axis not in space.reduced]
             state = math.prod(followed_extent(tuple(kept), shard if small_folds else extent, extent))
             merges = math.prod(-(-shard[axis] // extent[axis]) for axis in space.reduced)
@@ -126,7 +120,7 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
     if isinstance(body.kernel, Fused) and not is_copy:
         passing = max(passing, scratch_bytes(body.kernel.program, extent))
     for value, (kernel, _, shape, rows) in zip(group.guests, body.guests):
-        monoid = fold_monoid(value)
+        monoid = value.monoid
         assert monoid is not None
         merges = math.prod(-(-length // own) for length, own in zip(shard, extent))
         persistent += value.size * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))

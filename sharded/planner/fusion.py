@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 
 from sharded.graph import primitives as p
 from sharded.planner.access import WHOLE, Access, Track, coverage, follow, identity, input_accesses, loop_axes
-from sharded.planner.rows import row_axis, shared_rows
+from sharded.planner.rows import row_axis, shared_rows, state_bytes
 from sharded.planner.snapshot import Structure
 from sharded.planner.spaces import Space, spaces_of
 from sharded.planner.stages import Argument, Follows, Limits, Read, Write
@@ -42,6 +42,10 @@ class Group:
     @property
     def first(self) -> Value:
         return next(iter(self.sinks))
+
+    @property
+    def folded_bytes(self) -> int:
+        return sum(map(state_bytes, [*self.guests, *(x for x, space in self.sinks.items() if space.reduced)]))
 
     def take(self, value: Value, users: set[Group]) -> None:
         self.sources |= value.sources
@@ -221,6 +225,8 @@ class _Fusion:
             return False
         for host in reversed(self.groups[-8:]):
             if len(host.sinks) + len(host.guests) >= MOST_SINKS or not host.sources & value.sources:
+                continue
+            if host.folded_bytes + state_bytes(value) > self.limits.scratch // 16:
                 continue
             shared = shared_rows(value, space, host.sinks)
             if shared is None or not host.whole.isdisjoint(shared[1]) or _reaches(_stages_of(users), host):

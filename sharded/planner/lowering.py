@@ -9,7 +9,6 @@ from sharded.graph import primitives as p
 from sharded.kernels.monoids import without_axes
 from sharded.planner.access import WHOLE, coverage
 from sharded.planner.collectives import StageList, parts_layout, standard_block, without_parts
-from sharded.planner.footprint import fold_monoid
 from sharded.planner.fusion import Group
 from sharded.planner.reblocking import pieces_for, rounds
 from sharded.planner.requests import shards_of
@@ -130,7 +129,7 @@ class Lowering(StageList):
                 self.reads[value] = self.tree_reduce(sink.target, sink.monoid, value.layout, value.index)
 
     def _fold_sink(self, value: Value, space: Space, block: Shape) -> FoldSink:
-        monoid, axes = fold_monoid(value), space.reduced
+        monoid, axes = value.monoid, space.reduced
         assert monoid is not None
         parts, block = parts_layout(space.layout, axes), without_axes(block, axes)
         if parts.grid[0] > 1 or value.partial:

@@ -6,6 +6,7 @@ import itertools
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 
+from sharded.planner.collectives import with_batched_merges
 from sharded.planner.fusion import form_groups
 from sharded.planner.lowering import Lowering
 from sharded.planner.snapshot import Structure
@@ -56,7 +57,7 @@ def _draw(structure: Structure, limits: Limits) -> Blueprint:
         staged = lowering.misfits | staged
     if lowering.too_large:
         raise max(lowering.too_large, key=lambda tiling: tiling.scratch).refusal()
-    stages = tuple(lowering.stages)
+    stages = with_batched_merges(lowering.stages, limits)
     transfers = tuple(tuple(transfers_of(stage)) for stage in stages)
     kept = {value.index: lowering.reads[value] for value in values if value.kept}
     releases, leftovers = _releases(stages, transfers, {read.slot for read in kept.values()}, limits)

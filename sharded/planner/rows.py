@@ -15,6 +15,12 @@ FEWEST_ROWS = 64
 """A block must have room for this many, or a product would do too little work for each state that it merges."""
 
 
+def state_bytes(value: Value) -> int:
+    monoid = value.monoid
+    assert monoid is not None
+    return value.size * monoid.state_itemsize
+
+
 def row_axis(value: Value, space: Space) -> int | None:
     """The reduced axis of a space that can be the only one that is cut, if there is one."""
     if not space.reduced or space.whole or value.partial or value.staged:

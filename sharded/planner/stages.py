@@ -216,6 +216,8 @@ class Merge(Stage):
     source: Read
     sink: FoldSink
     groups: tuple[range, ...]
+    batch: tuple[Merge, ...] = ()
+    """If any: this merge and some that follow, whose parts are so small that one call to each peer brings them all."""
 
     @property
     def inputs(self) -> tuple[Read, ...]:

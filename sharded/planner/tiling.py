@@ -120,7 +120,7 @@ class Tiling:
 
     def _choose_extent(self) -> tuple[Shape, int]:
         limits, first = self.limits, self.group.first
-        target = min(limits.scratch, BLOCKS_IN_CACHE * limits.block_bytes + self.decoded)
+        target = min(limits.scratch, BLOCKS_IN_CACHE * (limits.block_bytes + self._shared_states()) + self.decoded)
         elements = limits.elements(max(value.dtype.itemsize for value in self.group.sinks))
         if self._is_panel_product():
             target = min(limits.scratch, max(target, PANEL_BYTES))
@@ -168,8 +168,12 @@ class Tiling:
         return None
 
     def _is_panel_product(self) -> bool:
-        long_sides = sum(length >= PANEL_SIDE for length in self.shard)
-        return isinstance(self.body.kernel, p.Blockwise) and long_sides >= 3
+        kernels = [(self.body.kernel, self.shard), *((guest.kernel, guest.shape) for guest in self.body.guests)]
+        return any(isinstance(op, p.Blockwise) and sum(n >= PANEL_SIDE for n in shape) >= 3 for op, shape in kernels)
+
+    def _shared_states(self) -> int:
+        """Where there are guests, the results of all folds are held whole, however small the blocks."""
+        return self.group.folded_bytes if self.group.guests else 0
 
     def _candidates(self, grain: Shape, elements: int) -> Iterator[Shape]:
         """Ever smaller blocks, down to one grain."""

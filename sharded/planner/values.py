@@ -12,7 +12,7 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes, label_sizes
 from sharded.graph.regrouping import axis_groups
-from sharded.kernels.monoids import UfuncMonoid
+from sharded.kernels.monoids import Monoid, UfuncMonoid
 from sharded.kernels.sorting import SortLanes
 from sharded.planner.access import Access
 from sharded.planner.snapshot import Entry, Structure
@@ -71,6 +71,11 @@ class Value:
     @cached_property
     def layout(self) -> Layout:
         return layout_of(self.placement, self.shape)
+
+    @property
+    def monoid(self) -> Monoid | None:
+        op = self.op
+        return op.monoid if isinstance(op, p.Reduce) else op.combine if isinstance(op, p.Blockwise) else None
 
     @property
     def shard_bytes(self) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +71,7 @@ class Execution:
             self.request = functools.partial(self.timeline.request, self.request)
             self._borrow = functools.partial(self.timeline.borrow, self._borrow)
         self._counting = threading.Lock()  # a sweep may read ahead on another thread
+        self._preloaded: dict[tuple[Name, Box], np.ndarray] = {}
 
     def name(self, slot: int) -> Name:
         inputs = self.order.inputs
@@ -98,6 +99,8 @@ class Execution:
     def read(self, source: Read, dtype: np.dtype, box: Box) -> np.ndarray:
         """A non-empty box, which must not be written to."""
         name = self.name(source.slot)
+        if self._preloaded and (data := self._preloaded.pop((name, box), None)) is not None:
+            return data
         own = source.layout.boxes.get(self.device)
         if own is not None and contains(own, box):
             return self.store.read(self.worker.shards[name], box)
@@ -113,6 +116,19 @@ class Execution:
                 if (data := self._fetch(owners, name, piece, dtype, target)) is not target:
                     target[...] = data
         return out
+
+    def preload(self, wanted: Iterable[tuple[Read, np.dtype, Box]]) -> None:
+        """Fetches small boxes, each of which is then read once, with one call to each device that has any whole."""
+        by_owner = defaultdict(list)
+        for source, dtype, box in wanted:
+            (_, owners), *others = source.layout.locate(box)
+            if not others and self.device not in owners:
+                by_owner[self._choose(owners)].append(((self.name(source.slot), box), dtype))
+        for owner, own in by_owner.items():
+            packed, offset = self._ask([owner], "read_packed", [key for key, _ in own]), 0
+            for key, dtype in own:
+                self._preloaded[key] = data = np.ndarray(shape_of(key[1]), dtype, packed, offset)
+                offset += data.nbytes
 
     def _fetch(
         self, owners: Sequence[int], name: Name, box: Box, dtype: np.dtype, out: np.ndarray | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -158,14 +158,25 @@ def _lift_whole(monoid: Monoid, result: np.ndarray) -> State:
     return (result.astype(dtype, copy=False),)
 
 
+def _merged_boxes(stage: Merge, device: int) -> Iterator[tuple[range, Box]]:
+    """For each of a device's blocks of the result: the parts that it merges, and its box in each."""
+    target = stage.sink.target
+    for box in blocks(target.layout.boxes[device], target.block) if device in target.layout.boxes else ():
+        yield (stage.groups[box[0].start], box[1:]) if stage.sink.partial else (stage.groups[0], box)
+
+
 def run_merge(stage: Merge, execution: Execution) -> None:
-    target, monoid = stage.sink.target, stage.sink.monoid
+    execution.preload(
+        (each.source, state_dtype(each.sink.monoid), (range(part, part + 1), *lanes))
+        for each in stage.batch
+        for group, lanes in _merged_boxes(each, execution.device)
+        for part in group
+    )
     fold = _Folding(execution, stage.sink)
-    for box in blocks(target.layout.boxes[execution.device], target.block):
+    for group, lanes in _merged_boxes(stage, execution.device):
         execution.tick()
-        group, lanes = (stage.groups[box[0].start], box[1:]) if stage.sink.partial else (stage.groups[0], box)
         for part in group:
-            fold.add(lanes, _stored_state(execution, stage.source, monoid, part, lanes))
+            fold.add(lanes, _stored_state(execution, stage.source, stage.sink.monoid, part, lanes))
         fold.flush()
     fold.output.publish()
 

@@ -23,6 +23,7 @@ from sharded.planner.stages import (
 )
 from sharded.runtime.backend import Peers
 from sharded.runtime.execution import Execution, Name, Order, Reply
+from sharded.runtime.messages import as_bytes
 from sharded.runtime.passes import run_compute, run_merge, run_scan
 from sharded.runtime.shuffles import run_scatter, run_select
 from sharded.runtime.sorting import run_sort
@@ -187,6 +188,9 @@ class Worker:
 
     def read(self, run: int, name: Name, box: Box) -> np.ndarray:
         return self.store.read(self._shard(run, name), box)
+
+    def read_packed(self, run: int, boxes: Sequence[tuple[Name, Box]]) -> np.ndarray:
+        return np.concatenate([as_bytes(self.read(run, name, box)) for name, box in boxes])
 
     def parts(self, run: int, name: Name, box: Box) -> list[tuple[tuple, np.ndarray]]:
         return list(self.store.parts(self._shard(run, name), box))

@@ -124,3 +124,9 @@ def test_monoids_survive_pickling():
     double = np.dtype("f8")
     monoids = {UfuncMonoid(np.add, double), Variance(double, double, 1), ArgExtremum(True, double)}
     assert pickle.loads(pickle.dumps(monoids)) == monoids
+
+
+def test_large_variance_states_merge_in_tiles():
+    x, monoid = np.random.default_rng(0).random((5, 3, 7001)), Variance(np.dtype("f8"), np.dtype("f8"), 0)
+    states = [monoid.lift([part], (0,), tuple(map(range, part.shape)), x.shape) for part in (x[:2], x[2:])]
+    np.testing.assert_allclose(monoid.finish(monoid.merge(*states)), x.var(axis=0))

@@ -67,6 +67,14 @@ def test_products_and_reductions_along_the_rows_share_one_pass(program, name, tm
     assert_same(results, program(np, value))
 
 
+@pytest.mark.parametrize("limit", ["32MiB", "4GiB"])
+def test_many_wide_products_keep_long_blocks_and_fit(limit):
+    use(2, memory_limit=limit, split_above=1 << 20)
+    x = sh.ones((1 << 16, 300))
+    plan = sh.explain((x * x).sum(), *[x.T @ (x + shift) for shift in range(15)])
+    assert all(max(stage.block) >= 128 for stage in plan.stages if "contraction" in stage.operations)
+
+
 def test_a_product_down_the_columns_streams_the_rows():
     use(1, block_bytes=1 << 20)
     x = sh.ones((1 << 16, 32)).block_until_ready()

@@ -36,6 +36,15 @@ def test_all_but_the_first_block_is_fetched_ahead_and_none_twice(fetchers, progr
     assert_same(result, program(VALUE))
 
 
+def test_sibling_reductions_take_no_more_calls_than_one(fetchers):
+    x = sh.device_put(VALUE, sh.NamedSharding(sh.make_mesh((2,), ("x",)), sh.P("x"))).block_until_ready()
+    x.sum().block_until_ready()
+    alone, results = len(fetchers), [x.mean(), x.var(), x.argmax()]
+    assert sh.explain(*results).bytes_moved == counted(lambda: sh.compute(*results)).bytes_moved
+    assert len(fetchers) == 2 * alone
+    assert_same(results, [VALUE.mean(), VALUE.var(), VALUE.argmax()])
+
+
 def test_an_error_leaves_the_runtime_usable(fetchers):
     x = sh.asarray(VALUE)
     with pytest.raises(np.linalg.LinAlgError):
