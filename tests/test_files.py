@@ -75,3 +75,8 @@ def test_default_chunks_suit_a_small_memory_limit(tmp_path):
     use(2, memory_limit="256KiB")
     sh.save(tmp_path / "x.zarr", sh.ones((4099, 32)))
     assert float(sh.load(tmp_path / "x.zarr").sum()) == 4099 * 32
+
+
+def test_swapped_arguments_are_named(tmp_path):
+    with pytest.raises(TypeError, match="path first"):
+        sh.save(np.ones(3), tmp_path / "x.npy")

@@ -76,11 +76,12 @@ class ChunkFiles:
         """
         codec = self.compressor and json.loads(self.compressor)["id"]
         is_large = memory is not None and math.prod(self.chunks) * self.file_dtype.itemsize > memory // 8
-        return self._streamed_window if codec is None or (codec == "zstd" and is_large) else self.chunks
+        if codec is None or (codec == "zstd" and is_large):
+            return self._window_of(STREAMED_BYTES if memory is None else min(STREAMED_BYTES, memory // 32))
+        return self.chunks
 
-    @property
-    def _streamed_window(self) -> Shape:
-        return fit_block(self.chunks, STREAMED_BYTES // self.file_dtype.itemsize)
+    def _window_of(self, nbytes: int) -> Shape:
+        return fit_block(self.chunks, nbytes // self.file_dtype.itemsize)
 
     def encode(self, chunk: np.ndarray, window: Shape, file: BinaryIO) -> None:
         """`chunk` may have any strides, and be clipped by the array's edge."""
@@ -94,8 +95,8 @@ class ChunkFiles:
 
             config = json.loads(self.compressor)
             compressor = zstandard.ZstdCompressor(config.get("level") or 3, write_checksum=config.get("checksum"))
-            nbytes = math.prod(self.chunks) * self.file_dtype.itemsize
-            with compressor.stream_writer(file, nbytes, STREAMED_BYTES, closefd=False) as stream:
+            nbytes, at_once = (math.prod(shape) * self.file_dtype.itemsize for shape in (self.chunks, window))
+            with compressor.stream_writer(file, nbytes, at_once, closefd=False) as stream:
                 for part in parts:
                     stream.write(bytes_of(part))
 
@@ -118,7 +119,7 @@ class ChunkFiles:
             return False
         word = f"u{min(8, chunk.itemsize)}"
         fill = np.frombuffer(self.fill, word)
-        boxes = blocks(whole(chunk.shape), self._streamed_window)
+        boxes = blocks(whole(chunk.shape), self._window_of(STREAMED_BYTES))
         windows = (np.ascontiguousarray(chunk[as_slices(box)]) for box in boxes)
         return all((np.frombuffer(bytes_of(window), word).reshape(-1, len(fill)) == fill).all() for window in windows)
 

@@ -127,7 +127,7 @@ def test_version(run):
     ],
 )
 def test_bad_input_gets_one_line_before_devices_start(run, monkeypatch, line, cause):
-    monkeypatch.setattr("sharded.runtime.session.Runtime", lambda settings: pytest.fail("devices were started"))
+    monkeypatch.setattr("sharded.runtime.scheduler.Runtime", lambda settings: pytest.fail("devices were started"))
     np.save("text.npy", ["a"])
     np.save("cut.npy", DATA)
     os.truncate("cut.npy", 1000)

@@ -180,7 +180,7 @@ def test_small_whole_powers_of_a_large_array(exponent, dtype):
     edge = widened(np.finfo(dtype).max) ** (1 / np.longdouble(exponent))
     near_overflow = edge * (1 + np.arange(-8, 9) * widened(np.finfo(dtype).eps) / 2)
     x = np.concatenate([numbers(dtype), special_pairs(dtype)[0], near_overflow], dtype=dtype)
-    result = np.asarray((sh.asarray(np.resize(x, VECTOR_MATH_ABOVE + 1)) ** exponent)[: x.size])
+    result = np.asarray((sh.asarray(np.resize(x, VECTOR_MATH_ABOVE + x.size)) ** exponent)[: x.size])
     exact = widened(x) ** exponent
     assert worst_error(result, exact) < 2
     assert_same_signs(result, exact)
