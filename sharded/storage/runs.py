@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, shape_of
+from sharded.storage.page_cache import read_ahead
 from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, bytes_of
 
 GAP_BYTES = 2 * PAGE_BYTES
@@ -56,13 +57,6 @@ def read_exactly(fd: int, memory: memoryview, position: int) -> None:
         if not count:
             raise EOFError("the file ends too soon")
         memory, position = memory[count:], position + count
-
-
-def read_ahead(fd: int, position: int, length: int) -> None:
-    """Asks the kernel to bring bytes from the disk while the caller computes."""
-    if hasattr(os, "posix_fadvise"):
-        for start in range(position, position + length, WINDOW_BYTES):  # Linux cuts a long request short
-            os.posix_fadvise(fd, start, WINDOW_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def _runs(shape: Shape, box: Box, itemsize: int) -> tuple[int, list[int], list[int], int]:

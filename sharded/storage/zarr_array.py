@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, as_slices, blocks, whole
-from sharded.storage import errors
+from sharded.storage import errors, page_cache
 from sharded.storage.conventions import Attributes, coordinate_names, decoding_for
-from sharded.storage.runs import read_ahead, read_exactly
+from sharded.storage.runs import read_exactly
 from sharded.storage.sniff import is_url, zarr_metadata_file
 from sharded.storage.stamp import Stamp, outlast_tick
-from sharded.storage.stored import WINDOW_BYTES, Fetch, StoredArray, native
+from sharded.storage.stored import Fetch, StoredArray, native
 from sharded.storage.zarr_chunks import ChunkFiles
 
 MAX_SCANNED_FILES = 10_000
@@ -96,7 +96,9 @@ class PlainZarrArray(ZarrArray):
         if encoded is None:
             out[...] = self.files.fill_item(out.dtype)
             return
-        if len(encoded) >= WINDOW_BYTES and self.files.index is None:
+        if len(encoded) >= page_cache.SMALLEST_FILE and self.files.index is None:
+            if page_cache.outgrows_cache(len(encoded) * math.prod(self.shape) // math.prod(self.files.chunks)):
+                page_cache.has_read(path)
             self._read_ahead_after(chunk)
         if out.shape == self.files.chunks:
             self.files.decode(encoded, out)
@@ -127,8 +129,7 @@ class PlainZarrArray(ZarrArray):
         for axis in reversed(range(len(chunk))):
             if (start := chunk[axis].stop) < self.shape[axis]:
                 following = (*chunk[:axis], range(start, start + 1), *whole(self.shape[axis + 1 :]))
-                with suppress(OSError), open(self.files.file_of(following), "rb", buffering=0) as file:
-                    read_ahead(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+                page_cache.will_read(self.files.file_of(following))
                 return
 
 

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, as_slices, blocks, index_within
-from sharded.storage import errors
+from sharded.storage import errors, page_cache
 from sharded.storage.draft import Draft, check_replaceable
 from sharded.storage.sniff import ZARR_METADATA, zarr_kind
 from sharded.storage.workspace import Workspace
-from sharded.storage.write_behind import SMALLEST_FILE, write_behind
 from sharded.storage.zarr_chunks import ChunkFiles
 
 OPTIONS = ("compressors", "zarr_format", "name", "dims")
@@ -157,8 +156,8 @@ class ZarrDraft(Draft):
                 # Not emptied first: a device that was given up for lost may still be writing the same bytes.
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                     self.files.encode(chunk, self.window, file)
-                    if file.truncate() >= SMALLEST_FILE and self.outgrows_memory:
-                        write_behind(path)
+                    if file.truncate() >= page_cache.SMALLEST_FILE and self.outgrows_memory:
+                        page_cache.has_written(path)
 
     def _make_folder(self, folder: str) -> None:
         """Never the array's own, so that a late writer cannot bring a discarded draft back."""

@@ -38,7 +38,7 @@ class Programs:
     def place(self, value):
         if value.size and value.ndim and self.rng.random() < 0.1:
             path = self.folder / f"{self.rng.integers(1 << 60)}{self.pick(['.npy', '.zarr'])}"
-            chunks = [int(self.rng.integers(1, n + 1)) for n in value.shape] if path.suffix == ".zarr" else None
+            chunks = [int(self.rng.integers(1, min(n, 5) + 1)) for n in value.shape] if path.suffix == ".zarr" else None
             sh.save(path, sh.device_put(value, self.sharding(value.ndim)), chunks=chunks)
             return sh.load(path, device=self.sharding(value.ndim)), value
         return sh.device_put(value, self.sharding(value.ndim)), value
