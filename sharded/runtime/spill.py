@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from sharded.sharding.box import Shape
+from sharded.storage.page_cache import read_ahead
 
 PREFIX = "sharded-spill-"
 FILE_BYTES = 256 << 20
@@ -45,6 +46,10 @@ class SpillFile:
         self.size += data.nbytes
         self.blocks += 1
         return offset
+
+    def will_read(self, offset: int, nbytes: int) -> None:
+        with open(self.path, "rb", buffering=0) as file:
+            read_ahead(file.fileno(), offset, nbytes)
 
     def read(self, offset: int, out: np.ndarray) -> None:
         """Fills a contiguous array."""

@@ -12,9 +12,10 @@ import numpy as np
 from sharded.graph.regrouping import count_runs
 from sharded.kernels.points import take_by_cells, take_points
 from sharded.planner.stages import Limits
+from sharded.planner.values import DISK_RUN
 from sharded.runtime.buffers import BufferPool, is_pooled
 from sharded.runtime.spill import FILE_BYTES, SpillFile, SpillFolder
-from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of, split
+from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of, size_of, split
 
 
 class Block:
@@ -124,8 +125,13 @@ class BlockStore:
 
     def parts(self, shard: Shard, box: Box) -> Iterator[tuple[tuple, np.ndarray]]:
         """What each block has of a box, with its index in that."""
-        for cell, part in split(box, shard.cuts):
-            yield index_within(part, box), self._read_part(shard, shard.cell_box(cell), part)
+        parts = [(shard.cell_box(cell), part) for cell, part in split(box, shard.cuts)]
+        for own, part in parts[1:]:  # all at once, so that the disk has a queue
+            block = shard.blocks[own]
+            if block.data is None and block.file and block.nbytes >= DISK_RUN and 2 * size_of(part) > size_of(own):
+                block.file.will_read(block.offset, block.nbytes)
+        for own, part in parts:
+            yield index_within(part, box), self._read_part(shard, own, part)
 
     def take(self, shard: Shard, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
         def from_block(cell: Sequence[int], own: Sequence[np.ndarray], part: Box) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Advice to the kernel about whole files, so that the disk works while the device computes.
+"""Advice to the kernel about files, so that the disk works while the device computes.
 
-It is given on another thread, since opening a file or starting a transfer can wait for the disk. A disk that falls
-behind holds up no device: old advice is then dropped.
+That on whole files is given on another thread, since opening one or starting a transfer can wait for the disk. A disk
+that falls behind holds up no device: old advice is then dropped.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def read_ahead(descriptor: int, position: int, length: int) -> None:
     """Asks the kernel to bring bytes from the disk while the caller computes."""
     if hasattr(os, "posix_fadvise"):
         for start in range(position, position + length, SMALLEST_FILE):  # Linux cuts a long request short
-            os.posix_fadvise(descriptor, start, SMALLEST_FILE, os.POSIX_FADV_WILLNEED)
+            os.posix_fadvise(descriptor, start, min(SMALLEST_FILE, position + length - start), os.POSIX_FADV_WILLNEED)
 
 
 def outgrows_cache(nbytes: int) -> bool:
