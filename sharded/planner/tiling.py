@@ -200,7 +200,7 @@ class Tiling:
 
     def _seams(self) -> tuple[Seam, ...]:
         """Where to cut blocks further, so that each part is a view of one stored block, not a copy."""
-        if self._only_copies() or self._is_panel_product() or math.prod(self.extent) < SMALLEST_CELL:
+        if self._only_copies() or self._is_panel_product():
             return ()
         seams: dict[Seam, None] = {}
         cell = list(self.extent)

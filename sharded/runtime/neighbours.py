@@ -9,7 +9,7 @@ import ctypes
 import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,9 +60,15 @@ def _has_long_runs(array: np.ndarray) -> bool:
     return array.flags.c_contiguous or _run_bytes(array, len(Place.of(array).strides)) >= _SHORTEST_RUN
 
 
-def lend(arrays: Sequence[np.ndarray]) -> tuple[Loan, list[np.ndarray]]:
-    """Also returns what the lender must keep."""
-    kept = [array if _has_long_runs(array) else np.ascontiguousarray(array) for array in arrays]
+def lend(arrays: Sequence[np.ndarray], allocate: Callable[[int], np.ndarray]) -> tuple[Loan, list[np.ndarray]]:
+    """Also returns what the lender must keep. `allocate` gives bytes to pack arrays in."""
+    kept = list(arrays)
+    scattered = [at for at, array in enumerate(kept) if not _has_long_runs(array)]
+    room, offset = allocate(sum(kept[at].nbytes for at in scattered)), 0
+    for at in scattered:
+        kept[at] = np.ndarray(arrays[at].shape, arrays[at].dtype, room, offset)
+        kept[at][...] = arrays[at]
+        offset += kept[at].nbytes
     return Loan(os.getpid(), (_TOKEN.ctypes.data, _TOKEN.tobytes()), list(map(Place.of, kept))), kept
 
 

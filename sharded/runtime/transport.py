@@ -171,7 +171,7 @@ class TcpPeers:
             if method != _LEND:
                 return getattr(self._worker, method)(*args)
             indices, arrays = zip(*getattr(self._worker, args[0])(*args[1:]))
-            loan, lent[:] = lend(arrays)
+            loan, lent[:] = lend(arrays, self._allocate)
             return indices, loan
 
         return encode_outcome(call)

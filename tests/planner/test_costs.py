@@ -8,6 +8,7 @@ import pytest
 import sharded as sh
 from sharded.graph.node import Node
 from sharded.runtime import session
+from sharded.runtime.store import BlockStore
 from tests.harness import assert_same, counted, normal, use
 
 VALUE = normal(96, 64)
@@ -73,6 +74,13 @@ def test_many_wide_products_keep_long_blocks_and_fit(limit):
     x = sh.ones((1 << 16, 300))
     plan = sh.explain((x * x).sum(), *[x.T @ (x + shift) for shift in range(15)])
     assert all(max(stage.block) >= 128 for stage in plan.stages if "contraction" in stage.operations)
+
+
+def test_a_row_reduction_reads_stored_blocks_in_place(monkeypatch):
+    use(2, block_bytes=1 << 18)
+    x = (sh.ones((512, 1024)) * 2).block_until_ready()
+    monkeypatch.setattr(BlockStore, "parts", lambda *args: pytest.fail("a box was put together from several blocks"))
+    assert_same((sh.exp(x) * x).mean(axis=1).block_until_ready()[:1], np.array([2 * np.exp(2)]))
 
 
 def test_a_product_down_the_columns_streams_the_rows():

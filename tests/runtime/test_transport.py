@@ -77,8 +77,8 @@ def test_a_neighbours_arrays_are_copied_into_place(workers, name):
 
 
 def test_the_memory_of_another_process_with_the_same_number_is_not_taken(workers, monkeypatch):
-    def stranger(arrays):
-        loan, kept = neighbours.lend(arrays)
+    def stranger(*args):
+        loan, kept = neighbours.lend(*args)
         return loan._replace(token=(loan.token[0], b"not what is there")), kept
 
     monkeypatch.setattr(transport, "lend", stranger)
