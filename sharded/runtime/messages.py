@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import traceback
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -114,7 +115,7 @@ def _pickled_forms(error: BaseException) -> list[bytes]:
     if whole and _text(pickle.loads(whole)) == _text(error):  # a custom __init__ may garble its arguments
         forms.append(whole)
     args = tuple(arg if _pickle_if_it_loads(arg) else repr(arg) for arg in error.args)
-    attributes = {name: value for name, value in vars(error).items() if _pickle_if_it_loads(value)}
+    attributes = {name: value for name, value in _attributes(error).items() if _pickle_if_it_loads(value)}
     if in_parts := _pickle_if_it_loads(_ExceptionParts(kind, args, attributes)):
         forms.append(in_parts)
     for base in kind.__mro__:
@@ -123,6 +124,15 @@ def _pickled_forms(error: BaseException) -> list[bytes]:
             if built_in := _pickle_if_it_loads(summary):
                 return [*forms, built_in]
     return forms
+
+
+def _slots(kind: type) -> list[str]:
+    own = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for items in own for name, value in items if isinstance(value, types.MemberDescriptorType)]
+
+
+def _attributes(error: BaseException) -> dict[str, Any]:
+    return vars(error) | {name: getattr(error, name) for name in _slots(type(error)) if hasattr(error, name)}
 
 
 class _ExceptionParts(NamedTuple):
@@ -139,7 +149,12 @@ class _ExceptionParts(NamedTuple):
 def _assemble_exception(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind, *args)
     error.args = args
-    vars(error).update(attributes)
+    slots = _slots(kind)
+    for name, value in attributes.items():
+        if name in slots:
+            object.__setattr__(error, name, value)
+        else:
+            vars(error)[name] = value
     return error
 
 

@@ -132,6 +132,16 @@ class Particular(ValueError):
         self.index = index
 
 
+class Slotted(IndexError):
+    __slots__ = ("size",)
+
+    def __init__(self, *, size):
+        self.size = size
+
+    def __str__(self):
+        return f"not below {self.size}"
+
+
 class Rewording(KeyError):
     def __init__(self, name):
         super().__init__(f"no {name}")
@@ -145,6 +155,7 @@ class Rewording(KeyError):
         DeviceLostError(5, "gone"),
         Particular(7, 3),
         Rewording("x"),
+        Slotted(size=3),
         SystemExit(3),
     ],
     ids=repr,
