@@ -11,7 +11,7 @@ from sharded.planner.work import Work
 
 
 class Estimator:
-    """Times the stages of one plan. A device fetches and computes in turn, so the two add up."""
+    """Times the stages of one plan. Fetching and computing are added up, even where a sweep overlaps them."""
 
     def __init__(self, model: ClusterModel, devices: int) -> None:
         self.model = model
