@@ -10,6 +10,7 @@ from sharded.kernels.monoids import Accumulator
 from sharded.planner.access import WHOLE, Access
 from sharded.planner.demand import followed_extent, propagate_extents
 from sharded.planner.fusion import Group
+from sharded.planner.rows import state_bytes
 from sharded.planner.stages import Argument, Fused, Limits, Read, Step, Write
 from sharded.planner.steps import Body
 from sharded.sharding.box import Shape
@@ -123,7 +124,7 @@ def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool
         monoid = value.monoid
         assert monoid is not None
         merges = math.prod(-(-length // own) for length, own in zip(shard, extent))
-        persistent += value.size * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
+        persistent += state_bytes(value) * (1 + Accumulator.most_states(monoid, merges))
         if isinstance(kernel, Fused):
             passing = max(passing, scratch_bytes(kernel.program, followed_extent(rows, extent, shape)))
         else:

@@ -138,9 +138,7 @@ class Execution:
         if size_of(box) * dtype.itemsize >= BORROWED_FROM and nodes[owner] == nodes[self.device]:
             out = self.empty(shape_of(box), dtype) if out is None else out
             if owner == self.device:
-                for index, part in self.worker.parts(self.order.run, name, box):
-                    out[index] = part
-                return out
+                return self.store.read_into(self.worker.shards[name], box, out)
             if self._borrow(owner, out, "parts", self.order.run, name, box):
                 return self._counted(out)
         return self._ask([owner], "read", name, box)

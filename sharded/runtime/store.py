@@ -118,7 +118,9 @@ class BlockStore:
         cell, first = next(split(box, shard.cuts))
         if first == box:
             return self._read_part(shard, shard.cell_box(cell), box)
-        out = self.pool.empty(shape_of(box), shard.dtype)
+        return self.read_into(shard, box, self.pool.empty(shape_of(box), shard.dtype))
+
+    def read_into(self, shard: Shard, box: Box, out: np.ndarray) -> np.ndarray:
         for index, part in self.parts(shard, box):
             out[index] = part
         return out
