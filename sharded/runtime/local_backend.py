@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Host, WorkerFactory
-from sharded.runtime.machine import usable_cores, usable_memory
 
 _HOUSEKEEPING = ("free", "close")
 """Not worth a thread, for a device that has never run anything."""

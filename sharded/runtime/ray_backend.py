@@ -20,11 +20,11 @@ import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from sharded.machine import usable_cores, usable_memory
 from sharded.runtime import pulse, ray_actor
 from sharded.runtime.backend import DeviceLostError, Host, WorkerFactory
 from sharded.runtime.channel import Channel, LinkError
 from sharded.runtime.lines import Letter, Line
-from sharded.runtime.machine import usable_cores, usable_memory
 from sharded.runtime.messages import decode_outcome, encode
 from sharded.runtime.ray_cluster import RaySession
 from sharded.runtime.ray_placement import Node, live_nodes, nodes_once, spread, total_room

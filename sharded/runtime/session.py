@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
 from sharded.graph.node import Node
 from sharded.graph.placing import StaleArrayError
-from sharded.runtime.machine import inside_ray_worker, ray_is_joined
 from sharded.runtime.settings import read_settings
 from sharded.sharding.shardings import MeshSetting
 
@@ -53,6 +53,20 @@ def current() -> Runtime:
         if inside_ray_worker():
             return _runtime or start({"backend": "local"})
         return _runtime or start({}, "ray" if ray_is_joined() or os.environ.get("RAY_ADDRESS") else "local")
+
+
+def ray_is_joined() -> bool:
+    """Whether this process is connected to a Ray, as a driver or as a worker. Imports no Ray."""
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
+
+
+def inside_ray_worker() -> bool:
+    """Whether this process runs Ray tasks or an actor."""
+    if not ray_is_joined():
+        return False
+    ray = sys.modules["ray"]
+    return ray.get_runtime_context().worker.mode == ray.WORKER_MODE
 
 
 def runtime_of(node: Node) -> Runtime:

@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from sharded.machine import usable_memory
 from sharded.planner.stages import Limits
 from sharded.runtime.backend import Host
-from sharded.runtime.machine import usable_memory
 from sharded.sizes import format_bytes, parse_bytes
 
 BACKENDS = ("ray", "local")

@@ -6,10 +6,13 @@ that falls behind holds up no device: old advice is then dropped.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections import deque
 from contextlib import suppress
+
+from sharded.machine import usable_memory
 
 SMALLEST_FILE = 1 << 20
 """Advice on a smaller one costs more than it gains."""
@@ -17,6 +20,7 @@ _MOST_WAITING = 8
 _WRITTEN_AFTER = 2
 """How many more files are written before one is expected to be on the disk."""
 
+_memory = functools.cache(usable_memory)
 _waiting: deque[tuple[str, bool]] = deque(maxlen=_MOST_WAITING)
 _being_written: deque[str] = deque(maxlen=_WRITTEN_AFTER + 1)
 _lock = threading.Lock()
@@ -32,7 +36,7 @@ def read_ahead(descriptor: int, position: int, length: int) -> None:
 
 def outgrows_cache(nbytes: int) -> bool:
     """Whether a pass over this much would push out its own start, and other programs' files, before any reuse."""
-    return nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3
+    return nbytes > _memory() // 3
 
 
 def will_read(path: str) -> None:

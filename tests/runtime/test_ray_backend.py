@@ -7,7 +7,8 @@ import psutil
 import pytest
 import threadpoolctl
 
-from sharded.runtime import machine, pulse
+from sharded import machine
+from sharded.runtime import pulse, session
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.ray_backend import RayBackend
 from tests.runtime.drivers import survivors
@@ -38,8 +39,8 @@ def test_devices_are_ray_workers_that_know_their_hosts(backend):
         seen = call(backend, device, "run", lambda w: (w.device, w.hosts, os.getpid()))
         assert seen == (device, backend.hosts, host.pid)
         assert host.memory == machine.usable_memory() // 2
-        assert call(backend, device, "run", lambda w: machine.inside_ray_worker())
-    assert machine.ray_is_joined() and not machine.inside_ray_worker()
+        assert call(backend, device, "run", lambda w: session.inside_ray_worker())
+    assert session.ray_is_joined() and not session.inside_ray_worker()
 
 
 def test_calls_run_in_order_on_one_thread(backend):

@@ -1,10 +1,9 @@
-"""What this process may use of its machine, and whether it is part of a Ray. Imports no Ray."""
+"""What this process may use of its machine."""
 
 from __future__ import annotations
 
 import math
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,20 +29,6 @@ def usable_memory() -> int:
     for group in _control_groups("memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
-
-
-def ray_is_joined() -> bool:
-    """Whether this process is connected to a Ray, as a driver or as a worker."""
-    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
-    return is_initialized is not None and is_initialized()
-
-
-def inside_ray_worker() -> bool:
-    """Whether this process runs Ray tasks or an actor."""
-    if not ray_is_joined():
-        return False
-    ray = sys.modules["ray"]
-    return ray.get_runtime_context().worker.mode == ray.WORKER_MODE
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from sharded.runtime import machine
+from sharded import machine
 
 V2, V1 = "0::/pod/box\n", "5:cpu,cpuacct:/pod\n4:memory:/pod\n"
 
@@ -35,7 +35,7 @@ def test_container_limits(tmp_path, monkeypatch, membership, files, cores, memor
 
 def test_asking_about_ray_does_not_import_it():
     program = (
-        "import sys; from sharded.runtime.machine import *;"
+        "import sys; from sharded.runtime.session import *;"
         "print(ray_is_joined(), inside_ray_worker(), 'ray' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["False"] * 3
