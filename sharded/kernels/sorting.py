@@ -15,16 +15,23 @@ _MOST_MERGED = 8
 """More runs than this are quicker to sort afresh than to merge in pairs."""
 
 
-def sort_values(x: np.ndarray, axis: int = -1) -> np.ndarray:
-    """A stable sort. Equal numbers are mostly indistinguishable, and NumPy's unstable sort is far faster."""
+def sort_values(x: np.ndarray, axis: int = -1, out: np.ndarray | None = None) -> np.ndarray:
+    """A stable sort, into `out`, which may be `x`.
+
+    Equal numbers are mostly indistinguishable, and NumPy's unstable sort is far faster.
+    """
+    out = np.empty_like(x) if out is None else out
+    if out is not x:
+        out[...] = x
     if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4:
-        return np.sort(x, axis, stable=True)
-    result = np.sort(x, axis)
-    if x.dtype.kind == "f" and (result.ndim > 1 or _has_zero(result)) and (zeros := x == 0).any():
-        # Both signs of zero compare equal: put them back in their order.
-        lanes, sorted_lanes = np.moveaxis(x, axis, -1), np.moveaxis(result, axis, -1)
-        sorted_lanes[sorted_lanes == 0] = lanes[np.moveaxis(zeros, axis, -1)]
-    return result
+        out.sort(axis, stable=True)
+        return out
+    lanes = np.moveaxis(out, axis, -1)
+    zeros = lanes[is_zero] if x.dtype.kind == "f" and (is_zero := lanes == 0).any() else None
+    out.sort(axis)
+    if zeros is not None:  # both signs of zero compare equal: put them back in their order
+        lanes[lanes == 0] = zeros
+    return out
 
 
 def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -59,11 +66,7 @@ def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
         return [keys[order], positions[0][order]]
     if few:
         keys.sort(stable=True)
-    return [(keys if few else sort_values(keys))[wanted]]
-
-
-def _has_zero(ordered: np.ndarray) -> bool:
-    return bool(np.searchsorted(ordered, 0, "left") < np.searchsorted(ordered, 0, "right"))
+    return [(keys if few else sort_values(keys, out=keys))[wanted]]
 
 
 @dataclass(frozen=True)

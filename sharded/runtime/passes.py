@@ -27,8 +27,8 @@ class Output:
         self.execution, self.target = execution, target
         self.shard = execution.new_shard(target, dtype)
 
-    def put(self, box: Box, data: np.ndarray, owned: bool = True) -> None:
-        self.execution.store.put(self.shard, box, data, self.target.block, owned)
+    def put(self, box: Box, data: np.ndarray) -> None:
+        self.execution.store.put(self.shard, box, data, self.target.block)
 
     def share_unchanged(self, evaluator: Evaluator, box: Box) -> bool:
         """Takes over the block of the array that this one is a changed copy of, if it is the same here."""

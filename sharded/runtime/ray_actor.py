@@ -55,6 +55,9 @@ class DeviceActor:
     def build_worker(self, factory: WorkerFactory, device: int) -> None:
         from threadpoolctl import threadpool_limits
 
+        from sharded.runtime import heap
+
+        heap.take_charge()
         importlib.import_module("sharded.kernels.compiled.jit")  # or the first large run would wait for it
         cores = self._hosts[device].cores
         os.environ["OMP_NUM_THREADS"] = str(cores)  # for libraries that are loaded later

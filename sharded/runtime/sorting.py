@@ -73,7 +73,7 @@ class _Sorter:
     def _store(self, columns: Sequence[Shard], box: Box, arrays: Sequence[np.ndarray], run: range) -> np.ndarray:
         """Stores a part of a run, and returns its samples: the last element of each of the run's segments."""
         for column, array in zip(columns, arrays):
-            self.execution.store.put(column, box, array, self.stage.pieces.block, owned=True)
+            self.execution.store.put(column, box, array, self.stage.pieces.block)
         span, spacing = box[self.axis], self.stage.spacing
         ends = np.arange((run.start - span.start - 1) % spacing, len(span), spacing)
         if span.stop == run.stop and len(run) % spacing:
@@ -88,7 +88,7 @@ class _Sorter:
                 order = sort_order(keys, self.axis)
                 arrays = [np.take_along_axis(keys, order, self.axis), np.add(order, box[self.axis].start, out=order)]
             else:
-                arrays = [sort_values(keys, self.axis)]
+                arrays = [sort_values(keys, self.axis, self.execution.empty(keys.shape, keys.dtype))]
             runs[self._lanes(box)].append((box[self.axis], self._store(columns, box, arrays, box[self.axis])))
         return columns, dict(runs)
 

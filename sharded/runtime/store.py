@@ -13,6 +13,7 @@ from sharded.graph.regrouping import count_runs
 from sharded.kernels.points import take_by_cells, take_points
 from sharded.planner.stages import Limits
 from sharded.planner.values import DISK_RUN
+from sharded.runtime import heap
 from sharded.runtime.buffers import BufferPool, is_pooled
 from sharded.runtime.spill import FILE_BYTES, SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of, size_of, split
@@ -71,15 +72,20 @@ class BlockStore:
 
     def reserve(self, scratch: int) -> None:
         """Makes room for a stage's scratch, until the next call."""
+        if self._scratch > max(scratch, self.limits.memory // 8):  # blocks are about to take its place
+            heap.release_free_memory()
         self._scratch, self._compute_thread = scratch, threading.get_ident()
         self._make_room(0)
         self.pool.trim(self.limits.room(scratch))  # kernels allocate much of their scratch outside the pool
 
-    def put(self, shard: Shard, box: Box, data: np.ndarray, block: Shape, owned: bool = False) -> None:
-        """Stores `data`, cut at the multiples of `block`. If it is `owned`, nothing else will change it."""
+    def put(self, shard: Shard, box: Box, data: np.ndarray, block: Shape) -> None:
+        """Stores `data`, cut at the multiples of `block`. A whole buffer of the pool is taken over.
+
+        Anything else is copied into one, or the pool's idle buffers and the blocks could each fill the limit.
+        """
         for part in blocks(box, block):
             piece = data[index_within(part, box)] if part != box else data
-            if part != box or not (is_pooled(data) or (owned and data.flags.owndata and data.flags.c_contiguous)):
+            if part != box or not is_pooled(data):
                 copy = self.pool.empty(piece.shape, shard.dtype)
                 copy[...] = piece
                 piece = copy
