@@ -48,6 +48,11 @@ class Kernel:
     vector: bool = False
     """Our SIMD implementation is the one to use, in both tiers."""
 
+    @property
+    def never_raises(self) -> bool:
+        """Whether it is known to accept any numbers. NumPy's `power` refuses some integers."""
+        return self.vector or self.name in _ARITHMETIC or self.name in VECTOR_MATH - {"power"} or self in (CAST, WHERE)
+
     def for_array(self, size: int, dtype: np.dtype) -> Kernel:
         """Fixes the implementation once for a whole array, so that fusion cannot change an element."""
         if self.name in VECTOR_MATH and uses_vector_math(size, dtype):

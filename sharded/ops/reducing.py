@@ -30,6 +30,7 @@ from sharded.ops.operands import (
     check_out,
     deliver,
 )
+from sharded.ops.selections import masked_source
 from sharded.sharding.box import Shape
 
 ASSOCIATIVE = frozenset(
@@ -84,14 +85,6 @@ def lane_length(x: Node, axes: Sequence[int]) -> int:
 
 def where_mask(where: ArrayLike, x: Node) -> Node | None:
     return None if where is True or where is UNSET else broadcast_to_shape(as_mask(where), x.shape)
-
-
-def masked_source(x: Node, axes: Sequence[int], mask: Node | None) -> tuple[Node, Node | None]:
-    """Turns a pending `source[keep]` into `source` and a mask, so that the selection is never built."""
-    if mask is not None or not isinstance(x.op, p.Select) or x.is_known or 0 not in axes:
-        return x, mask
-    source, keep = x.inputs
-    return source, build.view(keep, [(0, 0, 1)], source.shape)
 
 
 def reduce_nodes(monoid: Monoid, inputs: Sequence[Node], axes: Sequence[int]) -> Node:
@@ -167,7 +160,7 @@ def _reduce_at_once(
     ufunc: np.ufunc, x: Node, axes: tuple[int, ...], dtype: np.dtype, start: Node | None, mask: Node | None
 ) -> Node:
     if lane_length(x, axes):
-        x, mask = masked_source(x, axes, mask)
+        x, axes, mask = masked_source(x, axes, mask)
         x = build.cast(x, dtype)
         if mask is not None:
             x = build.elementwise(WHERE, [mask, x, filled(neutral(ufunc, dtype), (), dtype, x)], dtype)

@@ -30,13 +30,13 @@ from sharded.ops.reducing import (
     UNSET,
     deliver_reduced,
     lane_length,
-    masked_source,
     reduce_by,
     reduce_nodes,
     reduced_axes,
     reduced_to,
     where_mask,
 )
+from sharded.ops.selections import masked_source
 
 __all__ = [
     "all",
@@ -171,7 +171,7 @@ def _variance(x: Node, axes: tuple[int, ...], dtype: np.dtype, ddof: float, mask
     real = np.finfo(dtype).dtype
     if not lane_length(x, axes):
         return reduced_to(0 if ddof < 0 else np.nan, x, axes, real)
-    x, mask = masked_source(x, axes, mask)
+    x, axes, mask = masked_source(x, axes, mask)
     x = x if x.dtype.kind in "fc" else build.cast(x, np.dtype(float))
     return reduce_nodes(Variance(x.dtype, real, ddof), [x] if mask is None else [x, mask], axes)
 
