@@ -19,6 +19,7 @@ from sharded.runtime import session
 from sharded.runtime.settings import DRY_RUN
 from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Device, Mesh
+from sharded.sparse import issparse
 
 __all__ = [
     "block_until_ready",
@@ -120,7 +121,8 @@ def make_mesh(
 
 
 def _nodes(tree: Any) -> list[Node]:
-    return [node_of(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Array)]
+    parts = [vars(leaf) if issparse(leaf) else leaf for leaf in trees.leaves(tree)]
+    return [node_of(leaf) for leaf in trees.leaves(parts) if isinstance(leaf, Array)]
 
 
 def block_until_ready(tree: Any) -> Any:
@@ -136,7 +138,7 @@ def compute(*arrays: Any) -> tuple:
 
 def device_get(tree: Any) -> Any:
     """The same nested structure with a NumPy copy of each array, whatever its size."""
-    values = iter(fetch_nodes(_nodes(tree)))
+    values = iter(fetch_nodes([node_of(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Array)]))
     return trees.map_leaves(lambda leaf: next(values) if isinstance(leaf, Array) else leaf, tree)
 
 

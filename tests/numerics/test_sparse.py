@@ -65,3 +65,11 @@ def test_derivatives():
 def test_bad_arguments(put, error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("format", ["csr", "coo"])
+def test_compute_and_explain_reach_the_parts_of_a_matrix(format):
+    matrix = sh.sparse.from_dense(sh.eye(5) * 2, format)
+    assert sh.explain(matrix).stages
+    assert sh.compute(matrix) == (matrix,) and not sh.explain(matrix.data, matrix.col).stages
+    assert sh.device_get([matrix, sh.ones(())]) == [matrix, 1]
