@@ -7,9 +7,7 @@ import math
 from sharded.graph import primitives as p
 from sharded.kernels.fused import scratch_bytes
 from sharded.kernels.monoids import Accumulator
-from sharded.planner.access import WHOLE, Access
 from sharded.planner.demand import followed_extent, propagate_extents
-from sharded.planner.fusion import Group
 from sharded.planner.rows import state_bytes
 from sharded.planner.stages import Argument, Fused, Limits, Read, Step, Write
 from sharded.planner.steps import Body
@@ -23,6 +21,13 @@ SHUFFLE_COPIES = 4
 def chunk_bytes(step: Step) -> int:
     chunks = step.op.stored.chunks if isinstance(step.op, p.File) else None
     return math.prod(chunks) * step.dtype.itemsize if chunks else 0
+
+
+def hull_bytes(step: Step, extent: Shape) -> int:
+    """The size of the chunks that one box of a file can touch."""
+    if not isinstance(step.op, p.File) or not (chunks := step.op.stored.chunks):
+        return 0
+    return chunk_bytes(step) * math.prod(-(-length // chunk) for length, chunk in zip(extent, chunks))
 
 
 def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
@@ -54,17 +59,11 @@ def bytes_fetched(body: Body, extent: Shape) -> int:
     """A bound on what a block reads of the stored arrays that do not lie just where the loop wants them."""
     group, total = body.group, 0.0
     for step, value, own, copies in zip(body.steps, body.values, *propagate_extents(body.steps, body.operands, extent)):
-        if isinstance(step.op, Read) and not all(_is_at_hand(step.op, each, group) for each in group.members[value]):
+        layouts = (group.layout_read(access, step.shape) for access in group.members[value])
+        if isinstance(step.op, Read) and any(layout != step.op.layout for layout in layouts):
             held, passing = _step_bytes(step, own, 0, body.limits)
             total += held * copies + passing
     return math.ceil(total)
-
-
-def _is_at_hand(source: Read, access: Access, group: Group) -> bool:
-    if any(track != WHOLE and track[1:] != (0, 1) for track in access):
-        return False
-    needed = group.layout.select_axes([track.axes[0] if track.axes else None for track in access], source.layout.shape)
-    return needed == source.layout
 
 
 def _step_bytes(step: Step, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:

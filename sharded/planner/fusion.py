@@ -13,6 +13,7 @@ from sharded.planner.snapshot import Structure
 from sharded.planner.spaces import Space, spaces_of
 from sharded.planner.stages import Argument, Follows, Limits, Read, Write
 from sharded.planner.values import HEAVY, OWN_STAGE, Value, lane_limit
+from sharded.sharding.layout import Layout
 
 # Costs are in additions per element, as in `Kernel.cost`.
 RECOMPUTE_IN_MEMORY = 8
@@ -62,6 +63,15 @@ class Group:
     def _spans(self, track: Track, length: int) -> bool:
         axis = track.axes[0]
         return axis in self.whole and track == ((axis,), 0, 1) and self.shape[axis] == length
+
+    def layout_read(self, access: Access, shape: tuple[int, ...]) -> Layout | None:
+        """The layout in which each device has just what it reads of an array, unless the access shifts or strides."""
+        if any(track != WHOLE and (not track.axes or track[1:] != (0, 1)) for track in access):
+            return None
+        axes = [track.axes[0] if track.axes else None for track in access]
+        if any(axis is not None and self.shape[axis] != length for axis, length in zip(axes, shape)):
+            return None
+        return self.layout.select_axes(axes, shape)
 
     def repeated_axes(self, access: Access) -> set[int]:
         """The axes along which blocks would ask for the same box again."""

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 from sharded.graph import primitives as p
 from sharded.kernels.monoids import without_axes
-from sharded.planner.access import WHOLE, coverage
+from sharded.planner.access import coverage
 from sharded.planner.collectives import StageList, parts_layout, standard_block, without_parts
 from sharded.planner.fusion import Group
+from sharded.planner.misfits import misfits_of, staged_reads_of
 from sharded.planner.reblocking import pieces_for, rounds
 from sharded.planner.requests import shards_of
 from sharded.planner.spaces import Space
@@ -41,6 +42,7 @@ class Lowering(StageList):
         self.staged = staged
         self.misfits: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
+        self.staged_reads: dict[int, Shape] = {}
         self.too_large: list[Tiling] = []
 
     def lower(self, group: Group) -> None:
@@ -63,7 +65,8 @@ class Lowering(StageList):
         }
         if copies:
             tiling = Tiling(Body(group, self.limits, self.reads | copies), self.limits)
-        self.misfits |= tiling.misfits()
+        self.misfits |= misfits_of(tiling)
+        self.staged_reads |= staged_reads_of(tiling)
         if not tiling.fits:
             self.too_large.append(tiling)
         return tiling
@@ -74,11 +77,8 @@ class Lowering(StageList):
         access, *others = group.members[value]
         if source is None or others or (tiling.repeats(value) == 1 and not self.limits.spans_nodes):
             return None
-        axes = [track.axes[0] if track.axes else None for track in access]
-        for track, axis, length in zip(access, axes, value.shape):
-            if track != WHOLE and (axis is None or track[1:] != (0, 1) or group.shape[axis] != length):
-                return None
-        layout = group.layout.select_axes(axes, value.shape)
+        if (layout := group.layout_read(access, value.shape)) is None:
+            return None
         if not self.limits.fits(layout.shard_size * value.dtype.itemsize) or _is_local(layout, source.layout):
             return None
         if tiling.repeats(value) == 1 and not self.node_leaders(source.layout, layout):

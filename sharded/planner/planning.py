@@ -12,7 +12,7 @@ from sharded.planner.lowering import Lowering
 from sharded.planner.snapshot import Structure
 from sharded.planner.stages import Limits, Read, Release, Schedule, Stage
 from sharded.planner.traffic import Transfer, transfers_of
-from sharded.planner.values import analyse
+from sharded.planner.values import Value, analyse
 from sharded.sharding.box import Shape
 
 CACHED_BLUEPRINTS = 128
@@ -45,16 +45,23 @@ class Planner:
         return blueprint
 
 
+def _lowered(structure: Structure, limits: Limits, staged: dict[int, Shape]) -> tuple[list[Value], Lowering]:
+    values = analyse(structure, limits, staged)
+    lowering = Lowering(limits, values, staged)
+    for group in form_groups(values, structure, limits):
+        lowering.lower(group)
+    return values, lowering
+
+
 def _draw(structure: Structure, limits: Limits) -> Blueprint:
     staged: dict[int, Shape] = {}
     while True:  # only once blocks are chosen can it be seen which inputs they would read badly
-        values = analyse(structure, limits, staged)
-        lowering = Lowering(limits, values, staged)
-        for group in form_groups(values, structure, limits):
-            lowering.lower(group)
+        values, lowering = _lowered(structure, limits, staged)
         if lowering.misfits.keys() <= staged.keys():
             break
         staged = lowering.misfits | staged
+    if not lowering.staged_reads.items() <= staged.items():  # free of the file's grain, a reader took other blocks
+        values, lowering = _lowered(structure, limits, staged | lowering.staged_reads)
     if lowering.too_large:
         raise max(lowering.too_large, key=lambda tiling: tiling.scratch).refusal()
     stages = with_batched_merges(lowering.stages, limits)

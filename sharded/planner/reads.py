@@ -11,7 +11,7 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.planner.demand import followed_box, input_boxes
 from sharded.planner.requests import Requests, from_boxes, joined, shards_of
-from sharded.planner.stages import Follows, Read, Seam, Step, Sweep
+from sharded.planner.stages import Read, Seam, Step, Sweep, composed
 from sharded.sharding.box import Box, regular_cuts, split
 
 MOST_PROBES = 10_000
@@ -128,7 +128,7 @@ def _paths(sweep: Sweep) -> dict[int, set[Path] | None]:
 
     loop: Path = tuple((axis, 0, 1) for axis in range(len(sweep.layout.shape)))
     for index, follows in sweep.operands:
-        reach(index, [_followed(follows, loop)])
+        reach(index, [composed(follows, loop)])
     for index, step in reversed(list(enumerate(sweep.steps))):
         own = paths[index]
         for position in range(isinstance(step.op, p.Gather), len(step.inputs)) if own != set() else ():
@@ -137,15 +137,11 @@ def _paths(sweep: Sweep) -> dict[int, set[Path] | None]:
     return paths
 
 
-def _followed(follows: Follows, path: Path) -> Path:
-    return tuple(None if axis is None else path[axis] for axis in follows)
-
-
 def _input_path(step: Step, steps: Sequence[Step], position: int, path: Path) -> Path | None:
     op = step.op
     if not isinstance(op, p.View):
         has_halo = isinstance(op, p.Blockwise) and op.halo
-        return None if step.follows is None or has_halo else _followed(step.follows[position], path)
+        return None if step.follows is None or has_halo else composed(step.follows[position], path)
     inner: list[p.ViewAxis | None] = []
     for (axis, start, stride), length in zip(op.axes, steps[step.inputs[0]].shape):
         if axis is None:

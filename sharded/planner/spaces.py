@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from sharded.graph import primitives as p
 from sharded.graph.placing import assign_axes, by_precedence
 from sharded.graph.regrouping import axis_groups, count_runs
+from sharded.planner.reblocking import MOST_VISITS
 from sharded.planner.stages import Follows, Write
-from sharded.planner.values import OWN_STAGE, Value, label_sizes_of
+from sharded.planner.values import OWN_STAGE, Value, disk_grain, label_sizes_of
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout, even_cuts, spread
 from sharded.sharding.placement import MeshAxes, layout_of
@@ -89,9 +90,14 @@ def _on_grain(layout: Layout, grain: Shape | None) -> Layout:
 
 
 def _writers(value: Value, op: Write) -> Layout:
-    """Each stored chunk has one writer."""
+    """Each stored chunk has one writer, and so has each short run of a file without chunks."""
     grain = op.chunks or (value.inputs[0].grain if value.inputs and not value.on_devices else None)
-    return _on_grain(value.layout, grain).without_replicas()
+    layout = _on_grain(value.layout, grain)
+    if not op.chunks and value.size:
+        run = disk_grain(value.shape, value.dtype, value.limits)
+        if count_runs(tuple(map(min, run, layout.largest_shard)), value.shape) > MOST_VISITS:
+            layout = _on_grain(value.layout, run)
+    return layout.without_replicas()
 
 
 def _contiguous(value: Value) -> Layout:

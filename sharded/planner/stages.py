@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,9 +17,10 @@ from sharded.sharding.layout import Layout
 
 Follows = tuple[int | None, ...]
 """For each axis of an input, the axis of its user that it follows; None if it is always needed whole."""
+_Followed = TypeVar("_Followed")
 
 
-def composed(follows: Follows, onward: Follows) -> Follows:
+def composed(follows: Follows, onward: Sequence[_Followed | None]) -> tuple[_Followed | None, ...]:
     """What an input follows in the user of its user."""
     return tuple(None if axis is None else onward[axis] for axis in follows)
 

@@ -1,4 +1,4 @@
-"""Chooses the shape and order of a sweep's blocks, and finds the inputs that such blocks would read badly."""
+"""Chooses the shape and order of a sweep's blocks."""
 
 from __future__ import annotations
 
@@ -6,13 +6,10 @@ import math
 from collections.abc import Iterator
 
 from sharded.graph import primitives as p
-from sharded.graph.regrouping import axis_groups, count_runs
 from sharded.planner.collectives import as_period
 from sharded.planner.demand import propagate_extents, shows_through
-from sharded.planner.footprint import bytes_fetched, chunk_bytes, footprint
-from sharded.planner.reblocking import MOST_VISITS, visits
-from sharded.planner.spaces import MOST_RUNS
-from sharded.planner.stages import Fused, Limits, Read, Seam, Step, Sweep, Write, composed
+from sharded.planner.footprint import bytes_fetched, chunk_bytes, footprint, hull_bytes
+from sharded.planner.stages import Follows, Fused, Limits, Read, Seam, Step, Sweep, Write, composed
 from sharded.planner.steps import Body
 from sharded.planner.values import OWN_STAGE, Value, disk_grain
 from sharded.sharding.box import Shape, fit_block
@@ -28,6 +25,8 @@ FOLD_DEPTH = 16
 """A block reduces at least this many elements into each state, since merging states costs more."""
 SMALLEST_CELL = 8192
 """Seams that would cut blocks into fewer elements than this cost more than the copy that they save."""
+Wish = tuple[Shape, Follows]
+"""A box that blocks should be multiples of, and the axes of the loop that it lies along."""
 
 
 class Tiling:
@@ -41,7 +40,7 @@ class Tiling:
         self.memory_order = self._memory_order()
         self.extent, self.scratch = self._choose_extent()
         self.extents = propagate_extents(body.steps, body.operands, self.extent)[0]
-        wanted = sum(2 * self._hull_bytes(index) for index in range(len(body.steps)))
+        wanted = 2 * sum(map(hull_bytes, body.steps, self.extents))
         self.fits = self.scratch <= limits.scratch
         self.chunk_cache = min(wanted, max(0, limits.scratch - self.scratch) + self.decoded)
         self.scratch += self.chunk_cache - self.decoded
@@ -104,19 +103,16 @@ class Tiling:
         return grain
 
     def _preferred_grain(self, required: list[int], elements: int) -> list[int]:
-        wishes = [(x.grain, axes) for x, axes in self._operands() if x.grain]
-        everything = tuple(range(len(required)))
-        for value in self.group.sinks:
-            if isinstance(value.op, Write) and not value.op.chunks:
-                wishes.append((disk_grain(value.shape, value.dtype, self.limits), everything))
+        wishes: list[Wish] = [(x.grain, axes) for x, axes in self._operands() if x.grain]
+        wishes += self._written_runs()
         if self.reduced and not wishes and elements >= SMALLEST_CELL:
             wishes.append(((FOLD_DEPTH,), (max(self.reduced, key=self.memory_order.index),)))
-        grain = list(required)
-        for lengths, axes in wishes:
-            for length, axis in zip(lengths, axes):
-                if axis is not None:
-                    grain[axis] = max(grain[axis], -(-length // required[axis]) * required[axis])
-        return grain
+        return _grain_with(required, wishes)
+
+    def _written_runs(self) -> list[Wish]:
+        """A file without chunks takes a call for each run, so these come before the grain of a source."""
+        flat = [x for x in self.group.sinks if isinstance(x.op, Write) and not x.op.chunks]
+        return [(disk_grain(x.shape, x.dtype, self.limits), tuple(range(x.ndim))) for x in flat]
 
     def _choose_extent(self) -> tuple[Shape, int]:
         limits, first = self.limits, self.group.first
@@ -134,7 +130,7 @@ class Tiling:
             needed = footprint(self.body, shared, self.small_folds) + self.decoded
             if needed <= limits.scratch:
                 return shared, needed
-        grains = [self._preferred_grain(required, elements), required]
+        grains = [self._preferred_grain(required, elements), _grain_with(required, self._written_runs()), required]
         for grain in dict.fromkeys(map(tuple, grains)):
             for extent in self._candidates(grain, elements):
                 needed = footprint(self.body, extent, self.small_folds) + self.decoded
@@ -178,11 +174,11 @@ class Tiling:
     def _candidates(self, grain: Shape, elements: int) -> Iterator[Shape]:
         """Ever smaller blocks, down to one grain."""
         smallest = fit_block(self.shard, 1, grain)
-        if isinstance(self.body.kernel, p.Blockwise):  # a product reuses the most from a cube
+        if isinstance(self.body.kernel, p.Blockwise):
             extent = list(self.shard)
             while axes := [axis for axis, length in enumerate(extent) if length > smallest[axis]]:
                 yield tuple(extent)
-                axis = max(axes, key=extent.__getitem__)
+                axis = self._axis_to_halve(extent, axes)
                 extent[axis] = max(1, -(-extent[axis] // grain[axis] // 2)) * grain[axis]
         else:
             while (block := fit_block(self.shard, elements, grain, self.memory_order)) != smallest:
@@ -190,20 +186,27 @@ class Tiling:
                 elements = math.prod(block) // 2
         yield smallest
 
-    def _hull_bytes(self, index: int) -> int:
-        """The size of the chunks that one box of a file can touch."""
-        step = self.body.steps[index]
-        if not isinstance(step.op, p.File) or not (chunks := step.op.stored.chunks):
-            return 0
-        spans = zip(self.extents[index], chunks)
-        return chunk_bytes(step) * math.prod(-(-length // chunk) for length, chunk in spans)
+    def _axis_to_halve(self, extent: list[int], axes: list[int]) -> int:
+        """A product reuses the most from a cube. An operand that is nearly all of the data keeps whole rows."""
+        space = self.group.sinks[self.group.first]
+        x, follows = max(space.operands, key=lambda operand: operand[0].size)
+        slowest = next((follows[own] for own in x.order if follows[own] in axes), None)
+        if slowest is not None and not self._is_panel_product():
+            result = tuple(axis for axis in range(len(extent)) if axis not in self.reduced)
+            repeated = [own for own in (result, *(own for _, own in space.operands)) if slowest not in own]
+            streamed, *others = (math.prod(extent[a] for a in own if a is not None) for own in (follows, *repeated))
+            if streamed >= 2 * FOLD_DEPTH * sum(others):
+                return slowest
+        return max(axes, key=extent.__getitem__)
 
     def _seams(self) -> tuple[Seam, ...]:
         """Where to cut blocks further, so that each part is a view of one stored block, not a copy."""
         if self._only_copies() or self._is_panel_product():
             return ()
         seams: dict[Seam, None] = {}
-        cell = list(self.extent)
+        cell, deep = list(self.extent), set(self.reduced)
+        if isinstance(self.body.kernel, p.Blockwise):  # each cell along an axis rereads the operands that lack it
+            deep.update(axis for _, follows in self.body.operands for axis in range(len(cell)) if axis not in follows)
         for step, value, extent in zip(self.body.steps, self.body.values, self.extents):
             if math.prod(extent) < SMALLEST_CELL or not (grid := _grid_of(step)):
                 continue
@@ -220,7 +223,7 @@ class Tiling:
                 finer = list(cell)
                 for seam in own:
                     finer[seam.axis] = min(finer[seam.axis], seam.period)
-                shallow = any(finer[axis] < min(FOLD_DEPTH, self.extent[axis]) for axis in self.reduced)
+                shallow = any(finer[axis] < min(FOLD_DEPTH, self.extent[axis]) for axis in deep)
                 if weight * math.prod(finer) >= SMALLEST_CELL and not shallow and len(seams) < 16:
                     cell = finer
                     seams.update(dict.fromkeys(seam for seam in own if not self._is_cut_already(seam)))
@@ -248,55 +251,14 @@ class Tiling:
             for access in self.group.members[value]
         )
 
-    def misfits(self) -> dict[int, Shape]:
-        """The entries to store first, each with the extent in which this sweep will then read it."""
-        body, misfits = self.body, {}
-        if not any(isinstance(step.op, p.Reshape | p.File) for step in body.steps):
-            return {}
-        in_shard = propagate_extents(body.steps, body.operands, self.shard)[0]
-        in_space = propagate_extents(body.steps, body.operands, self.group.shape)[0]
-        views = {step.inputs[0]: i for i, step in enumerate(body.steps) if isinstance(step.op, p.View)}
-        for index, (step, value) in enumerate(zip(body.steps, body.values)):
-            if isinstance(step.op, p.Reshape):
-                if value.group is None and self._is_scattered(value, self.extents[index], in_shard[index]):
-                    misfits[value.index] = self.extents[index]
-            elif isinstance(step.op, p.File) and (
-                self._rereads(index, in_shard[index], in_space[index]) or (chunk_bytes(step) and not self.fits)
-            ):
-                sliced = index in views and step.accesses == 1 and body.values[views[index]].size < value.size
-                chosen = views[index] if sliced else index
-                misfits[body.values[chosen].index] = self.extents[chosen]
-        return misfits
 
-    def _is_scattered(self, value: Value, *extents: Shape) -> bool:
-        """Whether a box of a reshape would be read in too many pieces."""
-        groups = [outs for ins, outs in axis_groups(value.inputs[0].shape, value.shape) if len(ins) + len(outs) > 2]
-        accesses = self.group.members[value]
-
-        def runs(extent: Shape, outs: tuple[int, ...]) -> int:
-            spans = tuple(extent[axis] for axis in outs)
-            if any(abs(access[axis].step) > 1 for access in accesses for axis in outs):
-                return math.prod(spans)
-            return count_runs(spans, tuple(value.shape[axis] for axis in outs))
-
-        return any(math.prod(runs(extent, outs) for outs in groups) > MOST_RUNS for extent in extents)
-
-    def _rereads(self, index: int, in_shard: Shape, in_space: Shape) -> bool:
-        """Whether the blocks or the shards cut through a file's grains, so that each is read many times."""
-        value = self.body.values[index]
-        if self.repeats(value) > 2:
-            return True
-
-        def passes(part: Shape, total: Shape) -> float:
-            return visits(tuple(map(min, value.grain or (), total)), part)
-
-        hull = self._hull_bytes(index)
-        if hull and value.nbytes > self.limits.block_bytes and passes(in_shard, in_space) > 1.5:
-            return True
-        cut_axes = sum(own < shard for own, shard in zip(self.extent, self.shard))
-        if hull and cut_axes <= 1 and hull <= self.chunk_cache:  # neighbouring blocks share the cached chunks
-            return False
-        return passes(self.extents[index], in_shard) > (1.5 if hull else MOST_VISITS)
+def _grain_with(required: list[int], wishes: list[Wish]) -> list[int]:
+    grain = list(required)
+    for lengths, axes in wishes:
+        for length, axis in zip(lengths, axes):
+            if axis is not None:
+                grain[axis] = max(grain[axis], -(-length // required[axis]) * required[axis])
+    return grain
 
 
 def _grid_of(step: Step) -> list[tuple[int, tuple[int, ...]]] | None:

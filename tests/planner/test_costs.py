@@ -89,6 +89,40 @@ def test_a_product_down_the_columns_streams_the_rows():
     assert sh.explain(1 - x.T @ sh.tanh(x @ sh.ones(32))).peak_bytes_per_device < 1.6 * x.nbytes
 
 
+@pytest.mark.parametrize("program", [lambda x: x @ sh.ones(1024), lambda x: sh.ones(2048) @ x])
+def test_a_matrix_times_a_vector_keeps_its_rows_whole(program):
+    use(1, block_bytes=1 << 18)
+    x = (sh.ones((2048, 1024)) * 2).block_until_ready()
+    (stage,) = (stage for stage in sh.explain(program(x)).stages if "contraction" in stage.operations)
+    assert 1024 in stage.block and stage.blocks_per_device > 1
+
+
+SELECTIONS = [
+    lambda xp, x, keep: (x[keep] ** 2).sum(),
+    lambda xp, x, keep: (x[keep] * (x + 1)[keep]).mean(),
+    lambda xp, x, keep: xp.log(x[keep]).std(),
+    lambda xp, x, keep: abs(x[keep] - x[keep].mean()).max(),
+    lambda xp, x, keep: (x[keep[:, 0]] * x[0] > 0.5).sum(axis=0),
+]
+
+
+@pytest.mark.parametrize("program", SELECTIONS)
+def test_a_selection_that_is_only_reduced_is_never_built(program, file):
+    result = program(sh, file, file > 0)
+    assert not any("select" in stage.operations for stage in sh.explain(result).stages)
+    assert_same(result, program(np, VALUE, VALUE > 0))
+
+
+def test_rows_that_a_mask_leaves_out_have_no_effect(file):
+    powers = (file * 3).astype(int)
+    expected = (VALUE * 3).astype(int)
+    assert_same((2 ** powers[powers >= 0]).sum(), (2 ** expected[expected >= 0]).sum())
+    slope = sh.grad(lambda x: sh.sqrt(x[x > 0]).sum())(file)
+    assert_same(slope, np.where(VALUE > 0, 0.5 / np.sqrt(abs(VALUE)), 0))
+    keep = file > 0
+    assert_same((file[keep] * file[keep[::-1]]).sum(), (VALUE[VALUE > 0] * VALUE[VALUE[::-1] > 0]).sum())
+
+
 def test_what_is_fused_is_never_stored(file):
     y = (file * 2 + 1) ** 2
     total = y.sum()

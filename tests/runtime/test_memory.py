@@ -1,6 +1,7 @@
 """Every primitive on arrays many times the memory limit, held to the limit and to the plan's projection."""
 
 import gc
+import os
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ import zarr
 
 import sharded as sh
 from sharded.runtime import buffers
+from sharded.runtime.store import BlockStore
 from tests.harness import assert_same, counted, use
 
 pytestmark = pytest.mark.usefixtures("stopped")
@@ -53,6 +55,22 @@ def test_a_program_stays_within_the_limit(name, tmp_path):
     assert_same(result, PROGRAMS[name](np, VALUE))
 
 
+@pytest.mark.parametrize("name", ["sort", "argsort", "mask", "scatter", "matmul", "median_of_columns"])
+def test_stored_blocks_count_against_the_pool(name, tmp_path, monkeypatch):
+    """One that lay outside it would leave room for as much again in idle buffers."""
+    monkeypatch.setattr(buffers, "POOLED_FROM", 4096)
+    stored, share = [], BlockStore.share
+
+    def record(store, shard, box, block):
+        stored.append(block.data is None or block.nbytes < 4096 or buffers.is_pooled(block.data))
+        share(store, shard, box, block)
+
+    monkeypatch.setattr(BlockStore, "share", record)
+    start(tmp_path, 8 * LIMIT)
+    PROGRAMS[name](sh, sh.asarray(VALUE)).block_until_ready()
+    assert stored and all(stored)
+
+
 def test_blocks_and_spill_files_go_when_their_array_dies(tmp_path):
     start(tmp_path)
     x = sh.asarray(VALUE)
@@ -84,6 +102,54 @@ def test_a_reduction_follows_the_chunks_and_spills_nothing(chunks, tmp_path):
     done = counted(mean.block_until_ready)
     assert (done.bytes_read, done.bytes_spilled) == (VALUE.nbytes, 0)
     assert_same(mean, VALUE.mean(axis=0))
+
+
+OF_A_SLICE = {
+    "transpose": lambda xp, x: x[:256] + x[:256].T,
+    "product": lambda xp, x: x[:256] @ x[:256],
+    "median": lambda xp, x: xp.median((x * 2)[:512], axis=0),
+    "regrouped": lambda xp, x: xp.median(x.reshape(-1, 2, 256)[:256], axis=0),
+}
+
+
+@pytest.mark.parametrize("pattern", ["whole.zarr", "part?.zarr"])
+@pytest.mark.parametrize("name", OF_A_SLICE)
+def test_only_the_slices_of_a_file_are_stored_for_reading_across_its_chunks(name, pattern, tmp_path):
+    start(tmp_path)
+    value = VALUE.reshape(-1, 256)
+    parts = {"whole": value} if pattern == "whole.zarr" else {"part0": value[:2048], "part1": value[2048:]}
+    for part, data in parts.items():
+        zarr.create_array(tmp_path / f"{part}.zarr", data=data, chunks=(32, 256))
+    result = OF_A_SLICE[name](sh, sh.load(tmp_path / pattern))
+    assert counted(result.block_until_ready).bytes_read <= value.nbytes // 4
+    assert_same(result, OF_A_SLICE[name](np, value))
+
+
+def test_a_file_read_along_and_across_its_chunks_is_decoded_once(tmp_path):
+    start(tmp_path, 4 * LIMIT)
+    zarr.create_array(tmp_path / "x.zarr", data=VALUE, chunks=(8, 1024))
+    x = sh.load(tmp_path / "x.zarr")
+    assert counted(lambda: sh.save(tmp_path / "y.npy", x + x.T)).bytes_read == VALUE.nbytes
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), VALUE + VALUE.T)
+
+
+def test_a_transposed_file_is_written_in_long_runs(tmp_path, monkeypatch):
+    use(2, memory_limit=16 * LIMIT, block_bytes=LIMIT, split_above=1 << 14)
+    value = VALUE.reshape(32, -1)
+    zarr.create_array(tmp_path / "x.zarr", data=value, chunks=(1, value.shape[1]))
+    lengths, write = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda file, data, at: lengths.append(len(data)) or write(file, data, at))
+    sh.save(tmp_path / "y.npy", sh.load(tmp_path / "x.zarr").T)
+    assert len(lengths) < 2000
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), value.T)
+
+
+def test_a_slice_that_cuts_through_every_chunk_decodes_each_once(tmp_path):
+    start(tmp_path)
+    zarr.create_array(tmp_path / "x.zarr", data=VALUE, chunks=(8, 1024))
+    result = sh.load(tmp_path / "x.zarr").T.reshape(-1, 256)[:512] * 2
+    assert counted(result.block_until_ready).bytes_read == VALUE.nbytes
+    assert_same(result, VALUE.T.reshape(-1, 256)[:512] * 2)
 
 
 def test_work_that_cannot_fit_names_a_limit_that_would_do(tmp_path):

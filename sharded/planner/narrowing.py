@@ -1,0 +1,48 @@
+"""What to store in place of a source that a sweep uses only slices of."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from sharded.graph import primitives as p
+from sharded.planner.stages import Fused, Step
+from sharded.planner.steps import Body
+
+_THROUGH_OTHERS = 2
+"""A slice of something made from the source must be this much smaller, since its other inputs are stored with it."""
+
+
+class Narrowing:
+    def __init__(self, body: Body) -> None:
+        self._body, steps = body, body.steps
+        users: dict[int, set[int]] = defaultdict(set)
+        for index, step in enumerate(steps):
+            for source in step.inputs:
+                users[source].add(index)
+        self._slices = [{index} for index in range(len(steps))]
+        shares, direct = [1.0] * len(steps), [True] * len(steps)
+        for index in sorted(users.keys() - {index for index, _ in body.operands}, reverse=True):
+            share = sum(shares[user] * _share_used(steps[user], steps[index]) for user in users[index])
+            is_direct = all(direct[user] and isinstance(steps[user].op, p.View) for user in users[index])
+            if share * (1 if is_direct else _THROUGH_OTHERS) < 1:
+                shares[index], direct[index] = share, is_direct
+                self._slices[index] = set().union(*(self._slices[user] for user in users[index]))
+
+    def in_place_of(self, index: int) -> set[int]:
+        """The smallest steps that give the sweep all that it needs of a step: slices of it, or else itself."""
+        steps, values = self._body.steps, self._body.values
+        for chosen in self._slices[index]:
+            is_plain_slice = isinstance(steps[index].op, p.File) and index in steps[chosen].inputs
+            if values[chosen].staged and not is_plain_slice:  # storing that one has been tried, and did not help
+                return {index}
+        return self._slices[index]
+
+
+def _share_used(user: Step, source: Step) -> float:
+    """Of the source, if all of its user is stored. Infinite for a user that a slice cannot be pushed through."""
+    op, ratio = user.op, math.prod(user.shape) / max(1, math.prod(source.shape))
+    if isinstance(op, p.Assemble):
+        return 1
+    is_light = isinstance(op, p.View | p.Reshape | p.Pin) or (isinstance(op, Fused) and not op.program.folds)
+    return ratio if is_light else math.inf
