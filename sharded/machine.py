@@ -1,8 +1,7 @@
-"""What this process may use of its machine, and which CPU that has."""
+"""What this process may use of its machine."""
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from pathlib import Path
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
-_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def usable_cores() -> int:
@@ -31,15 +29,6 @@ def usable_memory() -> int:
     for group in _control_groups("memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
-
-
-@functools.cache
-def is_zen_4() -> bool:
-    """AMD's family 25 also holds Zen 3, which has no AVX-512."""
-    lines = (line.partition(":") for line in _text(_CPU_INFO).partition("\n\n")[0].splitlines())
-    facts = {key.strip(): value.split() for key, _, value in lines}
-    is_in_family = (facts.get("vendor_id"), facts.get("cpu family")) == (["AuthenticAMD"], ["25"])
-    return is_in_family and {"avx2", "avx512f"} <= set(facts.get("flags", ()))
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

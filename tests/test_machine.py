@@ -45,20 +45,3 @@ def test_importing_loads_no_compiler_no_ray_and_no_worker():
     heavy = ["ray", "llvmlite", "zarr", "sharded.kernels.compiled.codegen", "sharded.runtime.worker"]
     script = f"import sys, sharded; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
-
-
-@pytest.mark.parametrize(
-    ("vendor", "family", "flags", "expected"),
-    [
-        ("AuthenticAMD", 25, "avx2 avx512f", True),
-        ("AuthenticAMD", 25, "avx2", False),
-        ("AuthenticAMD", 26, "avx2 avx512f", False),
-        ("GenuineIntel", 6, "avx2 avx512f", False),
-        (None, None, None, False),
-    ],
-)
-def test_zen_4_is_told_from_its_neighbours(tmp_path, monkeypatch, vendor, family, flags, expected):
-    monkeypatch.setattr(machine, "_CPU_INFO", tmp_path / "cpuinfo")
-    if vendor:
-        machine._CPU_INFO.write_text(2 * f"vendor_id\t: {vendor}\ncpu family\t: {family}\nflags\t\t: fpu {flags}\n\n")
-    assert machine.is_zen_4.__wrapped__() is expected

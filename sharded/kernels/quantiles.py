@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from sharded.kernels.compiled import quicksort
 from sharded.sharding.box import as_slices, blocks, fit_block, part_of, whole
 
 MEDIAN = "median"
@@ -144,10 +143,10 @@ class LaneQuantiles:
         """Puts the ranks that the rule reads in place. NumPy has SIMD for a sort and for one rank, not for several."""
         length = tile.shape[1]
         if len(q) > 1 or length < _WORTH_SELECTING or tile.dtype.kind not in "iuf" or np.isnan(tile.max()):
-            quicksort.sort(tile)
+            tile.sort()
             return
         rank = self.rule.upper_rank(length, q[0])
-        quicksort.partition(tile, rank)
+        tile.partition(rank)
         tile[:, rank - 1] = tile[:, :rank].max(axis=1)
 
     def _count(self, tile: np.ndarray) -> Any:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.kernels.compiled import quicksort
 from sharded.kernels.compiled.lanes import is_representable
 from sharded.kernels.compiled.merging import Columns, merge_two
 
@@ -29,7 +28,7 @@ def sort_values(x: np.ndarray, axis: int = -1, out: np.ndarray | None = None) ->
         return out
     lanes = np.moveaxis(out, axis, -1)
     zeros = lanes[is_zero] if x.dtype.kind == "f" and (is_zero := lanes == 0).any() else None
-    quicksort.sort(lanes)
+    lanes.sort()
     if zeros is not None:  # both signs of zero compare equal: put them back in their order
         lanes[lanes == 0] = zeros
     return out
@@ -40,7 +39,7 @@ def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
     if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4 or not 64 < x.shape[axis] < 1 << 31:
         return np.argsort(x, axis, stable=True)
     lanes = np.moveaxis(x, axis, -1)
-    order = quicksort.argsort(lanes)
+    order = np.argsort(lanes)
     keys = np.take_along_axis(lanes, order, -1)
     rises = (keys[..., 1:] != keys[..., :-1]) & (keys[..., :-1] == keys[..., :-1])  # NaNs come last, and tie
     del keys
@@ -48,7 +47,7 @@ def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
         ties = np.cumsum(rises, -1)
         ties <<= 32
         order[..., 1:] |= ties
-        quicksort.sort(order)
+        order.sort()
         order &= (1 << 32) - 1
     return np.moveaxis(order, -1, axis)
 

@@ -263,11 +263,6 @@ class Lanes:
         pointer = self.code.emit(f"inttoptr {self} to ptr")
         self.code.lines.append(f"store {value}, ptr {pointer}, align 1")
 
-    def call(self, *arguments: Lanes) -> None:
-        """Calls the C function at this address, which returns nothing."""
-        pointer = self.code.emit(f"inttoptr {self} to ptr")
-        self.code.lines.append(f"call void {pointer}({', '.join(map(str, arguments))})")
-
 
 Operand = Lanes | float
 
