@@ -306,7 +306,9 @@ assert type(xr.DataArray([1, 2]).chunk().data).__module__.startswith("dask")
 def test_without_dask_it_is_used_only_on_request(files):
     program = """
 import sys
-sys.modules["dask"] = None
+from importlib.machinery import PathFinder
+find_spec = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *args: None if name in ("dask", "distributed") else find_spec(name, *args)
 import pytest, xarray as xr
 plain = xr.open_zarr(sys.argv[1])
 assert plain.u.chunks is None
