@@ -81,10 +81,10 @@ class Runtime:
     def explain(self, nodes: Sequence[Node], cluster: ClusterModel | None = None) -> Plan:
         self._check(nodes)
         with self.dispatcher.lock:
-            if cluster is not None:
-                return estimate(nodes, cluster)
-            snapshot = Snapshot(nodes)
-            return describe(self._planner.blueprint(snapshot.structure), snapshot, self.limits)
+            return self._describe(Snapshot(nodes)) if cluster is None else estimate(nodes, cluster)
+
+    def _describe(self, snapshot: Snapshot) -> Plan:
+        return describe(self._planner.blueprint(snapshot.structure), snapshot, self.limits)
 
     def compute(self, nodes: Sequence[Node], fetch: bool = False) -> None:
         """Makes the nodes known. With `fetch`, small ones come home as well."""
