@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import sharded as sh
-from sharded.planner.plan import Collective, PlanStage
+from sharded.planner.explain.report import Collective, PlanStage
 from sharded.runtime.stats import Stats
 
 INTRODUCTION = """\

@@ -60,8 +60,8 @@ from sharded.ops.tapers import *
 from sharded.ops.ufunc import *
 from sharded.ops.ufuncs import *
 from sharded.ops.windows import *
-from sharded.planner.cluster import ClusterModel
-from sharded.planner.plan import Plan
+from sharded.planner.explain.cost_model import ClusterModel
+from sharded.planner.explain.report import Plan
 from sharded.runtime.backend import DataLostError
 from sharded.sharding.mesh import Device, Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding

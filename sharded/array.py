@@ -18,7 +18,6 @@ from sharded.attached import AttachedMembers
 from sharded.graph import build, lineage
 from sharded.graph.node import Node, Site, user_site
 from sharded.graph.placing import StaleArrayError
-from sharded.planner.stages import Limits
 from sharded.runtime import session
 from sharded.runtime.settings import DRY_RUN
 from sharded.sharding.box import Shape
@@ -26,6 +25,7 @@ from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
 from sharded.sharding.placement import Placement, place
 from sharded.sharding.shardings import Index, Sharding, sharding_of
 from sharded.sizes import format_bytes
+from sharded.stages.ir import Limits
 
 MOST_PENDING = 200
 """The longest chain of operations that is recorded before it is run."""

@@ -13,8 +13,8 @@ import numpy as np
 from sharded import trees
 from sharded.array import Array, compute_nodes, fetch_nodes, node_of
 from sharded.graph.node import Node
-from sharded.planner.cluster import ClusterModel
-from sharded.planner.plan import Plan
+from sharded.planner.explain.cost_model import ClusterModel
+from sharded.planner.explain.report import Plan
 from sharded.runtime import session
 from sharded.runtime.settings import DRY_RUN
 from sharded.runtime.stats import Stats

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import sharded as sh
-from sharded.planner.stages import Limits
 from sharded.runtime import session
+from sharded.stages.ir import Limits
 
 _started = (None, None)
 

@@ -8,7 +8,7 @@ from html import escape
 from sharded.array import Array, extends_array, node_of
 from sharded.display.facts import facts_of
 from sharded.display.svg import picture, thumbnail
-from sharded.planner.plan import Plan, PlanStage, summary
+from sharded.planner.explain.report import Plan, PlanStage, summary
 from sharded.sharding.placement import layout_of
 from sharded.sizes import format_bytes
 

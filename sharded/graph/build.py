@@ -14,12 +14,12 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.graph.placing import Operand, place_result
-from sharded.graph.regrouping import axis_groups
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import Monoid
 from sharded.sharding.box import Box, Shape, shape_of, size_of
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, default_placement
+from sharded.sharding.reshape import axis_groups
 
 INDEX = np.dtype(np.intp)
 Labels = tuple[p.Label, ...]

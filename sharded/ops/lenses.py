@@ -10,9 +10,9 @@ from sharded.array import Array, Lens, base_of, view_of
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Assemble, Reshape, View, ViewAxis
-from sharded.graph.regrouping import boxes_of_run, count_runs, runs
 from sharded.ops.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, shape_of, size_of
+from sharded.sharding.reshape import boxes_of_run, count_runs, runs
 
 MOST_PATCHES = 8
 """Up to this many boxes are overwritten one by one."""

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from sharded.array import Array
-from sharded.graph.regrouping import axis_groups
 from sharded.sharding.box import Shape
+from sharded.sharding.reshape import axis_groups
 
 Strides = tuple[int, ...]
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
-from sharded.planner.stages import Argument, Read, Write
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
+from sharded.stages.ir import Argument, Read, Write
 
 
 class Entry(NamedTuple):

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sharded.planner.stages import Limits
 from sharded.runtime.dispatch import Dispatcher, Held
 from sharded.runtime.recipes import Ledger, Recipe, Retained
 from sharded.runtime.spill import SpillFolder
 from sharded.runtime.vault import Copy, Place
 from sharded.sharding.box import Box, fit_block
+from sharded.stages.ir import Limits
 
 _PIECE_BYTES = 1 << 20
 

@@ -21,7 +21,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 
 if TYPE_CHECKING:
-    from sharded.planner.planning import Blueprint
+    from sharded.planner.planner import Blueprint
     from sharded.planner.snapshot import Snapshot
     from sharded.runtime.recipes import Recipe
     from sharded.runtime.vault import Place

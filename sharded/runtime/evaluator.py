@@ -11,18 +11,8 @@ from typing import Any
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.graph.regrouping import axis_groups, source_pieces
 from sharded.kernels.fused import FusedKernel
 from sharded.kernels.points import group_points, interleave, take_points
-from sharded.planner.demand import (
-    computed_box,
-    followed_box,
-    input_boxes,
-    overlapping_pieces,
-    shows_through,
-    viewed_span,
-)
-from sharded.planner.stages import Argument, Fused, Read, Step, Sweep
 from sharded.runtime.execution import Execution
 from sharded.runtime.lookahead import Fetches, Lookahead
 from sharded.runtime.store import Block
@@ -37,6 +27,16 @@ from sharded.sharding.box import (
     part_of,
     shape_of,
     size_of,
+)
+from sharded.sharding.reshape import axis_groups, source_pieces
+from sharded.stages.ir import Argument, Fused, Read, Step, Sweep
+from sharded.stages.needs import (
+    computed_box,
+    followed_box,
+    input_boxes,
+    overlapping_pieces,
+    shows_through,
+    viewed_span,
 )
 from sharded.storage import ChunkCache
 

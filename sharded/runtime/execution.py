@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sharded.kernels.points import take_by_cells
-from sharded.planner.stages import Read, Schedule
 from sharded.runtime.store import Block, Shard
 from sharded.runtime.timeline import Span, Timeline
 from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
+from sharded.stages.ir import Read, Schedule
 from sharded.storage.draft import Destination
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from sharded.planner.reads import boxes_read, cells_of
-from sharded.planner.stages import Read, Sweep
+from sharded.planner.traffic.remote_reads import boxes_read, cells_of
 from sharded.runtime.execution import Execution
 from sharded.sharding.box import Box, blocks
+from sharded.stages.ir import Read, Sweep
 
 Fetches = dict[tuple[Read, Box], Future[np.ndarray]]
 

@@ -11,13 +11,13 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.fused import FusedKernel
 from sharded.kernels.monoids import Accumulator, Monoid, State, UfuncMonoid
 from sharded.kernels.scanning import scan_block
-from sharded.planner.demand import followed_box
-from sharded.planner.reads import cells_of
-from sharded.planner.stages import Compute, FoldSink, Fused, Merge, Read, ScanStage, Write, state_dtype
+from sharded.planner.traffic.remote_reads import cells_of
 from sharded.runtime.buffers import is_pooled
 from sharded.runtime.evaluator import Blocks, Evaluator, run_kernel
 from sharded.runtime.execution import Execution
 from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of
+from sharded.stages.ir import Compute, FoldSink, Fused, Merge, Read, ScanStage, Write, state_dtype
+from sharded.stages.needs import followed_box
 
 
 class Output:

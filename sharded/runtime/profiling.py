@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sharded.planner.explaining import line_of, operations_of
-from sharded.planner.planning import Blueprint
+from sharded.planner.explain.explain import line_of, operations_of
+from sharded.planner.planner import Blueprint
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.timeline import Span
 

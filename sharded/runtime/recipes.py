@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sharded.planner.planning import Blueprint
+from sharded.planner.planner import Blueprint
 from sharded.runtime.dispatch import RIDES_ON_REPLY, Held
 from sharded.runtime.spill import SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole

@@ -12,10 +12,9 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.graph.placing import StaleArrayError
-from sharded.planner.explaining import describe_site
-from sharded.planner.planning import Blueprint
+from sharded.planner.explain.explain import describe_site
+from sharded.planner.planner import Blueprint
 from sharded.planner.snapshot import Snapshot
-from sharded.planner.stages import Limits
 from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
 from sharded.runtime.checkpoints import Checkpoints
 from sharded.runtime.dispatch import Dispatcher, Held
@@ -25,6 +24,7 @@ from sharded.runtime.replay import Replay
 from sharded.runtime.settings import Settings
 from sharded.sharding.box import part_of
 from sharded.sharding.mesh import Fleet
+from sharded.stages.ir import Limits
 
 T = TypeVar("T")
 

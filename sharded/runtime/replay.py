@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
 
-from sharded.planner.stages import Limits
 from sharded.runtime import runs, uploads
 from sharded.runtime.checkpoints import Checkpoint, Checkpoints
 from sharded.runtime.dispatch import Dispatcher, Held
 from sharded.runtime.recipes import Recipe, Retained, Run
+from sharded.stages.ir import Limits
 
 
 class NoDraft:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sharded.planner.planning import CACHED_BLUEPRINTS, Blueprint
+from sharded.planner.planner import CACHED_BLUEPRINTS, Blueprint
 from sharded.runtime.dispatch import Call, Dispatcher, Held
 from sharded.runtime.execution import Order
 from sharded.runtime.progress import watching

@@ -13,12 +13,11 @@ import numpy as np
 from sharded.graph.node import Node
 from sharded.graph.placing import StaleArrayError
 from sharded.graph.primitives import KNOWN
-from sharded.planner.cluster import ClusterModel
-from sharded.planner.explaining import describe, describe_site, estimate
-from sharded.planner.plan import Plan
-from sharded.planner.planning import Planner
+from sharded.planner.explain.cost_model import ClusterModel
+from sharded.planner.explain.explain import describe, describe_site, estimate
+from sharded.planner.explain.report import Plan
+from sharded.planner.planner import Planner
 from sharded.planner.snapshot import Snapshot
-from sharded.planner.stages import Limits, Write
 from sharded.runtime import runs, uploads
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers, Replaceable
 from sharded.runtime.dispatch import RIDES_ON_REPLY, Dispatcher
@@ -30,6 +29,7 @@ from sharded.runtime.timeline import Span
 from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
+from sharded.stages.ir import Limits, Write
 from sharded.storage.draft import Destination
 
 

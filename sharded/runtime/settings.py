@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sharded.machine import usable_memory
-from sharded.planner.stages import Limits
 from sharded.runtime.backend import Host
 from sharded.sizes import format_bytes, parse_bytes
+from sharded.stages.ir import Limits
 
 BACKENDS = ("ray", "local")
 BLOCK_BYTES = 8 << 20

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from sharded.kernels.points import intervals_of, run_starts, stable_order
-from sharded.planner.stages import ScatterStage, SelectStage, Sweep
 from sharded.runtime.evaluator import Evaluator
 from sharded.runtime.execution import Execution
 from sharded.runtime.passes import Output
 from sharded.sharding.box import blocks, shape_of, split_span
+from sharded.stages.ir import ScatterStage, SelectStage, Sweep
 
 INDEX = np.dtype(np.intp)
 

@@ -15,12 +15,12 @@ import numpy as np
 
 from sharded.kernels.points import interleave
 from sharded.kernels.sorting import RankFinder, merge_runs, sort_order, sort_values
-from sharded.planner.stages import SortStage
 from sharded.runtime.evaluator import Evaluator
 from sharded.runtime.execution import Execution
 from sharded.runtime.passes import Output
 from sharded.runtime.store import Shard
 from sharded.sharding.box import Box, blocks, shape_of
+from sharded.stages.ir import SortStage
 
 Reader = Callable[[Box], np.ndarray]
 Run = tuple[range, np.ndarray]

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from sharded.graph.regrouping import count_runs
 from sharded.kernels.points import take_by_cells, take_points
-from sharded.planner.stages import Limits
-from sharded.planner.values import DISK_RUN
+from sharded.planner.fusion.analysis import DISK_RUN
 from sharded.runtime import heap
 from sharded.runtime.buffers import BufferPool, is_pooled
 from sharded.runtime.spill import FILE_BYTES, SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of, size_of, split
+from sharded.sharding.reshape import count_runs
+from sharded.stages.ir import Limits
 
 
 class Block:

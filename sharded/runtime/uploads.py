@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sharded.planner.collectives import standard_block
-from sharded.planner.stages import Limits
+from sharded.planner.lowering.collectives import standard_block
 from sharded.runtime.dispatch import Call, Dispatcher, Held
 from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of
 from sharded.sharding.layout import Layout
+from sharded.stages.ir import Limits
 
 CALLS_IN_FLIGHT = 4
 

@@ -11,16 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from sharded.planner.stages import (
-    Compute,
-    Limits,
-    Merge,
-    ScanStage,
-    ScatterStage,
-    Schedule,
-    SelectStage,
-    SortStage,
-)
 from sharded.runtime.backend import Peers
 from sharded.runtime.execution import Execution, Name, Order, Reply
 from sharded.runtime.messages import as_bytes
@@ -30,6 +20,16 @@ from sharded.runtime.sorting import run_sort
 from sharded.runtime.store import BlockStore, Shard
 from sharded.runtime.vault import Copy, Place, Vault
 from sharded.sharding.box import Box, Shape
+from sharded.stages.ir import (
+    Compute,
+    Limits,
+    Merge,
+    ScanStage,
+    ScatterStage,
+    Schedule,
+    SelectStage,
+    SortStage,
+)
 
 _STAGES: dict[type, Callable[[Any, Execution], None]] = {
     Compute: run_compute,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.planner import routes
+from sharded.planner.explain import routes
 from sharded.runtime.local_backend import LocalBackend
 from sharded.runtime.settings import Settings
 from tests.harness import assert_same, counted, normal, use

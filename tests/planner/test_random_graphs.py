@@ -10,7 +10,8 @@ from sharded.array import node_of, wrap
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.planner import rows, tiling
+from sharded.planner.blocking import block_shape
+from sharded.planner.fusion import row_fusion
 from sharded.runtime import buffers, execution, scheduler
 from tests.runtime.mortal_backend import OnNodesOfTwo
 
@@ -186,13 +187,13 @@ class Programs:
 @pytest.mark.parametrize("seed", range(ROUNDS))
 def test_random_graphs_agree_with_numpy(seed, tmp_path, monkeypatch):
     if seed % 2:  # so that small arrays have their blocks cut at seams too
-        monkeypatch.setattr(tiling, "SMALLEST_CELL", 2)
+        monkeypatch.setattr(block_shape, "SMALLEST_CELL", 2)
     if seed % 3 == 0:  # and take the paths of large ones
         monkeypatch.setattr(buffers, "POOLED_FROM", 16)
         monkeypatch.setattr(execution, "BORROWED_FROM", 16)
     if seed % 5 < 2:  # on several nodes
         monkeypatch.setattr(scheduler, "LocalBackend", OnNodesOfTwo)
-    monkeypatch.setattr(rows, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(row_fusion, "FEWEST_ROWS", 1)
     rng = np.random.default_rng(seed)
     shape = [(1,), (2,), (3,), (2, 2), (2, 3), (7,)][rng.integers(6)]
     block_bytes = int(rng.choice([40, 200, 1000, 1 << 20]))

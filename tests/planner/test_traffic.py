@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.planner import reads, tiling
+from sharded.planner.blocking import block_shape
+from sharded.planner.traffic import remote_reads
 from tests.harness import counted, normal, use
 from tests.planner.test_random_graphs import Programs
 
@@ -35,7 +36,7 @@ def test_random_graphs_move_what_their_plans_say(seed, tmp_path, monkeypatch, st
     shape = [(2,), (3,), (2, 2), (2, 3), (7,)][rng.integers(5)]
     options = {"block_bytes": int(rng.choice([40, 200, 1 << 20])), "split_above": int(rng.choice([0, 300]))}
     if seed % 2:
-        monkeypatch.setattr(tiling, "SMALLEST_CELL", 2)  # so that even these blocks are cut along seams
+        monkeypatch.setattr(block_shape, "SMALLEST_CELL", 2)  # so that even these blocks are cut along seams
     sh.init(devices=int(np.prod(shape)), backend="local", **options)
     plans, fetch = [], sh.device_get
     monkeypatch.setattr(sh, "device_get", lambda arrays: plans.append(check_bytes(*arrays)) or fetch(arrays))
@@ -109,7 +110,7 @@ def test_an_operand_too_large_to_keep_is_counted_each_time_it_is_fetched(stopped
 
 
 def test_too_many_irregular_blocks_give_an_estimate_that_says_so(on, monkeypatch):
-    monkeypatch.setattr(reads, "MOST_PROBES", 4)
+    monkeypatch.setattr(remote_reads, "MOST_PROBES", 4)
     x = sh.device_put(normal(64, 64), on("b"))
     (collective,) = sh.explain(sh.roll(x, 16, axis=0)).collectives
     assert not collective.exact and collective.bytes == 2 * x.nbytes and "about" in str(collective)

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.planner.demand import followed_box, input_boxes
-from sharded.planner.requests import Requests, from_boxes, joined, shards_of
-from sharded.planner.stages import Read, Seam, Step, Sweep, composed
+from sharded.planner.traffic.box_table import Requests, from_boxes, joined, shards_of
 from sharded.sharding.box import Box, regular_cuts, split
+from sharded.stages.ir import Read, Seam, Step, Sweep, composed
+from sharded.stages.needs import followed_box, input_boxes
 
 MOST_PROBES = 10_000
 """How many boxes, beyond the shards themselves, an exact count may follow through a sweep's steps."""

@@ -12,7 +12,9 @@ import numpy as np
 
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.program import Program
-from sharded.planner.stages import (
+from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.layout import Layout
+from sharded.stages.ir import (
     Compute,
     FoldSink,
     Fused,
@@ -24,8 +26,6 @@ from sharded.planner.stages import (
     Sweep,
     state_dtype,
 )
-from sharded.sharding.box import Shape, fit_block
-from sharded.sharding.layout import Layout
 
 FAN_IN = 4
 BATCHED_BYTES = 32 << 10

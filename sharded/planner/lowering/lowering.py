@@ -7,14 +7,19 @@ from collections.abc import Mapping
 
 from sharded.graph import primitives as p
 from sharded.kernels.monoids import without_axes
-from sharded.planner.access import coverage
-from sharded.planner.collectives import StageList, parts_layout, standard_block, without_parts
-from sharded.planner.fusion import Group
-from sharded.planner.misfits import misfits_of, staged_reads_of
-from sharded.planner.reblocking import pieces_for, rounds
-from sharded.planner.requests import shards_of
-from sharded.planner.spaces import Space
-from sharded.planner.stages import (
+from sharded.planner.blocking.block_shape import Tiling
+from sharded.planner.blocking.materialize import misfits_of, staged_reads_of
+from sharded.planner.blocking.reblocking import pieces_for, rounds
+from sharded.planner.fusion.access import coverage
+from sharded.planner.fusion.analysis import OWN_STAGE, Value
+from sharded.planner.fusion.groups import Group
+from sharded.planner.fusion.iteration_space import Space
+from sharded.planner.fusion.loop_body import Body
+from sharded.planner.lowering.collectives import StageList, parts_layout, standard_block, without_parts
+from sharded.planner.traffic.box_table import shards_of
+from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.layout import Layout
+from sharded.stages.ir import (
     Compute,
     FoldSink,
     Limits,
@@ -26,11 +31,6 @@ from sharded.planner.stages import (
     Stage,
     Write,
 )
-from sharded.planner.steps import Body
-from sharded.planner.tiling import Tiling
-from sharded.planner.values import OWN_STAGE, Value
-from sharded.sharding.box import Shape, fit_block
-from sharded.sharding.layout import Layout
 
 SAMPLES_PER_MERGED_RUN = 4
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sharded.planner.stages import Limits
-from sharded.planner.values import disk_grain
+from sharded.planner.fusion.analysis import disk_grain
 from sharded.sharding.box import Shape, fit_block
+from sharded.stages.ir import Limits
 
 MOST_VISITS = 4
 """How many blocks of a sweep may come to the same place on a disk."""

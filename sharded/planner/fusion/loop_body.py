@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes
 from sharded.kernels.program import Fold, Instruction, Program
-from sharded.planner.causes import causes_of
-from sharded.planner.fusion import Group
-from sharded.planner.spaces import Space
-from sharded.planner.stages import Follows, Fused, Guest, Limits, Read, Step, composed
-from sharded.planner.values import OWN_STAGE, Value
+from sharded.planner.fusion.analysis import OWN_STAGE, Value
+from sharded.planner.fusion.blame import causes_of
+from sharded.planner.fusion.groups import Group
+from sharded.planner.fusion.iteration_space import Space
 from sharded.sharding.box import Shape
+from sharded.stages.ir import Follows, Fused, Guest, Limits, Read, Step, composed
 
 
 class Body:

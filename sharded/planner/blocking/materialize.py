@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from sharded.graph import primitives as p
-from sharded.graph.regrouping import axis_groups, count_runs
-from sharded.planner.access import Access
-from sharded.planner.demand import propagate_extents
-from sharded.planner.footprint import chunk_bytes, hull_bytes
-from sharded.planner.narrowing import Narrowing
-from sharded.planner.reblocking import MOST_VISITS, visits
-from sharded.planner.spaces import MOST_RUNS
-from sharded.planner.tiling import Tiling
-from sharded.planner.values import Value
+from sharded.planner.blocking.block_shape import Tiling
+from sharded.planner.blocking.footprint import chunk_bytes, hull_bytes
+from sharded.planner.blocking.narrowing import Narrowing
+from sharded.planner.blocking.reblocking import MOST_VISITS, visits
+from sharded.planner.fusion.access import Access
+from sharded.planner.fusion.analysis import Value
+from sharded.planner.fusion.iteration_space import MOST_RUNS
 from sharded.sharding.box import Shape
+from sharded.sharding.reshape import axis_groups, count_runs
+from sharded.stages.needs import propagate_extents
 
 
 def misfits_of(tiling: Tiling) -> dict[int, Shape]:

@@ -6,14 +6,14 @@ import itertools
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 
-from sharded.planner.collectives import with_batched_merges
-from sharded.planner.fusion import form_groups
-from sharded.planner.lowering import Lowering
+from sharded.planner.fusion.analysis import Value, analyse
+from sharded.planner.fusion.groups import form_groups
+from sharded.planner.lowering.collectives import with_batched_merges
+from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.snapshot import Structure
-from sharded.planner.stages import Limits, Read, Release, Schedule, Stage
-from sharded.planner.traffic import Transfer, transfers_of
-from sharded.planner.values import Value, analyse
+from sharded.planner.traffic.transfers import Transfer, transfers_of
 from sharded.sharding.box import Shape
+from sharded.stages.ir import Limits, Read, Release, Schedule, Stage
 
 CACHED_BLUEPRINTS = 128
 _numbers = itertools.count()

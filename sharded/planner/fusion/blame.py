@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from sharded.graph import primitives as p
-from sharded.graph.regrouping import axis_groups
-from sharded.planner.access import identity, input_accesses
-from sharded.planner.fusion import Group
-from sharded.planner.values import Value
+from sharded.planner.fusion.access import identity, input_accesses
+from sharded.planner.fusion.analysis import Value
+from sharded.planner.fusion.groups import Group
+from sharded.sharding.reshape import axis_groups
 
 
 def causes_of(group: Group) -> dict[Value, int]:

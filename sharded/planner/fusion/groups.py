@@ -7,13 +7,13 @@ from collections import defaultdict
 from graphlib import TopologicalSorter
 
 from sharded.graph import primitives as p
-from sharded.planner.access import WHOLE, Access, Track, coverage, follow, identity, input_accesses, loop_axes
-from sharded.planner.rows import row_axis, shared_rows, state_bytes
+from sharded.planner.fusion.access import WHOLE, Access, Track, coverage, follow, identity, input_accesses, loop_axes
+from sharded.planner.fusion.analysis import HEAVY, OWN_STAGE, Value, lane_limit
+from sharded.planner.fusion.iteration_space import Space, spaces_of
+from sharded.planner.fusion.row_fusion import row_axis, shared_rows, state_bytes
 from sharded.planner.snapshot import Structure
-from sharded.planner.spaces import Space, spaces_of
-from sharded.planner.stages import Argument, Follows, Limits, Read, Write
-from sharded.planner.values import HEAVY, OWN_STAGE, Value, lane_limit
 from sharded.sharding.layout import Layout
+from sharded.stages.ir import Argument, Follows, Limits, Read, Write
 
 # Costs are in additions per element, as in `Kernel.cost`.
 RECOMPUTE_IN_MEMORY = 8

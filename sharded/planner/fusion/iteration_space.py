@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from sharded.graph import primitives as p
 from sharded.graph.placing import assign_axes, by_precedence
-from sharded.graph.regrouping import axis_groups, count_runs
-from sharded.planner.reblocking import MOST_VISITS
-from sharded.planner.stages import Follows, Write
-from sharded.planner.values import OWN_STAGE, Value, disk_grain, label_sizes_of
+from sharded.planner.blocking.reblocking import MOST_VISITS
+from sharded.planner.fusion.analysis import OWN_STAGE, Value, disk_grain, label_sizes_of
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout, even_cuts, spread
 from sharded.sharding.placement import MeshAxes, layout_of
+from sharded.sharding.reshape import axis_groups, count_runs
+from sharded.stages.ir import Follows, Write
 
 MOST_RUNS = 64
 """The most separate intervals in which one box of a reshape may be read."""

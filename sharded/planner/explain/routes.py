@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sharded.planner.requests import corners, holdings
-from sharded.planner.traffic import Transfer
+from sharded.planner.traffic.box_table import corners, holdings
+from sharded.planner.traffic.transfers import Transfer
 from sharded.sharding.layout import Layout
 from sharded.sharding.mesh import Mesh
 

@@ -6,12 +6,12 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from sharded.graph import primitives as p
-from sharded.graph.regrouping import axis_groups
-from sharded.planner.stages import Follows
 from sharded.sharding.box import Shape
+from sharded.sharding.reshape import axis_groups
+from sharded.stages.ir import Follows
 
 if TYPE_CHECKING:
-    from sharded.planner.values import Value
+    from sharded.planner.fusion.analysis import Value
 
 
 class Track(NamedTuple):

@@ -12,9 +12,9 @@ from functools import cached_property
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.planner.reads import SweepReads
-from sharded.planner.requests import Requests, shards_of, unstrided
-from sharded.planner.stages import Merge, Read, ScanStage, ShuffleStage, Stage, Sweep, state_dtype
+from sharded.planner.traffic.box_table import Requests, shards_of, unstrided
+from sharded.planner.traffic.remote_reads import SweepReads
+from sharded.stages.ir import Merge, Read, ScanStage, ShuffleStage, Stage, Sweep, state_dtype
 
 
 @dataclass(frozen=True, eq=False)

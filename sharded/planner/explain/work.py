@@ -10,8 +10,8 @@ from sharded.graph import primitives as p
 from sharded.graph.build import label_sizes
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.program import Program
-from sharded.planner.demand import followed_extent, propagate_extents
-from sharded.planner.stages import (
+from sharded.sharding.box import Shape, regular_cuts
+from sharded.stages.ir import (
     Compute,
     Fused,
     Merge,
@@ -24,7 +24,7 @@ from sharded.planner.stages import (
     Write,
     state_dtype,
 )
-from sharded.sharding.box import Shape, regular_cuts
+from sharded.stages.needs import followed_extent, propagate_extents
 
 OPAQUE_COST = 30
 """In additions per element, for a kernel that the planner cannot see into: an FFT, a gather, a user's function."""

@@ -11,18 +11,18 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes, label_sizes
-from sharded.graph.regrouping import axis_groups
 from sharded.kernels.monoids import Monoid, UfuncMonoid
 from sharded.kernels.sorting import SortLanes
-from sharded.planner.access import Access
+from sharded.planner.fusion.access import Access
 from sharded.planner.snapshot import Entry, Structure
-from sharded.planner.stages import Argument, Follows, Limits, Read, Write
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 from sharded.sharding.placement import layout_of
+from sharded.sharding.reshape import axis_groups
+from sharded.stages.ir import Argument, Follows, Limits, Read, Write
 
 if TYPE_CHECKING:
-    from sharded.planner.fusion import Group
+    from sharded.planner.fusion.groups import Group
 
 HEAVY = (p.Reduce, p.Blockwise, p.Gather)
 """Primitives that are never computed twice."""

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sharded.graph import primitives as p
-from sharded.graph.regrouping import axis_groups, source_pieces
-from sharded.planner.stages import Follows, Step
 from sharded.sharding.box import Box, Shape, intersect, size_of, within
+from sharded.sharding.reshape import axis_groups, source_pieces
+from sharded.stages.ir import Follows, Step
 
 
 def followed_box(follows: Follows, box: Box, shape: Shape) -> Box:

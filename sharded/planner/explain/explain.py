@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, Site
-from sharded.planner.cluster import ClusterModel
-from sharded.planner.estimating import Estimator
-from sharded.planner.plan import Collective, Plan, PlanStage
-from sharded.planner.planning import Blueprint, Planner
-from sharded.planner.resident import with_resident_inputs
-from sharded.planner.routes import routes_of
+from sharded.planner.explain.cost_model import ClusterModel
+from sharded.planner.explain.estimating import Estimator
+from sharded.planner.explain.report import Collective, Plan, PlanStage
+from sharded.planner.explain.resident import with_resident_inputs
+from sharded.planner.explain.routes import routes_of
+from sharded.planner.explain.work import count_blocks, merge_rounds, work_of
+from sharded.planner.planner import Blueprint, Planner
 from sharded.planner.snapshot import Snapshot
-from sharded.planner.stages import Compute, Fused, Limits, Merge, Read, Stage, Sweep, SweepStage, Write
-from sharded.planner.traffic import Transfer
-from sharded.planner.work import count_blocks, merge_rounds, work_of
+from sharded.planner.traffic.transfers import Transfer
+from sharded.stages.ir import Compute, Fused, Limits, Merge, Read, Stage, Sweep, SweepStage, Write
 
 
 def describe_site(site: Site | None, full: bool = False) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from sharded.planner.cluster import ClusterModel
-from sharded.planner.routes import Routes
-from sharded.planner.stages import Limits
-from sharded.planner.work import Work
+from sharded.planner.explain.cost_model import ClusterModel
+from sharded.planner.explain.routes import Routes
+from sharded.planner.explain.work import Work
+from sharded.stages.ir import Limits
 
 
 class Estimator:

@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 
 from sharded.graph import primitives as p
-from sharded.planner.stages import Fused, Step
-from sharded.planner.steps import Body
+from sharded.planner.fusion.loop_body import Body
+from sharded.stages.ir import Fused, Step
 
 _THROUGH_OTHERS = 2
 """A slice of something made from the source must be this much smaller, since its other inputs are stored with it."""

@@ -7,11 +7,11 @@ import math
 from sharded.graph import primitives as p
 from sharded.kernels.fused import scratch_bytes
 from sharded.kernels.monoids import Accumulator
-from sharded.planner.demand import followed_extent, propagate_extents
-from sharded.planner.rows import state_bytes
-from sharded.planner.stages import Argument, Fused, Limits, Read, Step, Write
-from sharded.planner.steps import Body
+from sharded.planner.fusion.loop_body import Body
+from sharded.planner.fusion.row_fusion import state_bytes
 from sharded.sharding.box import Shape
+from sharded.stages.ir import Argument, Fused, Limits, Read, Step, Write
+from sharded.stages.needs import followed_extent, propagate_extents
 
 INDEX_BYTES = 8
 SHUFFLE_COPIES = 4

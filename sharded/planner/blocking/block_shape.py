@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 
 from sharded.graph import primitives as p
-from sharded.planner.collectives import as_period
-from sharded.planner.demand import propagate_extents, shows_through
-from sharded.planner.footprint import bytes_fetched, chunk_bytes, footprint, hull_bytes
-from sharded.planner.stages import Follows, Fused, Limits, Read, Seam, Step, Sweep, Write, composed
-from sharded.planner.steps import Body
-from sharded.planner.values import OWN_STAGE, Value, disk_grain
+from sharded.planner.blocking.footprint import bytes_fetched, chunk_bytes, footprint, hull_bytes
+from sharded.planner.fusion.analysis import OWN_STAGE, Value, disk_grain
+from sharded.planner.fusion.loop_body import Body
+from sharded.planner.lowering.collectives import as_period
 from sharded.sharding.box import Shape, fit_block
 from sharded.sizes import format_bytes
+from sharded.stages.ir import Follows, Fused, Limits, Read, Seam, Step, Sweep, Write, composed
+from sharded.stages.needs import propagate_extents, shows_through
 
 BLOCKS_IN_CACHE = 8
 """A sweep prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from sharded.graph import primitives as p
-from sharded.planner.spaces import Space
-from sharded.planner.stages import Follows
-from sharded.planner.values import Value, lane_limit
+from sharded.planner.fusion.analysis import Value, lane_limit
+from sharded.planner.fusion.iteration_space import Space
+from sharded.stages.ir import Follows
 
 FEWEST_ROWS = 64
 """A block must have room for this many, or a product would do too little work for each state that it merges."""

@@ -8,12 +8,12 @@ from operator import attrgetter
 
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
-from sharded.planner.collectives import standard_block
-from sharded.planner.stages import Limits
-from sharded.planner.values import OWN_STAGE
+from sharded.planner.fusion.analysis import OWN_STAGE
+from sharded.planner.lowering.collectives import standard_block
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 from sharded.sharding.placement import layout_of
+from sharded.stages.ir import Limits
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""Chooses the blocks of each loop, within the memory limit."""

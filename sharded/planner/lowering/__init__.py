@@ -1,0 +1,1 @@
+"""Turns loops into stages, and adds the collectives between them."""

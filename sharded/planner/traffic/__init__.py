@@ -1,0 +1,1 @@
+"""Finds what each stage reads from other devices."""

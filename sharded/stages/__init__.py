@@ -1,0 +1,1 @@
+"""What the planner emits and the devices run: stages, their limits, and which boxes each step needs."""
