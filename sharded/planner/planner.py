@@ -45,25 +45,27 @@ class Planner:
         return blueprint
 
 
-def _lowered(structure: Structure, limits: Limits, staged: dict[int, Shape]) -> tuple[list[Value], Lowering]:
-    values = analyse(structure, limits, staged)
-    lowering = Lowering(limits, values, staged)
+def _lowered(structure: Structure, limits: Limits, reblocked: dict[int, Shape]) -> tuple[list[Value], Lowering]:
+    values = analyse(structure, limits, reblocked)
+    lowering = Lowering(limits, values, reblocked)
     for group in form_groups(values, structure, limits):
         lowering.lower(group)
     return values, lowering
 
 
 def _draw(structure: Structure, limits: Limits) -> Blueprint:
-    staged: dict[int, Shape] = {}
+    reblocked: dict[int, Shape] = {}
     while True:  # only once blocks are chosen can it be seen which inputs they would read badly
-        values, lowering = _lowered(structure, limits, staged)
-        if lowering.misfits.keys() <= staged.keys():
+        values, lowering = _lowered(structure, limits, reblocked)
+        if lowering.misfits.keys() <= reblocked.keys():
             break
-        staged = lowering.misfits | staged
-    if not lowering.staged_reads.items() <= staged.items():  # free of the file's grain, a reader took other blocks
-        values, lowering = _lowered(structure, limits, staged | lowering.staged_reads)
+        reblocked = lowering.misfits | reblocked
+    if (
+        not lowering.reblocked_reads.items() <= reblocked.items()
+    ):  # free of the file's grain, a reader took other blocks
+        values, lowering = _lowered(structure, limits, reblocked | lowering.reblocked_reads)
     if lowering.too_large:
-        raise max(lowering.too_large, key=lambda tiling: tiling.scratch).refusal()
+        raise max(lowering.too_large, key=lambda blocking: blocking.scratch).refusal()
     stages = with_batched_merges(lowering.stages, limits)
     transfers = tuple(tuple(transfers_of(stage)) for stage in stages)
     kept = {value.index: lowering.reads[value] for value in values if value.kept}

@@ -1,4 +1,4 @@
-"""Evaluates boxes of a sweep's steps: one rule for each kind of step."""
+"""Evaluates boxes of a loop's steps: one rule for each kind of step."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from sharded.sharding.box import (
     size_of,
 )
 from sharded.sharding.reshape import axis_groups, source_pieces
-from sharded.stages.ir import Argument, Fused, Read, Step, Sweep
+from sharded.stages.ir import Argument, Fused, Loop, Read, Step
 from sharded.stages.needs import (
     computed_box,
     followed_box,
@@ -45,19 +45,19 @@ Blocks = list[np.ndarray]
 
 
 class Evaluator:
-    def __init__(self, sweep: Sweep, execution: Execution) -> None:
-        self.sweep, self.steps, self.execution = sweep, sweep.steps, execution
-        self.shard: Box | None = sweep.layout.boxes.get(execution.device)
-        self._chunks = ChunkCache(sweep.chunk_cache)
+    def __init__(self, loop: Loop, execution: Execution) -> None:
+        self.loop, self.steps, self.execution = loop, loop.steps, execution
+        self.shard: Box | None = loop.layout.boxes.get(execution.device)
+        self._chunks = ChunkCache(loop.chunk_cache)
         self._kernels: dict[int, FusedKernel] = {}
         self._assembled: np.ndarray | None = None
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
-        self._lookahead = Lookahead(sweep, execution) if sweep.looks_ahead and self.shard else None
+        self._lookahead = Lookahead(loop, execution) if loop.looks_ahead and self.shard else None
         self._fetches: Fetches = {}
 
     def blocks(self) -> Iterator[Box]:
         if self.shard is not None:
-            for box in blocks(self.shard, self.sweep.block, self.sweep.order):
+            for box in blocks(self.shard, self.loop.block, self.loop.order):
                 self.execution.tick()
                 yield box
 
@@ -66,11 +66,11 @@ class Evaluator:
         steps = self.steps
         if self._lookahead:
             self._fetches = self._lookahead.reach(box)
-        return self.evaluate([(i, followed_box(axes, box, steps[i].shape)) for i, axes in self.sweep.operands])
+        return self.evaluate([(i, followed_box(axes, box, steps[i].shape)) for i, axes in self.loop.operands])
 
     def unchanged_block(self, box: Box) -> Block | None:
         """The stored block that the only operand equals in this box, if there is one."""
-        step = self.steps[self.sweep.operands[0][0]]
+        step = self.steps[self.loop.operands[0][0]]
         while (base := shows_through(step)) is not None:
             if isinstance(step.op, p.Assemble) and overlapping_pieces(step.op, box):
                 return None

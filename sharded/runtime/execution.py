@@ -70,7 +70,7 @@ class Execution:
         if self.timeline:
             self.request = functools.partial(self.timeline.request, self.request)
             self._borrow = functools.partial(self.timeline.borrow, self._borrow)
-        self._counting = threading.Lock()  # a sweep may read ahead on another thread
+        self._counting = threading.Lock()  # a loop may read ahead on another thread
         self._preloaded: dict[tuple[Name, Box], np.ndarray] = {}
 
     def name(self, slot: int) -> Name:

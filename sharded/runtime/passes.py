@@ -11,12 +11,12 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.fused import FusedKernel
 from sharded.kernels.monoids import Accumulator, Monoid, State, UfuncMonoid
 from sharded.kernels.scanning import scan_block
-from sharded.planner.traffic.remote_reads import cells_of
+from sharded.planner.traffic.remote_reads import subblocks
 from sharded.runtime.buffers import is_pooled
 from sharded.runtime.evaluator import Blocks, Evaluator, run_kernel
 from sharded.runtime.execution import Execution
 from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of
-from sharded.stages.ir import Compute, FoldSink, Fused, Merge, Read, ScanStage, Write, state_dtype
+from sharded.stages.ir import ComputeStage, FoldSink, Fused, MergeStage, Read, ScanStage, Write, state_dtype
 from sharded.stages.needs import followed_box
 
 
@@ -103,9 +103,9 @@ class _Kernel:
             fold.add(fold.kept(box), state)
 
 
-def run_compute(stage: Compute, execution: Execution) -> None:
-    sweep, op = stage.sweep, stage.kernel
-    evaluator = Evaluator(sweep, execution)
+def run_compute(stage: ComputeStage, execution: Execution) -> None:
+    loop, op = stage.loop, stage.kernel
+    evaluator = Evaluator(loop, execution)
     outputs = [
         execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
         for target, dtype in stage.stores
@@ -114,15 +114,15 @@ def run_compute(stage: Compute, execution: Execution) -> None:
     own_folds = folds[: len(folds) - len(stage.guests)]
     # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
     streaming = [
-        fold for fold in own_folds if set(sweep.order[len(sweep.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
+        fold for fold in own_folds if set(loop.order[len(loop.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
     ]
-    kernel = _Kernel(op, sweep.layout.shape, own_folds)
+    kernel = _Kernel(op, loop.layout.shape, own_folds)
     guests = [(g, _Kernel(g.kernel, g.shape, [fold])) for g, fold in zip(stage.guests, folds[len(own_folds) :])]
     is_copy = isinstance(op, Fused) and op.is_copy
     for box in evaluator.blocks():
         if is_copy and isinstance(outputs[0], Output) and outputs[0].share_unchanged(evaluator, box):
             continue
-        cells = cells_of(box, sweep.seams) if sweep.seams else [box]
+        cells = subblocks(box, loop.seams) if loop.seams else [box]
         outs: Blocks = []
         for cell in cells:
             operands = evaluator.operands(cell)
@@ -158,14 +158,14 @@ def _lift_whole(monoid: Monoid, result: np.ndarray) -> State:
     return (result.astype(dtype, copy=False),)
 
 
-def _merged_boxes(stage: Merge, device: int) -> Iterator[tuple[range, Box]]:
+def _merged_boxes(stage: MergeStage, device: int) -> Iterator[tuple[range, Box]]:
     """For each of a device's blocks of the result: the parts that it merges, and its box in each."""
     target = stage.sink.target
     for box in blocks(target.layout.boxes[device], target.block) if device in target.layout.boxes else ():
         yield (stage.groups[box[0].start], box[1:]) if stage.sink.partial else (stage.groups[0], box)
 
 
-def run_merge(stage: Merge, execution: Execution) -> None:
+def run_merge(stage: MergeStage, execution: Execution) -> None:
     execution.preload(
         (each.source, state_dtype(each.sink.monoid), (range(part, part + 1), *lanes))
         for each in stage.batch
@@ -183,7 +183,7 @@ def run_merge(stage: Merge, execution: Execution) -> None:
 
 def run_scan(stage: ScanStage, execution: Execution) -> None:
     op, axis = stage.op, stage.op.axis
-    evaluator = Evaluator(stage.sweep, execution)
+    evaluator = Evaluator(stage.loop, execution)
     output = Output(execution, stage.target, stage.dtype)
     relay = Output(execution, stage.carries, stage.dtype) if stage.carries and not op.associative else None
     carry = None

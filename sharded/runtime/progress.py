@@ -12,7 +12,7 @@ from typing import Any
 from sharded.planner.explain.work import count_blocks
 from sharded.planner.planner import Blueprint
 from sharded.runtime.backend import Backend
-from sharded.stages.ir import Merge, ShuffleStage
+from sharded.stages.ir import MergeStage, ShuffleStage
 
 SHOW_AFTER_S = 0.5
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
@@ -29,8 +29,8 @@ def _blocks_of(blueprint: Blueprint, device: int) -> int:
     total = 0
     for stage in blueprint.schedule.stages:
         if device in stage.devices:
-            total += sum(map(count_blocks, stage.sweeps))
-            if isinstance(stage, Merge) or (isinstance(stage, ShuffleStage) and len(stage.sweeps) == 1):
+            total += sum(map(count_blocks, stage.loops))
+            if isinstance(stage, MergeStage) or (isinstance(stage, ShuffleStage) and len(stage.loops) == 1):
                 total += count_blocks(stage.outputs[0][0])
     return total
 

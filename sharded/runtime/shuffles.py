@@ -13,14 +13,14 @@ from sharded.runtime.evaluator import Evaluator
 from sharded.runtime.execution import Execution
 from sharded.runtime.passes import Output
 from sharded.sharding.box import blocks, shape_of, split_span
-from sharded.stages.ir import ScatterStage, SelectStage, Sweep
+from sharded.stages.ir import Loop, ScatterStage, SelectStage
 
 INDEX = np.dtype(np.intp)
 
 
 def run_select(stage: SelectStage, execution: Execution) -> None:
     """Packs the chosen rows at the front of each block, and then reads them off in order."""
-    evaluator = Evaluator(stage.sweep, execution)
+    evaluator = Evaluator(stage.loop, execution)
     pieces = Output(execution, stage.pieces, stage.dtype)
     counts: dict[int, int] = {}
     for box in evaluator.blocks():
@@ -47,7 +47,7 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     output.publish()
 
 
-def _destinations(base: Sweep, indices: Sequence[np.ndarray]) -> np.ndarray:
+def _destinations(base: Loop, indices: Sequence[np.ndarray]) -> np.ndarray:
     """A number for the block that each point lies in."""
     numbers = np.zeros(len(indices[0]), INDEX)
     for index, period, cuts in zip(indices, base.block, base.layout.cuts):
@@ -61,9 +61,9 @@ def _destinations(base: Sweep, indices: Sequence[np.ndarray]) -> np.ndarray:
 def run_scatter(stage: ScatterStage, execution: Execution) -> None:
     """Orders each block of updates by the block that they change, and then applies them block by block."""
     assert stage.positions is not None
-    rank = len(stage.sweep.operands) - 1
+    rank = len(stage.loop.operands) - 1
     indexed = stage.target.layout.shape[:rank]
-    evaluator = Evaluator(stage.sweep, execution)
+    evaluator = Evaluator(stage.loop, execution)
     pieces, positions = (
         Output(execution, stage.pieces, stage.dtype),
         Output(execution, stage.positions, INDEX),
@@ -92,7 +92,7 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
             continue
         out = execution.empty(shape_of(box), stage.dtype)
         out[...] = evaluator.operands(box)[0]
-        most = max(out.size, math.prod(stage.sweep.block)) // math.prod(out.shape[rank:])
+        most = max(out.size, math.prod(stage.loop.block)) // math.prod(out.shape[rank:])
         for (rows,) in (part for run in own for part in blocks((range(firsts[run], lasts[run]),), (most,))):
             points = np.unravel_index(execution.read(stage.positions, INDEX, (rows,)), indexed)
             local = tuple(index - span.start for index, span in zip(points, box))

@@ -39,14 +39,14 @@ def run_sort(stage: SortStage, execution: Execution) -> None:
 class _Sorter:
     def __init__(self, stage: SortStage, execution: Execution) -> None:
         self.stage, self.execution, self.axis = stage, execution, stage.op.axis
-        self.evaluator = Evaluator(stage.sweep, execution)
+        self.evaluator = Evaluator(stage.loop, execution)
         self.private: list[Shard] = []
         """Runs that peers never see, in columns: the keys, and their positions if those are asked for."""
 
     def run(self) -> None:
         stage, execution = self.stage, self.execution
         columns, runs = self._sort_blocks()
-        while any(len(own) * stage.sweep.layout.grid[self.axis] > stage.fan_in for own in runs.values()):
+        while any(len(own) * stage.loop.layout.grid[self.axis] > stage.fan_in for own in runs.values()):
             columns, runs = self._merge_own_runs(columns, runs)
         for column, (target, dtype) in zip(columns, stage.exchanged):
             shared = Output(execution, target, dtype)
@@ -104,7 +104,7 @@ class _Sorter:
                 merger = _Merger(self.axis, group, stage.spacing, readers)
                 span = range(group[0][0].start, group[-1][0].stop)
                 samples = []
-                for box in blocks(interleave([self.axis], [span], lanes), stage.sweep.block):
+                for box in blocks(interleave([self.axis], [span], lanes), stage.loop.block):
                     self.execution.check()
                     samples.append(self._store(columns, box, merger.merged(box), span))
                 longer[lanes].append((span, np.concatenate(samples, axis=-1)))

@@ -21,9 +21,9 @@ from sharded.runtime.store import BlockStore, Shard
 from sharded.runtime.vault import Copy, Place, Vault
 from sharded.sharding.box import Box, Shape
 from sharded.stages.ir import (
-    Compute,
+    ComputeStage,
     Limits,
-    Merge,
+    MergeStage,
     ScanStage,
     ScatterStage,
     Schedule,
@@ -32,8 +32,8 @@ from sharded.stages.ir import (
 )
 
 _STAGES: dict[type, Callable[[Any, Execution], None]] = {
-    Compute: run_compute,
-    Merge: run_merge,
+    ComputeStage: run_compute,
+    MergeStage: run_merge,
     ScanStage: run_scan,
     SelectStage: run_select,
     ScatterStage: run_scatter,

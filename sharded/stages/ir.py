@@ -123,7 +123,7 @@ class Seam(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Loop:
     """A loop over each device's blocks of an index space, which evaluates the operands for each."""
 
     layout: Layout
@@ -144,7 +144,7 @@ class Stage:
     origin: int = 0
 
     @property
-    def sweeps(self) -> tuple[Sweep, ...]:
+    def loops(self) -> tuple[Loop, ...]:
         return ()
 
     @property
@@ -153,21 +153,21 @@ class Stage:
 
     @property
     def inputs(self) -> tuple[Read, ...]:
-        return tuple(step.op for sweep in self.sweeps for step in sweep.steps if isinstance(step.op, Read))
+        return tuple(step.op for loop in self.loops for step in loop.steps if isinstance(step.op, Read))
 
     @cached_property
     def devices(self) -> set[int]:
-        layouts = [sweep.layout for sweep in self.sweeps] + [read.layout for read, _ in self.outputs]
+        layouts = [loop.layout for loop in self.loops] + [read.layout for read, _ in self.outputs]
         return {device for layout in layouts for device in layout.devices}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepStage(Stage):
-    sweep: Sweep
+class LoopStage(Stage):
+    loop: Loop
 
     @property
-    def sweeps(self) -> tuple[Sweep, ...]:
-        return (self.sweep,)
+    def loops(self) -> tuple[Loop, ...]:
+        return (self.loop,)
 
 
 def state_dtype(monoid: Monoid) -> np.dtype:
@@ -186,17 +186,17 @@ class FoldSink(NamedTuple):
 
 
 class Guest(NamedTuple):
-    """A reduction over another index space, which shares a sweep's rows and takes its own other axes whole."""
+    """A reduction over another index space, which shares a loop's rows and takes its own other axes whole."""
 
     kernel: Fused | p.Blockwise
     operands: int
-    """How many of the sweep's are its own."""
+    """How many of the loop's are its own."""
     shape: Shape
     follows: Follows
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compute(SweepStage):
+class ComputeStage(LoopStage):
     """One pass that stores, writes and reduces any number of values. Guests' operands and folds come last."""
 
     kernel: Fused | p.Blockwise
@@ -212,13 +212,13 @@ class Compute(SweepStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Merge(Stage):
+class MergeStage(Stage):
     """One level of a tree of partial results: part `i` of the sink merges `groups[i]` of the source."""
 
     source: Read
     sink: FoldSink
     groups: tuple[range, ...]
-    batch: tuple[Merge, ...] = ()
+    batch: tuple[MergeStage, ...] = ()
     """If any: this merge and some that follow, whose parts are so small that one call to each peer brings them all."""
 
     @property
@@ -232,7 +232,7 @@ class Merge(Stage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProducingStage(SweepStage):
+class ProducingStage(LoopStage):
     """A stage that makes the one array of its primitive."""
 
     target: Read
@@ -281,7 +281,7 @@ class ShuffleStage(ProducingStage):
 
     @property
     def exchanged(self) -> tuple[tuple[Read, np.dtype], ...]:
-        pieces = (self.pieces, self.sweep.steps[self.sweep.operands[0][0]].dtype)
+        pieces = (self.pieces, self.loop.steps[self.loop.operands[0][0]].dtype)
         return (pieces, (self.positions, np.dtype(np.intp))) if self.positions else (pieces,)
 
     @property
@@ -305,14 +305,14 @@ class SortStage(ShuffleStage):
 
 @dataclass(frozen=True, kw_only=True)
 class ScatterStage(ShuffleStage):
-    """`sweep` runs over the updates and their indices, and then `base` over the array to be changed."""
+    """`loop` runs over the updates and their indices, and then `base` over the array to be changed."""
 
     op: p.Scatter
-    base: Sweep
+    base: Loop
 
     @property
-    def sweeps(self) -> tuple[Sweep, ...]:
-        return self.sweep, self.base
+    def loops(self) -> tuple[Loop, ...]:
+        return self.loop, self.base
 
 
 class Release(NamedTuple):

@@ -1,4 +1,4 @@
-"""Chooses the shape and order of a sweep's blocks."""
+"""Chooses the shape and order of a loop's blocks."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from sharded.graph import primitives as p
 from sharded.planner.blocking.footprint import bytes_fetched, chunk_bytes, footprint, hull_bytes
 from sharded.planner.fusion.analysis import OWN_STAGE, Value, disk_grain
-from sharded.planner.fusion.loop_body import Body
+from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.lowering.collectives import as_period
 from sharded.sharding.box import Shape, fit_block
 from sharded.sizes import format_bytes
-from sharded.stages.ir import Follows, Fused, Limits, Read, Seam, Step, Sweep, Write, composed
+from sharded.stages.ir import Follows, Fused, Limits, Loop, Read, Seam, Step, Write, composed
 from sharded.stages.needs import propagate_extents, shows_through
 
 BLOCKS_IN_CACHE = 8
-"""A sweep prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""
+"""A loop prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""
 PANEL_BYTES = 384 << 20
 PANEL_SIDE = 256
 """A product with three sides this long is bound by arithmetic, and wants the largest blocks it can get."""
@@ -29,8 +29,8 @@ Wish = tuple[Shape, Follows]
 """A box that blocks should be multiples of, and the axes of the loop that it lies along."""
 
 
-class Tiling:
-    def __init__(self, body: Body, limits: Limits) -> None:
+class Blocking:
+    def __init__(self, body: LoopBody, limits: Limits) -> None:
         self.body, self.group, self.limits = body, body.group, limits
         self.shard = tuple(max(1, length) for length in self.group.layout.largest_shard)
         sinks = self.group.sinks
@@ -58,12 +58,12 @@ class Tiling:
     def block(self) -> Shape:
         return as_period(self.extent, self.group.layout)
 
-    def sweep(self) -> Sweep:
+    def loop(self) -> Loop:
         first = self.group.first.op
         last = (first.axis,) if isinstance(first, p.Scan | p.Sort) else self.reduced
         order = tuple(sorted(self.memory_order, key=lambda axis: axis in last))
         body = self.body
-        return Sweep(
+        return Loop(
             self.group.layout,
             self.block,
             order,
@@ -120,7 +120,7 @@ class Tiling:
         elements = limits.elements(max(value.dtype.itemsize for value in self.group.sinks))
         if self._is_panel_product():
             target = min(limits.scratch, max(target, PANEL_BYTES))
-        elif first.staged:
+        elif first.reblocked:
             target, elements = limits.scratch, limits.scratch // 4 // first.dtype.itemsize  # for longer pieces
         elif isinstance(first.op, p.Sort):
             longest = max(RUN_BLOCKS * elements, SMALLEST_CELL)  # long runs leave less to merge
@@ -141,7 +141,7 @@ class Tiling:
         return extent, needed
 
     def refusal(self) -> MemoryError:
-        """For a sweep whose smallest block does not fit."""
+        """For a loop whose smallest block does not fit."""
         limits = self.limits
         enough = -(-self.scratch * limits.memory // max(1, limits.scratch)) + 4
         return MemoryError(
@@ -230,7 +230,7 @@ class Tiling:
         return tuple(seams)
 
     def _only_copies(self) -> bool:
-        """Such a sweep hands each block on as it was put together, so seams would only cost another copy."""
+        """Such a loop hands each block on as it was put together, so seams would only cost another copy."""
         body = self.body
         if not (isinstance(body.kernel, Fused) and body.kernel.is_copy):
             return False

@@ -1,4 +1,4 @@
-"""A bound on the memory that a device needs to evaluate one block of a sweep."""
+"""A bound on the memory that a device needs to evaluate one block of a loop."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from sharded.graph import primitives as p
 from sharded.kernels.fused import scratch_bytes
 from sharded.kernels.monoids import Accumulator
-from sharded.planner.fusion.loop_body import Body
+from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.fusion.row_fusion import state_bytes
 from sharded.sharding.box import Shape
 from sharded.stages.ir import Argument, Fused, Limits, Read, Step, Write
@@ -30,8 +30,8 @@ def hull_bytes(step: Step, extent: Shape) -> int:
     return chunk_bytes(step) * math.prod(-(-length // chunk) for length, chunk in zip(extent, chunks))
 
 
-def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
-    """Small folds keep the state of all their blocks until the end of the sweep."""
+def footprint(body: LoopBody, extent: Shape, small_folds: bool) -> int:
+    """Small folds keep the state of all their blocks until the end of the loop."""
     steps = body.steps
     extents, copies = propagate_extents(steps, body.operands, extent)
     sizes = [math.prod(own) * step.dtype.itemsize for step, own in zip(steps, extents)]
@@ -55,7 +55,7 @@ def footprint(body: Body, extent: Shape, small_folds: bool) -> int:
     return math.ceil(max(peak, live + passing)) + persistent
 
 
-def bytes_fetched(body: Body, extent: Shape) -> int:
+def bytes_fetched(body: LoopBody, extent: Shape) -> int:
     """A bound on what a block reads of the stored arrays that do not lie just where the loop wants them."""
     group, total = body.group, 0.0
     for step, value, own, copies in zip(body.steps, body.values, *propagate_extents(body.steps, body.operands, extent)):
@@ -93,8 +93,8 @@ def _fused_extent(op: Fused, extent: Shape) -> Shape:
     return tuple(length if axis in axes else next(kept) for axis, length in enumerate(op.space))
 
 
-def _sink_bytes(body: Body, extent: Shape, operand_bytes: int, small_folds: bool) -> tuple[int, int]:
-    """What the results of a sweep hold throughout a block, and what its kernel needs meanwhile."""
+def _sink_bytes(body: LoopBody, extent: Shape, operand_bytes: int, small_folds: bool) -> tuple[int, int]:
+    """What the results of a loop hold throughout a block, and what its kernel needs meanwhile."""
     group, elements = body.group, math.prod(extent)
     shard = group.layout.largest_shard
     is_copy = isinstance(body.kernel, Fused) and body.kernel.is_copy

@@ -1,11 +1,11 @@
-"""Finds the inputs that a sweep's blocks would read badly, and that should therefore be stored first."""
+"""Finds the inputs that a loop's blocks would read badly, and that should therefore be stored first."""
 
 from __future__ import annotations
 
 import math
 
 from sharded.graph import primitives as p
-from sharded.planner.blocking.block_shape import Tiling
+from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.blocking.footprint import chunk_bytes, hull_bytes
 from sharded.planner.blocking.narrowing import Narrowing
 from sharded.planner.blocking.reblocking import MOST_VISITS, visits
@@ -17,19 +17,19 @@ from sharded.sharding.reshape import axis_groups, count_runs
 from sharded.stages.needs import propagate_extents
 
 
-def misfits_of(tiling: Tiling) -> dict[int, Shape]:
-    """The entries to store first, each with the extent in which this sweep reads it."""
-    body, misfits = tiling.body, {}
+def misfits_of(blocking: Blocking) -> dict[int, Shape]:
+    """The entries to store first, each with the extent in which this loop reads it."""
+    body, misfits = blocking.body, {}
     if not any(isinstance(step.op, p.Reshape | p.File) for step in body.steps):
         return {}
-    extents, narrowing = _Extents(tiling), Narrowing(body)
+    extents, narrowing = _Extents(blocking), Narrowing(body)
     for index, (step, value) in enumerate(zip(body.steps, body.values)):
         if isinstance(step.op, p.Reshape):
             in_block, in_shard, _ = extents.largest(index)
             is_misfit = value.group is None and _is_scattered(value, body.group.members[value], in_block, in_shard)
         elif isinstance(step.op, p.File):
-            is_misfit = bool(chunk_bytes(step) and not tiling.fits) or tiling.repeats(value) > 2
-            is_misfit |= any(_rereads(tiling, index, *own) for own in extents.by_access(index))
+            is_misfit = bool(chunk_bytes(step) and not blocking.fits) or blocking.repeats(value) > 2
+            is_misfit |= any(_rereads(blocking, index, *own) for own in extents.by_access(index))
         else:
             continue
         for chosen in narrowing.in_place_of(index) if is_misfit else ():
@@ -37,22 +37,22 @@ def misfits_of(tiling: Tiling) -> dict[int, Shape]:
     return misfits
 
 
-def staged_reads_of(tiling: Tiling) -> dict[int, Shape]:
-    """The extents in which a sweep reads the entries that have been stored for it."""
-    body = tiling.body
-    staged = [index for index, x in enumerate(body.values) if x.staged and x.group is not body.group]
-    if not staged:
+def reblocked_reads_of(blocking: Blocking) -> dict[int, Shape]:
+    """The extents in which a loop reads the entries that have been stored for it."""
+    body = blocking.body
+    reblocked = [index for index, x in enumerate(body.values) if x.reblocked and x.group is not body.group]
+    if not reblocked:
         return {}
-    extents = _Extents(tiling)
-    return {body.values[index].index: extents.common(index) for index in staged}
+    extents = _Extents(blocking)
+    return {body.values[index].index: extents.common(index) for index in reblocked}
 
 
 class _Extents:
-    """What a block, a shard and the whole sweep each take of a step."""
+    """What a block, a shard and the whole loop each take of a step."""
 
-    def __init__(self, tiling: Tiling) -> None:
-        self._body = body = tiling.body
-        self._loops = tiling.extent, tiling.shard, body.group.shape
+    def __init__(self, blocking: Blocking) -> None:
+        self._body = body = blocking.body
+        self._loops = blocking.extent, blocking.shard, body.group.shape
         self._largest = [propagate_extents(body.steps, body.operands, loop)[0] for loop in self._loops]
 
     def largest(self, index: int) -> list[Shape]:
@@ -89,17 +89,17 @@ def _is_scattered(value: Value, accesses: list[Access], *extents: Shape) -> bool
     return any(math.prod(runs(extent, outs) for outs in groups) > MOST_RUNS for extent in extents)
 
 
-def _rereads(tiling: Tiling, index: int, in_block: Shape, in_shard: Shape, in_space: Shape) -> bool:
+def _rereads(blocking: Blocking, index: int, in_block: Shape, in_shard: Shape, in_space: Shape) -> bool:
     """Whether the blocks or the shards cut through a file's grains, so that each is read many times."""
-    value = tiling.body.values[index]
+    value = blocking.body.values[index]
 
     def passes(part: Shape, total: Shape) -> float:
         return visits(tuple(map(min, value.grain or (), total)), part)
 
-    hull = hull_bytes(tiling.body.steps[index], in_block)
-    if hull and value.nbytes > tiling.limits.block_bytes and passes(in_shard, in_space) > 1.5:
+    hull = hull_bytes(blocking.body.steps[index], in_block)
+    if hull and value.nbytes > blocking.limits.block_bytes and passes(in_shard, in_space) > 1.5:
         return True
-    cut_axes = sum(own < shard for own, shard in zip(tiling.extent, tiling.shard))
-    if hull and cut_axes <= 1 and hull <= tiling.chunk_cache:  # neighbouring blocks share the cached chunks
+    cut_axes = sum(own < shard for own, shard in zip(blocking.extent, blocking.shard))
+    if hull and cut_axes <= 1 and hull <= blocking.chunk_cache:  # neighbouring blocks share the cached chunks
         return False
     return passes(in_block, in_shard) > (1.5 if hull else MOST_VISITS)

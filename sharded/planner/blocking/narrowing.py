@@ -1,4 +1,4 @@
-"""What to store in place of a source that a sweep uses only slices of."""
+"""What to store in place of a source that a loop uses only slices of."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 
 from sharded.graph import primitives as p
-from sharded.planner.fusion.loop_body import Body
+from sharded.planner.fusion.loop_body import LoopBody
 from sharded.stages.ir import Fused, Step
 
 _THROUGH_OTHERS = 2
@@ -14,7 +14,7 @@ _THROUGH_OTHERS = 2
 
 
 class Narrowing:
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: LoopBody) -> None:
         self._body, steps = body, body.steps
         users: dict[int, set[int]] = defaultdict(set)
         for index, step in enumerate(steps):
@@ -30,11 +30,11 @@ class Narrowing:
                 self._slices[index] = set().union(*(self._slices[user] for user in users[index]))
 
     def in_place_of(self, index: int) -> set[int]:
-        """The smallest steps that give the sweep all that it needs of a step: slices of it, or else itself."""
+        """The smallest steps that give the loop all that it needs of a step: slices of it, or else itself."""
         steps, values = self._body.steps, self._body.values
         for chosen in self._slices[index]:
             is_plain_slice = isinstance(steps[index].op, p.File) and index in steps[chosen].inputs
-            if values[chosen].staged and not is_plain_slice:  # storing that one has been tried, and did not help
+            if values[chosen].reblocked and not is_plain_slice:  # storing that one has been tried, and did not help
                 return {index}
         return self._slices[index]
 

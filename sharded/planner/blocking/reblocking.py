@@ -1,6 +1,6 @@
-"""Recutting a stored array for a sweep whose blocks run across its own, such as columns across rows.
+"""Recutting a stored array for a loop whose blocks run across its own, such as columns across rows.
 
-Read directly, every block of the sweep would need a sliver of every stored block. Instead each round reads
+Read directly, every block of the loop would need a sliver of every stored block. Instead each round reads
 whole blocks, as many as fit, and stores them as pieces that are longer and narrower.
 """
 
@@ -16,7 +16,7 @@ from sharded.sharding.box import Shape, fit_block
 from sharded.stages.ir import Limits
 
 MOST_VISITS = 4
-"""How many blocks of a sweep may come to the same place on a disk."""
+"""How many blocks of a loop may come to the same place on a disk."""
 MOST_SLIVERS = 1 << 16
 """In memory, fewer than this cost less than a second copy of the array does."""
 

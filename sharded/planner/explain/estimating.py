@@ -11,7 +11,7 @@ from sharded.stages.ir import Limits
 
 
 class Estimator:
-    """Times the stages of one plan. Fetching and computing are added up, even where a sweep overlaps them."""
+    """Times the stages of one plan. Fetching and computing are added up, even where a loop overlaps them."""
 
     def __init__(self, model: ClusterModel, devices: int) -> None:
         self.model = model

@@ -16,7 +16,7 @@ from sharded.planner.explain.work import count_blocks, merge_rounds, work_of
 from sharded.planner.planner import Blueprint, Planner
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.traffic.transfers import Transfer
-from sharded.stages.ir import Compute, Fused, Limits, Merge, Read, Stage, Sweep, SweepStage, Write
+from sharded.stages.ir import ComputeStage, Fused, Limits, Loop, LoopStage, MergeStage, Read, Stage, Write
 
 
 def describe_site(site: Site | None, full: bool = False) -> str:
@@ -55,7 +55,7 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator
             touched += 2 * rounds * run_bytes
             seconds = estimator.compute_seconds(work_of(stage), touched * max(0, total - room) / max(1, total))
             seconds += sum(each.seconds or 0 for each in collectives)
-        loop: Sweep | Read = stage.sweep if isinstance(stage, SweepStage) else stage.outputs[0][0]
+        loop: Loop | Read = stage.loop if isinstance(stage, LoopStage) else stage.outputs[0][0]
         stages.append(
             PlanStage(
                 operations=operations_of(stage),
@@ -109,10 +109,10 @@ def _stored(blueprint: Blueprint, snapshot: Snapshot) -> Iterator[dict[int, int]
 
 
 def operations_of(stage: Stage) -> tuple[str, ...]:
-    if isinstance(stage, Merge):
+    if isinstance(stage, MergeStage):
         return (f"merge {_monoid_name(stage.sink.monoid)}",)
-    names = [name for sweep in stage.sweeps for step in sweep.steps for name in _names(step.op)]
-    if isinstance(stage, Compute):
+    names = [name for loop in stage.loops for step in loop.steps for name in _names(step.op)]
+    if isinstance(stage, ComputeStage):
         names += _names(stage.kernel) + [name for guest in stage.guests for name in _names(guest.kernel)]
         names += ["write" if isinstance(target, Write) else "store" for target, _ in stage.stores]
     else:

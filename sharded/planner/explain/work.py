@@ -12,15 +12,15 @@ from sharded.kernels.contraction import Contraction
 from sharded.kernels.program import Program
 from sharded.sharding.box import Shape, regular_cuts
 from sharded.stages.ir import (
-    Compute,
+    ComputeStage,
     Fused,
-    Merge,
+    Loop,
+    MergeStage,
     Read,
     ShuffleStage,
     SortStage,
     Stage,
     Step,
-    Sweep,
     Write,
     state_dtype,
 )
@@ -43,7 +43,7 @@ class Work:
     blocks: float = 0
 
 
-def count_blocks(loop: Sweep | Read) -> int:
+def count_blocks(loop: Loop | Read) -> int:
     return math.prod(-(-length // own) for length, own in zip(loop.layout.largest_shard, loop.block))
 
 
@@ -51,8 +51,8 @@ def merge_rounds(stage: Stage) -> tuple[int, int]:
     """How often a sort rewrites a device's runs to make them fewer, and their bytes."""
     if not isinstance(stage, SortStage):
         return 0, 0
-    layout, axis, rounds = stage.sweep.layout, stage.op.axis, 0
-    runs = max(len(regular_cuts(range(*ends), stage.sweep.block[axis])) - 1 for ends in pairwise(layout.cuts[axis]))
+    layout, axis, rounds = stage.loop.layout, stage.op.axis, 0
+    runs = max(len(regular_cuts(range(*ends), stage.loop.block[axis])) - 1 for ends in pairwise(layout.cuts[axis]))
     while runs * layout.grid[axis] > stage.fan_in:
         runs, rounds = -(-runs // stage.fan_in), rounds + 1
     return rounds, layout.shard_size * sum(dtype.itemsize for _, dtype in stage.exchanged)
@@ -60,19 +60,19 @@ def merge_rounds(stage: Stage) -> tuple[int, int]:
 
 def work_of(stage: Stage) -> Work:
     work = Work(memory_bytes=sum(read.layout.shard_size * dtype.itemsize for read, dtype in stage.outputs))
-    for sweep in stage.sweeps:
-        work.blocks += count_blocks(sweep)
-        extent = tuple(max(1, min(each)) for each in zip(sweep.block, sweep.layout.largest_shard))
-        extents, copies = propagate_extents(sweep.steps, sweep.operands, extent)
-        for step, own, count in zip(sweep.steps, extents, copies):
-            _add_step(work, step, sweep, own, count * sweep.layout.shard_size / math.prod(extent))
-    if isinstance(stage, Merge):
+    for loop in stage.loops:
+        work.blocks += count_blocks(loop)
+        extent = tuple(max(1, min(each)) for each in zip(loop.block, loop.layout.largest_shard))
+        extents, copies = propagate_extents(loop.steps, loop.operands, extent)
+        for step, own, count in zip(loop.steps, extents, copies):
+            _add_step(work, step, loop, own, count * loop.layout.shard_size / math.prod(extent))
+    if isinstance(stage, MergeStage):
         parts, target = max(map(len, stage.groups)), stage.sink.target
         work.blocks += parts * count_blocks(target)
         work.memory_bytes += 2 * parts * target.layout.shard_size * state_dtype(stage.sink.monoid).itemsize
         return work
-    layout = stage.sweeps[0].layout
-    if isinstance(stage, Compute):
+    layout = stage.loops[0].layout
+    if isinstance(stage, ComputeStage):
         _add_kernel(work, stage.kernel, layout.shard_size)
         for kernel, _, shape, rows in stage.guests:
             _add_kernel(work, kernel, math.prod(followed_extent(rows, layout.largest_shard, shape)))
@@ -85,7 +85,7 @@ def work_of(stage: Stage) -> Work:
     return work
 
 
-def _add_step(work: Work, step: Step, sweep: Sweep, extent: Shape, times: float) -> None:
+def _add_step(work: Work, step: Step, loop: Loop, extent: Shape, times: float) -> None:
     op, elements = step.op, times * math.prod(extent)
     if isinstance(op, p.File):
         work.file_bytes += elements * step.dtype.itemsize
@@ -94,7 +94,7 @@ def _add_step(work: Work, step: Step, sweep: Sweep, extent: Shape, times: float)
     if isinstance(op, Fused):
         _add_kernel(work, op, elements * math.prod(op.space) / max(1, math.prod(step.shape)))
     elif isinstance(op, p.Blockwise) and not op.is_view:
-        shapes = [sweep.steps[index].shape for index in step.inputs]
+        shapes = [loop.steps[index].shape for index in step.inputs]
         sizes = label_sizes(op, shapes)
         _add_kernel(work, op, elements * math.prod(n for label, n in sizes.items() if label not in op.output))
     elif isinstance(op, p.Gather | p.Callback):

@@ -34,22 +34,22 @@ DISK_RUN = 16 << 10
 
 
 class Value:
-    barrier: bool
+    stored: bool
     """Whether it has to be stored before it can be used."""
 
-    def __init__(self, index: int, entry: Entry, inputs: list[Value], limits: Limits, staged: bool) -> None:
+    def __init__(self, index: int, entry: Entry, inputs: list[Value], limits: Limits, reblocked: bool) -> None:
         self.index, self.inputs, self.limits = index, inputs, limits
         self.op, _, self.shape, self.dtype, self.placement = entry
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
         self.follows = _follows(self)
         self.is_view = isinstance(self.op, p.View) or (isinstance(self.op, p.Blockwise) and self.op.is_view)
-        self.staged = staged
+        self.reblocked = reblocked
         """Stored on the planner's own terms, because its user cannot read it well in place."""
-        self.on_devices: bool = isinstance(self.op, Read) or any(x.on_devices or x.barrier for x in inputs)
+        self.on_devices: bool = isinstance(self.op, Read) or any(x.on_devices or x.stored for x in inputs)
         """Whether it is made from data that lies on particular devices."""
-        self.barrier = staged or _is_barrier(self)
-        below = [x for x in inputs if not x.barrier]
+        self.stored = reblocked or _must_be_stored(self)
+        below = [x for x in inputs if not x.stored]
         own = self.op.kernel.cost if isinstance(self.op, p.Elementwise) else int(not isinstance(self.op, FREE))
         self.cost: int = 0 if isinstance(self.op, HEAVY) else own + _chain_cost(below)
         """Of evaluating an element again, down to the values that are stored or heavy."""
@@ -58,7 +58,7 @@ class Value:
         self.sources = 0 if inputs or isinstance(self.op, Argument) else 1 << index
         """A bit for each source or stored value that evaluating it reads."""
         for x in inputs:
-            self.sources |= 1 << x.index if x.barrier else x.sources
+            self.sources |= 1 << x.index if x.stored else x.sources
         self.grain, self.order = _grain(self), _order(self)
         self.home = _home(self)
 
@@ -88,7 +88,7 @@ def _chain_cost(inputs: list[Value]) -> int:
     return costs[0] + sum(min(cost, 2) for cost in costs[1:3]) if costs else 0
 
 
-def analyse(structure: Structure, limits: Limits, staged: Collection[int]) -> list[Value]:
+def analyse(structure: Structure, limits: Limits, reblocked: Collection[int]) -> list[Value]:
     """A value for each entry, in order, and after its input one for the totals that a split scan needs."""
     values: list[Value] = []
     by_entry: list[Value] = []
@@ -106,7 +106,7 @@ def analyse(structure: Structure, limits: Limits, staged: Collection[int]) -> li
             inputs = [*inputs, values[-1]]
         elif isinstance(op, p.Gather):
             _prepare_table(inputs[0], inputs[1].size)
-        values.append(Value(index, entry, inputs, limits, index in staged))
+        values.append(Value(index, entry, inputs, limits, index in reblocked))
         by_entry.append(values[-1])
     return values
 
@@ -114,8 +114,8 @@ def analyse(structure: Structure, limits: Limits, staged: Collection[int]) -> li
 def _prepare_table(table: Value, points: int) -> None:
     """A table is evaluated anew around each block's points, which pays only for a few points of a light one."""
     base = table.inputs[0] if isinstance(table.op, p.View) else table
-    if not base.barrier and not isinstance(base.op, Read | Argument) and (base.heavy or points > FEW_POINTS):
-        (base if base.size <= table.size else table).barrier = True
+    if not base.stored and not isinstance(base.op, Read | Argument) and (base.heavy or points > FEW_POINTS):
+        (base if base.size <= table.size else table).stored = True
 
 
 def _scan_totals(index: int, entry: Entry, op: p.Scan, x: Value) -> Value:
@@ -123,8 +123,8 @@ def _scan_totals(index: int, entry: Entry, op: p.Scan, x: Value) -> Value:
     reduce = p.Reduce(UfuncMonoid(op.ufunc, x.dtype), (op.axis,))
     placement = entry.placement.with_axes([entry.placement.axes[axis] for axis in kept])
     shape = tuple(x.shape[axis] for axis in kept)
-    totals = Value(index, Entry(reduce, (), shape, x.dtype, placement), [x], x.limits, staged=False)
-    totals.barrier = totals.partial = True
+    totals = Value(index, Entry(reduce, (), shape, x.dtype, placement), [x], x.limits, reblocked=False)
+    totals.stored = totals.partial = True
     return totals
 
 
@@ -160,7 +160,7 @@ def lane_limit(limits: Limits) -> int:
     return min(limits.block_bytes, limits.scratch // 32)
 
 
-def _is_barrier(value: Value) -> bool:
+def _must_be_stored(value: Value) -> bool:
     op = value.op
     if isinstance(op, p.Reduce):
         return _reduces_across(value) or not _is_local(value)
@@ -221,7 +221,7 @@ def _axis_maps(value: Value) -> list[tuple[Value, Follows]]:
         maps = [tuple(map(same.get, range(value.inputs[0].ndim)))]
     else:
         maps = list(value.follows or ())
-    return [(x, axes) for x, axes in zip(value.inputs, maps) if not x.barrier]
+    return [(x, axes) for x, axes in zip(value.inputs, maps) if not x.stored]
 
 
 def _grain(value: Value) -> Shape | None:
@@ -256,13 +256,13 @@ def _order(value: Value) -> tuple[int, ...]:
 
 def _home(value: Value) -> Layout | None:
     """Where its data lies, if that is a slice of held shards and so not where its sharding says."""
-    op, inputs = value.op, [x for x in value.inputs if x.shape == value.shape and not x.barrier]
+    op, inputs = value.op, [x for x in value.inputs if x.shape == value.shape and not x.stored]
     if isinstance(op, p.Elementwise):
         return inputs[0].home if inputs and inputs[0].placement is value.placement else None
     if not isinstance(op, p.View) or not value.on_devices or not value.inputs[0].placement.is_split:
         return None
     x = value.inputs[0]
-    source = (None if x.barrier else x.home) or x.layout
+    source = (None if x.stored else x.home) or x.layout
     axes: list[int | None] = [None] * value.ndim
     cuts = [(0, length) for length in value.shape]
     for own, (axis, start, step) in enumerate(op.axes):

@@ -106,7 +106,7 @@ class _Fusion:
         if isinstance(value.op, Read | Argument):
             self._record_uses(value)
             return
-        stored = value.barrier or is_root or self._worth_keeping(value) or not self._fuses(value)
+        stored = value.stored or is_root or self._worth_keeping(value) or not self._fuses(value)
         value.kept = is_root or (stored and value.wanted and self._may_keep(value))
         self._record_uses(value)
         if stored:
@@ -133,7 +133,7 @@ class _Fusion:
         return sum(coverage(access, value.shape, group.shape) for group, access in value.uses)
 
     def _may_keep(self, value: Value) -> bool:
-        if value.staged and not self.limits.fits(value.shard_bytes):
+        if value.reblocked and not self.limits.fits(value.shard_bytes):
             return False
         return not self.saving or value.shard_bytes <= self.limits.block_bytes
 
@@ -263,11 +263,11 @@ def _stages_of(users: set[Group]) -> set[Group]:
 
 
 def _is_reshard(value: Value) -> bool:
-    return isinstance(value.op, p.Pin) and value.barrier
+    return isinstance(value.op, p.Pin) and value.stored
 
 
 def _shares_passes(value: Value) -> bool:
-    return not isinstance(value.op, (*OWN_STAGE, p.Blockwise, p.Callback, p.Reshape)) and not value.staged
+    return not isinstance(value.op, (*OWN_STAGE, p.Blockwise, p.Callback, p.Reshape)) and not value.reblocked
 
 
 def _must_be_whole(value: Value, group: Group, access: Access) -> set[int]:

@@ -64,7 +64,7 @@ def _natural_spaces(value: Value) -> list[Space]:
         return [_over(layout, *inputs[1:]), _over(value.layout, inputs[0])]
     if isinstance(op, p.Reshape) and (layout := _contiguous(value)) != value.layout:
         return [_over(layout, value)]
-    return [_over(_on_grain(value.layout, value.grain) if value.staged else value.layout, value)]
+    return [_over(_on_grain(value.layout, value.grain) if value.reblocked else value.layout, value)]
 
 
 def _along(x: Value, axis: int) -> Layout:
@@ -74,7 +74,7 @@ def _along(x: Value, axis: int) -> Layout:
 
 def _in_place(x: Value) -> Layout:
     """The layout in which reading a value moves and decodes the least."""
-    if x.barrier:
+    if x.stored:
         return x.layout
     return x.home or (x.layout if x.on_devices else _on_grain(x.layout, x.grain))
 
@@ -162,7 +162,7 @@ def _bytes_to_move(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAx
         needed = x.nbytes / math.prod(_parts(value, assigned.get(label, ())) for label in labels)
         if x.placement.mesh != value.placement.mesh:
             moved += needed
-        elif x.on_devices or x.barrier:
+        elif x.on_devices or x.stored:
             elsewhere = [names for names, label in zip(x.placement.axes, labels) if names != assigned.get(label)]
             moved += needed * (1 - 1 / math.prod(_parts(value, names) for names in elsewhere))
     parts = math.prod(_parts(value, assigned.get(label, ())) for label in op.reduced)

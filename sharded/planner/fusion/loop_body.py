@@ -17,7 +17,7 @@ from sharded.sharding.box import Shape
 from sharded.stages.ir import Follows, Fused, Guest, Limits, Read, Step, composed
 
 
-class Body:
+class LoopBody:
     """What a group's loop does for each block: steps, and a kernel over some of them."""
 
     def __init__(self, group: Group, limits: Limits, reads: Mapping[Value, Read]) -> None:

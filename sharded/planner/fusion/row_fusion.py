@@ -23,7 +23,7 @@ def state_bytes(value: Value) -> int:
 
 def row_axis(value: Value, space: Space) -> int | None:
     """The reduced axis of a space that can be the only one that is cut, if there is one."""
-    if not space.reduced or space.whole or value.partial or value.staged:
+    if not space.reduced or space.whole or value.partial or value.reblocked:
         return None
     layout, limit = space.layout, lane_limit(value.limits)
     axis = max(space.reduced, key=layout.shape.__getitem__)

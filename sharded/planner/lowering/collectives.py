@@ -15,15 +15,15 @@ from sharded.kernels.program import Program
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import (
-    Compute,
+    ComputeStage,
     FoldSink,
     Fused,
     Limits,
-    Merge,
+    Loop,
+    MergeStage,
     Read,
     Stage,
     Step,
-    Sweep,
     state_dtype,
 )
 
@@ -63,10 +63,10 @@ def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage,
     """Sibling reductions then wait for their peers once, not once each."""
     result, start = list(stages), 0
     while start < len(stages):
-        batch: list[Merge] = []
+        batch: list[MergeStage] = []
         nbytes = 0
         for stage in stages[start:]:
-            if not isinstance(stage, Merge) or any(stage.source == earlier.sink.target for earlier in batch):
+            if not isinstance(stage, MergeStage) or any(stage.source == earlier.sink.target for earlier in batch):
                 break
             dtype = state_dtype(stage.sink.monoid)
             own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * dtype.itemsize
@@ -119,12 +119,12 @@ class StageList:
 
     def _add_copy(self, source: Read, dtype: np.dtype, target: Read, block: Shape, origin: int) -> Read:
         layout, axes = target.layout, tuple(range(len(block)))
-        sweep = Sweep(layout, block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),))
+        loop = Loop(layout, block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),))
         kernel = Fused(Program((dtype,), (), (0,)), layout.shape, large=False)
         nbytes = math.prod(map(min, block, layout.largest_shard)) * dtype.itemsize
         scratch = 2 * nbytes + min(nbytes, 2 * self.limits.transfer_bytes)
         self.stages.append(
-            Compute(sweep=sweep, kernel=kernel, stores=((target, dtype),), scratch=scratch, origin=origin)
+            ComputeStage(loop=loop, kernel=kernel, stores=((target, dtype),), scratch=scratch, origin=origin)
         )
         return target
 
@@ -174,5 +174,5 @@ class StageList:
         target = self.new_array(layout, standard_block(layout, elements))
         scratch = min(elements, layout.shard_size) * per_element
         sink = FoldSink(target, monoid, (), partial)
-        self.stages.append(Merge(source=parts, sink=sink, groups=groups, scratch=scratch, origin=origin))
+        self.stages.append(MergeStage(source=parts, sink=sink, groups=groups, scratch=scratch, origin=origin))
         return target

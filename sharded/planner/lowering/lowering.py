@@ -7,20 +7,20 @@ from collections.abc import Mapping
 
 from sharded.graph import primitives as p
 from sharded.kernels.monoids import without_axes
-from sharded.planner.blocking.block_shape import Tiling
-from sharded.planner.blocking.materialize import misfits_of, staged_reads_of
+from sharded.planner.blocking.block_shape import Blocking
+from sharded.planner.blocking.materialize import misfits_of, reblocked_reads_of
 from sharded.planner.blocking.reblocking import pieces_for, rounds
 from sharded.planner.fusion.access import coverage
 from sharded.planner.fusion.analysis import OWN_STAGE, Value
 from sharded.planner.fusion.groups import Group
 from sharded.planner.fusion.iteration_space import Space
-from sharded.planner.fusion.loop_body import Body
+from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.lowering.collectives import StageList, parts_layout, standard_block, without_parts
 from sharded.planner.traffic.box_table import shards_of
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import (
-    Compute,
+    ComputeStage,
     FoldSink,
     Limits,
     Read,
@@ -36,90 +36,90 @@ SAMPLES_PER_MERGED_RUN = 4
 
 
 class Lowering(StageList):
-    def __init__(self, limits: Limits, values: list[Value], staged: Mapping[int, Shape]) -> None:
+    def __init__(self, limits: Limits, values: list[Value], reblocked: Mapping[int, Shape]) -> None:
         self.reads = {value: value.op for value in values if isinstance(value.op, Read)}
         super().__init__(limits, max((read.slot + 1 for read in self.reads.values()), default=0))
-        self.staged = staged
+        self.reblocked = reblocked
         self.misfits: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
-        self.staged_reads: dict[int, Shape] = {}
-        self.too_large: list[Tiling] = []
+        self.reblocked_reads: dict[int, Shape] = {}
+        self.too_large: list[Blocking] = []
 
     def lower(self, group: Group) -> None:
-        tiling = self._tile(group)
+        blocking = self._blocking(group)
         if isinstance(group.first.op, OWN_STAGE):
-            self.stages.append(self._own_stage(group.first, tiling))
+            self.stages.append(self._own_stage(group.first, blocking))
         else:
-            self._compute(group, tiling)
+            self._compute(group, blocking)
         for value in (*group.sinks, *group.guests):
-            spread_out = value.staged or value.placement.is_split
+            spread_out = value.reblocked or value.placement.is_split
             if value.kept or not (spread_out or value.partial or isinstance(value.op, Write)):
                 self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.index)
 
-    def _tile(self, group: Group) -> Tiling:
-        tiling = Tiling(Body(group, self.limits, self.reads), self.limits)
+    def _blocking(self, group: Group) -> Blocking:
+        blocking = Blocking(LoopBody(group, self.limits, self.reads), self.limits)
         copies = {
             x: read
-            for index, x in enumerate(tiling.body.values)
-            if (read := self._gather_first(x, tiling) or self._reblock_first(index, tiling))
+            for index, x in enumerate(blocking.body.values)
+            if (read := self._gather_first(x, blocking) or self._reblock_first(index, blocking))
         }
         if copies:
-            tiling = Tiling(Body(group, self.limits, self.reads | copies), self.limits)
-        self.misfits |= misfits_of(tiling)
-        self.staged_reads |= staged_reads_of(tiling)
-        if not tiling.fits:
-            self.too_large.append(tiling)
-        return tiling
+            blocking = Blocking(LoopBody(group, self.limits, self.reads | copies), self.limits)
+        self.misfits |= misfits_of(blocking)
+        self.reblocked_reads |= reblocked_reads_of(blocking)
+        if not blocking.fits:
+            self.too_large.append(blocking)
+        return blocking
 
-    def _gather_first(self, value: Value, tiling: Tiling) -> Read | None:
+    def _gather_first(self, value: Value, blocking: Blocking) -> Read | None:
         """A local copy of what would otherwise be fetched again and again: by the blocks, or by a node's devices."""
-        group, source = tiling.group, self.reads.get(value)
+        group, source = blocking.group, self.reads.get(value)
         access, *others = group.members[value]
-        if source is None or others or (tiling.repeats(value) == 1 and not self.limits.spans_nodes):
+        if source is None or others or (blocking.repeats(value) == 1 and not self.limits.spans_nodes):
             return None
         if (layout := group.layout_read(access, value.shape)) is None:
             return None
         if not self.limits.fits(layout.shard_size * value.dtype.itemsize) or _is_local(layout, source.layout):
             return None
-        if tiling.repeats(value) == 1 and not self.node_leaders(source.layout, layout):
+        if blocking.repeats(value) == 1 and not self.node_leaders(source.layout, layout):
             return None
-        return self.move(source, value.dtype, layout, tiling.body.causes.get(value, group.first.index))
+        return self.move(source, value.dtype, layout, blocking.body.causes.get(value, group.first.index))
 
-    def _reblock_first(self, index: int, tiling: Tiling) -> Read | None:
-        """A copy in other blocks, where the sweep would read a whole array across the grain of its own."""
-        group, step, value = tiling.group, tiling.body.steps[index], tiling.body.values[index]
+    def _reblock_first(self, index: int, blocking: Blocking) -> Read | None:
+        """A copy in other blocks, where the loop would read a whole array across the grain of its own."""
+        group, step, value = blocking.group, blocking.body.steps[index], blocking.body.values[index]
         source, (access, *others) = step.op, group.members[value]
         if not isinstance(source, Read) or others or coverage(access, value.shape, group.shape) <= 0.5:
             return None
-        if any(isinstance(each.op, p.Gather) for each in tiling.body.steps):
+        if any(isinstance(each.op, p.Gather) for each in blocking.body.steps):
             return None
         result, shard = None, source.layout.largest_shard
-        for block, pieces in rounds(source.block, shard, tiling.extents[index], value.dtype, self.limits):
+        for block, pieces in rounds(source.block, shard, blocking.extents[index], value.dtype, self.limits):
             result = self.recut(result or source, value.dtype, block, pieces, group.first.index)
         return result
 
-    def _compute(self, group: Group, tiling: Tiling) -> None:
+    def _compute(self, group: Group, blocking: Blocking) -> None:
         stores: list[tuple[Read | Write, Value]] = []
         folds: dict[Value, FoldSink] = {}
         for value, space in group.sinks.items():
             if isinstance(value.op, Write):
                 stores.append((value.op, value))
             elif isinstance(value.op, p.Reduce) or space.reduced:
-                folds[value] = self._fold_sink(value, space, tiling.block)
+                folds[value] = self._fold_sink(value, space, blocking.block)
             else:
-                self.reads[value] = self.new_array(group.layout, self._stored_block(value, tiling))
+                self.reads[value] = self.new_array(group.layout, self._stored_block(value, blocking))
                 stores.append((self.reads[value], value))
         for value, (space, _) in group.guests.items():
             folds[value] = self._fold_sink(value, space, space.layout.shape)
-        assert tiling.body.kernel is not None
+        assert blocking.body.kernel is not None
         self.stages.append(
-            Compute(
-                sweep=tiling.sweep(),
-                kernel=tiling.body.kernel,
+            ComputeStage(
+                loop=blocking.loop(),
+                kernel=blocking.body.kernel,
                 stores=tuple((target, value.dtype) for target, value in stores),
                 folds=tuple(folds.values()),
-                guests=tuple(tiling.body.guests),
-                scratch=tiling.scratch,
+                guests=tuple(blocking.body.guests),
+                scratch=blocking.scratch,
                 origin=group.first.index,
             )
         )
@@ -137,57 +137,59 @@ class Lowering(StageList):
         return FoldSink(self.new_array(without_parts(parts), self._capped(block, value)), monoid, axes, partial=False)
 
     def _capped(self, block: Shape, value: Value) -> Shape:
-        """The sweep's blocks, cut up if they are larger than a stored block may be."""
+        """The loop's blocks, cut up if they are larger than a stored block may be."""
         if math.prod(map(min, block, value.layout.largest_shard)) * value.dtype.itemsize <= self.limits.block_bytes:
             return block
         return fit_block(block, self.limits.elements(value.dtype.itemsize))
 
-    def _stored_block(self, value: Value, tiling: Tiling) -> Shape:
-        """A staged array is stored in the pieces that its reader will ask for, each in one place on disk."""
-        if value.index not in self.staged:
-            return self._capped(tiling.block, value)
-        return self._capped(pieces_for(tiling.block, self.staged[value.index], value.dtype, self.limits), value)
+    def _stored_block(self, value: Value, blocking: Blocking) -> Shape:
+        """A reblocked array is stored in the pieces that its reader will ask for, each in one place on disk."""
+        if value.index not in self.reblocked:
+            return self._capped(blocking.block, value)
+        return self._capped(pieces_for(blocking.block, self.reblocked[value.index], value.dtype, self.limits), value)
 
-    def _own_stage(self, value: Value, tiling: Tiling) -> Stage:
-        op, layout = value.op, tiling.group.layout
+    def _own_stage(self, value: Value, blocking: Blocking) -> Stage:
+        op, layout = value.op, blocking.group.layout
         common: dict = {
-            "sweep": tiling.sweep(),
+            "loop": blocking.loop(),
             "dtype": value.dtype,
-            "scratch": tiling.scratch,
+            "scratch": blocking.scratch,
             "origin": value.index,
         }
         if isinstance(op, p.Scan):
-            self.reads[value] = target = self.new_array(layout, tiling.block)
+            self.reads[value] = target = self.new_array(layout, blocking.block)
             carries = self.reads[value.inputs[1]] if len(value.inputs) > 1 else None
             if not op.associative and layout.grid[op.axis] > 1:
                 parts = parts_layout(layout, (op.axis,))
                 carries = self.new_array(parts, parts.shape)
             return ScanStage(target=target, op=op, carries=carries, **common)
         if isinstance(op, p.Scatter):
-            assert tiling.group.prelude is not None
-            updates = self._tile(tiling.group.prelude)
+            assert blocking.group.prelude is not None
+            updates = self._blocking(blocking.group.prelude)
             spread = updates.group.layout
-            self.reads[value] = target = self.new_array(layout, tiling.block)
-            common |= {"sweep": updates.sweep(), "scratch": max(tiling.scratch, updates.scratch)}
+            self.reads[value] = target = self.new_array(layout, blocking.block)
+            common |= {"loop": updates.loop(), "scratch": max(blocking.scratch, updates.scratch)}
             positions = self.new_array(spread.select_axes([0], spread.shape[:1]), updates.block[:1])
             pieces = self.new_array(spread, updates.block)
-            return ScatterStage(target=target, op=op, base=tiling.sweep(), pieces=pieces, positions=positions, **common)
-        pieces = self.new_array(layout, tiling.block)
+            return ScatterStage(
+                target=target, op=op, base=blocking.loop(), pieces=pieces, positions=positions, **common
+            )
+        pieces = self.new_array(layout, blocking.block)
         if isinstance(op, p.Sort):
-            self.reads[value] = target = self.new_array(layout, self._capped(tiling.block, value))
-            indices = self.new_array(layout, tiling.block) if op.indices else None
-            common |= _merge_settings(tiling, op.axis, value.inputs[0].dtype.itemsize)
+            self.reads[value] = target = self.new_array(layout, self._capped(blocking.block, value))
+            indices = self.new_array(layout, blocking.block) if op.indices else None
+            common |= _merge_settings(blocking, op.axis, value.inputs[0].dtype.itemsize)
             return SortStage(target=target, op=op, pieces=pieces, positions=indices, **common)
-        elements = min(self.limits.elements(value.dtype.itemsize), math.prod(tiling.extent))
+        elements = min(self.limits.elements(value.dtype.itemsize), math.prod(blocking.extent))
         self.reads[value] = target = self.new_array(value.layout, standard_block(value.layout, elements))
         return SelectStage(target=target, pieces=pieces, **common)
 
 
-def _merge_settings(tiling: Tiling, axis: int, itemsize: int) -> dict[str, int]:
+def _merge_settings(blocking: Blocking, axis: int, itemsize: int) -> dict[str, int]:
     """Merging more runs at once needs denser samples to bound their ranges, and those must fit in memory."""
-    length, parts = tiling.extent[axis], tiling.group.layout.grid[axis]
-    runs = parts * (tiling.shard[axis] // length + 1)
-    affordable = tiling.limits.scratch // 8 // (SAMPLES_PER_MERGED_RUN * runs * (itemsize + 24))
+    length, parts = blocking.extent[axis], blocking.group.layout.grid[axis]
+    runs = parts * (blocking.shard[axis] // length + 1)
+    affordable = blocking.limits.scratch // 8 // (SAMPLES_PER_MERGED_RUN * runs * (itemsize + 24))
     fan_in = max(4, parts, min(runs, affordable, length // 512))
     return {"fan_in": fan_in, "spacing": max(1, length // max(SAMPLES_PER_MERGED_RUN * fan_in, min(512, affordable)))}
 

@@ -13,7 +13,7 @@ from sharded.sharding.box import Box
 from sharded.sharding.layout import Layout
 
 
-class Requests(NamedTuple):
+class BoxTable(NamedTuple):
     """Row `i` is a box for `device[i]`. Along each axis it has `length` indices: `start`, `start + step`, ..."""
 
     device: np.ndarray
@@ -21,8 +21,8 @@ class Requests(NamedTuple):
     length: np.ndarray
     step: np.ndarray
 
-    def rows(self, chosen: np.ndarray) -> Requests:
-        return Requests(*(column[chosen] for column in self))
+    def rows(self, chosen: np.ndarray) -> BoxTable:
+        return BoxTable(*(column[chosen] for column in self))
 
     def overlap(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """How many elements of each box lie between two corners."""
@@ -73,22 +73,22 @@ def holdings(layout: Layout) -> Holdings:
     return Holdings(device[order], cell, *corners(layout, cell), order - (np.cumsum(counts) - counts)[cell])
 
 
-def shards_of(layout: Layout) -> Requests:
+def shards_of(layout: Layout) -> BoxTable:
     """Each device asks for its own shard, unless that is empty."""
     held = holdings(layout)
     length = held.high - held.low
-    return Requests(held.device, held.low, length, np.ones_like(length)).rows(length.all(axis=1))
+    return BoxTable(held.device, held.low, length, np.ones_like(length)).rows(length.all(axis=1))
 
 
-def unstrided(device: np.ndarray, start: np.ndarray, length: np.ndarray) -> Requests:
-    return Requests(device, start, length, np.ones_like(length))
+def unstrided(device: np.ndarray, start: np.ndarray, length: np.ndarray) -> BoxTable:
+    return BoxTable(device, start, length, np.ones_like(length))
 
 
-def from_boxes(boxes: Sequence[tuple[int, Box]], ndim: int) -> Requests:
+def from_boxes(boxes: Sequence[tuple[int, Box]], ndim: int) -> BoxTable:
     spans = [[(span.start, len(span), span.step) for span in box] for _, box in boxes]
     start, length, step = np.moveaxis(np.array(spans, np.int64).reshape(len(boxes), ndim, 3), 2, 0)
-    return Requests(np.array([device for device, _ in boxes], np.int64), start, length, step)
+    return BoxTable(np.array([device for device, _ in boxes], np.int64), start, length, step)
 
 
-def joined(parts: Sequence[Requests]) -> Requests:
-    return Requests(*map(np.concatenate, zip(*parts)))
+def joined(parts: Sequence[BoxTable]) -> BoxTable:
+    return BoxTable(*map(np.concatenate, zip(*parts)))

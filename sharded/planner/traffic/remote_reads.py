@@ -1,4 +1,4 @@
-"""What a sweep reads of the arrays that devices hold: for whole shards, and exactly, block by block."""
+"""What a loop reads of the arrays that devices hold: for whole shards, and exactly, block by block."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.planner.traffic.box_table import Requests, from_boxes, joined, shards_of
+from sharded.planner.traffic.box_table import BoxTable, from_boxes, joined, shards_of
 from sharded.sharding.box import Box, regular_cuts, split
-from sharded.stages.ir import Read, Seam, Step, Sweep, composed
+from sharded.stages.ir import Loop, Read, Seam, Step, composed
 from sharded.stages.needs import followed_box, input_boxes
 
 MOST_PROBES = 10_000
-"""How many boxes, beyond the shards themselves, an exact count may follow through a sweep's steps."""
+"""How many boxes, beyond the shards themselves, an exact count may follow through a loop's steps."""
 
 Path = tuple[p.ViewAxis | None, ...]
 """For each axis of a step, its index in terms of the loop's, as in a view. None stands for the whole axis."""
@@ -31,7 +31,7 @@ def _seam_cuts(span: range, seams: Iterable[Seam], axis: int) -> set[int]:
     return cuts
 
 
-def cells_of(block: Box, seams: Sequence[Seam]) -> list[Box]:
+def subblocks(block: Box, seams: Sequence[Seam]) -> list[Box]:
     """The parts of a block that are evaluated one by one."""
     cuts = [_seam_cuts(span, seams, axis) for axis, span in enumerate(block)]
     if all(len(points) == 2 for points in cuts):
@@ -39,49 +39,49 @@ def cells_of(block: Box, seams: Sequence[Seam]) -> list[Box]:
     return [cell for _, cell in split(block, list(map(sorted, cuts)))]
 
 
-class SweepReads:
-    """The reads of a sweep that may need another device, by their step's number."""
+class LoopReads:
+    """The reads of a loop that may need another device, by their step's number."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep, self.seams = sweep, sweep.seams
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.seams = loop, loop.seams
         self.sources = {
             index: step.op
-            for index, step in enumerate(sweep.steps)
-            if isinstance(step.op, Read) and not _is_everywhere(step.op, sweep)
+            for index, step in enumerate(loop.steps)
+            if isinstance(step.op, Read) and not _is_everywhere(step.op, loop)
         }
-        self._paths = _paths(sweep) if self.sources else {}
+        self._paths = _paths(loop) if self.sources else {}
 
-    def by_shard(self) -> dict[int, Requests]:
+    def by_shard(self) -> dict[int, BoxTable]:
         """What each device would ask for if its shard were one block. No block asks for anything outside that."""
-        sweep, asked = self.sweep, {}
-        in_place = {tuple((axis, 0, 1) for axis in range(len(sweep.layout.shape)))}
+        loop, asked = self.loop, {}
+        in_place = {tuple((axis, 0, 1) for axis in range(len(loop.layout.shape)))}
         irregular: dict[int, list[tuple[int, Box]]] = {}
         for index, source in self.sources.items():
             if (paths := self._paths[index]) is None:
                 irregular[index] = []
-            elif paths and not (paths == in_place and source.layout == sweep.layout):
-                shards = shards_of(sweep.layout)
+            elif paths and not (paths == in_place and source.layout == loop.layout):
+                shards = shards_of(loop.layout)
                 asked[index] = joined([_along(path, shards, source) for path in paths])
-        for cell, owners in sweep.layout.cells() if irregular else ():
-            for index, box in boxes_read(sweep, sweep.layout.cell_box(cell), irregular):
+        for cell, owners in loop.layout.cells() if irregular else ():
+            for index, box in boxes_read(loop, loop.layout.cell_box(cell), irregular):
                 irregular[index] += [(device, box) for device in owners]
-        return asked | {index: from_boxes(boxes, len(sweep.steps[index].shape)) for index, boxes in irregular.items()}
+        return asked | {index: from_boxes(boxes, len(loop.steps[index].shape)) for index, boxes in irregular.items()}
 
-    def fetched(self, index: int, by_shard: Requests) -> Counter[int] | None:
+    def fetched(self, index: int, by_shard: BoxTable) -> Counter[int] | None:
         """The elements that each device really fetches; None if there are too many blocks to tell."""
         paths, layout = self._paths[index], self.sources[index].layout
         counts: Counter[int] = Counter()
         if paths is not None and not any(itertools.starmap(_may_coincide, itertools.combinations(paths, 2))):
-            shards = shards_of(self.sweep.layout)
+            shards = shards_of(self.loop.layout)
             for path in paths:
                 elements = _along(path, shards, self.sources[index]).elsewhere(layout) * self._repeats(path, shards)
                 counts.update(dict(zip(shards.device.tolist(), elements.tolist())))
             return +counts
         readers = np.unique(by_shard.device[by_shard.elsewhere(layout) > 0]).tolist()
-        waiting = [(device, self.sweep.layout.boxes[device]) for device in readers]
+        waiting = [(device, self.loop.layout.boxes[device]) for device in readers]
         for _ in range(len(readers) + MOST_PROBES):
             device, box = waiting.pop()
-            count = sum(layout.count_elsewhere(own, device) for _, own in boxes_read(self.sweep, box, [index]))
+            count = sum(layout.count_elsewhere(own, device) for _, own in boxes_read(self.loop, box, [index]))
             if count and len(parts := self._parts(box)) > 1:  # parts that are all local are never looked into
                 waiting += [(device, part) for part in parts]
             else:
@@ -92,19 +92,19 @@ class SweepReads:
 
     def _parts(self, box: Box) -> list[Box]:
         """Two halves made of whole blocks, or else the cells of one block."""
-        for axis, (span, block) in enumerate(zip(box, self.sweep.block)):
+        for axis, (span, block) in enumerate(zip(box, self.loop.block)):
             first, last = span.start // block, span[-1] // block
             if first < last:
                 middle = (first + last + 1) // 2 * block
                 halves = range(span.start, middle), range(middle, span.stop)
                 return [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
-        return cells_of(box, self.seams)
+        return subblocks(box, self.seams)
 
-    def _repeats(self, path: Path, shards: Requests) -> np.ndarray:
+    def _repeats(self, path: Path, shards: BoxTable) -> np.ndarray:
         """How many cells of each shard ask for the same box: all those along the axes that a path ignores."""
         repeats = np.ones(len(shards.device), np.int64)
-        for axis in set(range(len(self.sweep.block))) - {own[0] for own in path if own}:
-            start, length, block = shards.start[:, axis], shards.length[:, axis], self.sweep.block[axis]
+        for axis in set(range(len(self.loop.block))) - {own[0] for own in path if own}:
+            start, length, block = shards.start[:, axis], shards.length[:, axis], self.loop.block[axis]
             if any(seam.axis == axis for seam in self.seams):
                 spans = list(map(range, start.tolist(), (start + length).tolist()))
                 cuts = {own: {*regular_cuts(own, block), *_seam_cuts(own, self.seams, axis)} for own in set(spans)}
@@ -114,11 +114,11 @@ class SweepReads:
         return repeats
 
 
-def _is_everywhere(source: Read, sweep: Sweep) -> bool:
-    return len(source.layout.owners) == 1 and set(source.layout.owners[0]).issuperset(sweep.layout.devices)
+def _is_everywhere(source: Read, loop: Loop) -> bool:
+    return len(source.layout.owners) == 1 and set(source.layout.owners[0]).issuperset(loop.layout.devices)
 
 
-def _paths(sweep: Sweep) -> dict[int, set[Path] | None]:
+def _paths(loop: Loop) -> dict[int, set[Path] | None]:
     """The ways in which each step is reached; None if one of them is more than slices, transposes and broadcasts."""
     paths: dict[int, set[Path] | None] = defaultdict(set)
 
@@ -126,13 +126,13 @@ def _paths(sweep: Sweep) -> dict[int, set[Path] | None]:
         known = paths[index]
         paths[index] = None if more is None or known is None else known.union(more)
 
-    loop: Path = tuple((axis, 0, 1) for axis in range(len(sweep.layout.shape)))
-    for index, follows in sweep.operands:
+    loop: Path = tuple((axis, 0, 1) for axis in range(len(loop.layout.shape)))
+    for index, follows in loop.operands:
         reach(index, [composed(follows, loop)])
-    for index, step in reversed(list(enumerate(sweep.steps))):
+    for index, step in reversed(list(enumerate(loop.steps))):
         own = paths[index]
         for position in range(isinstance(step.op, p.Gather), len(step.inputs)) if own != set() else ():
-            inner = [None] if own is None else [_input_path(step, sweep.steps, position, path) for path in own]
+            inner = [None] if own is None else [_input_path(step, loop.steps, position, path) for path in own]
             reach(step.inputs[position], None if None in inner else inner)  # type: ignore[arg-type]
     return paths
 
@@ -162,7 +162,7 @@ def _may_coincide(a: Path, b: Path) -> bool:
     return not any(x and y and x[::2] == y[::2] and x[1] != y[1] for x, y in zip(a, b))
 
 
-def _along(path: Path, shards: Requests, source: Read) -> Requests:
+def _along(path: Path, shards: BoxTable, source: Read) -> BoxTable:
     start, length, step = np.ones((3, len(shards.device), len(path)), np.int64)
     for axis, own in enumerate(path):
         if own is None:
@@ -173,19 +173,19 @@ def _along(path: Path, shards: Requests, source: Read) -> Requests:
             first, count = shards.start[:, own[0]], shards.length[:, own[0]]
             start[:, axis] = own[1] + own[2] * (first if own[2] > 0 else first + count - 1)
             length[:, axis], step[:, axis] = count, max(1, abs(own[2]))
-    return Requests(shards.device, start, length, step)
+    return BoxTable(shards.device, start, length, step)
 
 
-def boxes_read(sweep: Sweep, box: Box, wanted: Collection[int]) -> list[tuple[int, Box]]:
+def boxes_read(loop: Loop, box: Box, wanted: Collection[int]) -> list[tuple[int, Box]]:
     """The distinct boxes of the `wanted` steps that evaluating a box of the loop reads."""
     demands: dict[int, dict[Box, None]] = defaultdict(dict)
-    for index, follows in sweep.operands if all(box) else ():
-        demands[index][followed_box(follows, box, sweep.steps[index].shape)] = None
+    for index, follows in loop.operands if all(box) else ():
+        demands[index][followed_box(follows, box, loop.steps[index].shape)] = None
     reads = []
-    for index in reversed(range(min(wanted), len(sweep.steps))):
+    for index in reversed(range(min(wanted), len(loop.steps))):
         for own in filter(all, demands.get(index, ())):
             if index in wanted:
                 reads.append((index, own))
-            for source, needed in input_boxes(sweep.steps[index], sweep.steps, own):
+            for source, needed in input_boxes(loop.steps[index], loop.steps, own):
                 demands[source][needed] = None
     return reads

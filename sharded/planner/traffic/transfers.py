@@ -12,9 +12,9 @@ from functools import cached_property
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.planner.traffic.box_table import Requests, shards_of, unstrided
-from sharded.planner.traffic.remote_reads import SweepReads
-from sharded.stages.ir import Merge, Read, ScanStage, ShuffleStage, Stage, Sweep, state_dtype
+from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
+from sharded.planner.traffic.remote_reads import LoopReads
+from sharded.stages.ir import Loop, MergeStage, Read, ScanStage, ShuffleStage, Stage, state_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +23,13 @@ class Transfer:
 
     source: Read
     itemsize: int
-    requests: Requests
+    requests: BoxTable
     """Boxes that cover all that each device asks for."""
     origin: int
     known_kind: str | None = None
     share: float | None = None
     """Where the data decides: the part of its box that a device takes, if indices are evenly spread."""
-    recount: Callable[[Requests], Counter[int] | None] | None = None
+    recount: Callable[[BoxTable], Counter[int] | None] | None = None
     """Gives the elements that each device fetches, where its blocks may ask for some of them twice."""
 
     @cached_property
@@ -64,8 +64,8 @@ class Transfer:
 
 
 def transfers_of(stage: Stage) -> list[Transfer]:
-    transfers = [transfer for sweep in stage.sweeps for transfer in _sweep_transfers(sweep)]
-    if isinstance(stage, Merge):
+    transfers = [transfer for loop in stage.loops for transfer in _loop_transfers(loop)]
+    if isinstance(stage, MergeStage):
         transfers.append(_merge_transfer(stage))
     elif isinstance(stage, ScanStage) and stage.carries:
         transfers.append(_carry_transfer(stage, stage.carries))
@@ -84,7 +84,7 @@ def _evenly(source: Read, dtype: np.dtype, devices: tuple[int, ...], elements: f
     return Transfer(source, dtype.itemsize, requests, origin, "all_to_all", share)
 
 
-def _merge_transfer(stage: Merge) -> Transfer:
+def _merge_transfer(stage: MergeStage) -> Transfer:
     target, partial = stage.sink.target.layout, stage.sink.partial
     device, start, length, _ = shards_of(target)
     groups = np.array([(group.start, len(group)) for group in stage.groups])
@@ -106,8 +106,8 @@ def _carry_transfer(stage: ScanStage, carries: Read) -> Transfer:
     return Transfer(carries, stage.carry_dtype.itemsize, requests, stage.origin, kind)
 
 
-def _sweep_transfers(sweep: Sweep) -> list[Transfer]:
-    steps, reads = sweep.steps, SweepReads(sweep)
+def _loop_transfers(loop: Loop) -> list[Transfer]:
+    steps, reads = loop.steps, LoopReads(loop)
     if not reads.sources:
         return []
     transfers = []
@@ -116,22 +116,22 @@ def _sweep_transfers(sweep: Sweep) -> list[Transfer]:
         transfers.append(Transfer(reads.sources[index], step.dtype.itemsize, requests, step.origin, recount=recount))
     for step in steps:
         if isinstance(step.op, p.Gather):
-            elements = math.prod(step.shape) / len(sweep.layout.owners)
-            for index in sorted(_sources_of(sweep, step.inputs[0]).intersection(reads.sources)):
+            elements = math.prod(step.shape) / len(loop.layout.owners)
+            for index in sorted(_sources_of(loop, step.inputs[0]).intersection(reads.sources)):
                 source, dtype = reads.sources[index], steps[index].dtype
-                transfers.append(_evenly(source, dtype, sweep.layout.devices, elements, step.origin))
+                transfers.append(_evenly(source, dtype, loop.layout.devices, elements, step.origin))
     return transfers
 
 
-def _sources_of(sweep: Sweep, index: int) -> set[int]:
+def _sources_of(loop: Loop, index: int) -> set[int]:
     below = {index}
     for later in range(index, -1, -1):
         if later in below:
-            below.update(sweep.steps[later].inputs)
+            below.update(loop.steps[later].inputs)
     return below
 
 
-def _kind(source: Read, requests: Requests, remote: np.ndarray) -> str:
+def _kind(source: Read, requests: BoxTable, remote: np.ndarray) -> str:
     """Names a transfer from the shape of its boxes, of which the `remote` ones are partly elsewhere."""
     layout, length = source.layout, requests.length
     shard, extent = np.array(layout.largest_shard), (length - 1) * requests.step + 1
