@@ -9,19 +9,7 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.sharding.box import Shape, whole
-from sharded.sharding.placement import Placement
-
-_PLACED_FREELY = (p.Reduce, p.Blockwise, p.View, p.Reshape, p.Assemble, p.Gather, p.Pin)
-"""Primitives whose result the planner can produce in any layout."""
-
-
-def placed(x: Node, placement: Placement) -> Node:
-    """`x` made directly in `placement` where that can be done, so that a sum is scattered and not first shared."""
-    if x.placement is placement:
-        return x
-    if isinstance(x.op, _PLACED_FREELY) and not x.is_known and x.placement.mesh == placement.mesh:
-        return Node(x.op, x.inputs, x.shape, x.dtype, placement)
-    return build.pin(x, placement)
+from sharded.sharding.index_map import IndexMap
 
 
 def move_axis(x: Node, source: int, target: int) -> Node:
@@ -43,7 +31,7 @@ def flip(x: Node, axis: int) -> Node:
 def shift(x: Node, axis: int, count: int, filler: float) -> Node:
     """`x` moved `count` places along an axis, behind that many of `filler`."""
     front = slice_axis(build.full(filler, x.shape, x.dtype, x.placement), axis, slice(count))
-    return placed(build.concatenate([front, slice_axis(x, axis, slice(-count))], axis), x.placement)
+    return build.placed(build.concatenate([front, slice_axis(x, axis, slice(-count))], axis), x.placement)
 
 
 def positions(shape: Shape, axis: int, like: Node) -> Node:
@@ -51,7 +39,7 @@ def positions(shape: Shape, axis: int, like: Node) -> Node:
     unsplit = like.placement.with_axes([()])
     indices = build.source(p.Iota(), (shape[axis],), build.INDEX, unsplit)
     placement = like.placement if like.shape == shape else unsplit.with_axes([()] * len(shape))
-    return Node(p.View(((axis, 0, 1),)), (indices,), shape, build.INDEX, placement)
+    return Node(p.View(IndexMap.following((axis,))), (indices,), shape, build.INDEX, placement)
 
 
 def flattened(x: Node, count: int) -> Node:

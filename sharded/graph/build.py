@@ -7,22 +7,26 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from sharded.graph import primitives as p
+from sharded.graph import results
 from sharded.graph.node import Node
 from sharded.graph.placing import Operand, place_result
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import Monoid
 from sharded.sharding.box import Box, Shape, shape_of, size_of
+from sharded.sharding.index_map import IndexMap
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.reshape import axis_groups
 
 INDEX = np.dtype(np.intp)
 Labels = tuple[p.Label, ...]
+_PLACED_FREELY = (p.Reduce, p.Blockwise, p.View, p.Reshape, p.Assemble, p.Gather, p.Pin)
+"""Primitives whose result the planner can produce in any layout."""
 
 
 def _operand(x: Node, labels: Sequence[p.Label] | None = None) -> Operand:
@@ -56,7 +60,7 @@ def scalar(value: object, dtype: np.dtype, fleet: Fleet) -> Node:
 
 def full(value: object, shape: Shape, dtype: np.dtype, placement: Placement) -> Node:
     filler = scalar(value, dtype, placement.fleet)
-    return Node(p.View(()), (filler,), shape, filler.dtype, placement)
+    return Node(p.View(IndexMap()), (filler,), shape, filler.dtype, placement)
 
 
 def iota(length: int, fleet: Fleet) -> Node:
@@ -67,6 +71,15 @@ def pin(x: Node, placement: Placement) -> Node:
     if x.placement is placement:
         return x
     return Node(p.Pin(), (x,), x.shape, x.dtype, placement)
+
+
+def placed(x: Node, placement: Placement) -> Node:
+    """`x` made directly in `placement` where that can be done, so that a sum is scattered and not first shared."""
+    if x.placement is placement:
+        return x
+    if isinstance(x.op, _PLACED_FREELY) and not x.is_known and x.placement.mesh == placement.mesh:
+        return Node(x.op, x.inputs, x.shape, x.dtype, placement)
+    return pin(x, placement)
 
 
 def mark(rule: object, x: Node, *others: Node) -> Node:
@@ -136,24 +149,16 @@ def blockwise(
     return _record(op, inputs, shape, dtype, list(map(_operand, inputs, op.inputs)), op.output)
 
 
-def view(x: Node, axes: Sequence[p.ViewAxis], shape: Shape) -> Node:
-    if shape == x.shape and all(entry == (axis, 0, 1) for axis, entry in enumerate(axes)):
+def view(x: Node, axes: Iterable[tuple], shape: Shape) -> Node:
+    """`axes` has an `Index`, or its `(axis, start, step)`, for each axis of `x`."""
+    own = IndexMap.affine(axes)
+    if shape == x.shape and own == IndexMap.identity(len(shape)):
         return x
-    placement = place_result(
-        (_operand(x, [axis for axis, _, _ in axes]),), tuple(range(len(shape))), shape, x.dtype.itemsize
-    )
+    placement = place_result((_operand(x, own.follows),), tuple(range(len(shape))), shape, x.dtype.itemsize)
     op, inputs = x.op, x.inputs  # read before the test, since another thread may compute `x` at any moment
     if isinstance(op, p.View) and not x.is_known and x.placement.mesh == inputs[0].placement.mesh:
-        axes, x = [compose_axis(inner, axes) for inner in op.axes], inputs[0]
-    return Node(p.View(tuple(axes)), (x,), shape, x.dtype, placement)
-
-
-def compose_axis(inner: p.ViewAxis, outer: Sequence[p.ViewAxis]) -> p.ViewAxis:
-    middle, start, step = inner
-    if middle is None:
-        return inner
-    axis, outer_start, outer_step = outer[middle]
-    return axis, start + step * outer_start, step * outer_step
+        own, x = op.map.compose(own), inputs[0]
+    return Node(p.View(own), (x,), shape, x.dtype, placement)
 
 
 def take_box(x: Node, box: Sequence[range]) -> Node:
@@ -260,4 +265,11 @@ def select(x: Node, mask: Node, count: int) -> Node:
 
 
 def sort(x: Node, axis: int, indices: bool) -> Node:
-    return Node(p.Sort(axis, indices), (x,), x.shape, INDEX if indices else x.dtype, x.placement)
+    return sort_by(x, [], axis, [None if indices else 0])[0]
+
+
+def sort_by(keys: Node, payloads: Sequence[Node], axis: int, gives: Sequence[int | None]) -> list[Node]:
+    """One stable sort. It `gives` the keys (0), payloads (from 1) or the indices (None), each at most once."""
+    inputs = [keys, *payloads]
+    types = [results.ResultType(keys.shape, INDEX if i is None else inputs[i].dtype, keys.placement) for i in gives]
+    return results.record(p.Sort(axis, tuple(gives)), inputs, types, range(keys.ndim))

@@ -5,19 +5,22 @@ A primitive earns its place by a new pattern of data movement; new arithmetic is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from sharded.kernels.elementwise import Kernel
 from sharded.kernels.monoids import Monoid
 from sharded.sharding.box import Box
+from sharded.sharding.index_map import IndexMap
 from sharded.storage import StoredArray
 
 
 class Primitive:
+    """What a node does to its inputs. Each pass has a table with a rule for each subclass."""
+
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
@@ -104,6 +107,8 @@ class Blockwise(Primitive):
     output then depends on elements `i` to `i + halo` of the inputs."""
     is_view: bool = False
     """The kernel only returns a view of its input, so it is called again wherever needed rather than stored."""
+    results: int = 0
+    """If not 0, the kernel returns a tuple of this many arrays. The last label of `output` then counts their bytes."""
 
     @property
     def name(self) -> str:
@@ -118,16 +123,12 @@ class Blockwise(Primitive):
 
 # Static movement.
 
-ViewAxis = tuple[int | None, int, int]
-"""(axis, start, step): the index into an input axis is `start + step * i`, where `i` is the index along
-output axis `axis`. If that is None, the index is `start`."""
-
 
 @dataclass(frozen=True)
 class View(Primitive):
     """Slices, flips, transposes and broadcasts. Output axes that no input axis follows are broadcast."""
 
-    axes: tuple[ViewAxis, ...]
+    map: IndexMap
 
 
 @dataclass(frozen=True)
@@ -186,10 +187,49 @@ class Select(Primitive):
 
 @dataclass(frozen=True)
 class Sort(Primitive):
-    """A stable sort along an axis, giving the sorted values or their `indices`."""
+    """A stable sort along an axis by its first input, the keys. Any others, of the same shape, are payloads."""
 
     axis: int
-    indices: bool
+    gives: tuple[int | None, ...]
+    """For each result, the input that it has in sorted order; None for the indices that sort."""
+
+
+# Operations that others make up.
+
+
+class Operation(Protocol):
+    """What a `Composite` does, as functions from nodes to those of its results. It is hashable, by value."""
+
+    def define(self, *inputs: Any) -> Sequence[Any]:
+        """From primitives that have derivatives, and for any limits."""
+
+    def lower(self, limits: Any, *inputs: Any) -> Sequence[Any]:
+        """In the fastest form for these limits."""
+
+    def batched(self, mapped: tuple[bool, ...]) -> Operation | None:
+        """The same over a new first axis of the inputs that are `mapped`; None to batch its definition."""
+
+
+@dataclass(frozen=True)
+class Composite(Primitive):
+    """An operation with several algorithms, which stays one node until the rewrite pass chooses among them."""
+
+    operation: Operation
+
+    @property
+    def name(self) -> str:
+        return type(self.operation).__name__.lower()
+
+
+# Several results.
+
+
+@dataclass(frozen=True)
+class Result(Primitive):
+    """One result of its input, a node with several. `map` leads from its indices to those of that node."""
+
+    index: int
+    map: IndexMap
 
 
 # Markers compute nothing.

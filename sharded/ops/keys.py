@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, node_of, wrap
-from sharded.graph.primitives import ViewAxis
 from sharded.kernels.indexing import check_range
 from sharded.ops.lenses import Slicing
 from sharded.ops.operands import INDEX, as_array, is_sharded
@@ -119,7 +118,7 @@ def parse_key(shape: Shape, key: Any, check_integers: bool = True) -> Key:
     if (used := sum(map(_axes_used, entries))) > len(shape):
         raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {used} were indexed")
 
-    axes: list[ViewAxis] = []
+    axes: list[tuple] = []
     lengths: list[int] = []
     picks: list[Pick] = []
     advanced: dict[int, int] = {}

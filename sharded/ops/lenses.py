@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from sharded.array import Array, Lens, base_of, view_of
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Assemble, Reshape, View, ViewAxis
+from sharded.graph.primitives import Assemble, Reshape, View
 from sharded.ops.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, shape_of, size_of
+from sharded.sharding.index_map import IndexMap
 from sharded.sharding.reshape import boxes_of_run, count_runs, runs
 
 MOST_PATCHES = 8
@@ -70,7 +71,8 @@ class Derivation(ABC):
 class Slicing(Derivation):
     """Slices, flips, transposes and new axes. One that broadcasts cannot be written back."""
 
-    axes: tuple[ViewAxis, ...]
+    axes: tuple[tuple, ...]
+    """As `build.view` takes them."""
     shape: Shape
 
     def __call__(self, parent: Node) -> Node:
@@ -79,7 +81,9 @@ class Slicing(Derivation):
     def after(self, earlier: object) -> Slicing | None:
         if not isinstance(earlier, Slicing) or 0 in self.shape:
             return None
-        return Slicing(tuple(build.compose_axis(inner, self.axes) for inner in earlier.axes), self.shape)
+        return Slicing(
+            tuple(own[:3] for own in IndexMap.affine(earlier.axes).compose(IndexMap.affine(self.axes))), self.shape
+        )
 
     def within(self, box: Box) -> Slicing:
         """The slicing that gives only a box of what this one gives."""
@@ -98,7 +102,7 @@ class Slicing(Derivation):
 
     def _overwrite(self, parent: Node, value: Node) -> Node:
         box = []
-        inverse: list[ViewAxis] = [(None, 0, 0)] * len(self.shape)
+        inverse: list[tuple] = [(None, 0, 0)] * len(self.shape)
         for own, (axis, start, step) in enumerate(self.axes):
             if axis is None:
                 box.append(range(start, start + 1))

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 
-from sharded.planner.fusion.analysis import Value, analyse
-from sharded.planner.fusion.groups import form_groups
+import sharded.planner.rules  # noqa: F401
+from sharded.graph import primitives as p
+from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
+from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.snapshot import Structure
 from sharded.planner.traffic.transfers import Transfer, transfers_of
+from sharded.planner.values import Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Limits, Read, Release, Schedule, Stage
+from sharded.stages.ir import Read, Release, Schedule, Stage
+from sharded.stages.limits import Limits
 
 CACHED_BLUEPRINTS = 128
 _numbers = itertools.count()
@@ -45,33 +50,40 @@ class Planner:
         return blueprint
 
 
-def _lowered(structure: Structure, limits: Limits, reblocked: dict[int, Shape]) -> tuple[list[Value], Lowering]:
-    values = analyse(structure, limits, reblocked)
-    lowering = Lowering(limits, values, reblocked)
-    for group in form_groups(values, structure, limits):
+def _lowered(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) -> Lowering:
+    values: list[Value] = []
+    for index, entry in enumerate(rewritten.structure.entries):
+        if not math.prod(entry.shape) and not entry.several and not isinstance(entry.op, Read):
+            entry = entry._replace(op=p.Iota(), inputs=())  # any source will do for no elements
+        inputs = [values[own] for own in entry.inputs]
+        values.append(Value(index, rewritten.origins[index], entry, inputs, limits, index in reblocked))
+    fusion = Fusion(values, rewritten.structure, rewritten.originals)
+    lowering = Lowering(limits, values, fusion.kept, reblocked)
+    for group in fusion.groups():
         lowering.lower(group)
-    return values, lowering
+    return lowering
 
 
 def _draw(structure: Structure, limits: Limits) -> Blueprint:
+    rewritten = rewrite(structure, limits)
     reblocked: dict[int, Shape] = {}
     while True:  # only once blocks are chosen can it be seen which inputs they would read badly
-        values, lowering = _lowered(structure, limits, reblocked)
-        if lowering.misfits.keys() <= reblocked.keys():
+        lowering = _lowered(rewritten, limits, reblocked)
+        if lowering.badly_read.keys() <= reblocked.keys():
             break
-        reblocked = lowering.misfits | reblocked
-    if (
-        not lowering.reblocked_reads.items() <= reblocked.items()
-    ):  # free of the file's grain, a reader took other blocks
-        values, lowering = _lowered(structure, limits, reblocked | lowering.reblocked_reads)
+        reblocked = lowering.badly_read | reblocked
+    if not lowering.reblocked_reads.items() <= reblocked.items():  # free of the file's grain, a reader took others
+        lowering = _lowered(rewritten, limits, reblocked | lowering.reblocked_reads)
     if lowering.too_large:
         raise max(lowering.too_large, key=lambda blocking: blocking.scratch).refusal()
     stages = with_batched_merges(lowering.stages, limits)
     transfers = tuple(tuple(transfers_of(stage)) for stage in stages)
-    kept = {value.index: lowering.reads[value] for value in values if value.kept}
+    kept = {rewritten.originals[x.index]: read for x, read in lowering.reads.items() if x in lowering.kept}
     releases, leftovers = _releases(stages, transfers, {read.slot for read in kept.values()}, limits)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
-    return Blueprint(next(_numbers), Schedule(stages, releases), transfers, devices, kept, leftovers)
+    return Blueprint(
+        next(_numbers), Schedule(stages, releases, tuple(rewritten.constants)), transfers, devices, kept, leftovers
+    )
 
 
 def _releases(
@@ -97,7 +109,9 @@ def _releases(
     for number in range(len(stages)):
         private = [slot for slot in ending[number] if not readers[slot]]
         waiting += [slot for slot in ending[number] if readers[slot]]
-        if number + 1 < len(stages) and sum(sizes[slot] for slot in waiting) > min(limits.memory // 8, 32 << 20):
+        if number + 1 < len(stages) and sum(sizes[slot] for slot in waiting) > min(
+            limits.memory // 8, limits.tuning.release_bytes
+        ):
             peers = sorted(set().union(*(readers[slot] for slot in waiting)))
             releases.append(Release((*private, *waiting), tuple(peers)))
             waiting = []

@@ -11,17 +11,22 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
+from sharded.graph.results import Call, ResultType
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 from sharded.stages.ir import Argument, Read, Write
 
 
 class Entry(NamedTuple):
+    """A node, with its inputs as the numbers of earlier entries."""
+
     op: p.Primitive
     inputs: tuple[int, ...]
     shape: Shape
     dtype: np.dtype
     placement: Placement
+    several: tuple[tuple[ResultType, ...], tuple[int, ...]] | None = None
+    """For a node with several results: their types, and the axes that they share."""
 
 
 class Structure(NamedTuple):
@@ -37,15 +42,19 @@ class Structure(NamedTuple):
 class Snapshot:
     """A structure, and what a run binds to it. Nodes that compute the same thing become one entry."""
 
-    def __init__(self, roots: Sequence[Node], writes: Sequence[tuple[Node, Write]] = ()) -> None:
+    def __init__(
+        self, roots: Sequence[Node], writes: Sequence[tuple[Node, Write]] = (), first_argument: int = 0
+    ) -> None:
         self.nodes: list[list[Node]] = []
         self.arguments: list[np.ndarray] = []
         self.held: list[Any] = []
+        self._first_argument = first_argument
         self._sources: dict[Any, p.Primitive] = {}
         entries: dict[Entry, int] = {}
         numbers: dict[Node, int] = {}
         pending: list[Node] = []
-        for node in topological([*roots, *(node for node, _ in writes)], attrgetter("is_known")):
+        order = topological([*roots, *(node for node, _ in writes)], attrgetter("is_known"))
+        for node in order:
             if node.is_known:
                 entry = Entry(self._source(node), (), node.shape, node.dtype, node.placement)
             elif isinstance(node.op, p.Placeholder):
@@ -60,6 +69,9 @@ class Snapshot:
                         continue
                     op, inputs = p.Pin(), inputs[:1]
                 entry = Entry(op, inputs, node.shape, node.dtype, node.placement)
+                if type(node) is Call:  # the run may as well keep those of its results that it was not asked for
+                    entry = entry._replace(several=(node.types, node.shared))
+                    order += [x for x in node.live_results() if not x.is_known and x not in order]
             numbers[node] = number = entries.setdefault(entry, len(entries))
             if number == len(self.nodes):
                 self.nodes.append([])
@@ -85,6 +97,6 @@ class Snapshot:
         # Equal scalars share an argument, so that two spellings of one expression are computed once.
         key = node if node.shape else (node.dtype, node.value.tobytes())
         if key not in self._sources:
-            self._sources[key] = Argument(len(self.arguments))
+            self._sources[key] = Argument(self._first_argument + len(self.arguments))
             self.arguments.append(node.value)
         return self._sources[key]

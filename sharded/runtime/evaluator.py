@@ -28,16 +28,10 @@ from sharded.sharding.box import (
     shape_of,
     size_of,
 )
+from sharded.sharding.index_map import Index, IndexMap
 from sharded.sharding.reshape import axis_groups, source_pieces
-from sharded.stages.ir import Argument, Fused, Loop, Read, Step
-from sharded.stages.needs import (
-    computed_box,
-    followed_box,
-    input_boxes,
-    overlapping_pieces,
-    shows_through,
-    viewed_span,
-)
+from sharded.stages.ir import Argument, Fused, Loop, Read
+from sharded.stages.needs import Step, overlapping_pieces, shows_through
 from sharded.storage import ChunkCache
 
 Need = tuple[int, Box]
@@ -45,6 +39,8 @@ Blocks = list[np.ndarray]
 
 
 class Evaluator:
+    """Goes through a device's blocks of a loop, and computes the operands for each."""
+
     def __init__(self, loop: Loop, execution: Execution) -> None:
         self.loop, self.steps, self.execution = loop, loop.steps, execution
         self.shard: Box | None = loop.layout.boxes.get(execution.device)
@@ -66,7 +62,7 @@ class Evaluator:
         steps = self.steps
         if self._lookahead:
             self._fetches = self._lookahead.reach(box)
-        return self.evaluate([(i, followed_box(axes, box, steps[i].shape)) for i, axes in self.loop.operands])
+        return self.evaluate([(i, own.of_box(box, steps[i].shape)) for i, own in self.loop.operands])
 
     def unchanged_block(self, box: Box) -> Block | None:
         """The stored block that the only operand equals in this box, if there is one."""
@@ -93,7 +89,7 @@ class Evaluator:
                 break
             index, _, _, box = heapq.heappop(waiting)
             step = self.steps[-index]
-            needs = input_boxes(step, self.steps, box) if step.inputs and all(box) else ()
+            needs = step.needs.boxes(step, self.steps, box) if step.inputs and all(box) else ()
             if (
                 step.accesses > 1 and isinstance(step.op, p.File) and all(box)
             ):  # a part of another box is not read again
@@ -120,7 +116,7 @@ class Evaluator:
         if not all(box):
             return np.empty(shape_of(box), step.dtype)
         try:
-            return _RULES[type(step.op)](self, step, step.op, box, inputs)
+            return RULES[type(step.op)](self, step, step.op, box, inputs)
         except Exception:
             if self.execution.origin is None:
                 self.execution.origin = step.origin
@@ -132,7 +128,7 @@ class Evaluator:
         return self.execution.read(op, step.dtype, box)
 
     def _argument(self, step: Step, op: Argument, box: Box, inputs: Blocks) -> np.ndarray:
-        return part_of(self.execution.order.arguments[op.number], box)
+        return part_of(self.execution.arguments[op.number], box)
 
     def _iota(self, step: Step, op: p.Iota, box: Box, inputs: Blocks) -> np.ndarray:
         return np.arange(box[0].start, box[0].stop, box[0].step, dtype=step.dtype)
@@ -155,7 +151,7 @@ class Evaluator:
         return inputs[0]
 
     def _view(self, step: Step, op: p.View, box: Box, inputs: Blocks) -> np.ndarray:
-        return _arrange(inputs[0], op.axes, shape_of(box))
+        return _arrange(inputs[0], op.map, shape_of(box))
 
     def _fused(self, step: Step, op: Fused, box: Box, inputs: Blocks) -> np.ndarray:
         if (kernel := self._kernels.get(id(op))) is None:
@@ -168,9 +164,24 @@ class Evaluator:
         lanes = interleave(fold.axes, [range(op.space[axis]) for axis in fold.axes], box)
         return fold.monoid.finish(kernel.run(inputs, [], lanes, op.space)[0])
 
-    def _blockwise(self, step: Step, op: p.Blockwise, box: Box, inputs: Blocks) -> np.ndarray:
-        computed = computed_box(op, box, step.shape)
-        return run_kernel(op, inputs, shape_of(computed), step.dtype)[index_within(box, computed)]
+    def _blockwise(self, step: Step, op: p.Blockwise, box: Box, inputs: Blocks) -> Any:
+        if op.results:
+            results = run_kernel(op, inputs)
+            if not isinstance(results, tuple | list) or len(results) != op.results:
+                raise ValueError(f"{op.name} must return a tuple of {op.results} arrays, as its signature says")
+            return results
+        computed = tuple(
+            range(length) if label in op.whole else range(span[0], span[-1] + 1) if extra else span
+            for label, span, length, extra in zip(op.output, box, step.shape, op.halo or (0,) * len(box))
+        )
+        block = checked_block(run_kernel(op, inputs), shape_of(computed), step.dtype, op.name)
+        return block[index_within(box, computed)]
+
+    def _result(self, step: Step, op: p.Result, box: Box, inputs: Blocks) -> np.ndarray:
+        shared = op.map.axes
+        computed = tuple(box[axis] if axis in shared else range(length) for axis, length in enumerate(step.shape))
+        block = checked_block(inputs[0][op.index], shape_of(computed), step.dtype, self.steps[step.inputs[0]].op.name)
+        return block[index_within(box, computed)]
 
     def _assemble(self, step: Step, op: p.Assemble, box: Box, inputs: Blocks) -> np.ndarray:
         if len(inputs) == 1:
@@ -204,7 +215,7 @@ class Evaluator:
         step = self.steps[table]
         if isinstance(step.op, Read):
             return self.execution.take(step.op, step.dtype, axes, indices, rest)
-        if isinstance(step.op, p.View) and any(axis in axes for axis, _, _ in step.op.axes):
+        if isinstance(step.op, p.View) and step.op.map.axes.intersection(axes):
             return self._take_from_view(step, step.op, axes, indices, rest)
         # Any other table is evaluated in boxes around the points, each about as large as the result.
         out = np.empty((len(indices[0]), *shape_of(rest)), step.dtype)
@@ -220,21 +231,21 @@ class Evaluator:
         others = [axis for axis in range(len(step.shape)) if axis not in axes]
         points: dict[int, np.ndarray] = {}
         spans: list[range] = []
-        arrangement: list[p.ViewAxis] = [(0, 0, 1)]
-        for own, (axis, start, stride) in enumerate(op.axes):
+        arrangement = [Index(0)]
+        for own, (axis, start, stride, *_) in enumerate(op.map):
             if axis is None:
                 spans.append(range(start, start + 1))
-                arrangement.append((None, 0, 0))
+                arrangement.append(Index(None))
             elif axis in axes:
                 points[own] = start + stride * indices[axes.index(axis)]
             else:
-                spans.append(viewed_span(rest[others.index(axis)], start, stride))
-                arrangement.append((1 + others.index(axis), 0, stride))
+                spans.append(Index(others.index(axis), start, stride).of_box(rest, 0))
+                arrangement.append(Index(1 + others.index(axis), 0, stride))
         taken = self._take(step.inputs[0], list(points), list(points.values()), tuple(spans))
-        return _arrange(taken, arrangement, (len(taken), *shape_of(rest)))
+        return _arrange(taken, IndexMap(arrangement), (len(taken), *shape_of(rest)))
 
 
-_RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
+RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
     Read: Evaluator._read,
     Argument: Evaluator._argument,
     Fused: Evaluator._fused,
@@ -242,6 +253,7 @@ _RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = 
     p.File: Evaluator._file,
     p.Callback: Evaluator._callback,
     p.Pin: Evaluator._same,
+    p.Result: Evaluator._result,
     p.View: Evaluator._view,
     p.Blockwise: Evaluator._blockwise,
     p.Assemble: Evaluator._assemble,
@@ -250,22 +262,22 @@ _RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = 
 }
 
 
-def _arrange(block: np.ndarray, axes: Sequence[p.ViewAxis], shape: Shape) -> np.ndarray:
+def _arrange(block: np.ndarray, axes: IndexMap, shape: Shape) -> np.ndarray:
     """Flips, transposes and broadcasts a block that holds just the elements of a view, in ascending order."""
-    index: list[Any] = [0 if axis is None else slice(None, None, 1 if step > 0 else -1) for axis, _, step in axes]
-    followed = [axis for axis, _, _ in axes if axis is not None]
+    index: list[Any] = [0 if own.axis is None else slice(None, None, 1 if own.step > 0 else -1) for own in axes]
+    followed = [own.axis for own in axes if own.axis is not None]
     block = block[(*index, ...)].transpose(sorted(range(len(followed)), key=followed.__getitem__))
     if len(followed) < len(shape):
         block = block[tuple(slice(None) if axis in followed else None for axis in range(len(shape)))]
     return block if block.shape == shape else np.broadcast_to(block, shape)
 
 
-def run_kernel(op: p.Blockwise, inputs: Blocks, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Stored blocks are shared, so a kernel gets views that it cannot write to."""
+def run_kernel(op: p.Blockwise, inputs: Blocks) -> Any:
+    """What a kernel returns. Stored blocks are shared, so it gets views that it cannot write to."""
     views = [block.view() for block in inputs]
     for view in views:
         view.flags.writeable = False
-    return checked_block(op.kernel(*views), shape, dtype, op.name)
+    return op.kernel(*views)
 
 
 def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) -> np.ndarray:

@@ -58,7 +58,8 @@ class Reply:
 
 
 class Execution:
-    def __init__(self, worker: Worker, order: Order) -> None:
+    def __init__(self, worker: Worker, order: Order, constants: Sequence[np.ndarray] = ()) -> None:
+        self.arguments = (*order.arguments, *constants)
         self.worker, self.order = worker, order
         self.device, self.store, self.limits = worker.device, worker.store, worker.limits
         self.empty = worker.store.pool.empty

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,13 +11,22 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.fused import FusedKernel
 from sharded.kernels.monoids import Accumulator, Monoid, State, UfuncMonoid
 from sharded.kernels.scanning import scan_block
-from sharded.planner.traffic.remote_reads import subblocks
 from sharded.runtime.buffers import is_pooled
-from sharded.runtime.evaluator import Blocks, Evaluator, run_kernel
+from sharded.runtime.evaluator import Blocks, Evaluator, checked_block, run_kernel
 from sharded.runtime.execution import Execution
-from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of
-from sharded.stages.ir import ComputeStage, FoldSink, Fused, MergeStage, Read, ScanStage, Write, state_dtype
-from sharded.stages.needs import followed_box
+from sharded.sharding.box import Box, blocks, index_within, shape_of
+from sharded.stages.ir import (
+    ComputeStage,
+    FoldSink,
+    Fused,
+    KernelCall,
+    Loop,
+    MergeStage,
+    Read,
+    ScanStage,
+    Write,
+    state_dtype,
+)
 
 
 class Output:
@@ -47,7 +56,7 @@ class _Folding:
 
     def __init__(self, execution: Execution, sink: FoldSink) -> None:
         self.sink = sink
-        self.output = Output(execution, sink.target, state_dtype(sink.monoid) if sink.partial else sink.monoid.dtype)
+        self.output = Output(execution, sink.target, sink.dtype)
         self._part = sink.target.layout.boxes.get(execution.device, ())[:1]
         self._pending: dict[Box, Accumulator] = {}
 
@@ -84,72 +93,82 @@ def _stored_state(execution: Execution, parts: Read, monoid: Monoid, part: int, 
     return tuple(np.array(records[name]) for name in names) if names else (np.array(records),)
 
 
-class _Kernel:
-    """One of a pass's kernels, with the folds that its states go to."""
+class _Call:
+    """One of a loop's kernels, with the arrays, files and folds that its results go to."""
 
-    def __init__(self, op: Fused | Blockwise, shape: Shape, folds: Sequence[_Folding]) -> None:
-        self._op, self._shape, self._folds = op, shape, folds
-        self._fused = FusedKernel(op.program, op.large) if isinstance(op, Fused) else None
+    def __init__(self, call: KernelCall, execution: Execution, loop: Loop) -> None:
+        self.call, self._execution, self.is_copy = call, execution, call.is_copy
+        self._fused = FusedKernel(op.program, op.large) if isinstance(op := call.kernel, Fused) else None
+        self.outputs = [
+            execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
+            for target, dtype in call.stores
+        ]
+        self._folds = [_Folding(execution, sink) for sink in call.folds]
+        self._outs: Blocks = []
+        # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
+        self._streaming = [
+            (fold, axes)
+            for fold in self._folds
+            if (axes := {own for axis in fold.sink.axes for own in call.map[axis].axes})
+            == set(loop.order[len(loop.order) - len(axes) :])
+        ]
 
-    def run(self, operands: Blocks, outs: Blocks, box: Box) -> None:
-        if isinstance(self._op, Blockwise):
+    def run(self, operands: Blocks, block: Box, subblock: Box) -> None:
+        call, is_whole = self.call, subblock is block
+        if self.is_copy and is_whole and (is_pooled(operands[0]) or not isinstance(self.outputs[0], Output)):
+            self._outs = operands
+            return
+        box = call.map.of_box(subblock, call.shape)
+        if isinstance(call.kernel, Blockwise):
             (fold,) = self._folds
-            result = run_kernel(self._op, operands, shape_of(fold.kept(box)), fold.sink.monoid.dtype)
-            states = [_lift_whole(fold.sink.monoid, result)]
+            result, monoid = run_kernel(call.kernel, operands), fold.sink.monoid
+            states = [
+                _lift_whole(monoid, checked_block(result, shape_of(fold.kept(box)), monoid.dtype, call.kernel.name))
+            ]
         else:
             assert self._fused is not None
-            states = self._fused.run(operands, outs, box, self._shape)
+            own = box if is_whole else call.map.of_box(block, call.shape)
+            self._outs = outs = self._outs or [self._execution.empty(shape_of(own), dtype) for _, dtype in call.stores]
+            outs = outs if is_whole else [out[index_within(box, own)] for out in outs]
+            states = self._fused.run(operands, outs, box, call.shape)
         for fold, state in zip(self._folds, states):
             fold.add(fold.kept(box), state)
 
-
-def run_compute(stage: ComputeStage, execution: Execution) -> None:
-    loop, op = stage.loop, stage.kernel
-    evaluator = Evaluator(loop, execution)
-    outputs = [
-        execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
-        for target, dtype in stage.stores
-    ]
-    folds = [_Folding(execution, sink) for sink in stage.folds]
-    own_folds = folds[: len(folds) - len(stage.guests)]
-    # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
-    streaming = [
-        fold for fold in own_folds if set(loop.order[len(loop.order) - len(fold.sink.axes) :]) == set(fold.sink.axes)
-    ]
-    kernel = _Kernel(op, loop.layout.shape, own_folds)
-    guests = [(g, _Kernel(g.kernel, g.shape, [fold])) for g, fold in zip(stage.guests, folds[len(own_folds) :])]
-    is_copy = isinstance(op, Fused) and op.is_copy
-    for box in evaluator.blocks():
-        if is_copy and isinstance(outputs[0], Output) and outputs[0].share_unchanged(evaluator, box):
-            continue
-        cells = subblocks(box, loop.seams) if loop.seams else [box]
-        outs: Blocks = []
-        for cell in cells:
-            operands = evaluator.operands(cell)
-            if is_copy and cell is box and (is_pooled(operands[0]) or not isinstance(outputs[0], Output)):
-                outs = operands
-                break
-            for guest, own in reversed(guests):
-                own.run(operands[-guest.operands :], [], followed_box(guest.follows, cell, guest.shape))
-                del operands[-guest.operands :]
-            outs = outs or [execution.empty(shape_of(box), dtype) for _, dtype in stage.stores]
-            kernel.run(operands, outs if cell is box else [out[index_within(cell, box)] for out in outs], cell)
-            del operands
-        for output in outputs:
-            if isinstance(output, Output):
-                output.put(box, outs.pop(0))
-            else:
-                output.write(box, outs.pop(0))
-        for fold in streaming:
-            assert evaluator.shard is not None
-            if all(box[axis].stop == evaluator.shard[axis].stop for axis in fold.sink.axes):
+    def end_block(self, block: Box, shard: Box) -> None:
+        for output in self.outputs:
+            store = output.put if isinstance(output, Output) else output.write
+            store(self.call.map.of_box(block, self.call.shape), self._outs.pop(0))
+        for fold, axes in self._streaming:
+            if all(block[axis].stop == shard[axis].stop for axis in axes):
                 fold.flush()
 
-    for fold in folds:
-        fold.flush()
-    for output in (*outputs, *(fold.output for fold in folds)):
-        if isinstance(output, Output):
-            output.publish()
+    def publish(self) -> None:
+        for fold in self._folds:
+            fold.flush()
+        for output in (*self.outputs, *(fold.output for fold in self._folds)):
+            if isinstance(output, Output):
+                output.publish()
+
+
+def run_compute(stage: ComputeStage, execution: Execution) -> None:
+    loop = stage.loop
+    evaluator = Evaluator(loop, execution)
+    calls = [_Call(call, execution, loop) for call in stage.calls]
+    copy = calls[0].outputs[0] if len(calls) == 1 and calls[0].is_copy else None
+    for block in evaluator.blocks():
+        assert evaluator.shard is not None
+        if isinstance(copy, Output) and copy.share_unchanged(evaluator, block):
+            continue
+        for subblock in loop.subblocks(block):
+            operands = evaluator.operands(subblock)
+            for each in reversed(calls):  # each lets go of its operands before the next runs
+                first = len(operands) - each.call.operands
+                each.run(operands[first:], block, subblock)
+                del operands[first:]
+        for each in calls:
+            each.end_block(block, evaluator.shard)
+    for each in calls:
+        each.publish()
 
 
 def _lift_whole(monoid: Monoid, result: np.ndarray) -> State:

@@ -9,10 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sharded.planner.explain.work import count_blocks
 from sharded.planner.planner import Blueprint
 from sharded.runtime.backend import Backend
-from sharded.stages.ir import MergeStage, ShuffleStage
+from sharded.stages.ir import MergeStage, ShuffleStage, count_blocks
 
 SHOW_AFTER_S = 0.5
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"

@@ -38,8 +38,7 @@ class Settings:
 
     def limits(self, hosts: Sequence[Host]) -> Limits:
         memory = self.memory_limit or int(MEMORY_SHARE * min(host.memory for host in hosts))
-        block_bytes = max(1, min(self.block_bytes or BLOCK_BYTES, memory // 16))
-        return Limits(memory, block_bytes, tuple(host.node for host in hosts), self.compile_above)
+        return Limits(memory, self.block_bytes or BLOCK_BYTES, tuple(host.node for host in hosts), self.compile_above)
 
 
 def _given(options: dict[str, Any], name: str) -> tuple[Any, str]:

@@ -21,7 +21,7 @@ INDEX = np.dtype(np.intp)
 def run_select(stage: SelectStage, execution: Execution) -> None:
     """Packs the chosen rows at the front of each block, and then reads them off in order."""
     evaluator = Evaluator(stage.loop, execution)
-    pieces = Output(execution, stage.pieces, stage.dtype)
+    pieces = Output(execution, *stage.pieces[0])
     counts: dict[int, int] = {}
     for box in evaluator.blocks():
         x, mask = evaluator.operands(box)
@@ -31,7 +31,7 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     pieces.publish(list(counts.items()))
 
     output = Output(execution, stage.target, stage.dtype)
-    packed = [run for notes in execution.notes(stage.pieces) for run in notes]
+    packed = [run for notes in execution.notes(pieces.target) for run in notes]
     ends = [0, *itertools.accumulate(count for _, count in packed)]
     if ends[-1] != stage.target.layout.shape[0]:
         raise RuntimeError(f"a mask that selected {stage.target.layout.shape[0]} elements now selects {ends[-1]}")
@@ -41,7 +41,7 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
         out = execution.empty(shape_of(box), stage.dtype)
         for run, rows in split_span(box[0], ends):
             first = packed[run][0] + rows.start - ends[run]
-            piece = execution.read(stage.pieces, stage.dtype, (range(first, first + len(rows)), *box[1:]))
+            piece = execution.read(pieces.target, pieces.shard.dtype, (range(first, first + len(rows)), *box[1:]))
             out[rows.start - box[0].start : rows.stop - box[0].start] = piece
         output.put(box, out)
     output.publish()
@@ -60,14 +60,10 @@ def _destinations(base: Loop, indices: Sequence[np.ndarray]) -> np.ndarray:
 
 def run_scatter(stage: ScatterStage, execution: Execution) -> None:
     """Orders each block of updates by the block that they change, and then applies them block by block."""
-    assert stage.positions is not None
     rank = len(stage.loop.operands) - 1
     indexed = stage.target.layout.shape[:rank]
     evaluator = Evaluator(stage.loop, execution)
-    pieces, positions = (
-        Output(execution, stage.pieces, stage.dtype),
-        Output(execution, stage.positions, INDEX),
-    )
+    pieces, positions = (Output(execution, *each) for each in stage.pieces)
     runs = [np.empty((3, 0), INDEX)]
     for box in evaluator.blocks():
         updates, *indices = evaluator.operands(box)
@@ -81,7 +77,7 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
     positions.publish()
     pieces.publish([np.concatenate(runs, axis=1)])
 
-    table = np.concatenate([notes[0] for notes in execution.notes(stage.pieces)], axis=1)
+    table = np.concatenate([notes[0] for notes in execution.notes(pieces.target)], axis=1)
     destinations, firsts, lasts = table[:, np.argsort(table[0], stable=True)]
     evaluator = Evaluator(stage.base, execution)
     output = Output(execution, stage.target, stage.dtype)
@@ -94,9 +90,9 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
         out[...] = evaluator.operands(box)[0]
         most = max(out.size, math.prod(stage.loop.block)) // math.prod(out.shape[rank:])
         for (rows,) in (part for run in own for part in blocks((range(firsts[run], lasts[run]),), (most,))):
-            points = np.unravel_index(execution.read(stage.positions, INDEX, (rows,)), indexed)
+            points = np.unravel_index(execution.read(positions.target, INDEX, (rows,)), indexed)
             local = tuple(index - span.start for index, span in zip(points, box))
-            updates = execution.read(stage.pieces, stage.dtype, (rows, *box[rank:]))
+            updates = execution.read(pieces.target, pieces.shard.dtype, (rows, *box[rank:]))
             if stage.op.combine is None:
                 out[local] = updates
             else:

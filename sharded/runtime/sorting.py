@@ -41,39 +41,44 @@ class _Sorter:
         self.stage, self.execution, self.axis = stage, execution, stage.op.axis
         self.evaluator = Evaluator(stage.loop, execution)
         self.private: list[Shard] = []
-        """Runs that peers never see, in columns: the keys, and their positions if those are asked for."""
+        """Runs that peers never see, in columns: the keys, and whatever else the sort gives."""
+        self._columns = list(dict.fromkeys((0, *stage.op.gives)))
 
     def run(self) -> None:
         stage, execution = self.stage, self.execution
         columns, runs = self._sort_blocks()
-        while any(len(own) * stage.loop.layout.grid[self.axis] > stage.fan_in for own in runs.values()):
+        for _ in range(stage.merge_rounds(self.evaluator.shard[self.axis]) if runs and self.evaluator.shard else 0):
             columns, runs = self._merge_own_runs(columns, runs)
-        for column, (target, dtype) in zip(columns, stage.exchanged):
+        for column, (target, dtype) in zip(columns, stage.pieces):
             shared = Output(execution, target, dtype)
             execution.store.move(column, shared.shard)
             shared.publish(runs)
 
-        everyones = execution.notes(stage.pieces)
-        readers = [functools.partial(execution.read, source, dtype) for source, dtype in stage.exchanged]
-        output = Output(execution, stage.target, stage.dtype)
+        everyones = execution.notes(stage.pieces[0][0])
+        readers = [functools.partial(execution.read, source, dtype) for source, dtype in stage.pieces]
+        outputs = [Output(execution, *each) for each in stage.results]
         for lanes, boxes in itertools.groupby(self.evaluator.blocks(), self._lanes):
             merger = _Merger(self.axis, [run for notes in everyones for run in notes[lanes]], stage.spacing, readers)
             for box in boxes:
-                output.put(box, merger.merged(box)[-1])
-        output.publish()
+                merged = dict(zip(self._columns, merger.merged(box)))
+                for own, output in zip(stage.op.gives, outputs):
+                    output.put(box, merged.pop(own))
+                del merged
+        for output in outputs:
+            output.publish()
 
     def _lanes(self, box: Box) -> Box:
         return box[: self.axis] + box[self.axis + 1 :]
 
     def _new_columns(self) -> list[Shard]:
-        columns = [Shard(dtype) for _, dtype in self.stage.exchanged]
+        columns = [Shard(dtype) for _, dtype in self.stage.pieces]
         self.private += columns
         return columns
 
     def _store(self, columns: Sequence[Shard], box: Box, arrays: Sequence[np.ndarray], run: range) -> np.ndarray:
         """Stores a part of a run, and returns its samples: the last element of each of the run's segments."""
         for column, array in zip(columns, arrays):
-            self.execution.store.put(column, box, array, self.stage.pieces.block)
+            self.execution.store.put(column, box, array, self.stage.loop.block)
         span, spacing = box[self.axis], self.stage.spacing
         ends = np.arange((run.start - span.start - 1) % spacing, len(span), spacing)
         if span.stop == run.stop and len(run) % spacing:
@@ -83,12 +88,15 @@ class _Sorter:
     def _sort_blocks(self) -> tuple[list[Shard], dict[Box, list[Run]]]:
         columns, runs = self._new_columns(), defaultdict(list)
         for box in self.evaluator.blocks():
-            (keys,) = self.evaluator.operands(box)
-            if self.stage.op.indices:
-                order = sort_order(keys, self.axis)
-                arrays = [np.take_along_axis(keys, order, self.axis), np.add(order, box[self.axis].start, out=order)]
+            inputs = self.evaluator.operands(box)
+            if self._columns == [0]:
+                arrays = [sort_values(inputs[0], self.axis, self.execution.empty(inputs[0].shape, inputs[0].dtype))]
             else:
-                arrays = [sort_values(keys, self.axis, self.execution.empty(keys.shape, keys.dtype))]
+                order = sort_order(inputs[0], self.axis)
+                arrays = [
+                    order if i is None else np.take_along_axis(inputs[i], order, self.axis) for i in self._columns
+                ]
+                order += box[self.axis].start
             runs[self._lanes(box)].append((box[self.axis], self._store(columns, box, arrays, box[self.axis])))
         return columns, dict(runs)
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from sharded.kernels.points import take_by_cells, take_points
-from sharded.planner.fusion.analysis import DISK_RUN
 from sharded.runtime import heap
 from sharded.runtime.buffers import BufferPool, is_pooled
 from sharded.runtime.spill import FILE_BYTES, SpillFile, SpillFolder
@@ -136,7 +135,12 @@ class BlockStore:
         parts = [(shard.cell_box(cell), part) for cell, part in split(box, shard.cuts)]
         for own, part in parts[1:]:  # all at once, so that the disk has a queue
             block = shard.blocks[own]
-            if block.data is None and block.file and block.nbytes >= DISK_RUN and 2 * size_of(part) > size_of(own):
+            if (
+                block.data is None
+                and block.file
+                and block.nbytes >= self.limits.tuning.disk_read_bytes
+                and 2 * size_of(part) > size_of(own)
+            ):
                 block.file.will_read(block.offset, block.nbytes)
         for own, part in parts:
             yield index_within(part, box), self._read_part(shard, own, part)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sharded.planner.lowering.collectives import standard_block
 from sharded.runtime.dispatch import Call, Dispatcher, Held
 from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of
 from sharded.sharding.layout import Layout
@@ -36,7 +35,7 @@ def upload(
     dispatcher: Dispatcher, limits: Limits, value: np.ndarray, layout: Layout, block: Shape | None = None
 ) -> Held:
     """The devices have their own copies by the time it returns."""
-    block = standard_block(layout, limits.elements(value.itemsize)) if block is None else block
+    block = layout.standard_block(limits.elements(value.itemsize)) if block is None else block
 
     def calls(device: int, shard: Box) -> Iterator[Call]:
         for box in _batches(shard, layout, block, value.itemsize, limits):

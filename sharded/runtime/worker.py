@@ -73,7 +73,7 @@ class Worker:
             own = [self.device in stage.devices for stage in order.schedule.stages]
             self._schedules[order.blueprint] = (order.schedule, own)
         schedule, own = self._schedules[order.blueprint]
-        execution = Execution(self, order)
+        execution = Execution(self, order, schedule.constants)
         self.blocks_done = 0
         try:
             for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sharded.sharding.box import Box, Shape, intersect, size_of, split
+from sharded.sharding.box import Box, Shape, fit_block, intersect, size_of, split
 
 
 def even_cuts(length: int, parts: int, grain: int = 1) -> tuple[int, ...]:
@@ -80,6 +80,14 @@ class Layout:
         """How many elements of a box a device would have to fetch."""
         own = self.boxes.get(device)
         return size_of(box) - (0 if own is None else size_of(intersect(box, own)))
+
+    def as_period(self, extent: Shape) -> Shape:
+        """Blocks are cut at multiples of their shape, so an axis that needs no cut gets the array's own length."""
+        spans = zip(extent, self.largest_shard, self.shape)
+        return tuple(own if own < shard else max(1, length) for own, shard, length in spans)
+
+    def standard_block(self, elements: int) -> Shape:
+        return self.as_period(fit_block(self.largest_shard, elements))
 
     def with_cuts(self, cuts: Sequence[Sequence[int]]) -> Layout:
         return Layout(cuts, self.owners)

@@ -2,63 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.kernels.monoids import Monoid, UfuncMonoid
 from sharded.kernels.program import Program
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Box, Shape, regular_cuts, split
+from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
-
-Follows = tuple[int | None, ...]
-"""For each axis of an input, the axis of its user that it follows; None if it is always needed whole."""
-_Followed = TypeVar("_Followed")
-
-
-def composed(follows: Follows, onward: Sequence[_Followed | None]) -> tuple[_Followed | None, ...]:
-    """What an input follows in the user of its user."""
-    return tuple(None if axis is None else onward[axis] for axis in follows)
-
-
-@dataclass(frozen=True)
-class Limits:
-    memory: int
-    block_bytes: int
-    nodes: tuple[str, ...] = field(hash=False)
-    """The node of each device."""
-    compile_above: int = 1 << 21
-    """The operations per device above which a fused loop is worth compiling."""
-
-    @property
-    def scratch(self) -> int:
-        """The most that one stage may use."""
-        return self.memory * 3 // 4
-
-    @cached_property
-    def spans_nodes(self) -> bool:
-        return len(set(self.nodes)) > 1
-
-    @property
-    def transfer_bytes(self) -> int:
-        """The most that one message carries."""
-        return max(self.block_bytes, min(self.memory // 32, 16 << 20))
-
-    def room(self, scratch: int) -> int:
-        """What stored blocks may take during a stage. An eighth stays free for serving peers and for slack."""
-        return self.memory * 7 // 8 - scratch
-
-    def elements(self, itemsize: int) -> int:
-        """The elements in a block. Narrow types share the grid of 8-byte ones, so that their blocks line up."""
-        return max(1, self.block_bytes // max(8, itemsize))
-
-    def fits(self, nbytes: int) -> bool:
-        """Whether this much can be expected to stay in a device's memory beside other data."""
-        return nbytes <= self.memory // 4
+from sharded.stages.needs import Step
 
 
 @dataclass(frozen=True)
@@ -85,10 +44,6 @@ class Fused(p.Primitive):
     space: Shape
     large: bool
 
-    @property
-    def is_copy(self) -> bool:
-        return not self.program.instructions and not self.program.folds and len(self.program.stores) == 1
-
 
 @dataclass(frozen=True)
 class Write(p.Primitive):
@@ -97,20 +52,6 @@ class Write(p.Primitive):
     number: int
     chunks: Shape | None
     scratch: int
-
-
-class Step(NamedTuple):
-    """A value that a device evaluates box by box."""
-
-    op: p.Primitive
-    inputs: tuple[int, ...]
-    follows: tuple[Follows, ...] | None
-    shape: Shape
-    dtype: np.dtype
-    origin: int
-    """The entry of the snapshot that it comes from, to name the user's line in an error."""
-    accesses: int = 1
-    """How many different boxes of it one block may need."""
 
 
 class Seam(NamedTuple):
@@ -122,6 +63,16 @@ class Seam(NamedTuple):
     cuts: tuple[int, ...]
 
 
+def seam_cuts(span: range, seams: Iterable[Seam], axis: int) -> set[int]:
+    cuts = {span.start, span.stop}
+    for own, start, period, fixed in seams:
+        if own == axis:
+            first, last = span.start + start, span.stop + start
+            points = (*regular_cuts(range(first, last), period), *(cut for cut in fixed if first < cut < last))
+            cuts.update(point - start for point in points)
+    return cuts
+
+
 @dataclass(frozen=True)
 class Loop:
     """A loop over each device's blocks of an index space, which evaluates the operands for each."""
@@ -130,15 +81,34 @@ class Loop:
     block: Shape
     order: tuple[int, ...]
     steps: tuple[Step, ...]
-    operands: tuple[tuple[int, Follows], ...]
+    operands: tuple[tuple[int, IndexMap], ...]
     seams: tuple[Seam, ...] = ()
     chunk_cache: int = 0
     looks_ahead: bool = False
-    """Whether each cell's boxes on other devices are fetched while the one before it is computed."""
+    """Whether each subblock's boxes on other devices are fetched while the one before it is computed."""
+
+    @cached_property
+    def reads(self) -> dict[int, Read]:
+        """The stored arrays that it reads, by their step's number."""
+        return {index: step.op for index, step in enumerate(self.steps) if isinstance(step.op, Read)}
+
+    def subblocks(self, block: Box) -> list[Box]:
+        """The parts of a block between seams, which are evaluated one by one."""
+        cuts = [seam_cuts(span, self.seams, axis) for axis, span in enumerate(block)] if self.seams else ()
+        if all(len(points) == 2 for points in cuts):
+            return [block]
+        return [part for _, part in split(block, list(map(sorted, cuts)))]
+
+
+def count_blocks(loop: Loop | Read) -> int:
+    """On the device that has the most."""
+    return math.prod(-(-length // own) for length, own in zip(loop.layout.largest_shard, loop.block))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
+    """One part of a schedule. Each device finishes its share before it starts on the next."""
+
     scratch: int = 0
     """A bound on the bytes that a device needs for it, besides stored blocks."""
     origin: int = 0
@@ -153,7 +123,7 @@ class Stage:
 
     @property
     def inputs(self) -> tuple[Read, ...]:
-        return tuple(step.op for loop in self.loops for step in loop.steps if isinstance(step.op, Read))
+        return tuple(read for loop in self.loops for read in loop.reads.values())
 
     @cached_property
     def devices(self) -> set[int]:
@@ -184,31 +154,39 @@ class FoldSink(NamedTuple):
     axes: tuple[int, ...]
     partial: bool
 
+    @property
+    def dtype(self) -> np.dtype:
+        return state_dtype(self.monoid) if self.partial else self.monoid.dtype
 
-class Guest(NamedTuple):
-    """A reduction over another index space, which shares a loop's rows and takes its own other axes whole."""
+
+class KernelCall(NamedTuple):
+    """A kernel that a loop calls for each block, on the next `operands` of the loop's, and where its results go."""
 
     kernel: Fused | p.Blockwise
     operands: int
-    """How many of the loop's are its own."""
     shape: Shape
-    follows: Follows
+    """Of the kernel's own index space."""
+    map: IndexMap
+    """From the loop's indices to those of that space."""
+    stores: tuple[tuple[Read | Write, np.dtype], ...] = ()
+    folds: tuple[FoldSink, ...] = ()
+
+    @property
+    def is_copy(self) -> bool:
+        program = self.kernel.program if isinstance(self.kernel, Fused) else None
+        return program is not None and not program.instructions and not program.folds and len(program.stores) == 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeStage(LoopStage):
-    """One pass that stores, writes and reduces any number of values. Guests' operands and folds come last."""
+    """One loop that stores, writes and reduces any number of values."""
 
-    kernel: Fused | p.Blockwise
-    stores: tuple[tuple[Read | Write, np.dtype], ...] = ()
-    folds: tuple[FoldSink, ...] = ()
-    guests: tuple[Guest, ...] = ()
+    calls: tuple[KernelCall, ...]
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
-        stored = [(target, dtype) for target, dtype in self.stores if isinstance(target, Read)]
-        folded = [(f.target, state_dtype(f.monoid) if f.partial else f.monoid.dtype) for f in self.folds]
-        return (*stored, *folded)
+        stored = [(target, dtype) for call in self.calls for target, dtype in call.stores if isinstance(target, Read)]
+        return (*stored, *((fold.target, fold.dtype) for call in self.calls for fold in call.folds))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,20 +205,26 @@ class MergeStage(Stage):
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
-        monoid = self.sink.monoid
-        return ((self.sink.target, state_dtype(monoid) if self.sink.partial else monoid.dtype),)
+        return ((self.sink.target, self.sink.dtype),)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProducingStage(LoopStage):
-    """A stage that makes the one array of its primitive."""
+    """A stage that makes the results of one primitive."""
 
-    target: Read
-    dtype: np.dtype
+    results: tuple[tuple[Read, np.dtype], ...]
+
+    @property
+    def target(self) -> Read:
+        return self.results[0][0]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.results[0][1]
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
-        return ((self.target, self.dtype),)
+        return self.results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,21 +256,15 @@ class ScanStage(ProducingStage):
 class ShuffleStage(ProducingStage):
     """A stage whose data decides where it goes.
 
-    Each device rearranges its blocks in place as `pieces`, with `positions` beside them if need be, and notes
-    where everything is. Each block of the target is then made from the ranges that belong in it.
+    Each device rearranges its blocks in place as `pieces`, and notes where everything is. Each block of a result is
+    then made from the ranges that belong in it.
     """
 
-    pieces: Read
-    positions: Read | None = None
-
-    @property
-    def exchanged(self) -> tuple[tuple[Read, np.dtype], ...]:
-        pieces = (self.pieces, self.loop.steps[self.loop.operands[0][0]].dtype)
-        return (pieces, (self.positions, np.dtype(np.intp))) if self.positions else (pieces,)
+    pieces: tuple[tuple[Read, np.dtype], ...]
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
-        return super().outputs + self.exchanged
+        return self.results + self.pieces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -296,16 +274,30 @@ class SelectStage(ShuffleStage):
 
 @dataclass(frozen=True, kw_only=True)
 class SortStage(ShuffleStage):
+    """Its pieces are sorted runs: of the keys, and of whatever else it gives."""
+
     op: p.Sort
     fan_in: int
     """The most runs that are merged at once."""
     spacing: int
     """Of the samples in a run."""
 
+    def merge_rounds(self, span: range | None = None) -> int:
+        """How often the device with this span of the axis, or else the busiest, merges its own runs to have fewer."""
+        layout, axis, rounds = self.loop.layout, self.op.axis, 0
+        spans = [range(*ends) for ends in pairwise(layout.cuts[axis])] if span is None else [span]
+        runs = max(len(regular_cuts(own, self.loop.block[axis])) - 1 for own in spans)
+        while runs * layout.grid[axis] > self.fan_in:
+            runs, rounds = -(-runs // self.fan_in), rounds + 1
+        return rounds
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScatterStage(ShuffleStage):
-    """`loop` runs over the updates and their indices, and then `base` over the array to be changed."""
+    """`loop` runs over the updates and their indices, and then `base` over the array to be changed.
+
+    Its pieces are the updates and their flat positions.
+    """
 
     op: p.Scatter
     base: Loop
@@ -324,5 +316,9 @@ class Release(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The stages of a run, in order: the same program for every device."""
+
     stages: tuple[Stage, ...]
     releases: tuple[Release, ...]
+    constants: tuple[np.ndarray, ...]
+    """Arguments that the planner has added, which come after those of the run."""

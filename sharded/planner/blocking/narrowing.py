@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 
 from sharded.graph import primitives as p
 from sharded.planner.fusion.loop_body import LoopBody
-from sharded.stages.ir import Fused, Step
+from sharded.planner.values import rules_of
 
 _THROUGH_OTHERS = 2
 """A slice of something made from the source must be this much smaller, since its other inputs are stored with it."""
 
 
 class Narrowing:
+    """For each step of a loop, the slices of it that the loop uses."""
+
     def __init__(self, body: LoopBody) -> None:
         self._body, steps = body, body.steps
         users: dict[int, set[int]] = defaultdict(set)
@@ -21,9 +22,10 @@ class Narrowing:
             for source in step.inputs:
                 users[source].add(index)
         self._slices = [{index} for index in range(len(steps))]
+        used = [rules_of(step.op).share_used for step in steps]
         shares, direct = [1.0] * len(steps), [True] * len(steps)
         for index in sorted(users.keys() - {index for index, _ in body.operands}, reverse=True):
-            share = sum(shares[user] * _share_used(steps[user], steps[index]) for user in users[index])
+            share = sum(shares[user] * used[user](steps[user], steps[index]) for user in users[index])
             is_direct = all(direct[user] and isinstance(steps[user].op, p.View) for user in users[index])
             if share * (1 if is_direct else _THROUGH_OTHERS) < 1:
                 shares[index], direct[index] = share, is_direct
@@ -33,16 +35,7 @@ class Narrowing:
         """The smallest steps that give the loop all that it needs of a step: slices of it, or else itself."""
         steps, values = self._body.steps, self._body.values
         for chosen in self._slices[index]:
-            is_plain_slice = isinstance(steps[index].op, p.File) and index in steps[chosen].inputs
+            is_plain_slice = not steps[index].inputs and index in steps[chosen].inputs
             if values[chosen].reblocked and not is_plain_slice:  # storing that one has been tried, and did not help
                 return {index}
         return self._slices[index]
-
-
-def _share_used(user: Step, source: Step) -> float:
-    """Of the source, if all of its user is stored. Infinite for a user that a slice cannot be pushed through."""
-    op, ratio = user.op, math.prod(user.shape) / max(1, math.prod(source.shape))
-    if isinstance(op, p.Assemble):
-        return 1
-    is_light = isinstance(op, p.View | p.Reshape | p.Pin) or (isinstance(op, Fused) and not op.program.folds)
-    return ratio if is_light else math.inf

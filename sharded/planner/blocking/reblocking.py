@@ -11,14 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sharded.planner.fusion.analysis import disk_grain
 from sharded.sharding.box import Shape, fit_block
-from sharded.stages.ir import Limits
-
-MOST_VISITS = 4
-"""How many blocks of a loop may come to the same place on a disk."""
-MOST_SLIVERS = 1 << 16
-"""In memory, fewer than this cost less than a second copy of the array does."""
+from sharded.stages.limits import Limits
 
 
 def visits(unit: Shape, extent: Shape) -> float:
@@ -28,7 +22,9 @@ def visits(unit: Shape, extent: Shape) -> float:
 
 def piece_elements(dtype: np.dtype, limits: Limits) -> int:
     """Below this, the work for each piece outweighs the work on its data."""
-    return max(limits.block_bytes // 64, min(limits.block_bytes // 4, 32 << 10)) // max(1, dtype.itemsize)
+    return max(limits.block_bytes // 64, min(limits.block_bytes // 4, limits.tuning.piece_bytes)) // max(
+        1, dtype.itemsize
+    )
 
 
 def pieces_for(block: Shape, wanted: Shape, dtype: np.dtype, limits: Limits) -> Shape:
@@ -38,12 +34,13 @@ def pieces_for(block: Shape, wanted: Shape, dtype: np.dtype, limits: Limits) -> 
 
 def rounds(block: Shape, shard: Shape, wanted: Shape, dtype: np.dtype, limits: Limits) -> Iterator[tuple[Shape, Shape]]:
     """For each round that is worth its pass: the block that it reads, and the pieces that it stores."""
-    on_disk = not limits.fits(math.prod(shard) * dtype.itemsize)
+    on_disk, most = not limits.fits(math.prod(shard) * dtype.itemsize), limits.tuning.most_visits
     block, wanted = tuple(map(min, block, shard)), tuple(map(min, wanted, shard))
-    while visits(block, wanted) > MOST_VISITS:
+    while visits(block, wanted) > most:
         sliver = math.prod(map(min, block, wanted))
-        slivers = 4 * sliver < piece_elements(dtype, limits) and (on_disk or math.prod(shard) > MOST_SLIVERS * sliver)
-        if not slivers and not (on_disk and visits(disk_grain(block, dtype, limits), wanted) > MOST_VISITS):
+        are_many = on_disk or math.prod(shard) > limits.tuning.most_slivers * sliver
+        slivers = are_many and 4 * sliver < piece_elements(dtype, limits)
+        if not slivers and not (on_disk and visits(limits.disk_grain(block, dtype), wanted) > most):
             return
         longer = fit_block(tuple(map(max, block, wanted)), limits.scratch // 3 // dtype.itemsize, block)
         pieces = pieces_for(longer, wanted, dtype, limits)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from sharded.planner.cost import Work
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.routes import Routes
-from sharded.planner.explain.work import Work
 from sharded.stages.ir import Limits
 
 
@@ -16,8 +16,7 @@ class Estimator:
     def __init__(self, model: ClusterModel, devices: int) -> None:
         self.model = model
         self.nodes = np.arange(devices) // model.devices_per_node
-        block_bytes = max(1, min(model.block_bytes, model.memory_limit // 16))
-        self.limits = Limits(model.memory_limit, block_bytes, tuple(map(str, self.nodes.tolist())))
+        self.limits = Limits(model.memory_limit, model.block_bytes, tuple(map(str, self.nodes.tolist())))
 
     def compute_seconds(self, work: Work, spilled_bytes: float) -> float:
         model = self.model

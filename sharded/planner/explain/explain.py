@@ -1,22 +1,32 @@
-"""Works out the account of a run from its blueprint."""
+"""Makes the `Plan` that `sh.explain` returns from the stages of a run."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
 
-from sharded.graph import primitives as p
 from sharded.graph.node import Node, Site
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.estimating import Estimator
 from sharded.planner.explain.report import Collective, Plan, PlanStage
 from sharded.planner.explain.resident import with_resident_inputs
 from sharded.planner.explain.routes import routes_of
-from sharded.planner.explain.work import count_blocks, merge_rounds, work_of
+from sharded.planner.explain.work import work_of
 from sharded.planner.planner import Blueprint, Planner
+from sharded.planner.rules.arithmetic import monoid_name
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.traffic.transfers import Transfer
-from sharded.stages.ir import ComputeStage, Fused, Limits, Loop, LoopStage, MergeStage, Read, Stage, Write
+from sharded.planner.values import rules_of
+from sharded.stages.ir import (
+    ComputeStage,
+    Limits,
+    MergeStage,
+    Read,
+    SortStage,
+    Stage,
+    Write,
+    count_blocks,
+)
 
 
 def describe_site(site: Site | None, full: bool = False) -> str:
@@ -41,7 +51,7 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator
     peak, spilled, respilled = 0, {}, 0
     for stage, transfers, stored in zip(blueprint.schedule.stages, blueprint.transfers, _stored(blueprint, snapshot)):
         total, room = sum(stored.values()), max(0, limits.room(stage.scratch))
-        rounds, run_bytes = merge_rounds(stage)
+        rounds, run_bytes = _rewritten_runs(stage)
         if rounds:  # a round has the old runs and the new, but not yet the result
             total += max(0, run_bytes - stored[stage.outputs[0][0].slot])
         peak = max(peak, min(limits.memory, total + stage.scratch))
@@ -53,9 +63,9 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator
         if estimator:
             touched = sum(stored[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
             touched += 2 * rounds * run_bytes
-            seconds = estimator.compute_seconds(work_of(stage), touched * max(0, total - room) / max(1, total))
+            seconds = estimator.compute_seconds(work_of(stage, limits), touched * max(0, total - room) / max(1, total))
             seconds += sum(each.seconds or 0 for each in collectives)
-        loop: Loop | Read = stage.loop if isinstance(stage, LoopStage) else stage.outputs[0][0]
+        loop = stage.loops[0] if stage.loops else stage.outputs[0][0]
         stages.append(
             PlanStage(
                 operations=operations_of(stage),
@@ -74,6 +84,13 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator
     if estimator:
         seconds = len(blueprint.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
     return Plan(tuple(stages), peak, sum(spilled.values()) + respilled, seconds)
+
+
+def _rewritten_runs(stage: Stage) -> tuple[int, int]:
+    """How often a sort rewrites a device's runs to make them fewer, and their bytes."""
+    if not isinstance(stage, SortStage):
+        return 0, 0
+    return stage.merge_rounds(), stage.loop.layout.shard_size * sum(dtype.itemsize for _, dtype in stage.pieces)
 
 
 def line_of(entry: int, snapshot: Snapshot) -> str:
@@ -110,25 +127,10 @@ def _stored(blueprint: Blueprint, snapshot: Snapshot) -> Iterator[dict[int, int]
 
 def operations_of(stage: Stage) -> tuple[str, ...]:
     if isinstance(stage, MergeStage):
-        return (f"merge {_monoid_name(stage.sink.monoid)}",)
-    names = [name for loop in stage.loops for step in loop.steps for name in _names(step.op)]
+        return (f"merge {monoid_name(stage.sink.monoid)}",)
+    ops = [step.op for loop in stage.loops for step in loop.steps]
+    last = [type(stage).__name__.removesuffix("Stage").lower()]
     if isinstance(stage, ComputeStage):
-        names += _names(stage.kernel) + [name for guest in stage.guests for name in _names(guest.kernel)]
-        names += ["write" if isinstance(target, Write) else "store" for target, _ in stage.stores]
-    else:
-        names.append(type(stage).__name__.removesuffix("Stage").lower())
-    return tuple(dict.fromkeys(names))
-
-
-def _names(op: p.Primitive) -> list[str]:
-    if isinstance(op, Fused):
-        folds = [f"reduce {_monoid_name(fold.monoid)}" for fold in op.program.folds]
-        return [step.kernel.name for step in op.program.instructions] + folds
-    if isinstance(op, p.File):
-        return [f"read {os.path.basename(op.stored.path)}"]
-    shown = isinstance(op, p.Blockwise | p.Gather | p.Assemble | p.Reshape | p.Callback)
-    return [op.name] if shown else []
-
-
-def _monoid_name(monoid: object) -> str:
-    return getattr(getattr(monoid, "ufunc", None), "__name__", type(monoid).__name__.lower())
+        ops += [call.kernel for call in stage.calls]
+        last = ["write" if isinstance(target, Write) else "store" for target, _ in stage.calls[0].stores]
+    return tuple(dict.fromkeys([*(name for op in ops for name in rules_of(op).names(op)), *last]))

@@ -5,106 +5,112 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes
 from sharded.kernels.program import Fold, Instruction, Program
-from sharded.planner.fusion.analysis import OWN_STAGE, Value
 from sharded.planner.fusion.blame import causes_of
-from sharded.planner.fusion.groups import Group
-from sharded.planner.fusion.iteration_space import Space
+from sharded.planner.fusion.group import Group
+from sharded.planner.values import Value, rules_of
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Follows, Fused, Guest, Limits, Read, Step, composed
+from sharded.sharding.index_map import IndexMap
+from sharded.sharding.layout import Layout
+from sharded.stages.ir import Fused, KernelCall, Read
+from sharded.stages.needs import Step
+
+Operand = tuple[Value, IndexMap]
+
+
+class _Kernel(NamedTuple):
+    """Some sinks that one call makes. It is a program, unless it is the `contraction` of its one sink."""
+
+    sinks: list[Value]
+    operands: list[Operand]
+    layout: Layout
+    at: IndexMap
+    contraction: p.Blockwise | None = None
 
 
 class LoopBody:
-    """What a group's loop does for each block: steps, and a kernel over some of them."""
+    """What a group's loop does for each block: steps, and then kernels over some of them."""
 
-    def __init__(self, group: Group, limits: Limits, reads: Mapping[Value, Read]) -> None:
-        self.group, self.limits = group, limits
+    def __init__(self, group: Group, reads: Mapping[Value, Read]) -> None:
+        self.group, self.limits = group, group.first.limits
         self.steps: list[Step] = []
         self.values: list[Value] = []
         """The value behind each step."""
+        self.calls: list[tuple[KernelCall, list[Value]]] = []
+        """Each with the sinks that it makes, for which it has no targets yet."""
         self.causes = causes_of(group)
         self._numbers: dict[Value, int] = {}
-        self._reads = {x: reads[x] for x in group.members if x in reads and not self._is_made_here(x)}
-        operands = [operand for space in group.sinks.values() for operand in space.operands]
-        first = group.first.op
-        contracts = isinstance(first, p.Blockwise) and bool(first.reduced)
-        has_program = not contracts and not isinstance(first, OWN_STAGE)
-
+        self._reads = {x: reads[x] for x in group.members if x in reads}
+        kernels = _kernels_of(group)
         members = sorted((x for x in group.members if not x.partial), key=lambda x: x.index)
-        self._regions = self._find_regions(members, [x for x, _ in operands], has_program)
+        self._regions = self._find_regions(members, kernels)
         for value in members:
-            if self._regions.get(value, value) is value:
+            if value not in self._regions:
                 self._add_step(value)
+        operands = [] if kernels else list(group.space.operands)
+        for number, kernel in enumerate(kernels):
+            op, own = self._compile(number, kernel)
+            self.calls.append((KernelCall(op, len(own), kernel.layout.shape, kernel.at), kernel.sinks))
+            operands += [(x, access.compose(kernel.at)) for x, access in own]
+        self.operands = tuple((self._numbers[x], access) for x, access in operands)
 
-        self.kernel: Fused | p.Blockwise | None = first if contracts else None  # type: ignore[assignment]
-        if has_program:
-            stores = [space.operands[0][0] for x, space in group.sinks.items() if not isinstance(x.op, p.Reduce)]
-            folds = [x for x in group.sinks if isinstance(x.op, p.Reduce)]
-            self.kernel, inputs = self._fuse(None, stores, folds, group.shape, group.layout.shard_size)
-            operands = [(x, broadcast_axes(x.shape, group.shape)) for x in inputs]
-        self.guests: list[Guest] = []
-        for value, (space, rows) in group.guests.items():
-            kernel, own = self._guest_kernel(value, space)
-            self.guests.append(Guest(kernel, len(own), space.layout.shape, rows))
-            operands += [(x, composed(follows, rows)) for x, follows in own]
-        self.operands: tuple[tuple[int, Follows], ...] = tuple((self._numbers[x], axes) for x, axes in operands)
+    @property
+    def contracts(self) -> bool:
+        """Whether the loop is over the index space of a kernel that reduces by itself, such as a product."""
+        return self.is_contraction(self.group.first)
 
-    def _guest_kernel(self, value: Value, space: Space) -> tuple[Fused | p.Blockwise, Sequence[tuple[Value, Follows]]]:
-        if isinstance(value.op, p.Blockwise):
-            return value.op, space.operands
-        kernel, inputs = self._fuse(value, [], [value], space.layout.shape, space.layout.shard_size)
-        return kernel, [(x, broadcast_axes(x.shape, kernel.space)) for x in inputs]
+    def is_contraction(self, sink: Value) -> bool:
+        return any(call.kernel is sink.op for call, _ in self.calls)
 
-    def _is_made_here(self, value: Value) -> bool:
-        return value.group is self.group and any(x is value for x, _ in self.group.sinks[value].operands)
+    @property
+    def only_copies(self) -> bool:
+        return len(self.calls) == 1 and self.calls[0][0].is_copy
 
-    def _find_regions(
-        self, members: list[Value], operands: list[Value], has_program: bool
-    ) -> dict[Value, Value | None]:
-        """For each elementwise value that is never a block of its own, the value whose program computes it.
+    def _compile(self, number: int, kernel: _Kernel) -> tuple[Fused | p.Blockwise, list[Operand]]:
+        if kernel.contraction:
+            return kernel.contraction, kernel.operands
+        folds = [x for x in kernel.sinks if x.monoid and _program_space(x) is not None]
+        stores = [x.inputs[0] if x not in self.group.members else x for x in kernel.sinks if x not in folds]
+        return self._fuse(number, stores, folds, kernel.layout.shape, kernel.layout.shard_size)
 
-        None stands for the program of the group itself.
-        """
-        regions: dict[Value, Value | None] = {}
-        users: dict[Value, set[tuple[Value | None, Shape | None]]] = defaultdict(set)
-        for x in operands:
-            users[x].add((None, self.group.shape if has_program else None))
-        for guest, (own, _) in self.group.guests.items():
-            for x, _ in own.operands:
-                users[x].add((guest, own.layout.shape if isinstance(guest.op, p.Reduce) else None))
+    def _find_regions(self, members: list[Value], kernels: list[_Kernel]) -> dict[Value, Value | int]:
+        """For each elementwise value that is never a block of its own: the step or kernel whose program has it."""
+        regions: dict[Value, Value | int] = {}
+        users: dict[Value, set[tuple[Value | int, Shape | None]]] = defaultdict(set)
+        for x, _ in () if kernels else self.group.space.operands:
+            users[x].add((0, None))
+        for number, kernel in enumerate(kernels):
+            for x, _ in kernel.operands:
+                users[x].add((number, None if kernel.contraction else kernel.layout.shape))
         for value in reversed(members):
             if value in self._reads:
                 continue
-            home, space = value, None
-            if isinstance(value.op, p.Elementwise):
-                space = value.shape
-                if len(users[value]) == 1 and (only := next(iter(users[value])))[1] == space:
-                    home = regions[value] = only[0]  # type: ignore[assignment]
-            elif isinstance(value.op, p.Reduce):
-                space = value.inputs[0].shape
+            home: Value | int = value
+            space = _program_space(value)
+            if len(users[value]) == 1 and not value.monoid and space is not None:
+                ((user, own),) = users[value]
+                if own == space:
+                    home = regions[value] = user
             for x in value.inputs:
                 users[x].add((home, space))
         return regions
 
     def _add_step(self, value: Value) -> None:
-        op, inputs, follows, origin = value.op, value.inputs, value.follows, value.index
+        op, operands, origin = value.op, list(zip(value.inputs, value.maps)), value.origin
         if value in self._reads:
-            op, inputs, follows, origin = self._reads[value], [], None, self.causes.get(value, self.group.first.index)
-        elif isinstance(op, p.Elementwise):
-            op, inputs = self._fuse(value, [value], [], value.shape, self._share_of(value))
-            follows = tuple(broadcast_axes(x.shape, value.shape) for x in inputs)
-        elif isinstance(op, p.Reduce):
-            assert follows is not None
-            space, kept = inputs[0].shape, follows[0]
-            op, inputs = self._fuse(value, [], [value], space, self._share_of(inputs[0]))
-            follows = tuple(composed(broadcast_axes(x.shape, space), kept) for x in inputs)
-        numbers = tuple(self._numbers[x] for x in inputs)
-        self._numbers[value] = len(self.steps)
-        accesses = len(self.group.members[value])
-        self.steps.append(Step(op, numbers, follows, value.shape, value.dtype, origin, accesses))
+            op, operands, origin = self._reads[value], [], self.causes.get(value, self.group.first.origin)
+        elif value.monoid and (space := _program_space(value)) is not None:
+            op, operands = self._fuse(value, [], [value], space, self._share_of(value.inputs[0]))
+            operands = [(x, own.compose(value.maps[0])) for x, own in operands]
+        elif _program_space(value) is not None:
+            op, operands = self._fuse(value, [value], [], value.shape, self._share_of(value))
+        inputs, maps = tuple(self._numbers[x] for x, _ in operands), tuple(own for _, own in operands)
+        self._numbers[value], accesses = len(self.steps), len(self.group.members[value])
+        self.steps.append(Step(op, inputs, maps, rules_of(op).needs, value.shape, value.dtype, origin, accesses))
         self.values.append(value)
 
     def _share_of(self, value: Value) -> int:
@@ -112,15 +118,15 @@ class LoopBody:
         return min(value.size // math.prod(value.placement.grid), 4096 * self.group.layout.shard_size)
 
     def _fuse(
-        self, home: Value | None, stores: Sequence[Value], folds: Sequence[Value], space: Shape, elements: int
-    ) -> tuple[Fused, list[Value]]:
+        self, home: Value | int, stores: Sequence[Value], folds: Sequence[Value], space: Shape, elements: int
+    ) -> tuple[Fused, list[Operand]]:
         results = [*stores, *(x for fold in folds for x in fold.inputs)]
         computed: set[Value] = set()
         operands: dict[Value, None] = {}
         stack = results[::-1]
         while stack:
             x = stack.pop()
-            if x is not home and (x not in self._regions or self._regions[x] is not home):
+            if x is not home and self._regions.get(x) != home:
                 operands[x] = None
             elif x not in computed:
                 computed.add(x)
@@ -138,4 +144,34 @@ class LoopBody:
             tuple(Fold(x.op.monoid, arguments(x), x.op.axes) for x in folds),  # type: ignore[attr-defined]
         )
         work = elements * max(1, len(program.instructions) + len(program.folds))
-        return Fused(program, space, work > self.limits.compile_above), list(operands)
+        return Fused(program, space, work > self.limits.compile_above), [
+            (x, IndexMap.following(broadcast_axes(x.shape, space))) for x in operands
+        ]
+
+
+def _program_space(value: Value) -> Shape | None:
+    """The shape that it is computed over, if it is one of the two primitives that programs are made of."""
+    if isinstance(value.op, p.Elementwise):
+        return value.shape
+    return value.inputs[0].shape if isinstance(value.op, p.Reduce) else None
+
+
+def _kernels_of(group: Group) -> list[_Kernel]:
+    """One for all the sinks over the loop's own space, and one for each other sink or result."""
+    if group.first.has_own_stage:
+        return []
+    if group.results:
+        maps = [(x, x.maps[0].inverse(x.ndim)) for x in group.results]
+        return [
+            _Kernel([x], [(x, IndexMap.identity(x.ndim))], group.layout.select_axes(at.follows, x.shape), at)
+            for x, at in maps
+        ]
+    kernels: list[_Kernel] = []
+    for value, space in group.sinks.items():
+        if space.at is None and kernels:
+            kernels[0].sinks.append(value)
+            kernels[0].operands.extend(space.operands)
+        else:
+            contraction = value.op if space.reduced and isinstance(value.op, p.Blockwise) else None
+            kernels.append(_Kernel([value], [*space.operands], space.layout, space.at or group.identity, contraction))
+    return kernels

@@ -1,53 +1,44 @@
-"""Which reductions go along the rows of tall arrays, and so can share a pass whatever their other axes are."""
+"""Which reductions go along the rows of tall arrays, and so can share a loop whatever their other axes are."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
-from sharded.graph import primitives as p
-from sharded.planner.fusion.analysis import Value, lane_limit
-from sharded.planner.fusion.iteration_space import Space
-from sharded.stages.ir import Follows
-
-FEWEST_ROWS = 64
-"""A block must have room for this many, or a product would do too little work for each state that it merges."""
-
-
-def state_bytes(value: Value) -> int:
-    monoid = value.monoid
-    assert monoid is not None
-    return value.size * monoid.state_itemsize
+from sharded.planner.fusion.group import Group
+from sharded.planner.values import Space, Value
+from sharded.sharding.index_map import IndexMap
 
 
 def row_axis(value: Value, space: Space) -> int | None:
     """The reduced axis of a space that can be the only one that is cut, if there is one."""
     if not space.reduced or space.whole or value.partial or value.reblocked:
         return None
-    layout, limit = space.layout, lane_limit(value.limits)
+    layout, limit, fewest = space.layout, value.limits.lane_bytes, value.limits.tuning.fewest_rows
     axis = max(space.reduced, key=layout.shape.__getitem__)
     if math.prod(layout.grid) > layout.grid[axis] or layout.shape[axis] < 2 or value.nbytes > limit:
         return None
-    for x, follows in space.operands:
-        if (FEWEST_ROWS * x.nbytes // layout.shape[axis] if axis in follows else x.nbytes) > limit:
+    for x, own in space.operands:
+        if (fewest * x.nbytes // layout.shape[axis] if axis in own.axes else x.nbytes) > limit:
             return None
     return axis
 
 
-def shared_rows(value: Value, space: Space, hosts: Mapping[Value, Space]) -> tuple[Space, Follows] | None:
-    """The space of a reduction as it would run beside the `hosts`, and which of their axes its own follow."""
-    folds = {x: row_axis(x, own) for x, own in hosts.items() if own.reduced}
-    axes = set(folds.values())
+def along_rows(value: Value, space: Space, group: Group) -> Space | None:
+    """The space of a reduction as it would run in a group that reduces the same rows."""
+    spaces = group.spaces
+    axes = {row_axis(x, own) for x, own in spaces.items() if own.reduced}
     if len(axes) != 1 or (theirs := axes.pop()) is None or (ours := row_axis(value, space)) is None:
         return None
-    if not all(isinstance(x.op, p.Reduce | p.Blockwise | p.Elementwise) for x in hosts):
+    if theirs in group.whole or any(own.grain or own.preferred_grain or own.is_edit for own in spaces.values()):
         return None
-    layout, host = space.layout, hosts[next(iter(folds))].layout
+    layout, host = space.layout, group.layout
     if (layout.owners, layout.shape[ours]) != (host.owners, host.shape[theirs]):
         return None
     cuts = [host.cuts[theirs] if axis == ours else own for axis, own in enumerate(layout.cuts)]
     if tuple(cuts) != layout.cuts and not value.reads_file:  # any device can read any rows of a file
         return None
-    follows = tuple(theirs if axis == ours else None for axis in range(len(cuts)))
-    return replace(space, layout=layout.with_cuts(cuts)), follows
+    if group.folded_bytes + value.state_bytes > value.limits.scratch // 16:
+        return None
+    rows = IndexMap.following(tuple(theirs if axis == ours else None for axis in range(len(cuts))))
+    return replace(space, layout=layout.with_cuts(cuts), at=rows)

@@ -12,33 +12,12 @@ import numpy as np
 
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.program import Program
-from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.box import Shape
+from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import (
-    ComputeStage,
-    FoldSink,
-    Fused,
-    Limits,
-    Loop,
-    MergeStage,
-    Read,
-    Stage,
-    Step,
-    state_dtype,
-)
-
-FAN_IN = 4
-BATCHED_BYTES = 32 << 10
-
-
-def as_period(extent: Shape, layout: Layout) -> Shape:
-    """Blocks are cut at multiples of their shape, so an axis that needs no cut gets the array's own length."""
-    spans = zip(extent, layout.largest_shard, layout.shape)
-    return tuple(own if own < shard else max(1, length) for own, shard, length in spans)
-
-
-def standard_block(layout: Layout, elements: int) -> Shape:
-    return as_period(fit_block(layout.largest_shard, elements), layout)
+from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, MergeStage, Read, Stage, state_dtype
+from sharded.stages.limits import Limits
+from sharded.stages.needs import BY_MAPS, Step
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,13 +33,8 @@ def parts_layout(space: Layout, reduced: tuple[int, ...]) -> Layout:
     return Layout([range(parts + 1), *(space.cuts[axis] for axis in kept)], [owners for _, owners in cells])
 
 
-def without_parts(parts: Layout) -> Layout:
-    """For a single part."""
-    return Layout(parts.cuts[1:], parts.owners)
-
-
 def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage, ...]:
-    """Sibling reductions then wait for their peers once, not once each."""
+    """The stages, with small merges in batches. Sibling reductions then wait for their peers once, not once each."""
     result, start = list(stages), 0
     while start < len(stages):
         batch: list[MergeStage] = []
@@ -70,7 +44,7 @@ def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage,
                 break
             dtype = state_dtype(stage.sink.monoid)
             own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * dtype.itemsize
-            if dtype.hasobject or nbytes + own > min(BATCHED_BYTES, limits.memory // 64):
+            if dtype.hasobject or nbytes + own > min(limits.tuning.batched_bytes, limits.memory // 64):
                 break
             batch.append(stage)
             nbytes += own
@@ -109,23 +83,23 @@ class StageList:
         return None
 
     def _copy(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
-        block = standard_block(layout, self.limits.elements(dtype.itemsize))
+        block = layout.standard_block(self.limits.elements(dtype.itemsize))
         return self._add_copy(source, dtype, self.new_array(layout, block), block, origin)
 
     def recut(self, source: Read, dtype: np.dtype, block: Shape, pieces: Shape, origin: int) -> Read:
         """The same array on the same devices, read in `block`s and stored as `pieces`."""
-        target = self.new_array(source.layout, as_period(pieces, source.layout))
-        return self._add_copy(source, dtype, target, as_period(block, source.layout), origin)
+        target = self.new_array(source.layout, source.layout.as_period(pieces))
+        return self._add_copy(source, dtype, target, source.layout.as_period(block), origin)
 
     def _add_copy(self, source: Read, dtype: np.dtype, target: Read, block: Shape, origin: int) -> Read:
-        layout, axes = target.layout, tuple(range(len(block)))
-        loop = Loop(layout, block, axes, (Step(source, (), None, layout.shape, dtype, origin),), ((0, axes),))
+        layout, same = target.layout, IndexMap.identity(len(block))
+        step = Step(source, (), (), BY_MAPS, layout.shape, dtype, origin)
+        loop = Loop(layout, block, tuple(range(len(block))), (step,), ((0, same),))
         kernel = Fused(Program((dtype,), (), (0,)), layout.shape, large=False)
+        call = KernelCall(kernel, 1, layout.shape, same, stores=((target, dtype),))
         nbytes = math.prod(map(min, block, layout.largest_shard)) * dtype.itemsize
         scratch = 2 * nbytes + min(nbytes, 2 * self.limits.transfer_bytes)
-        self.stages.append(
-            ComputeStage(loop=loop, kernel=kernel, stores=((target, dtype),), scratch=scratch, origin=origin)
-        )
+        self.stages.append(ComputeStage(loop=loop, calls=(call,), scratch=scratch, origin=origin))
         return target
 
     def tree_reduce(self, parts: Read, monoid: Monoid, layout: Layout, origin: int) -> Read:
@@ -139,7 +113,7 @@ class StageList:
             parts = self._merge(parts, monoid, level, groups, origin, partial=True)
         groups = (range(parts.layout.grid[0]),)
         # A few devices are quicker to merge the same parts each than to wait for a broadcast.
-        few = len(layout.owners[0]) <= FAN_IN and self._are_alone_or_together(layout.devices)
+        few = len(layout.owners[0]) <= self.limits.tuning.fan_in and self._are_alone_or_together(layout.devices)
         root = layout if few else layout.shared_out() if is_split else layout.without_replicas()
         return self.move(self._merge(parts, monoid, root, groups, origin, partial=False), monoid.dtype, layout, origin)
 
@@ -155,9 +129,9 @@ class StageList:
         if len(starts) == count:
             starts = [0]
         return tuple(
-            range(first, min(first + FAN_IN, stop))
+            range(first, min(first + self.limits.tuning.fan_in, stop))
             for start, stop in itertools.pairwise([*starts, count])
-            for first in range(start, stop, FAN_IN)
+            for first in range(start, stop, self.limits.tuning.fan_in)
         )
 
     def _merge(
@@ -171,7 +145,7 @@ class StageList:
     ) -> Read:
         per_element = state_dtype(monoid).itemsize * (4 + len(groups[0]).bit_length())
         elements = min(self.limits.elements(monoid.dtype.itemsize), max(1, self.limits.scratch // per_element))
-        target = self.new_array(layout, standard_block(layout, elements))
+        target = self.new_array(layout, layout.standard_block(elements))
         scratch = min(elements, layout.shard_size) * per_element
         sink = FoldSink(target, monoid, (), partial)
         self.stages.append(MergeStage(source=parts, sink=sink, groups=groups, scratch=scratch, origin=origin))

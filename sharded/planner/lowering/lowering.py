@@ -5,71 +5,65 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from sharded.graph import primitives as p
+import numpy as np
+
 from sharded.kernels.monoids import without_axes
 from sharded.planner.blocking.block_shape import Blocking
-from sharded.planner.blocking.materialize import misfits_of, reblocked_reads_of
+from sharded.planner.blocking.materialize import badly_read, reblocked_reads
 from sharded.planner.blocking.reblocking import pieces_for, rounds
-from sharded.planner.fusion.access import coverage
-from sharded.planner.fusion.analysis import OWN_STAGE, Value
-from sharded.planner.fusion.groups import Group
-from sharded.planner.fusion.iteration_space import Space
+from sharded.planner.fusion.group import Group
 from sharded.planner.fusion.loop_body import LoopBody
-from sharded.planner.lowering.collectives import StageList, parts_layout, standard_block, without_parts
+from sharded.planner.lowering.collectives import StageList, parts_layout
 from sharded.planner.traffic.box_table import shards_of
+from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import (
-    ComputeStage,
-    FoldSink,
-    Limits,
-    Read,
-    ScanStage,
-    ScatterStage,
-    SelectStage,
-    SortStage,
-    Stage,
-    Write,
-)
-
-SAMPLES_PER_MERGED_RUN = 4
+from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Read, Write
+from sharded.stages.limits import Limits
 
 
 class Lowering(StageList):
-    def __init__(self, limits: Limits, values: list[Value], reblocked: Mapping[int, Shape]) -> None:
+    """The stages of the groups so far, with the stored array that each value is read from."""
+
+    def __init__(self, limits: Limits, values: list[Value], kept: set[Value], reblocked: Mapping[int, Shape]) -> None:
         self.reads = {value: value.op for value in values if isinstance(value.op, Read)}
         super().__init__(limits, max((read.slot + 1 for read in self.reads.values()), default=0))
-        self.reblocked = reblocked
-        self.misfits: dict[int, Shape] = {}
+        self.kept, self._reblocked = kept, reblocked
+        self.badly_read: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
         self.reblocked_reads: dict[int, Shape] = {}
         self.too_large: list[Blocking] = []
 
     def lower(self, group: Group) -> None:
-        blocking = self._blocking(group)
-        if isinstance(group.first.op, OWN_STAGE):
-            self.stages.append(self._own_stage(group.first, blocking))
+        blocking = self.blocking(group)
+        if lower := group.first.rules.lower:
+            self.stages.append(lower(self, group.first, blocking))
         else:
-            self._compute(group, blocking)
-        for value in (*group.sinks, *group.guests):
-            spread_out = value.reblocked or value.placement.is_split
-            if value.kept or not (spread_out or value.partial or isinstance(value.op, Write)):
-                self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.index)
+            self._compute(blocking)
+        for value in filter(self.reads.__contains__, group.results or group.sinks):
+            if value in self.kept or not (value.reblocked or value.placement.is_split or value.partial):
+                self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.origin)
 
-    def _blocking(self, group: Group) -> Blocking:
-        blocking = Blocking(LoopBody(group, self.limits, self.reads), self.limits)
+    def blocking(self, group: Group) -> Blocking:
+        """That of a loop, after any stages that bring its inputs into a better form."""
+        blocking = Blocking(LoopBody(group, self.reads))
         copies = {
             x: read
             for index, x in enumerate(blocking.body.values)
             if (read := self._gather_first(x, blocking) or self._reblock_first(index, blocking))
         }
         if copies:
-            blocking = Blocking(LoopBody(group, self.limits, self.reads | copies), self.limits)
-        self.misfits |= misfits_of(blocking)
-        self.reblocked_reads |= reblocked_reads_of(blocking)
+            blocking = Blocking(LoopBody(group, self.reads | copies))
+        self.badly_read |= badly_read(blocking)
+        self.reblocked_reads |= reblocked_reads(blocking)
         if not blocking.fits:
             self.too_large.append(blocking)
         return blocking
+
+    def store(self, value: Value, layout: Layout, block: Shape) -> tuple[Read, np.dtype]:
+        """A new array for a value."""
+        self.reads[value] = self.new_array(layout, block)
+        return self.reads[value], value.dtype
 
     def _gather_first(self, value: Value, blocking: Blocking) -> Read | None:
         """A local copy of what would otherwise be fetched again and again: by the blocks, or by a node's devices."""
@@ -83,115 +77,68 @@ class Lowering(StageList):
             return None
         if blocking.repeats(value) == 1 and not self.node_leaders(source.layout, layout):
             return None
-        return self.move(source, value.dtype, layout, blocking.body.causes.get(value, group.first.index))
+        return self.move(source, value.dtype, layout, blocking.body.causes.get(value, group.first.origin))
 
     def _reblock_first(self, index: int, blocking: Blocking) -> Read | None:
         """A copy in other blocks, where the loop would read a whole array across the grain of its own."""
         group, step, value = blocking.group, blocking.body.steps[index], blocking.body.values[index]
         source, (access, *others) = step.op, group.members[value]
-        if not isinstance(source, Read) or others or coverage(access, value.shape, group.shape) <= 0.5:
+        if not isinstance(source, Read) or others or group.coverage(access, value.shape) <= 0.5:
             return None
-        if any(isinstance(each.op, p.Gather) for each in blocking.body.steps):
+        if any(each.needs.tables for each in blocking.body.steps):
             return None
         result, shard = None, source.layout.largest_shard
         for block, pieces in rounds(source.block, shard, blocking.extents[index], value.dtype, self.limits):
-            result = self.recut(result or source, value.dtype, block, pieces, group.first.index)
+            result = self.recut(result or source, value.dtype, block, pieces, group.first.origin)
         return result
 
-    def _compute(self, group: Group, blocking: Blocking) -> None:
-        stores: list[tuple[Read | Write, Value]] = []
+    def _compute(self, blocking: Blocking) -> None:
         folds: dict[Value, FoldSink] = {}
-        for value, space in group.sinks.items():
-            if isinstance(value.op, Write):
-                stores.append((value.op, value))
-            elif isinstance(value.op, p.Reduce) or space.reduced:
-                folds[value] = self._fold_sink(value, space, blocking.block)
-            else:
-                self.reads[value] = self.new_array(group.layout, self._stored_block(value, blocking))
-                stores.append((self.reads[value], value))
-        for value, (space, _) in group.guests.items():
-            folds[value] = self._fold_sink(value, space, space.layout.shape)
-        assert blocking.body.kernel is not None
-        self.stages.append(
-            ComputeStage(
-                loop=blocking.loop(),
-                kernel=blocking.body.kernel,
-                stores=tuple((target, value.dtype) for target, value in stores),
-                folds=tuple(folds.values()),
-                guests=tuple(blocking.body.guests),
-                scratch=blocking.scratch,
-                origin=group.first.index,
-            )
-        )
+        calls = tuple(self._with_targets(call, sinks, blocking, folds) for call, sinks in blocking.body.calls)
+        origin = blocking.group.first.origin
+        self.stages.append(ComputeStage(loop=blocking.loop(), calls=calls, scratch=blocking.scratch, origin=origin))
         for value, sink in folds.items():
             self.reads[value] = sink.target
             if sink.partial and not value.partial:
-                self.reads[value] = self.tree_reduce(sink.target, sink.monoid, value.layout, value.index)
+                self.reads[value] = self.tree_reduce(sink.target, sink.monoid, value.layout, value.origin)
+
+    def _with_targets(
+        self, call: KernelCall, sinks: list[Value], blocking: Blocking, folds: dict[Value, FoldSink]
+    ) -> KernelCall:
+        group, stores = blocking.group, list[tuple[Read | Write, np.dtype]]()
+        block = call.map.of_extent(blocking.block, call.shape)
+        for value in sinks:
+            if isinstance(value.op, Write):
+                stores.append((value.op, value.dtype))
+            elif value not in group.members:  # the loop evaluates what it reduces
+                space = group.sinks[value]
+                folds[value] = self._fold_sink(value, space, block if space.at is None else call.shape)
+            else:
+                layout = group.layout.select_axes(call.map.follows, call.shape) if group.results else group.layout
+                stores.append(self.store(value, layout, self._stored_block(value, block)))
+        return call._replace(stores=tuple(stores), folds=tuple(folds[x] for x in sinks if x in folds))
 
     def _fold_sink(self, value: Value, space: Space, block: Shape) -> FoldSink:
         monoid, axes = value.monoid, space.reduced
         assert monoid is not None
         parts, block = parts_layout(space.layout, axes), without_axes(block, axes)
         if parts.grid[0] > 1 or value.partial:
-            return FoldSink(self.new_array(parts, (1, *self._capped(block, value))), monoid, axes, partial=True)
-        return FoldSink(self.new_array(without_parts(parts), self._capped(block, value)), monoid, axes, partial=False)
+            return FoldSink(self.new_array(parts, (1, *self.capped(block, value))), monoid, axes, partial=True)
+        return FoldSink(
+            self.new_array(Layout(parts.cuts[1:], parts.owners), self.capped(block, value)), monoid, axes, partial=False
+        )
 
-    def _capped(self, block: Shape, value: Value) -> Shape:
+    def capped(self, block: Shape, value: Value) -> Shape:
         """The loop's blocks, cut up if they are larger than a stored block may be."""
         if math.prod(map(min, block, value.layout.largest_shard)) * value.dtype.itemsize <= self.limits.block_bytes:
             return block
         return fit_block(block, self.limits.elements(value.dtype.itemsize))
 
-    def _stored_block(self, value: Value, blocking: Blocking) -> Shape:
+    def _stored_block(self, value: Value, block: Shape) -> Shape:
         """A reblocked array is stored in the pieces that its reader will ask for, each in one place on disk."""
-        if value.index not in self.reblocked:
-            return self._capped(blocking.block, value)
-        return self._capped(pieces_for(blocking.block, self.reblocked[value.index], value.dtype, self.limits), value)
-
-    def _own_stage(self, value: Value, blocking: Blocking) -> Stage:
-        op, layout = value.op, blocking.group.layout
-        common: dict = {
-            "loop": blocking.loop(),
-            "dtype": value.dtype,
-            "scratch": blocking.scratch,
-            "origin": value.index,
-        }
-        if isinstance(op, p.Scan):
-            self.reads[value] = target = self.new_array(layout, blocking.block)
-            carries = self.reads[value.inputs[1]] if len(value.inputs) > 1 else None
-            if not op.associative and layout.grid[op.axis] > 1:
-                parts = parts_layout(layout, (op.axis,))
-                carries = self.new_array(parts, parts.shape)
-            return ScanStage(target=target, op=op, carries=carries, **common)
-        if isinstance(op, p.Scatter):
-            assert blocking.group.prelude is not None
-            updates = self._blocking(blocking.group.prelude)
-            spread = updates.group.layout
-            self.reads[value] = target = self.new_array(layout, blocking.block)
-            common |= {"loop": updates.loop(), "scratch": max(blocking.scratch, updates.scratch)}
-            positions = self.new_array(spread.select_axes([0], spread.shape[:1]), updates.block[:1])
-            pieces = self.new_array(spread, updates.block)
-            return ScatterStage(
-                target=target, op=op, base=blocking.loop(), pieces=pieces, positions=positions, **common
-            )
-        pieces = self.new_array(layout, blocking.block)
-        if isinstance(op, p.Sort):
-            self.reads[value] = target = self.new_array(layout, self._capped(blocking.block, value))
-            indices = self.new_array(layout, blocking.block) if op.indices else None
-            common |= _merge_settings(blocking, op.axis, value.inputs[0].dtype.itemsize)
-            return SortStage(target=target, op=op, pieces=pieces, positions=indices, **common)
-        elements = min(self.limits.elements(value.dtype.itemsize), math.prod(blocking.extent))
-        self.reads[value] = target = self.new_array(value.layout, standard_block(value.layout, elements))
-        return SelectStage(target=target, pieces=pieces, **common)
-
-
-def _merge_settings(blocking: Blocking, axis: int, itemsize: int) -> dict[str, int]:
-    """Merging more runs at once needs denser samples to bound their ranges, and those must fit in memory."""
-    length, parts = blocking.extent[axis], blocking.group.layout.grid[axis]
-    runs = parts * (blocking.shard[axis] // length + 1)
-    affordable = blocking.limits.scratch // 8 // (SAMPLES_PER_MERGED_RUN * runs * (itemsize + 24))
-    fan_in = max(4, parts, min(runs, affordable, length // 512))
-    return {"fan_in": fan_in, "spacing": max(1, length // max(SAMPLES_PER_MERGED_RUN * fan_in, min(512, affordable)))}
+        if value.index in self._reblocked:
+            block = pieces_for(block, self._reblocked[value.index], value.dtype, self.limits)
+        return self.capped(block, value)
 
 
 def _is_local(needed: Layout, held: Layout) -> bool:

@@ -4,39 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from sharded.graph import primitives as p
 from sharded.planner.traffic.box_table import BoxTable, from_boxes, joined, shards_of
-from sharded.sharding.box import Box, regular_cuts, split
-from sharded.stages.ir import Loop, Read, Seam, Step, composed
-from sharded.stages.needs import followed_box, input_boxes
+from sharded.sharding.box import Box, regular_cuts
+from sharded.sharding.index_map import WHOLE, IndexMap
+from sharded.stages.ir import Loop, Read, seam_cuts
+from sharded.stages.needs import Step, boxes_needed
 
 MOST_PROBES = 10_000
 """How many boxes, beyond the shards themselves, an exact count may follow through a loop's steps."""
-
-Path = tuple[p.ViewAxis | None, ...]
-"""For each axis of a step, its index in terms of the loop's, as in a view. None stands for the whole axis."""
-
-
-def _seam_cuts(span: range, seams: Iterable[Seam], axis: int) -> set[int]:
-    cuts = {span.start, span.stop}
-    for own, start, period, fixed in seams:
-        if own == axis:
-            first, last = span.start + start, span.stop + start
-            points = (*regular_cuts(range(first, last), period), *(cut for cut in fixed if first < cut < last))
-            cuts.update(point - start for point in points)
-    return cuts
-
-
-def subblocks(block: Box, seams: Sequence[Seam]) -> list[Box]:
-    """The parts of a block that are evaluated one by one."""
-    cuts = [_seam_cuts(span, seams, axis) for axis, span in enumerate(block)]
-    if all(len(points) == 2 for points in cuts):
-        return [block]
-    return [cell for _, cell in split(block, list(map(sorted, cuts)))]
 
 
 class LoopReads:
@@ -44,17 +22,13 @@ class LoopReads:
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self.seams = loop, loop.seams
-        self.sources = {
-            index: step.op
-            for index, step in enumerate(loop.steps)
-            if isinstance(step.op, Read) and not _is_everywhere(step.op, loop)
-        }
+        self.sources = {index: read for index, read in loop.reads.items() if not _is_everywhere(read, loop)}
         self._paths = _paths(loop) if self.sources else {}
 
     def by_shard(self) -> dict[int, BoxTable]:
         """What each device would ask for if its shard were one block. No block asks for anything outside that."""
         loop, asked = self.loop, {}
-        in_place = {tuple((axis, 0, 1) for axis in range(len(loop.layout.shape)))}
+        in_place = {IndexMap.identity(len(loop.block))}
         irregular: dict[int, list[tuple[int, Box]]] = {}
         for index, source in self.sources.items():
             if (paths := self._paths[index]) is None:
@@ -62,8 +36,8 @@ class LoopReads:
             elif paths and not (paths == in_place and source.layout == loop.layout):
                 shards = shards_of(loop.layout)
                 asked[index] = joined([_along(path, shards, source) for path in paths])
-        for cell, owners in loop.layout.cells() if irregular else ():
-            for index, box in boxes_read(loop, loop.layout.cell_box(cell), irregular):
+        for cell, owners in loop.layout.subblocks() if irregular else ():
+            for index, box in boxes_needed(loop.steps, loop.operands, loop.layout.cell_box(cell), irregular):
                 irregular[index] += [(device, box) for device in owners]
         return asked | {index: from_boxes(boxes, len(loop.steps[index].shape)) for index, boxes in irregular.items()}
 
@@ -81,7 +55,8 @@ class LoopReads:
         waiting = [(device, self.loop.layout.boxes[device]) for device in readers]
         for _ in range(len(readers) + MOST_PROBES):
             device, box = waiting.pop()
-            count = sum(layout.count_elsewhere(own, device) for _, own in boxes_read(self.loop, box, [index]))
+            needed = boxes_needed(self.loop.steps, self.loop.operands, box, [index])
+            count = sum(layout.count_elsewhere(own, device) for _, own in needed)
             if count and len(parts := self._parts(box)) > 1:  # parts that are all local are never looked into
                 waiting += [(device, part) for part in parts]
             else:
@@ -91,23 +66,23 @@ class LoopReads:
         return None
 
     def _parts(self, box: Box) -> list[Box]:
-        """Two halves made of whole blocks, or else the cells of one block."""
+        """Two halves made of whole blocks, or else the subblocks of one block."""
         for axis, (span, block) in enumerate(zip(box, self.loop.block)):
             first, last = span.start // block, span[-1] // block
             if first < last:
                 middle = (first + last + 1) // 2 * block
                 halves = range(span.start, middle), range(middle, span.stop)
                 return [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
-        return subblocks(box, self.seams)
+        return self.loop.subblocks(box)
 
-    def _repeats(self, path: Path, shards: BoxTable) -> np.ndarray:
-        """How many cells of each shard ask for the same box: all those along the axes that a path ignores."""
+    def _repeats(self, path: IndexMap, shards: BoxTable) -> np.ndarray:
+        """How many subblocks of each shard ask for the same box: all those along the axes that a path ignores."""
         repeats = np.ones(len(shards.device), np.int64)
-        for axis in set(range(len(self.loop.block))) - {own[0] for own in path if own}:
+        for axis in set(range(len(self.loop.block))) - path.axes:
             start, length, block = shards.start[:, axis], shards.length[:, axis], self.loop.block[axis]
             if any(seam.axis == axis for seam in self.seams):
                 spans = list(map(range, start.tolist(), (start + length).tolist()))
-                cuts = {own: {*regular_cuts(own, block), *_seam_cuts(own, self.seams, axis)} for own in set(spans)}
+                cuts = {own: {*regular_cuts(own, block), *seam_cuts(own, self.seams, axis)} for own in set(spans)}
                 repeats *= [len(cuts[span]) - 1 for span in spans]
             else:
                 repeats *= (start + length - 1) // block - start // block + 1
@@ -118,74 +93,43 @@ def _is_everywhere(source: Read, loop: Loop) -> bool:
     return len(source.layout.owners) == 1 and set(source.layout.owners[0]).issuperset(loop.layout.devices)
 
 
-def _paths(loop: Loop) -> dict[int, set[Path] | None]:
-    """The ways in which each step is reached; None if one of them is more than slices, transposes and broadcasts."""
-    paths: dict[int, set[Path] | None] = defaultdict(set)
-
-    def reach(index: int, more: Iterable[Path] | None) -> None:
-        known = paths[index]
-        paths[index] = None if more is None or known is None else known.union(more)
-
-    loop: Path = tuple((axis, 0, 1) for axis in range(len(loop.layout.shape)))
-    for index, follows in loop.operands:
-        reach(index, [composed(follows, loop)])
+def _paths(loop: Loop) -> dict[int, set[IndexMap] | None]:
+    """The maps from the loop's indices to each step's; None if one of them is not exact."""
+    paths: dict[int, set[IndexMap] | None] = defaultdict(set)
+    for index, own in loop.operands:
+        paths[index] = {own, *(paths[index] or ())}
     for index, step in reversed(list(enumerate(loop.steps))):
-        own = paths[index]
-        for position in range(isinstance(step.op, p.Gather), len(step.inputs)) if own != set() else ():
-            inner = [None] if own is None else [_input_path(step, loop.steps, position, path) for path in own]
-            reach(step.inputs[position], None if None in inner else inner)  # type: ignore[arg-type]
+        outer = paths[index]
+        for source, own in list(zip(step.inputs, step.maps))[step.needs.tables :] if outer != set() else ():
+            known = paths[source]
+            if outer is None or known is None or not all(_is_exact(step, own, loop.steps[source], x) for x in outer):
+                paths[source] = None
+            else:
+                known.update(map(own.compose, outer))
     return paths
 
 
-def _input_path(step: Step, steps: Sequence[Step], position: int, path: Path) -> Path | None:
-    op = step.op
-    if not isinstance(op, p.View):
-        has_halo = isinstance(op, p.Blockwise) and op.halo
-        return None if step.follows is None or has_halo else composed(step.follows[position], path)
-    inner: list[p.ViewAxis | None] = []
-    for (axis, start, stride), length in zip(op.axes, steps[step.inputs[0]].shape):
-        if axis is None:
-            inner.append((None, start, 0))
-        elif (outer := path[axis]) is not None:
-            inner.append((outer[0], start + stride * outer[1], stride * outer[2]))
-        elif (start, stride, step.shape[axis]) == (0, 1, length):
-            inner.append(None)
-        elif step.shape[axis] == 1:
-            inner.append((None, start, 0))
-        else:
-            return None
-    return tuple(inner)
+def _is_exact(step: Step, own: IndexMap, source: Step, outer: IndexMap) -> bool:
+    """Composing would take a slice of an axis that is needed whole for all of that axis."""
+    for index, length in zip(own, source.shape):
+        is_sliced = index.axis is not None and not (index.is_identity and step.shape[index.axis] == length)
+        if index.varies or (is_sliced and outer[index.axes[0]] == WHOLE):
+            return False
+    return step.needs.by_maps
 
 
-def _may_coincide(a: Path, b: Path) -> bool:
+def _may_coincide(a: IndexMap, b: IndexMap) -> bool:
     """Whether some block might ask for one box along both paths, and so fetch it once."""
-    return not any(x and y and x[::2] == y[::2] and x[1] != y[1] for x, y in zip(a, b))
+    return not any(x.start != y.start and x._replace(start=0) == y._replace(start=0) for x, y in zip(a, b))
 
 
-def _along(path: Path, shards: BoxTable, source: Read) -> BoxTable:
+def _along(path: IndexMap, shards: BoxTable, source: Read) -> BoxTable:
     start, length, step = np.ones((3, len(shards.device), len(path)), np.int64)
     for axis, own in enumerate(path):
-        if own is None:
-            start[:, axis], length[:, axis] = 0, source.layout.shape[axis]
-        elif own[0] is None:
-            start[:, axis] = own[1]
+        if own.axis is None:
+            start[:, axis], length[:, axis] = own.start, source.layout.shape[axis] if own == WHOLE else 1
         else:
-            first, count = shards.start[:, own[0]], shards.length[:, own[0]]
-            start[:, axis] = own[1] + own[2] * (first if own[2] > 0 else first + count - 1)
-            length[:, axis], step[:, axis] = count, max(1, abs(own[2]))
+            first, count = shards.start[:, own.axis], shards.length[:, own.axis]
+            start[:, axis] = own.start + own.step * (first if own.step > 0 else first + count - 1)
+            length[:, axis], step[:, axis] = count, abs(own.step)
     return BoxTable(shards.device, start, length, step)
-
-
-def boxes_read(loop: Loop, box: Box, wanted: Collection[int]) -> list[tuple[int, Box]]:
-    """The distinct boxes of the `wanted` steps that evaluating a box of the loop reads."""
-    demands: dict[int, dict[Box, None]] = defaultdict(dict)
-    for index, follows in loop.operands if all(box) else ():
-        demands[index][followed_box(follows, box, loop.steps[index].shape)] = None
-    reads = []
-    for index in reversed(range(min(wanted), len(loop.steps))):
-        for own in filter(all, demands.get(index, ())):
-            if index in wanted:
-                reads.append((index, own))
-            for source, needed in input_boxes(loop.steps[index], loop.steps, own):
-                demands[source][needed] = None
-    return reads

@@ -8,13 +8,25 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from sharded.graph import primitives as p
 from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
-from sharded.stages.ir import Loop, MergeStage, Read, ScanStage, ShuffleStage, Stage, state_dtype
+from sharded.stages.ir import (
+    ComputeStage,
+    Loop,
+    MergeStage,
+    Read,
+    ScanStage,
+    ScatterStage,
+    SelectStage,
+    ShuffleStage,
+    SortStage,
+    Stage,
+    state_dtype,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,15 +77,15 @@ class Transfer:
 
 def transfers_of(stage: Stage) -> list[Transfer]:
     transfers = [transfer for loop in stage.loops for transfer in _loop_transfers(loop)]
-    if isinstance(stage, MergeStage):
-        transfers.append(_merge_transfer(stage))
-    elif isinstance(stage, ScanStage) and stage.carries:
-        transfers.append(_carry_transfer(stage, stage.carries))
-    elif isinstance(stage, ShuffleStage):
-        for source, dtype in stage.exchanged:
-            elements = math.prod(source.layout.shape) / len(stage.target.layout.owners)
-            transfers.append(_evenly(source, dtype, stage.target.layout.devices, elements, stage.origin))
-    return [transfer for transfer in transfers if transfer.readers]
+    return [transfer for transfer in (*transfers, *OWN_TRANSFERS[type(stage)](stage)) if transfer.readers]
+
+
+def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:
+    target = stage.target.layout
+    return [
+        _evenly(source, dtype, target.devices, math.prod(source.layout.shape) / len(target.owners), stage.origin)
+        for source, dtype in stage.pieces
+    ]
 
 
 def _evenly(source: Read, dtype: np.dtype, devices: tuple[int, ...], elements: float, origin: int) -> Transfer:
@@ -84,7 +96,7 @@ def _evenly(source: Read, dtype: np.dtype, devices: tuple[int, ...], elements: f
     return Transfer(source, dtype.itemsize, requests, origin, "all_to_all", share)
 
 
-def _merge_transfer(stage: MergeStage) -> Transfer:
+def _merge_transfers(stage: MergeStage) -> list[Transfer]:
     target, partial = stage.sink.target.layout, stage.sink.partial
     device, start, length, _ = shards_of(target)
     groups = np.array([(group.start, len(group)) for group in stage.groups])
@@ -93,17 +105,31 @@ def _merge_transfer(stage: MergeStage) -> Transfer:
     requests = unstrided(device, np.c_[own[:, 0], start[:, lanes]], np.c_[own[:, 1], length[:, lanes]])
     scatters = not partial and target.grid != stage.source.layout.grid[1:] and len(target.owners) > 1
     kind = "reduce_scatter" if scatters else "tree_reduce"
-    return Transfer(stage.source, state_dtype(stage.sink.monoid).itemsize, requests, stage.origin, kind)
+    return [Transfer(stage.source, state_dtype(stage.sink.monoid).itemsize, requests, stage.origin, kind)]
 
 
-def _carry_transfer(stage: ScanStage, carries: Read) -> Transfer:
+def _carry_transfers(stage: ScanStage) -> list[Transfer]:
+    if (carries := stage.carries) is None:
+        return []
     requests = shards_of(carries.layout)
     requests = requests.rows(requests.start[:, 0] > 0)
     if stage.op.associative:
         requests.length[:, 0] = requests.start[:, 0]
     requests.start[:, 0] -= requests.length[:, 0]
     kind = "all_gather" if stage.op.associative else "permute"
-    return Transfer(carries, stage.carry_dtype.itemsize, requests, stage.origin, kind)
+    transfers = [Transfer(carries, stage.carry_dtype.itemsize, requests, stage.origin, kind)]
+    if stage.relay and stage.op.associative:  # ordinary data never needs it, but it must not be freed early
+        transfers.append(Transfer(stage.relay, 0, requests, stage.origin, share=0))
+    return transfers
+
+
+OWN_TRANSFERS: dict[type, Callable[[Any], list[Transfer]]] = {
+    ComputeStage: lambda stage: [],
+    MergeStage: _merge_transfers,
+    ScanStage: _carry_transfers,
+    **dict.fromkeys([SelectStage, ScatterStage, SortStage], _shuffle_transfers),
+}
+"""What each kind of stage fetches besides the operands of its loops."""
 
 
 def _loop_transfers(loop: Loop) -> list[Transfer]:
@@ -115,9 +141,9 @@ def _loop_transfers(loop: Loop) -> list[Transfer]:
         step, recount = steps[index], functools.partial(reads.fetched, index)
         transfers.append(Transfer(reads.sources[index], step.dtype.itemsize, requests, step.origin, recount=recount))
     for step in steps:
-        if isinstance(step.op, p.Gather):
+        for table in step.inputs[: step.needs.tables]:
             elements = math.prod(step.shape) / len(loop.layout.owners)
-            for index in sorted(_sources_of(loop, step.inputs[0]).intersection(reads.sources)):
+            for index in sorted(_sources_of(loop, table).intersection(reads.sources)):
                 source, dtype = reads.sources[index], steps[index].dtype
                 transfers.append(_evenly(source, dtype, loop.layout.devices, elements, step.origin))
     return transfers

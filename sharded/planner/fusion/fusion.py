@@ -1,0 +1,180 @@
+"""Puts the stored values in groups, so that each group takes one pass over its inputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from graphlib import TopologicalSorter
+
+from sharded.graph import primitives as p
+from sharded.planner.fusion.group import Group
+from sharded.planner.fusion.iteration_space import spaces_of
+from sharded.planner.fusion.row_fusion import along_rows, row_axis
+from sharded.planner.fusion.storing import Uses, is_worth_fusing, is_worth_keeping, share_of, uncut_axes
+from sharded.planner.snapshot import Structure
+from sharded.planner.values import Space, Value
+from sharded.sharding.index_map import IndexMap
+from sharded.sharding.layout import Layout
+from sharded.stages.ir import Argument, Read, Write
+
+
+class Fusion:
+    """The groups of a run, and the values that it keeps for later runs. Only the `keepable` entries can be kept."""
+
+    def __init__(self, values: Sequence[Value], structure: Structure, keepable: Collection[int]) -> None:
+        self.kept: set[Value] = set()
+        self._structure, self._keepable = structure, keepable
+        self._wanted = {values[index] for index in structure.wanted}
+        self._uses: dict[Value, list[tuple[Group, IndexMap]]] = defaultdict(list)
+        self._results: dict[Value, list[Value]] = defaultdict(list)
+        self._stored_by: dict[Value, Group] = {}
+        self._groups: list[Group] = []
+        self._open: dict[Layout, list[Group]] = defaultdict(list)
+        for value in reversed(values):  # users first, so that every use of a value is known when its turn comes
+            self._visit(value)
+
+    def groups(self) -> list[Group]:
+        """In an order in which they can run."""
+        order = TopologicalSorter(dict.fromkeys(reversed(self._groups), ()))
+        for group in reversed(self._groups):
+            for later in sorted(group.downstream, key=lambda each: each.first.index):
+                order.add(later, group)
+        return list(order.static_order())
+
+    def _visit(self, value: Value) -> None:
+        accesses = self._uses[value]
+        uses = self._uses[value] = list(dict.fromkeys((g, g.normalised(own, value.shape)) for g, own in accesses))
+        results = self._results.pop(value, [])[::-1]
+        if isinstance(value.op, p.Result):  # it is stored if its call is, which is decided for all the results
+            self._results[value.inputs[0]].append(value)
+            self._fuse(value, uses)
+        elif isinstance(value.op, Read | Argument):
+            self._record_uses(value, uses)
+        elif uses or self._is_asked_for(value) or any(map(self._is_asked_for, results)):
+            if self._should_store(value, uses, results):
+                self._store(value, uses, results)
+            else:
+                self._fuse(value, uses)
+        if value in self._wanted and self.kept.isdisjoint(results or [value]):
+            self._wanted.update(x for x in value.inputs if not x.partial)
+
+    def _is_asked_for(self, value: Value) -> bool:
+        return value.index in self._structure.roots or isinstance(value.op, Write)
+
+    def _keeps(self, value: Value) -> bool:
+        """Whether it is kept, given that it is stored."""
+        if value.index in self._structure.roots:
+            return True
+        if value not in self._wanted or value.index not in self._keepable:
+            return False
+        if value.reblocked and not value.limits.fits(value.shard_bytes):
+            return False
+        return bool(self._structure.roots) or value.shard_bytes <= value.limits.block_bytes  # a save keeps little
+
+    def _should_store(self, value: Value, uses: Uses, results: list[Value]) -> bool:
+        if any(x.stored or self._is_asked_for(x) for x in (value, *results)):
+            return True
+        was_streamed = value.index in self._structure.streamed
+        if any(map(self._keeps, results or [value])) and is_worth_keeping(value, uses, was_streamed):
+            return True
+        return not is_worth_fusing(value, uses)
+
+    def _fuse(self, value: Value, uses: Uses) -> None:
+        self._record_uses(value, uses)
+        runs_once = value.rules.is_heavy and not value.is_view and share_of(value, uses) > 0.5
+        for group, access in uses:
+            if runs_once:
+                group.whole |= uncut_axes(value, group, access)
+            self._use_inputs(value, group, access)
+
+    def _record_uses(self, value: Value, uses: Uses) -> None:
+        for group, access in uses:
+            group.members.setdefault(value, []).append(access)
+
+    def _use_inputs(self, value: Value, group: Group, access: IndexMap) -> None:
+        for x, own in zip(value.inputs, value.maps):
+            self._uses[x].append((group, own.compose(access)))
+
+    def _store(self, value: Value, uses: Uses, results: list[Value]) -> None:
+        if not results:
+            self._record_uses(value, uses)
+        self.kept.update(filter(self._keeps, results or [value]))
+        users = {self._stored_by[group.first] for group, _ in uses}  # a prelude is in the stage that it prepares
+        *preludes, space = spaces_of(value)
+        group, space = self._sibling(value, space, uses, users) or self._along_rows(value, space, users)
+        if group is None:
+            self._groups.append(group := Group(value, space))
+            group.results = [x for x in results if self._uses[x] or x in self.kept]
+            if _shares_loops(value):
+                self._open[space.layout].append(group)
+        group.sinks[value], self._stored_by[value] = space, group
+        group.sources |= value.sources
+        group.downstream |= users - {group}
+        for x in results or [value]:
+            for user, _ in self._uses[x]:
+                if user is not group:
+                    user.stored_inputs.add(x)
+        self._use_operands(value, space, group)
+        for prelude in preludes:
+            group.prelude = Group(value, prelude)
+            self._use_operands(value, prelude, group.prelude)
+        for x in value.inputs:
+            if x.partial:
+                self._uses[x].append((group, IndexMap()))
+
+    def _use_operands(self, value: Value, space: Space, group: Group) -> None:
+        for x, access in group.operands(space):
+            if x is value:
+                group.members.setdefault(value, [access])
+                group.members.update((each, [each.maps[0].inverse(each.ndim)]) for each in group.results)
+                self._use_inputs(value, group, access)
+            else:
+                self._uses[x].append((group, access))
+
+    def _sibling(self, value: Value, space: Space, uses: Uses, users: set[Group]) -> tuple[Group, Space] | None:
+        """A group over the same space and inputs that can compute this value too."""
+        tuning = value.limits.tuning
+        for group in reversed(self._open[space.layout][-tuning.recent_groups :] if _shares_loops(value) else ()):
+            if len(group.spaces) >= tuning.most_sinks or not _same_order({**group.spaces, value: space}):
+                continue
+            if group in users:
+                own = group.normalised(group.identity, value.shape)
+                if space.operands[0][0] is not value or [access for user, access in uses if user is group] != [own]:
+                    continue
+            elif not group.sources & value.sources:
+                continue
+            if not _reaches(users - {group}, group):
+                return group, space
+        return None
+
+    def _along_rows(self, value: Value, space: Space, users: set[Group]) -> tuple[Group | None, Space]:
+        """A group that goes over the same rows anyway, for a reduction along those of a tall array."""
+        tuning = value.limits.tuning
+        for group in reversed(self._groups[-tuning.recent_groups :] if row_axis(value, space) is not None else ()):
+            if len(group.sinks) >= tuning.most_sinks or not group.sources & value.sources:
+                continue
+            if (shared := along_rows(value, space, group)) and shared.at and not _reaches(users, group):
+                group.whole |= group.identity.axes - shared.at.axes
+                return group, shared
+        return None, space
+
+
+def _shares_loops(value: Value) -> bool:
+    return value.rules.shares_loops and not value.reblocked
+
+
+def _same_order(sinks: dict[Value, Space]) -> bool:
+    """Large reductions dictate the order of the blocks, and the chunks of a file dictate their shape."""
+    if len({space.grain for space in sinks.values() if space.grain or space.preferred_grain}) > 1:
+        return False
+    folds = {x: space.reduced for x, space in sinks.items() if space.reduced}
+    return len(set(folds.values())) <= 1 or all(16 * x.nbytes <= x.limits.block_bytes for x in folds)
+
+
+def _reaches(starts: set[Group], goal: Group) -> bool:
+    seen, stack = set(starts), list(starts)
+    while stack:
+        for later in stack.pop().downstream - seen:
+            seen.add(later)
+            stack.append(later)
+    return goal in seen

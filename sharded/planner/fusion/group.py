@@ -1,0 +1,72 @@
+"""A group: the values that one loop computes."""
+
+from __future__ import annotations
+
+import math
+
+from sharded.planner.values import Space, Value
+from sharded.sharding.box import Shape
+from sharded.sharding.index_map import WHOLE, Index, IndexMap
+from sharded.sharding.layout import Layout
+
+
+class Group:
+    """Values that one loop stores, its sinks, with everything that is fused into them.
+
+    An access is the index map from the loop's indices to those of a value that it uses.
+    """
+
+    def __init__(self, first: Value, space: Space) -> None:
+        self.first, self.space = first, space
+        self.layout, self.shape = space.layout, space.layout.shape
+        self.identity = IndexMap.identity(len(self.shape))
+        self.sinks = {first: space}
+        self.results: list[Value] = []
+        """What is stored of `first`, if that has several results."""
+        self.whole = set(space.whole)
+        self.sources = first.sources
+        self.members: dict[Value, list[IndexMap]] = {}
+        """Every value that the loop evaluates or reads, with its accesses."""
+        self.stored_inputs: set[Value] = set()
+        """The members that other groups store."""
+        self.downstream: set[Group] = set()
+        self.prelude: Group | None = None
+        """A loop that prepares for this one, in the same stage."""
+
+    @property
+    def spaces(self) -> dict[Value, Space]:
+        """The sinks that are computed over the loop's own space."""
+        return {x: space for x, space in self.sinks.items() if space.at is None}
+
+    @property
+    def folded_bytes(self) -> int:
+        return sum(x.state_bytes for x, space in self.sinks.items() if space.reduced)
+
+    def operands(self, space: Space) -> list[tuple[Value, IndexMap]]:
+        """Those of a sink's space, with their accesses."""
+        return [(x, own if space.at is None else own.compose(space.at)) for x, own in space.operands]
+
+    def normalised(self, access: IndexMap, shape: Shape) -> IndexMap:
+        """Following an axis that is never cut is the same as taking all of it."""
+        return IndexMap([WHOLE if n == 1 or self._spans(index, n) else index for index, n in zip(access, shape)])
+
+    def _spans(self, index: Index, length: int) -> bool:
+        return index.axis in self.whole and index.is_identity and self.shape[index.axes[0]] == length
+
+    def coverage(self, access: IndexMap, shape: Shape) -> float:
+        """The share of a value that the loop touches."""
+        touched = (
+            (math.prod(self.shape[a] for a in index.axes), n) for index, n in zip(access, shape) if index != WHOLE
+        )
+        return math.prod(min(1, count / max(length, 1)) for count, length in touched)
+
+    def layout_read(self, access: IndexMap, shape: Shape) -> Layout | None:
+        """The layout in which each device has just what it reads of an array, unless the access shifts or strides."""
+        for index, length in zip(access, shape):
+            if index != WHOLE and not (index.is_identity and self.shape[index.axes[0]] == length):
+                return None
+        return self.layout.select_axes(access.follows, shape)
+
+    def repeated_axes(self, access: IndexMap) -> set[int]:
+        """The axes along which blocks would ask for the same box again."""
+        return {axis for axis, n in enumerate(self.shape) if n > 1} - access.axes - self.whole

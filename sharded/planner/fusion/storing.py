@@ -1,0 +1,80 @@
+"""Store or recompute: whether a value is worth a loop of its own, and worth keeping after the run."""
+
+from __future__ import annotations
+
+import math
+
+from sharded.graph import primitives as p
+from sharded.planner.fusion.group import Group
+from sharded.planner.values import Value
+from sharded.sharding.index_map import WHOLE, IndexMap
+
+Uses = list[tuple[Group, IndexMap]]
+"""The loops that use a value, each with an access."""
+
+
+def share_of(value: Value, uses: Uses) -> float:
+    """How many times over its uses together would evaluate it."""
+    return sum(group.coverage(access, value.shape) for group, access in uses)
+
+
+def is_worth_keeping(value: Value, uses: Uses, was_streamed: bool) -> bool:
+    """Whether a value that is needed after this run should be stored rather than streamed again."""
+    limits, tuning, is_used = value.limits, value.limits.tuning, share_of(value, uses) > 0.5
+    if value.is_view:
+        return False
+    if value.rules.is_heavy:
+        return is_used or all(limits.fits(x.shard_bytes) for x in (value, *value.inputs))
+    if not limits.fits(value.shard_bytes):
+        return is_used and value.cost > tuning.recompute_on_disk
+    return is_used and value.cost >= (tuning.keep_on_second_use if was_streamed else tuning.keep_on_first_use)
+
+
+def is_worth_fusing(value: Value, uses: Uses) -> bool:
+    """Whether each user should evaluate the boxes that it needs, rather than read them."""
+    if not value.inputs or value.is_view:
+        return True
+    tuning, share = value.limits.tuning, share_of(value, uses)
+    if len(uses) > tuning.most_uses:
+        return False
+    if value.rules.is_heavy and share > 0.5:
+        return len(uses) == 1 and _runs_in_place(value, *uses[0])
+    is_moved = any(isinstance(x.op, p.Pin) and x.stored and x.inputs[0] is value for x in (g.first for g, _ in uses))
+    if is_moved and value.on_devices and isinstance(value.op, p.Elementwise):
+        return False  # send the result, not each of its operands
+    fits = value.limits.fits(value.shard_bytes)
+    return value.cost * (share - 1) <= (tuning.recompute_in_memory if fits else tuning.recompute_on_disk)
+
+
+def uncut_axes(value: Value, group: Group, access: IndexMap) -> set[int]:
+    """The loop's axes that, if cut, would make it compute the same part of a heavy value again."""
+    parallel = _parallel_axes(value)
+    return group.repeated_axes(access).union(*(index.axes for axis, index in enumerate(access) if axis not in parallel))
+
+
+def _parallel_axes(value: Value) -> set[int]:
+    return {axis for own in value.maps for axis in own.axes}
+
+
+def _runs_in_place(value: Value, group: Group, access: IndexMap) -> bool:
+    """Whether the loop can evaluate a heavy value once, on the devices that have its inputs."""
+    whole, limits = uncut_axes(value, group, access), value.limits
+    lane = math.prod(group.shape[axis] for axis in whole | group.whole)
+    is_split = any(group.layout.grid[axis] > 1 for axis in whole)
+    if whole and (lane * 8 > limits.lane_bytes or is_split or group.first.has_own_stage):
+        return False
+    is_large = any(x.nbytes > limits.block_bytes for x in value.inputs)
+    if is_large and _takes_all_lanes(value, access, whole | group.whole):
+        return False
+    if not value.on_devices or not any(x.placement.is_split for x in value.inputs):
+        return True
+    needed = group.layout.select_axes([index.axis if index.step > 0 else None for index in access], value.shape)
+    return (needed.grid, needed.owners) == (value.layout.grid, value.layout.owners)
+
+
+def _takes_all_lanes(value: Value, access: IndexMap, uncut: set[int]) -> bool:
+    """Whether one block of the loop would need a kernel on whole lanes all along one of its parallel axes."""
+    if not isinstance(value.op, p.Blockwise) or not value.op.whole:
+        return False
+    parallel = [access[axis] for axis in _parallel_axes(value) if value.shape[axis] > 1]
+    return any(index == WHOLE or (index.axes and uncut.issuperset(index.axes)) for index in parallel)

@@ -1,0 +1,105 @@
+"""The rewrite pass: graph to graph, before fusion. It gives each primitive the form that suits the limits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sharded.graph import build
+from sharded.graph import primitives as p
+from sharded.graph.node import Node, topological
+from sharded.graph.results import again, call_of, record
+from sharded.planner.snapshot import Snapshot, Structure
+from sharded.planner.values import rules_of
+from sharded.stages.ir import Argument
+from sharded.stages.limits import Limits
+
+
+class Rewritten(NamedTuple):
+    """A structure after the pass, and how its entries relate to the original's."""
+
+    structure: Structure
+    origins: Sequence[int]
+    """For each entry, the original that it was made for."""
+    originals: dict[int, int]
+    """For those that stand for an original, and so can be kept: that one."""
+    constants: Sequence[np.ndarray]
+
+
+class _Rewriter:
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.has_changed = limits, False
+        self.origins: dict[Node, int] = {}
+        self._done: dict[Node, Sequence[Node]] = {}
+
+    def rewritten(self, own: Sequence[Node], origin: int) -> Sequence[Node]:
+        """The final form of the results of one primitive, whose inputs have theirs."""
+        call, _ = call_of(own[0])
+        if any(x.size for x in own) and (better := rules_of(call.op).rewrite(call, self.limits)) is not None:
+            self.has_changed = True
+            own = [self._settled(build.placed(x, each.placement), origin) for x, each in zip(better, own, strict=True)]
+        for x in own:
+            self._done[x], x.depth = [x], 0
+            self.origins.setdefault(x, origin)
+            self.origins.setdefault(call_of(x)[0], origin)
+        return own
+
+    def _settled(self, root: Node, origin: int) -> Node:
+        """Rewrites what a rule has built, in its turn."""
+        done = self._done
+        for node in topological([root], done.__contains__):
+            if node in done:
+                continue
+            if isinstance(node.op, p.Result):
+                done[node] = [done[node.inputs[0]][node.op.index]]
+            elif isinstance(node.op, p.Mark):
+                done[node] = done[node.inputs[0]]
+            else:
+                inputs = [done[x][0] for x in node.inputs]
+                done[node] = self.rewritten(again(node, inputs) if inputs else [node], origin)
+        return done[root][0]
+
+
+def rewrite(structure: Structure, limits: Limits) -> Rewritten:
+    rewriter, entries = _Rewriter(limits), structure.entries
+    made: list[Sequence[Node]] = []
+    for index, (op, inputs, shape, dtype, placement, several) in enumerate(entries):
+        if isinstance(op, p.Result):
+            made.append([made[inputs[0]][op.index]])
+            continue
+        operands = [made[own][0] for own in inputs]
+        own = record(op, operands, *several) if several else [Node(op, tuple(operands), shape, dtype, placement)]
+        made.append(rewriter.rewritten(own, index))
+    if not rewriter.has_changed:
+        return Rewritten(structure, range(len(entries)), {index: index for index in range(len(entries))}, ())
+    return _flattened(structure, made, rewriter.origins)
+
+
+def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[Node, int]) -> Rewritten:
+    entries = structure.entries
+    used = {own for entry in entries for own in entry.inputs}
+    ends = sorted({*structure.roots, *structure.wanted, *(set(range(len(entries))) - used)})
+    arguments = len({entry.op for entry in entries if isinstance(entry.op, Argument)})
+    nodes = {index: made[index][0] for index in ends if len(made[index]) == 1}
+    snapshot = Snapshot(list(nodes.values()), first_argument=arguments)
+    new = list(snapshot.structure.entries)
+    new_origins = [origins[own[0]] for own in snapshot.nodes]
+    numbers = {node: number for number, own in enumerate(snapshot.nodes) for node in own}
+    originals: dict[int, int] = {}
+    for index, node in nodes.items():
+        number = numbers[node]
+        if number in originals or not (new[number].inputs or new[number] == entries[index]):
+            # Each original needs an array of its own, though two have become one or one has become a source.
+            new.append(new[number]._replace(op=p.Pin(), inputs=(number,)))
+            new_origins.append(index)
+            number = len(new) - 1
+        originals[number] = index
+
+    def among(indices: frozenset[int]) -> frozenset[int]:
+        return frozenset(number for number, index in originals.items() if index in indices)
+
+    streamed = frozenset(number for number, origin in enumerate(new_origins) if origin in structure.streamed)
+    result = Structure(tuple(new), among(structure.roots), among(structure.wanted), streamed)
+    return Rewritten(result, new_origins, originals, snapshot.arguments)

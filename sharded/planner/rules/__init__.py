@@ -1,0 +1,43 @@
+"""The table of primitives: one record of `Rules` for each. Importing this fills it."""
+
+from dataclasses import replace
+
+from sharded.graph import primitives as p
+from sharded.planner.rules import arithmetic, common, movement, shuffles, sources
+from sharded.planner.values import RULES, PartialReduce
+from sharded.stages import ir
+
+RULES.update(
+    {
+        ir.Read: sources.READ,
+        ir.Argument: sources.ARGUMENT,
+        ir.Write: sources.WRITE,
+        ir.Fused: arithmetic.FUSED,
+        p.Iota: sources.IOTA,
+        p.File: sources.FILE,
+        p.Callback: sources.CALLBACK,
+        p.Elementwise: arithmetic.ELEMENTWISE,
+        p.Reduce: arithmetic.REDUCE,
+        PartialReduce: arithmetic.PARTIAL_REDUCE,
+        p.Blockwise: arithmetic.BLOCKWISE,
+        p.View: movement.VIEW,
+        p.Assemble: movement.ASSEMBLE,
+        p.Reshape: movement.RESHAPE,
+        p.Gather: movement.GATHER,
+        p.Pin: movement.PIN,
+        p.Result: movement.RESULT,
+        p.Scan: shuffles.SCAN,
+        p.Select: shuffles.SELECT,
+        p.Scatter: shuffles.SCATTER,
+        p.Sort: shuffles.SORT,
+        # These never become values: a rewrite spells out the first, and a snapshot takes out the others.
+        p.Composite: replace(
+            common.STEP,
+            rewrite=lambda node, limits: node.op.operation.lower(limits, *node.inputs),
+            fills=common.always(False),
+        ),
+        p.Known: common.STEP,
+        p.Mark: common.STEP,
+        p.Placeholder: replace(common.STEP, fills=common.always(False)),
+    }
+)

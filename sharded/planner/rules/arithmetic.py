@@ -1,0 +1,144 @@
+"""Rules for the primitives that run a kernel on each block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from sharded.graph.build import broadcast_axes, label_sizes
+from sharded.kernels.fused import scratch_bytes
+from sharded.kernels.monoids import Monoid
+from sharded.planner.cost import Work, kernel_work
+from sharded.planner.fusion.analysis import inherited_locality, is_local, reduces_across
+from sharded.planner.fusion.iteration_space import blockwise_space, in_place
+from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio, stored_block_bytes
+from sharded.planner.values import Locality, Space, Value
+from sharded.sharding.box import Shape
+from sharded.sharding.index_map import WHOLE, Index, IndexMap
+from sharded.stages.limits import Limits
+from sharded.stages.needs import Step
+
+
+def _locate_elementwise(value: Value) -> Locality:
+    x = next((x for x in value.inputs if x.shape == value.shape and not x.stored), None)
+    return inherited_locality(value)._replace(home=x.home if x and x.placement is value.placement else None)
+
+
+ELEMENTWISE = replace(
+    STEP,
+    maps=lambda value: [IndexMap.following(broadcast_axes(x.shape, value.shape)) for x in value.inputs],
+    locate=_locate_elementwise,
+    cost=lambda op: op.kernel.cost,
+)
+
+
+def _reduce_maps(value: Any) -> list[IndexMap]:
+    kept = iter(range(value.ndim))
+    follows = tuple(None if axis in value.op.axes else next(kept) for axis in range(value.inputs[0].ndim))
+    return [IndexMap.following(follows)] * len(value.inputs)
+
+
+def _reduce_spaces(value: Any) -> list[Space]:
+    x = value.inputs[0]
+    return [Space.over(x.layout if value.partial else in_place(x), *value.inputs, reduced=value.op.axes)]
+
+
+def _reduce_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+    return (0, 0) if value.op.axes else stored_block_bytes(value, elements, operand_bytes, only_copies)
+
+
+REDUCE = replace(
+    STEP,
+    fills=always(False),
+    maps=_reduce_maps,
+    must_store=lambda value: reduces_across(value) or not is_local(value),
+    is_heavy=True,
+    monoid=lambda op: op.monoid,
+    spaces=_reduce_spaces,
+    sink_bytes=_reduce_bytes,
+)
+PARTIAL_REDUCE = replace(REDUCE, must_store=always(True))
+
+
+def monoid_name(monoid: Monoid) -> str:
+    return getattr(getattr(monoid, "ufunc", None), "__name__", type(monoid).__name__.lower())
+
+
+def _fused_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
+    program, kept = step.op.program, iter(extent)
+    axes = program.folds[0].axes if program.folds else ()
+    space = tuple(length if axis in axes else next(kept) for axis, length in enumerate(step.op.space))
+    return box_bytes(step, extent), scratch_bytes(program, space)
+
+
+def _fused_work(step: Any, steps: Sequence[Step], elements: float, limits: Limits) -> Work:
+    points = elements * math.prod(step.op.space) / max(1, math.prod(step.shape))
+    return kernel_work(step.op, points, limits.tuning)._replace(memory_bytes=elements * step.dtype.itemsize)
+
+
+def _fused_share(step: Any, source: Step) -> float:
+    return math.inf if step.op.program.folds else size_ratio(step, source)
+
+
+def _fused_names(op: Any) -> list[str]:
+    folds = [f"reduce {monoid_name(fold.monoid)}" for fold in op.program.folds]
+    return [instruction.kernel.name for instruction in op.program.instructions] + folds
+
+
+FUSED = replace(STEP, scratch=_fused_scratch, share_used=_fused_share, work=_fused_work, names=_fused_names)
+"""What a loop makes of elementwise values and reductions. It is only ever a step."""
+
+
+def _blockwise_maps(value: Any) -> list[IndexMap]:
+    op = value.op
+    indices = {
+        label: Index(axis, halo, 0, (axis,), halo) if halo else Index(axis)
+        for axis, (label, halo) in enumerate(zip(op.output, op.halo or [0] * value.ndim))
+        if label not in op.whole
+    }
+    return [IndexMap([indices.get(label, WHOLE) for label in labels]) for labels in op.inputs]
+
+
+def _must_store_blockwise(value: Any) -> bool:
+    return not value.is_view and ((bool(value.op.reduced) and reduces_across(value)) or not is_local(value))
+
+
+def _blockwise_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+    if value.op.reduced:
+        return 0, elements * value.dtype.itemsize + value.op.workspace * operand_bytes
+    return stored_block_bytes(value, elements, operand_bytes, only_copies)
+
+
+def _blockwise_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
+    op = step.op
+    size = box_bytes(
+        step, tuple(n if label in op.whole else own for label, own, n in zip(op.output, extent, step.shape))
+    )
+    return size, op.workspace * max(size, input_bytes)
+
+
+def _blockwise_work(step: Any, steps: Sequence[Step], elements: float, limits: Limits) -> Work:
+    if (op := step.op).is_view:
+        return Work()
+    sizes = label_sizes(op, [steps[index].shape for index in step.inputs])
+    points = elements * math.prod(length for label, length in sizes.items() if label not in op.output)
+    return kernel_work(op, points, limits.tuning)._replace(memory_bytes=elements * step.dtype.itemsize)
+
+
+BLOCKWISE = replace(
+    STEP,
+    fills=lambda op: not op.reduced,
+    maps=_blockwise_maps,
+    must_store=_must_store_blockwise,
+    is_heavy=True,
+    is_view=lambda op: op.is_view,
+    monoid=lambda op: op.combine,
+    spaces=lambda value: [blockwise_space(value, value.op)],
+    shares_loops=False,
+    sink_bytes=_blockwise_bytes,
+    scratch=_blockwise_scratch,
+    work=_blockwise_work,
+    names=own_name,
+)

@@ -1,0 +1,151 @@
+"""Rules for the primitives that only move elements, and within a loop."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from sharded.graph import primitives as p
+from sharded.planner.blocking.materialize import is_scattered
+from sharded.planner.cost import Work
+from sharded.planner.fusion.analysis import inherited_locality
+from sharded.planner.fusion.iteration_space import own_space
+from sharded.planner.rules.common import SHUFFLE_COPIES, STEP, always, box_bytes, opaque_work, own_name, size_ratio
+from sharded.planner.values import Locality, Space, Value
+from sharded.sharding.box import Shape
+from sharded.sharding.index_map import WHOLE, Index, IndexMap, irregular
+from sharded.sharding.layout import spread
+from sharded.sharding.reshape import axis_groups, count_runs
+from sharded.stages.ir import Argument, Read
+from sharded.stages.limits import Limits
+from sharded.stages.needs import AssembleNeeds, GatherNeeds, ReshapeNeeds, Step
+
+_ALIAS = replace(STEP, scratch=always((0, 0)), share_used=size_ratio, work=always(Work()))
+
+
+def _edit_of(value: Value) -> list[Space]:
+    return [replace(own_space(value), is_edit=True)]
+
+
+def _locate_view(value: Value) -> Locality:
+    """A slice of held shards is cut where they are."""
+    locality, (x,) = inherited_locality(value), value.inputs
+    if not locality.on_devices or not x.placement.is_split:
+        return locality
+    source = (None if x.stored else x.home) or x.layout
+    axes: list[int | None] = [None] * value.ndim
+    cuts: list[tuple[int, ...]] = [(0, length) for length in value.shape]
+    for own, (axis, start, step, *_) in enumerate(value.maps[0]):
+        if source.grid[own] > 1:
+            if axis is None or step < 0:
+                return locality
+            axes[axis] = own
+            cuts[axis] = tuple(min(max(0, -((start - cut) // step)), value.shape[axis]) for cut in source.cuts[own])
+    return locality._replace(home=source.select_axes(axes, value.shape).with_cuts(cuts))
+
+
+def _given_map(value: Any) -> list[IndexMap]:
+    return [value.op.map]
+
+
+VIEW = replace(_ALIAS, maps=_given_map, locate=_locate_view, is_view=always(True))
+RESULT = replace(_ALIAS, maps=_given_map, share_used=always(math.inf))
+PIN = replace(
+    _ALIAS,
+    maps=lambda value: [IndexMap.identity(value.ndim)],
+    must_store=lambda value: value.on_devices and value.layout != value.inputs[0].layout,
+    spaces=_edit_of,
+)
+
+
+def _assemble_maps(value: Any) -> list[IndexMap]:
+    def piece(axis: int, span: range) -> Index:
+        return Index(axis, -span.start) if span.step == 1 else irregular((axis,), span, along=axis)
+
+    pieces = [IndexMap([piece(*each) for each in enumerate(box)]) for box in value.op.boxes]
+    return pieces + [IndexMap.identity(value.ndim)] * (len(value.inputs) - len(pieces))
+
+
+def _assemble_cuts(step: Any) -> list[tuple[int, tuple[int, ...]]]:
+    """Only between rows: a seam between columns would make every subblock strided."""
+    if len(step.op.boxes) != 2 or step.op.axis:
+        return []
+    rows, *others = step.shape
+    return [(rows, (0, step.op.boxes[1][0].start, rows)), *((length, (0, length)) for length in others)]
+
+
+ASSEMBLE = replace(
+    STEP,
+    maps=_assemble_maps,
+    cost=always(1),
+    spaces=_edit_of,
+    needs=AssembleNeeds(),
+    cuts=_assemble_cuts,
+    share_used=always(1),
+    names=own_name,
+)
+
+
+def _reshape_maps(value: Value) -> list[IndexMap]:
+    indices = [WHOLE] * value.inputs[0].ndim
+    for ins, outs in axis_groups(value.inputs[0].shape, value.shape):
+        for axis in ins:
+            indices[axis] = Index(outs[0]) if len(ins) == len(outs) == 1 else irregular(outs, outs)
+    return [IndexMap(indices)]
+
+
+def _reshape_spaces(value: Value) -> list[Space]:
+    """In row-major order, and on a layout whose shards are few intervals of it."""
+    groups = [outs for _, outs in axis_groups(value.inputs[0].shape, value.shape)]
+    shard, space = value.layout.largest_shard, replace(own_space(value), order=tuple(range(value.ndim)))
+    runs = math.prod(count_runs(*zip(*((shard[a], value.shape[a]) for a in outs))) for outs in groups)
+    if runs <= value.limits.tuning.most_intervals:
+        return [space]
+    return [replace(space, layout=spread(value.shape, value.layout.devices, [outs[0] for outs in groups]))]
+
+
+RESHAPE = replace(
+    STEP,
+    maps=_reshape_maps,
+    spaces=_reshape_spaces,
+    shares_loops=False,
+    needs=ReshapeNeeds(),
+    share_used=size_ratio,
+    is_read_badly=is_scattered,
+    work=always(Work()),
+    names=own_name,
+)
+
+
+def _gather_maps(value: Any) -> list[IndexMap]:
+    table, *indices = value.inputs
+    points, rest = tuple(range(indices[0].ndim)), iter(range(indices[0].ndim, value.ndim))
+    own = [irregular(points, value.index + 1) if a in value.op.axes else Index(next(rest)) for a in range(table.ndim)]
+    return [IndexMap(own), *[IndexMap.following(points)] * len(indices)]
+
+
+def _costly_table(value: Value) -> list[Value]:
+    """A table is evaluated anew around each block's points, which pays only for a few points of a light one."""
+    table, points = value.inputs[0], value.inputs[1].size
+    base = table.inputs[0] if isinstance(table.op, p.View) else table
+    if base.stored or isinstance(base.op, Read | Argument):
+        return []
+    is_costly = base.has_heavy or points > value.limits.tuning.few_points
+    return [base if base.size <= table.size else table] if is_costly else []
+
+
+def _gather_scratch(step: Step, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
+    return box_bytes(step, extent), 2 * box_bytes(step, extent) + SHUFFLE_COPIES * input_bytes
+
+
+GATHER = replace(
+    STEP,
+    maps=_gather_maps,
+    stores_inputs=_costly_table,
+    is_heavy=True,
+    needs=GatherNeeds(),
+    scratch=_gather_scratch,
+    work=opaque_work,
+    names=own_name,
+)

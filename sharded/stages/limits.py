@@ -1,0 +1,64 @@
+"""What a plan has to fit in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from sharded.sharding.box import Shape, fit_block
+from sharded.stages import tuning
+from sharded.stages.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The devices that a plan is for: the memory of each, its largest block, and the machine that it is on."""
+
+    memory: int
+    block_bytes: int
+    nodes: tuple[str, ...] = field(hash=False)
+    """The node of each device."""
+    compile_above: int = 1 << 21
+    """The operations per device above which a fused loop is worth compiling."""
+    tuning: Tuning = field(default_factory=lambda: tuning.TUNING)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block_bytes", max(1, min(self.block_bytes, self.memory // 16)))
+
+    @property
+    def scratch(self) -> int:
+        """The most that one stage may use."""
+        return self.memory * 3 // 4
+
+    @cached_property
+    def spans_nodes(self) -> bool:
+        return len(set(self.nodes)) > 1
+
+    @property
+    def transfer_bytes(self) -> int:
+        """The most that one message carries."""
+        return max(self.block_bytes, min(self.memory // 32, self.tuning.message_bytes))
+
+    @property
+    def lane_bytes(self) -> int:
+        """The most that a block may have to take whole for the sake of fusion."""
+        return min(self.block_bytes, self.scratch // 32)
+
+    def room(self, scratch: int) -> int:
+        """What stored blocks may take during a stage. An eighth stays free for serving peers and for slack."""
+        return self.memory * 7 // 8 - scratch
+
+    def elements(self, itemsize: int) -> int:
+        """The elements in a block. Narrow types share the grid of 8-byte ones, so that their blocks line up."""
+        return max(1, self.block_bytes // max(8, itemsize))
+
+    def fits(self, nbytes: int) -> bool:
+        """Whether this much can be expected to stay in a device's memory beside other data."""
+        return nbytes <= self.memory // 4
+
+    def disk_grain(self, shape: Shape, dtype: np.dtype, order: tuple[int, ...] | None = None) -> Shape:
+        """The smallest box that is worth a read or write of its own, in data stored without chunks."""
+        nbytes = min(self.tuning.disk_read_bytes, self.block_bytes // 256)
+        return fit_block(shape, nbytes // max(1, dtype.itemsize), order=order)

@@ -1,0 +1,78 @@
+"""The numbers that plans depend on and that other hardware would change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The planner's constants, for CPUs with a local disk. Costs are in additions per element, as in `Kernel.cost`."""
+
+    # Arithmetic.
+    opaque_cost: int = 30
+    """Of a kernel that the planner cannot see into: an FFT, a gather, a user's function."""
+    scan_cost: int = 4
+    sort_cost: int = 2
+    """For each halving of a lane."""
+
+    # Storing or recomputing.
+    recompute_in_memory: int = 8
+    """What storing an element and reading it back costs."""
+    recompute_on_disk: int = 64
+    keep_on_first_use: int = 24
+    """The cost from which a value that is needed after the run is kept."""
+    keep_on_second_use: int = 4
+    few_points: int = 4096
+    """For more points than this, a gather's table is stored rather than evaluated around them."""
+    updates_per_row: int = 8
+    """With this many updates for each row of a small target, a table for each block costs less than a shuffle."""
+
+    # Fusion.
+    most_uses: int = 64
+    most_sinks: int = 16
+    recent_groups: int = 8
+    """How many of the latest loops a value tries to join."""
+    fewest_rows: int = 64
+    """A block must have room for this many, or a product would do too little work for each state that it merges."""
+
+    # Blocks.
+    blocks_in_cache: int = 8
+    """A loop prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""
+    smallest_subblock: int = 8192
+    """Seams that would cut blocks into fewer elements than this cost more than the copy that they save."""
+    most_seams: int = 16
+    fold_depth: int = 16
+    """A block reduces at least this many elements into each state, since merging states costs more."""
+    panel_side: int = 256
+    """A product with three sides this long is bound by arithmetic, and wants blocks of up to `panel_bytes`."""
+    panel_bytes: int = 384 << 20
+    sorted_run_blocks: int = 4
+    most_intervals: int = 64
+    """The most separate intervals in which one box of a reshape may be read."""
+    most_slivers: int = 1 << 16
+    """In memory, reading fewer slivers of blocks than this costs less than a second copy of the array does."""
+    piece_bytes: int = 32 << 10
+    """Below this, the work for each piece of a reblocked array outweighs the work on its data."""
+
+    # Disks.
+    disk_read_bytes: int = 16 << 10
+    """Reading less than this from one place on a disk costs about as much as reading all of it."""
+    most_visits: int = 4
+    """How many blocks of a loop may come to the same place on a disk."""
+    most_decodes: float = 1.5
+    """How often a loop may decode each chunk of a file."""
+    imbalance: float = 1.25
+    """How much larger a shard may become so that no cut goes through a chunk."""
+
+    # Networks.
+    fan_in: int = 4
+    """How many partial results one device merges at each level of a tree."""
+    batched_bytes: int = 32 << 10
+    """Partial results of up to this size together travel in one call."""
+    message_bytes: int = 16 << 20
+    release_bytes: int = 32 << 20
+    """Temporaries that peers read are freed once they take this much, since that needs a wait for the peers."""
+
+
+TUNING = Tuning()
