@@ -19,6 +19,7 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.magnitudes import reduction_monoid
 from sharded.kernels.monoids import UfuncMonoid, Variance
 
 Tangents = Sequence[Node | None]
@@ -104,13 +105,18 @@ def _variance(node: Node, reduced: tuple[int, ...], ddof: float, t: Term) -> Nod
     return ((t * deviation.conj).real.sum(reduced) / float((size - ddof) / 2)).node
 
 
+def _unless_annulled(factor: Term, other: Term) -> Term:
+    """A factor that has overflowed, times zero, is still zero."""
+    return where(other.equals(0) & call(np.isinf, factor), 0, factor)
+
+
 def _product(x: Node, t: Term, reduced: tuple[int, ...]) -> Node:
     """Weighs each tangent by the product of all other elements, without dividing, since some may be zero."""
     for axis in reversed(reduced):
-        before = build.scan(np.multiply, shift(x, axis, 1, 1), axis)
-        after = flip(build.scan(np.multiply, shift(flip(x, axis), axis, 1, 1), axis), axis)
-        t = (t * (Term(before) * Term(after))).sum([axis])
-        x = build.reduce(UfuncMonoid(np.multiply, x.dtype), [x], [axis])
+        before = Term(build.scan(np.multiply, shift(x, axis, 1, 1), axis))
+        after = Term(flip(build.scan(np.multiply, shift(flip(x, axis), axis, 1, 1), axis), axis))
+        t = (t * (_unless_annulled(before, after) * _unless_annulled(after, before))).sum([axis])
+        x = build.reduce(reduction_monoid(np.multiply, x.dtype), [x], [axis])
     return t.node
 
 

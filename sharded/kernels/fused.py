@@ -83,9 +83,7 @@ class _Prepared:
             step.dtype.itemsize + sum(program.dtype_of(value).itemsize for value in step.arguments)
             for step in program.instructions
         ]
-        calls += [
-            fold.monoid.state_itemsize * (2 if isinstance(fold.monoid, UfuncMonoid) else 3) for fold in program.folds
-        ]
+        calls += [fold.monoid.state_itemsize * (2 if type(fold.monoid) is UfuncMonoid else 3) for fold in program.folds]
         return max(sum(dtype.itemsize for dtype in slots) for slots in tiers) + max(calls, default=0)
 
 

@@ -73,11 +73,11 @@ def neutral(ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:
     return np.array(np.iinfo(dtype).max if highest else np.iinfo(dtype).min, dtype)
 
 
-def _widened(dtype: np.dtype) -> np.dtype:
+def widened(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64)
 
 
-def _reduce(ufunc: np.ufunc, x: np.ndarray, axes: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def reduce_as_tree(ufunc: np.ufunc, x: np.ndarray, axes: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Reduces as a tree along any axes, where NumPy does so only along the one that is contiguous."""
     loop = None if dtype.kind in "mM" else dtype
     trailing = not axes or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes))
@@ -108,14 +108,14 @@ class UfuncMonoid(Monoid):
     @property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
         dtype = np.dtype(self.dtype)
-        return (_widened(dtype) if self.ufunc is np.add and dtype.kind in "fc" else dtype,)
+        return (widened(dtype) if self.ufunc is np.add and dtype.kind in "fc" else dtype,)
 
     @property
     def exact(self) -> bool:
         return np.dtype(self.dtype).kind not in "fc" or self.ufunc in _SELECTIONS
 
     def lift(self, operands: Sequence[np.ndarray], axes: tuple[int, ...], box: Box, shape: Shape) -> State:
-        return (_reduce(self.ufunc, operands[0], axes, self.state_dtypes[0]),)
+        return (reduce_as_tree(self.ufunc, operands[0], axes, self.state_dtypes[0]),)
 
     def merge(self, a: State, b: State) -> State:
         self.ufunc(a[0], b[0], out=a[0])
@@ -140,7 +140,7 @@ class Variance(Monoid):
 
     @property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
-        wide = _widened(self.operand_dtype)
+        wide = widened(self.operand_dtype)
         real = np.finfo(wide).dtype
         return real, wide, real
 
@@ -154,15 +154,15 @@ class Variance(Monoid):
         if mask is None:
             count = np.full(without_axes(x.shape, axes), math.prod(x.shape[axis] for axis in axes), real)
         else:
-            count = _reduce(np.add, mask, axes, real)
+            count = reduce_as_tree(np.add, mask, axes, real)
             x = np.where(mask, x, 0)
-        mean = _reduce(np.add, x, axes, wide)
+        mean = reduce_as_tree(np.add, x, axes, wide)
         mean /= np.maximum(count, 1)
         deviation = np.asarray(x - np.expand_dims(mean, axes))
         if mask is not None:
             deviation = np.where(mask, deviation, 0)
         squares = _real_product(deviation, deviation) if wide != real else np.square(deviation, out=deviation)
-        return count, mean, _reduce(np.add, np.asarray(squares), axes, real)
+        return count, mean, reduce_as_tree(np.add, np.asarray(squares), axes, real)
 
     def merge(self, a: State, b: State) -> State:
         if a[0].size > _MERGED_AT_ONCE and all(part.flags.c_contiguous for part in (*a, *b)):

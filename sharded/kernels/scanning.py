@@ -26,3 +26,16 @@ def scan_block(ufunc: np.ufunc, x: np.ndarray, axis: int, carry: np.ndarray | No
     else:
         results[1:] = rows[1:]
         ufunc.accumulate(out, axis, None if out.dtype.kind in "mM" else out.dtype, out=out)
+
+
+def hold_within(rows: np.ndarray, end: np.ndarray, direction: np.ndarray) -> None:
+    """Sets results that lie beyond `end` to it, in the lanes that only rise (`direction` is 1) or only fall (-1)."""
+
+    def beyond(results: np.ndarray) -> np.ndarray:
+        return np.where(direction > 0, results > end, results < end) & (direction != 0)
+
+    count = 0  # such results come last, and are mostly few
+    while count < len(rows) and beyond(rows[-1 - count]).any():
+        count = 2 * count + 1
+    if count:
+        np.copyto(rows[-count:], end, where=beyond(rows[-count:]))

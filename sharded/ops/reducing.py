@@ -14,6 +14,7 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import WHERE, ufunc_kernel
+from sharded.kernels.magnitudes import is_float_product, reduction_monoid
 from sharded.kernels.monoids import Monoid, UfuncMonoid, neutral, without_axes
 from sharded.kernels.refusal import Refusal
 from sharded.ops.calling import as_mask
@@ -164,7 +165,11 @@ def _reduce_at_once(
         x = build.cast(x, dtype)
         if mask is not None:
             x = build.elementwise(WHERE, [mask, x, filled(neutral(ufunc, dtype), (), dtype, x)], dtype)
-        result = reduce_nodes(UfuncMonoid(ufunc, dtype), [x], axes)
+        if start is not None and x.size and is_float_product(ufunc, dtype):  # the rest alone may be out of range
+            first = tuple(range(1 if axis in axes else length) for axis, length in enumerate(x.shape))
+            started = build.elementwise(ufunc_kernel(ufunc), [start, build.take_box(x, first)], dtype)
+            x, start = build.overwrite(x, first, started), None
+        result = reduce_nodes(reduction_monoid(ufunc, dtype), [x], axes)
     else:
         result = reduced_to(neutral(ufunc, dtype), x, axes, dtype)
     return result if start is None else build.elementwise(ufunc_kernel(ufunc), [start, result], dtype)

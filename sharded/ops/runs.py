@@ -12,6 +12,7 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.binning import RunTotals
+from sharded.kernels.magnitudes import is_float_product
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.calling import call_ufunc
 from sharded.ops.grids import counting, from_front, rows_at, to_front, with_length
@@ -33,7 +34,8 @@ def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node
     x = build.take_box(x, [range(first, x.shape[0]), *map(range, x.shape[1:])])
     offsets, (wide,) = starts - first, UfuncMonoid(ufunc, x.dtype).state_dtypes
     rows, shape, rest = build.cast(x, wide), (len(starts), *x.shape[1:]), tuple(range(1, x.ndim))
-    if math.prod(shape) * max(wide.itemsize, INDEX.itemsize) <= current_limits().block_bytes and not x.traces:
+    are_few = math.prod(shape) * max(wide.itemsize, INDEX.itemsize) <= current_limits().block_bytes
+    if are_few and not x.traces and not is_float_product(ufunc, wide):  # a block's own product may be out of range
         labels = ((0, *rest), (0,), ("run",))
         op = p.Blockwise(RunTotals(ufunc), labels, ("run", *rest), frozenset(["run"]), UfuncMonoid(ufunc, wide))
         totals = build.blockwise(op, [rows, as_node(counting(x.shape[0], x)), as_node(offsets)], wide)

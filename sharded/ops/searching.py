@@ -85,8 +85,8 @@ def searchsorted(
     return wrap(found or _search_by_sorting(table, needles, side))
 
 
-def _descends(edges: Node) -> bool:
-    values: Any = wrap(edges) if edges.value is None else edges.value
+def _descends(edges: Node, compared_as: np.dtype) -> bool:
+    values: Any = (wrap(edges) if edges.value is None else edges.value).astype(compared_as)
     if not (values[1:] < values[:-1]).any():
         return False
     if (values[1:] > values[:-1]).any():
@@ -102,7 +102,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
     if edges.ndim != 1:
         raise ValueError(f"bins must be 1-d, not of shape {edges.shape}")
     side: Side = "left" if right else "right"
-    if _descends(edges):
+    if _descends(edges, np.promote_types(edges.dtype, values.dtype)):
         return edges.size - searchsorted(wrap(flipped(edges, 0)), values, side)
     return searchsorted(wrap(edges), values, side)
 

@@ -13,6 +13,7 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.graph.placing import common_mesh
 from sharded.kernels.binning import BinCounts, BinTotals
+from sharded.kernels.magnitudes import is_float_product
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops import reductions, ufuncs
 from sharded.ops.elementwise import where
@@ -35,7 +36,8 @@ def binned(index: Array, length: int, values: Array | None = None, ufunc: np.ufu
     (wide,) = monoid.state_dtypes
     terms, rest = build.cast(terms, wide), terms.shape[bins.ndim :]
     are_few = 0 < length * math.prod(rest) * wide.itemsize <= current_limits().block_bytes
-    if are_few and bins.size and bins.ndim and not (bins.traces or terms.traces):
+    needs_order = is_float_product(ufunc, wide)  # a block's own product may be out of range
+    if are_few and bins.size and bins.ndim and not (needs_order or bins.traces or terms.traces):
         totals = _merged_by_block(ufunc, bins, length, None if values is None else terms)
     else:
         totals = _scattered(ufunc, bins, length, terms)

@@ -18,7 +18,7 @@ from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.elementwise import clip
 from sharded.ops.grids import along, counting, flattened, rows_at, to_front, with_length
 from sharded.ops.joining import concatenate
-from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_node
+from sharded.ops.operands import BOOL, INDEX, ArrayLike, as_array, as_node
 from sharded.ops.searching import look_up, searchsorted, unsorted
 from sharded.ops.sorting import argsort, sort
 
@@ -165,6 +165,12 @@ def isin(
     """Whether each element is among `test_elements`. The sizes choose the algorithm, whatever `kind` asks."""
     needles, table = as_node(element), as_node(flattened(test_elements))
     np.isin(np.zeros(1, needles.dtype), np.zeros(1, table.dtype), kind=kind)  # type: ignore[arg-type]  # its errors
+    if {needles.dtype.kind, table.dtype.kind} == {"i", "u"} and np.result_type(needles.dtype, table.dtype).kind == "f":
+        # No integer holds both, and a float would round them. They can agree only on what both can hold.
+        values, wrapped = wrap(needles), as_array(wrap(table), np.uint64)
+        is_shared = (values >= 0) & (values <= np.iinfo(np.int64).max)
+        found = isin(as_array(values, np.uint64), wrapped) & is_shared
+        return wrap(as_node(~found if invert else found), is_value=False)
     workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
     if direct := look_up(IsIn(), table, needles, UfuncMonoid(np.logical_or, BOOL), workspace):
         found = wrap(direct)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from sharded.graph import primitives as p
+from sharded.kernels.magnitudes import BoundedTotal
 from sharded.kernels.monoids import without_axes
 from sharded.planner.access import coverage
 from sharded.planner.collectives import StageList, parts_layout, standard_block, without_parts
@@ -158,11 +159,11 @@ class Lowering(StageList):
         }
         if isinstance(op, p.Scan):
             self.reads[value] = target = self.new_array(layout, tiling.block)
-            carries = self.reads[value.inputs[1]] if len(value.inputs) > 1 else None
-            if not op.associative and layout.grid[op.axis] > 1:
+            totals, relay = self.reads[value.inputs[1]] if len(value.inputs) > 1 else None, None
+            if layout.grid[op.axis] > 1 and (not totals or isinstance(value.inputs[1].monoid, BoundedTotal)):
                 parts = parts_layout(layout, (op.axis,))
-                carries = self.new_array(parts, parts.shape)
-            return ScanStage(target=target, op=op, carries=carries, **common)
+                relay = self.new_array(parts, (1, *without_axes(tiling.block, (op.axis,))))
+            return ScanStage(target=target, op=op, carries=totals or relay, relay=relay, **common)
         if isinstance(op, p.Scatter):
             assert tiling.group.prelude is not None
             updates = self._tile(tiling.group.prelude)

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.kernels.monoids import Monoid, UfuncMonoid
+from sharded.kernels.magnitudes import scan_monoid
+from sharded.kernels.monoids import Monoid
 from sharded.kernels.program import Program
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
@@ -247,25 +248,26 @@ class ProducingStage(SweepStage):
 class ScanStage(ProducingStage):
     """Where the axis is split, `carries` has a part for each device along it.
 
-    For an associative scan, an earlier stage left each part's total there. Otherwise each part leaves its
-    last element there, which the next one waits for.
+    For an associative scan, an earlier stage left each part's total there. Otherwise it is the `relay`,
+    where each part leaves its last element, which the next one waits for. A scan of floats has both, and waits
+    only if a total may be out of range.
     """
 
     op: p.Scan
     carries: Read | None
+    relay: Read | None
 
     @property
     def carry_dtype(self) -> np.dtype:
-        return state_dtype(UfuncMonoid(self.op.ufunc, self.dtype)) if self.op.associative else self.dtype
+        return state_dtype(scan_monoid(self.op.ufunc, self.dtype)) if self.op.associative else self.dtype
 
     @property
     def inputs(self) -> tuple[Read, ...]:
-        return super().inputs + ((self.carries,) if self.carries else ())
+        return super().inputs + tuple(dict.fromkeys(read for read in (self.carries, self.relay) if read))
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
-        relayed = self.carries is not None and not self.op.associative
-        return super().outputs + (((self.carries, self.dtype),) if self.carries and relayed else ())
+        return super().outputs + (((self.relay, self.dtype),) if self.relay else ())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,6 +69,8 @@ def transfers_of(stage: Stage) -> list[Transfer]:
         transfers.append(_merge_transfer(stage))
     elif isinstance(stage, ScanStage) and stage.carries:
         transfers.append(_carry_transfer(stage, stage.carries))
+        if stage.relay and stage.op.associative:  # ordinary data never needs it
+            transfers.append(Transfer(stage.relay, 0, transfers[-1].requests, stage.origin, share=0))
     elif isinstance(stage, ShuffleStage):
         for source, dtype in stage.exchanged:
             elements = math.prod(source.layout.shape) / len(stage.target.layout.owners)

@@ -12,7 +12,8 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes, label_sizes
 from sharded.graph.regrouping import axis_groups
-from sharded.kernels.monoids import Monoid, UfuncMonoid
+from sharded.kernels.magnitudes import scan_monoid
+from sharded.kernels.monoids import Monoid
 from sharded.kernels.sorting import SortLanes
 from sharded.planner.access import Access
 from sharded.planner.snapshot import Entry, Structure
@@ -120,7 +121,7 @@ def _prepare_table(table: Value, points: int) -> None:
 
 def _scan_totals(index: int, entry: Entry, op: p.Scan, x: Value) -> Value:
     kept = [axis for axis in range(x.ndim) if axis != op.axis]
-    reduce = p.Reduce(UfuncMonoid(op.ufunc, x.dtype), (op.axis,))
+    reduce = p.Reduce(scan_monoid(op.ufunc, x.dtype), (op.axis,))
     placement = entry.placement.with_axes([entry.placement.axes[axis] for axis in kept])
     shape = tuple(x.shape[axis] for axis in kept)
     totals = Value(index, Entry(reduce, (), shape, x.dtype, placement), [x], x.limits, staged=False)

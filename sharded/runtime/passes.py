@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.fused import FusedKernel
-from sharded.kernels.monoids import Accumulator, Monoid, State, UfuncMonoid
-from sharded.kernels.scanning import scan_block
+from sharded.kernels.magnitudes import BoundedTotal, scan_monoid
+from sharded.kernels.monoids import Accumulator, Monoid, State
+from sharded.kernels.scanning import hold_within, scan_block
 from sharded.planner.demand import followed_box
 from sharded.planner.reads import cells_of
 from sharded.planner.stages import Compute, FoldSink, Fused, Merge, Read, ScanStage, Write, state_dtype
@@ -181,34 +183,62 @@ def run_merge(stage: Merge, execution: Execution) -> None:
     fold.output.publish()
 
 
+class _Seams:
+    """Where some lanes of a scan enter and leave this device's part of the axis."""
+
+    def __init__(self, stage: ScanStage, execution: Execution, lanes: Box) -> None:
+        self.carry: np.ndarray | None = None
+        """The result just before the next block."""
+        self._end: tuple[np.ndarray, np.ndarray] | None = None
+        if stage.carries is None:
+            return
+        carries, part = stage.carries, stage.carries.layout.boxes[execution.device][0].start
+
+        def relayed() -> np.ndarray:
+            assert stage.relay is not None
+            return execution.read(stage.relay, stage.dtype, (range(part - 1, part), *lanes))[0, ...]
+
+        if not stage.op.associative:
+            self.carry = relayed() if part else None
+            return
+        monoid = scan_monoid(stage.op.ufunc, stage.dtype)
+        totals = (_stored_state(execution, carries, monoid, each, lanes) for each in range(part + 1))
+        before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
+        if before:
+            self.carry = np.array(monoid.finish(before))
+        if not isinstance(monoid, BoundedTotal):
+            return
+        if before and (is_unsure := monoid.may_leave_range(before)).any():
+            self.carry = np.where(is_unsure, relayed(), monoid.finish(before))
+        if part + 1 < carries.layout.shape[0]:
+            own = next(totals)
+            through = monoid.merge(before, own) if before else own
+            direction = np.where(monoid.may_leave_range(through), 0, monoid.direction(own))
+            self._end = (monoid.finish(through), direction) if direction.any() else None
+
+    def leave(self, rows: np.ndarray) -> None:
+        """Takes a block's results, and holds a monotonic sum within the total that the next device starts from."""
+        if self._end is not None:
+            hold_within(rows, *self._end)
+        self.carry = np.array(rows[-1, ...])
+
+
 def run_scan(stage: ScanStage, execution: Execution) -> None:
     op, axis = stage.op, stage.op.axis
     evaluator = Evaluator(stage.sweep, execution)
     output = Output(execution, stage.target, stage.dtype)
-    relay = Output(execution, stage.carries, stage.dtype) if stage.carries and not op.associative else None
-    carry = None
+    relay = stage.relay and Output(execution, stage.relay, stage.dtype)
     for box in evaluator.blocks():
         assert evaluator.shard is not None
         lanes = box[:axis] + box[axis + 1 :]
         if box[axis].start == evaluator.shard[axis].start:
-            carry = _carry_into(stage, execution, lanes) if box[axis].start else None
+            seams = _Seams(stage, execution, lanes)
         out = execution.empty(shape_of(box), stage.dtype)
-        scan_block(op.ufunc, evaluator.operands(box)[0], axis, carry, out)
-        carry = np.array(np.moveaxis(out, axis, 0)[-1, ...])
+        scan_block(op.ufunc, evaluator.operands(box)[0], axis, seams.carry, out)
+        seams.leave(np.moveaxis(out, axis, 0))
         output.put(box, out)
         if relay and box[axis].stop == evaluator.shard[axis].stop:
-            relay.put((relay.target.layout.boxes[execution.device][0], *lanes), carry[None])
+            relay.put((relay.target.layout.boxes[execution.device][0], *lanes), np.asarray(seams.carry)[None])
     output.publish()
     if relay:
         relay.publish()
-
-
-def _carry_into(stage: ScanStage, execution: Execution, lanes: Box) -> np.ndarray:
-    """The result just before this device's part of the axis."""
-    assert stage.carries is not None
-    part = stage.carries.layout.boxes[execution.device][0].start
-    if not stage.op.associative:
-        return execution.read(stage.carries, stage.dtype, (range(part - 1, part), *lanes))[0, ...]
-    monoid = UfuncMonoid(stage.op.ufunc, stage.dtype)
-    totals = (_stored_state(execution, stage.carries, monoid, earlier, lanes) for earlier in range(part))
-    return monoid.finish(functools.reduce(monoid.merge, totals))

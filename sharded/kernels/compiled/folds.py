@@ -25,6 +25,7 @@ from sharded.kernels.compiled.lanes import (
     two_sum,
     where,
 )
+from sharded.kernels.magnitudes import BoundedTotal, Product
 from sharded.kernels.monoids import ArgExtremum, Monoid, UfuncMonoid, Variance
 
 Parts = Sequence[Lanes]
@@ -94,6 +95,46 @@ class _FloatSum(_Plain):
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         return _add_carrying(a[0], b[0], a[1:])
+
+
+def _split(x: Lanes) -> Parts:
+    """A float64 as a mantissa below 4 and an exponent. Zeros, infinities and NaNs stay as they are."""
+    field = x.view(INT64) >> 52 & 2047
+    field = where(field < 2045, field, 2045)
+    return [x * (2046 - field << 52).view(FLOAT64), field - 1023]
+
+
+class _Product(LaneFold):
+    def __init__(self, monoid: Product) -> None:
+        super().__init__(monoid, [1, 0])
+
+    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
+        x, exponent = operands[0].astype(FLOAT64), run[1]
+        if operands[0].dtype == FLOAT64:  # a subnormal number has no exponent of its own
+            is_subnormal = abs(x) < np.finfo(FLOAT64).smallest_normal
+            x, exponent = where(is_subnormal, x * 2.0**52, x), where(is_subnormal, exponent - 52, exponent)
+        mantissa, own = _split(x)
+        return [run[0] * mantissa, exponent + own]
+
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        mantissa, exponent = _split(a[0] * b[0])
+        return [mantissa, a[1] + b[1] + exponent]
+
+
+class _BoundedTotal(LaneFold):
+    """It needs no residual, since the scan that goes on from it rounds at every step."""
+
+    def __init__(self, monoid: BoundedTotal) -> None:
+        super().__init__(monoid, [monoid.ufunc.identity] * 2)
+        self._ufunc = monoid.ufunc
+
+    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
+        x = operands[0].astype(FLOAT64)
+        size = abs(x)
+        return self.merge(run, [x, size if self._ufunc is np.add else where(size < 1, 1 / size, size)])
+
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        return list(map(OPERATIONS[self._ufunc.__name__][1], a, b))
 
 
 class _FloatExtremum(_Plain):
@@ -207,6 +248,10 @@ def lane_fold(monoid: Monoid, operands: Sequence[np.dtype]) -> LaneFold | None:
         return None
     if isinstance(monoid, Variance):
         return _Variance(monoid, masked=len(operands) > 1)
+    if isinstance(monoid, Product):
+        return _Product(monoid)
+    if isinstance(monoid, BoundedTotal):
+        return _BoundedTotal(monoid)
     if isinstance(monoid, ArgExtremum):
         return _ArgExtremum(monoid)
     return _ufunc_fold(monoid) if isinstance(monoid, UfuncMonoid) else None
