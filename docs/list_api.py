@@ -81,7 +81,8 @@ def members(kind: type) -> Iterator[str]:
         member = inspect.getattr_static(kind, name, None)
         is_method = inspect.isfunction(member)
         words = member.__doc__ if is_method or isinstance(member, property) else fields.get(name)
-        if words and not hasattr(NUMPY_CLASSES.get(kind), name):
+        is_numpys = hasattr(NUMPY_CLASSES.get(kind), name) and name != "ptp"  # NumPy 2.2 has a stub that raises
+        if words and not is_numpys:
             summary = " ".join(words.split()).replace("|", r"\|")
             described.append(f"| `{name}{signature(member, is_method) if is_method else ''}` | {summary} |")
         elif f"`{name}`" not in text(kind):
