@@ -4,6 +4,7 @@ import contextlib
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,11 @@ import xarray as xr
 import zarr
 
 import sharded as sh
+from sharded.interop.xarray import handle
 from tests.harness import use
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Consolidated metadata", "ignore::zarr.errors.UnstableSpecificationWarning"
+    "ignore:Consolidated metadata", "ignore:.*does not have a Zarr V3 specification"
 )
 SHARDED = {"chunked_array_type": "sharded"}
 CHUNKS = (10, 3, 8)
@@ -322,11 +324,62 @@ xr.testing.assert_allclose(median.compute(), plain.t.quantile(0.5, "time"))
     run_python(program, files / "zarr")
 
 
-def test_without_the_entry_point_arrays_still_load(monkeypatch):
-    monkeypatch.setattr("sharded.interop.xarray.handle._manager_is_registered", lambda: False)
-    x = xr.DataArray(sh.arange(4.0))
-    assert x.chunks is None
-    assert x.sum().compute().to_numpy() == 6
+def test_without_the_entry_point_arrays_still_load():
+    run_python("""
+import numpy as np, xarray as xr, sharded as sh
+xr.namedarray.parallelcompat.entry_points = lambda group: []
+x = xr.DataArray(sh.arange(4.0))
+assert x.chunks == ((4,),)
+assert type(x.sum().compute().data) is np.ndarray and x.sum().to_numpy() == 6
+assert len(xr.namedarray.parallelcompat.list_chunkmanagers()) == 1
+""")
+
+
+def test_a_program_that_uses_only_dask_imports_nothing_of_the_package():
+    run_python("""
+import sys, numpy as np, xarray as xr
+from xarray.namedarray import parallelcompat
+del xr.backends.BackendArray
+assert xr.DataArray(np.ones(4)).chunk(2).sum().compute() == 4
+assert "sharded" not in sys.modules
+assert isinstance(parallelcompat.list_chunkmanagers()["sharded"], parallelcompat.ChunkManagerEntrypoint)
+""")
+
+
+@pytest.mark.parametrize("name", ["xarray.core.formatting_html.short_data_repr", "xarray.backends.BackendArray"])
+def test_a_missing_internal_is_named_and_xarray_is_left_alone(name):
+    program = """
+import sys, numpy as np, pytest, xarray as xr, xarray.core.formatting_html, sharded as sh
+owner, _, name = sys.argv[1].rpartition(".")
+delattr(sys.modules[owner], name)
+chunk, x = xr.Dataset.chunk, sh.ones(3)
+assert hasattr(x, "__array_function__") and np.sum(x) == 3
+for use in [lambda: xr.DataArray(x), lambda: xr.DataArray([1]).chunk(chunked_array_type="sharded")] * 2:
+    with pytest.raises(ImportError, match=f"xarray {xr.__version__} .*lacks {sys.argv[1]}.*install"):
+        use()
+assert xr.Dataset.chunk is chunk and xr.DataArray(np.ones(4)).chunk(2).sum().compute() == 4
+"""
+    run_python(program, name)
+
+
+def test_an_old_xarray_that_has_every_name_gets_a_warning():
+    run_python("""
+import pytest, xarray as xr, sharded as sh
+xr.__version__ = "2026.4.0"
+with pytest.warns(UserWarning, match="xarray 2026.4.0 is older"):
+    assert xr.DataArray(sh.ones(3)).sum().compute() == 3
+""")
+
+
+def test_the_remedy_is_the_range_that_the_extra_allows():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert repr(*project["optional-dependencies"]["xarray"]) in handle._REMEDY
+
+
+def test_flox_is_never_offered_a_sharded_array():
+    lazy = weather().chunk(**SHARDED)
+    for module in xr.core.groupby, xr.core._aggregations:
+        assert module.contains_only_chunked_or_numpy(weather()) and not module.contains_only_chunked_or_numpy(lazy)
 
 
 def test_the_climatology_example(tmp_path, monkeypatch, capsys):

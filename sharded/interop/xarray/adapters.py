@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends import zarr as zarr_backend
-from xarray.computation import fit
-from xarray.core import _aggregations, formatting, formatting_html, groupby, indexing, nputils
+from xarray.core import indexing, nputils
 
 import sharded as sh
 from sharded.array import Array, current_limits
+from sharded.interop.xarray import internals
 from sharded.interop.xarray.grouping import reduce_together
 from sharded.interop.xarray.handle import summary
 from sharded.storage.saving import default_chunks
@@ -95,28 +95,35 @@ def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **op
     return original(variable, *args, **options)
 
 
-def _wrap(owner: Any, name: str, adapter: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+_ADAPTERS: dict[str, Callable[..., Any]] = {
+    "xarray.core.indexing.ArrayApiIndexingAdapter._vindex_get": _get_points,
+    "xarray.core.indexing.ArrayApiIndexingAdapter._vindex_set": _set_points,
+    "xarray.core.indexing.ArrayApiIndexingAdapter._oindex_set": _set_outer,
+    "xarray.Dataset.chunk": _chunk,
+    "xarray.Variable.chunk": _chunk,
+    "xarray.core.groupby.GroupBy._binary_op": _combine_groups,
+    "xarray.core.groupby.DataArrayGroupByBase.reduce": reduce_together,
+    "xarray.core.groupby.DatasetGroupByBase.reduce": reduce_together,
+    "xarray.computation.fit.least_squares": _least_squares,
+    "xarray.core.groupby.contains_only_chunked_or_numpy": _suits_flox,
+    "xarray.core._aggregations.contains_only_chunked_or_numpy": _suits_flox,
+    "xarray.core.formatting.short_data_repr": _describe,
+    "xarray.core.formatting_html.short_data_repr": _describe,
+    "xarray.backends.zarr.extract_zarr_variable_encoding": _zarr_encoding,
+}
 
+
+def _adapted(original: Callable[..., Any], adapter: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def adapted(*args: Any, **options: Any) -> Any:
         return adapter(original, *args, **options)
 
-    setattr(owner, name, adapted)
+    return adapted
 
 
 def install() -> None:
-    _wrap(indexing.ArrayApiIndexingAdapter, "_vindex_get", _get_points)
-    _wrap(indexing.ArrayApiIndexingAdapter, "_vindex_set", _set_points)
-    _wrap(indexing.ArrayApiIndexingAdapter, "_oindex_set", _set_outer)
-    _wrap(xr.Dataset, "chunk", _chunk)
-    _wrap(xr.Variable, "chunk", _chunk)
-    _wrap(groupby.GroupBy, "_binary_op", _combine_groups)
-    _wrap(groupby.DataArrayGroupByBase, "reduce", reduce_together)
-    _wrap(groupby.DatasetGroupByBase, "reduce", reduce_together)
-    _wrap(fit, "least_squares", _least_squares)
-    _wrap(groupby, "contains_only_chunked_or_numpy", _suits_flox)
-    _wrap(_aggregations, "contains_only_chunked_or_numpy", _suits_flox)
-    _wrap(formatting, "short_data_repr", _describe)
-    _wrap(formatting_html, "short_data_repr", _describe)
-    _wrap(zarr_backend, "extract_zarr_variable_encoding", _zarr_encoding)
+    """Finds every target before it changes any."""
+    originals = internals.resolve(_ADAPTERS)
+    for (target, adapter), original in zip(_ADAPTERS.items(), originals):
+        owner, _, name = target.rpartition(".")
+        setattr(pkgutil.resolve_name(owner), name, _adapted(original, adapter))

@@ -3,39 +3,54 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
+import threading
+import warnings
 from typing import Any
 
 from sharded.array import Array, extends_array
 from sharded.interop import numpy_protocols  # noqa: F401 (attaches the method that is wrapped below)
 
-
-def _xarray_is_imported() -> bool:
-    return hasattr(sys.modules.get("xarray"), "DataArray")
-
-
-@functools.cache
-def _manager_is_registered() -> bool:
-    from xarray.namedarray.parallelcompat import list_chunkmanagers
-
-    return "sharded" in list_chunkmanagers()
+OLDEST_XARRAY = (2026, 9)
+_REMEDY = "install 'xarray>={}.{},<2027'".format(*OLDEST_XARRAY)
+_lock = threading.RLock()
 
 
-@functools.cache
 def adapt_xarray() -> None:
-    from sharded.interop.xarray import adapters
+    """Installs all the adapters, once, or else none. Without them xarray would gather arrays and misplace writes."""
+    with _lock:
+        if failure := _install():
+            raise ImportError(failure)
 
-    adapters.install()
+
+@functools.cache
+def _install() -> str | None:
+    """Returns why it could not."""
+    version = sys.modules["xarray"].__version__
+    try:
+        from sharded.interop.xarray import internals
+
+        internals.resolve(internals.USED)
+        from sharded.interop.xarray import adapters, manager
+
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_XARRAY:
+            warnings.warn(f"xarray {version} is older than any that sharded is tested with: {_REMEDY}", stacklevel=2)
+        manager.register()
+        adapters.install()
+    except (ImportError, AttributeError) as error:
+        return f"sharded cannot work with xarray {version} ({error}): {_REMEDY}"
+    return None
 
 
 class _AdaptsXarray:
-    """A method whose lookup installs the adapters. xarray looks up `__array_function__` on all that it wraps."""
+    """A method whose lookup by xarray installs the adapters. It looks up `__array_function__` on all that it wraps."""
 
     def __init__(self, method: Any) -> None:
         self._method = method
 
     def __get__(self, instance: Array | None, owner: type) -> Any:
-        if instance is not None and _xarray_is_imported():
+        if instance is not None and sys._getframe(1).f_globals.get("__name__", "").startswith("xarray."):
             adapt_xarray()
         return self._method.__get__(instance, owner)
 
@@ -48,8 +63,6 @@ class _Chunked:
     @property
     def chunks(self: Any) -> tuple[tuple[int, ...], ...]:
         """One chunk along each axis, which tells xarray that the array is lazy and that any axis may be used whole."""
-        if _xarray_is_imported() and not _manager_is_registered():  # xarray could then never load the array
-            raise AttributeError("chunks needs the chunk manager, which xarray finds once sharded is installed by pip")
         return tuple((length,) for length in self.shape)
 
     def _repr_inline_(self: Any, max_width: int) -> str:

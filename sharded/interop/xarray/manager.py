@@ -1,18 +1,19 @@
-"""The chunk manager that xarray finds by its entry point."""
+"""The chunk manager. xarray reaches it through the entry points in `_sharded_xarray`."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from xarray.core.indexing import ImplicitToExplicitIndexingAdapter
-from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
+from xarray.core import indexing
+from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint, list_chunkmanagers
 
 import sharded as sh
+from _sharded_xarray import OptInGuard
 from sharded.array import gather_limit, node_of
 from sharded.interop.xarray import reading, writing
 from sharded.interop.xarray.handle import adapt_xarray
@@ -63,7 +64,7 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
     def from_array(self, data: Any, chunks: Any, **options: Any) -> Any:
         """Python objects, such as strings of any length and cftime dates, stay with xarray."""
         adapt_xarray()
-        is_lazy = isinstance(data, ImplicitToExplicitIndexingAdapter)
+        is_lazy = isinstance(data, indexing.ImplicitToExplicitIndexingAdapter)
         if not isinstance(data.dtype, np.dtype) or data.dtype.hasobject:
             return data.array if is_lazy else data
         if not is_lazy:
@@ -135,10 +136,9 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
         return importlib.import_module("dask").delayed(write)()
 
 
-class OptInGuard(ShardedManager):
-    """xarray makes a lone chunk manager its default. Where Dask is absent, this second one keeps ours opt-in."""
-
-    available = importlib.util.find_spec("dask") is None
-
-    def is_chunked_array(self, data: Any) -> bool:
-        return False
+def register() -> None:
+    """Does what the entry points do, for a sharded that is on the import path but was not installed."""
+    if "sharded" not in (managers := list_chunkmanagers()):
+        managers["sharded"] = ShardedManager()
+        if OptInGuard.available:
+            managers["sharded-opt-in-guard"] = cast(Any, OptInGuard())

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from xarray.backends import BackendArray
+import xarray as xr
 from xarray.core import indexing
 
 from sharded.array import Array, wrap
@@ -54,7 +54,7 @@ def _fetch(opened: list[Any], box: Box, out: np.ndarray) -> None:
 def _layers(lazy: Any) -> list[Any]:
     """From the outermost wrapper to the array that has the data."""
     layers = [lazy]
-    while not isinstance(layers[-1], BackendArray) and hasattr(layers[-1], "array"):
+    while not isinstance(layers[-1], xr.backends.BackendArray) and hasattr(layers[-1], "array"):
         layers.append(layers[-1].array)
     return layers
 

@@ -1,0 +1,34 @@
+"""The names of xarray's that are used but not public, so that a missing one is told before anything is changed."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterable
+from typing import Any
+
+_GROUPING = ("_group_dim", "_obj", "_original_obj", "_stacked_dim", "encoded", "group1d", "groupers")
+USED = (
+    "xarray.backends.BackendArray",
+    "xarray.core.indexing.ImplicitToExplicitIndexingAdapter",
+    "xarray.core.indexing.LazilyIndexedArray",
+    "xarray.core.indexing._outer_to_numpy_indexer",
+    "xarray.core.nputils.NumpyVIndexAdapter",
+    "xarray.core.nputils.least_squares",
+    "xarray.namedarray.parallelcompat.ChunkManagerEntrypoint",
+    "xarray.namedarray.parallelcompat.list_chunkmanagers",
+    *(f"xarray.core.groupby.GroupBy.{name}" for name in _GROUPING),
+)
+"""Besides those that `adapters` wraps."""
+
+
+def resolve(names: Iterable[str]) -> list[Any]:
+    """What the dotted names stand for. Raises `ImportError` with all those that are missing."""
+    found, missing = [], []
+    for name in names:
+        try:
+            found.append(pkgutil.resolve_name(name))
+        except (ImportError, AttributeError):
+            missing.append(name)
+    if missing:
+        raise ImportError(f"it lacks {', '.join(missing)}")
+    return found
