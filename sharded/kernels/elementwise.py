@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sharded.kernels.compiled.routine import can_compile
 from sharded.sharding.box import whole
 
 if TYPE_CHECKING:
@@ -67,7 +68,13 @@ class _VectorFunction:
     name: str
 
     def __call__(self, *operands: np.ndarray, out: np.ndarray) -> None:
-        _vector_loop(self.name, len(operands), out.dtype).run(operands, [out], whole(out.shape), out.shape)
+        if can_compile():
+            _vector_loop(self.name, len(operands), out.dtype).run(operands, [out], whole(out.shape), out.shape)
+            return
+        # Flat copies hold NumPy to one loop: others, for scalars and odd strides, round differently.
+        flat = [np.broadcast_to(x, out.shape).flatten() for x in operands]
+        result = np.power(flat[0], 3) if self.name == "cube" else getattr(np, self.name)(*flat)
+        out[...] = result.reshape(out.shape)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sharded.kernels.compiled.loop import compiled_loop
+from sharded.kernels.compiled.routine import can_compile
 from sharded.kernels.interpreter import Interpreter, Schedule
 from sharded.kernels.monoids import State, UfuncMonoid, without_axes
 from sharded.kernels.passes import Pass, Passes, divide
@@ -24,7 +25,7 @@ class FusedKernel:
 
     def __init__(self, program: Program, large: bool) -> None:
         prepared = _prepare(program)
-        passes = prepared.passes if large else None
+        passes = prepared.passes if large and can_compile() else None
         self._run: Runner = _PassRunner(passes).run if passes else Interpreter(prepared.schedule).run
         if passes is None or passes.interpreted is not None:
             self._run = functools.partial(run_in_tiles, self._run, program.folds, prepared.tile_size)

@@ -9,6 +9,7 @@ import numpy as np
 
 from sharded.kernels.compiled.lanes import is_representable
 from sharded.kernels.compiled.merging import Columns, merge_two
+from sharded.kernels.compiled.routine import can_compile
 
 COMPILED_FROM = 1 << 18
 _MOST_MERGED = 8
@@ -55,7 +56,8 @@ def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
 def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
     """A part of the stable merge of non-empty sorted runs. Each is its keys, and perhaps their positions."""
     dtype, total = runs[0][0].dtype, sum(len(run[0]) for run in runs)
-    if total >= COMPILED_FROM and len(runs) <= _MOST_MERGED and dtype.kind != "b" and is_representable(dtype):
+    is_worthwhile = total >= COMPILED_FROM and len(runs) <= _MOST_MERGED
+    if is_worthwhile and dtype.kind != "b" and is_representable(dtype) and can_compile():
         while len(runs) > 1:
             runs = [merge_two(*runs[at : at + 2]) if at + 1 < len(runs) else runs[at] for at in range(0, len(runs), 2)]
         return [column[wanted] for column in runs[0]]

@@ -51,4 +51,12 @@ class _Linker:
         return code
 
 
+def has_executable_memory() -> bool:
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return False
+    return True
+
+
 load = _Linker().load

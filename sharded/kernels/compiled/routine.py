@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable
 
 from sharded.kernels.compiled.lanes import INT64, SCALAR, Code, Lanes
+
+
+@functools.cache
+def can_compile() -> bool:
+    """Whether the system lets this process run the code that it makes. It loads LLVM, so ask it last."""
+    from sharded.kernels.compiled.jit import has_executable_memory
+
+    return has_executable_memory()
 
 
 def routine(count: int, emit: Callable[..., object]) -> Callable[..., None]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sharded.kernels.compiled.arithmetic import OPERATIONS
 from sharded.kernels.compiled.lanes import Lanes, is_representable
-from sharded.kernels.compiled.routine import routine
+from sharded.kernels.compiled.routine import can_compile, routine
 
 _SCANNED = (np.add, np.multiply, np.maximum, np.minimum)
 _VECTOR_BYTES = 64
@@ -20,7 +20,8 @@ _ROWS = 64
 
 def can_scan(ufunc: object, x: np.ndarray, out: np.ndarray) -> bool:
     plain = x.dtype == out.dtype and x.shape == out.shape and x.flags.c_contiguous and out.flags.c_contiguous
-    return plain and x.dtype.kind != "b" and is_representable(x.dtype) and any(ufunc is own for own in _SCANNED)
+    is_known = x.dtype.kind != "b" and is_representable(x.dtype) and any(ufunc is own for own in _SCANNED)
+    return plain and is_known and can_compile()
 
 
 def continue_scan(ufunc: np.ufunc, x: np.ndarray, axis: int, out: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sharded.kernels.compiled.lanes import SCALAR, Lanes, fma
-from sharded.kernels.compiled.routine import routine
+from sharded.kernels.compiled.routine import can_compile, routine
 
 _TILE_ROWS, _TILE_BYTES = 6, 64
 """The part of the result that is summed in registers: twelve of the sixteen that AVX2 has."""
@@ -27,7 +27,7 @@ def is_thin(a: np.ndarray, b: np.ndarray) -> bool:
     (rows, depth), columns = a.shape, b.shape[1]
     if a.size * columns < _FEWEST_PRODUCTS or min(rows, columns) < 2 or columns > _MOST_COLUMNS:
         return False
-    return depth <= _DEPTH or (rows * columns <= _LARGEST_TOTAL and b.strides[1] == b.itemsize)
+    return (depth <= _DEPTH or (rows * columns <= _LARGEST_TOTAL and b.strides[1] == b.itemsize)) and can_compile()
 
 
 def thin_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
