@@ -7,6 +7,7 @@ import os
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from sharded.runtime.neighbours import copy_loan, lend
 from sharded.runtime.pulse import Address
 
 _HANDSHAKE_SECONDS = 600  # a caller's kernel may hold its GIL in mid-handshake
+_RETRY_SECONDS = 0.05
 _LEND = "lend"
 
 
@@ -134,10 +136,15 @@ class TcpPeers:
                     channel.close()
 
     def _accept(self) -> None:
+        """Outlasts a lack of descriptors or threads: the pulse would still answer, so callers would wait for ever."""
+        connection = None
         while True:
-            with contextlib.suppress(ConnectionAbortedError):
-                connection, _ = self._listener.accept()
+            try:
+                connection = connection or self._listener.accept()[0]
                 threading.Thread(target=self._admit, args=(connection,), name="sharded-peer", daemon=True).start()
+                connection = None
+            except (OSError, RuntimeError):
+                time.sleep(_RETRY_SECONDS)
 
     def _admit(self, connection: socket.socket) -> None:
         try:

@@ -1,3 +1,4 @@
+import errno
 import pickle
 import socket
 import threading
@@ -227,3 +228,15 @@ def test_moving_a_device_wakes_its_callers_and_redirects_them(workers, silent_po
             blocked.result()
     assert workers[0].ask(1, "number") == 0
     workers[1].release()
+
+
+def test_a_listener_outlasts_failed_accepts(silent_port, monkeypatch):
+    accept, failures = socket.socket.accept, [errno.EMFILE, errno.ENOBUFS, errno.ENFILE, errno.EPROTO]
+
+    def failing(listener):
+        if failures:
+            raise OSError(failures.pop(), "no room")
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", failing)
+    assert connect(silent_port)[0].ask(1, "echo", 7) == 7 and not failures
