@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import threading
@@ -66,7 +67,8 @@ class BufferPool:
             buffer = _Buffer(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             self._mapped_bytes += size
         if size >= 2 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
-            buffer.madvise(mmap.MADV_HUGEPAGE)
+            with contextlib.suppress(OSError):  # a kernel may be built without huge pages
+                buffer.madvise(mmap.MADV_HUGEPAGE)
         return buffer
 
     def _collect(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import threading
 import time
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from sharded.runtime.local_backend import LocalBackend
 from sharded.runtime.profiling import RECORDINGS
 from sharded.runtime.recovery import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
+from sharded.runtime.spill import require_writable
 from sharded.runtime.timeline import Span
 from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
@@ -54,9 +56,25 @@ def _start_backend(settings: Settings) -> Backend:
     return RayBackend(factory, settings.devices, settings.address, settings.memory_limit)
 
 
+def _check_folders(backend: Backend, settings: Settings) -> None:
+    """The devices look at the spill_dir, which need not exist on the driver's node."""
+    try:
+        if settings.checkpoint_dir:
+            require_writable(settings.checkpoint_dir, "checkpoint_dir")
+        for node, device in {host.node: device for device, host in enumerate(backend.hosts)}.items():
+            if folder := backend.result(backend.interject(device, "check_spill_dir", bool(settings.spill_dir))):
+                logging.getLogger("sharded").warning(
+                    "%s is in memory on node %s, so spilling frees none: choose a spill_dir on a disk", folder, node
+                )
+    except BaseException:
+        backend.close()
+        raise
+
+
 class Runtime:
     def __init__(self, settings: Settings) -> None:
         backend = _start_backend(settings)
+        _check_folders(backend, settings)
         self.settings, self.limits = settings, settings.limits(backend.hosts)
         self.fleet = Fleet([(host.node, host.pid) for host in backend.hosts], settings.split_above)
         self.dispatcher = (

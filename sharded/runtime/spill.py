@@ -3,22 +3,59 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
+import functools
+import io
 import itertools
 import mmap
 import os
 import shutil
 import socket
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from sharded.sharding.box import Shape
 from sharded.storage.page_cache import read_ahead
 
 PREFIX = "sharded-spill-"
 FILE_BYTES = 256 << 20
+_LARGE_TEMPORARY_FILES = "/var/tmp"
+
+
+def is_in_memory(folder: str) -> bool:
+    """Whether files there, or in it once it is made, take memory rather than disk."""
+    path, kind, longest = Path(folder).resolve(), None, 0
+    with contextlib.suppress(OSError):  # a sandbox may hide the mounts
+        for mount in psutil.disk_partitions(all=True):
+            if len(mount.mountpoint) >= longest and path.is_relative_to(mount.mountpoint):
+                kind, longest = mount.fstype, len(mount.mountpoint)
+    return kind in ("tmpfs", "ramfs", "devtmpfs")
+
+
+@functools.cache
+def _on_disk(temporary: str) -> str:
+    other = _LARGE_TEMPORARY_FILES
+    is_better = is_in_memory(temporary) and os.access(other, os.W_OK | os.X_OK) and not is_in_memory(other)
+    return other if is_better else temporary
+
+
+def default_spill_dir() -> str:
+    """The temporary folder, or /var/tmp where only that is on a disk."""
+    return _on_disk(tempfile.gettempdir())
+
+
+def require_writable(folder: str, option: str) -> None:
+    """Makes the folder that an option names, and a file in it."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write in {option} {folder}: {error.strerror}") from None
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
@@ -30,10 +67,20 @@ class SpillFile:
         self.path = path
         self.size = self.blocks = 0
 
+    def is_intact(self) -> bool:
+        """False once something else, such as a cleaner of temporary files, has taken any of it."""
+        try:
+            return os.path.getsize(self.path) >= self.size
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def append(self, data: np.ndarray) -> int:
         """Writes a contiguous array, and returns its offset."""
         offset, rest = self.size, _bytes_of(data)
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:  # made anew, a file would read as zeros where its earlier blocks were
+            descriptor = os.open(self.path, os.O_WRONLY if offset else os.O_WRONLY | os.O_CREAT, 0o600)
+        except FileNotFoundError:
+            raise self._deleted() from None
         try:
             while rest:
                 rest = rest[os.pwrite(descriptor, rest, offset + data.nbytes - len(rest)) :]
@@ -48,12 +95,12 @@ class SpillFile:
         return offset
 
     def will_read(self, offset: int, nbytes: int) -> None:
-        with open(self.path, "rb", buffering=0) as file:
+        with self._open() as file:
             read_ahead(file.fileno(), offset, nbytes)
 
     def read(self, offset: int, out: np.ndarray) -> None:
         """Fills a contiguous array."""
-        with open(self.path, "rb", buffering=0) as file:
+        with self._open() as file:
             file.seek(offset)
             rest = _bytes_of(out)
             while rest:
@@ -64,9 +111,22 @@ class SpillFile:
     def mapped(self, offset: int, shape: Shape, dtype: np.dtype, nbytes: int) -> np.ndarray:
         """A block whose pages are read only as they are touched."""
         skipped = offset % mmap.ALLOCATIONGRANULARITY
-        with open(self.path, "rb", buffering=0) as file:
+        with self._open() as file:
             pages = mmap.mmap(file.fileno(), skipped + nbytes, access=mmap.ACCESS_READ, offset=offset - skipped)
         return np.ndarray(shape, dtype, pages, skipped)
+
+    def _open(self) -> io.FileIO:
+        try:
+            return open(self.path, "rb", buffering=0)
+        except FileNotFoundError:
+            raise self._deleted() from None
+
+    def _deleted(self) -> OSError:
+        return FileNotFoundError(
+            errno.ENOENT,
+            f"the spill file {self.path} was deleted, and with it a part of an array: "
+            "make that array again, and choose a spill_dir that nothing cleans",
+        )
 
     def release(self) -> None:
         self.blocks -= 1
@@ -80,10 +140,17 @@ class SpillFolder:
     """Made on first use, and locked while its device lives: one without a lock was left by a killed process."""
 
     def __init__(self, parent: str | None) -> None:
-        self._parent = parent or tempfile.gettempdir()
+        self._parent = parent or default_spill_dir()
+        self._making = threading.Lock()
         self._path: str | None = None
         self._lock, self._owner = -1, os.getpid()
         self._numbers = itertools.count()
+
+    def check(self, is_chosen: bool) -> str | None:
+        """Raises if the user chose a spill_dir that cannot be used. Returns it if it is in memory."""
+        if is_chosen:
+            require_writable(self._parent, "spill_dir")
+        return self._parent if is_in_memory(self._parent) else None
 
     def new_file(self) -> SpillFile:
         return SpillFile(os.path.join(self.path(), str(next(self._numbers))))
@@ -95,16 +162,27 @@ class SpillFolder:
                 os.unlink(os.path.join(self._path or "", file))
 
     def path(self) -> str:
-        if self._path is None:
-            os.makedirs(self._parent, exist_ok=True)
-            # Locked under another name first, so that no sweep can see it unlocked.
-            draft = tempfile.mkdtemp(f"@{socket.gethostname()}", f".{PREFIX}", dir=self._parent)
-            self._lock = os.open(draft, os.O_RDONLY)
-            with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
-            self._path = os.path.join(self._parent, os.path.basename(draft)[1:])
-            os.rename(draft, self._path)
-        return self._path
+        """Makes it, and again if it has been deleted."""
+        with self._making:
+            if self._path is None or not os.path.isdir(self._path):
+                self.remove()
+                try:
+                    self._path = self._make()
+                except OSError as error:
+                    raise OSError(
+                        error.errno, f"cannot spill to {self._parent}: {error.strerror}; choose another spill_dir"
+                    ) from None
+            return self._path
+
+    def _make(self) -> str:
+        os.makedirs(self._parent, exist_ok=True)
+        # Locked under another name first, so that no sweep can see it unlocked.
+        draft = tempfile.mkdtemp(f"@{socket.gethostname()}", f".{PREFIX}", dir=self._parent)
+        self._lock = os.open(draft, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        os.rename(draft, path := os.path.join(self._parent, os.path.basename(draft)[1:]))
+        return path
 
     def sweep_abandoned(self) -> None:
         """Leaves those of other hosts, whose locks a shared file system may not show here."""

@@ -190,9 +190,12 @@ class BlockStore:
         return room >= 0
 
     def _spill(self, block: Block) -> None:
+        if block.file is not None and not block.file.is_intact():
+            block.file.release()
+            block.file = None
         if block.file is None:
             spiller = block.spiller
-            if spiller.file is None or spiller.file.size >= FILE_BYTES:
+            if spiller.file is None or spiller.file.size >= FILE_BYTES or not spiller.file.is_intact():
                 spiller.file = self.folder.new_file()
             assert block.data is not None
             block.offset = spiller.file.append(block.data)

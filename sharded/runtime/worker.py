@@ -122,6 +122,9 @@ class Worker:
             self._vault.copy(run, copy)
         return self._reply()
 
+    def check_spill_dir(self, is_chosen: bool) -> str | None:
+        return self.store.folder.check(is_chosen)
+
     def can_write_in(self, folder: str) -> bool:
         return os.access(folder, os.W_OK | os.X_OK)
 
