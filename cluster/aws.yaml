@@ -1,5 +1,6 @@
 # Ray cluster launcher: a head and three workers on AWS. From the root of a clone:
 #   python -m build --wheel && ray get-auth-token --generate && ray up cluster/aws.yaml
+# It sets up no shared file system, which saves need: mount one, such as EFS, at the same path on every node.
 cluster_name: sharded
 auth_mode: token  # `ray up` copies your token to every node
 max_workers: 3
@@ -38,6 +39,8 @@ file_mounts:
 
 setup_commands:
   - pip install /tmp/sharded-dist/sharded-*.whl
+  # pip keeps what it has if the version is the same, though the code may not be.
+  - pip install --force-reinstall --no-deps /tmp/sharded-dist/sharded-*.whl
 
 # These commands run inside the cluster's own containers.
 head_start_ray_commands:

@@ -14,6 +14,9 @@ spec:
       num-cpus: "0"  # no device shares the driver's pod
     template:
       spec:
+        securityContext: &ray-user  # Ray's images run in group 100, and root may own the volume
+          fsGroup: 100
+          fsGroupChangePolicy: OnRootMismatch
         containers:
           - name: ray-head
             image: sharded:latest
@@ -35,6 +38,7 @@ spec:
         object-store-memory: "536870912"  # shards live in the actors, not in this store
       template:
         spec:
+          securityContext: *ray-user
           containers:
             - name: ray-worker
               image: sharded:latest

@@ -7,11 +7,13 @@ on a node that lacks the package and can say so.
 from __future__ import annotations
 
 import gc
+import hashlib
 import importlib
 import os
 import socket
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ray
@@ -34,7 +36,7 @@ class DeviceActor:
         importlib.invalidate_caches()
 
     def installation(self) -> str:
-        """What this process finds of the package, in words that are equal where the versions are."""
+        """What this process finds of the package, in words that are equal where the code is."""
         return describe_installation()
 
     def listen(self, secret: bytes) -> tuple[Endpoint, int]:
@@ -67,7 +69,14 @@ class DeviceActor:
 
 
 def describe_installation() -> str:
+    """With a digest of the source, since a version stays the same from one commit to the next."""
     try:
-        return f"sharded {getattr(importlib.import_module('sharded'), '__version__', 'of no version')}"
+        package = importlib.import_module("sharded")
     except ImportError as error:
         return f"no working sharded ({error})"
+    digest = hashlib.sha256()
+    for folder in package.__path__:
+        for file in sorted(Path(folder).rglob("*.py")):
+            if all(part.isidentifier() for part in file.relative_to(folder).with_suffix("").parts):  # no editor's file
+                digest.update(file.read_bytes())
+    return f"sharded {getattr(package, '__version__', 'of no version')} (code {digest.hexdigest()[:8]})"

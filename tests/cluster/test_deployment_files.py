@@ -31,6 +31,7 @@ def test_the_kuberay_manifest_agrees_with_its_image():
     assert f"FROM rayproject/ray:{spec['rayVersion']}-" in dockerfile
     for group in spec["headGroupSpec"], *spec["workerGroupSpecs"]:
         pod = group["template"]["spec"]
+        assert pod["securityContext"]["fsGroup"] == 100
         (container,) = pod["containers"]
         assert f"-t {container['image']} " in dockerfile
         assert [mount["name"] for mount in container["volumeMounts"]] == [v["name"] for v in pod["volumes"]]
