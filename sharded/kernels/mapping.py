@@ -54,6 +54,8 @@ class Overlapping(_Adapter):
     open_lengths: tuple[tuple[int, int], ...]
     """Each open axis, with its length before padding."""
     trim: bool
+    sources: tuple[int | None, ...]
+    """For each axis of the result, that of the blocks which it follows; None for a new one."""
 
     def __call__(self, *inputs: np.ndarray) -> Any:
         count = len(inputs) - len(self.open_lengths)
@@ -66,13 +68,16 @@ class Overlapping(_Adapter):
         result = np.asarray(self.function(*blocks))
         if not self.trim:
             return result
-        if result.shape != blocks[0].shape:
+        if result.ndim != len(self.sources) or any(
+            axis is not None and length != blocks[0].shape[axis] for axis, length in zip(self.sources, result.shape)
+        ):
             raise ValueError(
                 f"{self.__name__} returned shape {result.shape} for a block of shape {blocks[0].shape}: "
                 f"pass trim=False if it removes the overlap itself"
             )
         spans = zip(self.depths, fillers, shape)
-        return result[tuple(slice(depth[0] - gone[0], length - depth[1] - gone[0]) for depth, gone, length in spans)]
+        kept = [slice(depth[0] - gone[0], length - depth[1] - gone[0]) for depth, gone, length in spans]
+        return result[tuple(slice(None) if axis is None else kept[axis] for axis in self.sources)]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import cloudpickle
 
 
 class Shipped:
-    """Pickled at the call, so it sees its variables as they were then, and on either backend only copies."""
+    """Pickled at the call, with copies of its variables. What can be imported goes by name, and is not copied."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 import numpy as np
 
 from sharded.kernels.elementwise import TRANSCENDENTAL_COST, Kernel
@@ -10,7 +12,7 @@ from sharded.kernels.elementwise import TRANSCENDENTAL_COST, Kernel
 def scipy_ufunc(name: str) -> np.ufunc:
     import scipy.special
 
-    return getattr(scipy.special, name)
+    return inspect.unwrap(getattr(scipy.special, name))  # SCIPY_ARRAY_API=1 puts a function around it
 
 
 def _hurwitz_zeta(order: np.ndarray, x: np.ndarray, *, out: np.ndarray) -> None:

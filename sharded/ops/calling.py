@@ -25,6 +25,11 @@ Operand = Node | int | float | complex
 @functools.lru_cache(maxsize=4096)
 def _loop(ufunc: np.ufunc, dtypes: tuple, signature: Any, casting: Any) -> tuple[np.dtype, ...]:
     options = {} if signature is None else {"signature": signature}
+    if casting != "same_kind" and any(isinstance(each, type) for each in dtypes):
+        # `resolve_dtypes` can crash on a Python scalar that the rule refuses, so a real call judges it.
+        samples = [x(1) if isinstance(x, type) else None if x is None else np.empty(0, x) for x in dtypes]
+        ufunc(*samples[: ufunc.nin], out=tuple(samples[ufunc.nin :]), casting=casting, **options)
+        casting = "unsafe"
     return tuple(map(as_dtype, ufunc.resolve_dtypes(dtypes, casting=casting, **options)))
 
 

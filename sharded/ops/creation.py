@@ -69,7 +69,7 @@ def array(
     reusable = (
         not copy
         and isinstance(x, Array)
-        and (dtype is None or cast_dtype(x.dtype, dtype) == x.dtype)
+        and (dtype is None or cast_dtype(as_node(x), dtype) == x.dtype)
         and (device is None or device in (x.device, x.sharding))
         and _has_order(x, order)
     )

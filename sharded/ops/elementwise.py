@@ -54,7 +54,7 @@ def astype(
 ) -> Array:
     """The array converted to another dtype."""
     array = as_array(x)
-    target = cast_dtype(array.dtype, dtype)
+    target = cast_dtype(as_node(array), dtype)
     if casting != "unsafe" and not np.can_cast(array.dtype, target, casting):
         raise TypeError(f"Cannot cast array data from {array.dtype!r} to {target!r} according to the rule {casting!r}")
     if not copy and device is None and target == array.dtype:

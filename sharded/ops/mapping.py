@@ -91,6 +91,28 @@ def _axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     return () if axes is None else normalize_axis_tuple(axes, ndim)
 
 
+def _result_axes(
+    count: int, dropped: Sequence[int], new_axis: Axes, chunks: Sequence[int] | None
+) -> tuple[list[Any], dict[Any, int]]:
+    """The labels of the result's axes, which are the numbers of those that stay, and the lengths of the new ones."""
+    output: list[Any] = [axis for axis in range(count) if axis not in dropped]
+    ndim = len(output) + (0 if new_axis is None else np.size(new_axis))
+    if chunks is not None and len(chunks) != ndim:
+        raise ValueError(f"chunks must have an entry for each of the result's {ndim} axes, not {len(chunks)}")
+    new_sizes: dict[Any, int] = {}
+    for axis in sorted(_axes(new_axis, ndim)):
+        output.insert(axis, ("new", axis))
+        new_sizes["new", axis] = 1 if chunks is None else operator.index(chunks[axis])
+    return output, new_sizes
+
+
+def _dask_options(func: Callable[..., Any], options: dict[str, Any], *names: str) -> list[Any]:
+    """Takes these out of the options, unless `func` has a parameter of that name. None for those that are absent."""
+    code = getattr(inspect.unwrap(getattr(func, "func", func)), "__code__", None)
+    own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+    return [None if name in own else options.pop(name, None) for name in names]
+
+
 def map_blocks(
     func: Callable[..., Any],
     *args: Any,
@@ -112,14 +134,7 @@ def map_blocks(
     shape = nodes[0].shape
     labels, dropped = tuple(range(len(shape))), _axes(drop_axis, len(shape))
     whole = {*_axes(whole_axes, len(shape)), *dropped}
-    output: list[Any] = [axis for axis in labels if axis not in dropped]
-    ndim = len(output) + (0 if new_axis is None else np.size(new_axis))
-    if chunks is not None and len(chunks) != ndim:
-        raise ValueError(f"chunks must have an entry for each of the result's {ndim} axes, not {len(chunks)}")
-    new_sizes: dict[Any, int] = {}
-    for axis in sorted(_axes(new_axis, ndim)):
-        output.insert(axis, ("new", axis))
-        new_sizes["new", axis] = 1 if chunks is None else operator.index(chunks[axis])
+    output, new_sizes = _result_axes(len(shape), dropped, new_axis, chunks)
     block = tuple(length if axis in whole else min(length, SAMPLE_LENGTH) for axis, length in enumerate(shape))
     op = Blockwise(
         function, (labels,) * len(nodes), tuple(output), frozenset([*whole, *new_sizes]), workspace=USER_WORKSPACE
@@ -169,23 +184,32 @@ def map_overlap(
     `depth` is an integer or, by axis in a tuple or a dict, an integer or a pair (before, after). `boundary` says
     what lies beyond the array, for all axes or by axis: "none" (blocks end where the array does), "reflect" (which
     repeats the edge, as in Dask and SciPy), "mirror" (which does not), "periodic", "nearest", a constant, or any
-    other mode of `pad`. With `trim=False`, `func` removes the overlap itself.
+    other mode of `pad`. With `trim=False`, `func` removes the overlap itself. `drop_axis`, `new_axis` and `chunks`
+    are as in `map_blocks`, unless `func` has a parameter of that name.
     """
+    drop_axis, new_axis, chunks = _dask_options(func, kwargs, "drop_axis", "new_axis", "chunks")
     function, nodes = _operands(func, args, kwargs)
     shape = nodes[0].shape
+    dropped = _axes(drop_axis, len(shape))
+    output, new_sizes = _result_axes(len(shape), dropped, new_axis, chunks)
     depths = tuple(map(_depth_pair, _per_axis(depth, len(shape), 0, "depth")))
     boundaries = ["none" if own is None else own for own in _per_axis(boundary, len(shape), None, "boundary")]
     halo, labels = tuple(map(sum, depths)), tuple(range(len(shape)))
-    block = tuple(min(length, SAMPLE_LENGTH) + extra for length, extra in zip(shape, halo))
+    block = tuple((shape[axis] if axis in dropped else min(shape[axis], SAMPLE_LENGTH)) + halo[axis] for axis in labels)
     dtype = _result_dtype(function, nodes, block, dtype)
     if 0 in shape:
-        return wrap(build.full(np.zeros((), dtype), shape, dtype, nodes[0].placement))
+        lengths = tuple((dict(enumerate(shape)) | new_sizes)[label] for label in output)
+        return wrap(build.full(np.zeros((), dtype), lengths, dtype, nodes[0].placement.with_axes([()] * len(lengths))))
     padded = [_with_boundary(x, depths, boundaries) for x in nodes]
     open_axes = [
         axis for axis in labels if halo[axis] and isinstance(boundaries[axis], str) and boundaries[axis] == "none"
     ]
     lines = [positions(padded[0].shape, axis, padded[0].placement) for axis in open_axes]
-    kernel = Overlapping(function, depths, tuple((axis, shape[axis]) for axis in open_axes), trim)
+    sources = tuple(None if label in new_sizes else label for label in output)
+    kernel = Overlapping(function, depths, tuple((axis, shape[axis]) for axis in open_axes), trim, sources)
     inputs = (*[labels] * len(padded), *((axis,) for axis in open_axes))
-    op = Blockwise(kernel, inputs, labels, workspace=USER_WORKSPACE, halo=halo)
-    return wrap(build.blockwise(op, [*padded, *(node_of(flattened(line)) for line in lines)], dtype))
+    halo = tuple(0 if axis is None else halo[axis] for axis in sources)
+    op = Blockwise(
+        kernel, inputs, tuple(output), frozenset([*dropped, *new_sizes]), workspace=USER_WORKSPACE, halo=halo
+    )
+    return wrap(build.blockwise(op, [*padded, *(node_of(flattened(line)) for line in lines)], dtype, new_sizes))

@@ -16,11 +16,12 @@ from sharded.ops.strides import contiguity, strides_of
 __all__ = ["may_share_memory", "shares_memory"]
 
 _FLAGS = ("c_contiguous", "f_contiguous", "owndata", "writeable", "aligned", "writebackifcopy")
+_BITS = (0x1, 0x2, 0x4, 0x400, 0x100, 0x2000)
 _FLAG_BY_KEY = {
     **{name.upper(): name for name in _FLAGS},
     **{name[0].upper(): name for name in _FLAGS[:5]},
-    "CONTIGUOUS": "c_contiguous",
-    "FORTRAN": "f_contiguous",
+    **{name.upper(): name for name in ("contiguous", "fortran", "fnc", "forc", "behaved", "carray", "farray")},
+    **{"X": "writebackifcopy", "B": "behaved", "CA": "carray", "FA": "farray"},
 }
 
 
@@ -70,6 +71,33 @@ class Flags:
                 "cannot make this view writeable, since its base is read-only or it repeats elements: copy it first"
             )
         x._writeable = bool(allowed)
+
+    @property
+    def fnc(self) -> bool:
+        return self.f_contiguous and not self.c_contiguous
+
+    @property
+    def forc(self) -> bool:
+        return self.f_contiguous or self.c_contiguous
+
+    @property
+    def behaved(self) -> bool:
+        return self.writeable
+
+    @property
+    def carray(self) -> bool:
+        return self.behaved and self.c_contiguous
+
+    @property
+    def farray(self) -> bool:
+        return not self.c_contiguous  # what NumPy gives, though it documents `behaved and fnc`
+
+    @property
+    def num(self) -> int:
+        return sum(bit for name, bit in zip(_FLAGS, _BITS) if getattr(self, name))
+
+    def __eq__(self, other: object) -> bool:
+        return self.num == getattr(other, "num", None)
 
     def __getitem__(self, key: str) -> bool:
         return getattr(self, _FLAG_BY_KEY[key])

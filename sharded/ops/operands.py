@@ -12,8 +12,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from sharded.array import LITERAL_BYTES, Array, current_fleet, node_of, put, rebind, wrap
 from sharded.graph import build
+from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.graph.primitives import File
+from sharded.kernels.dates import UNITS, finest_unit
+from sharded.kernels.monoids import UfuncMonoid
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.shardings import requested_placement
@@ -106,7 +109,7 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
         value = host_array(x, dtype)
         itemsize = value.itemsize if value.nbytes > LITERAL_BYTES else 0
         return put(value, default_placement(current_fleet().mesh, value.shape, itemsize))
-    return node if dtype is None else build.cast(node, cast_dtype(node.dtype, dtype))
+    return node if dtype is None else build.cast(node, cast_dtype(node, dtype))
 
 
 def new_node(x: ArrayLike, dtype: DTypeLike = None, device: Any = None) -> Node:
@@ -118,10 +121,13 @@ def new_node(x: ArrayLike, dtype: DTypeLike = None, device: Any = None) -> Node:
     return put(value, new_placement(value.shape, value.dtype, device))
 
 
-def cast_dtype(source: np.dtype, requested: DTypeLike) -> np.dtype:
+def cast_dtype(x: Node, requested: DTypeLike) -> np.dtype:
     """What NumPy makes of a dtype with no length or unit, such as `str`."""
     dtype = as_dtype(requested)
-    return np.empty(0, source).astype(dtype).dtype if dtype.kind in "SUVmM" else dtype
+    if dtype == np.dtype("M8") and x.dtype.kind in "SU" and x.size:  # the text decides, so it is read now
+        op = p.Blockwise(finest_unit, (tuple(range(x.ndim)),), (), combine=UfuncMonoid(np.maximum, INDEX), workspace=2)
+        return np.dtype(f"M8[{UNITS[int(wrap(build.blockwise(op, [x], INDEX)))]}]")
+    return np.empty(0, x.dtype).astype(dtype).dtype if dtype.kind in "SUVmM" else dtype
 
 
 def _stacked(parts: list[Node]) -> Node:

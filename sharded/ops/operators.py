@@ -107,6 +107,13 @@ def _records_equal(a: Array, b: Array) -> Array:
     return functools.reduce(ufuncs.logical_and, (same.all(tuple(range(len(shape), same.ndim))) for same in fields))
 
 
+def _power(x: Array, exponent: Any) -> Any:
+    """NumPy's arrays take `** 2` for `square`, whose dtype differs from that of `power` for booleans."""
+    if type(exponent) is int and exponent == 2 and x.dtype == BOOL and not x._is_value:
+        return ufuncs.square(x)
+    return ufuncs.power(x, exponent)
+
+
 _ARITHMETIC: dict[str, Function] = {
     "add": ufuncs.add,
     "sub": ufuncs.subtract,
@@ -129,6 +136,7 @@ OPERATORS: dict[str, Function] = {
     **{f"__i{name}__": _in_place(function) for name, function in _ARITHMETIC.items()},
     "__mul__": _unless_repeating(_forward(ufuncs.multiply)),
     "__rmul__": _unless_repeating(_reflected(ufuncs.multiply)),
+    "__pow__": _forward(_power),
     "__divmod__": _forward(ufuncs.divmod),
     "__rdivmod__": _reflected(ufuncs.divmod),
     "__lt__": _forward(ufuncs.less),

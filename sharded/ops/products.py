@@ -82,6 +82,22 @@ def _batched(name: str, a: Node, a_core: str, b: Node, b_core: str) -> Node:
     return contract(*left, *right, [*range(-len(batch), 0), *(a_core + b_core).replace("k", "")])
 
 
+def _along(name: str, a: Node, a_core: str, b: Node, b_core: str, axes: Any, keepdims: bool = False) -> Node:
+    """As `_batched`, with the core axes of the operands and of the result where `axes` says, as for a gufunc."""
+    counts = [len(a_core), len(b_core), len(a_core + b_core) - 2 + bool(keepdims)]
+    if axes is None or a.ndim < counts[0] or b.ndim < counts[1]:
+        return _batched(name, a, a_core, b, b_core)
+    if len(axes) == 2 and len(a_core + b_core) == 2:
+        axes = [*axes, (-1,) * counts[2]]
+    if [np.size(own) for own in axes] != counts:
+        raise ValueError(f"axes must name {counts} axes of the two operands and the result, not {axes}")
+    a, b = (to_back(x, normalize_axis_tuple(own, x.ndim)) for x, own in zip((a, b), axes))
+    product = _batched(name, a, a_core, b, b_core)
+    if keepdims:
+        product = build.expand_dims(product, [product.ndim])
+    return as_node(moveaxis(wrap(product), range(-counts[2], 0), axes[2]))
+
+
 @takes_out_sharding
 def matmul(
     x1: ArrayLike,
@@ -99,30 +115,39 @@ def matmul(
     """The matrix product, `x1 @ x2`. It always has full precision, whatever `precision` asks."""
     a, b = _factors(x1, x2, preferred_element_type if dtype is None else dtype, casting)
     cores = "ik" if a.ndim > 1 else "k", "kj" if b.ndim > 1 else "k"
-    if axes is None:
-        return deliver(_batched("matmul", a, cores[0], b, cores[1]), only_out(out), casting)
-    counts = [*map(len, cores), sum(map(len, cores)) - 2]
-    if [np.size(own) for own in axes] != counts:
-        raise ValueError(f"axes must name {counts} axes of the two operands and the result, not {axes}")
-    a, b = (as_node(moveaxis(wrap(x), own, range(-count, 0))) for x, own, count in zip((a, b), axes, counts))
-    product = as_node(moveaxis(wrap(_batched("matmul", a, cores[0], b, cores[1])), range(-counts[2], 0), axes[2]))
-    return deliver(product, only_out(out), casting)
+    return deliver(_along("matmul", a, cores[0], b, cores[1], axes), only_out(out), casting)
 
 
 def matvec(
-    x1: ArrayLike, x2: ArrayLike, /, out: Any = None, *, dtype: DTypeLike = None, casting: Any = "same_kind"
+    x1: ArrayLike,
+    x2: ArrayLike,
+    /,
+    out: Any = None,
+    *,
+    dtype: DTypeLike = None,
+    casting: Any = "same_kind",
+    order: Any = "K",
+    axes: Any = None,
 ) -> Array:
     """The products of a stack of matrices with a stack of vectors."""
     a, b = _factors(x1, x2, dtype, casting)
-    return deliver(_batched("matvec", a, "ik", b, "k"), only_out(out), casting)
+    return deliver(_along("matvec", a, "ik", b, "k", axes), only_out(out), casting)
 
 
 def vecmat(
-    x1: ArrayLike, x2: ArrayLike, /, out: Any = None, *, dtype: DTypeLike = None, casting: Any = "same_kind"
+    x1: ArrayLike,
+    x2: ArrayLike,
+    /,
+    out: Any = None,
+    *,
+    dtype: DTypeLike = None,
+    casting: Any = "same_kind",
+    order: Any = "K",
+    axes: Any = None,
 ) -> Array:
     """The products of a stack of vectors, conjugated, with a stack of matrices."""
     a, b = _factors(x1, x2, dtype, casting)
-    return deliver(_batched("vecmat", _conjugate(a), "k", b, "kj"), only_out(out), casting)
+    return deliver(_along("vecmat", _conjugate(a), "k", b, "kj", axes), only_out(out), casting)
 
 
 def vecdot(
@@ -135,13 +160,15 @@ def vecdot(
     keepdims: bool = False,
     dtype: DTypeLike = None,
     casting: Any = "same_kind",
+    order: Any = "K",
+    axes: Any = None,
 ) -> Array:
     """Dot products along an axis, with the first operand conjugated."""
-    a, b = (_moved_last(x, axis) if x.ndim else x for x in _factors(x1, x2, dtype, casting))
-    product = _batched("vecdot", _conjugate(a), "k", b, "k")
-    if keepdims:
-        product = build.expand_dims(product, [normalize_axis_index(axis, product.ndim + 1)])
-    return deliver(product, only_out(out), casting)
+    if axes is not None and axis != -1:
+        raise TypeError("cannot specify both 'axis' and 'axes'")
+    a, b = _factors(x1, x2, dtype, casting)
+    axes = [axis] * (3 if keepdims else 2) if axes is None else axes
+    return deliver(_along("vecdot", _conjugate(a), "k", b, "k", axes, keepdims), only_out(out), casting)
 
 
 def _over_axes(a: Node, a_axes: Sequence[int], b: Node, b_axes: Sequence[int]) -> Node:

@@ -58,7 +58,8 @@ def _time_range(start: Any, stop: Any, step: Any, dtype: np.dtype | None, device
     if dtype is None or np.datetime_data(dtype)[0] == "generic":
         dtype = np.result_type(*values)
     unit = dtype.str[3:]
-    values = [value.astype(own + unit) for value, (_, own) in zip(values, given)]
+    # "same_kind" refuses a duration in months or years as one in days.
+    values = [value.astype(own + unit, casting="same_kind") for value, (_, own) in zip(values, given)]
     if any(map(np.isnat, values)):
         raise ValueError("arange: cannot use NaT (not-a-time) datetime values")
     first, last, stride = (int(value.astype(np.int64)) for value in values)

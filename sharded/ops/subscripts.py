@@ -138,7 +138,9 @@ def check_writeable(x: Array) -> None:
 
 def setitem(x: Array, key: Any, value: ArrayLike) -> None:
     """`x[key] = value`. Where an index repeats, the last value stays."""
-    check_writeable(x)
+    # The Array API has no scalars, and code written for it assigns to any result through a mask.
+    if not (x._is_value and isinstance(key, Array) and key.dtype == np.bool_):
+        check_writeable(x)
     if field := _field(x, key):
         if not is_view_of(value, x, field):
             setitem(field.of(x), ..., value)

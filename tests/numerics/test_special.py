@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import scipy.special
@@ -87,3 +91,23 @@ def test_sequence_mask(put):
 def test_derivatives_of_normalisers(function):
     use(1)
     check_derivatives(lambda x: (function(x),), [normal(3, 4)], order=2)
+
+
+def test_with_scipys_array_api_switched_on():
+    program = """
+import pickle, numpy as np, scipy.special, scipy.stats, sharded as sh
+from sharded.kernels.special import scipy_ufunc
+sh.init(2, backend="local")
+x = np.linspace(0.1, 0.9, 30)
+for name in sh.special.__all__:
+    args = [x] * (2 if name.startswith("xlog") else 1)
+    ours = getattr(sh.special, name)
+    np.testing.assert_allclose(np.asarray(ours(*map(sh.asarray, args))), getattr(scipy.special, name)(*args))
+    assert sh.grad(lambda a: ours(a, *args[1:]).sum())(sh.asarray(x)).shape == x.shape
+    assert name == "logsumexp" or pickle.loads(pickle.dumps(scipy_ufunc(name))) is scipy_ufunc(name)
+for name in "normaltest", "skewtest", "describe":
+    test = getattr(scipy.stats, name)
+    np.testing.assert_allclose(float(test(sh.asarray(x**2))[-1]), test(x**2)[-1])
+np.testing.assert_allclose(float(scipy.stats.variation(sh.asarray(x))), scipy.stats.variation(x))
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True)
