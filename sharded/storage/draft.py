@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import numpy as np
 from sharded.sharding.box import Box, Shape, shape_of
 from sharded.storage import errors
 from sharded.storage.sniff import file_kind, zarr_kind
-from sharded.storage.workspace import Workspace
+from sharded.storage.workspace import Workspace, is_empty_folder, is_mount_point
 
 
 class Destination(Protocol):
@@ -90,10 +91,28 @@ def saving_to(path: str) -> Iterator[None]:
 
 
 def check_replaceable(path: str) -> None:
-    if not os.path.lexists(path) or file_kind(path) == "npy" or zarr_kind(path) == "array":
+    if not os.path.lexists(path):
         return
     if zarr_kind(path) == "group":
         raise FileExistsError(f"{path} is a Zarr group, which is never replaced; pass name= to save an array in it")
-    if os.path.isdir(path) and not os.listdir(path):
-        return
-    raise FileExistsError(f"{path} exists and is not a .npy file or a Zarr array; remove it or save elsewhere")
+    is_store = file_kind(path) == "npy" or zarr_kind(path) == "array"
+    if not is_store and not is_empty_folder(path):
+        raise FileExistsError(f"{path} exists and is not a .npy file or a Zarr array; remove it or save elsewhere")
+    check_writable(path)
+    if is_store:
+        check_not_mounted(path)
+
+
+def check_writable(path: str) -> None:
+    """A rename would pass over the protection, since it needs only the right to write to the folder above."""
+    if not os.access(path, os.W_OK, effective_ids=True) or not os.stat(path).st_mode & 0o222:
+        raise PermissionError(errno.EACCES, f"cannot save {path}: it is read-only; make it writable or save elsewhere")
+
+
+def check_not_mounted(path: str) -> None:
+    if is_mount_point(path):
+        raise OSError(
+            errno.EBUSY,
+            f"cannot save {path}: it is a mount point, which cannot be swapped for new data; "
+            "mount the folder above it instead, or save to a path inside an empty mounted folder",
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import os
 import warnings
 from dataclasses import dataclass
 from typing import IO, NamedTuple
@@ -15,7 +16,7 @@ from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within
 from sharded.storage import errors
 from sharded.storage.draft import Draft
 from sharded.storage.flat import FlatArray
-from sharded.storage.runs import write_box
+from sharded.storage.runs import lock_box, write_box
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, StoredArray, native
 from sharded.storage.workspace import Workspace
@@ -82,13 +83,18 @@ class NpyDraft(Draft):
 
     @classmethod
     def create(cls, workspace: Workspace, shape: Shape, dtype: np.dtype) -> NpyDraft:
-        workspace.check_room(math.prod(shape) * dtype.itemsize)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about the header's version
-            offset = npy_format.open_memmap(workspace.new, "w+", dtype, shape).offset
+        nbytes = math.prod(shape) * dtype.itemsize
+        workspace.check_room(nbytes)
+        with open(workspace.new, "wb") as file:
+            _write_header(file, shape, dtype)
+            offset = file.tell()
+            file.truncate(offset + nbytes)
         return cls(workspace=workspace, shape=shape, dtype=dtype, offset=offset)
 
     def _write(self, box: Box, data: np.ndarray) -> None:
-        with open(self.workspace.new, "r+b", buffering=0) as file:
+        # Opened for reading too, it would have NFS fetch the pages around the box.
+        with open(os.open(self.workspace.new, os.O_WRONLY), "wb", buffering=0) as file:
+            lock_box(file.fileno(), self.offset, self.shape, box, self.dtype.itemsize)
             if data.flags.c_contiguous and data.dtype == self.dtype:
                 write_box(file.fileno(), self.offset, self.shape, box, data)
                 return
@@ -96,6 +102,17 @@ class NpyDraft(Draft):
             for part in blocks(box, _aligned_window(box, self.shape, window_bytes // self.dtype.itemsize)):
                 dense = np.ascontiguousarray(data[index_within(part, box)], self.dtype)
                 write_box(file.fileno(), self.offset, self.shape, part, dense)
+
+
+def _write_header(file: IO[bytes], shape: Shape, dtype: np.dtype) -> None:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a dtype's metadata is not saved
+        fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    try:
+        npy_format.write_array_header_1_0(file, fields)
+    except ValueError:  # too long, or not Latin-1; NumPy has no public writer for version 3
+        text, magic = repr(fields).encode(), npy_format.magic(3, 0)
+        text += b" " * (-(len(magic) + 4 + len(text) + 1) % npy_format.ARRAY_ALIGN) + b"\n"
+        file.write(magic + len(text).to_bytes(4, "little") + text)
 
 
 def _aligned_window(box: Box, shape: Shape, elements: int) -> Shape:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import math
+import mmap
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -40,8 +43,20 @@ def read_box(fd: int, offset: int, shape: Shape, box: Box, out: np.ndarray) -> N
             target[first : first + rows] = source[:rows]
 
 
+def lock_box(fd: int, offset: int, shape: Shape, box: Box, itemsize: int) -> None:
+    """Locks the pages from a box's first byte to its last, until the file is closed.
+
+    Without a lock, an NFS client widens a write to whole pages, and so undoes what another node wrote in them.
+    """
+    start, counts, steps, run = _runs(shape, box, itemsize)
+    stop = offset + start + sum((count - 1) * step for count, step in zip(counts, steps)) + run
+    first = (offset + start) // mmap.PAGESIZE * mmap.PAGESIZE
+    with suppress(OSError):  # Lustre and others may have no locks, but then they keep the nodes' pages coherent
+        fcntl.lockf(fd, fcntl.LOCK_EX, stop + -stop % mmap.PAGESIZE - first, first)
+
+
 def write_box(fd: int, offset: int, shape: Shape, box: Box, data: np.ndarray) -> None:
-    """Touches no byte outside the box, so other processes may write other boxes meanwhile."""
+    """Touches no byte outside the box, so other processes may write other boxes, each under `lock_box`."""
     start, counts, steps, run = _runs(shape, box, data.itemsize)
     memory = bytes_of(data)
     for number, position in enumerate(_positions(offset + start, counts, steps)):

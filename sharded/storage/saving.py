@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sharded.sharding.box import Shape, fit_block
-from sharded.storage.draft import Draft, check_replaceable, saving_to
+from sharded.storage.draft import Draft, check_not_mounted, check_replaceable, saving_to
 from sharded.storage.npy import NpyDraft
 from sharded.storage.sniff import is_url, resolve
 from sharded.storage.stored import native
@@ -31,7 +33,18 @@ READ_ONLY_SUFFIXES = {
     ".cdf",
     ".netcdf",
 }
+OTHER_SUFFIXES = frozenset(
+    """
+    .arrow .asdf .avro .bin .bmp .bz2 .csv .dat .dcm .feather .fit .fits .gif .grb .grb2 .grib .grib2 .gz .h4 .h5ad
+    .h5mu .hdf4 .joblib .jp2 .jpeg .jpg .json .jsonl .loom .lz4 .mat .mha .mp4 .mrc .mtx .nii .nrrd .nwb .nxs .onnx .orc
+    .parquet .pdf .pickle .pkl .png .pq .pt .pth .raw .rds .safetensors .sqlite .tar .tgz .tif .tiff .tsv .txt .vtk .wav
+    .webp .xls .xlsx .xml .xz .yaml .yml .zst
+    """.split()  # noqa: SIM905
+)
+"""Those of other formats. A save to such a path writes Zarr, as to any other, but says so."""
 DEFAULT_CHUNK_BYTES = 8 << 20
+MAX_PADDED_BYTES = 2 << 30
+"""A chunk that reaches beyond the array leaves room to append, but above this size it is cut to the array."""
 
 
 def begin_save(
@@ -59,13 +72,17 @@ def begin_save(
         if given := [*options, *(() if chunks is None else ("chunks",))]:
             raise ValueError(f"cannot save {target}: a .npy file takes no {' or '.join(given)}; use .zarr")
         check_replaceable(target)
+        check_not_mounted(target)
         zarr_options = None
     else:
         zarr_options = ZarrOptions.parse(target, shape, _chunks_for(shape, dtype, chunks, memory), options)
+    if suffix in OTHER_SUFFIXES:
+        message = f"{target} will be a Zarr folder, not a {suffix} file: only .npy and Zarr are written"
+        warnings.warn(message, UserWarning, stacklevel=3)
     with saving_to(target):
         if zarr_options is not None:  # as zarr does, and NumPy does not
             os.makedirs(os.path.dirname(target), exist_ok=True)
-        workspace = Workspace.create(target)
+        workspace = Workspace.create(target, zarr_options.destination if zarr_options else target)
         try:
             if zarr_options is None:
                 return NpyDraft.create(workspace, shape, dtype)
@@ -96,4 +113,7 @@ def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any, memory: int | None) 
         raise problem from None
     if len(lengths) != len(shape) or any(length < 1 and length != -1 for length in lengths):
         raise problem
-    return tuple(max(1, extent) if length == -1 else length for length, extent in zip(lengths, shape))
+    lengths = [max(1, extent) if length == -1 else length for length, extent in zip(lengths, shape)]
+    if math.prod(lengths) * dtype.itemsize > MAX_PADDED_BYTES:
+        return tuple(max(1, min(pair)) for pair in zip(lengths, shape))
+    return tuple(lengths)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import time
 from typing import NamedTuple
 
@@ -19,30 +20,39 @@ def outlast_tick(file_time_ns: int) -> None:
         time.sleep((CLOCK_TICK_NS - age) / 1e9)
 
 
+def inode_scope(status: os.stat_result) -> tuple[str, int]:
+    """Where a file's inode number holds. Another node may see a copy, or number the same file in its own way."""
+    return socket.gethostname(), status.st_dev
+
+
 class Stamp(NamedTuple):
-    """A version of a file. It leaves out the device number, which differs between the nodes of a cluster."""
+    """A version of a file: its size and modification time, and on the host that saw it first, its inode too."""
 
     file: str
     inode: int
     size: int
     modified_ns: int
+    scope: tuple[str, int]
 
     @classmethod
     def take(cls, file: str) -> Stamp:
         outlast_tick(os.stat(file).st_mtime_ns)
-        return cls._now(file)
-
-    @classmethod
-    def _now(cls, file: str) -> Stamp:
         status = os.stat(file)
-        return cls(file, status.st_ino, status.st_size, status.st_mtime_ns)
+        return cls(file, status.st_ino, status.st_size, status.st_mtime_ns, inode_scope(status))
 
     def check(self, path: str) -> None:
         """Raises, naming `path`, unless the file is as it was."""
         try:
-            if self._now(self.file) == self:
-                return
+            status = os.stat(self.file)
         except (FileNotFoundError, NotADirectoryError):
-            if not os.path.exists(path):
-                raise errors.not_visible(path) from None
-        raise errors.changed(path) from None
+            raise (errors.changed(path) if os.path.exists(path) else errors.not_visible(path)) from None
+        is_replaced = status.st_ino != self.inode and inode_scope(status) == self.scope
+        if is_replaced or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            raise changed_error(path, self.scope) from None
+
+
+def changed_error(path: str, scope: tuple[str, int]) -> OSError:
+    """On another host than that of `scope`, the cause may also be a copy that did not keep the file's time."""
+    if (host := socket.gethostname()) == scope[0]:
+        return errors.changed(path)
+    return OSError(f"{errors.changed(path)}. If host {host} has its own copy, that must keep the modification times")

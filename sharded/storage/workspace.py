@@ -9,13 +9,31 @@ import os
 import re
 import secrets
 import shutil
+import socket
+import threading
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import psutil
+
+from sharded.storage.sniff import ZARR_METADATA
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
+DRAFT_NAME = re.compile(r"\.(?P<target>.*)\.draft-[0-9a-f]{16}(@(?P<host>[0-9a-f]{8}))?", re.DOTALL)
 
-_locks: dict[str, int] = {}
-"""The descriptors that mark this process's workspaces as live. The kernel unlocks them if it dies."""
+
+class _Lock(NamedTuple):
+    """Marks workspaces of this process as live. The kernel unlocks it if the process dies."""
+
+    fd: int
+    folder: str
+    """The workspace in which it was opened. Others have a hard link to it, so a save of many paths needs just one."""
+
+
+_locks: dict[str, _Lock] = {}
+_mutex = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -24,16 +42,24 @@ class Workspace:
     folder: str
 
     @classmethod
-    def create(cls, target: str) -> Workspace:
-        parent, name = os.path.split(target)
-        prefix = f".{name[:50]}.draft-"
+    def create(cls, target: str, destination: str) -> Workspace:
+        """Beside `destination`, which is the target or its member; inside it if no rename could reach it from there."""
+        parent, name = os.path.split(destination)
+        if is_mount_point(destination):
+            parent = destination
+        # The drafts of other hosts stay, since a shared file system may not show their locks here.
+        host = f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
         for entry in os.listdir(parent):
-            if re.fullmatch(re.escape(prefix) + "[0-9a-f]{16}", entry):
+            if (
+                (draft := DRAFT_NAME.fullmatch(entry))
+                and draft["target"] == name[:50]
+                and draft["host"] in (host, None)
+            ):
                 cls(target, os.path.join(parent, entry))._remove_if_abandoned()
         while True:  # until it is locked, another save may take it for abandoned
-            workspace = cls(target, os.path.join(parent, prefix + secrets.token_hex(8)))
+            workspace = cls(target, os.path.join(parent, f".{name[:50]}.draft-{secrets.token_hex(8)}@{host}"))
             os.mkdir(workspace.folder)
-            if workspace._claim():
+            if workspace._share_lock() or workspace._claim():
                 return workspace
 
     @property
@@ -64,6 +90,10 @@ class Workspace:
         if not os.path.lexists(destination):
             os.rename(source, destination)
             return
+        if destination == os.path.dirname(self.folder):  # an empty mount point; it is a store once it has metadata
+            for entry in sorted(os.listdir(source), key=ZARR_METADATA.__contains__):
+                os.rename(os.path.join(source, entry), os.path.join(destination, entry))
+            return
         if os.path.isdir(source) == os.path.isdir(destination):
             with suppress(OSError):  # not every file system has modes
                 shutil.copymode(destination, source)
@@ -86,9 +116,24 @@ class Workspace:
                 else:  # so that a half-deleted store is never put back
                     os.rename(self._old, self._old + ".replaced")
         finally:
-            if (fd := _locks.pop(self.folder, None)) is not None:
-                os.close(fd)
+            with _mutex:
+                lock = _locks.pop(self.folder, None)
+                is_last = lock not in _locks.values()
+            if lock and is_last:
+                os.close(lock.fd)
+                with suppress(OSError):
+                    os.rmdir(lock.folder)  # NFS could not empty it while the lock was open
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _share_lock(self) -> bool:
+        """False for the first workspace on a file system, and where there are no hard links."""
+        with _mutex:
+            for lock, folder in {lock: folder for folder, lock in _locks.items()}.items():
+                with suppress(OSError):
+                    os.link(Workspace(self.target, folder)._lock, self._lock)
+                    _locks[self.folder] = lock
+                    return True
+        return False
 
     def _claim(self) -> bool:
         try:
@@ -100,7 +145,8 @@ class Workspace:
         if not os.path.exists(self._lock):
             os.close(fd)
             return False
-        _locks[self.folder] = fd
+        with _mutex:
+            _locks[self.folder] = _Lock(fd, self.folder)
         return True
 
     def _remove_if_abandoned(self) -> None:
@@ -109,6 +155,19 @@ class Workspace:
         with suppress(OSError), open(self._lock, "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.remove()
+
+
+def is_mount_point(path: str) -> bool:
+    """Unlike `os.path.ismount`, it also knows mounted files, and bind mounts within one file system."""
+    return os.path.exists(path) and any(mount.mountpoint == path for mount in psutil.disk_partitions(all=True))
+
+
+def is_empty_folder(path: str) -> bool:
+    """But for the drafts of saves to it, which a mount point holds itself."""
+    if not os.path.isdir(path):
+        return False
+    drafts = map(DRAFT_NAME.fullmatch, os.listdir(path))
+    return all(draft and draft["target"] == os.path.basename(path)[:50] for draft in drafts)
 
 
 def exchange(first: str, second: str) -> bool:

@@ -6,33 +6,44 @@ import base64
 import functools
 import math
 import os
+import stat
+import threading
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sharded.sharding.box import Box, Shape, as_slices, blocks, whole
+from sharded.sharding.box import Box, Shape, as_slices, index_within, whole
 from sharded.storage import errors, page_cache
 from sharded.storage.conventions import Attributes, coordinate_names, decoding_for
 from sharded.storage.runs import read_exactly
 from sharded.storage.sniff import is_url, zarr_metadata_file
-from sharded.storage.stamp import Stamp, outlast_tick
+from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
 from sharded.storage.zarr_chunks import ChunkFiles
+from sharded.storage.zarr_codecs import Chain, RegisteredCodecs, chain_of, most_chunk_bytes
+from sharded.storage.zarr_compressors import most_encoded
+from sharded.storage.zarr_grid import FileGrid, largest_chunk, largest_file
+from sharded.storage.zarr_shards import ShardIndex
+from sharded.storage.zarr_stamps import ChunkStamps
 
-MAX_SCANNED_FILES = 10_000
+_config_lock = threading.Lock()
+"""zarr has one set of settings for all threads."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ZarrArray(StoredArray):
     """Read through zarr, which knows every codec and store."""
 
-    as_of_ns: int
-    """A chunk with a later time was written after the array was opened."""
+    chunk_stamps: ChunkStamps | None = field(repr=False)
+    """None unless the array is a folder."""
+    opened_ns: int
+    """Tells apart the versions of an array that has no stamps."""
+    registered: RegisteredCodecs
 
     @property
     def location(self) -> str:
@@ -40,30 +51,25 @@ class ZarrArray(StoredArray):
 
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
-        array = _zarr_handle(self)
+        yield functools.partial(self._fetch_box, _zarr_handle(self))
 
-        def fetch(box: Box, out: np.ndarray) -> None:
-            try:
-                out[...] = array[as_slices(box)]
-            finally:
-                if not is_url(self.path):
-                    grid = array.shards or array.chunks
-                    for part in blocks(box, grid):
-                        cell = tuple(span.start // length for span, length in zip(part, grid))
-                        self._check_chunk(os.path.join(self.location, array.metadata.encode_chunk_key(cell)))
-
-        yield fetch
+    def _fetch_box(self, handle: _Handle, box: Box, out: np.ndarray) -> None:
+        array, grid = handle.array, handle.grid
+        cells = list(grid.cells(box))
+        keys = [array.metadata.encode_chunk_key(cell) for cell, _ in cells] if self.chunk_stamps else []
+        try:
+            for key, (cell, _) in zip(keys, cells):
+                handle.check_intact(os.path.join(self.location, key), cell)
+            # zarr decodes together all the chunks that a box touches, and the box may cut through uneven ones.
+            for part in [box] if grid.is_regular else [part for _, part in cells]:
+                out[index_within(part, box)] = array[as_slices(part)]
+        finally:
+            for key in keys:
+                self._check_chunk(os.path.join(self.location, key))
 
     def _check_chunk(self, file: str) -> None:
-        """An absent chunk is judged by the nearest folder above it, which its deletion would have touched."""
-        try:
-            written_ns = os.stat(file).st_ctime_ns
-        except (FileNotFoundError, NotADirectoryError):
-            while not os.path.exists(file):
-                file = os.path.dirname(file)
-            written_ns = os.stat(file).st_mtime_ns
-        if written_ns > self.as_of_ns:
-            raise errors.changed(self.path) from None
+        if self.chunk_stamps is not None:
+            self.chunk_stamps.check(file, self.path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +95,6 @@ class PlainZarrArray(ZarrArray):
         path = self.files.file_of(chunk)
         try:
             encoded = self._read_encoded(path, chunk, last_index)
-        except FileNotFoundError:
-            encoded = None
         finally:
             self._check_chunk(path)
         if encoded is None:
@@ -109,17 +113,18 @@ class PlainZarrArray(ZarrArray):
 
     def _read_encoded(self, path: str, chunk: Box, last_index: dict[str, np.ndarray]) -> memoryview | None:
         """`last_index` carries a shard's index, by its file, from one chunk to the next."""
+        if (size := _chunk_file_size(path)) is None:
+            return None
         with open(path, "rb", buffering=0) as file:
-            offset, length = 0, os.fstat(file.fileno()).st_size
+            offset, length = 0, size
             if index := self.files.index:
                 if path not in last_index:
                     last_index.clear()
                     last_index[path] = index.read(file.fileno())
                 if (place := index.locate(last_index[path], chunk)) is None:
                     return None
-                if sum(place) > length:
-                    raise ValueError("its shard is truncated")
                 offset, length = place
+            _check_length(length, most_encoded(math.prod(self.files.chunks) * self.stored_dtype.itemsize))
             encoded = np.empty(length, np.uint8).data
             read_exactly(file.fileno(), encoded, offset)
             return encoded
@@ -133,9 +138,59 @@ class PlainZarrArray(ZarrArray):
                 return
 
 
+def _chunk_file_size(file: str) -> int | None:
+    """None if the chunk was never written, which is not so where a link has lost its target."""
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        while not os.path.lexists(file):
+            file = os.path.dirname(file)
+        if not os.path.exists(file):
+            raise ValueError(f"the link {os.path.basename(file)!r} on its path leads nowhere") from None
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a file")
+    return status.st_size
+
+
+def _check_length(length: int, most: int) -> None:
+    if not length:
+        raise ValueError("it is empty")
+    if length > most:
+        raise ValueError(f"it takes {length:,} bytes, and one of its shape needs at most {most:,}")
+
+
+class _Handle(NamedTuple):
+    """A `zarr.Array` that is open for reading."""
+
+    array: Any
+    grid: FileGrid
+    chain: Chain
+    most_file_bytes: int
+
+    def check_intact(self, file: str, cell: Shape) -> None:
+        """zarr would read a file of any size, and take a broken link or the lost end of a shard for absent chunks."""
+        if (size := _chunk_file_size(file)) is None:
+            return
+        _check_length(size, self.most_file_bytes)
+        if index := ShardIndex.of(self.chain, self.grid.declared_shape(cell)):
+            with open(file, "rb", buffering=0) as shard:
+                index.read(shard.fileno())
+
+
 @functools.lru_cache(maxsize=64)
-def _zarr_handle(array: ZarrArray) -> Any:
-    return _open_node(array.location)
+def _zarr_handle(stored: ZarrArray) -> _Handle:
+    import zarr
+
+    from sharded.storage.zarr_limits import with_limits
+
+    stored.registered.register()
+    # The program has opted in already, if it had to, when it opened the array.
+    with _config_lock, zarr.config.set({"array.rectilinear_chunks": True}):
+        array = _open_node(stored.location)
+        chain = chain_of(array.metadata)
+        most_file_bytes = most_chunk_bytes(chain, math.prod(largest_file(array)), array.dtype.itemsize)
+        return _Handle(with_limits(array), FileGrid.of(array), chain, most_file_bytes)
 
 
 def _location(path: str, name: str | None) -> str:
@@ -180,9 +235,9 @@ def list_zarr(path: str, name: str | None) -> list[StoredArray]:
 
 
 def _describe(path: str, name: str | None, array: Any, is_coordinate: bool) -> ZarrArray:
-    location, dtype = _location(path, name), native(array.dtype)
-    if min(array.chunks, default=1) < 1 and array.size:
-        raise ValueError(f"it claims chunks of shape {array.chunks}")
+    location, dtype, chunks = _location(path, name), native(array.dtype), largest_chunk(array)
+    if min(chunks, default=1) < 1 and array.size:
+        raise ValueError(f"it claims chunks of shape {chunks}")
     metadata_file = None if is_url(path) else zarr_metadata_file(location)
     fields: dict[str, Any] = {
         "path": path,
@@ -190,33 +245,16 @@ def _describe(path: str, name: str | None, array: Any, is_coordinate: bool) -> Z
         "format": f"Zarr v{array.metadata.zarr_format}",
         "shape": array.shape,
         "stored_dtype": dtype,
-        "stored_chunks": array.chunks,
+        "stored_chunks": chunks,
         "decoding": decoding_for(dtype, _cf_attributes(array)),
         "is_coordinate": is_coordinate,
         "stamp": Stamp.take(metadata_file) if metadata_file else None,
-        "as_of_ns": _last_write_ns(location) if metadata_file else time.time_ns(),
+        "chunk_stamps": ChunkStamps.take(location) if metadata_file else None,
+        "opened_ns": 0 if metadata_file else time.time_ns(),
+        "registered": RegisteredCodecs.of(array),
     }
     files = ChunkFiles.of(array, location) if metadata_file else None
     return PlainZarrArray(**fields, files=files) if files else ZarrArray(**fields)
-
-
-def _last_write_ns(folder: str) -> int:
-    """By the file system's own clock, unless the store has so many files that the present must do."""
-    latest, count, folders = 0, 0, [folder]
-    while folders:
-        latest = max(latest, os.stat(folders[-1]).st_mtime_ns)
-        with os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                count += 1
-                if count > MAX_SCANNED_FILES:
-                    outlast_tick(now := time.time_ns())
-                    return max(latest, now)
-                if entry.is_dir():
-                    folders.append(entry.path)
-                elif entry.is_file():
-                    latest = max(latest, entry.stat().st_ctime_ns)
-    outlast_tick(latest)
-    return latest
 
 
 def _dimensions(array: Any) -> tuple[str | None, ...]:

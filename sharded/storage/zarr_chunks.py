@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import os
@@ -15,13 +14,14 @@ import numpy as np
 from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, part_of, shape_of, whole
 from sharded.storage.flat import make_native
 from sharded.storage.stored import bytes_of, native
+from sharded.storage.zarr_codecs import RegisteredCodecs
+from sharded.storage.zarr_compressors import COMPRESSORS, compressor_for, decompress_into
+from sharded.storage.zarr_grid import is_rectilinear
 from sharded.storage.zarr_shards import ShardIndex
 
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-V2_COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
 V3_CHAINS = (["bytes"], ["bytes", "zstd"], ["bytes", "blosc"], ["bytes", "gzip"])
 STREAMED_BYTES = 2 << 20
-ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ChunkFiles:
     @classmethod
     def of(cls, array: Any, folder: str) -> ChunkFiles | None:
         """For a `zarr.Array`, or None if only zarr itself can handle its chunks."""
-        if array.dtype.kind not in "biufcmM":
+        if array.dtype.kind not in "biufcmM" or is_rectilinear(array) or RegisteredCodecs.of(array).classes:
             return None
         encoding = _v2_encoding(array) if array.metadata.zarr_format == 2 else _v3_encoding(array)
         if encoding is None:
@@ -58,15 +58,7 @@ class ChunkFiles:
 
     def decode(self, encoded: memoryview, out: np.ndarray) -> None:
         """Into a C-contiguous array with the full shape of a chunk."""
-        memory = bytes_of(out)
-        codec = self.compressor and _codec(self.compressor)
-        if codec and _declared_size(codec.codec_id, encoded) == len(memory):
-            codec.decode(encoded, memory)
-        else:  # numcodecs would not notice that it filled only part of `out`
-            decoded = memoryview(codec.decode(encoded)).cast("B") if codec else encoded
-            if len(decoded) != len(memory):
-                raise ValueError(f"it holds {len(decoded):,} bytes instead of {len(memory):,}")
-            memory[:] = decoded
+        decompress_into(self.compressor and compressor_for(self.compressor), encoded, bytes_of(out))
         make_native(out, self.file_dtype)
 
     def window(self, memory: int | None) -> Shape:
@@ -89,7 +81,7 @@ class ChunkFiles:
         if self.compressor is None:
             file.writelines(map(bytes_of, parts))
         elif window == self.chunks:
-            file.write(_codec(self.compressor).encode(next(parts).reshape(-1)))
+            file.write(compressor_for(self.compressor).encode(next(parts).reshape(-1)))
         else:
             import zstandard
 
@@ -111,7 +103,9 @@ class ChunkFiles:
                 yield padded
 
     def fill_item(self, dtype: np.dtype) -> np.ndarray:
-        return np.frombuffer(self.fill or bytes(dtype.itemsize), dtype).reshape(())
+        if self.fill is None:  # zarr's own default
+            return np.array("NaT" if dtype.kind in "mM" else 0, dtype)
+        return np.frombuffer(self.fill, dtype).reshape(())
 
     def is_all_fill(self, chunk: np.ndarray) -> bool:
         """Bit for bit, so that the sign of a zero survives."""
@@ -126,7 +120,7 @@ class ChunkFiles:
 
 def _v2_encoding(array: Any) -> dict[str, Any] | None:
     config = array.compressors[0].get_config() if array.compressors else None
-    if array.filters or array.order != "C" or (config and config["id"] not in V2_COMPRESSORS):
+    if array.filters or array.order != "C" or (config and config["id"] not in COMPRESSORS):
         return None
     return {
         "file_dtype": array.dtype,
@@ -143,8 +137,7 @@ def _v3_encoding(array: Any) -> dict[str, Any] | None:
     if keys["name"] not in ("default", "v2") or metadata.get("storage_transformers"):
         return None
     if array.shards:
-        sharding = codecs[0]["configuration"]
-        codecs, index = sharding["codecs"], ShardIndex.of(sharding, array.shards)
+        codecs, index = codecs[0]["configuration"]["codecs"], ShardIndex.of(codecs, array.shards)
         if index is None:
             return None
     if [codec["name"] for codec in codecs] not in V3_CHAINS:
@@ -164,26 +157,3 @@ def _numcodecs_config(codec: dict[str, Any]) -> str:
     if codec["name"] == "blosc":
         config["shuffle"] = BLOSC_SHUFFLES.index(config["shuffle"])
     return json.dumps(config)
-
-
-@functools.lru_cache(maxsize=32)
-def _codec(config: str) -> Any:
-    import numcodecs
-
-    numcodecs.blosc.use_threads = False  # as zarr sets it; the devices already fill the cores
-    return numcodecs.get_codec(json.loads(config))
-
-
-def _declared_size(codec: str, encoded: memoryview) -> int | None:
-    """The decoded size that a frame's header gives, if it does."""
-    if codec == "blosc":
-        if len(encoded) < 16 or int.from_bytes(encoded[12:16], "little") > len(encoded):
-            raise ValueError("it is truncated")  # Blosc would read past the end
-        return int.from_bytes(encoded[4:8], "little")
-    if codec != "zstd" or len(encoded) < 5 or encoded[:4] != ZSTD_MAGIC:
-        return None
-    flags = encoded[4]  # RFC 8878, section 3.1.1.1
-    single_segment = flags >> 5 & 1
-    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
-    length = (single_segment, 2, 4, 8)[flags >> 6]
-    return int.from_bytes(encoded[start : start + length], "little") + 256 * (length == 2) if length else None

@@ -14,10 +14,11 @@ import numpy as np
 
 from sharded.sharding.box import Box, Shape, as_slices, blocks, index_within
 from sharded.storage import errors, page_cache
-from sharded.storage.draft import Draft, check_replaceable
+from sharded.storage.draft import Draft, check_replaceable, check_writable
 from sharded.storage.sniff import ZARR_METADATA, zarr_kind
 from sharded.storage.workspace import Workspace
 from sharded.storage.zarr_chunks import ChunkFiles
+from sharded.storage.zarr_codecs import RegisteredCodecs
 
 OPTIONS = ("compressors", "zarr_format", "name", "dims")
 
@@ -29,6 +30,7 @@ class ZarrOptions:
     zarr_format: Any
     name: str | None
     dims: Sequence[str] | None
+    destination: str
 
     @classmethod
     def parse(cls, target: str, shape: Shape, chunks: Shape, options: dict[str, Any]) -> ZarrOptions:
@@ -48,11 +50,23 @@ class ZarrOptions:
         destination = _destination(target, name)
         check_replaceable(destination)
         if destination != target:
+            check_writable(target)
             group_format = 3 if os.path.exists(os.path.join(target, "zarr.json")) else 2
             if zarr_format not in (None, group_format):
                 raise ValueError(f"{target} is a Zarr v{group_format} group; leave out zarr_format={zarr_format}")
             zarr_format = group_format
-        return cls(chunks, options.get("compressors", "auto"), zarr_format or 3, name, dims)
+        zarr_format, compressors = zarr_format or 3, options.get("compressors", "auto")
+        if isinstance(compressors, str) and compressors == "auto":
+            compressors = default_compressors(zarr_format)
+        return cls(chunks, compressors, zarr_format, name, dims, destination)
+
+
+def default_compressors(zarr_format: int) -> tuple[Any, ...]:
+    """zarr's own default, Zstandard, but with its checksum, so that a damaged chunk is an error to every reader."""
+    from numcodecs import Zstd
+    from zarr.codecs import ZstdCodec
+
+    return ((Zstd if zarr_format == 2 else ZstdCodec)(level=0, checksum=True),)
 
 
 def _is_member_name(name: Any) -> bool:
@@ -73,6 +87,7 @@ class ZarrDraft(Draft):
     """The array's own, inside the workspace."""
     stored_chunks: Shape
     files: ChunkFiles | None
+    registered: RegisteredCodecs
     window: Shape
     """How much of a chunk is encoded at a time."""
     outgrows_memory: bool
@@ -118,6 +133,7 @@ class ZarrDraft(Draft):
             folder=folder,
             stored_chunks=options.chunks,
             files=files,
+            registered=RegisteredCodecs.of(array),
             window=files.window(memory) if files else options.chunks,
             outgrows_memory=memory is not None and array.nbytes > memory,
         )
@@ -170,6 +186,7 @@ class ZarrDraft(Draft):
         import zarr
         from zarr.storage import LocalStore
 
+        self.registered.register()
         array = zarr.open_array(LocalStore(self.folder), mode="r+")
         for part in blocks(box, self.stored_chunks):
             array[as_slices(part)] = data[index_within(part, box)]

@@ -248,6 +248,14 @@ def test_a_large_variable_gets_several_zarr_chunks(tmp_path):
     assert 8 * np.prod(zarr.open_array(tmp_path / "x").chunks) <= 64 << 20
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zarr_chunks_get_a_checksum_unless_the_encoding_names_compressors(tmp_path, zarr_format):
+    data = xr.Dataset({"x": ("a", sh.arange(9.0)), "y": ("a", sh.arange(9.0))})
+    data.to_zarr(tmp_path, zarr_format=zarr_format, encoding={"y": {"compressors": None}})
+    assert zarr.open_array(tmp_path / "x").compressors[0].checksum
+    assert not zarr.open_array(tmp_path / "y").compressors
+
+
 def test_append_and_regions_that_start_inside_a_chunk(files, tmp_path):
     lazy, expected = opened(files), weather()
     lazy.isel(time=slice(13)).to_zarr(tmp_path)

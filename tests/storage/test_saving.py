@@ -1,9 +1,13 @@
 import errno
+import fcntl
+import mmap
 import os
 import pickle
 import shutil
+import socket
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -11,7 +15,7 @@ import xarray as xr
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
-from sharded.sharding.box import whole
+from sharded.sharding.box import as_slices, blocks, whole
 from sharded.storage import begin_save, open_array, workspace
 from tests.storage.reading import drafted, read, sample, save
 
@@ -52,6 +56,7 @@ def test_the_files_are_those_that_zarr_writes(tmp_path, compressors):
     array = sample((70, 100))
     array[:30] = 0
     save(tmp_path / "ours", array, chunks=(30, 40), compressors=compressors)
+    compressors = ZstdCodec(checksum=True) if compressors == "auto" else compressors
     zarr.create_array(tmp_path / "theirs", data=array, chunks=(30, 40), compressors=compressors)
     assert files_in(tmp_path / "ours") == files_in(tmp_path / "theirs")
 
@@ -225,3 +230,142 @@ def test_a_swap_that_stops_halfway_is_undone(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         draft.commit()
     np.testing.assert_array_equal(load(tmp_path / "a"), ARRAY)
+
+
+def run(script, *arguments, before=()):
+    head = "import os, resource, sys, numpy as np, pytest\nfrom tests.storage.reading import *\n"
+    command = [*before, sys.executable, "-c", head + textwrap.dedent(script), *arguments]
+    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("options", [{}, {"zarr_format": 2}, {"memory": 1 << 18}], ids=str)
+def test_a_flipped_bit_in_a_default_save_never_gives_other_values(tmp_path, options):
+    array = np.random.default_rng(0).random(10_000)
+    save(tmp_path, array, chunks=-1, **options)
+    file = tmp_path / ("0" if "zarr_format" in options else "c/0")
+    intact = file.read_bytes()
+    for position in range(100, len(intact), len(intact) // 20):
+        file.write_bytes(intact[:position] + bytes([intact[position] ^ 4]) + intact[position + 1 :])
+        with pytest.raises(OSError, match="corrupt"):
+            read(open_array(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.TIF", "a.npy.gz", "a.parquet/"])
+def test_the_suffix_of_another_format_gets_zarr_and_a_warning(tmp_path, name):
+    with pytest.warns(UserWarning, match="will be a Zarr folder"):
+        save(f"{tmp_path}/{name}", ARRAY)
+    np.testing.assert_array_equal(load(tmp_path / name), ARRAY)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["a", "a.zarr", "run-0.5", "a.csv.zarr", "model.v2"])
+def test_other_names_get_no_warning(tmp_path, name):
+    save(tmp_path / name, ARRAY)
+    assert open_array(tmp_path / name).format == "Zarr v3"
+
+
+def test_only_huge_chunks_are_cut_to_the_array(tmp_path):
+    for chunks, stored in [((10**6, 10**6), ARRAY.shape), ((2, 10**9), (2, 10)), ((99, 99), (99, 99))]:
+        save(tmp_path, ARRAY, chunks=chunks)
+        assert open_array(tmp_path).stored_chunks == stored
+
+
+@pytest.mark.parametrize("fields", [["a"], ["温度"], [f"field{number}" for number in range(4000)]], ids=len)
+def test_npy_headers(tmp_path, fields):
+    array = sample(5, [(field, "i2") for field in fields])
+    save(tmp_path / "a.npy", array)
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r", max_header_size=1 << 20)
+    assert mapped.offset % 64 == 0 and mapped.dtype == array.dtype and mapped.tobytes() == array.tobytes()
+
+
+def test_an_npy_file_may_outgrow_the_address_space(tmp_path):
+    script = """
+        import psutil
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 27),) * 2)
+        begin_save(sys.argv[1], (1 << 28,), "u1").commit()
+    """
+    run(script, tmp_path / "a.npy")
+    assert open_array(tmp_path / "a.npy").shape == (1 << 28,)
+
+
+def test_every_page_of_an_npy_file_is_written_under_a_lock(tmp_path, monkeypatch):
+    def lockf(fd, kind, length, start, real=fcntl.lockf):
+        assert kind == fcntl.LOCK_EX and not start % mmap.PAGESIZE and not length % mmap.PAGESIZE
+        locked[:] = start, start + length
+        real(fd, kind, length, start)
+
+    def pwrite(fd, data, position, real=os.pwrite):
+        assert locked[0] <= position and position + len(data) <= locked[1]
+        return real(fd, data, position)
+
+    array, locked = sample((300, 200)), []
+    monkeypatch.setattr(fcntl, "lockf", lockf)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    draft = begin_save(tmp_path / "a.npy", array.shape, array.dtype)
+    for box in blocks(whole(array.shape), (110, 70)):
+        draft.write(box, array[as_slices(box)])
+    draft.commit()
+    np.testing.assert_array_equal(load(tmp_path / "a.npy"), array)
+
+
+def test_a_read_only_target_is_kept(path):
+    save(path, ARRAY)
+    path.chmod(0o555)
+    with pytest.raises(PermissionError, match=f"{path.name}: it is read-only"):
+        begin_save(path, ARRAY.shape, "f4")
+    path.chmod(0o755)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_the_draft_of_another_host_stays_though_its_lock_does_not_show(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "elsewhere")
+        patch.setattr(workspace, "_locks", {})
+        theirs = drafted(path, ARRAY + 1)
+        os.close(workspace._locks[theirs.workspace.folder].fd)
+    save(path, ARRAY)
+    theirs.commit()
+    np.testing.assert_array_equal(load(path), ARRAY + 1)
+
+
+def test_many_drafts_stay_live_on_one_descriptor(tmp_path):
+    script = """
+        import fcntl
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        drafts = [drafted(f"{sys.argv[1]}/{number}.npy", np.array([number])) for number in range(100)]
+        for draft in drafts:
+            with open(f"{draft.workspace.folder}/lock") as lock, pytest.raises(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.commit()
+    """
+    run(script, tmp_path)
+    assert sorted(load(file).item() for file in tmp_path.iterdir()) == list(range(100))
+
+
+def test_mount_points(tmp_path):
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "mount", "--bind", tmp_path, tmp_path]).returncode:
+        pytest.skip("needs the right to mount")
+    script = """
+        import subprocess
+        os.chdir(sys.argv[1])
+        np.save("file.npy", np.ones(3))
+        for name in ("v2", "v3", "a group", "folder.npy"):
+            os.mkdir(name)
+        for name in os.listdir():
+            subprocess.run(["mount", "--bind", name, name], check=True)
+        array = sample((7, 10))
+        save("v2", array, chunks=4, zarr_format=2)
+        save("v3", array, chunks=4)
+        for name, values in (("u", array + 1), ("v", array), ("u", array)):
+            save("a group", values, name=name)
+        for name in ("v3", "file.npy", "folder.npy"):
+            with pytest.raises(OSError, match="is a mount point"):
+                begin_save(name, (3,), "f4")
+    """
+    run(script, tmp_path, before=unshare)
+    for name in ("v2", "v3", "a group/u", "a group/v"):
+        np.testing.assert_array_equal(load(tmp_path / name), ARRAY)
+    assert not list(tmp_path.rglob("*draft*"))

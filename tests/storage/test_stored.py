@@ -1,5 +1,6 @@
 """What every format promises."""
 
+import os
 import pickle
 import shutil
 import socket
@@ -126,6 +127,18 @@ def test_a_rewritten_file_is_an_error_even_for_cached_chunks(stored, write):
         read(stored, box, cache)
     assert open_array(stored.path) != stored
     assert read(open_array(stored.path), box, cache) == ARRAY[0, 0] + 1
+
+
+def test_a_copy_stands_for_the_file_on_another_host_only(stored, tmp_path, monkeypatch):
+    os.rename(stored.path, tmp_path / "original")
+    (shutil.copytree if (tmp_path / "original").is_dir() else shutil.copy2)(tmp_path / "original", stored.path)
+    with pytest.raises(OSError, match="has changed"):
+        read(stored)
+    monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
+    np.testing.assert_array_equal(read(stored), ARRAY)
+    os.utime(stored.stamp.file)
+    with pytest.raises(OSError, match=r"has changed.*elsewhere has its own copy"):
+        read(stored)
 
 
 def test_a_file_that_a_node_cannot_see_names_the_host(stored, tmp_path):

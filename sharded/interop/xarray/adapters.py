@@ -17,6 +17,7 @@ from sharded.interop.xarray import internals
 from sharded.interop.xarray.grouping import reduce_together
 from sharded.interop.xarray.handle import summary
 from sharded.storage.saving import default_chunks
+from sharded.storage.zarr_draft import default_compressors
 
 
 def _holds_sharded(obj: Any) -> bool:
@@ -86,13 +87,16 @@ def _describe(original: Callable[..., Any], obj: Any) -> str:
 
 
 def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **options: Any) -> Any:
-    """xarray would store the array's one chunk as one Zarr chunk."""
+    """xarray would store the array's one chunk as one Zarr chunk, and without a checksum."""
     if _holds_sharded(variable) and variable.ndim and not variable.encoding.get("chunks"):
         variable = variable.copy(deep=False)
         variable.encoding["chunks"] = variable.encoding.get("shards") or default_chunks(
             variable.shape, variable.dtype, current_limits().memory
         )
-    return original(variable, *args, **options)
+    encoding = original(variable, *args, **options)
+    if _holds_sharded(variable) and encoding.get("compressors", "auto") == "auto":
+        encoding["compressors"] = default_compressors(options["zarr_format"])
+    return encoding
 
 
 _ADAPTERS: dict[str, Callable[..., Any]] = {

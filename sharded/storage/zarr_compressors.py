@@ -1,0 +1,100 @@
+"""Decompresses with the compressors of numcodecs, and stops a damaged chunk before it outgrows its declared size."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+import json
+import zlib
+from contextlib import suppress
+from typing import Any
+
+COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+UNDECLARED = -1
+
+
+@functools.lru_cache(maxsize=32)
+def compressor_for(config: str) -> Any:
+    """The codec of a numcodecs configuration in JSON."""
+    import numcodecs
+
+    numcodecs.blosc.use_threads = False  # as zarr sets it; the devices already fill the cores
+    return numcodecs.get_codec(json.loads(config))
+
+
+def most_encoded(nbytes: int) -> int:
+    """More than any compressor makes of this many bytes, however random they are."""
+    return nbytes + nbytes // 2 + 4096
+
+
+def decompress_into(codec: Any, encoded: memoryview, out: memoryview) -> None:
+    """Raises unless the result fills `out` exactly. A `codec` of None copies."""
+    # numcodecs notices that it filled only a part of `out` just when the size is undeclared.
+    if codec and _declared_size(codec.codec_id, encoded) in (len(out), UNDECLARED):
+        codec.decode(encoded, out)
+        return
+    decoded = decompress(codec, encoded, len(out)) if codec else encoded
+    if len(decoded) != len(out):
+        raise ValueError(f"it holds {len(decoded):,} bytes instead of {len(out):,}")
+    out[:] = decoded
+
+
+def decompress(codec: Any, encoded: memoryview, limit: int) -> memoryview:
+    """Raises rather than make more than `limit` bytes."""
+    size = _declared_size(codec.codec_id, encoded)
+    _check_size(size or 0, limit)
+    if codec.codec_id == "zstd":
+        decoded = _decompress_zstd(codec, encoded, size, limit)
+    elif size is None:
+        decoded = _decompress_stream(codec, encoded, limit + 1)
+        _check_size(len(decoded), limit)
+    else:
+        decoded = codec.decode(encoded)
+    return memoryview(decoded).cast("B")
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"it inflates to more than the {limit:,} bytes that its shape allows")
+
+
+def _declared_size(name: str, encoded: memoryview) -> int | None:
+    """The decoded size in the header of the first frame. None if the compressor has no place for one."""
+    if name == "blosc":
+        if len(encoded) < 16 or int.from_bytes(encoded[12:16], "little") > len(encoded):
+            raise ValueError("it is truncated")  # Blosc would read past the end
+        return int.from_bytes(encoded[4:8], "little")
+    if name == "lz4":
+        return int.from_bytes(encoded[:4], "little")
+    if name == "zstd" and encoded[:4] == ZSTD_MAGIC:
+        import zstandard
+
+        return zstandard.frame_content_size(encoded)
+    return None
+
+
+def _decompress_zstd(codec: Any, encoded: memoryview, first_size: int | None, limit: int) -> Any:
+    import zstandard
+
+    if first_size and first_size != UNDECLARED:
+        with suppress(ValueError, RuntimeError):  # more frames follow, or it is damaged and fails again below
+            return codec.decode(encoded, bytearray(first_size))
+    with zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(encoded, read_across_frames=True) as stream:
+        size = len(stream.read(limit + 1))
+    _check_size(size, limit)
+    return codec.decode(encoded, bytearray(size))  # again, since the stream says nothing of a last frame that is cut
+
+
+def _decompress_stream(codec: Any, encoded: memoryview, most: int) -> bytes:
+    """Up to `most` bytes. A shorter result has been checked to its end."""
+    if codec.codec_id == "zlib":
+        stream = zlib.decompressobj()
+        decoded = stream.decompress(encoded, most)
+        if len(decoded) < most and not stream.eof:
+            raise ValueError("it is truncated")
+        return decoded
+    options = {"format": codec.format, "filters": codec.filters} if codec.codec_id == "lzma" else {}
+    with importlib.import_module(codec.codec_id).open(io.BytesIO(encoded), **options) as file:  # gzip, bz2 or lzma
+        return file.read(most)
