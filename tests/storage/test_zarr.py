@@ -350,7 +350,8 @@ drafts = [
 elsewhere(lambda: [draft.write(box, values) for draft in drafts])
 for draft in drafts:
     draft.commit()
-zarr.create_array(sys.argv[1] + "/shards", shape=(8,), dtype="f8", chunks=(2,), shards=(4,), compressors=MineV3())[:] = values
+shards = zarr.create_array(sys.argv[1] + "/shards", shape=8, dtype="f8", chunks=(2,), shards=(4,), compressors=MineV3())
+shards[:] = values
 arrays = [open_array(f"{sys.argv[1]}/{name}") for name in ("shards", "2", "3")]
 
 def check():
