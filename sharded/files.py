@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.lib.array_utils import normalize_axis_index
-
 from sharded import storage
 from sharded.array import Array, wrap
-from sharded.kernels.monoids import without_axes
 from sharded.ops.joining import concatenate
 from sharded.ops.operands import as_node, file_node
 from sharded.ops.placement import device_put
@@ -22,15 +17,6 @@ from sharded.runtime import session
 __all__ = ["load", "save"]
 
 Path = str | os.PathLike
-
-
-def _matches(path: Path) -> list[Path]:
-    pattern = os.path.expanduser(path)
-    if "://" in pattern or os.path.lexists(pattern) or not re.search(r"[*?\[]", pattern):
-        return [path]
-    if found := glob.glob(pattern, recursive=True):
-        return sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(32), name))  # type: ignore[arg-type]
-    raise FileNotFoundError(f"no file matches {pattern}")
 
 
 def load(
@@ -45,26 +31,17 @@ def load(
 
     Args:
         path: A file that every node can see. A list or a glob of files opens as one array, joined along `axis`;
-            a glob's matches are sorted by name, with numbers in their natural order.
+            a glob's matches are sorted by name, with numbers by their value. The files must agree in the
+            variable's name, dimensions and units.
         name: The variable, if the file has several.
         decode: Whether to apply a variable's scale, offset and missing values, as xarray does.
         device: Where the array is to live, as for `sh.device_put`.
     """
-    paths = _matches(path) if isinstance(path, str | os.PathLike) else list(path)
-    if not paths:
-        raise ValueError("load needs at least one file")
-    files = [storage.open_array(each, name, decode=decode) for each in paths]
-    first = files[0]
-    for file in files[1:]:
-        skipped = (normalize_axis_index(axis, len(first.shape)),)
-        if len(file.shape) != len(first.shape) or without_axes(file.shape, skipped) != without_axes(
-            first.shape, skipped
-        ):
-            raise ValueError(
-                f"cannot join {file.path}, of shape {file.shape}, to {first.path}, of shape {first.shape}, "
-                f"along axis {axis}"
-            )
+    files = storage.open_arrays(path, name, decode=decode)
+    shape = storage.joined_shape(files, axis)
     parts = [wrap(file_node(file), is_value=False) for file in files]
+    if len(shape) > parts[0].ndim:
+        parts = [part[None] for part in parts]
     x = concatenate(parts, axis) if len(parts) > 1 else parts[0]
     return x if device is None else device_put(x, device)
 

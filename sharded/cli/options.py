@@ -5,9 +5,13 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+import numpy as np
+
 import sharded as sh
 from sharded import storage
 from sharded.control import Running
+
+FILE_HELP = "a .npy, .npz, Zarr, HDF5 or NetCDF file, or a glob in quotes"
 
 
 def add_variable_option(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +35,12 @@ def start_devices(arguments: argparse.Namespace) -> Running:
         memory_limit=arguments.memory_limit,
         spill_dir=arguments.spill_dir,
     )
+
+
+def describe_source(path: str, name: str | None) -> tuple[list[storage.StoredArray], tuple[int, ...], np.dtype]:
+    """The files, shape and dtype that `sh.load` would give, with no device started."""
+    files = storage.open_arrays(path, name)
+    return files, storage.joined_shape(files), np.result_type(*{file.dtype for file in files})
 
 
 def check_target(path: str, shape: tuple[int, ...], dtype: Any, chunks: Any = None) -> None:

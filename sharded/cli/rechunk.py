@@ -21,7 +21,7 @@ def _chunk_shape(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a .npy, .npz, Zarr, HDF5 or NetCDF file")
+    parser.add_argument("source", metavar="SRC", help=options.FILE_HELP)
     parser.add_argument("target", metavar="DST", help="the Zarr array to write; it may be SRC")
     parser.add_argument(
         "--chunks", type=_chunk_shape, required=True, metavar="N,N,...", help="a length for each axis; -1 is all of it"
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    stored = storage.open_array(arguments.source, arguments.name)
-    options.check_target(arguments.target, stored.shape, stored.dtype, arguments.chunks)
+    _, shape, dtype = options.describe_source(arguments.source, arguments.name)
+    options.check_target(arguments.target, shape, dtype, arguments.chunks)
     with options.start_devices(arguments):
         x = sh.load(arguments.source, arguments.name)
         sh.save(arguments.target, x, chunks=arguments.chunks)

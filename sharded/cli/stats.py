@@ -8,20 +8,19 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 from typing import Any
 
 import numpy as np
 
 import sharded as sh
-from sharded import storage
 from sharded.cli import options
+from sharded.storage.sniff import resolve
 
 NAMES = ("count", "nans", "mean", "std", "min", "max")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .npy, .npz, Zarr, HDF5 or NetCDF file")
+    parser.add_argument("file", metavar="FILE", help=options.FILE_HELP)
     options.add_variable_option(parser)
     parser.add_argument("--axis", type=int, metavar="N", help="reduce along this axis only; needs --out")
     parser.add_argument(
@@ -49,15 +48,16 @@ def _check(arguments: argparse.Namespace) -> None:
     axis, out = arguments.axis, arguments.out
     if (axis is None) != (out is None):
         raise ValueError("--axis needs --out FILE, for its results" if out is None else "--out needs --axis N")
-    stored = storage.open_array(arguments.file, arguments.name)
-    if stored.dtype.kind not in "biuf":
-        raise TypeError(f"{stored.label} has dtype {stored.dtype}, but stats needs real numbers")
+    files, shape, dtype = options.describe_source(arguments.file, arguments.name)
+    label = files[0].label if len(files) == 1 else arguments.file
+    if dtype.kind not in "biuf":
+        raise TypeError(f"{label} has dtype {dtype}, but stats needs real numbers")
     if axis is not None:
-        if not -len(stored.shape) <= axis < len(stored.shape):
-            raise ValueError(f"--axis {axis} is out of range: {stored.label} has shape {stored.shape}")
-        if os.path.realpath(out) == os.path.realpath(arguments.file):
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"--axis {axis} is out of range: {label} has shape {shape}")
+        if resolve(out) in {file.path for file in files}:
             raise ValueError(f"--out {out} would replace the input: name another file")
-        options.check_target(out, (len(NAMES), *np.delete(stored.shape, axis)), np.float64)
+        options.check_target(out, (len(NAMES), *np.delete(shape, axis)), np.float64)
 
 
 def _print_totals(results: list[sh.Array], as_json: bool) -> None:

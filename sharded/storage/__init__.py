@@ -3,8 +3,19 @@
 from sharded.storage.cache import ChunkCache
 from sharded.storage.draft import Draft
 from sharded.storage.flat import from_memmap
-from sharded.storage.opening import list_arrays, open_array
+from sharded.storage.opening import list_arrays, open_array, open_arrays
 from sharded.storage.saving import begin_save
 from sharded.storage.stored import StoredArray
+from sharded.storage.variables import joined_shape
 
-__all__ = ["ChunkCache", "Draft", "StoredArray", "begin_save", "from_memmap", "list_arrays", "open_array"]
+__all__ = [
+    "ChunkCache",
+    "Draft",
+    "StoredArray",
+    "begin_save",
+    "from_memmap",
+    "joined_shape",
+    "list_arrays",
+    "open_array",
+    "open_arrays",
+]

@@ -1,53 +1,90 @@
-"""The CF conventions of NetCDF, with the results that xarray gives: packing, missing values, coordinates."""
+"""The CF conventions of NetCDF, with the results that xarray gives: packing, missing values, units, coordinates."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Attributes = Mapping[str, Any]
 
 
+CALENDAR_ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+EPOCH = re.compile(
+    r"(\w+?)s? since (\d+)-(\d+)-(\d+)(?:[ T](\d+)(?::(\d+)(?::(\d+)(?:\.0*)?)?)?)? ?(?:Z|UTC|\+0+(?::00)?)?",
+    re.IGNORECASE,
+)
+
+
 @dataclass(frozen=True)
 class Decoding:
-    """Turns stored numbers into the values that they stand for."""
+    """Turns what is stored into the values that it stands for."""
 
     packed: np.dtype
     """The stored type, with the signedness that `_Unsigned` gives it."""
     dtype: np.dtype
-    missing: tuple[Any, ...]
-    scale: Any
-    offset: Any
+    missing: tuple[Any, ...] = ()
+    scale: Any = None
+    offset: Any = None
+    encoding: str | None = None
+    """That of text."""
+    fault: str | None = None
+    """Why the attributes cannot be applied."""
 
     def apply(self, stored: np.ndarray, out: np.ndarray) -> None:
+        if self.encoding:
+            out[...] = np.strings.decode(stored, self.encoding)
+            return
         packed = stored.view(self.packed)
         np.copyto(out, packed, casting="unsafe")
         if self.scale is not None:
+            if self.dtype.kind in "iu":
+                self._check_range(packed)
             out *= self.scale
         if self.offset is not None:
             out += self.offset
         for value in self.missing:
             np.copyto(out, np.nan, where=packed == value)
 
+    def _check_range(self, packed: np.ndarray) -> None:
+        limits = np.iinfo(self.dtype)
+        for value in (int(packed.min()), int(packed.max())):
+            if not limits.min <= value * int(self.scale) <= limits.max:
+                raise OverflowError(
+                    f"the stored {value} times the scale_factor {self.scale} does not fit {self.dtype}, "
+                    "the type of that attribute: load with decode=False, and scale in a wider type"
+                )
+
 
 def decoding_for(stored: np.dtype, attributes: Attributes) -> Decoding | None:
-    """None if the stored numbers are the values already."""
+    """None if what is stored is the values already."""
+    if stored.kind == "S" and (encoding := _text(attributes.get("_Encoding"))):
+        return Decoding(stored, np.dtype(f"U{stored.itemsize}"), encoding=encoding)
     if stored.kind not in "iuf":
         return None
+    if _text(attributes.get("dtype")) == "bool":
+        return Decoding(stored, np.dtype(bool))
     packed = stored
     if stored.kind in "iu":
         unsigned = _text(attributes.get("_Unsigned"))
         packed = np.dtype({"true": "u", "false": "i"}.get(unsigned, stored.kind) + str(stored.itemsize))
+    packing = {key: attributes.get(key) for key in ("scale_factor", "add_offset")}
+    for key, value in packing.items():
+        if value is not None and len(_numbers(value)) != 1:
+            return Decoding(stored, stored, fault=f"its {key} is {value!r:.60}, not one number")
+    scale, offset = (next(iter(_numbers(value)), None) for value in packing.values())
     fills = _numbers(attributes.get("_FillValue"))
     if packed != stored:
         fills = list(np.array(fills).astype(stored).view(packed))
-    missing = tuple(dict.fromkeys(fills + _numbers(attributes.get("missing_value"))))
-    scale, offset = (next(iter(_numbers(attributes.get(key))), None) for key in ("scale_factor", "add_offset"))
+    marks = fills + _numbers(attributes.get("missing_value"))
+    missing = tuple(dict.fromkeys(_as_stored(mark, packed) for mark in marks if mark == mark))  # NaN needs no mask
     if scale is not None or offset is not None:
-        dtype = _unpacked_dtype(packed, scale, offset)
+        # xarray leaves floats at their own precision if NaN is their only mark.
+        keeps_type = packed.kind == "f" and marks and not missing
+        dtype = packed if keeps_type else _unpacked_dtype(packed, scale, offset, bool(missing))
     elif missing and packed.kind != "f":
         dtype = np.dtype("f4" if packed.itemsize <= 2 else "f8")
     elif missing or packed != stored:
@@ -57,8 +94,18 @@ def decoding_for(stored: np.dtype, attributes: Attributes) -> Decoding | None:
     return Decoding(packed, dtype, missing, scale, offset)
 
 
-def _unpacked_dtype(packed: np.dtype, scale: Any, offset: Any) -> np.dtype:
-    """Single precision only where the attributes ask for it and, with an offset, where it loses nothing."""
+def _as_stored(mark: Any, packed: np.dtype) -> Any:
+    """A double 1e20 marks the nearest single, but one beyond the range of singles does not mark infinity."""
+    if packed.kind == "f" and isinstance(mark, float | np.floating):
+        return packed.type(mark) if abs(float(mark)) <= float(np.finfo(packed).max) else np.float64(mark)
+    return mark
+
+
+def _unpacked_dtype(packed: np.dtype, scale: Any, offset: Any, has_missing: bool) -> np.dtype:
+    """The attributes' own type, unless it would lose digits or could not hold NaN."""
+    if offset is None and isinstance(scale, int | np.integer) and packed.kind in "iu" and not has_missing:
+        own = np.dtype(type(scale))
+        return own if own.itemsize >= packed.itemsize else np.dtype("f8")
     if not isinstance(scale, np.float32):
         return np.dtype("f8")
     if offset is None:
@@ -68,19 +115,51 @@ def _unpacked_dtype(packed: np.dtype, scale: Any, offset: Any) -> np.dtype:
 
 
 def _numbers(attribute: Any) -> list[Any]:
-    """The attribute's numbers, without NaN, which needs no masking."""
     values = np.ravel(attribute)
     if values.dtype.kind not in "iuf":
         return []
-    if isinstance(attribute, np.ndarray | np.generic):
-        return list(values[values == values])
-    return values[values == values].tolist()  # JSON numbers have no precision of their own
+    # JSON numbers have no precision of their own.
+    return list(values) if isinstance(attribute, np.ndarray | np.generic) else values.tolist()
 
 
 def _text(attribute: Any) -> str:
+    if isinstance(attribute, np.ndarray) and attribute.size == 1:
+        attribute = attribute.item()
     if isinstance(attribute, bytes):
         return attribute.decode(errors="replace")
     return attribute if isinstance(attribute, str) else ""
+
+
+class Quantity(NamedTuple):
+    """What a variable measures, in one spelling. What its file leaves unsaid is empty."""
+
+    dimensions: tuple[str, ...] = ()
+    units: str = ""
+    calendar: str = ""
+
+
+def quantity_of(dimensions: Iterable[Any], attributes: Attributes) -> Quantity:
+    # NetCDF makes up numbered names for the axes of a plain HDF5 dataset.
+    names = tuple(re.sub(r"^phony_dim_\d+$", "", _text(name)) for name in dimensions)
+    units, calendar = " ".join(_text(attributes.get("units")).split()), ""
+    if " since " in units:
+        calendar = _text(attributes.get("calendar")).lower() or "standard"
+        calendar = CALENDAR_ALIASES.get(calendar, calendar)
+    if epoch := EPOCH.fullmatch(units):
+        year, *rest = (int(number or 0) for number in epoch.groups()[1:])
+        units = "{}s since {:04}-{:02}-{:02} {:02}:{:02}:{:02}".format(epoch[1].lower(), year, *rest)
+        if calendar == "proleptic_gregorian" and year > 1582:  # they differ only before the reform
+            calendar = "standard"
+    return Quantity(names if any(names) else (), units, calendar)
+
+
+def bounds_attributes(variables: Mapping[str, Attributes]) -> dict[str, Attributes]:
+    """By path in the file, the units and calendar that cell bounds take from their coordinate."""
+    return {
+        "".join(name.rpartition("/")[:2]) + bounds: {key: attributes.get(key) for key in ("units", "calendar")}
+        for name, attributes in variables.items()
+        if (bounds := _text(attributes.get("bounds")))
+    }
 
 
 def coordinate_names(variables: Iterable[tuple[str, Iterable[str | None], Attributes]]) -> set[str]:

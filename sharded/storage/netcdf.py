@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
 
 import numpy as np
 
 from sharded.sharding.box import Box, as_slices
 from sharded.storage import errors
-from sharded.storage.conventions import Attributes, coordinate_names, decoding_for
+from sharded.storage.conventions import Attributes, bounds_attributes, coordinate_names, decoding_for, quantity_of
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
+from sharded.storage.variables import Variable, or_unreadable
 
 LIBRARY_LOCK = threading.Lock()
 """The C library is not safe from several threads, even on different files."""
+CLASSIC_ITEM_BYTES = dict(enumerate([1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8], start=1))
+"""By the number that a NetCDF-3 header gives a type."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetcdfArray(StoredArray):
+class NetcdfArray(Variable):
+    characters: NetcdfArray | None = None
+    """The variable as it is stored, if its last axis is joined into strings."""
+    needs_plugin: bool = field(default=False, compare=False)
+    """Whether it has a filter that netCDF4 comes with, and h5py may lack."""
+
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
         def fetch(box: Box, out: np.ndarray) -> None:
-            out[...] = variable[as_slices(box) or ...]
+            target = out[..., None].view("S1") if self.characters else out
+            target[...] = variable[(*as_slices(box), ...)]
 
         with _dataset(self.path) as dataset:
             variable = dataset[self.name]
@@ -48,13 +59,22 @@ def _dataset(path: str) -> Iterator[Any]:
 
 def list_netcdf(stamp: Stamp) -> list[StoredArray]:
     with _dataset(stamp.file) as dataset:
-        is_classic = dataset.data_model.startswith("NETCDF3")
-        if is_classic and (needed := _least_classic_size(dataset)) > stamp.size:
-            raise errors.truncated(stamp.file, needed, stamp.size)
+        format = "NetCDF-3" if dataset.data_model.startswith("NETCDF3") else "NetCDF-4"
+        if format == "NetCDF-3":
+            with errors.parsing(stamp.file, format), open(stamp.file, "rb") as file:
+                needed = _classic_size(file)
+            if needed > stamp.size:
+                raise errors.truncated(stamp.file, needed, stamp.size)
         variables = dict(_variables(dataset, ""))
-        coordinates = coordinate_names((key, each.dimensions, _attributes(each)) for key, each in variables.items())
-        format = "NetCDF-3" if is_classic else "NetCDF-4"
-        return [_describe(stamp, key, format, each, key in coordinates) for key, each in variables.items()]
+        attributes = {key: _attributes(each) for key, each in variables.items()}
+        inherited = bounds_attributes(attributes)
+        coordinates = coordinate_names((key, each.dimensions, attributes[key]) for key, each in variables.items())
+
+        def describe(key: str) -> StoredArray:
+            own = {**inherited.get(key, {}), **attributes[key]}
+            return _describe(stamp, key, format, variables[key], own, key in coordinates)
+
+        return [or_unreadable(functools.partial(describe, key), stamp.file, key, format) for key in variables]
 
 
 def _variables(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -64,17 +84,23 @@ def _variables(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         yield from _variables(child, f"{prefix}{name}/")
 
 
-def _attributes(owner: Any) -> Attributes:
-    return {name: owner.getncattr(name) for name in owner.ncattrs()}
+def _attributes(variable: Any) -> Attributes:
+    attributes = {}
+    for name in variable.ncattrs():
+        with suppress(KeyError, AttributeError):  # of a type that the library cannot give, and no convention uses
+            attributes[name] = variable.getncattr(name)
+    return attributes
 
 
-def _describe(stamp: Stamp, name: str, format: str, variable: Any, is_coordinate: bool) -> NetcdfArray:
+def _describe(
+    stamp: Stamp, name: str, format: str, variable: Any, attributes: Attributes, is_coordinate: bool
+) -> NetcdfArray:
     import netCDF4
 
     is_ragged = isinstance(variable.datatype, netCDF4.VLType)
     dtype = np.dtype(object) if is_ragged else native(variable.dtype)
-    chunking = variable.chunking()
-    return NetcdfArray(
+    chunking, filters = variable.chunking(), variable.filters() or {}
+    array = NetcdfArray(
         path=stamp.file,
         name=name,
         format=format,
@@ -82,36 +108,74 @@ def _describe(stamp: Stamp, name: str, format: str, variable: Any, is_coordinate
         stored_dtype=dtype,
         stamp=stamp,
         stored_chunks=tuple(chunking) if isinstance(chunking, list) else None,
-        decoding=decoding_for(dtype, _attributes(variable)),
+        decoding=decoding_for(dtype, attributes),
         is_coordinate=is_coordinate,
+        quantity=quantity_of(variable.dimensions, attributes),
+        needs_plugin=any(map(filters.get, ("szip", "zstd", "bzip2", "blosc"))),
+    )
+    if not _holds_strings(variable):
+        return array
+    strings = np.dtype(f"S{variable.shape[-1]}")
+    return replace(
+        array,
+        shape=array.shape[:-1],
+        stored_dtype=strings,
+        stored_chunks=(array.stored_chunks or ())[:-1] or None,
+        decoding=decoding_for(strings, attributes),
+        quantity=quantity_of(variable.dimensions[:-1], attributes),
+        characters=array,
     )
 
 
-def _least_classic_size(dataset: Any) -> int:
-    """The size of a NetCDF-3 file with no spare room. The library pads a shorter one with zeros."""
-    count = 8 if dataset.data_model == "NETCDF3_64BIT_DATA" else 4
-    offset = 4 if dataset.data_model == "NETCDF3_CLASSIC" else 8
-    list_head = 4 + count
+def _holds_strings(variable: Any) -> bool:
+    """As for xarray: its last dimension has no coordinate, and serves only as the last one of characters."""
+    if variable.dtype != "S1" or not variable.ndim or not variable.shape[-1]:
+        return False
+    last, others = variable.dimensions[-1], variable.group().variables
+    users = [other for other in others.values() if last in other.dimensions]
+    return last not in others and all(other.dtype == "S1" and other.dimensions[-1] == last for other in users)
+
+
+def _classic_size(file: IO[bytes]) -> int:
+    """Where the data of a NetCDF-3 file ends, by its header. The library pads a shorter file with zeros."""
+    version = file.read(4)[3]
+    width = 8 if version == 5 else 4
+
+    def number(nbytes: int = width) -> int:
+        if len(data := file.read(nbytes)) < nbytes:
+            raise ValueError("it is truncated within its header")
+        return int.from_bytes(data, "big")
 
     def padded(nbytes: int) -> int:
         return -(-nbytes // 4) * 4
 
-    def counted(value: Any) -> int:
-        return count + padded(len(value) if isinstance(value, str | bytes) else np.asarray(value).nbytes)
+    def entries() -> Iterator[None]:
+        """Goes through a list, and stops after each entry's name."""
+        number(4)
+        for _ in range(number()):
+            file.seek(padded(number()), 1)
+            yield
 
-    def attribute_list(owner: Any) -> int:
-        return list_head + sum(counted(name) + 4 + counted(value) for name, value in _attributes(owner).items())
+    def skip_attributes() -> None:
+        for _ in entries():
+            file.seek(padded(CLASSIC_ITEM_BYTES[number(4)] * number()), 1)
 
-    size = 4 + count + 2 * list_head + attribute_list(dataset)
-    size += sum(counted(name) + count for name in dataset.dimensions)
-    records, slabs = 0, []
-    for name, variable in dataset.variables.items():
-        size += counted(name) + count * (1 + variable.ndim) + attribute_list(variable) + 4 + count + offset
-        nbytes = int(np.prod(variable.shape, dtype=object)) * variable.dtype.itemsize
-        if variable.ndim and variable.get_dims()[0].isunlimited():
-            records = variable.shape[0]
-            slabs.append(nbytes // max(1, records))
+    records = number()
+    lengths = [number() for _ in entries()]
+    skip_attributes()
+    ends, slabs = [], []
+    for _ in entries():
+        shape = [lengths[number()] for _ in range(number())]
+        skip_attributes()
+        nbytes = CLASSIC_ITEM_BYTES[number(4)] * math.prod(filter(None, shape))
+        number()  # the size, which overflows for a large variable
+        end = number(4 if version == 1 else 8) + nbytes
+        if 0 in shape:  # the record dimension
+            slabs.append((end, nbytes))
         else:
-            size += padded(nbytes)
-    size += records * (slabs[0] if len(slabs) == 1 else sum(map(padded, slabs)))  # a lone one is not padded
-    return size - 3  # nor need the last value be
+            ends.append(end)
+    if records:
+        # A lone record variable is not padded.
+        step = slabs[0][1] if len(slabs) == 1 else sum(padded(nbytes) for _, nbytes in slabs)
+        ends += [end + (records - 1) * step for end, _ in slabs]
+    return max(ends, default=0)

@@ -9,6 +9,7 @@ import struct
 import threading
 import zipfile
 import zlib
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,16 +20,20 @@ import numpy as np
 
 from sharded.sharding.box import Box, fit_block
 from sharded.storage import errors
-from sharded.storage.flat import make_native
-from sharded.storage.npy import Header, flat_array, read_header
+from sharded.storage.cache import ChunkCache
+from sharded.storage.flat import FlatArray, make_native
+from sharded.storage.npy import Header, read_header
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import WINDOW_BYTES, Fetch, StoredArray, bytes_of, native
+from sharded.storage.variables import or_unreadable
 
 PIECE_BYTES = 1 << 16
 MAX_DEFLATE_RATIO = 1032
 LANDMARKS = 64
 """Each costs about 40 KiB, for the decompressor's window."""
 RECENT_CURSORS = 8
+SMALL_MEMBER_BYTES = 32 << 20
+"""Up to this size, checking all of a member costs too little to spare a slice of it."""
 
 
 @dataclass
@@ -65,10 +70,14 @@ class Bookmarks:
         self._recent: deque[Cursor] = deque(maxlen=RECENT_CURSORS)
         self._lock = threading.Lock()
 
-    def nearest(self, position: int) -> Cursor:
+    def reach(self, fd: int, position: int) -> Cursor:
         with self._lock:
             earlier = (cursor for cursor in (*self._landmarks, *self._recent) if cursor.position <= position)
-            return max(earlier, key=lambda cursor: cursor.position).copy()
+            cursor = max(earlier, key=lambda cursor: cursor.position).copy()
+        while cursor.position < position:
+            cursor.advance(fd, position - cursor.position)
+            self.passing(cursor)
+        return cursor
 
     def passing(self, cursor: Cursor) -> None:
         with self._lock:
@@ -81,13 +90,65 @@ class Bookmarks:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeflatedArray(StoredArray):
-    """Its chunks are consecutive stretches of the stream."""
+class Member(StoredArray):
+    """Its checksum covers all of it. A process checks that once: at any read if it is small, else at its end."""
 
     start: int
-    header: Header
     size: int
     crc: int
+
+    def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
+        count = super().read(box, out, cache)
+        if self.size <= SMALL_MEMBER_BYTES or all(span[-1] == extent - 1 for span, extent in zip(box, self.shape)):
+            check = _check_of(self)
+            with check.lock:
+                if check.crc is None:
+                    check.crc = self._found_crc()
+            if check.crc != self.crc:
+                raise OSError(f"{self.label} is corrupt: its checksum is wrong")
+        return count
+
+    def _found_crc(self) -> int:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                return self._compute_crc(file.fileno())
+        except (EOFError, zlib.error) as error:
+            raise OSError(f"{self.label} is corrupt: {errors.cause_of(error)}") from None
+        finally:
+            self._check_unchanged()
+
+    @abstractmethod
+    def _compute_crc(self, fd: int) -> int: ...
+
+
+@dataclass
+class Check:
+    crc: int | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_of(member: Member) -> Check:
+    return Check()
+
+
+@dataclass(frozen=True, kw_only=True)
+class UncompressedArray(Member, FlatArray):
+    def _compute_crc(self, fd: int) -> int:
+        crc, stop = 0, self.start + self.size
+        for position in range(self.start, stop, PIECE_BYTES):
+            crc = zlib.crc32(os.pread(fd, min(PIECE_BYTES, stop - position), position), crc)
+        return crc
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeflatedArray(Member):
+    """Its chunks are consecutive stretches of the stream."""
+
+    header: Header
+
+    def _compute_crc(self, fd: int) -> int:
+        return _bookmarks(self).reach(fd, self.size).crc
 
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
@@ -100,18 +161,13 @@ class DeflatedArray(StoredArray):
             first = first * self.shape[axis] + box[axis].start
         start = self.header.length + first * out.itemsize
         bookmarks = _bookmarks(self)
-        cursor = bookmarks.nearest(start)
-        while cursor.position < start:
-            cursor.advance(fd, start - cursor.position)
-            bookmarks.passing(cursor)
+        cursor = bookmarks.reach(fd, start)
         rest = bytes_of(out.T if self.fortran else out)
         while rest:
             piece = cursor.advance(fd, len(rest))
             rest[: len(piece)] = piece
             rest = rest[len(piece) :]
             bookmarks.passing(cursor)
-        if cursor.position == self.size and cursor.crc != self.crc:
-            raise OSError(f"{self.label} is corrupt: its checksum is wrong")
         bookmarks.stopped(cursor)
         make_native(out, self.header.dtype)
 
@@ -122,17 +178,16 @@ def _bookmarks(array: DeflatedArray) -> Bookmarks:
 
 
 def list_npz(stamp: Stamp) -> list[StoredArray]:
-    members = []
     with errors.parsing(stamp.file, ".npz"), open(stamp.file, "rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError("it is truncated, or its table of contents is corrupt")
         with zipfile.ZipFile(file) as archive:
-            for info in archive.infolist():
-                if info.filename.endswith(".npy"):
-                    with archive.open(info) as member:
-                        header = read_header(member)
-                    members.append((info, header, _data_start(file, info)))
-    return [_describe(stamp, *member) for member in members]
+            # Of members with one name, the last replaces the others.
+            members = {info.filename[:-4]: info for info in archive.infolist() if info.filename.endswith(".npy")}
+            return [
+                or_unreadable(functools.partial(_describe, stamp, file, archive, name, info), stamp.file, name, ".npz")
+                for name, info in members.items()
+            ]
 
 
 def _data_start(file: IO[bytes], info: zipfile.ZipInfo) -> int:
@@ -141,27 +196,29 @@ def _data_start(file: IO[bytes], info: zipfile.ZipInfo) -> int:
     return info.header_offset + 30 + sum(lengths)
 
 
-def _describe(stamp: Stamp, info: zipfile.ZipInfo, header: Header, start: int) -> StoredArray:
-    name = info.filename.removesuffix(".npy")
+def _describe(stamp: Stamp, file: IO[bytes], archive: zipfile.ZipFile, name: str, info: zipfile.ZipInfo) -> Member:
+    label = f"{name!r} in {stamp.file}"
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{label} has a compression that NumPy does not write; unzip it first")
+    with archive.open(info) as member:
+        header = read_header(member)
+    start = _data_start(file, info)
     room = min(info.compress_size, stamp.size - start)
+    fields: dict[str, Any] = {
+        "path": stamp.file,
+        "name": name,
+        "format": ".npz",
+        "shape": header.shape,
+        "stored_dtype": native(header.dtype),
+        "stamp": stamp,
+        "fortran": header.fortran,
+        "start": start,
+        "crc": info.CRC,
+    }
     if info.compress_type == zipfile.ZIP_STORED:
-        header.check_fits(f"{name!r} in {stamp.file}", room)
-        return flat_array(stamp, name, ".npz", header, start)
-    if info.compress_type != zipfile.ZIP_DEFLATED:
-        raise ValueError(f"{name!r} in {stamp.file} has a compression that NumPy does not write; unzip it first")
-    header.check_fits(f"{name!r} in {stamp.file}", min(info.file_size, room * MAX_DEFLATE_RATIO))
+        header.check_fits(label, room)
+        return UncompressedArray(**fields, size=room, offset=start + header.length, file_dtype=header.dtype)
+    header.check_fits(label, min(info.file_size, room * MAX_DEFLATE_RATIO))
     order = range(len(header.shape))[:: -1 if header.fortran else 1]
-    return DeflatedArray(
-        path=stamp.file,
-        name=name,
-        format=".npz",
-        shape=header.shape,
-        stored_dtype=native(header.dtype),
-        stamp=stamp,
-        stored_chunks=fit_block(header.shape, math.ceil(WINDOW_BYTES / max(1, header.dtype.itemsize)), order=order),
-        fortran=header.fortran,
-        start=start,
-        header=header,
-        size=info.file_size,
-        crc=info.CRC,
-    )
+    chunks = fit_block(header.shape, math.ceil(WINDOW_BYTES / max(1, header.dtype.itemsize)), order=order)
+    return DeflatedArray(**fields, size=info.file_size, stored_chunks=chunks, header=header)

@@ -6,15 +6,20 @@ import errno
 import math
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from sharded.storage.globs import matches
 from sharded.storage.hdf5 import list_hdf5
-from sharded.storage.netcdf import list_netcdf
+from sharded.storage.netcdf import NetcdfArray, list_netcdf
 from sharded.storage.npy import list_npy
 from sharded.storage.npz import list_npz
-from sharded.storage.sniff import file_kind, is_url, resolve, zarr_metadata_file
+from sharded.storage.sniff import file_kind, is_url, path_text, resolve, zarr_metadata_file
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
+from sharded.storage.variables import Unreadable
 from sharded.storage.zarr_array import list_zarr
 
 MAX_CHUNK_BYTES = 1 << 40
@@ -25,19 +30,33 @@ def open_array(path: str | os.PathLike[str], name: str | None = None, *, decode:
     """Reads only metadata. A file with one variable besides its coordinates needs no `name`."""
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string or None, not {name!r}")
-    location, name = resolve(path), name and name.strip("/")
-    array = _pick(location, _arrays_in(location, name), name)
+    name = name and name.strip("/")
+    array = _pick(resolve(path), _arrays_in(path, name), name)
+    if not decode:
+        if isinstance(array, NetcdfArray):
+            array = array.characters or array
+        array = replace(array, decoding=None)
     _check_readable(array)
-    return array if decode else replace(array, decoding=None)
+    return array
+
+
+def open_arrays(paths: Any, name: str | None = None, *, decode: bool = True) -> list[StoredArray]:
+    """One array from each file of a path, a glob, or a list of those."""
+    is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) or hasattr(paths, "read")
+    files = [file for path in ([paths] if is_one else paths) for file in matches(path)]
+    if not files:
+        raise ValueError("load needs at least one file")
+    return [open_array(file, name, decode=decode) for file in files]
 
 
 def list_arrays(path: str | os.PathLike[str]) -> list[StoredArray]:
-    """Every variable of a file, including those of types that `open_array` refuses."""
-    return _arrays_in(resolve(path), None)
+    """Every variable of a file, including those that `open_array` refuses."""
+    return _arrays_in(path, None)
 
 
-def _arrays_in(path: str, name: str | None) -> list[StoredArray]:
+def _arrays_in(given: str | os.PathLike[str], name: str | None) -> list[StoredArray]:
     """A format may leave out the others when it has the array called `name`."""
+    path = resolve(given)
     if is_url(path) or zarr_metadata_file(path):
         return list_zarr(path, name)
     if not os.path.exists(path):
@@ -51,7 +70,7 @@ def _arrays_in(path: str, name: str | None) -> list[StoredArray]:
         case "netcdf3":
             return list_netcdf(stamp)
         case "hdf5":
-            return list_hdf5(stamp, name)
+            return list_hdf5(stamp, name, str(Path(path_text(given)).absolute()))
     if os.path.isdir(path):
         raise ValueError(f"{path} is a folder with no Zarr metadata; name a file in it, or several by a glob")
     what = "is not an array file" if stamp.size else "is empty"
@@ -80,6 +99,10 @@ def _names(arrays: list[StoredArray]) -> str:
 
 
 def _check_readable(array: StoredArray) -> None:
+    if isinstance(array, Unreadable):
+        raise array.error
+    if array.decoding and array.decoding.fault:
+        raise ValueError(f"{array.label} cannot be decoded: {array.decoding.fault}; decode=False gives what is stored")
     dtype = array.stored_dtype
     if dtype.hasobject:
         what = "pickled Python objects" if array.format.startswith(".np") else "items of variable length"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Literal
+import re
+from typing import Any, Literal
 from urllib.parse import unquote
 
 FileKind = Literal["npy", "npz", "netcdf3", "hdf5"]
@@ -59,9 +60,20 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
+def path_text(path: Any) -> str:
+    """A path as a string, with `~` expanded and a file URL turned into a local path."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            f"expected a path, not {type(path).__name__}: the devices open a file themselves. "
+            "For data in memory, use sh.asarray"
+        )
+    text = os.fsdecode(path)
+    if scheme := re.match(r"file:(//localhost(?=/)|//|(?=/))", text, re.IGNORECASE):
+        text = unquote(text[scheme.end() :])
+    return os.path.expanduser(text)
+
+
 def resolve(path: str | os.PathLike[str]) -> str:
     """A remote URL as it is; anything else as an absolute path without links."""
-    text = os.fsdecode(path)
-    if text.startswith("file://"):
-        text = unquote(text.removeprefix("file://"))
-    return text if is_url(text) else os.path.realpath(os.path.expanduser(text))
+    text = path_text(path)
+    return text if is_url(text) else os.path.realpath(text)

@@ -6,9 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
+import zipfile
 
+import h5py
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import sharded as sh
@@ -164,3 +167,43 @@ def test_a_closed_pipe(run):
     done = subprocess.run([*COMMAND, "info", "x.npy"], stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert (done.returncode, done.stderr.count("\n")) == (141, 1)
+
+
+def test_commands_take_globs(run):
+    for number in (1, 2, 10):
+        np.save(f"p{number}.npy", [[number, 0]])
+    assert json.loads(run("stats p*.npy --json")[1])["count"] == 6
+    assert run("rechunk p*.npy p.zarr --chunks 2,2")[0] == 0
+    assert zarr.open_array("p.zarr")[:, 0].tolist() == [1, 2, 10]
+    assert run("info p*.npy")[1].splitlines()[::3] == ["p1.npy: .npy", "p2.npy: .npy", "p10.npy: .npy"]
+    assert json.loads(run("info p*.npy --json")[1])["arrays"][2]["path"] == os.path.realpath("p10.npy")
+    assert "replace the input" in run("stats p*.npy --axis 0 --out p2.npy")[2]
+
+
+def odd_hdf5(path, mode="w"):
+    with h5py.File(path, mode) as file:
+        file.require_dataset("good", (3,), "f8")[...] = 1
+        h5py.h5d.create(file.id, b"odd", h5py.h5t.UNIX_D32LE, h5py.h5s.create_simple((3,)))
+
+
+def odd_netcdf(path):
+    xr.Dataset({"good": ("x", np.ones(3))}).to_netcdf(path)
+    odd_hdf5(path, "a")
+
+
+def odd_npz(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("odd.npy", "no header")
+        with archive.open("good.npy", "w") as member:
+            np.save(member, np.ones(3))
+
+
+@pytest.mark.parametrize("write", [odd_hdf5, odd_netcdf, odd_npz])
+def test_an_odd_variable_does_not_hide_the_rest(run, write):
+    write("data")
+    status, out, _ = run("info data")
+    assert status == 0 and "(3,)" in out and "'odd' in" in out
+    arrays = {each["name"]: each for each in json.loads(run("info data --json")[1])["arrays"]}
+    assert arrays["good"]["shape"] == [3] and "cannot be read" in arrays["odd"]["error"]
+    assert run("stats data --name good")[1].startswith("count 3\n")
+    assert "'odd' in" in run("stats data --name odd")[2]

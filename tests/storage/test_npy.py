@@ -1,12 +1,13 @@
 import io
 import os
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
 from numpy.lib import format as npy_format
 
-from sharded.storage import from_memmap, list_arrays, open_array
+from sharded.storage import from_memmap, list_arrays, npz, open_array
 from tests.storage.reading import assert_reads_as, read, sample
 
 DTYPES = ["?", "i1", ">i2", "<f4", ">f8", ">c16", ">M8[s]", "m8[D]", "S3", ">U2"]
@@ -81,6 +82,44 @@ def test_a_corrupt_deflated_member(tmp_path):
     (tmp_path / "a.npz").write_bytes(data)
     with pytest.raises(OSError, match=r"'u' in .*a\.npz is corrupt"):
         read(open_array(tmp_path / "a.npz"))
+
+
+def damage(path, position):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_any_read_of_a_small_member_checks_all_of_it(tmp_path, write):
+    write(tmp_path / "a.npz", u=np.random.default_rng(0).random(300_000))
+    damage(tmp_path / "a.npz", 2_000_000)
+    for _ in range(2):
+        with pytest.raises(OSError, match=r"'u' in .*a\.npz is corrupt"):
+            read(open_array(tmp_path / "a.npz"), (range(3),))
+
+
+def test_a_large_member_is_checked_once_by_the_read_of_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(npz, "SMALL_MEMBER_BYTES", 1000)
+    np.savez(path := tmp_path / "a.npz", array := sample((500, 400)))
+    stored, summed, crc32 = open_array(path), [], zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda data, crc: summed.append(len(data)) or crc32(data, crc))
+    read(stored, (range(499), range(400)))
+    assert not summed
+    for _ in range(3):
+        np.testing.assert_array_equal(read(stored, (range(499, 500), range(400))), array[-1:])
+    assert sum(summed) == stored.size and max(summed) <= npz.PIECE_BYTES
+    damage(path, 400_000)
+    with pytest.raises(OSError, match="checksum"):
+        read(open_array(path))
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_the_last_member_of_a_name_counts(tmp_path):
+    np.savez(path := tmp_path / "a.npz", u=sample(3))
+    with zipfile.ZipFile(path, "a") as archive, archive.open("u.npy", "w") as member:
+        np.save(member, sample(5))
+    assert_reads_as(open_array(path), sample(5), boxes=0)
 
 
 def test_a_pickle_is_refused(tmp_path):

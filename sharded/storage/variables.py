@@ -1,0 +1,77 @@
+"""The named arrays of a file: what they measure, which can be joined, and those that cannot be read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from sharded.sharding.box import Shape
+from sharded.storage import errors
+from sharded.storage.conventions import Quantity
+from sharded.storage.stored import StoredArray
+
+Described = TypeVar("Described")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variable(StoredArray):
+    """An array of a format that has dimensions and attributes."""
+
+    quantity: Quantity = field(default=Quantity(), compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unreadable(StoredArray):
+    """Stands in a file's list for a variable that cannot be opened, so that the others still can."""
+
+    error: Exception
+
+    def _open(self) -> NoReturn:
+        raise self.error
+
+
+def or_unreadable(describe: Callable[[], Described], path: str, name: str, format: str) -> Described | Unreadable:
+    try:
+        return describe()
+    except Exception as error:
+        if path not in str(error) and not isinstance(error, FileNotFoundError):
+            error = OSError(f"{name!r} in {path} cannot be read as {format}: {errors.cause_of(error)}")
+        return Unreadable(
+            path=path, name=name, format=format, shape=(), stored_dtype=np.dtype("V0"), stamp=None, error=error
+        )
+
+
+def joined_shape(arrays: Sequence[StoredArray], axis: int = 0) -> Shape:
+    """The shape of the arrays end to end, with scalars in a row. Raises unless they are parts of one variable."""
+    first = arrays[0]
+    if len(arrays) == 1:
+        return first.shape
+    _check_alike(arrays)
+    shapes = [array.shape or (1,) for array in arrays]
+    axis = normalize_axis_index(axis, len(shapes[0]))
+    before, after = shapes[0][:axis], shapes[0][axis + 1 :]
+    for array, shape in zip(arrays, shapes):
+        if (len(array.shape), shape[:axis], shape[axis + 1 :]) != (len(first.shape), before, after):
+            raise ValueError(
+                f"cannot join {array.path}, of shape {array.shape}, to {first.path}, of shape {first.shape}, "
+                f"along axis {axis}"
+            )
+    return (*before, sum(shape[axis] for shape in shapes), *after)
+
+
+def _check_alike(arrays: Sequence[StoredArray]) -> None:
+    """What a file leaves unsaid agrees with anything."""
+    known: dict[str, tuple[StoredArray, object]] = {}
+    for array in arrays:
+        quantity = array.quantity if isinstance(array, Variable) else Quantity()
+        for what, value in {"variable": array.name, **quantity._asdict()}.items():
+            if value and value != known.setdefault(what, (array, value))[1]:
+                other, expected = known[what]
+                raise ValueError(
+                    f"cannot join {array.path}, with the {what} {value!r}, to {other.path}, with the {what} "
+                    f"{expected!r}: load each file by itself, convert it if need be, and use sh.concatenate"
+                )
