@@ -87,7 +87,7 @@ def write(path, format, name="u", dims=("t", "x"), **attributes):
     dataset.to_zarr(path, zarr_format=format) if format in (2, 3) else dataset.to_netcdf(path, format=format)
 
 
-FORMATS = ["NETCDF3_64BIT", "NETCDF4", "hdf5"]
+FORMATS = ["NETCDF3_64BIT", "NETCDF4", "hdf5", 2, 3]
 DAYS = "days since 2020-01-01"
 
 

@@ -10,6 +10,8 @@ import numpy as np
 import sharded as sh
 from sharded import storage
 from sharded.control import Running
+from sharded.storage.hdf5 import Hdf5Array
+from sharded.storage.hdf5_chunks import register_plugins
 
 FILE_HELP = "a .npy, .npz, Zarr, HDF5 or NetCDF file, or a glob in quotes"
 
@@ -40,6 +42,8 @@ def start_devices(arguments: argparse.Namespace) -> Running:
 def describe_source(path: str, name: str | None) -> tuple[list[storage.StoredArray], tuple[int, ...], np.dtype]:
     """The files, shape and dtype that `sh.load` would give, with no device started."""
     files = storage.open_arrays(path, name)
+    if any(isinstance(file, Hdf5Array) for file in files):
+        register_plugins()  # a program would import them itself
     return files, storage.joined_shape(files), np.result_type(*{file.dtype for file in files})
 
 

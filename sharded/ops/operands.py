@@ -21,6 +21,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.shardings import requested_placement
 from sharded.storage import StoredArray, from_memmap
+from sharded.storage.on_disk import from_library, is_on_disk
 
 ArrayLike = Any
 DTypeLike = Any
@@ -103,7 +104,9 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
         node = _stacked([as_node(item, dtype) for item in x])
     elif isinstance(x, Elements):
         node = node_of(x.copy())
-    elif isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None:
+    elif (isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None) or (
+        is_on_disk(x) and (stored := from_library(x)) is not None
+    ):
         node = file_node(stored)
     else:
         value = host_array(x, dtype)
@@ -114,7 +117,7 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
 
 def new_node(x: ArrayLike, dtype: DTypeLike = None, device: Any = None) -> Node:
     """As `as_node`, for an array that the user asked for: host data goes straight to its place."""
-    if is_sharded(x) or isinstance(x, np.memmap):
+    if is_sharded(x) or isinstance(x, np.memmap) or is_on_disk(x):
         node = as_node(x, dtype)
         return node if device is None else build.pin(node, new_placement(node.shape, node.dtype, device))
     value = host_array(x, dtype)

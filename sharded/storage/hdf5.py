@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,8 @@ class Hdf5Array(Variable):
     opened_as: str
     """The path with its symbolic links, if there are sources: HDF5 looks for them beside the link."""
     sources: tuple[Source, ...] = field(repr=False, hash=False)
+    has_plugins: bool
+    """Whether the program had imported hdf5plugin, which each process must do for itself."""
 
     fetches_in_place = True
 
@@ -44,7 +47,7 @@ class Hdf5Array(Variable):
         with file:
             dataset = file[self.name]
             filters = [number for number, _, _ in filters_of(dataset)]
-            if dataset.is_virtual or not set(filters) <= set(BUILT_IN):
+            if self.has_plugins and (dataset.is_virtual or not set(filters) <= set(BUILT_IN)):
                 register_plugins()
             if filters:
                 yield functools.partial(self._fetch_chunks, ChunkReader(dataset, self.label), dataset.ndim)
@@ -188,4 +191,5 @@ def describe_dataset(stamp: Stamp, opened_as: str, name: str, dataset: Any, sear
         quantity=quantity_of(dataset.attrs.get("DIMENSION_LABELS", ()), dataset.attrs),
         opened_as=opened_as if sources else stamp.file,
         sources=sources,
+        has_plugins="hdf5plugin" in sys.modules,
     )

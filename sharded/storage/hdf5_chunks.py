@@ -38,7 +38,7 @@ DECLARED_SIZE: dict[int, Callable[[Any, tuple[int, ...]], int | None]] = {
 
 
 def register_plugins() -> None:
-    """Each process has filters of its own, so a device cannot rely on the program's import."""
+    """Gives this process the filters of hdf5plugin, if that is installed."""
     if importlib.util.find_spec("hdf5plugin"):
         importlib.import_module("hdf5plugin")
 
@@ -132,9 +132,9 @@ class ChunkReader:
             if number not in BUILT_IN:
                 plugin = f"HDF5 filter {number}" + (f" ({name.partition(';')[0]!r})" if name else "")
                 if not h5z.filter_avail(number):
-                    raise ImportError(
-                        f"reading {self._label} needs {plugin}: on every node, run `pip install hdf5plugin`, "
-                        "which has the common filters, or set HDF5_PLUGIN_PATH"
+                    raise OSError(
+                        f"reading {self._label} needs {plugin}: install hdf5plugin, which has the common filters, "
+                        "on every node and `import hdf5plugin` before sh.load, or set HDF5_PLUGIN_PATH"
                     )
         return plugin
 

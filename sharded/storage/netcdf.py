@@ -42,7 +42,10 @@ class NetcdfArray(Variable):
             variable = dataset[self.name]
             variable.set_auto_maskandscale(False)
             variable.set_auto_chartostring(False)
-            if self.chunks is not None:  # the library's own cache would be memory that nobody counts
+            # The library's own cache would be memory that nobody counts. But to drop it, the library opens the
+            # variable again by name, and gets the dimension if one has that name without being its first.
+            is_renamed = variable.name in variable.group().dimensions and variable.dimensions[:1] != (variable.name,)
+            if self.chunks is not None and not is_renamed:
                 variable.set_var_chunk_cache(size=0)
             yield fetch
 

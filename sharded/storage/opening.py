@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sharded.storage import errors
 from sharded.storage.globs import matches
 from sharded.storage.hdf5 import list_hdf5
 from sharded.storage.netcdf import NetcdfArray, list_netcdf
@@ -21,6 +22,7 @@ from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
 from sharded.storage.variables import Unreadable
 from sharded.storage.zarr_array import list_zarr
+from sharded.storage.zarr_zip import zipped_root
 
 MAX_CHUNK_BYTES = 1 << 40
 MAX_LISTED_NAMES = 30
@@ -66,7 +68,11 @@ def _arrays_in(given: str | os.PathLike[str], name: str | None) -> list[StoredAr
         case "npy":
             return list_npy(stamp)
         case "npz":
-            return list_npz(stamp)
+            if arrays := list_npz(stamp):
+                return arrays
+            with errors.parsing(path, "Zarr"):
+                is_zarr = zipped_root(path) is not None
+            return list_zarr(path, name) if is_zarr else []
         case "netcdf3":
             return list_netcdf(stamp)
         case "hdf5":

@@ -12,31 +12,33 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, as_slices, index_within, whole
 from sharded.storage import errors, page_cache
-from sharded.storage.conventions import Attributes, coordinate_names, decoding_for
+from sharded.storage.conventions import Attributes, coordinate_names, decoding_for, quantity_of
 from sharded.storage.runs import read_exactly
 from sharded.storage.sniff import is_url, zarr_metadata_file
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
+from sharded.storage.variables import Variable, or_unreadable
 from sharded.storage.zarr_chunks import ChunkFiles
 from sharded.storage.zarr_codecs import Chain, RegisteredCodecs, chain_of, most_chunk_bytes
 from sharded.storage.zarr_compressors import most_encoded
 from sharded.storage.zarr_grid import FileGrid, largest_chunk, largest_file
 from sharded.storage.zarr_shards import ShardIndex
 from sharded.storage.zarr_stamps import ChunkStamps
+from sharded.storage.zarr_zip import zipped_store
 
 _config_lock = threading.Lock()
 """zarr has one set of settings for all threads."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ZarrArray(StoredArray):
+class ZarrArray(Variable):
     """Read through zarr, which knows every codec and store."""
 
     chunk_stamps: ChunkStamps | None = field(repr=False)
@@ -202,7 +204,7 @@ def _open_node(location: str) -> Any:
     from zarr.storage import LocalStore
 
     if not is_url(location):
-        store = LocalStore(location, read_only=True)
+        store = zipped_store(location) or LocalStore(location, read_only=True)
         try:
             return zarr.open_array(store, mode="r")
         except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
@@ -226,12 +228,35 @@ def list_zarr(path: str, name: str | None) -> list[StoredArray]:
     with errors.parsing(path, "Zarr"), warnings.catch_warnings(action="ignore", category=UserWarning):
         root = _open_node(path)
         if isinstance(root, zarr.Array):
-            return [_describe(path, None, root, False)]
+            return [_variable(path, None, root)]
         if name and not {".", ".."} & set(name.split("/")) and isinstance(member := root.get(name), zarr.Array):
-            return [_describe(path, name, member, False)]
-        members = {key: node for key, node in root.members(max_depth=None) if isinstance(node, zarr.Array)}
-        coordinates = coordinate_names((key, _dimensions(node), node.attrs) for key, node in members.items())
-        return [_describe(path, key, members[key], key in coordinates) for key in sorted(members)]
+            return [_variable(path, name, member)]
+        members = dict(root.members(max_depth=None) if is_url(path) else _members(path, root))
+        arrays = {key: node for key, node in members.items() if isinstance(node, zarr.Array)}
+        coordinates = coordinate_names((key, _dimensions(node), node.attrs) for key, node in arrays.items())
+        for key, array in arrays.items():
+            describe = functools.partial(_variable, path, key, array, key in coordinates)
+            members[key] = or_unreadable(describe, path, key, "Zarr")
+        return [members[key] for key in sorted(members) if isinstance(members[key], StoredArray)]
+
+
+def _members(path: str, group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """At any depth. zarr's own listing fails as a whole for one member that it cannot open."""
+    import zarr
+    from zarr.core.sync import collect_aiterator
+
+    for key in set(collect_aiterator(group.store.list_dir(group.path))) - {""}:
+        node = or_unreadable(functools.partial(group.get, key), path, prefix + key, "Zarr")
+        if isinstance(node, zarr.Group):
+            yield from _members(path, node, f"{prefix}{key}/")
+        else:
+            yield prefix + key, node
+
+
+def _variable(path: str, name: str | None, array: Any, is_coordinate: bool = False) -> ZarrArray:
+    stored = _describe(path, name, array, is_coordinate)
+    stamp = Stamp.take(path) if os.path.isfile(path) else stored.stamp  # a zip file changes as a whole
+    return replace(stored, stamp=stamp, quantity=quantity_of(_dimensions(array), array.attrs))
 
 
 def _describe(path: str, name: str | None, array: Any, is_coordinate: bool) -> ZarrArray:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -198,7 +199,14 @@ def odd_npz(path):
             np.save(member, np.ones(3))
 
 
-@pytest.mark.parametrize("write", [odd_hdf5, odd_netcdf, odd_npz])
+def odd_zarr(path):
+    for name in ("good", "odd"):
+        zarr.create_array(path, name=name, data=np.ones(3))
+    metadata = Path(path, "odd", "zarr.json")
+    metadata.write_text(metadata.read_text().replace("float64", "posit64"))
+
+
+@pytest.mark.parametrize("write", [odd_hdf5, odd_netcdf, odd_npz, odd_zarr])
 def test_an_odd_variable_does_not_hide_the_rest(run, write):
     write("data")
     status, out, _ = run("info data")
@@ -206,4 +214,4 @@ def test_an_odd_variable_does_not_hide_the_rest(run, write):
     arrays = {each["name"]: each for each in json.loads(run("info data --json")[1])["arrays"]}
     assert arrays["good"]["shape"] == [3] and "cannot be read" in arrays["odd"]["error"]
     assert run("stats data --name good")[1].startswith("count 3\n")
-    assert "'odd' in" in run("stats data --name odd")[2]
+    assert "cannot be read" in run("stats data --name odd")[2]

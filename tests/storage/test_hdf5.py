@@ -131,15 +131,22 @@ def test_an_absent_filter_is_named():
     assert_reads_as(open_array("a.h5"), FRAMES, boxes=0)  # the writer skipped it
     with h5py.File("a.h5", "a") as file:
         file["u"].id.write_direct_chunk((0,), bytes(9))
-    with pytest.raises(ImportError, match=r"HDF5 filter 511.*hdf5plugin"):
+    with pytest.raises(OSError, match=r"HDF5 filter 511.*hdf5plugin"):
         read(open_array("a.h5"))
 
 
 def test_ray_devices_have_the_installed_filters():
     write("a.h5", np.ones(5000), chunks=(1000,), **hdf5plugin.LZ4())
     write_virtual("b.h5", "a.h5", 5000)
-    script = "import sharded as sh; sh.init(1, backend='ray'); print(sh.load('b.h5').sum(), sh.load('a.h5').sum())"
-    assert subprocess.check_output([sys.executable, "-c", script], timeout=300).split() == [b"5000.0"] * 2
+    script = "import hdf5plugin, sharded as sh; sh.init(1, backend='ray'); print(sh.load('[ba].h5').sum())"
+    assert float(subprocess.check_output([sys.executable, "-c", script], timeout=300)) == 10_000
+
+
+def test_the_command_has_the_installed_filters():
+    write("a.h5", np.ones(5000), chunks=(1000,), **hdf5plugin.LZ4())
+    write_virtual("b.h5", "a.h5", 5000)
+    output = subprocess.check_output([sys.executable, "-m", "sharded", "stats", "b.h5", "--backend", "local"])
+    assert b"mean  1\n" in output
 
 
 def write_virtual(path, source, length=6):
