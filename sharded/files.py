@@ -9,8 +9,8 @@ from typing import Any
 
 from sharded import storage
 from sharded.array import Array, wrap
-from sharded.ops.joining import concatenate
-from sharded.ops.operands import as_node, file_node
+from sharded.ops.base.joining import concatenate
+from sharded.ops.base.operands import as_node, file_node
 from sharded.ops.placement import device_put
 from sharded.runtime import session
 

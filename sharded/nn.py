@@ -8,11 +8,11 @@ import operator
 import numpy as np
 
 from sharded.array import Array
-from sharded.ops.elementwise import where
-from sharded.ops.grids import replaced, reshaped
-from sharded.ops.operands import ArrayLike, Axes, DTypeLike, as_array
-from sharded.ops.ranges import arange
-from sharded.ops.ufuncs import exp, isfinite, log, maximum
+from sharded.ops.base.array_steps import replaced, reshaped
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_array
+from sharded.ops.base.ufuncs import exp, isfinite, log, maximum
+from sharded.ops.creation.ranges import arange
 from sharded.transforms.custom import stop_gradient
 
 __all__ = ["log_softmax", "normalize", "one_hot", "sequence_mask", "softmax"]

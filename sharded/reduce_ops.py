@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sharded.array import Array, wrap
-from sharded.ops import reductions
-from sharded.ops.operands import ArrayLike, as_axes, as_node
+from sharded.ops.base.operands import ArrayLike, as_axes, as_node
+from sharded.ops.reductions import reductions
 
 __all__ = ["mean", "reduce_add", "reduce_argmax", "reduce_argmin", "reduce_max", "reduce_min", "std", "sum", "variance"]
 

@@ -7,11 +7,11 @@ import operator
 from sharded.array import Array
 from sharded.fft import fft, rfft
 from sharded.fft.lanes import resized
-from sharded.ops.grids import reshaped
-from sharded.ops.operands import ArrayLike, as_array
-from sharded.ops.padding import pad
-from sharded.ops.pairs import view_as_real
-from sharded.ops.windows import sliding_window_view
+from sharded.ops.base.array_steps import reshaped
+from sharded.ops.base.operands import ArrayLike, as_array
+from sharded.ops.manipulation.complex_views import view_as_real
+from sharded.ops.manipulation.padding import pad
+from sharded.ops.math.windows import sliding_window_view
 
 __all__ = ["stft"]
 

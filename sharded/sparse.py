@@ -9,11 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from sharded.array import Array
-from sharded.ops.creation import zeros
-from sharded.ops.grids import converted, joined
-from sharded.ops.operands import INDEX, ArrayLike, Axes, DTypeLike, as_array, as_shape
-from sharded.ops.reducing import extremes
-from sharded.ops.segments import binned
+from sharded.ops.base.array_steps import converted, joined
+from sharded.ops.base.operands import INDEX, ArrayLike, Axes, DTypeLike, as_array, as_shape
+from sharded.ops.base.ufunc_reduce import extremes
+from sharded.ops.creation.arrays import zeros
+from sharded.ops.reductions.segments import binned
 
 __all__ = ["COO", "CSR", "from_dense", "from_parts", "issparse"]
 

@@ -9,10 +9,10 @@ import numpy as np
 from sharded.array import Array
 from sharded.kernels.special import scipy_ufunc
 from sharded.nn import inexact, peak
-from sharded.ops.calling import call_ufunc
-from sharded.ops.elementwise import where
-from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes
-from sharded.ops.ufuncs import exp, log, sign
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes
+from sharded.ops.base.ufunc_call import call_ufunc
+from sharded.ops.base.ufuncs import exp, log, sign
 
 __all__ = [
     "digamma",

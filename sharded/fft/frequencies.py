@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array
-from sharded.ops.operands import ArrayLike, Axes, DTypeLike, as_array
-from sharded.ops.ranges import arange
-from sharded.ops.rearranging import roll
+from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_array
+from sharded.ops.creation.ranges import arange
+from sharded.ops.manipulation.rearranging import roll
 
 
 def _checked(n: Any) -> int:

@@ -13,12 +13,12 @@ from sharded.autodiff.moving import placed
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.fourier import Fourier
-from sharded.ops.creation import zeros
-from sharded.ops.elementwise import from_parts
-from sharded.ops.grids import along, converted, joined, reshaped, with_length
-from sharded.ops.operands import INDEX
-from sharded.ops.ranges import arange
-from sharded.ops.ufuncs import cos, rint, sin
+from sharded.ops.base.array_steps import along, converted, joined, reshaped, with_length
+from sharded.ops.base.elementwise import from_parts
+from sharded.ops.base.operands import INDEX
+from sharded.ops.base.ufuncs import cos, rint, sin
+from sharded.ops.creation.arrays import zeros
+from sharded.ops.creation.ranges import arange
 from sharded.transforms.custom import linear_map
 
 ALWAYS_WHOLE = 32

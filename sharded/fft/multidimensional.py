@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array
 from sharded.fft.one_dimensional import delivered, fft, ifft, irfft, rfft
-from sharded.ops.operands import ArrayLike, as_array
+from sharded.ops.base.operands import ArrayLike, as_array
 
 Integers = Sequence[int] | None
 Step = tuple[int | None, int]

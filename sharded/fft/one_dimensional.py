@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, node_of
 from sharded.fft.lanes import resized, transform
 from sharded.kernels.fourier import Fourier, Kind
-from sharded.ops.grids import converted
-from sharded.ops.operands import ArrayLike, as_array, deliver
+from sharded.ops.base.array_steps import converted
+from sharded.ops.base.operands import ArrayLike, as_array, deliver
 
 _FORWARD_POWERS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 

@@ -10,8 +10,8 @@ import numpy as np
 import sharded
 from sharded import fft, linalg
 from sharded.array import Array, extends_array
-from sharded.ops.operands import Elements, as_array
-from sharded.ops.ufunc import from_numpy
+from sharded.ops.base.operands import Elements, as_array
+from sharded.ops.base.ufunc_class import from_numpy
 
 _HOMES = {"numpy": sharded, "numpy.lib.stride_tricks": sharded, "numpy.linalg": linalg, "numpy.fft": fft}
 _WRITE_FILES = {"save", "savez", "savez_compressed", "savetxt"}

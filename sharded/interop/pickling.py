@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, current_fleet, extends_array, node_of, put, wrap
-from sharded.ops.operands import host_array, new_placement
+from sharded.ops.base.operands import host_array, new_placement
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, place
 

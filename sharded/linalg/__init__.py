@@ -9,7 +9,7 @@ from sharded.linalg.norms import cond, matrix_norm, norm, vector_norm
 from sharded.linalg.products import cross, diagonal, matmul, matrix_power, multi_dot, outer, tensordot, trace, vecdot
 from sharded.linalg.singular import randomized_svd, svd, svdvals
 from sharded.linalg.systems import det, inv, slogdet, solve, solve_triangular, tensorinv, tensorsolve
-from sharded.ops.shapes import matrix_transpose
+from sharded.ops.base.shapes import matrix_transpose
 
 __all__ = [
     "LinAlgError", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "lstsq",

@@ -21,9 +21,9 @@ from sharded.linalg.stacks import (
     real_dtype,
 )
 from sharded.linalg.systems import divided
-from sharded.ops.grids import converted
-from sharded.ops.indexing import take_along_axis
-from sharded.ops.operands import ArrayLike
+from sharded.ops.base.array_steps import converted
+from sharded.ops.base.operands import ArrayLike
+from sharded.ops.indexing.indexing import take_along_axis
 
 
 class EigResult(NamedTuple):

@@ -9,10 +9,10 @@ from sharded.graph import build
 from sharded.kernels import lapack
 from sharded.linalg.local import is_small, per_column, per_matrix
 from sharded.linalg.stacks import above, adjoint, beside, upper_blocks
-from sharded.ops.elementwise import where
-from sharded.ops.grids import converted, joined, positions, stretched
-from sharded.ops.operands import INDEX
-from sharded.ops.shapes import real
+from sharded.ops.base.array_steps import converted, joined, positions, stretched
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import INDEX
+from sharded.ops.base.shapes import real
 
 
 def substituted(a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:

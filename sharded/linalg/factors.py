@@ -23,10 +23,10 @@ from sharded.linalg.stacks import (
     real_dtype,
 )
 from sharded.linalg.systems import divided_by_triangle
-from sharded.ops.grids import positions, stretched
-from sharded.ops.matrices import tril, triu
-from sharded.ops.operands import ArrayLike
-from sharded.ops.sorting import argsort
+from sharded.ops.base.array_steps import positions, stretched
+from sharded.ops.base.operands import ArrayLike
+from sharded.ops.manipulation.matrices import tril, triu
+from sharded.ops.ordering.sorting import argsort
 
 
 class QRResult(NamedTuple):

@@ -15,11 +15,11 @@ from sharded.linalg.local import require_one_device
 from sharded.linalg.singular import reciprocal_where, svd_operand, svdvals, thin_svd, values_tangent
 from sharded.linalg.stacks import adjoint, beside, filled, finished, in_double, real_dtype, result_dtype
 from sharded.linalg.systems import inv
-from sharded.ops.grids import converted
-from sharded.ops.matrices import vander
-from sharded.ops.operands import ArrayLike, as_array
-from sharded.ops.reducing import UNSET
-from sharded.ops.ufuncs import sqrt
+from sharded.ops.base.array_steps import converted
+from sharded.ops.base.operands import ArrayLike, as_array
+from sharded.ops.base.ufunc_reduce import UNSET
+from sharded.ops.base.ufuncs import sqrt
+from sharded.ops.manipulation.matrices import vander
 
 FEW_COLUMNS = 16
 """Up to this many right-hand sides, or as many as there are unknowns, are factorised together with the matrix."""

@@ -9,8 +9,8 @@ from sharded.array import Array, current_limits, node_of
 from sharded.kernels import lapack
 from sharded.linalg.local import is_small, per_column, per_matrix
 from sharded.linalg.stacks import above, adjoint, beside, filled, identities, upper_blocks
-from sharded.ops.grids import reshaped
-from sharded.ops.matrices import triu
+from sharded.ops.base.array_steps import reshaped
+from sharded.ops.manipulation.matrices import triu
 
 PANEL_BYTES = 1 << 20
 """LAPACK is fastest on a narrow panel that stays in cache."""

@@ -15,11 +15,11 @@ from sharded.linalg.declaring import constant
 from sharded.linalg.singular import svdvals
 from sharded.linalg.stacks import finished, on_diagonal, operand, real_dtype
 from sharded.linalg.systems import inverse, slogdet
-from sharded.ops.elementwise import where
-from sharded.ops.grids import converted, reshaped
-from sharded.ops.operands import ArrayLike, Axes, as_array, as_axes
-from sharded.ops.shapes import moveaxis
-from sharded.ops.ufuncs import isnan, sqrt
+from sharded.ops.base.array_steps import converted, reshaped
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes
+from sharded.ops.base.shapes import moveaxis
+from sharded.ops.base.ufuncs import isnan, sqrt
 
 
 def _inexact(x: ArrayLike) -> Array:

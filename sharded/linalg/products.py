@@ -11,8 +11,9 @@ from numpy.linalg import LinAlgError
 from sharded.array import Array, node_of, wrap
 from sharded.linalg.stacks import as_matrices, finished, identities
 from sharded.linalg.systems import inv
-from sharded.ops import indexing, products
-from sharded.ops.operands import ArrayLike, DTypeLike, as_array, deliver
+from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, deliver
+from sharded.ops.indexing import indexing
+from sharded.ops.math import products
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:

@@ -24,9 +24,9 @@ from sharded.linalg.stacks import (
     real_dtype,
     result_dtype,
 )
-from sharded.ops.elementwise import where
-from sharded.ops.grids import converted
-from sharded.ops.operands import ArrayLike
+from sharded.ops.base.array_steps import converted
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import ArrayLike
 from sharded.random import default_rng
 
 _REMEDY = ", or sh.linalg.randomized_svd for the largest values"

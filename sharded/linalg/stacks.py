@@ -9,12 +9,12 @@ from numpy.linalg import LinAlgError
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
-from sharded.ops.elementwise import where
-from sharded.ops.grids import converted, joined, placed_like, positions, stretched
-from sharded.ops.indexing import diagonal
-from sharded.ops.matrices import tril, triu
-from sharded.ops.operands import ArrayLike, as_array
-from sharded.ops.shapes import real
+from sharded.ops.base.array_steps import converted, joined, placed_like, positions, stretched
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import ArrayLike, as_array
+from sharded.ops.base.shapes import real
+from sharded.ops.indexing.indexing import diagonal
+from sharded.ops.manipulation.matrices import tril, triu
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import default_placement
 

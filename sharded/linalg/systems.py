@@ -30,10 +30,10 @@ from sharded.linalg.stacks import (
     result_dtype,
     same_batch,
 )
-from sharded.ops.elementwise import where
-from sharded.ops.matrices import tril, triu
-from sharded.ops.operands import ArrayLike, as_array
-from sharded.ops.ufuncs import exp, log
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import ArrayLike, as_array
+from sharded.ops.base.ufuncs import exp, log
+from sharded.ops.manipulation.matrices import tril, triu
 
 Solver = Callable[[Array, Array], Array]
 

@@ -1,1 +1,1 @@
-"""The public functions, a module for each topic of the NumPy manual, all composed from the primitives."""
+"""The public functions, in a folder for each topic, all composed from the primitives."""

@@ -17,30 +17,21 @@ import numpy as np
 from sharded.array import Array, compute_nodes, extends_array, fetch_nodes, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops import (
-    coordinates,
-    creation,
-    elementwise,
-    indexing,
-    products,
-    rearranging,
-    reductions,
-    reinterpreting,
-    scans,
-    searching,
-    shapes,
-    sorting,
-    subscripts,
-    ufuncs,
-)
-from sharded.ops.at import At
-from sharded.ops.flat import Flat
-from sharded.ops.memory import Flags
-from sharded.ops.operands import ArrayLike, DTypeLike, as_array
+from sharded.ops.base import dtype_views, elementwise, shapes, subscripts, ufuncs
+from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array
+from sharded.ops.base.out_sharding import takes_out_sharding
+from sharded.ops.base.strides import strides_of
+from sharded.ops.creation import arrays
+from sharded.ops.indexing import coordinates, indexing
+from sharded.ops.indexing.at import At
+from sharded.ops.indexing.flat import Flat
+from sharded.ops.manipulation import rearranging
+from sharded.ops.manipulation.memory import Flags
+from sharded.ops.math import products
 from sharded.ops.operators import OPERATORS
+from sharded.ops.ordering import searching, sorting
 from sharded.ops.placement import device_put
-from sharded.ops.resharding import takes_out_sharding
-from sharded.ops.strides import strides_of
+from sharded.ops.reductions import reductions, scans
 from sharded.sharding.shardings import Sharding
 
 _SAME_AS_FUNCTIONS = {
@@ -52,7 +43,7 @@ _SAME_AS_FUNCTIONS = {
     reductions: "all any argmax argmin max mean min prod ptp std sum var",
     scans: "cumprod cumsum",
     searching: "searchsorted",
-    reinterpreting: "view",
+    dtype_views: "view",
     shapes: "flatten ravel squeeze swapaxes",
     sorting: "argpartition argsort",
 }
@@ -148,7 +139,7 @@ class _Methods:
     ) -> Array:
         """The array converted to another dtype."""
         result = elementwise.astype(self, dtype, copy=copy, device=device, casting=casting)
-        return result if order == "K" else creation.array(result, copy=None, order=order)
+        return result if order == "K" else arrays.array(result, copy=None, order=order)
 
     def clip(self: Any, min: ArrayLike = None, max: ArrayLike = None, out: Any = None, **options: Any) -> Array:
         """Limits the values to an interval. A bound of None is no bound."""
@@ -166,7 +157,7 @@ class _Methods:
 
     def copy(self: Any, order: str = "C") -> Array:
         """An independent array, which shares its blocks with this one until either is written to."""
-        return wrap(node_of(self)) if self._is_value else creation.copy(self, order)
+        return wrap(node_of(self)) if self._is_value else arrays.copy(self, order)
 
     def fill(self: Any, value: ArrayLike) -> None:
         """Sets every element to one value."""

@@ -11,8 +11,9 @@ import numpy as np
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
-from sharded.ops import products, ufuncs
-from sharded.ops.operands import BOOL, as_node
+from sharded.ops.base import ufuncs
+from sharded.ops.base.operands import BOOL, as_node
+from sharded.ops.math import products
 
 Function = Callable[..., Any]
 

@@ -16,9 +16,9 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import KNOWN, Callback
 from sharded.kernels.shipping import Shipped
-from sharded.ops.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
-from sharded.ops.resharding import resolved
-from sharded.ops.strides import laid_out_like
+from sharded.ops.base.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
+from sharded.ops.base.out_sharding import resolved
+from sharded.ops.base.strides import laid_out_like
 from sharded.sharding.box import Shape, fit_block, shape_of
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, layout_of

@@ -11,7 +11,7 @@ import numpy as np
 from sharded.array import Array, base_of, extends_array, fetch_nodes, gather_limit, is_abstract, is_stale, node_of
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.operands import ArrayLike, as_array
+from sharded.ops.base.operands import ArrayLike, as_array
 
 __all__ = ["array2string", "array_repr", "array_str"]
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from sharded.array import Array, node_of
 from sharded.kernels.sampling import LOG_GAMMA_VARIATE
-from sharded.ops.grids import placed, replaced, reshaped
-from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_shape, check_out, deliver
-from sharded.ops.ufuncs import exp, expm1, log, maximum, sqrt, tan
+from sharded.ops.base.array_steps import placed, replaced, reshaped
+from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_shape, check_out, deliver
+from sharded.ops.base.ufuncs import exp, expm1, log, maximum, sqrt, tan
 from sharded.random.streams import DOUBLE, Draw, Stream, batch_shape, parameter, refuse
 
 

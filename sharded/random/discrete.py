@@ -9,11 +9,11 @@ import numpy as np
 
 from sharded.array import Array
 from sharded.kernels.sampling import BINOMIAL_VARIATE, POISSON_VARIATE
-from sharded.ops.grids import converted, joined, placed, replaced, reshaped, stretched
-from sharded.ops.joining import stack
-from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_dtype
-from sharded.ops.padding import pad
-from sharded.ops.ufuncs import ceil, log1p, maximum, minimum
+from sharded.ops.base.array_steps import converted, joined, placed, replaced, reshaped, stretched
+from sharded.ops.base.joining import stack
+from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype
+from sharded.ops.base.ufuncs import ceil, log1p, maximum, minimum
+from sharded.ops.manipulation.padding import pad
 from sharded.random.continuous import gamma_variates, positive
 from sharded.random.streams import WORD, Draw, Stream, parameter, refuse
 

@@ -12,11 +12,11 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.grids import along, flattened, placed, replaced, reshaped
-from sharded.ops.operands import ArrayLike, as_array, as_node
-from sharded.ops.sets import unique
-from sharded.ops.sorting import argsort, take_in_lanes
-from sharded.ops.ufuncs import log
+from sharded.ops.base.array_steps import along, flattened, placed, replaced, reshaped
+from sharded.ops.base.operands import ArrayLike, as_array, as_node
+from sharded.ops.base.ufuncs import log
+from sharded.ops.ordering.sets import unique
+from sharded.ops.ordering.sorting import argsort, take_in_lanes
 from sharded.random.continuous import Continuous
 from sharded.random.discrete import Discrete
 from sharded.random.streams import batch_shape, parameter, refuse

@@ -13,9 +13,9 @@ from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.kernels.elementwise import BITCAST, Kernel
 from sharded.kernels.sampling import GOLDEN, ROUNDS, mix
-from sharded.ops import ufuncs
-from sharded.ops.grids import converted, positions, stretched
-from sharded.ops.operands import ArrayLike, DTypeLike, as_array, as_node, as_shape, is_sharded, new_placement
+from sharded.ops.base import ufuncs
+from sharded.ops.base.array_steps import converted, positions, stretched
+from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_node, as_shape, is_sharded, new_placement
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 

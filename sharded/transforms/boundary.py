@@ -9,7 +9,7 @@ from typing import Any
 from sharded import trees
 from sharded.array import Array, node_of, wrap
 from sharded.graph.node import Node
-from sharded.ops.operands import as_node
+from sharded.ops.base.operands import as_node
 
 
 def nodes_of(tree: Any) -> list[Node]:

@@ -22,7 +22,7 @@ from sharded.autodiff.terms import Term, zeros_like
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.ops.operands import as_node
+from sharded.ops.base.operands import as_node
 from sharded.sharding.placement import Placement
 from sharded.transforms.boundary import arrays_like, nodes_of
 

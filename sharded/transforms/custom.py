@@ -15,7 +15,7 @@ from sharded.autodiff.tracing import Derivative, Function, Linear, Trace, is_ine
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import KNOWN
-from sharded.ops.operands import ArrayLike, as_node
+from sharded.ops.base.operands import ArrayLike, as_node
 from sharded.transforms.boundary import argument_numbers, arrays_like, check_callable, nodes_of, outline, replaced
 from sharded.transforms.derivatives import matched
 

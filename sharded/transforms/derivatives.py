@@ -19,7 +19,7 @@ from sharded.autodiff.tracing import Trace, is_inexact
 from sharded.autodiff.transpose import Linearization
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.operands import WEAK, as_node
+from sharded.ops.base.operands import WEAK, as_node
 from sharded.transforms.boundary import (
     argument_numbers,
     arrays_like,

@@ -18,7 +18,7 @@ from sharded.autodiff.batching import batch
 from sharded.autodiff.moving import placed
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.operands import as_node, new_node
+from sharded.ops.base.operands import as_node, new_node
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, placement_of, required_mesh

@@ -13,7 +13,7 @@ from sharded.autodiff import axes
 from sharded.autodiff.batching import Batch, batch
 from sharded.autodiff.moving import move_axis
 from sharded.graph.node import Node
-from sharded.ops.operands import as_node
+from sharded.ops.base.operands import as_node
 from sharded.transforms.boundary import arrays_like, check_callable, fresh_handles, nodes_of
 
 __all__ = ["vmap"]

@@ -5,7 +5,7 @@ import pytest
 
 import sharded as sh
 from sharded.array import node_of, wrap
-from sharded.ops.subscripts import updated
+from sharded.ops.base.subscripts import updated
 from tests.harness import assert_same, counted, integers, normal, use
 
 REFUSED = [

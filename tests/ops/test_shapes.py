@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.ops.strides import contiguity
+from sharded.ops.base.strides import contiguity
 from tests.harness import assert_same, normal
 
 REFUSED = [

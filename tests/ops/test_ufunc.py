@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.ops.ufunc import from_numpy
+from sharded.ops.base.ufunc_class import from_numpy
 from tests.harness import assert_same, counted, integers, normal, use
 
 NAMES = sorted({each.__name__ for each in vars(np).values() if isinstance(each, np.ufunc) and not each.signature})

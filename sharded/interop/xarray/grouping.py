@@ -11,7 +11,7 @@ from xarray.core import duck_array_ops
 
 import sharded as sh
 from sharded.array import Array
-from sharded.ops.segments import binned
+from sharded.ops.reductions.segments import binned
 
 
 class _Groups:

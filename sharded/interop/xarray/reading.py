@@ -16,8 +16,8 @@ from xarray.core import indexing
 
 from sharded.array import Array, wrap
 from sharded.interop.xarray import backends
-from sharded.ops.creation import asarray
-from sharded.ops.operands import as_dtype, file_node
+from sharded.ops.base.operands import as_dtype, file_node
+from sharded.ops.creation.arrays import asarray
 from sharded.sharding.box import Box, Shape, as_slices
 from sharded.storage.netcdf import LIBRARY_LOCK
 from sharded.storage.stamp import Stamp

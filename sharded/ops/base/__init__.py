@@ -1,0 +1,1 @@
+"""What the other functions are built from: operands, views, subscripts, ufuncs, reshaping and joining."""

@@ -1,0 +1,212 @@
+"""Reading and writing nodes at arrays of indices and through masks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sharded.array import Array, current_limits, is_abstract, node_of, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.graph.primitives import Blockwise
+from sharded.kernels.indexing import CheckIndex, CombineFields, CombineRows, GetField, check_range
+from sharded.kernels.monoids import UfuncMonoid, without_axes
+from sharded.ops.base.array_steps import from_front, to_front
+from sharded.ops.base.dtype_views import Field
+from sharded.ops.base.index_keys import Index, Key
+from sharded.ops.base.operands import INDEX, aligned, as_node
+from sharded.ops.base.ufunc_call import apply_ufunc
+from sharded.ops.base.ufunc_reduce import extremes
+from sharded.sharding.box import Shape
+
+UPDATES_PER_ROW = 8
+"""With this many updates for each row of a small target, a table per block costs less than a shuffle."""
+
+
+def index_range(index: Index) -> tuple[int, int]:
+    """The least and the greatest of some indices."""
+    lowest, highest = (index.min(), index.max()) if isinstance(index, np.ndarray) else extremes(index)[0]
+    return int(lowest), int(highest)
+
+
+def count_true(mask: Index) -> int:
+    if isinstance(mask, np.ndarray):
+        return int(np.count_nonzero(mask))
+    return int(mask.sum()) if mask.size else 0
+
+
+def checked(index: Index, length: int, axis: int, at_once: bool) -> Index:
+    """The indices, counted from the start. Sharded ones are checked when they are used, unless `at_once`."""
+    index = index.astype(INDEX, copy=False) if isinstance(index, np.ndarray) else wrap(as_node(index, INDEX))
+    if not index.size:
+        return index
+    if isinstance(index, Array) and length and (not at_once or is_abstract(node_of(index))):
+        labels = tuple(range(index.ndim))
+        return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels), [node_of(index)], INDEX))
+    lowest, highest = index_range(index)
+    check_range(lowest, highest, length, axis)
+    if isinstance(index, Array) and lowest == highest and not index.ndim:
+        return np.asarray(lowest % length)
+    index = index + (index < 0) * length if lowest < 0 else index
+    return index if isinstance(index, Array) else np.asarray(index)
+
+
+def _zeros(shape: Shape, like: Node) -> Node:
+    return build.full(np.zeros((), like.dtype), shape, like.dtype, like.placement.with_axes([()] * len(shape)))
+
+
+def select(x: Node, mask: Index, axis: int = 0, position: int = 0) -> Node:
+    """The slices where a mask, over the axes from `axis`, is true. They lie along the axis at `position`."""
+    count, x = count_true(mask), to_front(x, range(axis, axis + mask.ndim))
+    rest = x.shape[mask.ndim :]
+    if count and x.size:
+        rows = build.reshape(x, (mask.size, *rest))
+        chosen = build.select(rows, build.reshape(as_node(mask), (mask.size,)), count)
+    else:
+        chosen = _zeros((count, *rest), x)
+    return from_front(chosen, [position])
+
+
+def flat_positions(mask: Array) -> Array:
+    """The row-major positions of the true elements."""
+    flat = build.reshape(node_of(mask), (mask.size,))
+    return wrap(select(build.pin(build.iota(mask.size, flat.placement.fleet), flat.placement), wrap(flat)))
+
+
+def unravelled(flat: Index, shape: Shape) -> list[Index]:
+    """An index for each axis, from row-major positions that are within bounds."""
+    indices = []
+    for length in shape[:0:-1]:
+        indices.append(flat % max(length, 1))
+        flat = flat // max(length, 1)
+    return [flat, *reversed(indices)]
+
+
+def combined(combine: np.ufunc | None, old: Node, value: Node) -> Node:
+    """What replaces `old`: the value itself, or the result of a ufunc on both."""
+    return build.cast(value if combine is None else apply_ufunc(combine, [wrap(old), wrap(value)])[0], old.dtype)
+
+
+def expand_masks(key: Key) -> list[tuple[Index, int | None]]:
+    """An index for each picked axis, with the axis to name if it still has to be checked."""
+    indices: list[tuple[Index, int | None]] = []
+    for pick in key.picks:
+        if not pick.is_mask:
+            indices.append((pick.index, pick.named_axis))
+        elif isinstance(pick.index, np.ndarray):
+            indices += [(index, None) for index in np.nonzero(pick.index)]
+        else:
+            indices += [(index, None) for index in unravelled(flat_positions(pick.index), pick.index.shape)]
+    return indices
+
+
+def common_shape(indices: Sequence[Index]) -> Shape:
+    shapes = [index.shape for index in indices]
+    try:
+        return build.broadcast_shape(shapes)
+    except ValueError:
+        listed = " ".join(str(shape).replace(" ", "") for shape in shapes)
+        message = f"shape mismatch: indexing arrays could not be broadcast together with shapes {listed}"
+        raise IndexError(message) from None
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    """Indices that broadcast together, within bounds and not negative, for some ascending axes."""
+
+    indices: Sequence[Index]
+    axes: Sequence[int]
+    position: int
+    """Where the indices' own axes go among the others."""
+
+    @classmethod
+    def of(cls, key: Key, writing: bool) -> Points:
+        """An index that is written to is checked at once, so that a failure leaves the array as it was."""
+        expanded = expand_masks(key)
+        indices = [index for index, _ in expanded]
+        if 0 not in common_shape(indices):
+            indices = [
+                index if named is None else checked(index, key.slicing.shape[axis], named, at_once=writing)
+                for (index, named), axis in zip(expanded, key.axes)
+            ]
+        return cls(indices, key.axes, key.position)
+
+    @property
+    def shape(self) -> Shape:
+        return common_shape(self.indices)
+
+    @property
+    def _own_axes(self) -> range:
+        return range(self.position, self.position + len(self.shape))
+
+    def _rest(self, table: Node) -> Shape:
+        return without_axes(table.shape, tuple(self.axes))
+
+    def _nodes(self) -> list[Node]:
+        return [build.broadcast(as_node(index), self.shape) for index in self.indices]
+
+    def read(self, table: Node) -> Node:
+        shape = self.shape + self._rest(table)
+        taken = _zeros(shape, table) if 0 in shape else build.gather(table, self._nodes(), self.axes)
+        return from_front(taken, self._own_axes)
+
+    def rows(self, base: Node, value: Node) -> Node:
+        """A value to write, with one row for each point."""
+        rest = self._rest(base)
+        value = aligned(value, rest[: self.position] + self.shape + rest[self.position :])
+        return build.reshape(to_front(value, self._own_axes), (math.prod(self.shape), *rest))
+
+    def write(self, base: Node, value: Node, combine: np.ufunc | None = None) -> Node:
+        """`base` after the points are updated in order."""
+        if not (rows := self.rows(base, value)).size:
+            return base
+        indices = [build.reshape(index, rows.shape[:1]) for index in self._nodes()]
+        return from_front(_scattered(combine, to_front(base, self.axes), rows, indices), self.axes)
+
+
+def _can_share_dtype(combine: np.ufunc, base: np.dtype, updates: np.dtype) -> bool:
+    """Whether casting the updates first changes the result by no more than rounding."""
+    loop = combine.resolve_dtypes((base, updates, None))[:2]
+    kinds = {dtype.kind for dtype in (base, *loop)}
+    wraps_around = kinds <= {"i", "u"} and combine in (np.add, np.subtract, np.multiply)
+    return loop == (base, base) or kinds in ({"f"}, {"c"}) or wraps_around
+
+
+def _scattered_as_pairs(combine: np.ufunc, base: Node, rows: Node, indices: Sequence[Node]) -> Node:
+    """A scatter has one dtype, so each side travels in its own field of a record."""
+    pair = np.dtype([("base", base.dtype), ("update", rows.dtype)])
+    base, rows = (
+        Field(GetField(name)).write(build.full(np.zeros((), pair), x.shape, pair, x.placement), x)
+        for name, x in [("base", base), ("update", rows)]
+    )
+    on_fields: Any = CombineFields(combine)
+    return Field(GetField("base"))(build.scatter(on_fields, base, rows, indices))
+
+
+def _scattered(combine: np.ufunc | None, base: Node, rows: Node, indices: Sequence[Node]) -> Node:
+    if combine is not None and not _can_share_dtype(combine, base.dtype, rows.dtype):
+        return _scattered_as_pairs(combine, base, rows, indices)
+    rows = build.cast(rows, base.dtype)
+    count = math.prod(base.shape[: len(indices)])
+    is_unordered = base.dtype.kind in "iuf" and combine in (np.add, np.minimum, np.maximum)
+    is_crowded = rows.shape[0] >= UPDATES_PER_ROW * count and 4 * base.nbytes <= current_limits().block_bytes
+    if combine is None or not (is_unordered and is_crowded) or any(x.traces for x in (rows, *indices)):
+        return build.scatter(combine, base, rows, indices)
+    flat = wrap(indices[0])
+    for index, length in zip(indices[1:], base.shape[1:]):
+        flat = flat * length + wrap(index)
+    rest = tuple(range(1, rows.ndim))
+    op = Blockwise(
+        CombineRows(combine, count),
+        inputs=(("point", *rest), ("point",)),
+        output=("row", *rest),
+        whole=frozenset(["row"]),
+        combine=UfuncMonoid(combine, base.dtype),
+        workspace=1 + INDEX.itemsize // base.dtype.itemsize,
+    )
+    table = build.blockwise(op, [rows, node_of(flat)], base.dtype, {"row": count})
+    return combined(combine, base, build.reshape(table, base.shape))

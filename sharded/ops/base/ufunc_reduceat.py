@@ -1,0 +1,84 @@
+"""`reduceat`: reducing the runs between given positions along an axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sharded.array import Array, current_limits, fetch_nodes, wrap
+from sharded.graph import build
+from sharded.graph import primitives as p
+from sharded.graph.node import Node
+from sharded.kernels.binning import RunTotals
+from sharded.kernels.magnitudes import is_float_product
+from sharded.kernels.monoids import UfuncMonoid, neutral
+from sharded.ops.base.array_steps import counting, from_front, rows_at, to_front, with_length
+from sharded.ops.base.operands import INDEX, ArrayLike, as_array, as_node
+from sharded.ops.base.ufunc_call import call_ufunc
+from sharded.ops.base.ufunc_reduce import ASSOCIATIVE, accumulate_by, filled, reduce_by
+
+
+def count_up_to(marks: Array, length: int) -> Array:
+    """For each index below `length`, how many marks are at or before it. No mark is beyond `length`."""
+    index = as_node(marks)
+    counts = build.scatter(
+        np.add, filled(0, (length + 1,), INDEX, index), filled(1, index.shape, INDEX, index), [index]
+    )
+    return wrap(build.scan(np.add, build.take_box(counts, [range(length)]), 0))
+
+
+def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node:
+    """The runs tile the axis from `first` on, so no element needs to be looked up."""
+    x = build.take_box(x, [range(first, x.shape[0]), *map(range, x.shape[1:])])
+    offsets, (wide,) = starts - first, UfuncMonoid(ufunc, x.dtype).state_dtypes
+    rows, shape, rest = build.cast(x, wide), (len(starts), *x.shape[1:]), tuple(range(1, x.ndim))
+    are_few = math.prod(shape) * max(wide.itemsize, INDEX.itemsize) <= current_limits().block_bytes
+    if are_few and not x.traces and not is_float_product(ufunc, wide):  # a block's own product may be out of range
+        labels = ((0, *rest), (0,), ("run",))
+        op = p.Blockwise(RunTotals(ufunc), labels, ("run", *rest), frozenset(["run"]), UfuncMonoid(ufunc, wide))
+        totals = build.blockwise(op, [rows, as_node(counting(x.shape[0], x)), as_node(offsets)], wide)
+    else:
+        run = count_up_to(offsets, x.shape[0]) - 1
+        totals = build.scatter(ufunc, filled(neutral(ufunc, wide), shape, wide, x), rows, [as_node(run)])
+    return build.cast(totals, x.dtype)
+
+
+def _any_runs(combine: Any, x: Node, starts: Array, lengths: Array) -> Node:
+    """Each run starts from its first element, and takes in the others in order."""
+    others = call_ufunc(np.maximum, lengths - 1, 0)
+    ends = accumulate_by(np.add, others)
+    firsts = as_node(rows_at(wrap(x), starts))
+    if not (total := int(reduce_by(np.add, others))):
+        return firsts
+    run = count_up_to(ends, total)
+    positions = counting(total, x) + rows_at(starts + 1 + others - ends, run)
+    return build.scatter(combine, firsts, as_node(rows_at(wrap(x), positions)), [as_node(run)])
+
+
+def reduce_runs(combine: Any, x: Node, indices: ArrayLike, axis: int) -> Node:
+    """Run `i` goes from `indices[i]` to the next index or the end, and has at least its first element."""
+    starts = as_array(indices, None if isinstance(indices, Array | np.ndarray) else INDEX)
+    if starts.ndim != 1:
+        raise ValueError(f"reduceat needs 1-d indices, not shape {starts.shape}")
+    if starts.dtype.kind not in "biu":
+        raise TypeError(f"reduceat needs integer indices, not dtype {starts.dtype}")
+    starts, count, length = as_array(starts, INDEX), len(starts), x.shape[axis]
+    shape = with_length(x.shape, axis, count)
+    if not count:
+        return filled(0, shape, x.dtype, x)
+    later = build.take_box(as_node(starts), [range(1, count)])
+    lengths = wrap(build.concatenate([later, filled(length, (1,), INDEX, x)], 0)) - starts
+    summaries = [reduce_by(np.minimum, starts), reduce_by(np.maximum, starts), reduce_by(np.minimum, lengths)]
+    first, last, shortest = map(int, fetch_nodes(list(map(as_node, summaries))))
+    if first < 0 or last >= length:
+        raise IndexError(f"index {first if first < 0 else last} out-of-bounds in reduceat [0, {length})")
+    if not x.size:
+        return filled(0, shape, x.dtype, x)
+    rows = to_front(x, [axis])
+    if shortest > 0 and combine in ASSOCIATIVE - {np.hypot, np.gcd}:  # these two change a lone element's sign
+        result = _adjoining_runs(combine, rows, starts, first)
+    else:
+        result = _any_runs(combine, rows, starts, lengths)
+    return from_front(result, [axis])

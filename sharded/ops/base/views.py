@@ -1,0 +1,162 @@
+"""The ways to derive a view from its parent, each with the way to write the view back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sharded.array import Array, Lens, base_of, view_of
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.graph.primitives import Assemble, Reshape, View, ViewAxis
+from sharded.graph.regrouping import boxes_of_run, count_runs, runs
+from sharded.ops.base.strides import Strides, strides_of
+from sharded.sharding.box import Box, Shape, shape_of, size_of
+
+MOST_PATCHES = 8
+"""Up to this many boxes are overwritten one by one."""
+
+
+def _is_same(a: Node, b: Node) -> bool:
+    """Whether two nodes are one, or were derived from one in the same steps."""
+    while a is not b:
+        if not isinstance(a.op, View | Reshape) or (a.op, a.shape) != (b.op, b.shape):
+            return False
+        a, b = a.inputs[0], b.inputs[0]
+    return True
+
+
+class Derivation(ABC):
+    """Called with the parent's value, it gives the view's. Equal ones give views of the same elements."""
+
+    @abstractmethod
+    def __call__(self, parent: Node) -> Node: ...
+
+    @abstractmethod
+    def write(self, parent: Node, value: Node) -> Node:
+        """The parent's new value, given the view's."""
+
+    def _patches(self, parent: Node, value: Node) -> list[tuple[Box, Node]]:
+        """If `value` is this view with a few boxes overwritten: those, in order, with their contents.
+
+        Writing only them to the parent costs the blocks that they touch, and not all that the view spans.
+        """
+        patches: list[tuple[Box, Node]] = []
+        while isinstance(value.op, Assemble) and len(value.inputs) == 2 == len(value.op.boxes) + 1:
+            if len(patches) == MOST_PATCHES:
+                return []
+            patches.insert(0, (value.op.boxes[0], value.inputs[0]))
+            value = value.inputs[1]
+            if _is_same(value, self(parent)):
+                return patches
+        return []
+
+    def after(self, earlier: object) -> Derivation | None:
+        """One derivation that does the work of both, if there is one."""
+        return None
+
+    def path_from_base(self, x: Array) -> tuple[Lens, ...]:
+        """Merging keeps it short in a loop such as `rest = rest[1:]`."""
+        if x._lenses and (both := self.after(x._lenses[-1])):
+            return (*x._lenses[:-1], both)
+        return (*x._lenses, self)
+
+    def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
+        return view_of(x, self, self.path_from_base(x), strides, writeable)
+
+
+@dataclass(frozen=True)
+class Slicing(Derivation):
+    """Slices, flips, transposes and new axes. One that broadcasts cannot be written back."""
+
+    axes: tuple[ViewAxis, ...]
+    shape: Shape
+
+    def __call__(self, parent: Node) -> Node:
+        return build.view(parent, self.axes, self.shape)
+
+    def after(self, earlier: object) -> Slicing | None:
+        if not isinstance(earlier, Slicing) or 0 in self.shape:
+            return None
+        return Slicing(tuple(build.compose_axis(inner, self.axes) for inner in earlier.axes), self.shape)
+
+    def within(self, box: Box) -> Slicing:
+        """The slicing that gives only a box of what this one gives."""
+        axes = tuple(
+            (axis, start, step) if axis is None else (axis, start + step * box[axis].start, step * box[axis].step)
+            for axis, start, step in self.axes
+        )
+        return Slicing(axes, shape_of(box))
+
+    def write(self, parent: Node, value: Node) -> Node:
+        if not (patches := self._patches(parent, value)):
+            return self._overwrite(parent, value)
+        for box, piece in patches:
+            parent = self.within(box)._overwrite(parent, piece)
+        return parent
+
+    def _overwrite(self, parent: Node, value: Node) -> Node:
+        box = []
+        inverse: list[ViewAxis] = [(None, 0, 0)] * len(self.shape)
+        for own, (axis, start, step) in enumerate(self.axes):
+            if axis is None:
+                box.append(range(start, start + 1))
+                continue
+            span = range(start, start + step * self.shape[axis], step)
+            box.append(span if step > 0 else span[::-1])
+            inverse[axis] = (own, 0, 1) if step > 0 else (own, len(span) - 1, -1)
+        return build.overwrite(parent, tuple(box), build.view(value, inverse, shape_of(tuple(box))))
+
+    def strides(self, parent: Strides) -> Strides:
+        strides = [0] * len(self.shape)
+        for stride, (axis, _, step) in zip(parent, self.axes):
+            if axis is not None:
+                strides[axis] = stride * step
+        return tuple(strides)
+
+    def of(self, x: Array, writeable: bool = True) -> Array:
+        return self.view(x, self.strides(strides_of(x)), writeable)
+
+
+def permutation(shape: Shape, order: Sequence[int]) -> Slicing:
+    axes = tuple((list(order).index(axis), 0, 1) for axis in range(len(shape)))
+    return Slicing(axes, tuple(shape[axis] for axis in order))
+
+
+@dataclass(frozen=True)
+class Regrouping(Derivation):
+    """A row-major reshape."""
+
+    shape: Shape
+
+    def __call__(self, parent: Node) -> Node:
+        return build.reshape(parent, self.shape)
+
+    def after(self, earlier: object) -> Regrouping | None:
+        return self if isinstance(earlier, Regrouping) else None
+
+    def write(self, parent: Node, value: Node) -> Node:
+        patches = self._patches(parent, value)
+        if not (patches and parent.ndim and all(_is_run(box, self.shape) for box, _ in patches)):
+            return build.reshape(value, parent.shape)
+        for box, piece in patches:
+            rest = build.reshape(piece, (piece.size,))
+            for part in boxes_of_run(*next(runs(box, self.shape)), parent.shape):
+                own = build.take_box(rest, [range(size_of(part))])
+                parent = build.overwrite(parent, part, build.reshape(own, shape_of(part)))
+                rest = build.take_box(rest, [range(own.size, rest.size)])
+        return parent
+
+
+def _is_run(box: Box, shape: Shape) -> bool:
+    return all(span.step == 1 for span in box) and count_runs(shape_of(box), shape) == 1
+
+
+def is_view_of(candidate: object, x: Array, derivation: Derivation) -> bool:
+    """Whether `candidate` is the view of `x` that `derivation` gives."""
+    return (
+        isinstance(candidate, Array)
+        and candidate._base is base_of(x)
+        and candidate._lenses == derivation.path_from_base(x)
+    )

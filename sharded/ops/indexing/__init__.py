@@ -1,0 +1,1 @@
+"""Functions and helpers that read and write by index."""

@@ -1,0 +1,1 @@
+"""Functions that pad, rearrange or repack an array's elements."""

@@ -1,0 +1,1 @@
+"""Products, differences, convolution and comparison of whole arrays."""

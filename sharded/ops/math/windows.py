@@ -1,0 +1,161 @@
+"""Sliding windows and convolution. Only the halo of each shard crosses devices."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from sharded.array import Array, current_limits, node_of, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.graph.primitives import Blockwise
+from sharded.kernels.windows import OverhangingDot, SlidingDot, Windows
+from sharded.ops.base.array_steps import along, converted, joined, reshaped, to_back, with_length
+from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_shape
+from sharded.ops.base.strides import strides_of
+from sharded.ops.base.views import Derivation
+from sharded.ops.creation.arrays import array
+from sharded.ops.creation.ranges import arange
+from sharded.ops.manipulation.padding import pad
+from sharded.sharding.box import Shape
+
+__all__ = ["convolve", "correlate", "sliding_window_view"]
+
+MOST_SHIFTS = 64
+"""Under a transform, windows up to this long are shifted slices, and longer ones are read by index."""
+FEWEST_WEIGHTS = 64
+"""A kernel takes this many weights at once, however small blocks are."""
+
+
+def _composed_windows(x: Array, width: int, axis: int) -> Array:
+    """From primitives that have derivatives."""
+    count = x.shape[axis] - width + 1
+    if width <= MOST_SHIFTS:
+        shape = with_length(x.shape, axis, 1, count)
+        windows = joined([reshaped(along(x, axis, slice(at, at + count)), shape) for at in range(width)], axis)
+        position = axis
+    else:
+        windows, position = along(x, axis, reshaped(arange(count), (count, 1)) + arange(width)), axis + 1
+    return wrap(to_back(node_of(windows), [position]))
+
+
+def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
+    halo = [sum(width - 1 for width, own in zip(window, axes) if own == axis) for axis in range(x.ndim)]
+    if 0 in window:
+        shape = (*map(operator.sub, x.shape, halo), *window)
+        return build.full(np.zeros((), x.dtype), shape, x.dtype, x.placement.with_axes([()] * len(shape)))
+    if x.traces:
+        windows = wrap(x)
+        for width, axis in zip(window, axes):
+            windows = _composed_windows(windows, width, axis)
+        return node_of(windows)
+    labels = tuple(range(x.ndim + len(window)))
+    widths: dict[Any, int] = dict(enumerate(window, x.ndim))
+    halo += [0] * len(window)
+    kernel, whole = Windows(window, axes), frozenset(widths)
+    op = Blockwise(kernel, (labels[: x.ndim],), labels, whole, workspace=0, halo=tuple(halo), is_view=True)
+    return build.blockwise(op, [x], x.dtype, widths)
+
+
+@dataclass(frozen=True)
+class _Sliding(Derivation):
+    window: Shape
+    axes: tuple[int, ...]
+
+    def __call__(self, parent: Node) -> Node:
+        return _windows(parent, self.window, self.axes)
+
+    def write(self, parent: Node, value: Node) -> Node:
+        raise ValueError("sliding windows overlap, so they are read-only: write to the array itself")
+
+
+def sliding_window_view(
+    x: ArrayLike, window_shape: Any, axis: Axes = None, *, subok: bool = False, writeable: bool = False
+) -> Array:
+    """A read-only view of every window of the given shape, along new last axes."""
+    base, window = as_array(x), as_shape(window_shape)
+    if writeable:
+        raise ValueError("sliding windows cannot be writeable: write to the array itself")
+    axes = tuple(range(base.ndim)) if axis is None else normalize_axis_tuple(axis, base.ndim, allow_duplicate=True)
+    if len(window) != len(axes):
+        raise ValueError(f"window_shape has {len(window)} elements, but there are {len(axes)} axes to slide along")
+    remaining = list(base.shape)
+    for width, own in zip(window, axes):
+        if width > remaining[own]:
+            raise ValueError("window shape cannot be larger than input array shape")
+        remaining[own] -= width - 1
+    strides = strides_of(base)
+    return _Sliding(window, axes).view(base, (*strides, *(strides[own] for own in axes)), writeable=False)
+
+
+def _most_weights(dtype: np.dtype) -> int:
+    return max(FEWEST_WEIGHTS, current_limits().elements(dtype.itemsize) // 8)
+
+
+def _is_direct(x: Array, weights: Array) -> bool:
+    """Whether one kernel can take all the weights."""
+    return not (node_of(x).traces or node_of(weights).traces) and len(weights) <= _most_weights(x.dtype)
+
+
+def _sliding_dot(x: Array, weights: Array) -> Array:
+    """For each window that lies within `x`."""
+    width, count, most = len(weights), len(x) - len(weights) + 1, _most_weights(x.dtype)
+    if _is_direct(x, weights):
+        op = Blockwise(SlidingDot(), (("i",), ("k",)), ("i",), frozenset("k"), halo=(width - 1,))
+        return wrap(build.blockwise(op, [node_of(x), node_of(weights)], x.dtype))
+    if count < width and count <= most:  # few sums over many weights: a reduction, which streams them
+        return (sliding_window_view(x, count) * reshaped(weights, (width, 1))).sum(axis=0, dtype=x.dtype)
+    if width <= most:
+        return (sliding_window_view(x, width) * weights).sum(axis=1, dtype=x.dtype)
+    half = width // 2
+    return _sliding_dot(x[: half + count - 1], weights[:half]) + _sliding_dot(x[half:], weights[half:])
+
+
+def _overhanging_dot(x: Array, weights: Array, count: int) -> Array:
+    op = Blockwise(OverhangingDot(count), (("j",), ("k",)), ("i",), frozenset("ijk"), workspace=2)
+    return wrap(build.blockwise(op, [node_of(x[: len(weights)]), node_of(weights)], x.dtype, {"i": count}))
+
+
+def _correlation(x: Array, weights: Array, mode: Any) -> Array:
+    """`x` is at least as long as the weights."""
+    width = len(weights)
+    overhangs = {"valid": (0, 0), "same": (width // 2, (width - 1) // 2), "full": (width - 1, width - 1)}
+    mode = list(overhangs)[mode] if mode in (0, 1, 2) else mode
+    if mode not in overhangs:
+        raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
+    before, after = overhangs[mode]
+    if not before:
+        return _sliding_dot(x, weights)
+    if not _is_direct(x, weights):
+        return _sliding_dot(pad(x, (before, after)), weights)
+    # Padding would multiply zeros by weights that may not be finite.
+    last = _overhanging_dot(x[::-1], weights[::-1], after)[::-1]
+    return joined([_overhanging_dot(x, weights, before), _sliding_dot(x, weights), last], 0)
+
+
+def _vectors(a: ArrayLike, v: ArrayLike, ndmin: int) -> list[Array]:
+    vectors = [array(a, ndmin=ndmin), array(v, ndmin=ndmin)]
+    for name, x in zip("av", vectors):
+        if x.ndim != 1 or not x.size:
+            raise ValueError(f"{name} must be 1-dimensional and not empty, but it has shape {x.shape}")
+    dtype = np.result_type(*(x.dtype for x in vectors))
+    return [converted(x, dtype) for x in vectors]
+
+
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
+    """The discrete convolution of two vectors."""
+    longer, shorter = sorted(_vectors(a, v, ndmin=1), key=len, reverse=True)
+    return _correlation(longer, shorter[::-1], mode)
+
+
+def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
+    """The cross-correlation of two vectors."""
+    x, weights = _vectors(a, v, ndmin=0)
+    weights = weights.conj()
+    if len(x) >= len(weights):
+        return _correlation(x, weights, mode)
+    return array(_correlation(weights, x, mode)[::-1])

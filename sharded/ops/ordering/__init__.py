@@ -1,0 +1,1 @@
+"""Sorting, and what rests on order: searching, sets, quantiles and histograms."""

@@ -1,0 +1,186 @@
+"""Exact medians, quantiles and percentiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sharded.array import Array, current_limits, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.graph.primitives import Blockwise
+from sharded.kernels.monoids import without_axes
+from sharded.kernels.quantiles import MEDIAN, LaneQuantiles, QuantileRule
+from sharded.ops.base.array_steps import stretched, to_back, to_front
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes, as_node, deliver
+from sharded.ops.base.out_sharding import takes_out_sharding
+from sharded.ops.base.ufunc_reduce import stand_in
+from sharded.ops.ordering.sorting import argsort, sort, take_in_lanes
+from sharded.ops.reductions.statistics import aligned_weights
+from sharded.sharding.box import Shape
+
+__all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
+
+_LANES_IN_MEMORY = 32
+"""A lane is short if a device's memory holds this many."""
+
+
+@dataclass(frozen=True)
+class _Lanes:
+    """An array with the axes that a quantile goes over moved to the end."""
+
+    node: Node
+    kept: Shape
+
+    @classmethod
+    def of(cls, x: Node, axes: tuple[int, ...]) -> _Lanes:
+        return cls(to_back(x, sorted(axes)), without_axes(x.shape, axes))
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.node.shape[len(self.kept) :])
+
+    @property
+    def flat(self) -> Array:
+        return wrap(build.reshape(self.node, (*self.kept, self.length)))
+
+    @property
+    def can_stay_whole(self) -> bool:
+        """Whether each is short, and keeping it on one device leaves the work spread as well as it was."""
+        x, limits = self.node, current_limits()
+        if self.length * x.dtype.itemsize * _LANES_IN_MEMORY > limits.memory:
+            return False
+        is_cut = math.prod(x.placement.grid[len(self.kept) :]) > 1
+        return not is_cut or x.nbytes <= limits.block_bytes or math.prod(self.kept) >= math.prod(x.placement.grid)
+
+
+def _in_one_pass(lanes: _Lanes, rule: QuantileRule, q: np.ndarray) -> Node:
+    x, labels, kept = lanes.node, tuple(range(lanes.node.ndim)), len(lanes.kept)
+    kernel = LaneQuantiles(rule, x.ndim - kept)
+    workspace = kernel.workspace(lanes.length * x.dtype.itemsize, len(q))
+    op = Blockwise(kernel, (labels, ("q",)), ("q", *labels[:kept]), frozenset(["q", *labels[kept:]]), None, workspace)
+    return build.blockwise(op, [x, as_node(q)], rule.dtype)
+
+
+def _take(x: Array, ranks: ArrayLike) -> Array:
+    """Along the last axis."""
+    indices = as_node(ranks)
+    return take_in_lanes(x, wrap(build.broadcast(indices, (*x.shape[:-1], indices.shape[-1]))), -1)
+
+
+def _count(x: Array, rule: QuantileRule) -> Any:
+    return (x == x).sum(axis=-1, keepdims=True) if rule.skips_nan else x.shape[-1]
+
+
+def _last_axis_first(x: Array) -> Node:
+    return to_front(as_node(x), [x.ndim - 1])
+
+
+def _by_sorting(lanes: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
+    ordered = sort(lanes.flat)
+    return _last_axis_first(rule(functools.partial(_take, ordered), _count(ordered, rule), q))
+
+
+def _by_weight(lanes: _Lanes, weights: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
+    """The first value at which the running share of the weight reaches each `q`."""
+    ordered, given = sort(lanes.flat), weights.flat
+    masses, count = _take(given, argsort(lanes.flat)).astype(float), _count(ordered, rule)
+    if rule.skips_nan:
+        masses = where(ordered == ordered, masses, 0.0)
+    running = masses.cumsum(axis=-1)
+    total = running[..., -1:]
+    if (given < 0).any() | (~((total > 0) & (total < math.inf)) & (count > 0)).any():
+        raise ValueError("Weights must be non-negative and finite, and not all zero.")
+    shares = (running / total).astype(q.dtype)[..., None, :]
+    ranks = ((shares < q[:, None]) | (shares == 0)).sum(axis=-1)
+    result, last = _take(ordered, ranks), ordered[..., -1:]
+    return _last_axis_first(result if rule.skips_nan else where(last != last, last, result))
+
+
+def _statistic(
+    reference: Callable[..., Any],
+    a: ArrayLike,
+    q: ArrayLike,
+    axis: Axes,
+    out: Any,
+    method: str,
+    keepdims: bool,
+    weights: ArrayLike = None,
+) -> Array:
+    """`reference` is NumPy's function. On a stand-in of one element it raises the errors and shows the dtype."""
+    x, name = as_node(a), reference.__name__
+    axes, trial = as_axes(axis, x.ndim), stand_in(x)
+    is_weak, is_traced = type(q) in (int, float), isinstance(q, Array) and bool(as_node(q).traces)
+    q = q if is_traced else np.asarray(q)
+    options: dict[str, Any] = {}
+    if not name.endswith(MEDIAN):
+        known_q = np.zeros(q.shape, q.dtype) if is_traced else q.item() if is_weak else q
+        options = {"q": known_q, "method": method, "weights": None if weights is None else np.ones(trial.shape)}
+    sample = np.asarray(reference(trial, axis=axis, keepdims=True, **options))
+    shape = sample.shape[: sample.ndim - x.ndim] + tuple(
+        1 if own in axes else length for own, length in enumerate(x.shape) if keepdims or own not in axes
+    )
+    if not x.size or not q.size:
+        filler = sample.flat[0] if sample.size else 0
+        return deliver(build.full(filler, shape, sample.dtype, x.placement.with_axes([()] * len(shape))), out)
+
+    q = q.reshape(-1) / 100 if name.endswith("percentile") else q.reshape(-1)
+    if q.dtype.kind != "f":  # just 0 and 1, which need no interpolation
+        q, method = q.astype(float), "lower" if method == "linear" else method
+    rule = QuantileRule(method, name.startswith("nan") and x.dtype.kind in "fcmM", is_weak, sample.dtype)
+    lanes = _Lanes.of(x, axes)
+    if weights is not None:
+        each = stretched(aligned_weights(as_array(weights), x.shape, axis), x.shape)
+        result = _by_weight(lanes, _Lanes.of(as_node(each), axes), rule, q)
+    elif x.traces or is_traced or not lanes.can_stay_whole:
+        result = _by_sorting(lanes, rule, q)
+    else:
+        result = _in_one_pass(lanes, rule, q)
+    return deliver(build.reshape(result, shape), out)
+
+
+def median(
+    a: ArrayLike, axis: Axes = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False
+) -> Array:
+    """The middle value, or the mean of the middle two. The input is never overwritten."""
+    return _statistic(np.median, a, 0.5, axis, out, MEDIAN, keepdims)
+
+
+def nanmedian(
+    a: ArrayLike, axis: Axes = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False
+) -> Array:
+    """The median of the values that are not NaN."""
+    return _statistic(np.nanmedian, a, 0.5, axis, out, MEDIAN, keepdims)
+
+
+def _like(reference: Callable[..., Any], summary: str) -> Callable[..., Array]:
+    def function(
+        a: ArrayLike,
+        q: ArrayLike,
+        axis: Axes = None,
+        out: Any = None,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+        *,
+        weights: ArrayLike = None,
+    ) -> Array:
+        return _statistic(reference, a, q, axis, out, method, keepdims, weights)
+
+    function.__name__ = function.__qualname__ = reference.__name__
+    function.__doc__ = summary
+    return function
+
+
+quantile = _like(np.quantile, "The exact quantiles, for `q` from 0 to 1, by any of NumPy's methods.")
+percentile = takes_out_sharding(
+    _like(np.percentile, "The exact percentiles, for `q` from 0 to 100, by any of NumPy's methods.")
+)
+nanquantile = _like(np.nanquantile, "The quantiles of the values that are not NaN.")
+nanpercentile = _like(np.nanpercentile, "The percentiles of the values that are not NaN.")

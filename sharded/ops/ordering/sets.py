@@ -1,0 +1,223 @@
+"""Distinct values, and arrays as sets. Results are sorted, and only their lengths come to the driver."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from sharded.array import Array, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.graph.primitives import Blockwise
+from sharded.kernels.lookups import DIFFERS, IsIn, PackRows
+from sharded.kernels.monoids import UfuncMonoid
+from sharded.ops.base.array_steps import along, counting, flattened, rows_at, to_front, with_length
+from sharded.ops.base.elementwise import clip
+from sharded.ops.base.joining import concatenate
+from sharded.ops.base.operands import BOOL, INDEX, ArrayLike, as_array, as_node
+from sharded.ops.ordering.searching import look_up, searchsorted, unsorted
+from sharded.ops.ordering.sorting import argsort, sort
+
+__all__ = [
+    "intersect1d",
+    "isin",
+    "setdiff1d",
+    "setxor1d",
+    "union1d",
+    "unique",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]
+
+_ISIN_BYTES = 48
+"""What `np.isin` may allocate for each element, besides a few copies of it."""
+
+
+class UniqueAllResult(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+def _differs(a: Array, b: Array) -> Array:
+    return wrap(build.elementwise(DIFFERS, [as_node(a), as_node(b)], BOOL)) if a.dtype.kind == "V" else a != b
+
+
+class _Runs:
+    """The runs of equal keys in their sorted order."""
+
+    def __init__(self, keys: Array, equal_nan: bool) -> None:
+        self._keys, self._sorted = keys, sort(keys)
+        earlier, later = self._sorted[:-1], self._sorted[1:]
+        changes = _differs(earlier, later)
+        if equal_nan and keys.dtype.kind in "fcmM":
+            changes = changes & (earlier == earlier)  # only NaN follows NaN
+        self._is_first = concatenate([np.ones(min(keys.size, 1), bool), changes])
+        self._count = int(self._is_first.sum())
+
+    @functools.cached_property
+    def _order(self) -> Array:
+        return argsort(self._keys)
+
+    def _firsts(self, x: Array) -> Array:
+        return wrap(build.select(as_node(x), as_node(self._is_first), self._count)) if self._count else x
+
+    def values(self) -> Array:
+        return self._firsts(self._sorted)
+
+    def indices(self) -> Array:
+        return self._firsts(self._order)
+
+    def inverse(self) -> Node:
+        numbers = wrap(build.scan(np.add, as_node(self._is_first, INDEX), 0)) - 1
+        return unsorted(as_node(numbers), as_node(self._order))
+
+    def counts(self) -> Array:
+        length = self._keys.size
+        bounds = concatenate([self._firsts(counting(length, self._keys)), [length]])
+        return bounds[1:] - bounds[:-1]
+
+
+def _records(x: Node, axis: int) -> Array:
+    """One key for each slice along an axis."""
+    width = math.prod(with_length(x.shape, axis))
+    if not width:
+        return wrap(build.full(False, (x.shape[axis],), BOOL, x.placement.with_axes([x.placement.axes[axis]])))
+    rows = build.reshape(to_front(x, [axis]), (x.shape[axis], width))
+    record = np.dtype([(f"f{column}", x.dtype) for column in range(width)])
+    op = Blockwise(PackRows(record), (("row", "column"),), ("row",), frozenset(["column"]))
+    return wrap(build.blockwise(op, [rows], record))
+
+
+def unique(
+    ar: ArrayLike,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
+    """The distinct elements, always sorted; or the distinct slices along `axis`, each of which must fit a device."""
+    x = as_node(ar)
+    axis = None if axis is None else normalize_axis_index(axis, x.ndim)
+    if axis is None or x.ndim == 1:
+        runs = _Runs(flattened(wrap(x)), equal_nan)
+        results, shape = [runs.values()], x.shape
+    else:
+        runs = _Runs(_records(x, axis), equal_nan)
+        results, shape = [along(wrap(x), axis, runs.indices())], (x.shape[axis],)
+    if return_index:
+        results.append(runs.indices())
+    if return_inverse:
+        results.append(wrap(build.reshape(runs.inverse(), shape), is_value=False))
+    if return_counts:
+        results.append(runs.counts())
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def unique_values(x: ArrayLike, /) -> Array:
+    """The distinct elements. Each NaN is distinct."""
+    return unique(x, equal_nan=False)
+
+
+def unique_counts(x: ArrayLike, /) -> UniqueCountsResult:
+    """The distinct elements, and how often each occurs."""
+    return UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
+
+
+def unique_inverse(x: ArrayLike, /) -> UniqueInverseResult:
+    """The distinct elements, and the indices into them that rebuild `x`."""
+    return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
+
+
+def unique_all(x: ArrayLike, /) -> UniqueAllResult:
+    """The distinct elements, where each first occurs, the indices that rebuild `x`, and the counts."""
+    return UniqueAllResult(*unique(x, return_index=True, return_inverse=True, return_counts=True, equal_nan=False))
+
+
+def isin(
+    element: ArrayLike,
+    test_elements: ArrayLike,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: str | None = None,
+) -> Array:
+    """Whether each element is among `test_elements`. The sizes choose the algorithm, whatever `kind` asks."""
+    needles, table = as_node(element), as_node(flattened(test_elements))
+    np.isin(np.zeros(1, needles.dtype), np.zeros(1, table.dtype), kind=kind)  # type: ignore[arg-type]  # its errors
+    if {needles.dtype.kind, table.dtype.kind} == {"i", "u"} and np.result_type(needles.dtype, table.dtype).kind == "f":
+        # No integer holds both, and a float would round them. They can agree only on what both can hold.
+        values, wrapped = wrap(needles), as_array(wrap(table), np.uint64)
+        is_shared = (values >= 0) & (values <= np.iinfo(np.int64).max)
+        found = isin(as_array(values, np.uint64), wrapped) & is_shared
+        return wrap(as_node(~found if invert else found), is_value=False)
+    workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
+    if direct := look_up(IsIn(), table, needles, UfuncMonoid(np.logical_or, BOOL), workspace):
+        found = wrap(direct)
+    else:
+        ordered = sort(wrap(table))
+        places = clip(searchsorted(ordered, wrap(needles)), 0, table.size - 1)
+        found = ~_differs(rows_at(ordered, places), wrap(needles))
+    return wrap(as_node(~found if invert else found), is_value=False)
+
+
+def _as_set(a: ArrayLike, assume_unique: bool) -> Array:
+    return flattened(a) if assume_unique else unique(a)
+
+
+def union1d(ar1: ArrayLike, ar2: ArrayLike) -> Array:
+    """The values that are in either array."""
+    return unique(concatenate([ar1, ar2], axis=None))
+
+
+def intersect1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False, return_indices: bool = False) -> Any:
+    """The values that are in both arrays, and on request where they first occur in each."""
+    with_places = return_indices and not assume_unique
+    (first, *first_places), (second, *second_places) = (
+        unique(x, return_index=True) if with_places else [_as_set(x, assume_unique)] for x in (ar1, ar2)
+    )
+    both = concatenate([first, second])
+    ordered = sort(both)
+    is_shared = ~_differs(ordered[:-1], ordered[1:])
+    if not return_indices:
+        return ordered[:-1][is_shared]
+    order = argsort(both)
+    in_first, in_second = order[:-1][is_shared], order[1:][is_shared] - first.size
+    if with_places:
+        in_first, in_second = first_places[0][in_first], second_places[0][in_second]
+    return ordered[:-1][is_shared], in_first, in_second
+
+
+def setdiff1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Array:
+    """The values of the first array that are not in the second."""
+    values = _as_set(ar1, assume_unique)
+    return values[isin(values, ar2, invert=True)]
+
+
+def setxor1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Array:
+    """The values that are in just one of the arrays."""
+    ordered = sort(concatenate([_as_set(ar1, assume_unique), _as_set(ar2, assume_unique)]))
+    if not ordered.size:
+        return ordered
+    changes = concatenate([[True], _differs(ordered[:-1], ordered[1:]), [True]])
+    return ordered[changes[:-1] & changes[1:]]

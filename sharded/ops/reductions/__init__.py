@@ -1,0 +1,1 @@
+"""Sums, extremes, moments and scans, over axes or by group."""

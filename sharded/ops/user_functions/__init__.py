@@ -1,0 +1,1 @@
+"""Running a user's NumPy function on blocks or along core dimensions."""
