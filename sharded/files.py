@@ -9,6 +9,7 @@ from typing import Any
 
 from sharded import storage
 from sharded.array import Array, wrap
+from sharded.graph.primitives import File
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import as_node, file_node
 from sharded.ops.placement import device_put
@@ -72,5 +73,11 @@ def save(path: Path | Sequence[Path], x: Any, *, chunks: Any = None, **options: 
             drafts.append(storage.begin_save(target, node.shape, node.dtype, chunks=chunks, memory=memory, **options))
             cleanup.callback(drafts[-1].discard)
         runtime.write(nodes, drafts)
+        outdated = set(runtime.before_overwriting([draft.destination for draft in drafts], nodes))
         for draft in drafts:
             draft.commit()
+        for node, draft in zip(nodes, drafts):
+            if node in outdated and not node.traces:  # its source is gone, but the new file has its values
+                stored = storage.open_array(draft.path, options.get("name"), decode=False)
+                if stored.dtype == node.dtype:
+                    node.resolve(None, File(stored))

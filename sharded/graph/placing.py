@@ -16,8 +16,14 @@ Operand = tuple[Placement, int, tuple[Label, ...]]
 
 
 class StaleArrayError(RuntimeError):
-    def __init__(self) -> None:
-        super().__init__("this array's runtime has been shut down: fetch or save arrays before sh.shutdown()")
+    """An array is used whose runtime has ended, or belongs to another process."""
+
+    def __init__(
+        self,
+        message: str = "this array's runtime has been shut down, or belongs to the process that this one was forked "
+        "from: fetch or save arrays before sh.shutdown() or a fork",
+    ) -> None:
+        super().__init__(message)
 
 
 def by_precedence(operands: Sequence[Operand]) -> list[Operand]:

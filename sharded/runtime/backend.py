@@ -87,6 +87,9 @@ class Backend(Protocol):
     def result(self, ticket: Ticket) -> Any:
         """Waits for a call. Raises the worker's own exception, or `DeviceLostError`."""
 
+    def give_up(self, device: int) -> None:
+        """Ends the call that a device is stuck in. One that can be replaced is lost by this."""
+
     def close(self) -> None: ...
 
 

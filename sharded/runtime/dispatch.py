@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
+import math
 import queue
 import threading
 import time
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from sharded.planner.snapshot import Snapshot
     from sharded.runtime.recipes import Recipe
     from sharded.runtime.vault import Place
+    from sharded.storage.stored import StoredArray
 
 T = TypeVar("T")
 
@@ -35,7 +38,11 @@ RIDES_ON_REPLY = 64 << 10
 """A result up to this size that the user asks for comes back with the run, and the driver remembers it."""
 FREE_AFTER_S = 0.05
 ABORT_PATIENCE_S = 1.0
+STUCK_AFTER_S = 5.0
+"""How long after Ctrl-C a device may stay in one block before the next call gives it up."""
 WATCH_EVERY_S = 0.2
+
+_log = logging.getLogger("sharded")
 
 
 class Held:
@@ -76,6 +83,8 @@ class Dispatcher:
         """The devices that have been replaced, in order."""
         self.blueprints: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         """Those that each device remembers."""
+        self._stuck_at: float | None = None
+        """Set while devices may be busy with work that was aborted: when they are to be given up."""
         self._peak_bytes = 0
         self._held_bytes = [0] * len(backend.hosts)
         # Finalizers run anywhere, even under a lock, so they touch only these two, which are reentrant.
@@ -89,7 +98,17 @@ class Dispatcher:
         with self.lock:
             if self.closed:
                 raise StaleArrayError
+            for device in self._give_up_stuck_devices():
+                _log.warning("device %d was stuck in interrupted work, and goes on in a new thread", device)
             return action()
+
+    def preserve(self, is_replaced: Callable[[StoredArray], bool]) -> None:
+        """Called before stored arrays are overwritten, which live ones may have been computed from."""
+
+    def sweep(self, devices: Iterable[int], checkpoints: str | None = None) -> None:
+        """Has these devices delete what dead processes have left on their disks."""
+        for _ in self.replies([(device, "sweep", (checkpoints,)) for device in devices], counted=False):
+            pass
 
     def record_upload(self, held: Held, value: np.ndarray) -> None:
         """Called after the attempt that made it."""
@@ -130,7 +149,7 @@ class Dispatcher:
             self._deaths.get()
             time.sleep(FREE_AFTER_S)
             with self.lock, contextlib.suppress(DeviceLostError, StaleArrayError):  # the next run will find out
-                if not self.closed:
+                if not self.closed and not self._still_busy(ABORT_PATIENCE_S):
                     self.free_now()
 
     def replies(
@@ -145,6 +164,7 @@ class Dispatcher:
         """Makes calls, at most `window` at a time. On any failure, Ctrl-C included, aborts `run` everywhere."""
         backend, unsent = self.backend, iter(calls)
         pending: dict[Ticket, Call] = {}
+        failure = None
         try:
             while True:
                 for call in itertools.islice(unsent, window and window - len(pending)):
@@ -159,11 +179,51 @@ class Dispatcher:
                     watch()
                 for ticket in done:
                     call = pending.pop(ticket)
-                    yield call, self._account(call[0], backend.result(ticket), counted)
-        except BaseException:
+                    try:
+                        reply = backend.result(ticket)
+                    except Exception as error:
+                        failure = id(error)
+                        raise
+                    yield call, self._account(call[0], reply, counted)
+        except BaseException as error:
+            # After a device's error the others are waited for, since giving one up may cost arrays.
+            self._give_up_after(math.inf if id(error) == failure else STUCK_AFTER_S)
             if run is not None:
                 self._abort(run, pending)
             raise
+
+    def _give_up_after(self, seconds: float) -> None:
+        self._stuck_at = min(self._stuck_at or math.inf, time.monotonic() + seconds)
+
+    def _still_busy(self, patience: float) -> list[int]:
+        """The devices that have not come out of aborted work after this many seconds."""
+        if self._stuck_at is None:
+            return []
+        pending = {self.backend.submit(device, "progress"): device for device in range(len(self.backend.hosts))}
+        self._wait_for(pending, patience)
+        if not pending:
+            self._stuck_at = None
+        return list(pending.values())
+
+    def _give_up_stuck_devices(self) -> list[int]:
+        """Ends with no device in aborted work, and returns those that had to be forced out of it."""
+        if self._stuck_at is None:
+            return []
+        warn_at = time.monotonic() + STUCK_AFTER_S
+        try:
+            while (busy := self._still_busy(ABORT_PATIENCE_S)) and (now := time.monotonic()) < self._stuck_at:
+                if self.closed:
+                    raise StaleArrayError
+                if now > warn_at:
+                    _log.warning("waiting for device %d to leave work that has failed; Ctrl-C gives it up", busy[0])
+                    warn_at = math.inf
+        except BaseException:
+            self._give_up_after(0)
+            raise
+        for device in busy:
+            self.backend.give_up(device)
+        self._stuck_at = None
+        return busy
 
     def _account(self, device: int, reply: Reply, counted: bool) -> Reply:
         self.totals.update(reply.counts)
@@ -177,7 +237,11 @@ class Dispatcher:
         """A device that is done, or has failed, may still have peers waiting on it, so all are told."""
         for device in range(len(self.backend.hosts)):
             self.backend.interject(device, "abort", run)
-        deadline = time.monotonic() + ABORT_PATIENCE_S
+        self._wait_for(pending, ABORT_PATIENCE_S)
+
+    def _wait_for(self, pending: dict[Ticket, Any], seconds: float) -> None:
+        """Removes the calls that are done in time."""
+        deadline = time.monotonic() + seconds
         while pending and (left := deadline - time.monotonic()) > 0:
             for ticket in self.backend.wait(list(pending), left):
                 del pending[ticket]
@@ -191,5 +255,7 @@ class Dispatcher:
         self.closed = True
         self._deaths.put(None)
         with self.lock, contextlib.closing(self.backend):  # a run on another thread sees `closed`, and gives up
+            for device in self._still_busy(ABORT_PATIENCE_S):  # or it would never delete its files
+                self.backend.give_up(device)
             closing = {self.backend.submit(device, "close"): None for device in range(len(self.backend.hosts))}
             self._abort(next(self.serials), closing)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import queue
 import socket
@@ -15,7 +16,7 @@ from threadpoolctl import ThreadpoolController
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Host, WorkerFactory
 
-_HOUSEKEEPING = ("free", "close")
+_HOUSEKEEPING = ("free", "close", "progress", "sweep")
 """Not worth a thread, for a device that has never run anything."""
 
 
@@ -42,7 +43,10 @@ class LocalBackend:
         self.hosts = [host] * count
         self._workers = [factory(device, self.hosts, self) for device in range(count)]
         self._queues: dict[int, queue.SimpleQueue[_Call | None]] = {}
-        self._finished = threading.Condition()
+        self._current: dict[int, tuple[int, _Call]] = {}
+        """The thread and the call of each busy device."""
+        self._lock = threading.RLock()
+        self._finished = threading.Condition(self._lock)
         self._running = 0
         self._blas = ThreadpoolController().select(user_api="blas") if count > 1 else None
         self._blas_limit: Any = None
@@ -58,8 +62,7 @@ class LocalBackend:
             if method in _HOUSEKEEPING:
                 return self.interject(device, method, *args)
             calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-            name = f"{COMPUTE_THREAD_PREFIX}{device}"
-            threading.Thread(target=self._serve, args=(calls,), name=name, daemon=True).start()
+            self._start_thread(device, calls)
             self._queues[device] = calls  # last, in case of Ctrl-C
         call = _Call(getattr(self._workers[device], method), args)
         with self._finished:
@@ -70,16 +73,36 @@ class LocalBackend:
             self._queues[device].put(call)
         return call
 
-    def _serve(self, calls: queue.SimpleQueue[_Call | None]) -> None:
+    def _start_thread(self, device: int, calls: queue.SimpleQueue[_Call | None]) -> None:
+        name = f"{COMPUTE_THREAD_PREFIX}{device}"
+        threading.Thread(target=self._serve, args=(device, calls), name=name, daemon=True).start()
+
+    def _serve(self, device: int, calls: queue.SimpleQueue[_Call | None]) -> None:
+        thread = threading.get_ident()
         while call := calls.get():
+            self._current[device] = thread, call
             call.run()
-            with self._finished:
-                call.done = True
-                self._running -= 1
-                if not self._running and self._blas:
-                    self._blas_limit.restore_original_limits()
-                self._finished.notify_all()
+            with self._lock:  # not the condition, whose Python code `give_up` could interrupt with the lock held
+                if call.done:  # it was given up
+                    return
+                self._finish(device)
             del call
+
+    def _finish(self, device: int) -> None:
+        self._current.pop(device)[1].done = True
+        self._running -= 1
+        if not self._running and self._blas:
+            self._blas_limit.restore_original_limits()
+        self._finished.notify_all()
+
+    def give_up(self, device: int) -> None:
+        """No thread can be killed, so a new one takes over the worker. The old one ends when it next runs Python."""
+        with self._finished:
+            if device in self._current:
+                thread = ctypes.c_ulong(self._current[device][0])
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+                self._finish(device)
+                self._start_thread(device, self._queues[device])
 
     def interject(self, device: int, method: str, *args: Any) -> _Call:
         call = _Call(getattr(self._workers[device], method), args)

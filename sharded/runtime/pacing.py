@@ -40,9 +40,13 @@ class Pacer:
     def is_due(self) -> bool:
         return self._until_round <= 0 or self._ledger.record_bytes > self._record_limit
 
+    def uncut(self) -> list[Held]:
+        """The live arrays that a checkpoint would do something for."""
+        return [held for reference in self._uncut if (held := reference()) and self._can_cut(held)]
+
     def choose(self) -> list[Held]:
         """Begins a round, which `charge` ends."""
-        uncut = [held for reference in self._uncut if (held := reference()) and self._can_cut(held)]
+        uncut = self.uncut()
         self._uncut = [held.recipe.held for held in uncut]
         self._until_round = max(ROUND_SECONDS, len(uncut) * _SCAN_SECONDS / SHARE)
         whole = [held for held in uncut if not held.missing]

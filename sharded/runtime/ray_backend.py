@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import math
 import os
 import secrets
 import socket
@@ -19,6 +21,7 @@ from typing import Any
 import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.runtime_env import RuntimeEnvConfig
 
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime import pulse, ray_actor
@@ -34,6 +37,8 @@ _SLICE_SECONDS = 0.2  # the longest that a wait goes without seeing Ctrl-C or a 
 _START_SECONDS = 25.0  # the longest that a start goes without one more actor answering
 _NODE_PATIENCE_SECONDS = 2.0
 _POSTMORTEM_SECONDS = 0.5
+
+_log = logging.getLogger("sharded")
 
 
 @dataclass(eq=False)
@@ -51,6 +56,7 @@ class _Actor:
     """Known only in an embedded Ray, whose processes are ours."""
     lost: str | None = None
     hung_up: bool = False
+    given_up: bool = False
     next_pulse: float = 0.0
 
     def __post_init__(self) -> None:
@@ -181,6 +187,10 @@ class RayBackend:
             error.add_note(f"On device {ticket.actor.device}, on node {ticket.actor.node.name}")
             raise
 
+    def give_up(self, device: int) -> None:
+        self._actors[device].given_up = True
+        self._actors[device].kill("it was stuck in work that had been interrupted")
+
     def lost_devices(self) -> dict[int, str]:
         for actor in self._actors:
             actor.ask_ray_why()
@@ -194,7 +204,7 @@ class RayBackend:
         try:
             for old in [actor for actor in self._actors if actor.lost]:
                 old.kill("it was replaced")
-                fresh.append(self._relaunch(old.device, nodes, doubted, fresh))
+                fresh.append(self._relaunch(old, nodes, doubted, fresh))
             self._open_ports(fresh)
             for new in fresh:
                 self.hosts[new.device] = replace(self.hosts[new.device], node=new.node.name, pid=new.pid)
@@ -238,6 +248,7 @@ class RayBackend:
         """Kills actors, and loses those on dead nodes. Returns the nodes that answer, and the ids of doubtful ones."""
         with ThreadPoolExecutor(32) as pool:
             ends = list(pool.map(lambda old: pulse.why_no_pulse(old.endpoint.pulse, _SLICE_SECONDS), actors))
+            ends = [pulse.ENDED if old.given_up else end for old, end in zip(actors, ends)]  # it may be dying still
             for old in actors:
                 old.kill("it was replaced")
             nodes = live_nodes()  # Ray lists a dead node as alive for many seconds
@@ -254,8 +265,11 @@ class RayBackend:
             nodes = nodes_once(lambda nodes: all(n.cpus >= freed[n.id] for n in nodes if n.id in healthy))
         return [node for node in nodes if node.id in healthy], doubted
 
-    def _relaunch(self, device: int, nodes: Sequence[Node], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
-        """Starts a successor on the best of the nodes. Where none has room, it shares a CPU."""
+    def _relaunch(self, old: _Actor, nodes: Sequence[Node], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
+        """Starts a successor on the same node, which has the checkpoints, or else on the best of the others.
+
+        Where there is no room, it shares a CPU.
+        """
         used = {actor.node.id for actor in self._actors}
         load = Counter(actor.node.id for actor in (*self._actors, *fresh) if not actor.lost)
         taken = Counter(actor.node.id for actor in fresh if actor.reserved)
@@ -263,11 +277,12 @@ class RayBackend:
         def is_full(node: Node) -> bool:
             return node.room(self._memory_limit) <= taken[node.id]
 
-        def drawbacks(node: Node) -> tuple[bool, bool, bool, int]:
-            return is_full(node) and node.id not in used, node.id in doubted, is_full(node), load[node.id]
+        def drawbacks(node: Node) -> tuple[bool, bool, bool, bool, int]:
+            moves, is_doubted = node.id != old.node.id, node.id in doubted
+            return is_full(node) and node.id not in used, is_doubted, moves, is_full(node), load[node.id]
 
         best = min(nodes, key=drawbacks)
-        return self._launch(device, best, not self._session.embedded and not is_full(best))
+        return self._launch(old.device, best, not self._session.embedded and not is_full(best))
 
     def _launch(self, device: int, node: Node, reserve: bool) -> _Actor:
         options = _actor_class().options(
@@ -278,7 +293,7 @@ class RayBackend:
         return _Actor(device, node, options.remote(), reserve, self._secret)
 
     def _open_ports(self, actors: Sequence[_Actor]) -> None:
-        _replies_at_start(actors, [_send_import_path(actor) for actor in actors])
+        _replies_at_start(actors, [_send_import_path(actor) for actor in actors], _environment_seconds())
         ours = ray_actor.describe_installation()
         found = _replies_at_start(actors, [actor.handle.installation.remote() for actor in actors])
         for actor, theirs in zip(actors, found):
@@ -290,7 +305,8 @@ class RayBackend:
         opened = _replies_at_start(actors, [actor.handle.listen.remote(self._secret) for actor in actors])
         for actor, (endpoint, pid) in zip(actors, opened):
             actor.endpoint, actor.pid = endpoint, pid
-            actor.process = psutil.Process(pid) if self._session.embedded else None
+            with contextlib.suppress(psutil.NoSuchProcess):  # the next call will find out
+                actor.process = psutil.Process(pid) if self._session.embedded else None
 
     def _announce_devices(self, actors: Sequence[_Actor]) -> None:
         endpoints = [each.endpoint for each in self._actors]
@@ -338,15 +354,27 @@ def _ask_all(actors: Sequence[_Actor], ask: Callable[[_Actor], Any]) -> None:
                 actor.lose(_cause(error))
 
 
-def _replies_at_start(actors: Sequence[_Actor], replies: list[Any]) -> list[Any]:
+def _environment_seconds() -> float:
+    """How long Ray gives itself to set up this job's runtime environment on a node, before an actor can start."""
+    if not (environment := ray.get_runtime_context().runtime_env):
+        return 0
+    seconds = RuntimeEnvConfig(**environment.get("config", {}))["setup_timeout_seconds"]
+    return math.inf if seconds < 0 else seconds
+
+
+def _replies_at_start(actors: Sequence[_Actor], replies: list[Any], setup_seconds: float = 0) -> list[Any]:
     """A reply from each new actor. These have no known pulse yet, so they get a deadline."""
-    pending = dict(zip(replies, actors))
+    pending, patience = dict(zip(replies, actors)), _START_SECONDS + setup_seconds
     while pending:
         ready, _ = ray.wait(list(pending), timeout=_START_SECONDS)
+        if not ready and setup_seconds:
+            node = next(iter(pending.values())).node.name
+            _log.warning("still waiting for a device on node %s, where Ray may be setting up the runtime_env", node)
+            ready, _ = ray.wait(list(pending), timeout=None if math.isinf(setup_seconds) else setup_seconds)
         actor = pending.pop(ready[0] if ready else next(iter(pending)))
         failure = f"device {actor.device} did not start on node {actor.node.name}"
         if not ready:
-            raise RuntimeError(f"{failure} within {_START_SECONDS:g} s: check that the node is up and has a free CPU")
+            raise RuntimeError(f"{failure} within {patience:g} s: check that the node is up and has a free CPU")
         try:
             ray.get(ready[0])
         except RayError as error:

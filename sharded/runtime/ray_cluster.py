@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -22,7 +23,7 @@ from typing import Any
 import psutil
 import ray
 from ray import _raylet
-from ray._private import ray_constants, services, worker
+from ray._private import ray_constants, services, state, worker
 from ray._private.node import Node
 
 from sharded.runtime.pulse import why_no_pulse
@@ -60,7 +61,7 @@ class RaySession:
 
     def __init__(self, address: str | None, workers: int) -> None:
         self._undo = contextlib.ExitStack()
-        self.embedded = False
+        self.embedded, self._owner = False, os.getpid()
         joined = ray.is_initialized()
         address = address or os.environ.get("RAY_ADDRESS")
         if ray.util.client.ray.is_connected() or (not joined and "://" in (address or "")):
@@ -84,7 +85,8 @@ class RaySession:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._undo.close()
+        if os.getpid() == self._owner:  # a forked child inherits the exit hook
+            self._undo.close()
 
     def _start(self, workers: int) -> None:
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR
@@ -128,6 +130,19 @@ class RaySession:
                     f"cannot join the Ray cluster at {head}: run the program on one of its nodes, "
                     f"or make this machine one with `ray start --address={head} --num-cpus=0`"
                 ) from error
+
+
+def _disown_in_child() -> None:
+    """A forked child that exits must not end its parent's job, nor free objects whose threads it lacks."""
+    if ray.is_initialized():
+        atexit.unregister(ray.shutdown)
+        for owner in (worker.global_worker, state.state):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+        if hasattr(libc := ctypes.CDLL(None), "on_exit"):  # glibc's: leave after Python, before Ray's C++ destructors
+            libc.on_exit(libc._exit, None)
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 def _quiet_init(address: str, **options: Any) -> None:

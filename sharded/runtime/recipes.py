@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from sharded.planner.planning import Blueprint
 from sharded.runtime.dispatch import RIDES_ON_REPLY, Held
 from sharded.runtime.spill import SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
+from sharded.storage.stored import StoredArray
 
 if TYPE_CHECKING:
     from sharded.runtime.checkpoints import Checkpoint
@@ -29,6 +31,12 @@ class Ledger:
     def __init__(self, spill_dir: str | None, piece_bytes: int) -> None:
         self.record_bytes = self.retained_bytes = 0
         self.folder, self.piece_bytes = SpillFolder(spill_dir), piece_bytes
+        self.closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        self.folder.remove()
+        self.folder.sweep_abandoned()  # of devices that were too busy to clear up
 
 
 class Recipe:
@@ -49,7 +57,7 @@ class Recipe:
 class Run:
     """A run gives the same bits whenever it gets the same bindings."""
 
-    __slots__ = ("_ledger", "_nbytes", "arguments", "blueprint", "drafts", "inputs", "number", "outputs")
+    __slots__ = ("_ledger", "_nbytes", "arguments", "blueprint", "drafts", "files", "inputs", "number", "outputs")
 
     def __init__(
         self,
@@ -65,10 +73,26 @@ class Run:
         ledger.record_bytes += nbytes
         self.number, self.blueprint, self.inputs, self.arguments = number, blueprint, inputs, arguments
         self.drafts = drafts
+        self.files: Sequence[StoredArray] = ()
         self.outputs: list[weakref.ref[Held]] = []
 
     def __del__(self) -> None:
         self._ledger.record_bytes -= self._nbytes
+
+
+def first_readers(arrays: Sequence[Held], is_wanted: Callable[[StoredArray], bool]) -> list[Held]:
+    """The arrays whose replay would read such a file, but for those that would do so only through another of them."""
+    live, runs = {held.recipe for held in arrays}, set()
+    stack = list(live)
+    while stack:
+        if isinstance(run := stack.pop().source, Run) and run not in runs:
+            runs.add(run)
+            stack += run.inputs
+    readers = set()
+    for run in sorted(runs, key=attrgetter("number")):
+        if any(map(is_wanted, run.files)) or any(each not in live and each.source in readers for each in run.inputs):
+            readers.add(run)
+    return [held for held in arrays if held.recipe.source in readers]
 
 
 class Retained:
@@ -98,7 +122,7 @@ class Retained:
     def __del__(self) -> None:
         self._ledger.record_bytes -= self._record_bytes
         self._ledger.retained_bytes -= self._retained_bytes
-        if self._file is not None:
+        if self._file is not None and not self._ledger.closed:
             self._ledger.folder.delete(self._file.path)
 
 

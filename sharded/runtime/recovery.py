@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
 import logging
 import time
@@ -20,11 +22,12 @@ from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
 from sharded.runtime.checkpoints import Checkpoints
 from sharded.runtime.dispatch import Dispatcher, Held
 from sharded.runtime.pacing import Pacer
-from sharded.runtime.recipes import RECORD_BYTES, Ledger, Recipe, Retained, Run
+from sharded.runtime.recipes import RECORD_BYTES, Ledger, Recipe, Retained, Run, first_readers
 from sharded.runtime.replay import Replay
 from sharded.runtime.settings import Settings
 from sharded.sharding.box import part_of
 from sharded.sharding.mesh import Fleet
+from sharded.storage.stored import StoredArray
 
 T = TypeVar("T")
 
@@ -59,12 +62,13 @@ class RecoveringDispatcher(Dispatcher):
             super().close()
         finally:
             self._checkpoints.close()
-            self._ledger.folder.remove()
-            self._ledger.folder.sweep_abandoned()  # of devices that were too busy to clear up
+            self._ledger.close()
 
     def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
         with self.lock:
             tries = 0
+            if stuck := self._give_up_stuck_devices():
+                self._recover(DeviceLostError(stuck[0], self.backend.lost_devices()[stuck[0]]), giving_up=False)
             while True:
                 try:
                     self._prepare(needs, checkpoint=snapshot is not None and not tries)
@@ -101,6 +105,7 @@ class RecoveringDispatcher(Dispatcher):
         nbytes = RECORD_BYTES * records + sum([_ARGUMENT_BYTES + value.nbytes for value in snapshot.arguments])
         inputs = [held.recipe for held in snapshot.held]
         run = Run(self._ledger, nbytes, next(self.serials), blueprint, inputs, snapshot.arguments, drafts)
+        run.files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
         earlier, depth = 0.0, 0
         for recipe in inputs:
             earlier, depth = max(earlier, recipe.seconds), max(depth, recipe.depth)
@@ -108,6 +113,13 @@ class RecoveringDispatcher(Dispatcher):
             held.recipe = Recipe(held, snapshot.nodes[entry][0].dtype, run, earlier + seconds, depth + 1, entry)
             run.outputs.append(held.recipe.held)
         self._pacer.add_work(seconds, run.outputs)
+
+    def preserve(self, is_replaced: Callable[[StoredArray], bool]) -> None:
+        with self.lock:
+            for held in first_readers(self._pacer.uncut(), is_replaced):  # singly, so one failure spares the rest
+                take = functools.partial(self._checkpoints.take, [held])
+                with contextlib.suppress(DataLostError):  # its next use will say so
+                    self._try_to_checkpoint(functools.partial(self.attempt, take, [held]))
 
     def _retain(self, value: np.ndarray) -> Retained:
         return Retained(self._ledger, value.shape, value.dtype, lambda box: part_of(value, box))
@@ -164,8 +176,7 @@ class RecoveringDispatcher(Dispatcher):
             finally:
                 self._note_replacements()
             try:
-                for _ in self.replies([(device, "sweep", ()) for device in range(len(self._hosts))], counted=False):
-                    pass
+                self._try_to_checkpoint(lambda: self.sweep(range(len(self._hosts)), self._checkpoints.node_folder_name))
                 self._try_to_checkpoint(self._checkpoints.repair)
                 break
             except DeviceLostError as error:
@@ -176,11 +187,11 @@ class RecoveringDispatcher(Dispatcher):
         gc.collect()  # Ray's exceptions form cycles that reach our callers' frames, and would keep their arrays alive
 
     def _note_replacements(self) -> None:
+        self._checkpoints.note_hosts()
         for device, host in zip(self._fleet.devices, self.backend.hosts):
             if host != self._hosts[device.id]:
                 self.losses.append(device.id)
                 self.blueprints[device.id].clear()
-                self._checkpoints.forget_keeper(device.id)
                 device.node, device.pid = host.node, host.pid
                 self._hosts[device.id] = host
                 _log.info("device %d now runs on node %s, in process %d", device.id, host.node, host.pid)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from sharded.graph.node import Node
+from sharded.graph.node import Node, topological
 from sharded.graph.placing import StaleArrayError
-from sharded.graph.primitives import KNOWN
+from sharded.graph.primitives import KNOWN, File
 from sharded.planner.cluster import ClusterModel
 from sharded.planner.explaining import describe, describe_site, estimate
 from sharded.planner.plan import Plan
@@ -33,6 +34,7 @@ from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.storage.draft import Destination
+from sharded.storage.stored import StoredArray
 
 
 class _WorkerFactory:
@@ -83,6 +85,11 @@ class Runtime:
             else Dispatcher(backend)
         )
         self._planner = Planner(self.limits)
+        try:
+            self.dispatcher.sweep({node: device for device, node in enumerate(self.limits.nodes)}.values())
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self.dispatcher.close()
@@ -134,6 +141,24 @@ class Runtime:
         writes = [Write(number, draft.chunks, draft.scratch_bytes) for number, draft in enumerate(drafts)]
         with self.dispatcher.lock:
             self._run(Snapshot([], [pair for pair in zip(nodes, writes) if pair[0].size]), drafts)
+
+    def before_overwriting(self, paths: Iterable[str], nodes: Sequence[Node] = ()) -> list[Node]:
+        """Frees the recovery of computed arrays from these files. Returns the `nodes` that have still to read them."""
+        folders = tuple(os.path.realpath(path) + os.sep for path in paths if os.path.exists(path))
+        if not folders:
+            return []
+        resolve = functools.cache(os.path.realpath)
+
+        def is_replaced(stored: StoredArray) -> bool:
+            return (resolve(f"{stored.path}/{stored.name or ''}") + os.sep).startswith(folders)
+
+        self.dispatcher.preserve(is_replaced)
+        readers: set[Node] = set()
+        for node in topological(nodes, lambda node: node.is_known):
+            reads = is_replaced(node.op.stored) if isinstance(node.op, File) else not readers.isdisjoint(node.inputs)
+            if reads and not node.is_known:
+                readers.add(node)
+        return [node for node in nodes if node in readers]
 
     def _check(self, nodes: Sequence[Node]) -> None:
         if self.dispatcher.closed or any(node.placement.fleet is not self.fleet for node in nodes):

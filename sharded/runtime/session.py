@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _lock = threading.RLock()
 _runtime: Runtime | None = None
+_forked_from_ray = False
 
 
 def start(options: dict[str, Any], default_backend: str = "ray") -> Runtime:
@@ -29,6 +31,11 @@ def start(options: dict[str, Any], default_backend: str = "ray") -> Runtime:
         if _runtime is not None:
             raise RuntimeError(
                 "sharded is already running, since sh.init() or the first array: call sh.shutdown() first"
+            )
+        if _forked_from_ray and settings.backend == "ray":
+            raise RuntimeError(
+                "this process was forked from one that uses Ray, and Ray does not work after a fork: "
+                "call sh.init(backend='local') here, or start it with multiprocessing's 'spawn' method"
             )
         _runtime = Runtime(settings)
         atexit.unregister(stop)
@@ -50,7 +57,7 @@ def current() -> Runtime:
     if (runtime := _runtime) is not None:
         return runtime
     with _lock:
-        if inside_ray_worker():
+        if _forked_from_ray or inside_ray_worker():
             return _runtime or start({"backend": "local"})
         return _runtime or start({}, "ray" if ray_is_joined() or os.environ.get("RAY_ADDRESS") else "local")
 
@@ -77,10 +84,12 @@ def runtime_of(node: Node) -> Runtime:
 
 def _forget_in_child() -> None:
     """A forked process has none of the threads, and must not end its parent's devices."""
-    global _runtime, _lock
+    global _runtime, _lock, _forked_from_ray
     if _runtime is not None:
-        _runtime.dispatcher.closed = True
-    _runtime, _lock = None, threading.RLock()
+        _runtime.dispatcher.closed, _runtime.dispatcher.lock = True, threading.RLock()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_runtime))  # for good: its finalizers would reach the parent's
+    _forked_from_ray = ray_is_joined()
+    _runtime, _lock, MeshSetting.current = None, threading.RLock(), None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

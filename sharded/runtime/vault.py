@@ -5,7 +5,10 @@ A checkpoint file holds one shard: `HEADER`, then the bytes of each of the `Copy
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
+import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +16,7 @@ import numpy as np
 
 from sharded.runtime.execution import Name
 from sharded.runtime.messages import as_bytes
+from sharded.runtime.spill import PREFIX, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, shape_of
 
 if TYPE_CHECKING:
@@ -21,7 +25,7 @@ if TYPE_CHECKING:
 HEADER = b"sharded checkpoint, version 1\n"
 
 Place = Name | str
-"""An array in a device's store, or a file. A relative path is in that device's own folder."""
+"""An array in a device's store, or a file. A relative path is the name of a `NodeFolder` and a file in it."""
 
 
 class Copy(NamedTuple):
@@ -36,12 +40,49 @@ class Copy(NamedTuple):
     dtype: np.dtype
 
 
+class NodeFolder:
+    """A runtime's checkpoints on one node, beside the spill folders. It belongs to no process, so it outlasts any.
+
+    Each process that uses it shares its lock, and it is swept like a spill folder once none does.
+    """
+
+    def __init__(self, beside: SpillFolder) -> None:
+        self._beside = beside
+        self._lock: int | None = None
+
+    def path(self, name: str) -> str:
+        return os.path.join(os.path.dirname(self._beside.path()), f"{PREFIX}{name}@{socket.gethostname()}")
+
+    def hold(self, name: str) -> None:
+        """Makes it if need be, and keeps sweeps away from it."""
+        os.makedirs(path := self.path(name), 0o700, exist_ok=True)
+        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        self.release()
+        self._lock = lock
+        if os.fstat(lock).st_uid != os.getuid():
+            raise PermissionError(f"{path} belongs to another user")
+
+    def release(self) -> bool:
+        """Returns whether it was held."""
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may have the descriptor too
+            os.close(lock)
+        return lock is not None
+
+
 class Vault:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._store = worker, worker.store
+        self.folder = NodeFolder(worker.store.folder)
 
     def copy(self, run: int, copy: Copy) -> None:
         if isinstance(copy.target, str):
+            if not os.path.isabs(copy.target):
+                self.folder.hold(os.path.dirname(copy.target))
             with open(self._path(copy.target), "wb") as file:
                 file.write(HEADER)
                 for _, data in self._pieces(run, copy):
@@ -63,10 +104,12 @@ class Vault:
         return out
 
     def delete(self, name: str) -> None:
-        self._store.folder.delete(name)
+        with contextlib.suppress(OSError):  # what is left goes with its folder
+            os.unlink(self._path(name))
 
     def _path(self, name: str) -> str:
-        return name if os.path.isabs(name) else os.path.join(self._store.folder.path(), name)
+        folder, file = os.path.split(name)
+        return name if os.path.isabs(name) else os.path.join(self.folder.path(folder), file)
 
     def _pieces(self, run: int, copy: Copy) -> Iterator[tuple[Box, np.ndarray]]:
         worker, offset = self._worker, 0

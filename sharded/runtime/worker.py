@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import threading
 from collections import Counter
@@ -56,12 +57,10 @@ class Worker:
         self._unfinished: dict[Name, Shard] = {}
         self._schedules: dict[int, tuple[Schedule, list[bool]]] = {}
         self._changed = threading.Condition()
-        self._aborted = -1
+        self._running = self._aborted = -1
         self._passed = (-1, 0)
         """The last run and stage that this device has finished."""
-        self._sweeps = limits.nodes.index(limits.nodes[device]) == device
-        if self._sweeps:
-            self.store.folder.sweep_abandoned()
+        self._sweeps = False
 
     # The driver's calls, which run in order on the compute thread.
 
@@ -74,7 +73,7 @@ class Worker:
             self._schedules[order.blueprint] = (order.schedule, own)
         schedule, own = self._schedules[order.blueprint]
         execution = Execution(self, order)
-        self.blocks_done = 0
+        self.blocks_done, self._running = 0, order.run
         try:
             for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
                 if own[number]:
@@ -90,7 +89,8 @@ class Worker:
                 self._drop(names)
             fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
         finally:
-            self.store.reserve(0)
+            if self._running == order.run:  # or this thread was given up, and another has the store
+                self.store.reserve(0)
         reply = self._reply(fetched)
         if execution.timeline:
             reply.spans = execution.timeline.spans
@@ -98,12 +98,21 @@ class Worker:
 
     def _run_stage(self, stage: Any, execution: Execution) -> None:
         try:
-            self.store.reserve(stage.scratch)
+            self._reserve_for(stage)
             with np.errstate(all="ignore"):
                 _STAGES[type(stage)](stage, execution)
         except Exception as error:
             error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
             raise
+
+    def _reserve_for(self, stage: Any) -> None:
+        """A stage that only saves may pass the limit when the spill disk is full: it is how data is rescued."""
+        try:
+            self.store.reserve(stage.scratch)
+        except OSError as error:
+            if stage.outputs or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self.store.pool.trim(0)
 
     def upload(self, name: Name, box: Box, data: np.ndarray, block: Shape, last: bool) -> Reply:
         shard = self._unfinished.get(name) or self.begin(name, data.dtype)
@@ -128,8 +137,11 @@ class Worker:
     def can_write_in(self, folder: str) -> bool:
         return os.access(folder, os.W_OK | os.X_OK)
 
-    def sweep(self) -> Reply:
-        """Deletes what lost devices have left on this node's disk."""
+    def sweep(self, checkpoints: str | None = None) -> Reply:
+        """Deletes what dead processes have left on this node's disk, but for the folder of our `checkpoints`."""
+        self._sweeps = True
+        if checkpoints:
+            self._vault.folder.hold(checkpoints)
         self.store.folder.sweep_abandoned()
         return self._reply()
 
@@ -142,7 +154,7 @@ class Worker:
         self._drop([*self.shards, *self._unfinished])
         self.store.pool.trim(0)
         self.store.folder.remove()
-        if self._sweeps:
+        if self._vault.folder.release() or self._sweeps:
             self.store.folder.sweep_abandoned()
 
     def _drop(self, names: Sequence[Place]) -> None:

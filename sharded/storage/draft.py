@@ -43,6 +43,11 @@ class Draft(ABC):
         return self.workspace.target
 
     @property
+    def destination(self) -> str:
+        """What a commit replaces: the target, or one member of it."""
+        return self.path
+
+    @property
     def scratch_bytes(self) -> int:
         """The most that a write allocates. Without chunks it is 0, and a write takes under `data`'s size."""
         return 0

@@ -144,6 +144,10 @@ class ZarrDraft(Draft):
         nbytes = math.prod(self.window) * self.dtype.itemsize
         return (3 if self.files else 4) * nbytes + nbytes // 64
 
+    @property
+    def destination(self) -> str:
+        return _destination(self.path, self.name)
+
     def commit(self) -> None:
         folder = os.path.dirname(_destination(self.path, self.name))
         super().commit()

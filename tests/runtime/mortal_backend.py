@@ -22,6 +22,7 @@ class MortalBackend(OnNodesOfTwo):
     def __init__(self, factory, devices):
         super().__init__(factory, devices)
         self._factory, self._lost = factory, {}
+        self._dead_nodes = set()
         self.calls = []
         self.fuses = {}
         """For a device: after how many more calls to any device it is lost."""
@@ -29,13 +30,20 @@ class MortalBackend(OnNodesOfTwo):
     def lose(self, *devices):
         self._lost.update(dict.fromkeys(devices, "it was unplugged"))
 
+    def lose_nodes_of(self, *devices):
+        """Their successors go to new nodes, whose disks have nothing."""
+        self._dead_nodes |= {self.hosts[device].node for device in devices}
+        self.lose(*(device for device, host in enumerate(self.hosts) if host.node in self._dead_nodes))
+
     def lost_devices(self):
         return dict(self._lost)
 
     def replace(self, devices):
         for device in {*devices, *self._lost}:
             self.result(super().submit(device, "close"))
-            self.hosts[device] = dataclasses.replace(self.hosts[device], pid=self.hosts[device].pid + os.getpid())
+            host = self.hosts[device]
+            node = f"{host.node}+" if host.node in self._dead_nodes else host.node
+            self.hosts[device] = dataclasses.replace(host, node=node, pid=host.pid + os.getpid())
             self._workers[device] = self._factory(device, self.hosts, self)
         self._lost.clear()
 

@@ -6,6 +6,7 @@ import stat
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import sharded as sh
 from sharded.array import node_of
@@ -185,12 +186,103 @@ def test_checkpoints_outlast_one_node_after_another_but_not_all(start):
     x = sh.asarray(DATA) + 1
     checkpoint(x)
     for node in (0, 1), (2, 3), (0, 1):
-        backend.lose(*node)
+        backend.lose_nodes_of(*node)
         sh.stats()
     np.testing.assert_array_equal(x, DATA + 1)
-    backend.lose(0, 1, 2, 3)
+    backend.lose_nodes_of(0, 2)
     with pytest.raises(sh.DataLostError, match="checkpoint_dir"):
         np.asarray(x)
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_checkpoints_outlast_all_devices_and_a_further_loss_at_any_call_of_the_recovery(start, tmp_path, devices):
+    backend = start(devices)
+    x = sh.asarray(DATA) + 1
+    checkpoint(x)
+    for moment in range(5 * devices):
+        backend.lose(*range(devices))
+        spill.SpillFolder(str(tmp_path / "spill")).sweep_abandoned()  # as another program does when it starts
+        backend.fuses = {moment % devices: moment}
+        np.testing.assert_array_equal(x, DATA + 1)
+        backend.fuses = {}
+    assert "run" not in backend.calls[backend.calls.index("copy") :]
+    assert len(files_in(tmp_path)) == devices * devices // 2  # one copy on each node
+    sh.shutdown()
+    assert list(tmp_path.glob("*/*")) == []
+
+
+SAVES = [("x.npy", {}), ("x.zarr", {}), ("x.zarr", {"zarr_format": 2}), ("g.zarr", {"name": "x"})]
+
+
+@pytest.mark.parametrize("computed", [True, False])
+@pytest.mark.parametrize(("file", "options"), SAVES)
+def test_an_array_saved_over_its_own_source_survives(start, tmp_path, file, options, computed):
+    backend = start()
+    sh.save(path := tmp_path / file, DATA, **options)
+    expected = DATA
+    for step in range(3):
+        x, expected = (sh.load(path) + 1).T, (expected + 1).T
+        sh.save(path, x.block_until_ready() if computed else x, **options)
+        backend.lose(step)
+        np.testing.assert_array_equal(x[::-1] * 2, expected[::-1] * 2)
+        np.testing.assert_array_equal(x, expected)
+
+
+def test_all_that_was_computed_from_an_overwritten_file_survives(start, tmp_path):
+    backend = start()
+    for name in "ab":
+        sh.save(tmp_path / "g.zarr", DATA, name=name)
+    (tmp_path / "link").symlink_to("g.zarr")
+    first = (sh.load(tmp_path / "g.zarr" / "a") + 1).block_until_ready()
+    by_a_live_one = (first * 2).block_until_ready()
+    by_a_dead_one = ((sh.load(tmp_path / "g.zarr", "a") + 2).block_until_ready() * 2).block_until_ready()
+    of_a_sibling = (sh.load(tmp_path / "g.zarr", "b") + 3).block_until_ready()
+    arrays = [first, by_a_live_one, by_a_dead_one, of_a_sibling]
+    backend.lose(1)
+    sh.save(tmp_path / "link", sh.zeros(3), name="a")
+    assert [isinstance(node_of(x).held.recipe.source, recipes.Run) for x in arrays] == [False, True, False, True]
+    backend.lose(0, 1, 2, 3)
+    np.testing.assert_array_equal(sh.device_get(arrays), [DATA + 1, (DATA + 1) * 2, (DATA + 2) * 2, DATA + 3])
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize(("file", "write"), [("x.zarr", xr.Dataset.to_zarr), ("x.nc", xr.Dataset.to_netcdf)])
+def test_an_array_that_xarray_wrote_over_its_source_survives(start, tmp_path, file, write):
+    backend = start()
+    write(xr.Dataset({"v": (("y", "x"), DATA)}), path := tmp_path / file)
+    x = (sh.load(path, "v") + 1).block_until_ready()
+    write(xr.Dataset({"v": (("y", "x"), x)}), path, mode="w")
+    backend.lose(0)
+    np.testing.assert_array_equal(x, DATA + 1)
+
+
+def test_an_array_that_is_lost_for_good_does_not_stop_a_save(start, tmp_path):
+    backend = start()
+    np.save(path := tmp_path / "x.npy", DATA)
+    x = (sh.load(path) + 1).block_until_ready()
+    np.save(path, DATA[1:])
+    backend.lose(0)
+    sh.save(path, DATA + 2)
+    np.testing.assert_array_equal(np.load(path), DATA + 2)
+    with pytest.raises(sh.DataLostError):
+        np.asarray(x)
+
+
+@pytest.mark.parametrize("file", ["x.npy", "x.zarr"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_array_can_be_saved_when_the_spill_disk_is_full(start, monkeypatch, tmp_path, file, axis):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    start(3, memory_limit="1MiB")
+    rows = sh.NamedSharding(sh.make_mesh((3,), ("a",)), sh.P(*[None] * axis, "a"))
+    x = sh.device_put(sh.arange(700_000).reshape(1000, 700), rows).block_until_ready()
+    monkeypatch.setattr(spill.SpillFile, "append", full)
+    with pytest.raises(OSError, match="No space"):
+        (x + 1).block_until_ready()
+    sh.save(tmp_path / file, x)
+    monkeypatch.undo()
+    np.testing.assert_array_equal(sh.load(tmp_path / file), np.arange(700_000).reshape(1000, 700))
 
 
 @pytest.mark.parametrize("devices", [1, 4])

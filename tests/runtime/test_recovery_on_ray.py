@@ -1,5 +1,6 @@
 """Recovery and tidiness where the devices are real processes."""
 
+import ctypes
 import os
 import random
 import signal
@@ -13,8 +14,10 @@ import psutil
 import pytest
 
 import sharded as sh
+from sharded.runtime import dispatch
 from tests.harness import counted, use
 from tests.runtime.drivers import survivors
+from tests.runtime.test_recovery import checkpoint
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -82,6 +85,43 @@ def test_work_that_kills_its_device_is_given_up(on_ray, tmp_path):
     assert int(older.sum()) == 9900
 
 
+def test_work_that_kills_every_device_spares_a_checkpointed_array(on_ray):
+    older = sh.arange(100) * 2
+    checkpoint(older)
+    pids = {device.pid for device in sh.devices()}
+    with pytest.raises(RuntimeError, match="after 3 tries"):
+        sh.map_blocks(lambda block: os._exit(1), older, dtype=int).block_until_ready()
+    assert int(older.sum()) == 9900 and pids.isdisjoint(device.pid for device in sh.devices())
+
+
+def test_ctrl_c_gives_up_a_stuck_function(on_both, backend, interrupt_after, monkeypatch, caplog):
+    def stuck(block):
+        if backend == "ray":
+            ctypes.PyDLL(None).sleep(1000)  # which keeps the GIL
+        time.sleep(1000)
+
+    monkeypatch.setattr(dispatch, "STUCK_AFTER_S", 0.1)
+    kept = sh.arange(1000).block_until_ready()
+    before = sh.stats()
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_after(1)
+        sh.map_blocks(stuck, kept, dtype=int).block_until_ready()
+    assert int(kept.sum()) == 499500 and "stuck" in caplog.text
+    assert (sh.stats().bytes_held, sh.stats().recoveries) == (before.bytes_held, before.recoveries + (backend == "ray"))
+
+
+def test_after_an_error_a_slow_device_is_waited_for(on_both, monkeypatch, caplog):
+    def uneven(block):
+        time.sleep(3.5 if block[0] else 0.3)
+        raise ValueError("no good")
+
+    monkeypatch.setattr(dispatch, "STUCK_AFTER_S", 0.1)
+    kept = sh.arange(1000).block_until_ready()
+    with pytest.raises(ValueError, match="no good"):
+        sh.map_blocks(uneven, kept, dtype=int).block_until_ready()
+    assert int(kept.sum()) == 499500 and "stuck" not in caplog.text
+
+
 def test_ctrl_c_stops_hours_of_work_and_the_runtime_goes_on(on_both, interrupt_after):
     kept = sh.arange(1000).block_until_ready()
     before = sh.stats()
@@ -112,6 +152,27 @@ def test_threads_share_a_runtime(on_both):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(8)))
+
+
+def test_a_local_function_that_never_ends_is_stopped_and_leaves_no_files(stopped, interrupt_after, tmp_path):
+    def spin(block):
+        try:
+            while True:
+                time.sleep(0.01)
+        finally:
+            (tmp_path / "ended").touch()
+
+    sh.init(1, backend="local", memory_limit="2MiB", spill_dir=tmp_path / "spill")
+    spilled = sh.arange(2**20).block_until_ready()
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_after(1)
+        sh.map_blocks(spin, spilled, dtype=int).block_until_ready()
+    sh.shutdown()
+    for _ in range(3000):
+        if (tmp_path / "ended").exists():
+            break
+        time.sleep(0.01)
+    assert (tmp_path / "ended").exists() and list((tmp_path / "spill").iterdir()) == []
 
 
 def test_shutdown_ends_another_threads_work_and_leaves_nothing(stopped, tmp_path):

@@ -84,6 +84,10 @@ def _write_from_driver(jobs: Sequence[_Job]) -> None:
             target[_shifted(box, origin)] = fetch_nodes([build.take_box(node, box)])[0]
 
 
+def _path_of(target: Any) -> str | None:
+    return backends.local_folder(target) if backends.is_zarr(target) else backends.location(target)[1]
+
+
 def _origin(x: Array, target: Any, region: Sequence[slice] | None) -> Shape:
     if not region:
         return (0,) * x.ndim
@@ -99,6 +103,8 @@ def store(sources: Sequence[Array], targets: Sequence[Any], regions: Sequence[Se
         for x, target, region in zip(sources, targets, regions)
         if x.size
     ]
+    if jobs:
+        session.current().before_overwriting(filter(None, [_path_of(job.target) for job in jobs]))
     if parts := [part for job in jobs if _devices_reach(job.target) for part in _zarr_regions(job)]:
         session.current().write([node for node, _ in parts], [region for _, region in parts])
     _write_from_driver([job for job in jobs if not _devices_reach(job.target)])
