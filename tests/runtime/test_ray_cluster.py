@@ -135,3 +135,22 @@ def test_bad_addresses_get_short_errors(tmp_path):
         assert not ray.is_initialized()
     """
     succeed(program, env=plain_environment(HOME=str(tmp_path)))
+
+
+def test_a_device_is_given_time_for_its_runtime_environment():
+    succeed(
+        """
+        import time, ray
+        import sharded as sh
+        from sharded.runtime import ray_backend
+
+        init = ray.init
+        slow = {"worker_process_setup_hook": lambda: time.sleep(12), "config": {"setup_timeout_seconds": 100}}
+        ray.init = lambda *args, **options: init(*args, runtime_env=slow, **options)
+        ray_backend._START_SECONDS = 10
+        with sh.init(1):
+            assert ray_backend._environment_seconds() == 100 and int(sh.arange(5).sum()) == 10
+        """,
+        quietly=False,
+        env=plain_environment(),
+    )
