@@ -25,7 +25,7 @@ from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
 from sharded.sharding.placement import Placement, place
 from sharded.sharding.shardings import Index, Sharding, sharding_of
 from sharded.sizes import format_bytes
-from sharded.stages.ir import Limits
+from sharded.stages.limits import Limits
 
 MOST_PENDING = 200
 """The longest chain of operations that is recorded before it is run."""

@@ -5,14 +5,15 @@ import os
 import pkgutil
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 import sharded as sh
 from sharded.runtime import session
-from sharded.stages.ir import Limits
+from sharded.stages import tuning
+from sharded.stages.limits import Limits
 
 _started = (None, None)
 
@@ -24,6 +25,11 @@ def use(devices, backend="local", **options):
     if _started != (session._runtime, options):
         sh.shutdown()
         _started = (session.start(options), options)
+
+
+def tune(monkeypatch, **numbers):
+    """Changes the planner's constants, for runtimes that start from now on."""
+    monkeypatch.setattr(tuning, "TUNING", replace(tuning.TUNING, **numbers))
 
 
 class NoRoom(Limits):

@@ -11,12 +11,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from sharded.autodiff.moving import placed
 from sharded.autodiff.terms import Term
 from sharded.autodiff.tracing import Trace
 from sharded.graph import build
 from sharded.graph import primitives as p
+from sharded.graph.build import placed
 from sharded.graph.node import Node
+from sharded.graph.results import ResultType
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, place
 
@@ -40,14 +41,14 @@ class Axis:
     def varies(self, x: Node) -> bool:
         return self.varying in x.traces
 
-    def shared(self, x: Node) -> Placement:
+    def shared(self, x: Node | ResultType) -> Placement:
         """The placement of `x` if every instance has all of it."""
         if self.mesh is None:
             return x.placement
-        axes = x.placement.axes if x.placement.mesh == self.mesh else ((),) * x.ndim
+        axes = x.placement.axes if x.placement.mesh == self.mesh else ((),) * len(x.shape)
         return place(self.mesh, tuple(tuple(each for each in names if each != self.name) for names in axes), True)
 
-    def stacked(self, x: Node) -> Placement:
+    def stacked(self, x: Node | ResultType) -> Placement:
         """The placement of an array with a row like `x` for each instance."""
         own = self.shared(x)
         return own.with_axes([() if self.mesh is None else (str(self.name),), *own.axes])

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sharded.autodiff import axes
 from sharded.autodiff.axes import Axis
-from sharded.autodiff.moving import flattened, move_axis, placed, positions
+from sharded.autodiff.moving import flattened, move_axis, positions
 from sharded.autodiff.tracing import STOP, Derivative, Function, Linear, stopped
 from sharded.graph import build
 from sharded.graph import primitives as p
+from sharded.graph.build import placed
 from sharded.graph.contracting import contract
 from sharded.graph.node import Node
 from sharded.graph.placing import place_result
+from sharded.graph.results import Call, ResultType, again, record, types_of
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.looping import Looped
 from sharded.sharding.box import Shape
@@ -46,32 +49,63 @@ class Batch(NamedTuple):
 def batch(axis: Axis, roots: Sequence[Node]) -> list[Batch]:
     """The roots in a graph that has no more steps along `axis`."""
     done: dict[Node, Batch] = {}
+    several: dict[Node, list[Batch]] = {}
 
     def batched(x: Node) -> Batch:
         return done.get(x) or Batch(x, False, axis)
 
     for node in axis.scope.tape(roots):
-        done[node] = _batch_node(axis, node, list(map(batched, node.inputs)))
+        if isinstance(node.op, p.Result):
+            done[node] = several[node.inputs[0]][node.op.index]
+        else:
+            several[node] = _batch_node(axis, node, list(map(batched, node.inputs)))
+            done[node] = several[node][0]
     return list(map(batched, roots))
 
 
-def _batch_node(axis: Axis, node: Node, inputs: list[Batch]) -> Batch:
+def _batch_node(axis: Axis, node: Node, inputs: list[Batch]) -> list[Batch]:
+    """Each of its results."""
     op = node.op
     if isinstance(op, axes.Crossing) and op.axis is axis:
-        return _own_crossing(axis, op, inputs[0])
+        return [_own_crossing(axis, op, inputs[0])]
     if isinstance(op, p.Mark):
-        return Batch(_mark(axis, op.rule, inputs), inputs[0].mapped, axis)
+        return [Batch(_mark(axis, op.rule, inputs), inputs[0].mapped, axis)]
     if not any(x.mapped for x in inputs):
         if isinstance(op, axes.Crossing):
-            return Batch(_CROSSINGS[type(op)](op.axis, inputs[0].node), False, axis)
-        return Batch(Node(op, tuple(x.node for x in inputs), node.shape, node.dtype, node.placement), False, axis)
-    shape = (axis.size, *node.shape)
-    if not axis.size or not node.size:
-        return Batch(build.source(p.Iota(), shape, node.dtype, axis.stacked(node)), True, axis)
-    if axis.mesh is None:
-        return Batch(_RULES[type(op)](node, op, inputs, shape), True, axis)
-    local = [x if x.mapped else x._replace(node=build.pin(x.node, axis.shared(x.node))) for x in inputs]
-    return Batch(placed(_RULES[type(op)](node, op, local, shape), axis.stacked(node)), True, axis)
+            return [Batch(_CROSSINGS[type(op)](op.axis, inputs[0].node), False, axis)]
+        return [Batch(x, False, axis) for x in again(node, [x.node for x in inputs])]
+    types = [ResultType((axis.size, *own.shape), own.dtype, axis.stacked(own)) for own in types_of(node)]
+    if not any(math.prod(own.shape) for own in types):
+        return [Batch(build.source(p.Iota(), *own), True, axis) for own in types]
+    if axis.mesh is not None:
+        inputs = [x if x.mapped else x._replace(node=build.pin(x.node, axis.shared(x.node))) for x in inputs]
+    made = RULES[type(op)](node, op, inputs, types[0].shape)
+    pairs = zip([made] if isinstance(made, Node) else made, types)
+    return [Batch(x if axis.mesh is None else placed(x, own.placement), True, axis) for x, own in pairs]
+
+
+def _stacked_types(node: Node, inputs: list[Batch]) -> list[ResultType]:
+    """Those of a node's results, with a first axis that is split as the inputs' is."""
+    size, types = inputs[0].axis.size, []
+    operands = [(x.node.placement, x.node.nbytes, ("batch", *[None] * (x.node.ndim - 1))) for x in inputs if x.mapped]
+    for shape, dtype, placement in types_of(node):
+        labels = tuple(range(len(shape)))
+        own = place_result((*operands, (placement, 0, labels)), ("batch", *labels), (size, *shape), dtype.itemsize)
+        types.append(ResultType((size, *shape), dtype, own))
+    return types
+
+
+def _composite(node: Node, op: p.Composite, inputs: list[Batch], shape: Shape) -> list[Node]:
+    axis = inputs[0].axis
+    if operation := op.operation.batched(tuple(x.mapped for x in inputs)):
+        return record(p.Composite(operation), [x.node for x in inputs], _stacked_types(node, inputs))
+    with axes.opened([axis]):
+        defined = op.operation.define(*(axes.spread(axis, x.node) if x.mapped else x.node for x in inputs))
+    return [x.rows for x in batch(axis, defined)]
+
+
+def _sort(node: Node, op: p.Sort, inputs: list[Batch], shape: Shape) -> list[Node]:
+    return build.sort_by(inputs[0].rows, [x.rows for x in inputs[1:]], op.axis + 1, op.gives)
 
 
 def _own_crossing(axis: Axis, op: axes.Crossing, x: Batch) -> Batch:
@@ -128,8 +162,8 @@ def _elementwise(node: Node, op: p.Elementwise, inputs: list[Batch], shape: Shap
     return build.elementwise(op.kernel, operands, node.dtype)
 
 
-def _blockwise(node: Node, op: p.Blockwise, inputs: list[Batch], shape: Shape) -> Node:
-    label = ("batch", len(shape))
+def _blockwise(node: Node, op: p.Blockwise, inputs: list[Batch], shape: Shape) -> Node | list[Node]:
+    label = ("batch", node.ndim + 1)
     labels = tuple((label, *own) if x.mapped else own for x, own in zip(inputs, op.inputs))
     output = (label, *op.output)
     if isinstance(op.kernel, Contraction):
@@ -137,12 +171,14 @@ def _blockwise(node: Node, op: p.Blockwise, inputs: list[Batch], shape: Shape) -
     kernel = Looped(op.kernel, tuple(x.mapped for x in inputs))
     halo = op.halo and (0, *op.halo)
     looped = replace(op, kernel=kernel, inputs=labels, output=output, halo=halo, workspace=op.workspace + 1)
+    if isinstance(node, Call):
+        return record(looped, [x.node for x in inputs], _stacked_types(node, inputs), (0, *_shifted(node.shared)))
     sizes = {own: n + extra for own, n, extra in zip(output, shape, halo or [0] * len(shape))}
     return build.blockwise(looped, [x.node for x in inputs], node.dtype, sizes)
 
 
 def _view(node: Node, op: p.View, inputs: list[Batch], shape: Shape) -> Node:
-    own = [(None if axis is None else axis + 1, start, step) for axis, start, step in op.axes]
+    own = [(None if axis is None else axis + 1, start, step) for axis, start, step, *_ in op.map]
     return build.view(inputs[0].node, [(0, 0, 1), *own], shape)
 
 
@@ -198,7 +234,7 @@ def _crossing(node: Node, op: axes.Crossing, inputs: list[Batch], shape: Shape) 
     return move_axis(crossed, 0, 1) if isinstance(op, axes.Collect) else crossed
 
 
-_RULES: dict[type, Callable[[Node, Any, list[Batch], Shape], Node]] = {
+RULES: dict[type, Callable[[Node, Any, list[Batch], Shape], Node | list[Node]]] = {
     p.Elementwise: _elementwise,
     p.Reduce: lambda node, op, inputs, shape: build.reduce(op.monoid, [x.rows for x in inputs], _shifted(op.axes)),
     p.Blockwise: _blockwise,
@@ -209,7 +245,8 @@ _RULES: dict[type, Callable[[Node, Any, list[Batch], Shape], Node]] = {
     p.Gather: _gather,
     p.Scatter: _scatter,
     p.Select: _select,
-    p.Sort: lambda node, op, inputs, shape: build.sort(inputs[0].node, op.axis + 1, op.indices),
+    p.Sort: _sort,
+    p.Composite: _composite,
     p.Pin: _pin,
     **dict.fromkeys(_CROSSINGS, _crossing),
 }

@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 
 from sharded.autodiff import axes
-from sharded.autodiff.moving import flip, placed, rows, shift, take_along
+from sharded.autodiff.moving import flip, rows, shift, take_along
 from sharded.autodiff.partials import EXTREMA, PARTIALS, SYMMETRIC, attains
 from sharded.autodiff.terms import Term, call, full_like, where, zeros_like
 from sharded.autodiff.tracing import Derivative, Linear, is_inexact, no_derivative
 from sharded.graph import build
 from sharded.graph import primitives as p
-from sharded.graph.node import Node
+from sharded.graph.build import placed
+from sharded.graph.node import Node, topological
+from sharded.graph.results import call_of
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.magnitudes import reduction_monoid
 from sharded.kernels.monoids import UfuncMonoid, Variance
 
 Tangents = Sequence[Node | None]
@@ -29,12 +32,13 @@ def push_forward(tape: Sequence[Node], seeds: Mapping[Node, Node], roots: Sequen
     """The tangents of the roots. `tape` has the nodes between them and the seeded ones, inputs first."""
     tangents = dict(seeds)
     for node in _differentiated(tape, roots):
-        given = [tangents.get(x) for x in node.inputs]
+        call, _ = call_of(node)
+        given = [tangents.get(x) for x in call.inputs]
         if node in seeds or not any(given):
             continue
         if not isinstance(node.op, axes.Crossing):
-            given = [t and axes.varied_like(t, x, node) for t, x in zip(given, node.inputs)]
-        if (tangent := _RULES[type(node.op)](node, node.op, given)) is not None:
+            given = [t and axes.varied_like(t, x, node) for t, x in zip(given, call.inputs)]
+        if (tangent := RULES[type(call.op)](node, call.op, given)) is not None:
             tangent = build.broadcast(build.cast(tangent, node.dtype), node.shape)
             tangents[node] = placed(tangent, node.placement)
     return [tangents.get(root) for root in roots]
@@ -47,7 +51,7 @@ def _differentiated(tape: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
         if node in needed and is_inexact(node) and node.size:
             found.append(node)
             has_rule = isinstance(node.op, p.Mark) and isinstance(node.op.rule, Derivative | Linear)
-            needed.update(node.inputs[1:] if has_rule else node.inputs)
+            needed.update(node.inputs[1:] if has_rule else call_of(node)[0].inputs)
     return found[::-1]
 
 
@@ -104,13 +108,18 @@ def _variance(node: Node, reduced: tuple[int, ...], ddof: float, t: Term) -> Nod
     return ((t * deviation.conj).real.sum(reduced) / float((size - ddof) / 2)).node
 
 
+def _unless_annulled(factor: Term, other: Term) -> Term:
+    """A factor that has overflowed, times zero, is still zero."""
+    return where(other.equals(0) & call(np.isinf, factor), 0, factor)
+
+
 def _product(x: Node, t: Term, reduced: tuple[int, ...]) -> Node:
     """Weighs each tangent by the product of all other elements, without dividing, since some may be zero."""
     for axis in reversed(reduced):
-        before = build.scan(np.multiply, shift(x, axis, 1, 1), axis)
-        after = flip(build.scan(np.multiply, shift(flip(x, axis), axis, 1, 1), axis), axis)
-        t = (t * (Term(before) * Term(after))).sum([axis])
-        x = build.reduce(UfuncMonoid(np.multiply, x.dtype), [x], [axis])
+        before = Term(build.scan(np.multiply, shift(x, axis, 1, 1), axis))
+        after = Term(flip(build.scan(np.multiply, shift(flip(x, axis), axis, 1, 1), axis), axis))
+        t = (t * (_unless_annulled(before, after) * _unless_annulled(after, before))).sum([axis])
+        x = build.reduce(reduction_monoid(np.multiply, x.dtype), [x], [axis])
     return t.node
 
 
@@ -164,8 +173,19 @@ def _scatter(node: Node, op: p.Scatter, tangents: Tangents) -> Node:
     return combined(t_base * combined(ones, updates, np.multiply), t_updates * others).node
 
 
-def _sort(node: Node, op: p.Sort, tangents: Sequence[Node]) -> Node:
-    return take_along(tangents[0], build.sort(node.inputs[0], op.axis, indices=True), op.axis)
+def _sort(node: Node, op: p.Sort, tangents: Tangents) -> Node | None:
+    call, index = call_of(node)
+    t = tangents[op.gives[index] or 0]
+    return t and take_along(t, build.sort(call.inputs[0], op.axis, indices=True), op.axis)
+
+
+def _composite(node: Node, op: p.Composite, tangents: Tangents) -> Node | None:
+    """The derivative of its definition. The result itself still comes from the fastest form."""
+    call, index = call_of(node)
+    inputs = [build.mark(None, x) for x in call.inputs]  # fresh nodes, which no simplification skips
+    result = op.operation.define(*inputs)[index]
+    seeds = {x: t for x, t in zip(inputs, tangents) if t}
+    return push_forward(topological([result], inputs.__contains__), seeds, [result])[0]
 
 
 def _blockwise(node: Node, op: p.Blockwise, tangents: Tangents) -> Node | None:
@@ -192,7 +212,7 @@ def _mark(node: Node, op: p.Mark, tangents: Tangents) -> Node | None:
     return tangents[0]
 
 
-_RULES: dict[type, Callable[[Node, Any, Any], Node | None]] = {
+RULES: dict[type, Callable[[Node, Any, Any], Node | None]] = {
     p.Elementwise: _elementwise,
     p.Reduce: _reduce,
     p.Blockwise: _blockwise,
@@ -205,6 +225,7 @@ _RULES: dict[type, Callable[[Node, Any, Any], Node | None]] = {
     p.Scan: _scan,
     p.Scatter: _scatter,
     p.Sort: _sort,
+    p.Composite: _composite,
     p.Mark: _mark,
     axes.Spread: lambda node, op, tangents: axes.spread(op.axis, tangents[0]),
     axes.Collect: lambda node, op, tangents: axes.collect(op.axis, tangents[0]),

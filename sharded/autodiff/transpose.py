@@ -12,15 +12,17 @@ import numpy as np
 
 from sharded.autodiff import axes
 from sharded.autodiff.jvp import push_forward
-from sharded.autodiff.moving import flattened, flip, placed, positions, rows
+from sharded.autodiff.moving import flattened, flip, positions, rows
 from sharded.autodiff.terms import Term, call, complex_from, where, zeros_like
 from sharded.autodiff.tracing import STOP, Linear, Trace
 from sharded.graph import build
 from sharded.graph import primitives as p
+from sharded.graph.build import placed
 from sharded.graph.contracting import contract
 from sharded.graph.node import Node
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.monoids import UfuncMonoid
+from sharded.sharding.index_map import Index
 
 _TANGENT = p.Placeholder("a tangent has no value in reverse mode: a derivative rule must be linear in its tangents")
 
@@ -43,9 +45,9 @@ class Linearization:
         for node in reversed(self._trace.tape(filter(None, self.outputs))):
             if node in sums and node not in seeds:
                 linear = [self._trace in x.traces and x.dtype.kind in "fc" for x in node.inputs]
-                if type(node.op) not in _RULES or sum(linear) < sum(self._trace in x.traces for x in node.inputs):
+                if type(node.op) not in RULES or sum(linear) < sum(self._trace in x.traces for x in node.inputs):
                     raise _not_linear(node)
-                rule, cotangent = _RULES[type(node.op)], sums.pop(node)
+                rule, cotangent = RULES[type(node.op)], sums.pop(node)
                 own = [i for i, x in enumerate(node.inputs) if linear[i] and x.size]
                 self._add(sums, [(node.inputs[i], rule(node, node.op, cotangent, i, linear)) for i in own])
         return [sums.get(seed) for seed in self._seeds]
@@ -103,16 +105,16 @@ def _blockwise(node: Node, op: p.Blockwise, ct: Node, i: int, linear: Sequence[b
 
 
 def _view(node: Node, op: p.View, ct: Node, i: int, linear: Sequence[bool]) -> Node:
-    followed = sorted(axis for axis, _, _ in op.axes if axis is not None)
+    followed = sorted(op.map.axes)
     ct = Term(ct).sum([axis for axis in range(node.ndim) if axis not in followed]).node
     box: list[range] = []
-    inverse: dict[int, p.ViewAxis] = {}
-    for own, (axis, start, step) in enumerate(op.axes):
+    inverse: dict[int, Index] = {}
+    for own, (axis, start, step, *_) in enumerate(op.map):
         length, step = (1, 1) if axis is None or node.shape[axis] == 1 else (node.shape[axis], step)
         span = range(start, start + step * length, step)
         box.append(span if step > 0 else span[::-1])
         if axis is not None:
-            inverse[axis] = (own, 0, 1) if step > 0 else (own, length - 1, -1)
+            inverse[axis] = Index(own) if step > 0 else Index(own, length - 1, -1)
     piece = build.view(ct, [inverse[axis] for axis in followed], tuple(map(len, box)))
     x = node.inputs[0]
     return piece if piece.shape == x.shape else build.overwrite(_zeros_beside(x, piece), tuple(box), piece)
@@ -176,7 +178,7 @@ def _mark(node: Node, op: p.Mark, ct: Node, i: int, linear: Sequence[bool]) -> N
     return op.rule.backward([ct, *node.inputs[2:]]) if i == 1 else None
 
 
-_RULES: dict[type, Callable[[Node, Any, Node, int, Sequence[bool]], Node | None]] = {
+RULES: dict[type, Callable[[Node, Any, Node, int, Sequence[bool]], Node | None]] = {
     p.Elementwise: _elementwise,
     p.Reduce: _reduce,
     p.Blockwise: _blockwise,

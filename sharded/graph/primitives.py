@@ -95,7 +95,7 @@ class Blockwise(Primitive):
     for its blocks alone, and `combine` merges those. None labels an axis of length 1 that broadcasts.
     """
 
-    kernel: Callable[..., np.ndarray]
+    kernel: Callable[..., Any]
     inputs: tuple[tuple[Label, ...], ...]
     output: tuple[Label, ...]
     whole: frozenset[Label] = frozenset()

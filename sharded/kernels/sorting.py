@@ -9,6 +9,7 @@ import numpy as np
 
 from sharded.kernels.compiled.lanes import is_representable
 from sharded.kernels.compiled.merging import Columns, merge_two
+from sharded.kernels.compiled.routine import can_compile
 
 COMPILED_FROM = 1 << 18
 _MOST_MERGED = 8
@@ -53,17 +54,18 @@ def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
 
 
 def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
-    """A part of the stable merge of non-empty sorted runs. Each is its keys, and perhaps their positions."""
-    dtype, total = runs[0][0].dtype, sum(len(run[0]) for run in runs)
-    if total >= COMPILED_FROM and len(runs) <= _MOST_MERGED and dtype.kind != "b" and is_representable(dtype):
+    """A part of the stable merge of non-empty sorted runs. Each is its keys, and any arrays that move with them."""
+    total = sum(len(run[0]) for run in runs)
+    is_worthwhile = total >= COMPILED_FROM and len(runs) <= _MOST_MERGED
+    if is_worthwhile and all(x.dtype.kind != "b" and is_representable(x.dtype) for x in runs[0]) and can_compile():
         while len(runs) > 1:
             runs = [merge_two(*runs[at : at + 2]) if at + 1 < len(runs) else runs[at] for at in range(0, len(runs), 2)]
         return [column[wanted] for column in runs[0]]
-    keys, *positions = map(np.concatenate, zip(*runs))
+    keys, *payloads = map(np.concatenate, zip(*runs))
     few = len(runs) <= 4  # NumPy's stable sort merges those in linear time
-    if positions:
+    if payloads:
         order = (np.argsort(keys, stable=True) if few else sort_order(keys))[wanted]
-        return [keys[order], positions[0][order]]
+        return [column[order] for column in (keys, *payloads)]
     if few:
         keys.sort(stable=True)
     return [(keys if few else sort_values(keys, out=keys))[wanted]]
@@ -71,13 +73,19 @@ def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class SortLanes:
+    """Sorts whole lanes by the first block, and gives the blocks of these numbers; for None, the indices."""
+
     axis: int
-    indices: bool
+    gives: tuple[int | None, ...]
 
     __name__ = "sort"
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return sort_order(x, self.axis) if self.indices else sort_values(x, self.axis)
+    def __call__(self, *blocks: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
+        if self.gives == (0,):
+            return sort_values(blocks[0], self.axis)
+        order = sort_order(blocks[0], self.axis)
+        results = [order if own is None else np.take_along_axis(blocks[own], order, self.axis) for own in self.gives]
+        return tuple(results) if len(results) > 1 else results[0]
 
 
 def _segment_ends(length: int, spacing: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from sharded.runtime import runs, uploads
 from sharded.runtime.checkpoints import Checkpoint, Checkpoints
 from sharded.runtime.dispatch import Dispatcher, Held
 from sharded.runtime.recipes import Recipe, Retained, Run
-from sharded.stages.ir import Limits
+from sharded.stages.limits import Limits
 
 
 class NoDraft:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from sharded.graph.node import Node
+from sharded.graph.node import Node, topological
 from sharded.graph.placing import StaleArrayError
-from sharded.graph.primitives import KNOWN
+from sharded.graph.primitives import KNOWN, File
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.explain import describe, describe_site, estimate
 from sharded.planner.explain.report import Plan
@@ -25,12 +27,15 @@ from sharded.runtime.local_backend import LocalBackend
 from sharded.runtime.profiling import RECORDINGS
 from sharded.runtime.recovery import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
+from sharded.runtime.spill import require_writable
 from sharded.runtime.timeline import Span
 from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
-from sharded.stages.ir import Limits, Write
+from sharded.stages.ir import Write
+from sharded.stages.limits import Limits
 from sharded.storage.draft import Destination
+from sharded.storage.stored import StoredArray
 
 
 class _WorkerFactory:
@@ -54,9 +59,25 @@ def _start_backend(settings: Settings) -> Backend:
     return RayBackend(factory, settings.devices, settings.address, settings.memory_limit)
 
 
+def _check_folders(backend: Backend, settings: Settings) -> None:
+    """The devices look at the spill_dir, which need not exist on the driver's node."""
+    try:
+        if settings.checkpoint_dir:
+            require_writable(settings.checkpoint_dir, "checkpoint_dir")
+        for node, device in {host.node: device for device, host in enumerate(backend.hosts)}.items():
+            if folder := backend.result(backend.interject(device, "check_spill_dir", bool(settings.spill_dir))):
+                logging.getLogger("sharded").warning(
+                    "%s is in memory on node %s, so spilling frees none: choose a spill_dir on a disk", folder, node
+                )
+    except BaseException:
+        backend.close()
+        raise
+
+
 class Runtime:
     def __init__(self, settings: Settings) -> None:
         backend = _start_backend(settings)
+        _check_folders(backend, settings)
         self.settings, self.limits = settings, settings.limits(backend.hosts)
         self.fleet = Fleet([(host.node, host.pid) for host in backend.hosts], settings.split_above)
         self.dispatcher = (
@@ -65,6 +86,11 @@ class Runtime:
             else Dispatcher(backend)
         )
         self._planner = Planner(self.limits)
+        try:
+            self.dispatcher.sweep({node: device for device, node in enumerate(self.limits.nodes)}.values())
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self.dispatcher.close()
@@ -116,6 +142,24 @@ class Runtime:
         writes = [Write(number, draft.chunks, draft.scratch_bytes) for number, draft in enumerate(drafts)]
         with self.dispatcher.lock:
             self._run(Snapshot([], [pair for pair in zip(nodes, writes) if pair[0].size]), drafts)
+
+    def before_overwriting(self, paths: Iterable[str], nodes: Sequence[Node] = ()) -> list[Node]:
+        """Frees the recovery of computed arrays from these files. Returns the `nodes` that have still to read them."""
+        folders = tuple(os.path.realpath(path) + os.sep for path in paths if os.path.exists(path))
+        if not folders:
+            return []
+        resolve = functools.cache(os.path.realpath)
+
+        def is_replaced(stored: StoredArray) -> bool:
+            return (resolve(f"{stored.path}/{stored.name or ''}") + os.sep).startswith(folders)
+
+        self.dispatcher.preserve(is_replaced)
+        readers: set[Node] = set()
+        for node in topological(nodes, lambda node: node.is_known):
+            reads = is_replaced(node.op.stored) if isinstance(node.op, File) else not readers.isdisjoint(node.inputs)
+            if reads and not node.is_known:
+                readers.add(node)
+        return [node for node in nodes if node in readers]
 
     def _check(self, nodes: Sequence[Node]) -> None:
         if self.dispatcher.closed or any(node.placement.fleet is not self.fleet for node in nodes):

@@ -12,7 +12,7 @@ from typing import Any
 from sharded.machine import usable_memory
 from sharded.runtime.backend import Host
 from sharded.sizes import format_bytes, parse_bytes
-from sharded.stages.ir import Limits
+from sharded.stages.limits import Limits
 
 BACKENDS = ("ray", "local")
 BLOCK_BYTES = 8 << 20

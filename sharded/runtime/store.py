@@ -15,7 +15,7 @@ from sharded.runtime.buffers import BufferPool, is_pooled
 from sharded.runtime.spill import FILE_BYTES, SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of, size_of, split
 from sharded.sharding.reshape import count_runs
-from sharded.stages.ir import Limits
+from sharded.stages.limits import Limits
 
 
 class Block:
@@ -194,9 +194,12 @@ class BlockStore:
         return room >= 0
 
     def _spill(self, block: Block) -> None:
+        if block.file is not None and not block.file.is_intact():
+            block.file.release()
+            block.file = None
         if block.file is None:
             spiller = block.spiller
-            if spiller.file is None or spiller.file.size >= FILE_BYTES:
+            if spiller.file is None or spiller.file.size >= FILE_BYTES or not spiller.file.is_intact():
                 spiller.file = self.folder.new_file()
             assert block.data is not None
             block.offset = spiller.file.append(block.data)

@@ -10,7 +10,7 @@ import numpy as np
 from sharded.runtime.dispatch import Call, Dispatcher, Held
 from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Limits
+from sharded.stages.limits import Limits
 
 CALLS_IN_FLIGHT = 4
 

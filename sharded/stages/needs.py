@@ -72,7 +72,8 @@ class AssembleNeeds(Needs):
     by_maps = False
 
     def boxes(self, step: Step, steps: Sequence[Step], box: Box) -> list[tuple[int, Box]]:
-        assert isinstance(op := step.op, p.Assemble)
+        op = step.op
+        assert isinstance(op, p.Assemble)
         parts = overlapping_pieces(op, box)
         needs = [(step.inputs[i], within(part, op.boxes[i])) for i, part in parts]
         if sum(size_of(part) for _, part in parts) < size_of(box):

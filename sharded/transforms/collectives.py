@@ -17,12 +17,13 @@ from sharded import trees
 from sharded.array import Array, current_fleet, wrap
 from sharded.autodiff import axes
 from sharded.autodiff.axes import Axis
-from sharded.autodiff.moving import flattened, move_axis, placed, positions, slice_axis
+from sharded.autodiff.moving import flattened, move_axis, positions, slice_axis
 from sharded.autodiff.terms import Term, zeros_like
 from sharded.graph import build
+from sharded.graph.build import placed
 from sharded.graph.node import Node
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.ops.operands import as_node
+from sharded.ops.base.operands import as_node
 from sharded.sharding.placement import Placement
 from sharded.transforms.boundary import arrays_like, nodes_of
 

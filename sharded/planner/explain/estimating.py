@@ -7,7 +7,7 @@ import numpy as np
 from sharded.planner.cost import Work
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.routes import Routes
-from sharded.stages.ir import Limits
+from sharded.stages.limits import Limits
 
 
 class Estimator:

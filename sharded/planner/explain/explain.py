@@ -17,16 +17,8 @@ from sharded.planner.rules.arithmetic import monoid_name
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.traffic.transfers import Transfer
 from sharded.planner.values import rules_of
-from sharded.stages.ir import (
-    ComputeStage,
-    Limits,
-    MergeStage,
-    Read,
-    SortStage,
-    Stage,
-    Write,
-    count_blocks,
-)
+from sharded.stages.ir import ComputeStage, MergeStage, Read, SortStage, Stage, Write, count_blocks
+from sharded.stages.limits import Limits
 
 
 def describe_site(site: Site | None, full: bool = False) -> str:

@@ -12,7 +12,7 @@ from sharded.planner.values import rules_of
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 from sharded.sharding.placement import layout_of
-from sharded.stages.ir import Limits
+from sharded.stages.limits import Limits
 
 
 @dataclass(frozen=True, eq=False)
