@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import inspect
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from types import ModuleType
@@ -61,9 +64,21 @@ def text(member: object) -> str:
     return (body + re.sub(r"(?m)^    (\w+):", r"- `\1`:", arguments).replace("\n        ", "\n  ")).strip()
 
 
+@functools.cache
+def definition(kind: type) -> tuple[str, str]:
+    """The module and the source of a class, whose `__module__` is only its public namespace."""
+    for path, module in list(sys.modules.items()):
+        if path.startswith("sharded.") and vars(module).get(kind.__name__) is kind:
+            source = inspect.getsource(module)
+            for node in ast.parse(source).body:
+                if isinstance(node, ast.ClassDef) and node.name == kind.__name__:
+                    return path, f"{ast.get_source_segment(source, node)}\n"
+    raise LookupError(f"no module defines {kind}")
+
+
 def attributes(kind: type) -> dict[str, str]:
     """What the class and its bases declare or assign to `self`, each with the text under its declaration."""
-    source = "".join(inspect.getsource(base) for base in kind.__mro__ if base.__module__.startswith("sharded"))
+    source = "".join(definition(base)[1] for base in kind.__mro__ if base.__module__.startswith("sharded"))
     declared = re.findall(r'(?m)^    (\w+): .*\n(?:    """((?s:.*?))""")?', source)
     return dict.fromkeys(re.findall(r"self\.(\w+)(?=[\w., ]*(?::.*)? = )", source), "") | dict(declared)
 
@@ -101,8 +116,11 @@ def entry(name: str, member: Any) -> Iterator[str]:
         yield from members(member)
 
 
-def topic_of(member: object) -> str | None:
-    module = getattr(member, "__module__", "").removeprefix("sharded.")
+def topic_of(member: Any) -> str | None:
+    if not getattr(member, "__module__", "").startswith("sharded"):
+        return None
+    home = definition(member)[0] if inspect.isclass(member) else inspect.unwrap(member).__globals__["__name__"]
+    module = home.removeprefix("sharded.")
     matches = [(len(start), topic) for topic, starts in TOPICS.items() for start in starts if module.startswith(start)]
     return max(matches)[1] if matches else None
 

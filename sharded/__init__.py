@@ -19,7 +19,7 @@ from sharded.display.terminal import *
 from sharded.files import *
 from sharded.interop import array_api as _array_api
 from sharded.interop import numpy_protocols as _numpy_protocols
-from sharded.interop import pickling as _pickling
+from sharded.interop import pickled_names as _pickled_names
 from sharded.interop.dtypes import *
 from sharded.interop.xarray import handle as _xarray_handle
 from sharded.lifetime import *
@@ -86,6 +86,7 @@ __all__ = sorted(
     for name, value in globals().items()
     if not name.startswith("_") and (name in _SUBMODULES or not isinstance(value, _ModuleType))
 )
+_pickled_names.install([globals()[name] for name in _SUBMODULES])
 
 
 def __dir__() -> list[str]:

@@ -23,7 +23,7 @@ def _restored_placement(state: dict[str, Any], value: np.ndarray) -> Placement:
 
 
 def restore(version: int, state: dict[str, Any]) -> Array:
-    """Pickles refer to this function by its module and name."""
+    """The array that a pickle holds."""
     if version != FORMAT_VERSION:
         raise ValueError(
             f"this array was pickled in format {version}, but this version of sharded reads format "

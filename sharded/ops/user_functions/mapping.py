@@ -38,7 +38,7 @@ def _for_blocks(func: Callable[..., Any]) -> Callable[..., Any]:
     """Blocks are NumPy's arrays, so one of our own functions stands for NumPy's of that name."""
     if isinstance(func, ufunc):
         return func._native or func
-    is_ours = inspect.isfunction(func) and str(func.__module__).startswith("sharded.ops.")
+    is_ours = inspect.isfunction(func) and str(func.__module__).split(".")[:2] in (["sharded"], ["sharded", "ops"])
     return getattr(np, func.__name__, func) if is_ours else func
 
 
