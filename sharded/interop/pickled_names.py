@@ -24,7 +24,7 @@ from sharded.linalg.singular import SVDResult
 from sharded.linalg.systems import SlogdetResult
 from sharded.ops.base.ufunc_class import from_numpy
 from sharded.ops.ordering.sets import UniqueAllResult, UniqueCountsResult, UniqueInverseResult
-from sharded.planner.plan import Collective, PlanStage
+from sharded.planner.explain.report import Collective, PlanStage
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.stats import Stats
 from sharded.sharding.layout import Layout

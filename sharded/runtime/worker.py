@@ -24,7 +24,7 @@ from sharded.sharding.box import Box, Shape
 from sharded.stages.ir import ComputeStage, MergeStage, ScanStage, ScatterStage, Schedule, SelectStage, SortStage
 from sharded.stages.limits import Limits
 
-_STAGES: dict[type, Callable[[Any, Execution], None]] = {
+STAGES: dict[type, Callable[[Any, Execution], None]] = {
     ComputeStage: run_compute,
     MergeStage: run_merge,
     ScanStage: run_scan,
@@ -92,7 +92,7 @@ class Worker:
         try:
             self._reserve_for(stage)
             with np.errstate(all="ignore"):
-                _STAGES[type(stage)](stage, execution)
+                STAGES[type(stage)](stage, execution)
         except Exception as error:
             error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
             raise

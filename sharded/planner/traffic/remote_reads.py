@@ -36,7 +36,7 @@ class LoopReads:
             elif paths and not (paths == in_place and source.layout == loop.layout):
                 shards = shards_of(loop.layout)
                 asked[index] = joined([_along(path, shards, source) for path in paths])
-        for cell, owners in loop.layout.subblocks() if irregular else ():
+        for cell, owners in loop.layout.cells() if irregular else ():
             for index, box in boxes_needed(loop.steps, loop.operands, loop.layout.cell_box(cell), irregular):
                 irregular[index] += [(device, box) for device in owners]
         return asked | {index: from_boxes(boxes, len(loop.steps[index].shape)) for index, boxes in irregular.items()}
