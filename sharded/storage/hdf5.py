@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from sharded.sharding.box import Box, as_slices, fit_block, index_within
+from sharded.sharding.box import fit_block
 from sharded.storage import errors
 from sharded.storage.conventions import coordinate_names, decoding_for, quantity_of
-from sharded.storage.grid import chunk_boxes
-from sharded.storage.hdf5_chunks import BUILT_IN, ChunkReader, filters_of, register_plugins
+from sharded.storage.hdf5_chunks import BUILT_IN, ChunkReader, fetch_directly, filters_of, register_plugins
 from sharded.storage.hdf5_sources import Reference, Search, Source
 from sharded.storage.netcdf import NetcdfArray, list_netcdf
 from sharded.storage.stamp import Stamp
@@ -49,28 +48,12 @@ class Hdf5Array(Variable):
             filters = [number for number, _, _ in filters_of(dataset)]
             if self.has_plugins and (dataset.is_virtual or not set(filters) <= set(BUILT_IN)):
                 register_plugins()
-            if filters:
-                yield functools.partial(self._fetch_chunks, ChunkReader(dataset, self.label), dataset.ndim)
-            else:
-                yield functools.partial(_fetch_directly, dataset)
-
-    def _fetch_chunks(self, reader: ChunkReader, ndim: int, box: Box, out: np.ndarray) -> None:
-        for chunk in chunk_boxes(box, self.chunks or (), self.shape):
-            out[index_within(chunk, box)] = reader.read(tuple(span.start for span in chunk[:ndim]))
+            yield ChunkReader(dataset, self.label).fetch if filters else functools.partial(fetch_directly, dataset)
 
     def _check_unchanged(self) -> None:
         super()._check_unchanged()
         for source in self.sources:
             source.check()
-
-
-def _fetch_directly(dataset: Any, box: Box, out: np.ndarray) -> None:
-    if dataset.dtype.kind in "iuf":
-        if dataset.chunks or not dataset.id.get_storage_size():
-            out.fill(0)  # the library leaves alone what was never written, if the file asks for no filling
-        dataset.read_direct(out, as_slices(box))
-    else:  # h5py alone knows how these map to NumPy's types
-        out[...] = dataset[as_slices(box[: dataset.ndim])]
 
 
 def _open_file(path: str) -> Any:
@@ -188,7 +171,7 @@ def describe_dataset(stamp: Stamp, opened_as: str, name: str, dataset: Any, sear
         stamp=stamp,
         stored_chunks=chunks,
         decoding=decoding_for(dtype, dataset.attrs),
-        quantity=quantity_of(dataset.attrs.get("DIMENSION_LABELS", ()), dataset.attrs),
+        quantity=quantity_of(np.ravel(dataset.attrs.get("DIMENSION_LABELS", ())), dataset.attrs),
         opened_as=opened_as if sources else stamp.file,
         sources=sources,
         has_plugins="hdf5plugin" in sys.modules,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import itertools
 import math
 import zlib
 from collections.abc import Callable
@@ -11,8 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Box, Shape, as_slices, whole
 from sharded.storage import errors
+
+Filter = tuple[int, tuple[int, ...], str]
+"""Its number, options and name."""
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 BUILT_IN = (DEFLATE, SHUFFLE, FLETCHER32, 4, 5, 6, 32000)
@@ -43,11 +47,20 @@ def register_plugins() -> None:
         importlib.import_module("hdf5plugin")
 
 
-def filters_of(dataset: Any) -> list[tuple[int, tuple[int, ...], str]]:
-    """As (number, options, name), in the order of writing."""
+def filters_of(dataset: Any) -> list[Filter]:
+    """In the order of writing."""
     properties = dataset.id.get_create_plist()
     filters = map(properties.get_filter, range(properties.get_nfilters()))
     return [(number, options, name.decode(errors="replace")) for number, _, options, name in filters]
+
+
+def fetch_directly(dataset: Any, box: Box, out: np.ndarray) -> None:
+    if dataset.dtype.kind in "iuf":
+        if dataset.chunks or not dataset.id.get_storage_size():
+            out.fill(0)  # the library leaves alone what was never written, if the file asks for no filling
+        dataset.read_direct(out, as_slices(box))
+    else:  # h5py alone knows how these map to NumPy's types
+        out[...] = dataset[as_slices(box[: dataset.ndim])]
 
 
 class ChunkReader:
@@ -57,59 +70,90 @@ class ChunkReader:
         from h5py import h5t
 
         self._dataset, self._label, self._filters = dataset, label, filters_of(dataset)
-        self._shape, self._chunks, self._dtype = dataset.shape, dataset.chunks, dataset.dtype
+        self._id, self._shape, self._chunks, self._dtype = dataset.id, dataset.shape, dataset.chunks, dataset.dtype
         stored_type = dataset.id.get_type()
         self._nbytes = math.prod(self._chunks) * stored_type.get_size()
         self._needs_conversion = stored_type != h5t.py_create(self._dtype, logical=True)
+        # A shuffle that is undone last waits for all the chunks of a box.
+        self._last = [each for each in self._filters[:1] if each[0] == SHUFFLE]
         self._most = self._nbytes + self._nbytes // 2 + HEADER_BYTES
         self._buffer = np.empty(self._most, np.uint8)
 
-    def read(self, start: Shape) -> np.ndarray:
-        """The chunk whose first element is at `start`, clipped to the dataset."""
-        lengths = [min(length, extent - first) for first, length, extent in zip(start, self._chunks, self._shape)]
-        data, plugin = self._decode(start, is_edge=tuple(lengths) != self._chunks)
-        if data is not None and not self._needs_conversion:
-            return np.ndarray(self._chunks, self._dtype, data)[tuple(map(slice, lengths))]
-        del data
+    def fetch(self, box: Box, out: np.ndarray) -> None:
+        """A box of whole chunks. If one of them is left to the library, it reads all, once they are checked."""
+        starts = [span[::length] for span, length in zip(box, self._chunks)]
+        decoded, left = bytearray(), {}
+        for start in itertools.product(*starts):
+            data, filters = self._decode(start)
+            if data is not None and filters == self._last:
+                decoded.extend(data)
+            else:
+                left.update({number: name for number, _, name in filters if number not in BUILT_IN})
+            del data
+        counts = list(map(len, starts))
+        if len(decoded) < math.prod(counts) * self._nbytes or self._needs_conversion:
+            del decoded
+            self._fetch_by_library(box, out, left)
+            return
+        data = np.frombuffer(decoded, np.uint8).reshape(-1, self._nbytes)
+        if self._last:
+            data = _unshuffle(data, self._last[0][1][0])
+        rank, grid = len(counts), np.ndarray((*counts, *self._chunks), self._dtype, data)
+        grid = np.moveaxis(grid, range(rank), range(0, 2 * rank, 2))
+        padded = grid.reshape(*np.multiply(counts, self._chunks), *self._dtype.shape)
+        out[...] = padded[as_slices(whole(out.shape))]
+
+    def _fetch_by_library(self, box: Box, out: np.ndarray, plugins: dict[int, str]) -> None:
+        from h5py import h5z
+
+        plugin = None
+        for number, name in plugins.items():
+            plugin = f"HDF5 filter {number}" + (f" ({name.partition(';')[0]!r})" if name else "")
+            if not h5z.filter_avail(number):
+                raise OSError(
+                    f"reading {self._label} needs {plugin}: install hdf5plugin, which has the common filters, "
+                    "on every node and `import hdf5plugin` before sh.load, or set HDF5_PLUGIN_PATH"
+                )
         try:
-            return self._dataset[tuple(slice(first, first + length) for first, length in zip(start, lengths))]
+            fetch_directly(self._dataset, box, out)
         except OSError as error:
-            if plugin is None:
-                raise
-            cell = tuple(first // length for first, length in zip(start, self._chunks))
+            if plugin is None or any(len(span) > length for span, length in zip(box, self._chunks)):
+                raise  # the caller tries each chunk by itself
+            cell = tuple(span.start // length for span, length in zip(box, self._chunks))
             raise OSError(
                 f"chunk {cell} of {self._label} cannot be decoded by {plugin}: either it is damaged, or it needs "
                 f"another version of that plugin or of hdf5plugin ({errors.cause_of(error)})"
             ) from None
 
-    def _decode(self, start: Shape, is_edge: bool) -> tuple[Any, str | None]:
-        """The chunk's bytes, or None if they are left to the library; and the plugin that it then needs."""
+    def _decode(self, start: Shape) -> tuple[Any, list[Filter]]:
+        """A chunk's bytes, or None if they are left to the library; and the filters that are still to be undone."""
         try:
-            skipped, data = self._dataset.id.read_direct_chunk(start, out=self._buffer)
+            skipped, data = self._id.read_direct_chunk(start, out=self._buffer)
         except ValueError:
             raise ValueError(f"it is stored in far more than its {self._nbytes:,} bytes") from None
         except (OSError, RuntimeError):  # never written, or else the library raises this again
-            return None, None
-        if is_edge and len(data) == self._nbytes:  # a writer may choose to leave these unfiltered
-            return None, None
+            return None, []
+        if len(data) == self._nbytes and (np.add(start, self._chunks) > self._shape).any():
+            return None, []  # a writer may choose to leave the chunks at the edge unfiltered
         filters = [each for place, each in enumerate(self._filters) if not skipped >> place & 1]
-        while filters:
-            number, options, name = filters.pop()
+        while filters and filters != self._last:
+            number, options, _ = filters[-1]
             if number == DEFLATE:
                 data = self._inflate(data)
             elif number == SHUFFLE:
-                data = _unshuffle(data, options[0])
+                data = _unshuffle(np.frombuffer(data, np.uint8)[None], options[0])[0]
             elif number == FLETCHER32:
                 data = _without_checksum(data)
             else:
-                before = [each[0] for each in filters]
+                before = [each[0] for each in filters[:-1]]
                 if number in DECLARED_SIZE and set(before) <= {SHUFFLE, FLETCHER32}:
                     size = DECLARED_SIZE[number](data, options)
                     if size is not None:
                         self._check_size(size - CHECKSUM_BYTES * before.count(FLETCHER32))
-                return None, self._plugin([*filters, (number, options, name)])
+                return None, filters
+            filters.pop()
         self._check_size(len(data))
-        return data, None
+        return data, filters
 
     def _inflate(self, data: Any) -> bytes:
         inflater = zlib.decompressobj()
@@ -124,28 +168,14 @@ class ChunkReader:
         if size != self._nbytes:
             raise ValueError(f"it decodes to {size:,} bytes instead of {self._nbytes:,}")
 
-    def _plugin(self, filters: list[tuple[int, tuple[int, ...], str]]) -> str | None:
-        from h5py import h5z
 
-        plugin = None
-        for number, _, name in filters:
-            if number not in BUILT_IN:
-                plugin = f"HDF5 filter {number}" + (f" ({name.partition(';')[0]!r})" if name else "")
-                if not h5z.filter_avail(number):
-                    raise OSError(
-                        f"reading {self._label} needs {plugin}: install hdf5plugin, which has the common filters, "
-                        "on every node and `import hdf5plugin` before sh.load, or set HDF5_PLUGIN_PATH"
-                    )
-        return plugin
-
-
-def _unshuffle(data: Any, itemsize: int) -> np.ndarray:
-    from numcodecs import Shuffle
-
-    shuffled = np.frombuffer(data, np.uint8)
-    whole, result = len(shuffled) // itemsize * itemsize, np.empty_like(shuffled)
-    Shuffle(itemsize).decode(shuffled[:whole], result[:whole])
-    result[whole:] = shuffled[whole:]
+def _unshuffle(rows: np.ndarray, itemsize: int) -> np.ndarray:
+    """Each row has the first bytes of its items, then their second bytes, and so on."""
+    count, result = rows.shape[1] // itemsize, np.empty_like(rows)
+    end = count * itemsize
+    for byte in range(itemsize):
+        result[:, byte:end:itemsize] = rows[:, byte * count : (byte + 1) * count]
+    result[:, end:] = rows[:, end:]
     return result
 
 

@@ -82,7 +82,7 @@ class StoredArray(ABC):
         """The most that a read allocates. Without chunks it is 0, and a read takes up to `out`'s size."""
         if self.stored_chunks is None:
             return 0
-        elements = max(math.prod(self.stored_chunks), math.prod(self._chunks_per_fetch()))
+        elements = math.ceil(math.prod(self._chunks_per_fetch()) * self._padding)
         # Ours, and the library's copies along its chain of codecs.
         return 6 * elements * self.stored_dtype.itemsize
 
@@ -105,8 +105,13 @@ class StoredArray(ABC):
 
     def _chunks_per_fetch(self) -> Shape:
         """Small chunks are fetched together, since each call to a library has its price."""
-        elements = WINDOW_BYTES // max(1, self.stored_dtype.itemsize)
+        elements = int(WINDOW_BYTES / max(1, self.stored_dtype.itemsize * self._padding))
         return fit_block(self.shape, elements, self.chunks, self.order)
+
+    @property
+    def _padding(self) -> float:
+        """How many times larger a chunk is decoded than the array's part of it."""
+        return math.prod(self.stored_chunks or ()) / math.prod(self.chunks or ())
 
     def _check_unchanged(self) -> None:
         if self.stamp is not None:

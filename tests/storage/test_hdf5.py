@@ -70,6 +70,17 @@ def test_filters_and_chunks_that_were_never_written(options):
     assert_reads_as(open_array("a.h5"), expected, boxes=5)
 
 
+def test_chunks_far_longer_than_the_dataset_are_decoded_within_the_scratch():
+    write("a.h5", expected := sample((1, 400)), chunks=(20_000, 1), maxshape=(None, 400), compression="gzip")
+    stored = open_array("a.h5")
+    tracemalloc.start()
+    found = read(stored)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found, expected)
+    assert peak < stored.scratch_bytes
+
+
 def test_a_type_that_needs_conversion_and_a_skipped_filter():
     with h5py.File("a.h5", "w") as file:
         narrow = h5py.h5t.STD_I16LE.copy()
