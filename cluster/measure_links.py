@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from sharded.runtime.ray_backend import RayBackend
-from sharded.runtime.ray_survey import Probe, median_seconds
+from sharded.runtime.backends.ray.backend import RayBackend
+from sharded.runtime.backends.ray.survey import Probe, median_seconds
 
 MIB = 2**20
 TIMES = 100

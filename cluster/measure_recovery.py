@@ -10,8 +10,8 @@ import numpy as np
 
 import sharded as sh
 from sharded.runtime import session
-from sharded.runtime.dispatch import Dispatcher
-from sharded.runtime.recovery import RecoveringDispatcher
+from sharded.runtime.driver.dispatcher import Dispatcher
+from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 
 TURNS = 9
 WORKLOADS: dict[str, tuple[tuple[int, ...], Callable[[sh.Array], sh.Array], int]] = {

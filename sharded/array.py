@@ -15,9 +15,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from sharded.attached import AttachedMembers
-from sharded.graph import build, lineage
+from sharded.graph import ancestors, build
 from sharded.graph.node import Node, Site, user_site
-from sharded.graph.placing import StaleArrayError
+from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
 from sharded.runtime.settings import DRY_RUN
 from sharded.sharding.box import Shape
@@ -265,7 +265,7 @@ def _bind(x: Array, node: Node | None) -> None:
         if node.handles is None:
             node.handles = [weakref.ref(x)]
         else:
-            lineage.add_handle(node.handles, weakref.ref(x))
+            ancestors.add_handle(node.handles, weakref.ref(x))
         if DRY_RUN.get():
             node.depth = 0
         elif node.depth > MOST_PENDING and not is_abstract(node):
@@ -302,7 +302,7 @@ def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ..
     parent = node_of(x)
     view = wrap(node := lens(parent), is_value=False)
     if node.lineage is None and node is not parent and parent not in node.inputs:  # two views became one
-        node.lineage = lineage.descend(node, [lineage.lineage_of(parent)])
+        node.lineage = ancestors.descend(node, [ancestors.lineage_of(parent)])
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
         view._base = base = base_of(x)

@@ -20,7 +20,7 @@ from sharded.array import (
     node_of,
     views_of,
 )
-from sharded.graph.lineage import lineage_of, oldest
+from sharded.graph.ancestors import lineage_of, oldest
 from sharded.sharding.placement import layout_of
 
 __all__ = ["live_arrays", "scope"]

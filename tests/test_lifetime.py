@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.graph.lineage import Lineage
+from sharded.graph.ancestors import Lineage
 from tests.harness import assert_same, normal, use
 
 A = normal(7, 4)

@@ -42,6 +42,6 @@ def test_asking_about_ray_does_not_import_it():
 
 
 def test_importing_loads_no_compiler_no_ray_and_no_worker():
-    heavy = ["ray", "llvmlite", "zarr", "sharded.kernels.compiled.codegen", "sharded.runtime.worker"]
+    heavy = ["ray", "llvmlite", "zarr", "sharded.kernels.compiled.codegen", "sharded.runtime.device.worker"]
     script = f"import sys, sharded; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -14,10 +14,10 @@ from sharded.autodiff.tracing import STOP, Derivative, Function, Linear, stopped
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.build import placed
-from sharded.graph.contracting import contract
+from sharded.graph.contract import contract
 from sharded.graph.node import Node
-from sharded.graph.placing import place_result
 from sharded.graph.results import Call, ResultType, again, record, types_of
+from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.looping import Looped
 from sharded.sharding.box import Shape

@@ -18,7 +18,7 @@ from sharded.autodiff.tracing import STOP, Linear, Trace
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.build import placed
-from sharded.graph.contracting import contract
+from sharded.graph.contract import contract
 from sharded.graph.node import Node
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.monoids import UfuncMonoid

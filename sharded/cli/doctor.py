@@ -16,7 +16,7 @@ from sharded.runtime.settings import read_settings
 from sharded.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from sharded.runtime.ray_survey import NodeReport
+    from sharded.runtime.backends.ray.survey import NodeReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _problems(node: NodeReport, versions: str) -> Iterator[str]:
-    from sharded.runtime.ray_survey import can_save, packages
+    from sharded.runtime.backends.ray.survey import can_save, packages
 
     if node.versions is None:
         return
@@ -66,13 +66,13 @@ def _lines(node: NodeReport) -> Iterator[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from sharded.runtime import ray_survey  # Ray is slow to import
+    from sharded.runtime.backends.ray import survey
 
     settings = read_settings({"address": arguments.address, "spill_dir": arguments.spill_dir}, "ray")
     paths = [os.path.abspath(os.path.expanduser(path)) for path in arguments.paths]
-    nodes, versions = [], ray_survey.versions()
+    nodes, versions = [], survey.versions()
     try:
-        nodes = ray_survey.survey(settings.address, paths, settings.spill_dir)
+        nodes = survey.survey(settings.address, paths, settings.spill_dir)
         problems = [problem for node in nodes for problem in _problems(node, versions)]
         if not any(node.versions for node in nodes):
             problems.append("no node has a free CPU, so no device could start")

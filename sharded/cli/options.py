@@ -10,8 +10,8 @@ import numpy as np
 import sharded as sh
 from sharded import storage
 from sharded.control import Running
-from sharded.storage.hdf5 import Hdf5Array
-from sharded.storage.hdf5_chunks import register_plugins
+from sharded.storage.hdf5.chunks import register_plugins
+from sharded.storage.hdf5.read import Hdf5Array
 
 FILE_HELP = "a .npy, .npz, Zarr, HDF5 or NetCDF file, or a glob in quotes"
 

@@ -16,7 +16,7 @@ def profile(path: str | os.PathLike) -> Iterator[None]:
 
     Arrays are lazy, so it shows what is computed inside the block, wherever that was recorded.
     """
-    from sharded.runtime.profiling import RECORDINGS, Recording  # it brings the planner with it
+    from sharded.runtime.driver.profiling import RECORDINGS, Recording  # it brings the planner with it
 
     path = os.path.abspath(path)
     with open(path, "a"):  # a path that cannot be written is refused before the work, not after it

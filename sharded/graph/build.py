@@ -14,7 +14,7 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.graph import results
 from sharded.graph.node import Node
-from sharded.graph.placing import Operand, place_result
+from sharded.graph.sharding_rules import Operand, place_result
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import Monoid
 from sharded.sharding.box import Box, Shape, shape_of, size_of

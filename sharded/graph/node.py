@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sharded.graph.lineage import Handles, Lineage, lineage_of
+from sharded.graph.ancestors import Handles, Lineage, lineage_of
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import sharded
 from sharded.array import Array
-from sharded.graph.placing import StaleArrayError
+from sharded.graph.sharding_rules import StaleArrayError
 from sharded.interop.array_api import NamespaceInfo
 from sharded.interop.pickling import restore
 from sharded.linalg.eigen import EighResult, EigResult

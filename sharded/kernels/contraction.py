@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.kernels.compiled.thin_product import is_thin, thin_product
+from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
 
 Labels = tuple[Hashable, ...]
 

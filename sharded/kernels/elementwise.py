@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sharded.kernels.compiled.routine import can_compile
+from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.sharding.box import whole
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class _VectorFunction:
 def _vector_loop(name: str, arity: int, dtype: np.dtype) -> CompiledLoop:
     # Imported here because programs are made of kernels.
     from sharded.kernels.compiled.loop import CompiledLoop
-    from sharded.kernels.program import Instruction, Program
+    from sharded.kernels.fused.program import Instruction, Program
 
     kernel = Kernel(name, _VectorFunction(name), vector=True)
     return CompiledLoop(Program((dtype,) * arity, (Instruction(kernel, tuple(range(arity)), dtype),), stores=(arity,)))

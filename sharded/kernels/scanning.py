@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sharded.kernels.compiled.scans import can_scan, continue_scan
+from sharded.kernels.compiled.routines.scans import can_scan, continue_scan
 
 COMPILED_FROM = 1 << 18
 WIDE_ROW = 256

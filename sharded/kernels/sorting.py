@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.kernels.compiled.lanes import is_representable
-from sharded.kernels.compiled.merging import Columns, merge_two
-from sharded.kernels.compiled.routine import can_compile
+from sharded.kernels.compiled.ir import is_representable
+from sharded.kernels.compiled.routines.merging import Columns, merge_two
+from sharded.kernels.compiled.routines.routine import can_compile
 
 COMPILED_FROM = 1 << 18
 _MOST_MERGED = 8

@@ -13,23 +13,24 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from sharded.graph.node import Node, topological
-from sharded.graph.placing import StaleArrayError
 from sharded.graph.primitives import KNOWN, File
+from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.explain import describe, describe_site, estimate
 from sharded.planner.explain.report import Plan
 from sharded.planner.planner import Planner
 from sharded.planner.snapshot import Snapshot
-from sharded.runtime import runs, uploads
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers, Replaceable
-from sharded.runtime.dispatch import RIDES_ON_REPLY, Dispatcher
-from sharded.runtime.local_backend import LocalBackend
-from sharded.runtime.profiling import RECORDINGS
-from sharded.runtime.recovery import RecoveringDispatcher
+from sharded.runtime.backends.local import LocalBackend
+from sharded.runtime.device.timeline import Span
+from sharded.runtime.device.worker import Worker
+from sharded.runtime.driver import host_transfer
+from sharded.runtime.driver import launch as runs
+from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher
+from sharded.runtime.driver.profiling import RECORDINGS
+from sharded.runtime.memory.spill import require_writable
+from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
-from sharded.runtime.spill import require_writable
-from sharded.runtime.timeline import Span
-from sharded.runtime.worker import Worker
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.stages.ir import Write
@@ -54,7 +55,7 @@ def _start_backend(settings: Settings) -> Backend:
     factory = _WorkerFactory(settings)
     if settings.backend == "local":
         return LocalBackend(factory, settings.devices)
-    from sharded.runtime.ray_backend import RayBackend
+    from sharded.runtime.backends.ray.backend import RayBackend
 
     return RayBackend(factory, settings.devices, settings.address, settings.memory_limit)
 
@@ -100,7 +101,7 @@ class Runtime:
         self._check([node])
         dispatcher, layout = self.dispatcher, layout_of(placement, value.shape)
         with dispatcher.lock:
-            node.held = dispatcher.attempt(lambda: uploads.upload(dispatcher, self.limits, value, layout))
+            node.held = dispatcher.attempt(lambda: host_transfer.upload(dispatcher, self.limits, value, layout))
             dispatcher.record_upload(node.held, value)
         return node
 
@@ -126,7 +127,9 @@ class Runtime:
         values = []
         for node in nodes:
             if node.value is None:
-                download = functools.partial(uploads.download, self.dispatcher, self.limits, node.held, node.dtype)
+                download = functools.partial(
+                    host_transfer.download, self.dispatcher, self.limits, node.held, node.dtype
+                )
                 value = self.dispatcher.attempt(download, [node.held])
                 if value.nbytes > RIDES_ON_REPLY:
                     values.append(value)

@@ -10,7 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from sharded.graph.node import Node
-from sharded.graph.placing import StaleArrayError
+from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime.settings import read_settings
 from sharded.sharding.shardings import MeshSetting
 

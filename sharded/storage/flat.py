@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sharded.sharding.box import Box
-from sharded.storage.runs import read_box
+from sharded.storage.byte_ranges import read_box
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
 

@@ -14,9 +14,9 @@ from numpy.lib import format as npy_format
 
 from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within
 from sharded.storage import errors
+from sharded.storage.byte_ranges import lock_box, write_box
 from sharded.storage.draft import Draft
 from sharded.storage.flat import FlatArray
-from sharded.storage.runs import lock_box, write_box
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, StoredArray, native
 from sharded.storage.workspace import Workspace

@@ -13,7 +13,7 @@ from typing import Any
 
 from sharded.storage import errors
 from sharded.storage.globs import matches
-from sharded.storage.hdf5 import list_hdf5
+from sharded.storage.hdf5.read import list_hdf5
 from sharded.storage.netcdf import NetcdfArray, list_netcdf
 from sharded.storage.npy import list_npy
 from sharded.storage.npz import list_npz
@@ -21,8 +21,8 @@ from sharded.storage.sniff import file_kind, is_url, path_text, resolve, zarr_me
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
 from sharded.storage.variables import Unreadable
-from sharded.storage.zarr_array import list_zarr
-from sharded.storage.zarr_zip import zipped_root
+from sharded.storage.zarr.read import list_zarr
+from sharded.storage.zarr.zipped import zipped_root
 
 MAX_CHUNK_BYTES = 1 << 40
 MAX_LISTED_NAMES = 30

@@ -18,7 +18,7 @@ from sharded.storage.npy import NpyDraft
 from sharded.storage.sniff import is_url, resolve
 from sharded.storage.stored import native
 from sharded.storage.workspace import Workspace
-from sharded.storage.zarr_draft import ZarrDraft, ZarrOptions
+from sharded.storage.zarr.write import ZarrDraft, ZarrOptions
 
 READ_ONLY_SUFFIXES = {
     ".npz",

@@ -8,20 +8,20 @@ import pytest
 
 import sharded as sh
 from sharded.cli import doctor, main
-from sharded.runtime import ray_survey
-from sharded.runtime.ray_actor import describe_installation
+from sharded.runtime.backends.ray import survey
+from sharded.runtime.backends.ray.actor import describe_installation
 
 
 @pytest.fixture
 def problems(tmp_path, monkeypatch):
-    monkeypatch.setattr(ray_survey, "is_in_memory", lambda folder: False)
+    monkeypatch.setattr(survey, "is_in_memory", lambda folder: False)
 
     def find(tamper=lambda marker: None, **changes):
-        with ray_survey._markers(paths := [str(tmp_path)]) as markers:
+        with survey._markers(paths := [str(tmp_path)]) as markers:
             markers = {path: tamper(marker) or marker for path, marker in markers.items()}
-            found = ray_survey.Probe(0, [], None).look(paths, markers, str(tmp_path)) | changes
+            found = survey.Probe(0, [], None).look(paths, markers, str(tmp_path)) | changes
         assert not os.listdir(tmp_path)
-        return list(doctor._problems(ray_survey.NodeReport("a", "127.0.0.1", 1, 1, **found), ray_survey.versions()))
+        return list(doctor._problems(survey.NodeReport("a", "127.0.0.1", 1, 1, **found), survey.versions()))
 
     return find
 
@@ -40,8 +40,8 @@ def test_local_locks(problems, monkeypatch):
 
 
 def test_tmpfs_no_executable_memory_other_versions_and_a_read_only_mount(problems, monkeypatch, tmp_path):
-    monkeypatch.setattr(ray_survey, "is_in_memory", lambda folder: True)
-    monkeypatch.setattr(ray_survey, "can_compile", lambda: False)
+    monkeypatch.setattr(survey, "is_in_memory", lambda folder: True)
+    monkeypatch.setattr(survey, "can_compile", lambda: False)
     found = problems(packages={"zarr": "1.0"}, unwritable=[str(tmp_path)])
     words = ["zarr 1.0", "executable", "tmpfs", "cannot write at"]
     assert all(word in each for word, each in zip(words, found, strict=True))
@@ -61,5 +61,5 @@ def test_a_device_that_cannot_start_is_a_problem(monkeypatch, capsys):
     def refuse(*args):
         raise RuntimeError("node a has other code")
 
-    monkeypatch.setattr(ray_survey, "survey", refuse)
+    monkeypatch.setattr(survey, "survey", refuse)
     assert main(["doctor"]) == 1 and "problem: node a has other code" in capsys.readouterr().out

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import sharded as sh
-from sharded.runtime import execution
+from sharded.runtime.device import context
 from tests.harness import ON_RAY, SETTINGS, counted, normal
 
 
@@ -37,7 +37,7 @@ def test_a_trace_is_written_after_an_error_and_nothing_is_noted_later(put, tmp_p
     with pytest.raises(ZeroDivisionError), sh.profile(path):
         float(x.sum()) / 0
     assert events_in(path, "stage")
-    monkeypatch.delattr(execution, "Timeline")
+    monkeypatch.delattr(context, "Timeline")
     assert float(x.max()) == normal(6).max()
 
 

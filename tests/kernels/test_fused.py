@@ -12,10 +12,10 @@ import pytest
 
 from sharded.kernels.compiled.arithmetic import OPERATIONS, can_apply
 from sharded.kernels.elementwise import BITCAST, CAST, REAL, WHERE, ufunc_kernel
-from sharded.kernels.fused import FusedKernel, scratch_bytes
+from sharded.kernels.fused.program import Fold, Instruction, Program
+from sharded.kernels.fused.runner import FusedKernel, scratch_bytes
+from sharded.kernels.fused.tiers import divide
 from sharded.kernels.monoids import ArgExtremum, UfuncMonoid, Variance
-from sharded.kernels.passes import divide
-from sharded.kernels.program import Fold, Instruction, Program
 from sharded.sharding.box import whole
 
 COMPILED = [np.dtype(code) for code in ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"]]
@@ -299,5 +299,5 @@ def test_compiled_code_refuses_arrays_that_do_not_fit():
 
 
 def test_importing_loads_no_compiler():
-    script = "import sys, sharded.kernels.fused; sys.exit('llvmlite' in sys.modules)"
+    script = "import sys, sharded.kernels.fused.runner; sys.exit('llvmlite' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

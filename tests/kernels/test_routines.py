@@ -7,7 +7,7 @@ import pytest
 
 import sharded as sh
 from sharded.kernels import scanning, sorting
-from sharded.kernels.compiled.thin_product import is_thin, thin_product
+from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
 from tests.harness import assert_same, integers, normal, use
 
 AWKWARD = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1.5, -2.25, 1.5, 7])

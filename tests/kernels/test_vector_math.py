@@ -6,9 +6,9 @@ import pytest
 
 import sharded as sh
 from sharded.kernels.compiled.loop import CompiledLoop
-from sharded.kernels.compiled.vector_math import FUNCTIONS
+from sharded.kernels.compiled.math.vector_math import FUNCTIONS
 from sharded.kernels.elementwise import CUBE, VECTOR_MATH, VECTOR_MATH_ABOVE, ufunc_kernel
-from sharded.kernels.program import Instruction, Program
+from sharded.kernels.fused.program import Instruction, Program
 from sharded.sharding.box import whole
 
 pytestmark = pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str)

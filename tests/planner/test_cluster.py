@@ -8,7 +8,7 @@ import pytest
 
 import sharded as sh
 from sharded.planner.explain import routes
-from sharded.runtime.local_backend import LocalBackend
+from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.settings import Settings
 from tests.harness import assert_same, counted, normal, use
 

@@ -8,7 +8,7 @@ import pytest
 import sharded as sh
 from sharded.graph.node import Node
 from sharded.runtime import session
-from sharded.runtime.store import BlockStore
+from sharded.runtime.memory.block_store import BlockStore
 from tests.harness import assert_same, counted, normal, use
 
 VALUE = normal(96, 64)

@@ -10,7 +10,9 @@ from sharded.array import node_of, wrap
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.runtime import buffers, execution, scheduler
+from sharded.runtime import scheduler
+from sharded.runtime.device import context
+from sharded.runtime.memory import buffer_pool
 from tests.harness import tune
 from tests.runtime.mortal_backend import OnNodesOfTwo
 
@@ -188,8 +190,8 @@ def test_random_graphs_agree_with_numpy(seed, tmp_path, monkeypatch):
     if seed % 2:  # so that small arrays have their blocks cut at seams too
         tune(monkeypatch, smallest_subblock=2)
     if seed % 3 == 0:  # and take the paths of large ones
-        monkeypatch.setattr(buffers, "POOLED_FROM", 16)
-        monkeypatch.setattr(execution, "BORROWED_FROM", 16)
+        monkeypatch.setattr(buffer_pool, "POOLED_FROM", 16)
+        monkeypatch.setattr(context, "BORROWED_FROM", 16)
     if seed % 5 < 2:  # on several nodes
         monkeypatch.setattr(scheduler, "LocalBackend", OnNodesOfTwo)
     tune(monkeypatch, fewest_rows=1)

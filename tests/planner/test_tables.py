@@ -14,7 +14,7 @@ from sharded.planner.explain import work
 from sharded.planner.rules.common import STEP, own_name
 from sharded.planner.traffic import transfers
 from sharded.planner.values import RULES, PartialReduce
-from sharded.runtime import evaluator, worker
+from sharded.runtime.device import evaluator, worker
 from sharded.sharding.index_map import WHOLE, Index, IndexMap
 from sharded.stages import ir
 from tests.harness import assert_same, normal

@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from sharded.runtime.backend import DeviceLostError
-from sharded.runtime.local_backend import LocalBackend
+from sharded.runtime.backends.local import LocalBackend
 
 
 class OnNodesOfTwo(LocalBackend):

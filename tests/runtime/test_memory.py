@@ -9,8 +9,8 @@ import pytest
 import zarr
 
 import sharded as sh
-from sharded.runtime import buffers
-from sharded.runtime.store import BlockStore
+from sharded.runtime.memory import buffer_pool
+from sharded.runtime.memory.block_store import BlockStore
 from tests.harness import assert_same, counted, use
 
 pytestmark = pytest.mark.usefixtures("stopped")
@@ -58,11 +58,11 @@ def test_a_program_stays_within_the_limit(name, tmp_path):
 @pytest.mark.parametrize("name", ["sort", "argsort", "mask", "scatter", "matmul", "median_of_columns"])
 def test_stored_blocks_count_against_the_pool(name, tmp_path, monkeypatch):
     """One that lay outside it would leave room for as much again in idle buffers."""
-    monkeypatch.setattr(buffers, "POOLED_FROM", 4096)
+    monkeypatch.setattr(buffer_pool, "POOLED_FROM", 4096)
     stored, share = [], BlockStore.share
 
     def record(store, shard, box, block):
-        stored.append(block.data is None or block.nbytes < 4096 or buffers.is_pooled(block.data))
+        stored.append(block.data is None or block.nbytes < 4096 or buffer_pool.is_pooled(block.data))
         share(store, shard, box, block)
 
     monkeypatch.setattr(BlockStore, "share", record)
@@ -179,11 +179,11 @@ def test_a_limit_too_small_for_one_block_is_refused():
 
 
 def test_a_buffer_is_reused_only_after_its_last_view_dies():
-    pool, double = buffers.BufferPool(1 << 30), np.dtype(float)
+    pool, double = buffer_pool.BufferPool(1 << 30), np.dtype(float)
     first = pool.empty((1 << 16,), double)
     address, view = first.ctypes.data, first[10:20]
     del first
     second = pool.empty((1 << 16,), double)
-    assert second.ctypes.data != address and buffers.is_pooled(second) and not buffers.is_pooled(view)
+    assert second.ctypes.data != address and buffer_pool.is_pooled(second) and not buffer_pool.is_pooled(view)
     del view
     assert pool.empty((1 << 16,), double).ctypes.data == address

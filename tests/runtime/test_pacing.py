@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sharded.runtime import pacing
-from sharded.runtime.dispatch import Held
-from sharded.runtime.recipes import Ledger, Recipe, Run
+from sharded.runtime.driver.dispatcher import Held
+from sharded.runtime.recovery import checkpoint_policy
+from sharded.runtime.recovery.lineage import Ledger, Recipe, Run
 from sharded.sharding.layout import Layout
 
 DISPATCHER = SimpleNamespace(losses=[], discard=lambda names, devices: None)
@@ -24,11 +24,11 @@ def step(ledger, nbytes, seconds, before):
 @pytest.mark.parametrize(("nbytes", "seconds", "slowness"), [(800, 1e-3, 1), (10**8, 0.05, 1), (10**8, 0.05, 3)])
 def test_a_loop_is_cut_often_for_a_small_share_of_its_time(nbytes, seconds, slowness):
     ledger = Ledger(None, 1)
-    pacer, state, scalar, spent, deepest = pacing.Pacer(ledger, True), None, None, 0, 0
+    pacer, state, scalar, spent, deepest = checkpoint_policy.Pacer(ledger, True), None, None, 0, 0
     for _ in range(8000):
         if pacer.is_due():
             chosen = pacer.choose()
-            cost = slowness * sum(map(pacing.estimate, chosen))
+            cost = slowness * sum(map(checkpoint_policy.estimate, chosen))
             for held in chosen:
                 held.recipe.cut(None)
             pacer.charge(cost)

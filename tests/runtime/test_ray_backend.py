@@ -8,9 +8,10 @@ import pytest
 import threadpoolctl
 
 from sharded import machine
-from sharded.runtime import pulse, session
+from sharded.runtime import session
 from sharded.runtime.backend import DeviceLostError
-from sharded.runtime.ray_backend import RayBackend
+from sharded.runtime.backends.ray.backend import RayBackend
+from sharded.runtime.net import liveness
 from tests.runtime.drivers import survivors
 from tests.runtime.fake_worker import FakeWorker, call
 
@@ -23,13 +24,13 @@ def backend():
 
 
 def be_impatient(worker=None):
-    pulse.QUIET_SECONDS, pulse.PATIENCE_SECONDS = 0.1, 1.5
+    liveness.QUIET_SECONDS, liveness.PATIENCE_SECONDS = 0.1, 1.5
 
 
 @pytest.fixture
 def impatient(backend, monkeypatch):
     for name in "QUIET_SECONDS", "PATIENCE_SECONDS":
-        monkeypatch.setattr(pulse, name, getattr(pulse, name))
+        monkeypatch.setattr(liveness, name, getattr(liveness, name))
     be_impatient()
     call(backend, 0, "run", be_impatient)
 

@@ -8,12 +8,12 @@ import subprocess
 import psutil
 from ray._private import node, services, worker
 
-from sharded.runtime import ray_cluster
+from sharded.runtime.backends.ray import session
 from tests.runtime.drivers import plain_environment, python, succeed, survivors
 
 
 def test_rays_private_names_still_do_what_we_rely_on():
-    for name in ray_cluster._SKIPPED_SERVICES:
+    for name in session._SKIPPED_SERVICES:
         assert f"self.{name}(" in inspect.getsource(node.Node)
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services.get_node_ip_address)
     assert "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV" in inspect.getsource(worker)
@@ -25,7 +25,7 @@ def test_the_embedded_ray_is_private_quiet_and_tidy(tmp_path):
     program = """
         import ipaddress, subprocess, threading
         import ray
-        from sharded.runtime.ray_backend import RayBackend
+        from sharded.runtime.backends.ray.backend import RayBackend
         from tests.runtime.drivers import survivors
 
         before = dict(os.environ), signal.getsignal(signal.SIGTERM)
@@ -40,7 +40,7 @@ def test_the_embedded_ray_is_private_quiet_and_tidy(tmp_path):
         assert not any("dashboard.py" in command for command in commands)
 
         address = ray.get_runtime_context().gcs_address
-        join = f"from sharded.runtime.ray_cluster import RaySession; RaySession({address!r}, 1)"
+        join = f"from sharded.runtime.backends.ray.session import RaySession; RaySession({address!r}, 1)"
         stranger = subprocess.run([sys.executable, "-c", join], capture_output=True, text=True)
         assert "token is missing or wrong" in stranger.stderr, stranger.stderr
 
@@ -66,7 +66,7 @@ def test_the_embedded_ray_is_private_quiet_and_tidy(tmp_path):
 def test_ctrl_c_spares_the_devices_and_a_killed_driver_takes_them_along():
     program = """
         import ray, time
-        from sharded.runtime.ray_backend import RayBackend
+        from sharded.runtime.backends.ray.backend import RayBackend
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         backend = RayBackend(FakeWorker, 1)
@@ -98,8 +98,8 @@ def test_ctrl_c_spares_the_devices_and_a_killed_driver_takes_them_along():
 def test_a_users_own_ray_is_borrowed_and_left_running(tmp_path):
     program = """
         import ray
-        from sharded.runtime.ray_backend import RayBackend
-        from sharded.runtime.ray_cluster import only_core_services
+        from sharded.runtime.backends.ray.backend import RayBackend
+        from sharded.runtime.backends.ray.session import only_core_services
         from tests.runtime.drivers import survivors
 
         with only_core_services():
@@ -117,7 +117,7 @@ def test_a_users_own_ray_is_borrowed_and_left_running(tmp_path):
 def test_bad_addresses_get_short_errors(tmp_path):
     program = """
         import socket, ray
-        from sharded.runtime.ray_backend import RayBackend
+        from sharded.runtime.backends.ray.backend import RayBackend
 
         closed = socket.socket()
         closed.bind(("127.0.0.1", 0))

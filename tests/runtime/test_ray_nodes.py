@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cluster import local_cluster
-from sharded.runtime.ray_actor import describe_installation
+from sharded.runtime.backends.ray.actor import describe_installation
 from tests.runtime.drivers import ROOT, succeed
 
 
@@ -20,7 +20,7 @@ def test_three_nodes_spread_three_devices(cluster):
     program = """
         import numpy as np, ray
         from cluster.local_cluster import LocalCluster
-        from sharded.runtime.ray_backend import RayBackend
+        from sharded.runtime.backends.ray.backend import RayBackend
         from tests.runtime.drivers import survivors
 
         backend = RayBackend(FakeWorker, None, memory_limit=2**29)
@@ -41,7 +41,7 @@ def test_three_nodes_spread_three_devices(cluster):
 def test_a_wrong_token_or_version_is_refused(cluster, tmp_path):
     program = """
         import sharded
-        from sharded.runtime.ray_backend import RayBackend
+        from sharded.runtime.backends.ray.backend import RayBackend
 
         token = os.environ.pop("RAY_AUTH_TOKEN")
         for wrong in {}, {"RAY_AUTH_TOKEN": "0" * 64}, {"RAY_AUTH_MODE": "disabled"}:

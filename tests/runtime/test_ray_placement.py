@@ -1,6 +1,6 @@
 import pytest
 
-from sharded.runtime.ray_placement import Node, spread
+from sharded.runtime.backends.ray.placement import Node, spread
 
 NODES = [Node(name, name, ("", 0), cpus, 2**30) for name, cpus in zip("habc", (0, 4, 1, 2))]
 

@@ -10,7 +10,10 @@ import xarray as xr
 
 import sharded as sh
 from sharded.array import node_of
-from sharded.runtime import pacing, recipes, scheduler, session, spill, vault
+from sharded.runtime import scheduler, session
+from sharded.runtime.device import checkpoint_io
+from sharded.runtime.memory import spill
+from sharded.runtime.recovery import checkpoint_policy, lineage
 from tests.harness import counted, normal
 from tests.runtime.mortal_backend import MortalBackend
 
@@ -32,8 +35,8 @@ def start(stopped, monkeypatch, tmp_path):
         sh.init(devices, split_above=0, block_bytes=32768, spill_dir=tmp_path / "spill", **options)
         return backends[0]
 
-    monkeypatch.setattr(pacing, "SHARE", 1e-12)
-    monkeypatch.setattr(recipes, "RETAINED_IN_MEMORY", 0)
+    monkeypatch.setattr(checkpoint_policy, "SHARE", 1e-12)
+    monkeypatch.setattr(lineage, "RETAINED_IN_MEMORY", 0)
     return start
 
 
@@ -149,7 +152,7 @@ def test_long_chains_hold_no_blocks_and_need_no_recursion(start):
 
 
 def test_the_recipes_of_a_loop_stay_bounded(start, monkeypatch):
-    monkeypatch.setattr(pacing, "RECORD_LIMIT", 100_000)
+    monkeypatch.setattr(checkpoint_policy, "RECORD_LIMIT", 100_000)
     backend = start(2)
     x, history = sh.zeros(16), []
     for step in range(400):
@@ -166,14 +169,14 @@ def test_a_checkpoint_frees_uploads_and_counts_for_nothing(start, tmp_path):
     x = (sh.asarray(DATA) + 1).block_until_ready()
     assert [path.stat().st_size for path in files_in(tmp_path)] == [DATA.nbytes]
     assert set(vars(counted(lambda: checkpoint(x))).values()) == {0}
-    assert all(path.read_bytes().startswith(vault.HEADER) for path in files_in(tmp_path))
+    assert all(path.read_bytes().startswith(checkpoint_io.HEADER) for path in files_in(tmp_path))
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in (tmp_path / "spill").iterdir()} == {0o700}
     x.delete()
     assert files_in(tmp_path) == []
 
 
 def test_retained_uploads_spill_beyond_a_budget(start, monkeypatch, tmp_path):
-    monkeypatch.setattr(recipes, "RETAINED_IN_MEMORY", 2 * DATA.nbytes)
+    monkeypatch.setattr(lineage, "RETAINED_IN_MEMORY", 2 * DATA.nbytes)
     backend = start(memory_limit="1GiB")
     arrays = [sh.asarray(DATA + i) for i in range(5)]
     assert len(files_in(tmp_path)) == 3
@@ -240,7 +243,7 @@ def test_all_that_was_computed_from_an_overwritten_file_survives(start, tmp_path
     arrays = [first, by_a_live_one, by_a_dead_one, of_a_sibling]
     backend.lose(1)
     sh.save(tmp_path / "link", sh.zeros(3), name="a")
-    assert [isinstance(node_of(x).held.recipe.source, recipes.Run) for x in arrays] == [False, True, False, True]
+    assert [isinstance(node_of(x).held.recipe.source, lineage.Run) for x in arrays] == [False, True, False, True]
     backend.lose(0, 1, 2, 3)
     np.testing.assert_array_equal(sh.device_get(arrays), [DATA + 1, (DATA + 1) * 2, (DATA + 2) * 2, DATA + 3])
 
@@ -315,7 +318,7 @@ def test_a_full_disk_costs_only_the_safety(start, monkeypatch, caplog):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     backend = start()
-    monkeypatch.setattr(pacing, "RECORD_LIMIT", 0)
+    monkeypatch.setattr(checkpoint_policy, "RECORD_LIMIT", 0)
     monkeypatch.setattr(spill.SpillFolder, "path", full)
     x = sh.asarray(DATA)
     for _ in range(3):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import sharded as sh
-from sharded.runtime import dispatch
+from sharded.runtime.driver import dispatcher
 from tests.harness import counted, use
 from tests.runtime.drivers import survivors
 from tests.runtime.test_recovery import checkpoint
@@ -100,7 +100,7 @@ def test_ctrl_c_gives_up_a_stuck_function(on_both, backend, interrupt_after, mon
             ctypes.PyDLL(None).sleep(1000)  # which keeps the GIL
         time.sleep(1000)
 
-    monkeypatch.setattr(dispatch, "STUCK_AFTER_S", 0.1)
+    monkeypatch.setattr(dispatcher, "STUCK_AFTER_S", 0.1)
     kept = sh.arange(1000).block_until_ready()
     before = sh.stats()
     with pytest.raises(KeyboardInterrupt):
@@ -115,7 +115,7 @@ def test_after_an_error_a_slow_device_is_waited_for(on_both, monkeypatch, caplog
         time.sleep(3.5 if block[0] else 0.3)
         raise ValueError("no good")
 
-    monkeypatch.setattr(dispatch, "STUCK_AFTER_S", 0.1)
+    monkeypatch.setattr(dispatcher, "STUCK_AFTER_S", 0.1)
     kept = sh.arange(1000).block_until_ready()
     with pytest.raises(ValueError, match="no good"):
         sh.map_blocks(uneven, kept, dtype=int).block_until_ready()

@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 import sharded as sh
-from sharded.runtime import spill
-from sharded.runtime.buffers import BufferPool
-from sharded.runtime.spill import PREFIX, SpillFolder
-from sharded.runtime.store import BlockStore, Shard
+from sharded.runtime.memory import spill
+from sharded.runtime.memory.block_store import BlockStore, Shard
+from sharded.runtime.memory.buffer_pool import BufferPool
+from sharded.runtime.memory.spill import PREFIX, SpillFolder
 from sharded.stages.limits import Limits
 
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sharded.runtime import neighbours, pulse, transport
 from sharded.runtime.backend import DeviceLostError
-from sharded.runtime.messages import RemoteTraceback, encode
-from sharded.runtime.transport import Endpoint, TcpPeers
+from sharded.runtime.net import liveness, peer_rpc, process_memory
+from sharded.runtime.net.peer_rpc import Endpoint, TcpPeers
+from sharded.runtime.net.serialization import RemoteTraceback, encode
 from tests.runtime.fake_worker import FakeWorker
 
 
@@ -79,10 +79,10 @@ def test_a_neighbours_arrays_are_copied_into_place(workers, name):
 
 def test_the_memory_of_another_process_with_the_same_number_is_not_taken(workers, monkeypatch):
     def stranger(*args):
-        loan, kept = neighbours.lend(*args)
+        loan, kept = process_memory.lend(*args)
         return loan._replace(token=(loan.token[0], b"not what is there")), kept
 
-    monkeypatch.setattr(transport, "lend", stranger)
+    monkeypatch.setattr(peer_rpc, "lend", stranger)
     out = np.zeros_like(CUBE)
     assert not workers[0].peers.borrow(1, out, "echo", [((...,), CUBE)])
     assert not out.any()
@@ -203,8 +203,8 @@ def test_a_caller_without_the_secret_is_hung_up_on(workers):
 
 
 def test_a_silent_peer_is_lost(workers, monkeypatch):
-    monkeypatch.setattr(pulse, "QUIET_SECONDS", 0.05)
-    monkeypatch.setattr(pulse, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(liveness, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(liveness, "PATIENCE_SECONDS", 0.3)
     with pytest.raises(DeviceLostError, match="device 1 was lost: no answer"):
         workers[0].ask(1, "block")
     workers[1].release()

@@ -15,8 +15,9 @@ import zarr
 import zstandard
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
-from sharded.storage import list_arrays, open_array, zarr_stamps
-from sharded.storage.zarr_array import PlainZarrArray
+from sharded.storage import list_arrays, open_array
+from sharded.storage.zarr import stamps
+from sharded.storage.zarr.read import PlainZarrArray
 from tests.storage.reading import assert_reads_as, read, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
@@ -148,11 +149,11 @@ def test_a_truncated_shard(tmp_path, layout, kept):
         read(open_array(tmp_path))
 
 
-@pytest.mark.parametrize("scanned", [zarr_stamps.MAX_SCANNED_FILES, 2])
+@pytest.mark.parametrize("scanned", [stamps.MAX_SCANNED_FILES, 2])
 @pytest.mark.parametrize("layout", ["default", "v2", "shards", "transposed shards"])
 @pytest.mark.parametrize(("rows", "value"), [(slice(1), 5), (slice(8), -7), (slice(9, 10), 5)])
 def test_a_chunk_rewritten_deleted_or_added_after_the_open(tmp_path, monkeypatch, scanned, layout, rows, value):
-    monkeypatch.setattr(zarr_stamps, "MAX_SCANNED_FILES", scanned)
+    monkeypatch.setattr(stamps, "MAX_SCANNED_FILES", scanned)
     array = create(tmp_path, layout)
     stored = open_array(tmp_path)
     array[rows] = value
@@ -273,10 +274,10 @@ def test_chunks_behind_links(tmp_path, layout, link):
         read(open_array(tmp_path / "a"))
 
 
-@pytest.mark.parametrize("scanned", [zarr_stamps.MAX_SCANNED_FILES, 2])
+@pytest.mark.parametrize("scanned", [stamps.MAX_SCANNED_FILES, 2])
 @pytest.mark.parametrize("layout", ["v2", "shards", "transposed"])
 def test_modes_and_backups_are_no_change(tmp_path, monkeypatch, scanned, layout):
-    monkeypatch.setattr(zarr_stamps, "MAX_SCANNED_FILES", scanned)
+    monkeypatch.setattr(stamps, "MAX_SCANNED_FILES", scanned)
     expected = create(tmp_path / "a", layout)[...]
     stored = open_array(tmp_path / "a")
     subprocess.run(["chmod", "-R", "g+w", tmp_path / "a"], check=True)
@@ -288,7 +289,7 @@ def test_modes_and_backups_are_no_change(tmp_path, monkeypatch, scanned, layout)
 
 @pytest.mark.parametrize(("scanned", "how"), [(99, "copied"), (99, "renamed"), (2, "renamed"), (2, "written")])
 def test_a_chunk_of_the_same_size_that_takes_the_place_of_another(tmp_path, monkeypatch, scanned, how):
-    monkeypatch.setattr(zarr_stamps, "MAX_SCANNED_FILES", scanned)
+    monkeypatch.setattr(stamps, "MAX_SCANNED_FILES", scanned)
     create(tmp_path, "uncompressed")
     os.utime(tmp_path / "c/0/0", (5, 5))
     os.utime(tmp_path / "c/0/1", (1, 1) if how == "copied" else (5, 5))

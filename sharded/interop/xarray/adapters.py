@@ -17,7 +17,7 @@ from sharded.interop.xarray import internals
 from sharded.interop.xarray.grouping import reduce_together
 from sharded.interop.xarray.handle import summary
 from sharded.storage.saving import default_chunks
-from sharded.storage.zarr_draft import default_compressors
+from sharded.storage.zarr.write import default_compressors
 
 
 def _holds_sharded(obj: Any) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sharded.kernels.compiled.lanes import BOOL, INT32, INT64, Code, Lanes, fma, is_representable, where
-from sharded.kernels.compiled.vector_math import FUNCTIONS
+from sharded.kernels.compiled.ir import BOOL, INT32, INT64, Code, Lanes, fma, is_representable, where
+from sharded.kernels.compiled.math.vector_math import FUNCTIONS
 from sharded.kernels.elementwise import Kernel
 
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from sharded.kernels.compiled.arithmetic import OPERATIONS
-from sharded.kernels.compiled.lanes import (
+from sharded.kernels.compiled.ir import (
     BOOL,
     FLOAT64,
     INT64,

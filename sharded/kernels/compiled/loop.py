@@ -12,8 +12,8 @@ import numpy as np
 
 from sharded.kernels.compiled.codegen import Access, Variant, generate, lane_folds, state_dtypes
 from sharded.kernels.compiled.nest import Loop, Nest, NestPlanner
+from sharded.kernels.fused.program import Program
 from sharded.kernels.monoids import State, Variance, index_steps, without_axes
-from sharded.kernels.program import Program
 from sharded.sharding.box import Box, Shape, shape_of
 
 _VECTOR_BYTES = 64
@@ -96,7 +96,7 @@ class CompiledLoop:
         return [tuple(state[: len(fold.dtypes)]) for fold, state in zip(self._folds, states)]
 
     def _compile(self, variant: Variant) -> Callable[[int, bytes], None]:
-        from sharded.kernels.compiled.jit import load
+        from sharded.kernels.compiled.llvm import load
 
         return load(generate(self._program, variant))
 

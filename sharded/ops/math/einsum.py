@@ -15,7 +15,7 @@ import numpy as np
 from sharded.array import Array
 from sharded.graph import build
 from sharded.graph.build import Labels
-from sharded.graph.contracting import contract, sum_to_labels
+from sharded.graph.contract import contract, sum_to_labels
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
 from sharded.ops.base.operands import DTypeLike, as_dtype, as_node, check_out, deliver

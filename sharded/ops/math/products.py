@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from sharded.array import Array, wrap
 from sharded.graph import build
-from sharded.graph.contracting import contract
+from sharded.graph.contract import contract
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
 from sharded.ops.base.array_steps import to_back

@@ -11,7 +11,7 @@ from sharded.array import Array, current_limits, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
-from sharded.graph.placing import common_mesh
+from sharded.graph.sharding_rules import common_mesh
 from sharded.kernels.binning import BinCounts, BinTotals
 from sharded.kernels.magnitudes import is_float_product
 from sharded.kernels.monoids import UfuncMonoid, neutral

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from sharded.graph import primitives as p
-from sharded.kernels.fused import scratch_bytes
+from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Accumulator
 from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.values import rules_of

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sharded.graph import primitives as p
 from sharded.graph.build import label_sizes
-from sharded.graph.placing import assign_axes, by_precedence
+from sharded.graph.sharding_rules import assign_axes, by_precedence
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap

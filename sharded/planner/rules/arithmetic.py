@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sharded.graph.build import broadcast_axes, label_sizes
-from sharded.kernels.fused import scratch_bytes
+from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Monoid
 from sharded.planner.cost import Work, kernel_work
 from sharded.planner.fusion.analysis import inherited_locality, is_local, reduces_across

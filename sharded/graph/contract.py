@@ -1,0 +1,75 @@
+"""Records the product of two nodes, summed over labels. Every matrix product and einsum comes down to this."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from sharded.graph import build
+from sharded.graph.node import Node
+from sharded.graph.primitives import Blockwise, Label
+from sharded.graph.sharding_rules import place_result
+from sharded.kernels.contraction import Contraction, Labels, contraction_workspace
+from sharded.kernels.elementwise import ufunc_kernel
+from sharded.kernels.monoids import UfuncMonoid
+
+
+def contract(
+    a: Node, a_labels: Sequence[Label], b: Node, b_labels: Sequence[Label], out_labels: Sequence[Label]
+) -> Node:
+    """The operands have one dtype and no repeated label, and equal labels have equal sizes."""
+    numbers = {label: number for number, label in enumerate(dict.fromkeys([*a_labels, *b_labels]))}
+    left: tuple[Label, ...]
+    right: tuple[Label, ...]
+    left, right, output = (tuple(numbers[label] for label in own) for own in (a_labels, b_labels, out_labels))
+    if not a.size or not b.size:
+        return _zeros([(a, left), (b, right)], output)
+    if a.dtype == np.float16:  # partial results would be rounded, and might overflow
+        wide = np.dtype(np.float32)
+        return build.cast(contract(build.cast(a, wide), left, build.cast(b, wide), right, output), a.dtype)
+    a, left = _sum_others(a, left, right + output)
+    b, right = _sum_others(b, right, left + output)
+    if set(left) <= set(output):
+        factors = [_arranged(a, left, output), _arranged(b, right, output)]
+        return build.elementwise(ufunc_kernel(np.multiply), factors, a.dtype)
+    return build.blockwise(_contraction(left, right, output, a.dtype), [a, b], a.dtype)
+
+
+def sum_to_labels(x: Node, labels: Sequence[Label], out_labels: Sequence[Label]) -> Node:
+    """An einsum of one operand, with no repeated label."""
+    labels, output = tuple(labels), tuple(out_labels)
+    if not x.size:
+        return _zeros([(x, labels)], output)
+    return _arranged(*_sum_others(x, labels, output), output)
+
+
+def _addition(dtype: np.dtype) -> UfuncMonoid:
+    return UfuncMonoid(np.logical_or if dtype.kind == "b" else np.add, dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _contraction(left: Labels, right: Labels, output: Labels, dtype: np.dtype) -> Blockwise:
+    kernel = Contraction(left, right, output)
+    return Blockwise(kernel, (left, right), output, combine=_addition(dtype), workspace=contraction_workspace(dtype))
+
+
+def _zeros(terms: Sequence[tuple[Node, Labels]], output: Labels) -> Node:
+    sizes = {label: length for x, labels in terms for label, length in zip(labels, x.shape)}
+    shape, dtype = tuple(sizes[label] for label in output), terms[0][0].dtype
+    operands = tuple((x.placement, x.nbytes, labels) for x, labels in terms)
+    return build.full(0, shape, dtype, place_result(operands, output, shape, dtype.itemsize))
+
+
+def _sum_others(x: Node, labels: Labels, kept: Labels) -> tuple[Node, Labels]:
+    if axes := [axis for axis, label in enumerate(labels) if label not in kept]:
+        return build.reduce(_addition(x.dtype), [x], axes), tuple(label for label in labels if label in kept)
+    return x, labels
+
+
+def _arranged(x: Node, labels: Labels, output: Labels) -> Node:
+    """With the axes of the output, of length 1 where it lacks them."""
+    sizes = dict(zip(labels, x.shape))
+    shape = tuple(sizes.get(label, 1) for label in output)
+    return build.view(x, [(output.index(label), 0, 1) for label in labels], shape)

@@ -1,0 +1,1 @@
+"""Compiled kernels that are not fused programs."""

@@ -1,0 +1,1 @@
+"""Fused programs: elementwise instructions and reductions that share one pass over a block."""

@@ -1,0 +1,114 @@
+"""The NumPy tier: runs a program on one tile, an instruction at a time, in reused scratch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from sharded.kernels.elementwise import CAST, Kernel
+from sharded.kernels.fused.program import Program
+from sharded.kernels.fused.tiles import Scratch
+from sharded.kernels.monoids import State
+from sharded.sharding.box import Box, Shape, shape_of
+
+_EXACT = frozenset(
+    """cast where real imag complex bitcast add subtract negative positive conjugate equal not_equal
+    logical_and logical_or logical_xor logical_not isnan isinf isfinite""".split()  # noqa: SIM905
+)
+_NEEDS_CONTIGUOUS_OUT = frozenset({"negative", "signbit", "isnan", "isinf", "isfinite"})
+"""NumPy 2.4 gives wrong values when these write to a strided array."""
+
+Step = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[np.ndarray]], int]
+"""A function, what picks its arguments from the registers, and the register that it writes."""
+
+
+def _ignores_strides(kernel: Kernel, dtypes: Sequence[np.dtype]) -> bool:
+    """Whether every loop that NumPy may choose for the kernel rounds alike."""
+    kinds = {dtype.kind for dtype in dtypes}
+    if kernel.vector or kernel.name in _EXACT or kinds.isdisjoint("fc"):
+        return True
+    return kernel.cost == 1 and "c" not in kinds and kernel.name != "clip"
+
+
+def _on_flat_operands(function: Callable[..., Any], *operands: np.ndarray, out: np.ndarray) -> None:
+    """Holds NumPy to one loop: it has others, which round differently, for scalars and odd strides."""
+    flat = []
+    for x in operands:
+        if x.shape != out.shape or x.size == 1 or not (x.flags.c_contiguous and x.flags.aligned):
+            x, original = np.empty(out.shape, x.dtype), x
+            x[...] = original
+        flat.append(x.reshape(-1))
+    function(*flat, out=out.reshape(-1))
+
+
+def _skipping_nan(extremum: np.ufunc, x: np.ndarray, y: np.ndarray, *, out: np.ndarray) -> None:
+    """NumPy's `fmax` and `fmin` choose between 0.0 and -0.0 by the element's position; this does not."""
+    extremum(x, y, out=out)
+    np.copyto(out, y, where=np.isnan(x))
+    np.copyto(out, x, where=np.isnan(y))
+
+
+_NAN_SKIPPING = {"fmax": partial(_skipping_nan, np.maximum), "fmin": partial(_skipping_nan, np.minimum)}
+
+
+def _picker(registers: Sequence[int]) -> Callable[[list[Any]], Sequence[np.ndarray]]:
+    if len(registers) > 1:
+        return itemgetter(*registers)
+    return itemgetter(slice(registers[0], registers[0] + 1) if registers else slice(0))
+
+
+class Schedule:
+    """A program's values assigned to registers: the operands, the outs, then slots of scratch."""
+
+    def __init__(self, program: Program) -> None:
+        count = len(program.operands)
+        self.slots: list[np.dtype] = []
+        self.steps: list[Step] = []
+        first_slot = count + len(program.stores)
+        last_use = {value: at for at, step in enumerate(program.instructions) for value in step.arguments}
+        results = {*program.stores, *(value for fold in program.folds for value in fold.arguments)}
+        outs = {value: count + position for position, value in enumerate(program.stores)}
+        register = list(range(count))
+        free: defaultdict[np.dtype, list[int]] = defaultdict(list)
+        for at, instruction in enumerate(program.instructions):
+            kernel, arguments, dtype = instruction.kernel, instruction.arguments, instruction.dtype
+            function = _NAN_SKIPPING.get(kernel.name, kernel.function) if dtype.kind == "f" else kernel.function
+            any_strides = _ignores_strides(kernel, [dtype, *map(program.dtype_of, arguments)])
+            if any_strides and count + at in outs and kernel.name not in _NEEDS_CONTIGUOUS_OUT:
+                register.append(outs[count + at])
+            elif free[dtype]:
+                register.append(free[dtype].pop())
+            else:
+                register.append(first_slot + len(self.slots))
+                self.slots.append(dtype)
+            function = function if any_strides else partial(_on_flat_operands, function)
+            self.steps.append((function, _picker([register[value] for value in arguments]), register[-1]))
+            for value in dict.fromkeys(arguments):
+                if value >= count and last_use[value] == at and value not in results:
+                    free[program.dtype_of(value)].append(register[value])
+        for out, value in enumerate(program.stores, count):
+            if register[value] != out:
+                self.steps.append((CAST.function, _picker([register[value]]), out))
+        self.folds = [(fold, _picker([register[value] for value in fold.arguments])) for fold in program.folds]
+
+
+class Interpreter:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._scratch = Scratch(schedule.slots)
+
+    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
+        tile = shape_of(box)
+        registers = [*operands, *outs, *self._scratch.shaped(tile)]
+        for function, pick, target in self._schedule.steps:
+            function(*pick(registers), out=registers[target])
+        states = []
+        for fold, pick in self._schedule.folds:
+            values = [x if x.shape == tile else np.broadcast_to(x, tile) for x in pick(registers)]
+            states.append(fold.monoid.lift(values, fold.axes, box, shape))
+        return states

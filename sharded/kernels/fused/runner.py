@@ -1,0 +1,91 @@
+"""Runs a fused program over blocks, in the tier that suits it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sharded.kernels.compiled.loop import compiled_loop
+from sharded.kernels.compiled.routines.routine import can_compile
+from sharded.kernels.fused.interpreter import Interpreter, Schedule
+from sharded.kernels.fused.program import Program
+from sharded.kernels.fused.tiers import Pass, Passes, divide
+from sharded.kernels.fused.tiles import Runner, Scratch, run_in_tiles, state_bytes, tile_size
+from sharded.kernels.monoids import State, UfuncMonoid, without_axes
+from sharded.sharding.box import Box, Shape, shape_of
+
+_RESIDUAL_BYTES = 8
+
+
+class FusedKernel:
+    """A program with its scratch, for one thread at a time. `large` says that compiling is worth its cost."""
+
+    def __init__(self, program: Program, large: bool) -> None:
+        prepared = _prepare(program)
+        passes = prepared.passes if large and can_compile() else None
+        self._run: Runner = _PassRunner(passes).run if passes else Interpreter(prepared.schedule).run
+        if passes is None or passes.interpreted is not None:
+            self._run = functools.partial(run_in_tiles, self._run, program.folds, prepared.tile_size)
+
+    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
+        """Fills `outs` and returns a state for each fold, for the block at `box` in an array of `shape`."""
+        return self._run(operands, outs, box, shape)
+
+
+def scratch_bytes(program: Program, block: Shape) -> int:
+    """A bound on the array data that `FusedKernel.run` allocates in either tier, the states included."""
+    prepared = _prepare(program)
+    tile = min(math.prod(block), prepared.tile_size) * prepared.bytes_per_element
+    rounded = sum(math.prod(without_axes(block, fold.axes)) for fold in program.folds if not fold.monoid.exact)
+    return tile + state_bytes(program.folds, block, prepared.tile_size) + rounded * _RESIDUAL_BYTES
+
+
+class _PassRunner:
+    def __init__(self, passes: Passes) -> None:
+        self._scratch = Scratch(passes.scratch)
+        self._passes: list[tuple[Pass, Runner]] = [(p, compiled_loop(p.program).run) for p in passes.compiled]
+        if passes.interpreted is not None:
+            self._passes.insert(0, (passes.interpreted, Interpreter(Schedule(passes.interpreted.program)).run))
+
+    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
+        arrays = [*operands, *outs, *self._scratch.shaped(shape_of(box))]
+        states: dict[int, State] = {}
+        for part, runner in self._passes:
+            reads, writes = [arrays[at] for at in part.reads], [arrays[at] for at in part.writes]
+            states.update(zip(part.folds, runner(reads, writes, box, shape)))
+        return [states[at] for at in range(len(states))]
+
+
+class _Prepared:
+    """What all the kernels of one program share."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.schedule = Schedule(program)
+        widest = max((dtype.itemsize for dtype in program.operands), default=0)
+        slots = sum(dtype.itemsize for dtype in self.schedule.slots)
+        self.tile_size = tile_size(widest + slots + max((f.monoid.state_itemsize for f in program.folds), default=0))
+
+    @functools.cached_property
+    def passes(self) -> Passes | None:
+        return divide(self._program)
+
+    @functools.cached_property
+    def bytes_per_element(self) -> int:
+        program, passes = self._program, self.passes
+        tiers = [self.schedule.slots]
+        if passes and passes.interpreted:
+            tiers.append([*passes.scratch, *Schedule(passes.interpreted.program).slots])
+        # One call at a time holds temporaries: NumPy's buffers, flat copies, or those of a lift.
+        calls = [
+            step.dtype.itemsize + sum(program.dtype_of(value).itemsize for value in step.arguments)
+            for step in program.instructions
+        ]
+        calls += [fold.monoid.state_itemsize * (2 if type(fold.monoid) is UfuncMonoid else 3) for fold in program.folds]
+        return max(sum(dtype.itemsize for dtype in slots) for slots in tiers) + max(calls, default=0)
+
+
+_prepare = functools.lru_cache(maxsize=256)(_Prepared)

@@ -1,0 +1,1 @@
+"""The ways to start devices: as threads, or as Ray actors."""

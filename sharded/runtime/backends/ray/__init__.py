@@ -1,0 +1,1 @@
+"""Devices as Ray actors. Nothing else imports Ray."""

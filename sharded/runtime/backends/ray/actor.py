@@ -1,0 +1,82 @@
+"""The Ray actor that hosts one device's worker.
+
+This module travels to the nodes by value and imports `sharded` only inside methods, so that an actor starts
+on a node that lacks the package and can say so.
+"""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import importlib
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import ray
+
+if TYPE_CHECKING:
+    from sharded.runtime.backend import Host, WorkerFactory
+    from sharded.runtime.net.peer_rpc import Endpoint
+
+
+class DeviceActor:
+    """Ray starts and wires it. The worker's own calls come over TCP, and run on the transport's threads."""
+
+    def __init__(self) -> None:
+        self._hosts: list[Host] = []
+
+    def adopt_import_path(self, driver_hostname: str, path: Sequence[str]) -> None:
+        """On the driver's machine its modules win; elsewhere they only add to the node's own."""
+        first, second = (path, sys.path) if driver_hostname == socket.gethostname() else (sys.path, path)
+        sys.path[:] = dict.fromkeys([*first, *second])
+        importlib.invalidate_caches()
+
+    def installation(self) -> str:
+        """What this process finds of the package, in words that are equal where the code is."""
+        return describe_installation()
+
+    def listen(self, secret: bytes) -> tuple[Endpoint, int]:
+        """Opens the port for peers, and returns this device's endpoint and process id."""
+        from ray.core.generated.common_pb2 import Address  # type: ignore[attr-defined]
+
+        from sharded.runtime.net.peer_rpc import Endpoint, TcpPeers
+
+        core_worker = ray.get_runtime_context().worker.core_worker
+        own = Address.FromString(core_worker.get_owner_address(ray.put(None)))
+        self._peers = TcpPeers(own.ip_address, secret)
+        return Endpoint(self._peers.address, (own.ip_address, own.port)), os.getpid()
+
+    def set_devices(self, hosts: Sequence[Host], endpoints: Sequence[Endpoint]) -> None:
+        self._hosts[:] = hosts  # in place: the worker holds this list
+        self._peers.set_endpoints(endpoints)
+
+    def build_worker(self, factory: WorkerFactory, device: int) -> None:
+        from threadpoolctl import threadpool_limits
+
+        from sharded.runtime.memory import malloc
+
+        malloc.take_charge()
+        importlib.import_module("sharded.kernels.compiled.llvm")  # or the first large run would wait for it
+        cores = self._hosts[device].cores
+        os.environ["OMP_NUM_THREADS"] = str(cores)  # for libraries that are loaded later
+        threadpool_limits(cores, user_api="blas")
+        self._peers.serve(factory(device, self._hosts, self._peers))
+        gc.freeze()  # a full collection over Ray's and NumPy's modules would stall every device of a run
+
+
+def describe_installation() -> str:
+    """With a digest of the source, since a version stays the same from one commit to the next."""
+    try:
+        package = importlib.import_module("sharded")
+    except ImportError as error:
+        return f"no working sharded ({error})"
+    digest = hashlib.sha256()
+    for folder in package.__path__:
+        for file in sorted(Path(folder).rglob("*.py")):
+            if all(part.isidentifier() for part in file.relative_to(folder).with_suffix("").parts):  # no editor's file
+                digest.update(file.read_bytes())
+    return f"sharded {getattr(package, '__version__', 'of no version')} (code {digest.hexdigest()[:8]})"

@@ -1,0 +1,394 @@
+"""Devices as Ray actors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.runtime_env import RuntimeEnvConfig
+
+from sharded.machine import usable_cores, usable_memory
+from sharded.runtime.backend import DeviceLostError, Host, WorkerFactory
+from sharded.runtime.backends.ray import actor as ray_actor
+from sharded.runtime.backends.ray.placement import Node, live_nodes, nodes_once, spread, total_room
+from sharded.runtime.backends.ray.session import RaySession
+from sharded.runtime.net import liveness
+from sharded.runtime.net.channel import Channel, LinkError
+from sharded.runtime.net.driver_rpc import Letter, Line
+from sharded.runtime.net.peer_rpc import Endpoint
+from sharded.runtime.net.serialization import decode_outcome, encode
+
+_SLICE_SECONDS = 0.2  # the longest that a wait goes without seeing Ctrl-C or a loss
+_START_SECONDS = 25.0  # the longest that a start goes without one more actor answering
+_NODE_PATIENCE_SECONDS = 2.0
+_POSTMORTEM_SECONDS = 0.5
+
+_log = logging.getLogger("sharded")
+
+
+@dataclass(eq=False)
+class _Actor:
+    """One life of a device."""
+
+    device: int
+    node: Node
+    handle: Any
+    reserved: bool
+    secret: bytes
+    endpoint: Endpoint = field(init=False)
+    pid: int = field(init=False)
+    process: psutil.Process | None = None
+    """Known only in an embedded Ray, whose processes are ours."""
+    lost: str | None = None
+    hung_up: bool = False
+    given_up: bool = False
+    next_pulse: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.compute, self.beside = Line(self, ordered=True), Line(self, ordered=False)
+
+    def connect(self, ordered: bool) -> Channel:
+        channel = Channel.to(self.endpoint.address, self._bear_silence, _SLICE_SECONDS)
+        channel.introduce(self.secret, ordered)
+        return channel
+
+    def _bear_silence(self) -> None:
+        self.watch()
+        if self.lost:
+            raise LinkError(self.lost)
+
+    def watch(self) -> None:
+        """Takes the pulse in the background, if it is due."""
+        if time.monotonic() >= self.next_pulse:
+            self.next_pulse = float("inf")
+            threading.Thread(target=self._take_pulse, name="sharded-pulse", daemon=True).start()
+
+    def _take_pulse(self) -> None:
+        if cause := liveness.why_no_pulse(self.endpoint.pulse):
+            self.lose(cause)
+        self.next_pulse = time.monotonic() + liveness.QUIET_SECONDS
+
+    def is_lost(self) -> bool:
+        if not ray.is_initialized():  # any call of Ray's would now start a new one
+            self.lose("Ray was shut down")
+        return self.lost is not None
+
+    def lose(self, cause: str) -> None:
+        self.lost = self.lost or f"{cause}, on node {self.node.name}"
+
+    def hang_up(self, cause: str) -> None:
+        self.hung_up = self.hung_up or not self.lost
+        self.lose(cause)
+
+    def ask_ray_why(self) -> None:
+        """A closed connection does not say why, but Ray may know: that it killed the process for memory, say."""
+        if self.hung_up and ray.is_initialized():
+            self.hung_up = False
+            try:
+                ray.get(self.handle.installation.remote(), timeout=_POSTMORTEM_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                pass
+            except RayError as error:
+                self.lost = f"{_cause(error)}, on node {self.node.name}"
+
+    def kill(self, cause: str) -> None:
+        self.lose(cause)
+        self.compute.close()
+        self.beside.close()
+        if self.process is not None:  # Ray takes seconds over a frozen process
+            with contextlib.suppress(psutil.Error):
+                self.process.kill()
+        if ray.is_initialized():
+            with contextlib.suppress(RayError, ValueError):  # the handle may be of an earlier Ray
+                ray.kill(self.handle)
+
+
+class _Call(Letter):
+    def __init__(self, actor: _Actor) -> None:
+        self.actor, self.made = actor, time.monotonic()
+
+
+class RayBackend:
+    """Runs each device in an actor of the Ray already joined, the one at `address`, or an embedded one."""
+
+    def __init__(
+        self,
+        factory: WorkerFactory,
+        devices: int | None,
+        address: str | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        if devices is not None and devices < 1:
+            raise ValueError(f"devices must be at least 1, not {devices}")
+        self._factory, self._memory_limit = factory, memory_limit
+        self._secret = secrets.token_bytes(32)
+        self._import_path = list(sys.path)
+        self._actors: list[_Actor] = []
+        self.hosts: list[Host] = []
+        self._session = RaySession(address, devices or usable_cores())
+        try:
+            nodes = self._place(devices)
+            for device, node in enumerate(nodes):
+                self._actors.append(self._launch(device, node, reserve=not self._session.embedded))
+            self._open_ports(self._actors)
+            sharers = Counter(nodes)
+            for actor in self._actors:
+                node, count = actor.node, sharers[actor.node]
+                self.hosts.append(Host(node.name, actor.pid, node.memory // count, max(1, node.cpus // count)))
+            self._build_workers(self._actors)
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, device: int, method: str, *args: Any) -> _Call:
+        actor = self._actors[device]
+        return self._send(actor, actor.compute, (method, args))
+
+    def interject(self, device: int, method: str, *args: Any) -> _Call:
+        actor = self._actors[device]
+        return self._send(actor, actor.beside, (method, args))
+
+    def wait(self, tickets: Sequence[_Call], timeout: float | None) -> list[_Call]:
+        now = time.monotonic()
+        deadline, expired = now + (float("inf") if timeout is None else timeout), False
+        while not (done := [call for call in tickets if call.reply or call.actor.lost]) and tickets and not expired:
+            lines = [line for actor in self._actors if not actor.lost for line in (actor.compute, actor.beside)]
+            Line.exchange(lines, min(_SLICE_SECONDS, max(0.0, deadline - now)))
+            now = time.monotonic()
+            expired = now >= deadline
+            for call in tickets:
+                if now - call.made > liveness.QUIET_SECONDS and not call.reply:
+                    call.actor.watch()
+        return done
+
+    def result(self, ticket: _Call) -> Any:
+        if not ticket.reply:
+            self.wait([ticket], None)
+        if ticket.actor.lost or not ticket.reply:
+            raise DeviceLostError(ticket.actor.device, str(ticket.actor.lost))
+        try:
+            return decode_outcome(ticket.reply())
+        except OSError as error:  # nodes differ in what they can see and in the room that they have
+            error.add_note(f"On device {ticket.actor.device}, on node {ticket.actor.node.name}")
+            raise
+
+    def give_up(self, device: int) -> None:
+        self._actors[device].given_up = True
+        self._actors[device].kill("it was stuck in work that had been interrupted")
+
+    def lost_devices(self) -> dict[int, str]:
+        for actor in self._actors:
+            actor.ask_ray_why()
+        return {actor.device: actor.lost for actor in self._actors if actor.lost}
+
+    def replace(self, devices: Sequence[int]) -> None:
+        if not ray.is_initialized():
+            raise RuntimeError("Ray was shut down, so no device can be replaced: call sh.shutdown() and sh.init()")
+        nodes, doubted = self._end([actor for actor in self._actors if actor.lost or actor.device in devices])
+        fresh: list[_Actor] = []
+        try:
+            for old in [actor for actor in self._actors if actor.lost]:
+                old.kill("it was replaced")
+                fresh.append(self._relaunch(old, nodes, doubted, fresh))
+            self._open_ports(fresh)
+            for new in fresh:
+                self.hosts[new.device] = replace(self.hosts[new.device], node=new.node.name, pid=new.pid)
+                self._actors[new.device] = new
+            self._build_workers(fresh)
+            self._announce_devices([actor for actor in self._actors if actor not in fresh])
+        except BaseException:
+            for new in fresh:
+                new.kill("its replacement did not start")
+            raise
+
+    def close(self) -> None:
+        try:
+            # Whoever counts the free CPUs next must find ours among them.
+            released = sum(actor.reserved and not actor.is_lost() for actor in self._actors)
+            expected = total_room(live_nodes(), None) + released if released else 0
+            for actor in self._actors:
+                actor.kill("the runtime was shut down")
+            if released:
+                nodes_once(lambda nodes: total_room(nodes, None) >= expected)
+        finally:
+            self._session.close()
+
+    def _send(self, actor: _Actor, line: Line, content: Any) -> _Call:
+        if sys.path != self._import_path:
+            _ask_all(self._actors, _send_import_path)
+            self._import_path = list(sys.path)
+        call = _Call(actor)
+        if not actor.lost:
+            line.send(call, encode(content))
+        return call
+
+    def _place(self, devices: int | None) -> list[Node]:
+        if self._session.embedded:
+            machine = replace(live_nodes()[0], cpus=usable_cores(), memory=usable_memory())
+            return [machine] * (devices or machine.cpus)
+        nodes = nodes_once(lambda nodes: total_room(nodes, self._memory_limit) >= (devices or 1))
+        return spread(nodes, devices, self._memory_limit)
+
+    def _end(self, actors: Sequence[_Actor]) -> tuple[list[Node], set[str]]:
+        """Kills actors, and loses those on dead nodes. Returns the nodes that answer, and the ids of doubtful ones."""
+        with ThreadPoolExecutor(32) as pool:
+            ends = list(pool.map(lambda old: liveness.why_no_pulse(old.endpoint.pulse, _SLICE_SECONDS), actors))
+            ends = [liveness.ENDED if old.given_up else end for old, end in zip(actors, ends)]  # it may be dying still
+            for old in actors:
+                old.kill("it was replaced")
+            nodes = live_nodes()  # Ray lists a dead node as alive for many seconds
+            causes = pool.map(lambda node: liveness.why_no_pulse(node.pulse, _NODE_PATIENCE_SECONDS), nodes)
+            healthy = {node.id for node, cause in zip(nodes, causes) if cause is None}
+        if not healthy:
+            raise RuntimeError("no node of the Ray cluster answers, so no device can be replaced")
+        for actor in self._actors:
+            if actor.node.id not in healthy:
+                actor.lose("its node does not answer")
+        # A device that answers us was lost to a peer, so the fault lies between their nodes.
+        doubted = {old.node.id for old, end in zip(actors, ends) if end is None}
+        if freed := Counter(old.node.id for old, end in zip(actors, ends) if old.reserved and end == liveness.ENDED):
+            nodes = nodes_once(lambda nodes: all(n.cpus >= freed[n.id] for n in nodes if n.id in healthy))
+        return [node for node in nodes if node.id in healthy], doubted
+
+    def _relaunch(self, old: _Actor, nodes: Sequence[Node], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
+        """Starts a successor on the same node, which has the checkpoints, or else on the best of the others.
+
+        Where there is no room, it shares a CPU.
+        """
+        used = {actor.node.id for actor in self._actors}
+        load = Counter(actor.node.id for actor in (*self._actors, *fresh) if not actor.lost)
+        taken = Counter(actor.node.id for actor in fresh if actor.reserved)
+
+        def is_full(node: Node) -> bool:
+            return node.room(self._memory_limit) <= taken[node.id]
+
+        def drawbacks(node: Node) -> tuple[bool, bool, bool, bool, int]:
+            moves, is_doubted = node.id != old.node.id, node.id in doubted
+            return is_full(node) and node.id not in used, is_doubted, moves, is_full(node), load[node.id]
+
+        best = min(nodes, key=drawbacks)
+        return self._launch(old.device, best, not self._session.embedded and not is_full(best))
+
+    def _launch(self, device: int, node: Node, reserve: bool) -> _Actor:
+        options = _actor_class().options(
+            num_cpus=int(reserve),
+            memory=self._memory_limit if reserve else None,
+            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False),
+        )
+        return _Actor(device, node, options.remote(), reserve, self._secret)
+
+    def _open_ports(self, actors: Sequence[_Actor]) -> None:
+        _replies_at_start(actors, [_send_import_path(actor) for actor in actors], _environment_seconds())
+        ours = ray_actor.describe_installation()
+        found = _replies_at_start(actors, [actor.handle.installation.remote() for actor in actors])
+        for actor, theirs in zip(actors, found):
+            if theirs != ours:
+                raise RuntimeError(
+                    f"node {actor.node.name} has {theirs}, but this program has {ours}: "
+                    "install the same version on every node"
+                )
+        opened = _replies_at_start(actors, [actor.handle.listen.remote(self._secret) for actor in actors])
+        for actor, (endpoint, pid) in zip(actors, opened):
+            actor.endpoint, actor.pid = endpoint, pid
+            with contextlib.suppress(psutil.NoSuchProcess):  # the next call will find out
+                actor.process = psutil.Process(pid) if self._session.embedded else None
+
+    def _announce_devices(self, actors: Sequence[_Actor]) -> None:
+        endpoints = [each.endpoint for each in self._actors]
+        _ask_all(actors, lambda actor: actor.handle.set_devices.remote(self.hosts, endpoints))
+
+    def _build_workers(self, actors: Sequence[_Actor]) -> None:
+        self._announce_devices(actors)
+        _replies_at_start(actors, [actor.handle.build_worker.remote(self._factory, actor.device) for actor in actors])
+        for actor in actors:
+            try:
+                actor.compute.open()
+                actor.beside.open()  # now, since an abort cannot wait for a handshake with a busy device
+            except LinkError as error:
+                raise ConnectionError(
+                    f"device {actor.device} started on node {actor.node.name}, but {error}: "
+                    "the nodes must reach each other on all ports"
+                ) from None
+
+
+@functools.cache
+def _actor_class() -> Any:
+    ray.cloudpickle.register_pickle_by_value(ray_actor)
+    options: dict[str, Any] = {
+        "max_restarts": 0,  # a restarted actor would be empty, and say nothing
+        "enable_task_events": False,
+    }
+    return ray.remote(**options)(ray_actor.DeviceActor)
+
+
+def _send_import_path(actor: _Actor) -> Any:
+    return actor.handle.adopt_import_path.remote(socket.gethostname(), list(map(os.path.abspath, sys.path)))
+
+
+def _ask_all(actors: Sequence[_Actor], ask: Callable[[_Actor], Any]) -> None:
+    """Makes a call through Ray to each actor, and waits until that has answered or is lost."""
+    for actor, reply in [(actor, ask(actor)) for actor in actors if not actor.is_lost()]:
+        while not actor.is_lost():
+            try:
+                ray.get(reply, timeout=_SLICE_SECONDS)
+                break
+            except ray.exceptions.GetTimeoutError:
+                for each in actors:
+                    each.watch()
+            except RayError as error:
+                actor.lose(_cause(error))
+
+
+def _environment_seconds() -> float:
+    """How long Ray gives itself to set up this job's runtime environment on a node, before an actor can start."""
+    if not (environment := ray.get_runtime_context().runtime_env):
+        return 0
+    seconds = RuntimeEnvConfig(**environment.get("config", {}))["setup_timeout_seconds"]
+    return math.inf if seconds < 0 else seconds
+
+
+def _replies_at_start(actors: Sequence[_Actor], replies: list[Any], setup_seconds: float = 0) -> list[Any]:
+    """A reply from each new actor. These have no known pulse yet, so they get a deadline."""
+    pending, patience = dict(zip(replies, actors)), _START_SECONDS + setup_seconds
+    while pending:
+        ready, _ = ray.wait(list(pending), timeout=_START_SECONDS)
+        if not ready and setup_seconds:
+            node = next(iter(pending.values())).node.name
+            _log.warning("still waiting for a device on node %s, where Ray may be setting up the runtime_env", node)
+            ready, _ = ray.wait(list(pending), timeout=None if math.isinf(setup_seconds) else setup_seconds)
+        actor = pending.pop(ready[0] if ready else next(iter(pending)))
+        failure = f"device {actor.device} did not start on node {actor.node.name}"
+        if not ready:
+            raise RuntimeError(f"{failure} within {patience:g} s: check that the node is up and has a free CPU")
+        try:
+            ray.get(ready[0])
+        except RayError as error:
+            raise RuntimeError(f"{failure}: {_cause(error)}") from error
+    return ray.get(replies)
+
+
+def _cause(error: RayError) -> str:
+    """Ray's long reports in a few words."""
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "Ray killed it because its node ran out of memory"
+    if isinstance(error, ray.exceptions.ActorUnavailableError):
+        return "it cannot be reached"
+    if isinstance(error, ray.exceptions.RayActorError):
+        return "its process died"
+    return repr(error.cause) if isinstance(error, RayTaskError) else str(error).strip().partition("\n")[0]

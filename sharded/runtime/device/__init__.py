@@ -1,0 +1,1 @@
+"""What a device does to run its part of a plan."""

@@ -1,0 +1,263 @@
+"""Runs the stages whose data movement is known in advance: fused passes, merges and scans."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from sharded.graph.primitives import Blockwise
+from sharded.kernels.fused.runner import FusedKernel
+from sharded.kernels.magnitudes import BoundedTotal, scan_monoid
+from sharded.kernels.monoids import Accumulator, Monoid, State
+from sharded.kernels.scanning import hold_within, scan_block
+from sharded.runtime.device.context import Execution
+from sharded.runtime.device.evaluator import Blocks, Evaluator, checked_block, run_kernel
+from sharded.runtime.memory.buffer_pool import is_pooled
+from sharded.sharding.box import Box, blocks, index_within, shape_of
+from sharded.stages.ir import (
+    ComputeStage,
+    FoldSink,
+    Fused,
+    KernelCall,
+    Loop,
+    MergeStage,
+    Read,
+    ScanStage,
+    Write,
+    state_dtype,
+)
+
+
+class Output:
+    """This device's shard of an array that a stage is making."""
+
+    def __init__(self, execution: Execution, target: Read, dtype: np.dtype) -> None:
+        self.execution, self.target = execution, target
+        self.shard = execution.new_shard(target, dtype)
+
+    def put(self, box: Box, data: np.ndarray) -> None:
+        self.execution.store.put(self.shard, box, data, self.target.block)
+
+    def share_unchanged(self, evaluator: Evaluator, box: Box) -> bool:
+        """Takes over the block of the array that this one is a changed copy of, if it is the same here."""
+        fits = len(list(zip(range(2), blocks(box, self.target.block)))) == 1
+        if block := fits and evaluator.unchanged_block(box):
+            self.execution.store.share(self.shard, box, block)
+        return bool(block)
+
+    def publish(self, notes: object = None) -> None:
+        self.shard.notes = notes
+        self.execution.publish(self.target)
+
+
+class _Folding:
+    """Merges the states of a reduction, and stores each part of the result once it is complete."""
+
+    def __init__(self, execution: Execution, sink: FoldSink) -> None:
+        self.sink = sink
+        self.output = Output(execution, sink.target, sink.dtype)
+        self._part = sink.target.layout.boxes.get(execution.device, ())[:1]
+        self._pending: dict[Box, Accumulator] = {}
+
+    def kept(self, box: Box) -> Box:
+        return tuple([span for axis, span in enumerate(box) if axis not in self.sink.axes])
+
+    def add(self, box: Box, state: State) -> None:
+        if (accumulator := self._pending.get(box)) is None:
+            accumulator = self._pending[box] = Accumulator(self.sink.monoid)
+        accumulator.add(state)
+
+    def flush(self) -> None:
+        for box, accumulator in self._pending.items():
+            state = accumulator.result()
+            if self.sink.partial:
+                self.output.put(self._part + box, _packed(state, self.output.shard.dtype)[None])
+            else:
+                self.output.put(box, np.asarray(self.sink.monoid.finish(state)))
+        self._pending.clear()
+
+
+def _packed(state: State, dtype: np.dtype) -> np.ndarray:
+    if len(state) == 1:
+        return state[0]
+    records = np.empty(state[0].shape, dtype)
+    for name, part in zip(dtype.names or (), state):
+        records[name] = part
+    return records
+
+
+def _stored_state(execution: Execution, parts: Read, monoid: Monoid, part: int, box: Box) -> State:
+    records = execution.read(parts, state_dtype(monoid), (range(part, part + 1), *box))[0, ...]
+    names = records.dtype.names if len(monoid.state_dtypes) > 1 else None
+    return tuple(np.array(records[name]) for name in names) if names else (np.array(records),)
+
+
+class _Call:
+    """One of a loop's kernels, with the arrays, files and folds that its results go to."""
+
+    def __init__(self, call: KernelCall, execution: Execution, loop: Loop) -> None:
+        self.call, self._execution, self.is_copy = call, execution, call.is_copy
+        self._fused = FusedKernel(op.program, op.large) if isinstance(op := call.kernel, Fused) else None
+        self.outputs = [
+            execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
+            for target, dtype in call.stores
+        ]
+        self._folds = [_Folding(execution, sink) for sink in call.folds]
+        self._outs: Blocks = []
+        # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
+        self._streaming = [
+            (fold, axes)
+            for fold in self._folds
+            if (axes := {own for axis in fold.sink.axes for own in call.map[axis].axes})
+            == set(loop.order[len(loop.order) - len(axes) :])
+        ]
+
+    def run(self, operands: Blocks, block: Box, subblock: Box) -> None:
+        call, is_whole = self.call, subblock is block
+        if self.is_copy and is_whole and (is_pooled(operands[0]) or not isinstance(self.outputs[0], Output)):
+            self._outs = operands
+            return
+        box = call.map.of_box(subblock, call.shape)
+        if isinstance(call.kernel, Blockwise):
+            (fold,) = self._folds
+            result, monoid = run_kernel(call.kernel, operands), fold.sink.monoid
+            states = [
+                _lift_whole(monoid, checked_block(result, shape_of(fold.kept(box)), monoid.dtype, call.kernel.name))
+            ]
+        else:
+            assert self._fused is not None
+            own = box if is_whole else call.map.of_box(block, call.shape)
+            self._outs = outs = self._outs or [self._execution.empty(shape_of(own), dtype) for _, dtype in call.stores]
+            outs = outs if is_whole else [out[index_within(box, own)] for out in outs]
+            states = self._fused.run(operands, outs, box, call.shape)
+        for fold, state in zip(self._folds, states):
+            fold.add(fold.kept(box), state)
+
+    def end_block(self, block: Box, shard: Box) -> None:
+        for output in self.outputs:
+            store = output.put if isinstance(output, Output) else output.write
+            store(self.call.map.of_box(block, self.call.shape), self._outs.pop(0))
+        for fold, axes in self._streaming:
+            if all(block[axis].stop == shard[axis].stop for axis in axes):
+                fold.flush()
+
+    def publish(self) -> None:
+        for fold in self._folds:
+            fold.flush()
+        for output in (*self.outputs, *(fold.output for fold in self._folds)):
+            if isinstance(output, Output):
+                output.publish()
+
+
+def run_compute(stage: ComputeStage, execution: Execution) -> None:
+    loop = stage.loop
+    evaluator = Evaluator(loop, execution)
+    calls = [_Call(call, execution, loop) for call in stage.calls]
+    copy = calls[0].outputs[0] if len(calls) == 1 and calls[0].is_copy else None
+    for block in evaluator.blocks():
+        assert evaluator.shard is not None
+        if isinstance(copy, Output) and copy.share_unchanged(evaluator, block):
+            continue
+        for subblock in loop.subblocks(block):
+            operands = evaluator.operands(subblock)
+            for each in reversed(calls):  # each lets go of its operands before the next runs
+                first = len(operands) - each.call.operands
+                each.run(operands[first:], block, subblock)
+                del operands[first:]
+        for each in calls:
+            each.end_block(block, evaluator.shard)
+    for each in calls:
+        each.publish()
+
+
+def _lift_whole(monoid: Monoid, result: np.ndarray) -> State:
+    """The state of a result that a kernel has reduced itself."""
+    (dtype,) = monoid.state_dtypes
+    return (result.astype(dtype, copy=False),)
+
+
+def _merged_boxes(stage: MergeStage, device: int) -> Iterator[tuple[range, Box]]:
+    """For each of a device's blocks of the result: the parts that it merges, and its box in each."""
+    target = stage.sink.target
+    for box in blocks(target.layout.boxes[device], target.block) if device in target.layout.boxes else ():
+        yield (stage.groups[box[0].start], box[1:]) if stage.sink.partial else (stage.groups[0], box)
+
+
+def run_merge(stage: MergeStage, execution: Execution) -> None:
+    execution.preload(
+        (each.source, state_dtype(each.sink.monoid), (range(part, part + 1), *lanes))
+        for each in stage.batch
+        for group, lanes in _merged_boxes(each, execution.device)
+        for part in group
+    )
+    fold = _Folding(execution, stage.sink)
+    for group, lanes in _merged_boxes(stage, execution.device):
+        execution.tick()
+        for part in group:
+            fold.add(lanes, _stored_state(execution, stage.source, stage.sink.monoid, part, lanes))
+        fold.flush()
+    fold.output.publish()
+
+
+class _Seams:
+    """Where some lanes of a scan enter and leave this device's part of the axis."""
+
+    def __init__(self, stage: ScanStage, execution: Execution, lanes: Box) -> None:
+        self.carry: np.ndarray | None = None
+        """The result just before the next block."""
+        self._end: tuple[np.ndarray, np.ndarray] | None = None
+        if stage.carries is None:
+            return
+        carries, part = stage.carries, stage.carries.layout.boxes[execution.device][0].start
+
+        def relayed() -> np.ndarray:
+            assert stage.relay is not None
+            return execution.read(stage.relay, stage.dtype, (range(part - 1, part), *lanes))[0, ...]
+
+        if not stage.op.associative:
+            self.carry = relayed() if part else None
+            return
+        monoid = scan_monoid(stage.op.ufunc, stage.dtype)
+        totals = (_stored_state(execution, carries, monoid, each, lanes) for each in range(part + 1))
+        before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
+        if before:
+            self.carry = np.array(monoid.finish(before))
+        if not isinstance(monoid, BoundedTotal):
+            return
+        if before and (is_unsure := monoid.may_leave_range(before)).any():
+            self.carry = np.where(is_unsure, relayed(), monoid.finish(before))
+        if part + 1 < carries.layout.shape[0]:
+            own = next(totals)
+            through = monoid.merge(before, own) if before else own
+            direction = np.where(monoid.may_leave_range(through), 0, monoid.direction(own))
+            self._end = (monoid.finish(through), direction) if direction.any() else None
+
+    def leave(self, rows: np.ndarray) -> None:
+        """Takes a block's results, and holds a monotonic sum within the total that the next device starts from."""
+        if self._end is not None:
+            hold_within(rows, *self._end)
+        self.carry = np.array(rows[-1, ...])
+
+
+def run_scan(stage: ScanStage, execution: Execution) -> None:
+    op, axis = stage.op, stage.op.axis
+    evaluator = Evaluator(stage.loop, execution)
+    output = Output(execution, stage.target, stage.dtype)
+    relay = stage.relay and Output(execution, stage.relay, stage.dtype)
+    for box in evaluator.blocks():
+        assert evaluator.shard is not None
+        lanes = box[:axis] + box[axis + 1 :]
+        if box[axis].start == evaluator.shard[axis].start:
+            seams = _Seams(stage, execution, lanes)
+        out = execution.empty(shape_of(box), stage.dtype)
+        scan_block(op.ufunc, evaluator.operands(box)[0], axis, seams.carry, out)
+        seams.leave(np.moveaxis(out, axis, 0))
+        output.put(box, out)
+        if relay and box[axis].stop == evaluator.shard[axis].stop:
+            relay.put((relay.target.layout.boxes[execution.device][0], *lanes), np.asarray(seams.carry)[None])
+    output.publish()
+    if relay:
+        relay.publish()

@@ -1,0 +1,292 @@
+"""Evaluates boxes of a loop's steps: one rule for each kind of step."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.graph import primitives as p
+from sharded.kernels.fused.runner import FusedKernel
+from sharded.kernels.points import group_points, interleave, take_points
+from sharded.runtime.device.context import Execution
+from sharded.runtime.device.prefetch import Fetches, Lookahead
+from sharded.runtime.memory.block_store import Block
+from sharded.sharding.box import (
+    Box,
+    Shape,
+    as_slices,
+    blocks,
+    fit_block,
+    index_within,
+    intersect,
+    part_of,
+    shape_of,
+    size_of,
+)
+from sharded.sharding.index_map import Index, IndexMap
+from sharded.sharding.reshape import axis_groups, source_pieces
+from sharded.stages.ir import Argument, Fused, Loop, Read
+from sharded.stages.needs import Step, overlapping_pieces, shows_through
+from sharded.storage import ChunkCache
+
+Need = tuple[int, Box]
+Blocks = list[np.ndarray]
+
+
+class Evaluator:
+    """Goes through a device's blocks of a loop, and computes the operands for each."""
+
+    def __init__(self, loop: Loop, execution: Execution) -> None:
+        self.loop, self.steps, self.execution = loop, loop.steps, execution
+        self.shard: Box | None = loop.layout.boxes.get(execution.device)
+        self._chunks = ChunkCache(loop.chunk_cache)
+        self._kernels: dict[int, FusedKernel] = {}
+        self._assembled: np.ndarray | None = None
+        """A block that only one step will see. A chain of writes then copies it once, not once for each."""
+        self._lookahead = Lookahead(loop, execution) if loop.looks_ahead and self.shard else None
+        self._fetches: Fetches = {}
+
+    def blocks(self) -> Iterator[Box]:
+        if self.shard is not None:
+            for box in blocks(self.shard, self.loop.block, self.loop.order):
+                self.execution.tick()
+                yield box
+
+    def operands(self, box: Box) -> Blocks:
+        """None of them may be written to."""
+        steps = self.steps
+        if self._lookahead:
+            self._fetches = self._lookahead.reach(box)
+        return self.evaluate([(i, own.of_box(box, steps[i].shape)) for i, own in self.loop.operands])
+
+    def unchanged_block(self, box: Box) -> Block | None:
+        """The stored block that the only operand equals in this box, if there is one."""
+        step = self.steps[self.loop.operands[0][0]]
+        while (base := shows_through(step)) is not None:
+            if isinstance(step.op, p.Assemble) and overlapping_pieces(step.op, box):
+                return None
+            step = self.steps[base]
+        return self.execution.own_block(step.op, box) if isinstance(step.op, Read) else None
+
+    def evaluate(self, wanted: Sequence[Need]) -> Blocks:
+        """Finds every box that is needed, users first, and then computes each once, inputs first."""
+        uses: dict[Need, int] = {}
+        waiting: list[tuple[int, int, int, Box]] = []
+        tasks: list[tuple[Need, Sequence[Need]]] = []
+        needs = wanted
+        while True:
+            for need in needs:
+                if need not in uses:
+                    uses[need] = 0
+                    heapq.heappush(waiting, (-need[0], size_of(need[1]), len(uses), need[1]))
+                uses[need] += 1
+            if not waiting:
+                break
+            index, _, _, box = heapq.heappop(waiting)
+            step = self.steps[-index]
+            needs = step.needs.boxes(step, self.steps, box) if step.inputs and all(box) else ()
+            if (
+                step.accesses > 1 and isinstance(step.op, p.File) and all(box)
+            ):  # a part of another box is not read again
+                larger = (own for at, _, _, own in waiting if at == index and intersect(box, own) == box)
+                needs = [(-index, own) for own in itertools.islice(larger, 1)]
+            tasks.append(((-index, box), needs))
+
+        values: dict[Need, np.ndarray] = {}
+        for task, needs in reversed(tasks):
+            if needs and needs[0][0] == task[0]:
+                values[task] = values[needs[0]][index_within(task[1], needs[0][1])]
+            else:
+                values[task] = self._compute(self.steps[task[0]], task[1], [values[need] for need in needs])
+            if uses[task] > 1 and values[task] is self._assembled:
+                self._assembled = None
+            for need in needs:
+                uses[need] -= 1
+                if not uses[need]:
+                    del values[need]
+        self._assembled = None
+        return [values[need] for need in wanted]
+
+    def _compute(self, step: Step, box: Box, inputs: Blocks) -> np.ndarray:
+        if not all(box):
+            return np.empty(shape_of(box), step.dtype)
+        try:
+            return RULES[type(step.op)](self, step, step.op, box, inputs)
+        except Exception:
+            if self.execution.origin is None:
+                self.execution.origin = step.origin
+            raise
+
+    def _read(self, step: Step, op: Read, box: Box, inputs: Blocks) -> np.ndarray:
+        if self._fetches and (fetch := self._fetches.pop((op, box), None)):
+            return fetch.result()
+        return self.execution.read(op, step.dtype, box)
+
+    def _argument(self, step: Step, op: Argument, box: Box, inputs: Blocks) -> np.ndarray:
+        return part_of(self.execution.arguments[op.number], box)
+
+    def _iota(self, step: Step, op: p.Iota, box: Box, inputs: Blocks) -> np.ndarray:
+        return np.arange(box[0].start, box[0].stop, box[0].step, dtype=step.dtype)
+
+    def _file(self, step: Step, op: p.File, box: Box, inputs: Blocks) -> np.ndarray:
+        out = self.execution.empty(shape_of(box), step.dtype)
+        self.execution.worker.counts["bytes_read"] += op.stored.read(box, out, self._chunks)
+        return out
+
+    def _callback(self, step: Step, op: p.Callback, box: Box, inputs: Blocks) -> np.ndarray:
+        index = tuple(
+            slice(None)
+            if len(span) == length
+            else slice(span.start, span[-1] + 1, span.step if span.step > 1 else None)
+            for span, length in zip(box, step.shape)
+        )
+        return checked_block(op.function(index), shape_of(box), step.dtype, f"the callback, given {index},")
+
+    def _same(self, step: Step, op: p.Primitive, box: Box, inputs: Blocks) -> np.ndarray:
+        return inputs[0]
+
+    def _view(self, step: Step, op: p.View, box: Box, inputs: Blocks) -> np.ndarray:
+        return _arrange(inputs[0], op.map, shape_of(box))
+
+    def _fused(self, step: Step, op: Fused, box: Box, inputs: Blocks) -> np.ndarray:
+        if (kernel := self._kernels.get(id(op))) is None:
+            kernel = self._kernels[id(op)] = FusedKernel(op.program, op.large)
+        if not op.program.folds:
+            out = self.execution.empty(shape_of(box), step.dtype)
+            kernel.run(inputs, [out], box, op.space)
+            return out
+        (fold,) = op.program.folds
+        lanes = interleave(fold.axes, [range(op.space[axis]) for axis in fold.axes], box)
+        return fold.monoid.finish(kernel.run(inputs, [], lanes, op.space)[0])
+
+    def _blockwise(self, step: Step, op: p.Blockwise, box: Box, inputs: Blocks) -> Any:
+        if op.results:
+            results = run_kernel(op, inputs)
+            if not isinstance(results, tuple | list) or len(results) != op.results:
+                raise ValueError(f"{op.name} must return a tuple of {op.results} arrays, as its signature says")
+            return results
+        computed = tuple(
+            range(length) if label in op.whole else range(span[0], span[-1] + 1) if extra else span
+            for label, span, length, extra in zip(op.output, box, step.shape, op.halo or (0,) * len(box))
+        )
+        block = checked_block(run_kernel(op, inputs), shape_of(computed), step.dtype, op.name)
+        return block[index_within(box, computed)]
+
+    def _result(self, step: Step, op: p.Result, box: Box, inputs: Blocks) -> np.ndarray:
+        shared = op.map.axes
+        computed = tuple(box[axis] if axis in shared else range(length) for axis, length in enumerate(step.shape))
+        block = checked_block(inputs[0][op.index], shape_of(computed), step.dtype, self.steps[step.inputs[0]].op.name)
+        return block[index_within(box, computed)]
+
+    def _assemble(self, step: Step, op: p.Assemble, box: Box, inputs: Blocks) -> np.ndarray:
+        if len(inputs) == 1:
+            return inputs[0]
+        parts = overlapping_pieces(op, box)
+        base = inputs[-1] if len(inputs) > len(parts) else None
+        if base is None or base is not self._assembled:
+            self._assembled = self.execution.empty(shape_of(box), step.dtype)
+            if base is not None:
+                self._assembled[...] = base
+        out = self._assembled
+        for (_, part), piece in zip(parts, inputs):
+            out[index_within(part, box)] = piece
+        return out
+
+    def _reshape(self, step: Step, op: p.Reshape, box: Box, inputs: Blocks) -> np.ndarray:
+        if len(inputs) == 1:
+            return inputs[0].reshape(shape_of(box))
+        source = self.steps[step.inputs[0]].shape
+        grouped = tuple(math.prod(len(box[axis]) for axis in outs) for _, outs in axis_groups(source, step.shape))
+        out = self.execution.empty(grouped, step.dtype)
+        for (_, place), piece in zip(source_pieces(box, source, step.shape), inputs):
+            out[as_slices(place)] = piece.reshape(shape_of(place))
+        return out.reshape(shape_of(box))
+
+    def _gather(self, step: Step, op: p.Gather, box: Box, inputs: Blocks) -> np.ndarray:
+        indices = [index.reshape(-1) for index in inputs]
+        return self._take(step.inputs[0], op.axes, indices, box[inputs[0].ndim :]).reshape(shape_of(box))
+
+    def _take(self, table: int, axes: Sequence[int], indices: Blocks, rest: Box) -> np.ndarray:
+        step = self.steps[table]
+        if isinstance(step.op, Read):
+            return self.execution.take(step.op, step.dtype, axes, indices, rest)
+        if isinstance(step.op, p.View) and step.op.map.axes.intersection(axes):
+            return self._take_from_view(step, step.op, axes, indices, rest)
+        # Any other table is evaluated in boxes around the points, each about as large as the result.
+        out = np.empty((len(indices[0]), *shape_of(rest)), step.dtype)
+        elements = max(len(out), min(2048, self.execution.limits.elements(out.itemsize)) // size_of(rest))
+        period = fit_block(tuple(step.shape[axis] for axis in axes), elements)
+        for members, _ in group_points([index // length for index, length in zip(indices, period)]):
+            own = [index[members] for index in indices]
+            around = interleave(axes, [range(index.min(), index.max() + 1) for index in own], rest)
+            out[members] = take_points(self.evaluate([(table, around)])[0], around, axes, own, rest)
+        return out
+
+    def _take_from_view(self, step: Step, op: p.View, axes: Sequence[int], indices: Blocks, rest: Box) -> np.ndarray:
+        others = [axis for axis in range(len(step.shape)) if axis not in axes]
+        points: dict[int, np.ndarray] = {}
+        spans: list[range] = []
+        arrangement = [Index(0)]
+        for own, (axis, start, stride, *_) in enumerate(op.map):
+            if axis is None:
+                spans.append(range(start, start + 1))
+                arrangement.append(Index(None))
+            elif axis in axes:
+                points[own] = start + stride * indices[axes.index(axis)]
+            else:
+                spans.append(Index(others.index(axis), start, stride).of_box(rest, 0))
+                arrangement.append(Index(1 + others.index(axis), 0, stride))
+        taken = self._take(step.inputs[0], list(points), list(points.values()), tuple(spans))
+        return _arrange(taken, IndexMap(arrangement), (len(taken), *shape_of(rest)))
+
+
+RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
+    Read: Evaluator._read,
+    Argument: Evaluator._argument,
+    Fused: Evaluator._fused,
+    p.Iota: Evaluator._iota,
+    p.File: Evaluator._file,
+    p.Callback: Evaluator._callback,
+    p.Pin: Evaluator._same,
+    p.Result: Evaluator._result,
+    p.View: Evaluator._view,
+    p.Blockwise: Evaluator._blockwise,
+    p.Assemble: Evaluator._assemble,
+    p.Reshape: Evaluator._reshape,
+    p.Gather: Evaluator._gather,
+}
+
+
+def _arrange(block: np.ndarray, axes: IndexMap, shape: Shape) -> np.ndarray:
+    """Flips, transposes and broadcasts a block that holds just the elements of a view, in ascending order."""
+    index: list[Any] = [0 if own.axis is None else slice(None, None, 1 if own.step > 0 else -1) for own in axes]
+    followed = [own.axis for own in axes if own.axis is not None]
+    block = block[(*index, ...)].transpose(sorted(range(len(followed)), key=followed.__getitem__))
+    if len(followed) < len(shape):
+        block = block[tuple(slice(None) if axis in followed else None for axis in range(len(shape)))]
+    return block if block.shape == shape else np.broadcast_to(block, shape)
+
+
+def run_kernel(op: p.Blockwise, inputs: Blocks) -> Any:
+    """What a kernel returns. Stored blocks are shared, so it gets views that it cannot write to."""
+    views = [block.view() for block in inputs]
+    for view in views:
+        view.flags.writeable = False
+    return op.kernel(*views)
+
+
+def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) -> np.ndarray:
+    block = np.asarray(result)
+    if block.shape != shape:
+        raise ValueError(f"{source} returned a block of shape {block.shape}, where {shape} was expected")
+    if not np.can_cast(block.dtype, dtype, "same_kind"):
+        raise TypeError(f"{source} returned a block of dtype {block.dtype}, where {dtype} was expected")
+    converted = block.astype(dtype, copy=False)
+    if block.dtype.kind == dtype.kind in "SU" and block.itemsize > dtype.itemsize and (converted != block).any():
+        raise ValueError(f"{source} returned strings too long for {dtype}: ask for a dtype such as {block.dtype}")
+    return converted

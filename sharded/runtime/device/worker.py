@@ -1,0 +1,225 @@
+"""A device: the same worker runs in a Ray actor and in a local thread."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.runtime.backend import Peers
+from sharded.runtime.device.checkpoint_io import Copy, Place, Vault
+from sharded.runtime.device.compute import run_compute, run_merge, run_scan
+from sharded.runtime.device.context import Execution, Name, Order, Reply
+from sharded.runtime.device.shuffle import run_scatter, run_select
+from sharded.runtime.device.sort import run_sort
+from sharded.runtime.memory.block_store import BlockStore, Shard
+from sharded.runtime.net.serialization import as_bytes
+from sharded.sharding.box import Box, Shape
+from sharded.stages.ir import ComputeStage, MergeStage, ScanStage, ScatterStage, Schedule, SelectStage, SortStage
+from sharded.stages.limits import Limits
+
+STAGES: dict[type, Callable[[Any, Execution], None]] = {
+    ComputeStage: run_compute,
+    MergeStage: run_merge,
+    ScanStage: run_scan,
+    SelectStage: run_select,
+    ScatterStage: run_scatter,
+    SortStage: run_sort,
+}
+
+
+class RunAbortedError(RuntimeError):
+    """Ends a device's part in a run that the driver has given up."""
+
+
+class Worker:
+    def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None) -> None:
+        self.device, self.limits, self.peers = device, limits, peers
+        self.store = BlockStore(limits, spill_dir)
+        self._vault = Vault(self)
+        self.shards: dict[Name, Shard] = {}
+        self.counts: Counter[str] = Counter()
+        self.blocks_done = 0
+        self._unfinished: dict[Name, Shard] = {}
+        self._schedules: dict[int, tuple[Schedule, list[bool]]] = {}
+        self._changed = threading.Condition()
+        self._running = self._aborted = -1
+        self._passed = (-1, 0)
+        """The last run and stage that this device has finished."""
+        self._sweeps = False
+
+    # The driver's calls, which run in order on the compute thread.
+
+    def run(self, order: Order) -> Reply:
+        self._drop(order.free)
+        for number in order.forget:
+            self._schedules.pop(number, None)
+        if order.schedule is not None:
+            own = [self.device in stage.devices for stage in order.schedule.stages]
+            self._schedules[order.blueprint] = (order.schedule, own)
+        schedule, own = self._schedules[order.blueprint]
+        execution = Execution(self, order, schedule.constants)
+        self.blocks_done, self._running = 0, order.run
+        try:
+            for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
+                if own[number]:
+                    with execution.timeline.stage(number) if execution.timeline else contextlib.nullcontext():
+                        self._run_stage(stage, execution)
+                with self._changed:
+                    self._passed = (order.run, number)
+                    self._changed.notify_all()
+                names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
+                for reader in release.readers if names else ():
+                    if reader != self.device:
+                        execution.request(reader, "wait_until_passed", order.run, number)
+                self._drop(names)
+            fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
+        finally:
+            if self._running == order.run:  # or this thread was given up, and another has the store
+                self.store.reserve(0)
+        reply = self._reply(fetched)
+        if execution.timeline:
+            reply.spans = execution.timeline.spans
+        return reply
+
+    def _run_stage(self, stage: Any, execution: Execution) -> None:
+        try:
+            self._reserve_for(stage)
+            with np.errstate(all="ignore"):
+                STAGES[type(stage)](stage, execution)
+        except Exception as error:
+            error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
+            raise
+
+    def _reserve_for(self, stage: Any) -> None:
+        """A stage that only saves may pass the limit when the spill disk is full: it is how data is rescued."""
+        try:
+            self.store.reserve(stage.scratch)
+        except OSError as error:
+            if stage.outputs or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self.store.pool.trim(0)
+
+    def upload(self, name: Name, box: Box, data: np.ndarray, block: Shape, last: bool) -> Reply:
+        shard = self._unfinished.get(name) or self.begin(name, data.dtype)
+        self.store.reserve(data.nbytes)
+        self.store.put(shard, box, data, block)
+        self.store.reserve(0)
+        if last:
+            self.publish(name)
+        return self._reply()
+
+    def download(self, name: Name, box: Box) -> Reply:
+        return self._reply([self.store.read(self.shards[name], box)])
+
+    def copy(self, run: int, copies: Sequence[Copy]) -> Reply:
+        for copy in copies:
+            self._vault.copy(run, copy)
+        return self._reply()
+
+    def check_spill_dir(self, is_chosen: bool) -> str | None:
+        return self.store.folder.check(is_chosen)
+
+    def can_write_in(self, folder: str) -> bool:
+        return os.access(folder, os.W_OK | os.X_OK)
+
+    def sweep(self, checkpoints: str | None = None) -> Reply:
+        """Deletes what dead processes have left on this node's disk, but for the folder of our `checkpoints`."""
+        self._sweeps = True
+        if checkpoints:
+            self._vault.folder.hold(checkpoints)
+        self.store.folder.sweep_abandoned()
+        return self._reply()
+
+    def free(self, names: Sequence[Place]) -> Reply:
+        self._drop(names)
+        self.store.pool.trim()
+        return self._reply()
+
+    def close(self) -> None:
+        self._drop([*self.shards, *self._unfinished])
+        self.store.pool.trim(0)
+        self.store.folder.remove()
+        if self._vault.folder.release() or self._sweeps:
+            self.store.folder.sweep_abandoned()
+
+    def _drop(self, names: Sequence[Place]) -> None:
+        for name in names:
+            if isinstance(name, str):
+                self._vault.delete(name)
+            elif shard := self.shards.pop(name, None) or self._unfinished.pop(name, None):
+                self.store.free(shard)
+
+    def _reply(self, fetched: Sequence[np.ndarray] = ()) -> Reply:
+        counts, self.counts = self.counts, Counter()
+        counts["bytes_spilled"], self.store.spilled_bytes = self.store.spilled_bytes, 0
+        return Reply(counts, self.store.peak_bytes, self.store.held_bytes, fetched)
+
+    # For stages.
+
+    def begin(self, name: Name, dtype: np.dtype) -> Shard:
+        shard = self._unfinished[name] = Shard(dtype)
+        return shard
+
+    def publish(self, name: Name) -> None:
+        self._unfinished[name].seal()
+        with self._changed:
+            self.shards[name] = self._unfinished.pop(name)
+            self._changed.notify_all()
+
+    def totals(self) -> Counter[str]:
+        return self.counts + Counter(bytes_spilled=self.store.spilled_bytes, blocks=self.blocks_done)
+
+    def check(self, run: int) -> None:
+        if run <= self._aborted:
+            raise RunAbortedError
+
+    # Calls beside the compute thread, from the driver and from peers. A peer may ask before the data is made.
+
+    def abort(self, run: int) -> None:
+        with self._changed:
+            self._aborted = max(self._aborted, run)
+            self._changed.notify_all()
+
+    def progress(self) -> int:
+        return self.blocks_done
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        return self.store.pool.empty((nbytes,), np.dtype(np.uint8))
+
+    def read(self, run: int, name: Name, box: Box) -> np.ndarray:
+        return self.store.read(self._shard(run, name), box)
+
+    def read_packed(self, run: int, boxes: Sequence[tuple[Name, Box]]) -> np.ndarray:
+        return np.concatenate([as_bytes(self.read(run, name, box)) for name, box in boxes])
+
+    def parts(self, run: int, name: Name, box: Box) -> list[tuple[tuple, np.ndarray]]:
+        return list(self.store.parts(self._shard(run, name), box))
+
+    def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return self._vault.read(file, offset, shape, dtype)
+
+    def take(self, run: int, name: Name, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
+        return self.store.take(self._shard(run, name), axes, indices, rest)
+
+    def notes(self, run: int, name: Name) -> Any:
+        return self._shard(run, name).notes
+
+    def wait_until_passed(self, run: int, stage: int) -> None:
+        self._wait(run, lambda: self._passed >= (run, stage))
+
+    def _shard(self, run: int, name: Name) -> Shard:
+        if name not in self.shards:
+            self._wait(run, lambda: name in self.shards)
+        return self.shards[name]
+
+    def _wait(self, run: int, ready: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: ready() or run <= self._aborted)
+        self.check(run)

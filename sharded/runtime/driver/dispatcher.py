@@ -1,0 +1,261 @@
+"""The driver's calls to its devices: waiting for them, giving up on them, counting, and freeing."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import math
+import queue
+import threading
+import time
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from sharded.graph.sharding_rules import StaleArrayError
+from sharded.runtime.backend import Backend, DeviceLostError, Ticket
+from sharded.runtime.device.context import Name, Reply
+from sharded.runtime.stats import Stats
+from sharded.sharding.box import Shape
+from sharded.sharding.layout import Layout
+
+if TYPE_CHECKING:
+    from sharded.planner.planner import Blueprint
+    from sharded.planner.snapshot import Snapshot
+    from sharded.runtime.device.checkpoint_io import Place
+    from sharded.runtime.recovery.lineage import Recipe
+    from sharded.storage.stored import StoredArray
+
+T = TypeVar("T")
+
+Call = tuple[int, str, tuple]
+"""A device, a method of its worker, and the arguments."""
+
+RIDES_ON_REPLY = 64 << 10
+"""A result up to this size that the user asks for comes back with the run, and the driver remembers it."""
+FREE_AFTER_S = 0.05
+ABORT_PATIENCE_S = 1.0
+STUCK_AFTER_S = 5.0
+"""How long after Ctrl-C a device may stay in one block before the next call gives it up."""
+WATCH_EVERY_S = 0.2
+
+_log = logging.getLogger("sharded")
+
+
+class Held:
+    """A claim on an array that the devices hold. Its blocks are freed when this dies."""
+
+    recipe: Recipe
+    """Recorded only where devices can be lost."""
+
+    def __init__(self, dispatcher: Dispatcher, name: Name, layout: Layout, block: Shape) -> None:
+        self.dispatcher, self.name, self.layout, self.block = dispatcher, name, layout, block
+        self._earlier_losses = len(dispatcher.losses)
+
+    @property
+    def missing(self) -> set[int]:
+        """The devices that have been lost with their shards of it."""
+        return self.layout.boxes.keys() & self.dispatcher.losses[self._earlier_losses :]
+
+    def adopt(self, other: Held) -> Held:
+        """Trades what is left of this array for a whole copy, which is of no further use."""
+        self.name, other.name, self._earlier_losses = other.name, self.name, other._earlier_losses
+        return self
+
+    def __del__(self) -> None:
+        self.dispatcher.discard([self.name], self.layout.devices)
+
+
+class Dispatcher:
+    """Enough for devices that cannot be lost. `RecoveringDispatcher` adds what the others need."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.lock = threading.RLock()
+        """Held for a whole run, so that threads take turns."""
+        self.serials = itertools.count()
+        self.totals: Counter[str] = Counter()
+        self.closed = False
+        self.losses: list[int] = []
+        """The devices that have been replaced, in order."""
+        self.blueprints: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        """Those that each device remembers."""
+        self._stuck_at: float | None = None
+        """Set while devices may be busy with work that was aborted: when they are to be given up."""
+        self._peak_bytes = 0
+        self._held_bytes = [0] * len(backend.hosts)
+        # Finalizers run anywhere, even under a lock, so they touch only these two, which are reentrant.
+        self._dead: deque[tuple[Sequence[Place], Sequence[int]]] = deque()
+        self._deaths: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._unfreed: dict[int, list[Place]] = defaultdict(list)
+        threading.Thread(target=self._free_when_idle, name="sharded-reaper", daemon=True).start()
+
+    def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
+        """Does something with the devices that `needs` some arrays, and that can safely be done again."""
+        with self.lock:
+            if self.closed:
+                raise StaleArrayError
+            for device in self._give_up_stuck_devices():
+                _log.warning("device %d was stuck in interrupted work, and goes on in a new thread", device)
+            return action()
+
+    def preserve(self, is_replaced: Callable[[StoredArray], bool]) -> None:
+        """Called before stored arrays are overwritten, which live ones may have been computed from."""
+
+    def sweep(self, devices: Iterable[int], checkpoints: str | None = None) -> None:
+        """Has these devices delete what dead processes have left on their disks."""
+        for _ in self.replies([(device, "sweep", (checkpoints,)) for device in devices], counted=False):
+            pass
+
+    def record_upload(self, held: Held, value: np.ndarray) -> None:
+        """Called after the attempt that made it."""
+
+    def record_run(self, snapshot: Snapshot, blueprint: Blueprint, drafts: int, made: Mapping[int, Held]) -> None:
+        """Called after the attempt that made them."""
+
+    def record_value(self, held: Held, value: np.ndarray) -> None:
+        """Called when a small array has come home."""
+
+    def discard(self, names: Sequence[Place], devices: Sequence[int]) -> None:
+        """The names are freed with the next run, or shortly if none comes."""
+        if not self.closed:
+            self._dead.append((names, devices))
+            if self._deaths.empty():
+                self._deaths.put(None)
+
+    def take_frees(self, devices: Iterable[int] | None = None) -> dict[int, list[Place]]:
+        while self._dead:
+            names, holders = self._dead.popleft()
+            for device in holders:
+                self._unfreed[device] += names
+        return {
+            device: self._unfreed.pop(device, []) for device in (list(self._unfreed) if devices is None else devices)
+        }
+
+    def free_now(self, devices: Iterable[int] | None = None) -> None:
+        frees = self.take_frees(devices)
+        try:
+            for (device, _, _), _ in self.replies([(d, "free", (names,)) for d, names in frees.items()], counted=False):
+                del frees[device]
+        finally:
+            for device, names in frees.items():
+                self._unfreed[device] += names
+
+    def _free_when_idle(self) -> None:
+        while not self.closed:
+            self._deaths.get()
+            time.sleep(FREE_AFTER_S)
+            with self.lock, contextlib.suppress(DeviceLostError, StaleArrayError):  # the next run will find out
+                if not self.closed and not self._still_busy(ABORT_PATIENCE_S):
+                    self.free_now()
+
+    def replies(
+        self,
+        calls: Iterable[Call],
+        *,
+        run: int | None = None,
+        window: int | None = None,
+        watch: Callable[[], None] | None = None,
+        counted: bool = True,
+    ) -> Iterator[tuple[Call, Reply]]:
+        """Makes calls, at most `window` at a time. On any failure, Ctrl-C included, aborts `run` everywhere."""
+        backend, unsent = self.backend, iter(calls)
+        pending: dict[Ticket, Call] = {}
+        failure = None
+        try:
+            while True:
+                for call in itertools.islice(unsent, window and window - len(pending)):
+                    pending[backend.submit(call[0], call[1], *call[2])] = call
+                    self.totals["driver_calls"] += counted
+                if not pending:
+                    return
+                done = backend.wait(list(pending), WATCH_EVERY_S)
+                if self.closed:
+                    raise StaleArrayError
+                if watch and not done:
+                    watch()
+                for ticket in done:
+                    call = pending.pop(ticket)
+                    try:
+                        reply = backend.result(ticket)
+                    except Exception as error:
+                        failure = id(error)
+                        raise
+                    yield call, self._account(call[0], reply, counted)
+        except BaseException as error:
+            # After a device's error the others are waited for, since giving one up may cost arrays.
+            self._give_up_after(math.inf if id(error) == failure else STUCK_AFTER_S)
+            if run is not None:
+                self._abort(run, pending)
+            raise
+
+    def _give_up_after(self, seconds: float) -> None:
+        self._stuck_at = min(self._stuck_at or math.inf, time.monotonic() + seconds)
+
+    def _still_busy(self, patience: float) -> list[int]:
+        """The devices that have not come out of aborted work after this many seconds."""
+        if self._stuck_at is None:
+            return []
+        pending = {self.backend.submit(device, "progress"): device for device in range(len(self.backend.hosts))}
+        self._wait_for(pending, patience)
+        if not pending:
+            self._stuck_at = None
+        return list(pending.values())
+
+    def _give_up_stuck_devices(self) -> list[int]:
+        """Ends with no device in aborted work, and returns those that had to be forced out of it."""
+        if self._stuck_at is None:
+            return []
+        warn_at = time.monotonic() + STUCK_AFTER_S
+        try:
+            while (busy := self._still_busy(ABORT_PATIENCE_S)) and (now := time.monotonic()) < self._stuck_at:
+                if self.closed:
+                    raise StaleArrayError
+                if now > warn_at:
+                    _log.warning("waiting for device %d to leave work that has failed; Ctrl-C gives it up", busy[0])
+                    warn_at = math.inf
+        except BaseException:
+            self._give_up_after(0)
+            raise
+        for device in busy:
+            self.backend.give_up(device)
+        self._stuck_at = None
+        return busy
+
+    def _account(self, device: int, reply: Reply, counted: bool) -> Reply:
+        self.totals.update(reply.counts)
+        if counted and reply.fetched:
+            self.totals["bytes_to_driver"] += sum(array.nbytes for array in reply.fetched)
+        self._peak_bytes = max(self._peak_bytes, reply.peak_bytes)
+        self._held_bytes[device] = reply.held_bytes
+        return reply
+
+    def _abort(self, run: int, pending: dict[Ticket, Any]) -> None:
+        """A device that is done, or has failed, may still have peers waiting on it, so all are told."""
+        for device in range(len(self.backend.hosts)):
+            self.backend.interject(device, "abort", run)
+        self._wait_for(pending, ABORT_PATIENCE_S)
+
+    def _wait_for(self, pending: dict[Ticket, Any], seconds: float) -> None:
+        """Removes the calls that are done in time."""
+        deadline = time.monotonic() + seconds
+        while pending and (left := deadline - time.monotonic()) > 0:
+            for ticket in self.backend.wait(list(pending), left):
+                del pending[ticket]
+
+    def stats(self) -> Stats:
+        with self.lock:
+            self.attempt(lambda: self.free_now(range(len(self.backend.hosts))))
+            return Stats(**self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=sum(self._held_bytes))
+
+    def close(self) -> None:
+        self.closed = True
+        self._deaths.put(None)
+        with self.lock, contextlib.closing(self.backend):  # a run on another thread sees `closed`, and gives up
+            for device in self._still_busy(ABORT_PATIENCE_S):  # or it would never delete its files
+                self.backend.give_up(device)
+            closing = {self.backend.submit(device, "close"): None for device in range(len(self.backend.hosts))}
+            self._abort(next(self.serials), closing)

@@ -1,0 +1,65 @@
+"""Whole arrays between the driver and the devices, in bounded batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
+from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of
+from sharded.sharding.layout import Layout
+from sharded.stages.limits import Limits
+
+CALLS_IN_FLIGHT = 4
+
+
+def first_owners(layout: Layout) -> dict[int, Box]:
+    """One device for each non-empty shard."""
+    return {owners[0]: box for owners in layout.owners if all(box := layout.boxes[owners[0]])}
+
+
+def _batches(box: Box, layout: Layout, block: Shape, itemsize: int, limits: Limits) -> Iterator[Box]:
+    batch = fit_block(layout.shape, limits.transfer_bytes // max(1, itemsize), block)
+    if limits.transfer_bytes >= layout.shard_size * itemsize:
+        batch = tuple(max(1, length) for length in layout.shape)
+    return blocks(box, batch)
+
+
+def _in_turns(calls: Iterable[Iterable[Call]]) -> Iterator[Call]:
+    return (call for turn in itertools.zip_longest(*calls) for call in turn if call is not None)
+
+
+def upload(
+    dispatcher: Dispatcher, limits: Limits, value: np.ndarray, layout: Layout, block: Shape | None = None
+) -> Held:
+    """The devices have their own copies by the time it returns."""
+    block = layout.standard_block(limits.elements(value.itemsize)) if block is None else block
+
+    def calls(device: int, shard: Box) -> Iterator[Call]:
+        for box in _batches(shard, layout, block, value.itemsize, limits):
+            last = all(own.stop == span.stop for own, span in zip(box, shard))
+            yield device, "upload", (held.name, box, part_of(value, box), block, last)
+
+    with dispatcher.lock:
+        dispatcher.free_now()
+        held = Held(dispatcher, (next(dispatcher.serials), 0), layout, block)
+        window = CALLS_IN_FLIGHT if value.nbytes > limits.transfer_bytes else None
+        for _ in dispatcher.replies(_in_turns(itertools.starmap(calls, layout.boxes.items())), window=window):
+            pass
+    return held
+
+
+def download(dispatcher: Dispatcher, limits: Limits, held: Held, dtype: np.dtype) -> np.ndarray:
+    def calls(device: int, shard: Box) -> Iterator[Call]:
+        for box in _batches(shard, held.layout, held.block, dtype.itemsize, limits):
+            yield device, "download", (held.name, box)
+
+    out = np.empty(held.layout.shape, dtype)
+    window = CALLS_IN_FLIGHT if out.nbytes > limits.transfer_bytes else None
+    with dispatcher.lock:
+        requests = _in_turns(itertools.starmap(calls, first_owners(held.layout).items()))
+        for (_, _, (_, box)), reply in dispatcher.replies(requests, window=window):
+            part_of(out, box)[...] = reply.fetched[0]
+    return out

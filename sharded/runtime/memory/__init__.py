@@ -1,0 +1,1 @@
+"""A device's blocks and buffers, within its memory limit."""

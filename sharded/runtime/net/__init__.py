@@ -1,0 +1,1 @@
+"""Connections between processes, and what travels on them."""

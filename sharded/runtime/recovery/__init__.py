@@ -1,0 +1,1 @@
+"""What the driver keeps and does so that arrays outlast a device."""

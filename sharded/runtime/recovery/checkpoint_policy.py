@@ -1,0 +1,85 @@
+"""Which arrays to checkpoint, and when. It only chooses: no result depends on it, so it may look at the clock."""
+
+from __future__ import annotations
+
+import weakref
+
+from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Held
+from sharded.runtime.recovery.lineage import Ledger, Retained, Run
+
+SHARE = 0.02
+"""Of the time spent on work, the part that checkpoints may add."""
+ROUND_SECONDS = 0.25
+"""The least work between two rounds, and the shortest replay that is worth cutting."""
+RECORD_LIMIT = 16 << 20
+"""Recipes that take more of the driver's memory than this are cut whatever it costs."""
+
+_CALL_SECONDS = 2e-3
+_ARRAY_SECONDS = 5e-4
+_BYTES_PER_SECOND = 200e6
+_SCAN_SECONDS = 2e-6
+
+
+def estimate(held: Held) -> float:
+    """The seconds that one more array adds to a round. What a round really took is charged afterwards."""
+    return _ARRAY_SECONDS + held.layout.shard_size * held.recipe.dtype.itemsize / _BYTES_PER_SECOND
+
+
+class Pacer:
+    def __init__(self, ledger: Ledger, moves_uploads: bool) -> None:
+        self._ledger, self._moves_uploads = ledger, moves_uploads
+        self._uncut: list[weakref.ref[Held]] = []
+        self._credit, self._until_round = 0.0, ROUND_SECONDS
+        self._record_limit = RECORD_LIMIT
+
+    def add_work(self, seconds: float, made: list[weakref.ref[Held]]) -> None:
+        self._credit += SHARE * seconds
+        self._until_round -= seconds
+        self._uncut += made
+
+    def is_due(self) -> bool:
+        return self._until_round <= 0 or self._ledger.record_bytes > self._record_limit
+
+    def uncut(self) -> list[Held]:
+        """The live arrays that a checkpoint would do something for."""
+        return [held for reference in self._uncut if (held := reference()) and self._can_cut(held)]
+
+    def choose(self) -> list[Held]:
+        """Begins a round, which `charge` ends."""
+        uncut = self.uncut()
+        self._uncut = [held.recipe.held for held in uncut]
+        self._until_round = max(ROUND_SECONDS, len(uncut) * _SCAN_SECONDS / SHARE)
+        whole = [held for held in uncut if not held.missing]
+        if self._ledger.record_bytes > self._record_limit:
+            deepest = max((held.recipe.depth for held in whole), default=0)
+            return [held for held in whole if held.recipe.depth > deepest // 16]
+        return self._affordable(whole)
+
+    def charge(self, seconds: float) -> None:
+        self._credit -= seconds
+        if self._ledger.record_bytes > self._record_limit:  # what is left is in use, or cannot be cut
+            self._record_limit = 2 * self._ledger.record_bytes
+
+    def _can_cut(self, held: Held) -> bool:
+        source = held.recipe.source
+        if isinstance(source, Retained):
+            return self._moves_uploads and source.nbytes > RIDES_ON_REPLY
+        return isinstance(source, Run | str)
+
+    def _affordable(self, arrays: list[Held]) -> list[Held]:
+        """Small arrays wait for the largest, or they would spend all that it has to save up."""
+        worthwhile = [
+            held
+            for held in arrays
+            if held.recipe.seconds >= max(ROUND_SECONDS, estimate(held) / SHARE) or isinstance(held.recipe.source, str)
+        ]
+        worthwhile.sort(key=lambda held: (estimate(held), held.recipe.depth), reverse=True)
+        if not worthwhile or _CALL_SECONDS + estimate(worthwhile[0]) > self._credit:
+            return []
+        uploads = [held for held in arrays if isinstance(held.recipe.source, Retained)]
+        chosen, left = [], self._credit + estimate(worthwhile[0])
+        for held in dict.fromkeys(worthwhile + uploads):
+            if estimate(held) <= left:
+                chosen.append(held)
+                left -= estimate(held)
+        return chosen

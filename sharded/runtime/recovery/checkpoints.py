@@ -1,0 +1,205 @@
+"""Copies of arrays that outlast a device: in a shared folder, or on the disks of two nodes."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sharded.runtime.device.checkpoint_io import Copy, NodeFolder, Place
+from sharded.runtime.driver.dispatcher import Dispatcher, Held
+from sharded.runtime.memory.spill import SpillFolder
+from sharded.runtime.recovery.lineage import Ledger, Recipe, Retained
+from sharded.sharding.box import Box, fit_block
+from sharded.stages.limits import Limits
+
+_PIECE_BYTES = 1 << 20
+_EVERY_NODE = ""
+"""Stands for the node of a file in the shared folder."""
+
+
+@dataclass
+class _Part:
+    """The copies of one shard."""
+
+    owners: Sequence[int]
+    files: dict[str, str] = field(default_factory=dict)
+    """The whole ones, by node."""
+    begun: list[tuple[str, str]] = field(default_factory=list)
+    """The node and the file of each that may have been begun."""
+
+
+class Checkpoint:
+    def __init__(self, dispatcher: Dispatcher, recipe: Recipe, devices_on: Mapping[str, Sequence[int]]) -> None:
+        self._dispatcher, self._devices_on = dispatcher, devices_on
+        self.layout, self.block, self.dtype = recipe.layout, recipe.block, recipe.dtype
+        self.parts = [_Part(owners) for owners in self.layout.owners if all(self.layout.boxes[owners[0]])]
+
+    def __del__(self) -> None:
+        for part in getattr(self, "parts", ()):
+            for node, file in part.begun:
+                if devices := self._devices_on.get(node):
+                    self._dispatcher.discard([file], [_one_of(devices, part.owners[0])])
+
+
+def _one_of(devices: Sequence[int], near: int) -> int:
+    """That device itself if possible. Otherwise the work is spread."""
+    return near if near in devices else devices[near % len(devices)]
+
+
+class Checkpoints:
+    """Takes, restores and repairs them. None of this counts in `sh.stats()`."""
+
+    def __init__(self, dispatcher: Dispatcher, limits: Limits, ledger: Ledger, checkpoint_dir: str | None) -> None:
+        self._dispatcher, self._limits, self._ledger = dispatcher, limits, ledger
+        self._folder = SpillFolder(checkpoint_dir) if checkpoint_dir else None
+        self._on_nodes: weakref.WeakSet[Checkpoint] = weakref.WeakSet()
+        self._node_folder = NodeFolder(ledger.folder)
+        self.node_folder_name: str | None = None
+        """None until a checkpoint has needed it."""
+        self._devices_on: dict[str, list[int]] = {}
+        self.note_hosts()
+        self.on_driver = not checkpoint_dir and len(limits.nodes) == 1
+        """A lone device has no other node to keep its checkpoints."""
+
+    def open(self) -> None:
+        """Makes the shared folder, and checks that every device can use it."""
+        if self._folder is None:
+            return
+        self._folder.sweep_abandoned()
+        path, backend = self._folder.path(), self._dispatcher.backend
+        answers = [backend.submit(device, "can_write_in", path) for device in range(len(backend.hosts))]
+        if blind := sorted({host.node for host, answer in zip(backend.hosts, answers) if not backend.result(answer)}):
+            raise FileNotFoundError(
+                f"node {', '.join(blind)} cannot write in checkpoint_dir {os.path.dirname(path)}: "
+                "give a folder that every node mounts at that path, as the same user"
+            )
+
+    def close(self) -> None:
+        self._node_folder.release()
+        if self._folder is not None:
+            self._folder.remove()
+
+    def take(self, arrays: Sequence[Held]) -> None:
+        """Cuts the arrays' recipes."""
+        if self.on_driver:
+            for held in arrays:
+                held.recipe.cut(self._retain(held))
+            return
+        checkpoints = [Checkpoint(self._dispatcher, held.recipe, self._devices_on) for held in arrays]
+        writes = []
+        for held, checkpoint in zip(arrays, checkpoints):
+            for part in checkpoint.parts:
+                owner = part.owners[0]
+                for writer in [owner] if self._folder else [owner, *self._partner(owner, part.owners)]:
+                    writes.append((checkpoint, part, writer, writer if writer in part.owners else owner, held.name))
+        self._write(writes)
+        if not self._folder:
+            self._on_nodes.update(checkpoints)
+        for held, checkpoint in zip(arrays, checkpoints):
+            held.recipe.cut(checkpoint)
+
+    def restore(self, checkpoint: Checkpoint) -> Held:
+        if not all(part.files for part in checkpoint.parts):
+            raise LookupError("every node that kept its checkpoint was lost (a checkpoint_dir would outlast them all)")
+        return self._load(checkpoint, [(part.owners, self._readers(part)) for part in checkpoint.parts])
+
+    def mend(self, held: Held) -> Held:
+        """Makes an array whole again from its surviving replicas."""
+        missing, layout = held.missing, held.layout
+        cells = [owners for owners in layout.owners if all(layout.boxes[owners[0]])]
+        sources = [(owners, dict.fromkeys(sorted(set(owners) - missing), held.name)) for owners in cells]
+        return self._load(held.recipe, sources)
+
+    def note_hosts(self) -> None:
+        """Finds where the devices are. The files of a node that has none left are out of reach."""
+        devices_on = defaultdict(list)
+        for device, host in enumerate(self._dispatcher.backend.hosts):
+            devices_on[_EVERY_NODE if self._folder else host.node].append(device)
+        self._devices_on.clear()  # in place: each checkpoint has it
+        self._devices_on.update(devices_on)
+        for checkpoint in self._on_nodes:
+            for part in checkpoint.parts:
+                part.files = {node: file for node, file in part.files.items() if node in devices_on}
+
+    def repair(self) -> None:
+        """Gives each shard that is down to one node a copy on a second, so that the next loss is survived too."""
+        writes = []
+        for checkpoint in self._on_nodes:
+            for part in checkpoint.parts:
+                if len(part.files) == 1:
+                    readers = self._readers(part)
+                    reader = _one_of(list(readers), part.owners[0])
+                    for writer in self._partner(reader, part.owners):
+                        writes.append((checkpoint, part, writer, reader, readers[reader]))
+        self._write(writes)
+
+    def _readers(self, part: _Part) -> dict[int, str]:
+        return {device: file for node, file in part.files.items() for device in self._devices_on[node]}
+
+    def _partner(self, device: int, owners: Collection[int]) -> list[int]:
+        """A device on another node, if there is any; if possible, one that needs no network to read."""
+        hosts = self._dispatcher.backend.hosts
+        others = [other for other, host in enumerate(hosts) if host.node != hosts[device].node]
+        others = [other for other in others if other in owners] or others
+        return others and [_one_of(others, device)]
+
+    def _retain(self, held: Held) -> Retained:
+        def read(box: Box) -> np.ndarray:
+            ((_, reply),) = self._dispatcher.replies([(0, "download", (held.name, box))], counted=False)
+            return reply.fetched[0]
+
+        return Retained(self._ledger, held.layout.shape, held.recipe.dtype, read)
+
+    def _write(self, writes: Sequence[tuple[Checkpoint, _Part, int, int, Place]]) -> None:
+        """Each write names a part, the device that writes its new copy, and the device and place to read from."""
+        if not writes:
+            return
+        folder, hosts = self._folder_for_files(), self._dispatcher.backend.hosts
+        copies, begun = [], []
+        for checkpoint, part, writer, holder, source in writes:
+            node = _EVERY_NODE if self._folder else hosts[writer].node
+            file = os.path.join(folder, f"checkpoint-{next(self._dispatcher.serials)}")
+            part.begun.append((node, file))
+            begun.append((part, node, file))
+            copies.append((writer, self._copy(checkpoint, part.owners[0], holder, source, file)))
+        self._run(copies)
+        for part, node, file in begun:
+            part.files[node] = file
+
+    def _folder_for_files(self) -> str:
+        if self._folder:
+            return self._folder.path()
+        self.node_folder_name = self.node_folder_name or f"checkpoints-{secrets.token_hex(8)}"
+        self._node_folder.hold(self.node_folder_name)  # so that on this node it is safe while no device is alive
+        return self.node_folder_name
+
+    def _load(self, like: Checkpoint | Recipe, sources: Iterable[tuple[Sequence[int], Mapping[int, Place]]]) -> Held:
+        """`sources` has the owners of each shard, and where each device that can read it finds it."""
+        held = Held(self._dispatcher, (next(self._dispatcher.serials), 0), like.layout, like.block)
+        copies = []
+        for owners, places in sources:
+            for owner in owners:
+                holder = _one_of(list(places), owner)
+                copies.append((owner, self._copy(like, owner, holder, places[holder], held.name)))
+        self._run(copies)
+        return held
+
+    def _copy(self, like: Checkpoint | Recipe, owner: int, holder: int, source: Place, target: Place) -> Copy:
+        elements = min(_PIECE_BYTES, self._limits.transfer_bytes) // max(1, like.dtype.itemsize)
+        piece = fit_block(like.layout.shape, elements, like.block)
+        return Copy(holder, source, target, like.layout.boxes[owner], piece, like.block, like.dtype)
+
+    def _run(self, copies: Iterable[tuple[int, Copy]]) -> None:
+        by_device = defaultdict(list)
+        for device, copy in copies:
+            by_device[device].append(copy)
+        run = next(self._dispatcher.serials)
+        calls = [(device, "copy", (run, own)) for device, own in by_device.items()]
+        for _ in self._dispatcher.replies(calls, run=run, counted=False):
+            pass

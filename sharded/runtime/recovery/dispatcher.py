@@ -1,0 +1,215 @@
+"""A dispatcher for devices that can be lost: it replaces them, makes again what they held, and retries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from sharded.graph import primitives as p
+from sharded.graph.sharding_rules import StaleArrayError
+from sharded.planner.explain.explain import describe_site
+from sharded.planner.planner import Blueprint
+from sharded.planner.snapshot import Snapshot
+from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
+from sharded.runtime.driver.dispatcher import Dispatcher, Held
+from sharded.runtime.recovery.checkpoint_policy import Pacer
+from sharded.runtime.recovery.checkpoints import Checkpoints
+from sharded.runtime.recovery.lineage import RECORD_BYTES, Ledger, Recipe, Retained, Run, first_readers
+from sharded.runtime.recovery.replay import Replay
+from sharded.runtime.settings import Settings
+from sharded.sharding.box import part_of
+from sharded.sharding.mesh import Fleet
+from sharded.stages.limits import Limits
+from sharded.storage.stored import StoredArray
+
+T = TypeVar("T")
+
+TRIES = 3
+_ARGUMENT_BYTES = 128
+_log = logging.getLogger("sharded")
+
+
+class RecoveringDispatcher(Dispatcher):
+    """Plans stay as they were when a device moves, since its first node fixes the order of every tree-reduce."""
+
+    backend: Replaceable
+
+    def __init__(self, backend: Replaceable, settings: Settings, limits: Limits, fleet: Fleet) -> None:
+        super().__init__(backend)
+        self._limits, self._fleet = limits, fleet
+        self._hosts = list(backend.hosts)
+        self._ledger = Ledger(settings.spill_dir, limits.transfer_bytes)
+        self._checkpoints = Checkpoints(self, limits, self._ledger, settings.checkpoint_dir)
+        self._pacer = Pacer(self._ledger, moves_uploads=not self._checkpoints.on_driver)
+        self._began = 0.0
+        self._newest_blueprint = -1
+        try:
+            self._ledger.folder.sweep_abandoned()
+            self._checkpoints.open()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._checkpoints.close()
+            self._ledger.close()
+
+    def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
+        with self.lock:
+            tries = 0
+            if stuck := self._give_up_stuck_devices():
+                self._recover(DeviceLostError(stuck[0], self.backend.lost_devices()[stuck[0]]), giving_up=False)
+            while True:
+                try:
+                    self._prepare(needs, checkpoint=snapshot is not None and not tries)
+                    self._began = time.perf_counter()
+                    return action()
+                except DeviceLostError as error:
+                    # Without its traceback, which would keep the arrays of the failed attempt alive.
+                    loss = DeviceLostError(error.device, self.backend.lost_devices().get(error.device, error.cause))
+                tries += 1
+                was_rebuilding = any(held.missing for held in needs)
+                self._recover(loss, giving_up=tries == TRIES)
+                if tries == TRIES:
+                    raise _given_up(loss, was_rebuilding, snapshot)
+
+    def record_upload(self, held: Held, value: np.ndarray) -> None:
+        try:
+            source: Retained | str = self._retain(value)
+        except OSError as error:
+            source = f"its upload could not be retained ({error})"
+            _log.warning("an array of shape %s would not survive the loss of a device: %s", value.shape, source)
+        seconds = time.perf_counter() - self._began
+        held.recipe = Recipe(held, value.dtype, source, seconds, 0)
+        self._pacer.add_work(seconds, [held.recipe.held])
+
+    def record_value(self, held: Held, value: np.ndarray) -> None:
+        held.recipe.cut(self._retain(value))
+
+    def record_run(self, snapshot: Snapshot, blueprint: Blueprint, drafts: int, made: Mapping[int, Held]) -> None:
+        seconds = time.perf_counter() - self._began
+        records = 1 + len(made)
+        if blueprint.number > self._newest_blueprint:  # recipes keep it alive after the planner has dropped it
+            self._newest_blueprint = blueprint.number
+            records += 8 * len(blueprint.schedule.stages) + len(snapshot.nodes)
+        nbytes = RECORD_BYTES * records + sum([_ARGUMENT_BYTES + value.nbytes for value in snapshot.arguments])
+        inputs = [held.recipe for held in snapshot.held]
+        run = Run(self._ledger, nbytes, next(self.serials), blueprint, inputs, snapshot.arguments, drafts)
+        run.files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
+        earlier, depth = 0.0, 0
+        for recipe in inputs:
+            earlier, depth = max(earlier, recipe.seconds), max(depth, recipe.depth)
+        for entry, held in made.items():
+            held.recipe = Recipe(held, snapshot.nodes[entry][0].dtype, run, earlier + seconds, depth + 1, entry)
+            run.outputs.append(held.recipe.held)
+        self._pacer.add_work(seconds, run.outputs)
+
+    def preserve(self, is_replaced: Callable[[StoredArray], bool]) -> None:
+        with self.lock:
+            for held in first_readers(self._pacer.uncut(), is_replaced):  # singly, so one failure spares the rest
+                take = functools.partial(self._checkpoints.take, [held])
+                with contextlib.suppress(DataLostError):  # its next use will say so
+                    self._try_to_checkpoint(functools.partial(self.attempt, take, [held]))
+
+    def _retain(self, value: np.ndarray) -> Retained:
+        return Retained(self._ledger, value.shape, value.dtype, lambda box: part_of(value, box))
+
+    def _prepare(self, needs: Sequence[Held], checkpoint: bool) -> None:
+        if self.closed:
+            raise StaleArrayError
+        if self._hosts != self.backend.hosts:  # Ctrl-C came in the midst of a recovery
+            self._note_replacements()
+        if self.losses and (damaged := [held for held in needs if held.missing]):
+            self._rebuild(damaged)
+        # Before a run rather than after one: the last step's temporaries are gone, and a final result never pays.
+        if checkpoint and self._pacer.is_due():
+            began = time.perf_counter()
+            if chosen := self._pacer.choose():
+                self._try_to_checkpoint(lambda: self._checkpoints.take(chosen))
+            self._pacer.charge(time.perf_counter() - began)
+
+    def _try_to_checkpoint(self, write: Callable[[], None]) -> None:
+        """The user's work goes on without a checkpoint that cannot be written."""
+        try:
+            write()
+        except OSError as error:
+            _log.warning("a checkpoint could not be written, so a recovery may take longer or fail: %s", error)
+            self._pacer.charge(1.0)
+
+    def _rebuild(self, damaged: Sequence[Held]) -> None:
+        try:
+            Replay(self, self._limits, self._checkpoints).rebuild(damaged)
+        except (DeviceLostError, StaleArrayError):
+            raise
+        except Exception as error:
+            held = next((held for held in damaged if held.missing), damaged[0])
+            raise DataLostError(
+                f"an array of shape {held.layout.shape} was lost with device {min(held.missing, default='?')}, "
+                f"and cannot be made again: {error}. Other arrays are still usable"
+            ) from error
+
+    def _recover(self, loss: DeviceLostError, giving_up: bool) -> None:
+        """Ends with every device running and idle. More losses may come to light on the way."""
+        losses = {loss.device: loss.cause} | self.backend.lost_devices()
+        what = "; ".join(str(DeviceLostError(*each)) for each in sorted(losses.items()))
+        _log.warning("%s. %s", what, "Giving up the work" if giving_up else "Replacing it and replaying its work")
+        failures = 0
+        for attempts_left in reversed(range(TRIES + len(self._hosts))):
+            try:
+                self.backend.replace(list(losses))
+            except (RuntimeError, ConnectionError):
+                failures += 1
+                if failures == TRIES:
+                    raise
+                losses = self.backend.lost_devices()
+                continue
+            finally:
+                self._note_replacements()
+            try:
+                self._try_to_checkpoint(lambda: self.sweep(range(len(self._hosts)), self._checkpoints.node_folder_name))
+                self._try_to_checkpoint(self._checkpoints.repair)
+                break
+            except DeviceLostError as error:
+                if not attempts_left:
+                    raise
+                losses = {error.device: error.cause}
+        self.totals["recoveries"] += 1
+        gc.collect()  # Ray's exceptions form cycles that reach our callers' frames, and would keep their arrays alive
+
+    def _note_replacements(self) -> None:
+        self._checkpoints.note_hosts()
+        for device, host in zip(self._fleet.devices, self.backend.hosts):
+            if host != self._hosts[device.id]:
+                self.losses.append(device.id)
+                self.blueprints[device.id].clear()
+                device.node, device.pid = host.node, host.pid
+                self._hosts[device.id] = host
+                _log.info("device %d now runs on node %s, in process %d", device.id, host.node, host.pid)
+
+
+def _given_up(loss: DeviceLostError, was_rebuilding: bool, snapshot: Snapshot | None) -> Exception:
+    if was_rebuilding:
+        return DataLostError(f"an array that was lost cannot be made again: after {TRIES} tries, {loss}")
+    where = f" the work at {_suspect_lines(snapshot)}" if snapshot else ""
+    return DeviceLostError(
+        loss.device,
+        f"{loss.cause}. Gave up{where} after {TRIES} tries, each of which lost a device: "
+        "look for a function that crashes, or that takes more memory than its node has",
+    )
+
+
+def _suspect_lines(snapshot: Snapshot) -> str:
+    """Where the run's functions were applied, since those may be the user's own; else its last line."""
+    nodes = [each[0] for each in snapshot.nodes]
+    suspects = [node for node in nodes if isinstance(node.op, p.Blockwise | p.Callback)] or nodes[-1:]
+    return ", ".join(list(dict.fromkeys(describe_site(node.site, full=True) for node in suspects))[:3])

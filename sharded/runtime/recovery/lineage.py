@@ -1,0 +1,131 @@
+"""How each array can be made again. A recipe holds no blocks, so it outlives its array while others need it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sharded.planner.planner import Blueprint
+from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Held
+from sharded.runtime.memory.spill import SpillFile, SpillFolder
+from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
+from sharded.storage.stored import StoredArray
+
+if TYPE_CHECKING:
+    from sharded.runtime.recovery.checkpoints import Checkpoint
+
+RETAINED_IN_MEMORY = 32 << 20
+"""Beyond this much in all, retained arrays go to disk."""
+RECORD_BYTES = 1024
+"""About what a record takes of the driver's memory, without its data."""
+
+
+class Ledger:
+    """What the recipes take of the driver's memory, and where they spill."""
+
+    def __init__(self, spill_dir: str | None, piece_bytes: int) -> None:
+        self.record_bytes = self.retained_bytes = 0
+        self.folder, self.piece_bytes = SpillFolder(spill_dir), piece_bytes
+        self.closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        self.folder.remove()
+        self.folder.sweep_abandoned()  # of devices that were too busy to clear up
+
+
+class Recipe:
+    __slots__ = ("block", "depth", "dtype", "entry", "held", "layout", "seconds", "source")
+
+    def __init__(self, held: Held, dtype: np.dtype, source: Source, seconds: float, depth: int, entry: int = 0) -> None:
+        self.held = weakref.ref(held)
+        self.layout, self.block, self.dtype = held.layout, held.block, dtype
+        self.source, self.entry = source, entry
+        self.seconds, self.depth = seconds, depth
+        """The time and the number of runs along the longest way from a copy."""
+
+    def cut(self, copy: Retained | Checkpoint) -> None:
+        """Starts from a copy from now on, and so do all the recipes that use this one."""
+        self.source, self.seconds, self.depth = copy, 0.0, 0
+
+
+class Run:
+    """A run gives the same bits whenever it gets the same bindings."""
+
+    __slots__ = ("_ledger", "_nbytes", "arguments", "blueprint", "drafts", "files", "inputs", "number", "outputs")
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        nbytes: int,
+        number: int,
+        blueprint: Blueprint,
+        inputs: Sequence[Recipe],
+        arguments: Sequence[np.ndarray],
+        drafts: int,
+    ) -> None:
+        self._ledger, self._nbytes = ledger, nbytes
+        ledger.record_bytes += nbytes
+        self.number, self.blueprint, self.inputs, self.arguments = number, blueprint, inputs, arguments
+        self.drafts = drafts
+        self.files: Sequence[StoredArray] = ()
+        self.outputs: list[weakref.ref[Held]] = []
+
+    def __del__(self) -> None:
+        self._ledger.record_bytes -= self._nbytes
+
+
+def first_readers(arrays: Sequence[Held], is_wanted: Callable[[StoredArray], bool]) -> list[Held]:
+    """The arrays whose replay would read such a file, but for those that would do so only through another of them."""
+    live, runs = {held.recipe for held in arrays}, set()
+    stack = list(live)
+    while stack:
+        if isinstance(run := stack.pop().source, Run) and run not in runs:
+            runs.add(run)
+            stack += run.inputs
+    readers = set()
+    for run in sorted(runs, key=attrgetter("number")):
+        if any(map(is_wanted, run.files)) or any(each not in live and each.source in readers for each in run.inputs):
+            readers.add(run)
+    return [held for held in arrays if held.recipe.source in readers]
+
+
+class Retained:
+    """The driver's copy of an array. `read` is asked for its boxes in row-major order."""
+
+    _file: SpillFile | None = None
+    _record_bytes = _retained_bytes = 0
+
+    def __init__(self, ledger: Ledger, shape: Shape, dtype: np.dtype, read: Callable[[Box], np.ndarray]) -> None:
+        self._ledger, self._shape, self._dtype = ledger, shape, dtype
+        self.nbytes = nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes <= RIDES_ON_REPLY:
+            self._value = np.array(read(whole(shape))) if nbytes else np.empty(shape, dtype)
+            self._record_bytes = RECORD_BYTES + nbytes
+        elif nbytes <= min(ledger.piece_bytes, RETAINED_IN_MEMORY - ledger.retained_bytes):
+            self._value, self._retained_bytes = np.array(read(whole(shape))), nbytes
+        else:
+            self._file = ledger.folder.new_file()
+            for box in blocks(whole(shape), fit_block(shape, ledger.piece_bytes // dtype.itemsize)):
+                self._file.append(np.ascontiguousarray(read(box)))
+        ledger.record_bytes += self._record_bytes
+        ledger.retained_bytes += self._retained_bytes
+
+    def value(self) -> np.ndarray:
+        return self._value if self._file is None else self._file.mapped(0, self._shape, self._dtype, self.nbytes)
+
+    def __del__(self) -> None:
+        self._ledger.record_bytes -= self._record_bytes
+        self._ledger.retained_bytes -= self._retained_bytes
+        if self._file is not None and not self._ledger.closed:
+            self._ledger.folder.delete(self._file.path)
+
+
+if TYPE_CHECKING:
+    Source = Run | Retained | Checkpoint | str
+    """A string says why there is none."""

@@ -1,0 +1,1 @@
+"""Zarr arrays, in a folder, in a zip file or at a URL."""

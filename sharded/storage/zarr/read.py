@@ -1,0 +1,299 @@
+"""Reads Zarr v2 and v3 arrays, in a folder or at a URL."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import math
+import os
+import stat
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sharded.sharding.box import Box, Shape, as_slices, index_within, whole
+from sharded.storage import errors, page_cache
+from sharded.storage.byte_ranges import read_exactly
+from sharded.storage.conventions import Attributes, coordinate_names, decoding_for, quantity_of
+from sharded.storage.sniff import is_url, zarr_metadata_file
+from sharded.storage.stamp import Stamp
+from sharded.storage.stored import Fetch, StoredArray, native
+from sharded.storage.variables import Variable, or_unreadable
+from sharded.storage.zarr.chunks import ChunkFiles
+from sharded.storage.zarr.codecs import Chain, RegisteredCodecs, chain_of, most_chunk_bytes
+from sharded.storage.zarr.compressors import most_encoded
+from sharded.storage.zarr.grid import FileGrid, largest_chunk, largest_file
+from sharded.storage.zarr.shards import ShardIndex
+from sharded.storage.zarr.stamps import ChunkStamps
+from sharded.storage.zarr.zipped import zipped_store
+
+_config_lock = threading.Lock()
+"""zarr has one set of settings for all threads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZarrArray(Variable):
+    """Read through zarr, which knows every codec and store."""
+
+    chunk_stamps: ChunkStamps | None = field(repr=False)
+    """None unless the array is a folder."""
+    opened_ns: int
+    """Tells apart the versions of an array that has no stamps."""
+    registered: RegisteredCodecs
+
+    @property
+    def location(self) -> str:
+        return _location(self.path, self.name)
+
+    @contextmanager
+    def _open(self) -> Iterator[Fetch]:
+        yield functools.partial(self._fetch_box, _zarr_handle(self))
+
+    def _fetch_box(self, handle: _Handle, box: Box, out: np.ndarray) -> None:
+        array, grid = handle.array, handle.grid
+        cells = list(grid.cells(box))
+        keys = [array.metadata.encode_chunk_key(cell) for cell, _ in cells] if self.chunk_stamps else []
+        try:
+            for key, (cell, _) in zip(keys, cells):
+                handle.check_intact(os.path.join(self.location, key), cell)
+            # zarr decodes together all the chunks that a box touches, and the box may cut through uneven ones.
+            for part in [box] if grid.is_regular else [part for _, part in cells]:
+                out[index_within(part, box)] = array[as_slices(part)]
+        finally:
+            for key in keys:
+                self._check_chunk(os.path.join(self.location, key))
+
+    def _check_chunk(self, file: str) -> None:
+        if self.chunk_stamps is not None:
+            self.chunk_stamps.check(file, self.path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainZarrArray(ZarrArray):
+    """Decoded from its chunk files straight into the caller's memory."""
+
+    files: ChunkFiles
+
+    @property
+    def scratch_bytes(self) -> int:
+        # The encoded chunk, the decoded one, and a padded or streamed copy.
+        chunk_bytes = math.prod(self.files.chunks) * self.stored_dtype.itemsize
+        return 3 * chunk_bytes + (3 * self.files.index.nbytes if self.files.index else 0)
+
+    def _chunks_per_fetch(self) -> Shape:
+        return self.files.chunks
+
+    @contextmanager
+    def _open(self) -> Iterator[Fetch]:
+        yield functools.partial(self._fetch_chunk, {})
+
+    def _fetch_chunk(self, last_index: dict[str, np.ndarray], chunk: Box, out: np.ndarray) -> None:
+        path = self.files.file_of(chunk)
+        try:
+            encoded = self._read_encoded(path, chunk, last_index)
+        finally:
+            self._check_chunk(path)
+        if encoded is None:
+            out[...] = self.files.fill_item(out.dtype)
+            return
+        if len(encoded) >= page_cache.SMALLEST_FILE and self.files.index is None:
+            if page_cache.outgrows_cache(len(encoded) * math.prod(self.shape) // math.prod(self.files.chunks)):
+                page_cache.has_read(path)
+            self._read_ahead_after(chunk)
+        if out.shape == self.files.chunks:
+            self.files.decode(encoded, out)
+        else:
+            padded = np.empty(self.files.chunks, out.dtype)
+            self.files.decode(encoded, padded)
+            out[...] = padded[as_slices(whole(out.shape))]
+
+    def _read_encoded(self, path: str, chunk: Box, last_index: dict[str, np.ndarray]) -> memoryview | None:
+        """`last_index` carries a shard's index, by its file, from one chunk to the next."""
+        if (size := _chunk_file_size(path)) is None:
+            return None
+        with open(path, "rb", buffering=0) as file:
+            offset, length = 0, size
+            if index := self.files.index:
+                if path not in last_index:
+                    last_index.clear()
+                    last_index[path] = index.read(file.fileno())
+                if (place := index.locate(last_index[path], chunk)) is None:
+                    return None
+                offset, length = place
+            _check_length(length, most_encoded(math.prod(self.files.chunks) * self.stored_dtype.itemsize))
+            encoded = np.empty(length, np.uint8).data
+            read_exactly(file.fileno(), encoded, offset)
+            return encoded
+
+    def _read_ahead_after(self, chunk: Box) -> None:
+        """Most passes go in row-major order, so the disk fetches the next chunk while this one decodes."""
+        for axis in reversed(range(len(chunk))):
+            if (start := chunk[axis].stop) < self.shape[axis]:
+                following = (*chunk[:axis], range(start, start + 1), *whole(self.shape[axis + 1 :]))
+                page_cache.will_read(self.files.file_of(following))
+                return
+
+
+def _chunk_file_size(file: str) -> int | None:
+    """None if the chunk was never written, which is not so where a link has lost its target."""
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        while not os.path.lexists(file):
+            file = os.path.dirname(file)
+        if not os.path.exists(file):
+            raise ValueError(f"the link {os.path.basename(file)!r} on its path leads nowhere") from None
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a file")
+    return status.st_size
+
+
+def _check_length(length: int, most: int) -> None:
+    if not length:
+        raise ValueError("it is empty")
+    if length > most:
+        raise ValueError(f"it takes {length:,} bytes, and one of its shape needs at most {most:,}")
+
+
+class _Handle(NamedTuple):
+    """A `zarr.Array` that is open for reading."""
+
+    array: Any
+    grid: FileGrid
+    chain: Chain
+    most_file_bytes: int
+
+    def check_intact(self, file: str, cell: Shape) -> None:
+        """zarr would read a file of any size, and take a broken link or the lost end of a shard for absent chunks."""
+        if (size := _chunk_file_size(file)) is None:
+            return
+        _check_length(size, self.most_file_bytes)
+        if index := ShardIndex.of(self.chain, self.grid.declared_shape(cell)):
+            with open(file, "rb", buffering=0) as shard:
+                index.read(shard.fileno())
+
+
+@functools.lru_cache(maxsize=64)
+def _zarr_handle(stored: ZarrArray) -> _Handle:
+    import zarr
+
+    from sharded.storage.zarr.limits import with_limits
+
+    stored.registered.register()
+    # The program has opted in already, if it had to, when it opened the array.
+    with _config_lock, zarr.config.set({"array.rectilinear_chunks": True}):
+        array = _open_node(stored.location)
+        chain = chain_of(array.metadata)
+        most_file_bytes = most_chunk_bytes(chain, math.prod(largest_file(array)), array.dtype.itemsize)
+        return _Handle(with_limits(array), FileGrid.of(array), chain, most_file_bytes)
+
+
+def _location(path: str, name: str | None) -> str:
+    return path if name is None else f"{path.rstrip('/')}/{name}"
+
+
+def _open_node(location: str) -> Any:
+    import zarr
+    from zarr.storage import LocalStore
+
+    if not is_url(location):
+        store = zipped_store(location) or LocalStore(location, read_only=True)
+        try:
+            return zarr.open_array(store, mode="r")
+        except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
+            # Consolidated metadata may be stale, and a folder is cheap to list.
+            return zarr.open_group(store, mode="r", use_consolidated=False)
+    try:
+        return zarr.open(location, mode="r")
+    except FileNotFoundError:
+        raise FileNotFoundError(f"there is no Zarr array or group at {location}") from None
+    except ImportError as error:
+        raise ImportError(
+            f"reading {location} needs fsspec and its package for that protocol, such as "
+            f'`pip install "fsspec[http]"` or `pip install s3fs`: {errors.cause_of(error)}'
+        ) from None
+
+
+def list_zarr(path: str, name: str | None) -> list[StoredArray]:
+    """The array called `name` if there is one, since not every store can be listed; otherwise all of them."""
+    import zarr
+
+    with errors.parsing(path, "Zarr"), warnings.catch_warnings(action="ignore", category=UserWarning):
+        root = _open_node(path)
+        if isinstance(root, zarr.Array):
+            return [_variable(path, None, root)]
+        if name and not {".", ".."} & set(name.split("/")) and isinstance(member := root.get(name), zarr.Array):
+            return [_variable(path, name, member)]
+        members = dict(root.members(max_depth=None) if is_url(path) else _members(path, root))
+        arrays = {key: node for key, node in members.items() if isinstance(node, zarr.Array)}
+        coordinates = coordinate_names((key, _dimensions(node), node.attrs) for key, node in arrays.items())
+        for key, array in arrays.items():
+            describe = functools.partial(_variable, path, key, array, key in coordinates)
+            members[key] = or_unreadable(describe, path, key, "Zarr")
+        return [members[key] for key in sorted(members) if isinstance(members[key], StoredArray)]
+
+
+def _members(path: str, group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """At any depth. zarr's own listing fails as a whole for one member that it cannot open."""
+    import zarr
+    from zarr.core.sync import collect_aiterator
+
+    for key in set(collect_aiterator(group.store.list_dir(group.path))) - {""}:
+        node = or_unreadable(functools.partial(group.get, key), path, prefix + key, "Zarr")
+        if isinstance(node, zarr.Group):
+            yield from _members(path, node, f"{prefix}{key}/")
+        else:
+            yield prefix + key, node
+
+
+def _variable(path: str, name: str | None, array: Any, is_coordinate: bool = False) -> ZarrArray:
+    stored = _describe(path, name, array, is_coordinate)
+    stamp = Stamp.take(path) if os.path.isfile(path) else stored.stamp  # a zip file changes as a whole
+    return replace(stored, stamp=stamp, quantity=quantity_of(_dimensions(array), array.attrs))
+
+
+def _describe(path: str, name: str | None, array: Any, is_coordinate: bool) -> ZarrArray:
+    location, dtype, chunks = _location(path, name), native(array.dtype), largest_chunk(array)
+    if min(chunks, default=1) < 1 and array.size:
+        raise ValueError(f"it claims chunks of shape {chunks}")
+    metadata_file = None if is_url(path) else zarr_metadata_file(location)
+    fields: dict[str, Any] = {
+        "path": path,
+        "name": name,
+        "format": f"Zarr v{array.metadata.zarr_format}",
+        "shape": array.shape,
+        "stored_dtype": dtype,
+        "stored_chunks": chunks,
+        "decoding": decoding_for(dtype, _cf_attributes(array)),
+        "is_coordinate": is_coordinate,
+        "stamp": Stamp.take(metadata_file) if metadata_file else None,
+        "chunk_stamps": ChunkStamps.take(location) if metadata_file else None,
+        "opened_ns": 0 if metadata_file else time.time_ns(),
+        "registered": RegisteredCodecs.of(array),
+    }
+    files = ChunkFiles.of(array, location) if metadata_file else None
+    return PlainZarrArray(**fields, files=files) if files else ZarrArray(**fields)
+
+
+def _dimensions(array: Any) -> tuple[str | None, ...]:
+    return tuple(getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ()))
+
+
+def _cf_attributes(array: Any) -> Attributes:
+    """With `_FillValue` taken from where xarray keeps it in each version of the format."""
+    attributes = dict(array.attrs)
+    if array.metadata.zarr_format == 2:
+        # Outside xarray's stores the fill value is an ordinary number, most often 0.
+        if "_ARRAY_DIMENSIONS" in attributes and array.fill_value is not None:
+            attributes["_FillValue"] = array.fill_value
+    elif array.dtype.kind == "f" and isinstance(text := attributes.get("_FillValue"), str):
+        with suppress(ValueError):
+            attributes["_FillValue"] = np.frombuffer(base64.b64decode(text), "<f8").item()
+    return attributes
