@@ -83,7 +83,9 @@ def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[N
     ends = sorted({*structure.roots, *structure.wanted, *(set(range(len(entries))) - used)})
     arguments = len({entry.op for entry in entries if isinstance(entry.op, Argument)})
     nodes = {index: made[index][0] for index in ends if len(made[index]) == 1}
-    snapshot = Snapshot(list(nodes.values()), first_argument=arguments)
+    needed = set(topological(list(nodes.values()), lambda node: False))
+    # In the original order, by which fusion breaks its ties.
+    snapshot = Snapshot([own[0] for own in made if own[0] in needed], first_argument=arguments)
     new = list(snapshot.structure.entries)
     new_origins = [origins[own[0]] for own in snapshot.nodes]
     numbers = {node: number for number, own in enumerate(snapshot.nodes) for node in own}

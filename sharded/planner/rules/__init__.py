@@ -31,11 +31,7 @@ RULES.update(
         p.Scatter: shuffles.SCATTER,
         p.Sort: shuffles.SORT,
         # These never become values: a rewrite spells out the first, and a snapshot takes out the others.
-        p.Composite: replace(
-            common.STEP,
-            rewrite=lambda node, limits: node.op.operation.lower(limits, *node.inputs),
-            fills=common.always(False),
-        ),
+        p.Composite: common.COMPOSITE,
         p.Known: common.STEP,
         p.Mark: common.STEP,
         p.Placeholder: replace(common.STEP, fills=common.always(False)),

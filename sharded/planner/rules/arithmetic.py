@@ -127,6 +127,10 @@ def _blockwise_work(step: Any, steps: Sequence[Step], elements: float, limits: L
     return kernel_work(op, points, limits.tuning)._replace(memory_bytes=elements * step.dtype.itemsize)
 
 
+def _blockwise_spaces(value: Any) -> list[Space]:
+    return [blockwise_space(value, value.op)]
+
+
 BLOCKWISE = replace(
     STEP,
     fills=lambda op: not op.reduced,
@@ -135,7 +139,7 @@ BLOCKWISE = replace(
     is_heavy=True,
     is_view=lambda op: op.is_view,
     monoid=lambda op: op.combine,
-    spaces=lambda value: [blockwise_space(value, value.op)],
+    spaces=_blockwise_spaces,
     shares_loops=False,
     sink_bytes=_blockwise_bytes,
     scratch=_blockwise_scratch,

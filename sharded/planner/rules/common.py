@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from sharded.graph.node import Node
 from sharded.planner.cost import Work
 from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.fusion.iteration_space import own_space
@@ -72,3 +74,10 @@ STEP = Rules(
     work=written_once,
     names=always(()),
 )
+
+
+def _spelled_out(node: Any, limits: Limits) -> list[Node]:
+    return node.op.operation.lower(limits, *node.inputs)
+
+
+COMPOSITE = replace(STEP, rewrite=_spelled_out, fills=always(False))

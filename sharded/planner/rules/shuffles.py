@@ -98,12 +98,13 @@ def _lower_scatter(lowering: Lowering, value: Any, blocking: Blocking) -> Scatte
     updates = lowering.blocking(blocking.group.prelude)
     layout = updates.group.layout
     positions = lowering.new_array(layout.select_axes([0], layout.shape[:1]), updates.block[:1])
+    shared: dict[str, Any] = _shared_fields(value, updates) | {"scratch": max(blocking.scratch, updates.scratch)}
     return ScatterStage(
         results=(lowering.store(value, blocking.group.layout, blocking.block),),
         pieces=((lowering.new_array(layout, updates.block), value.inputs[1].dtype), (positions, build.INDEX)),
         op=value.op,
         base=blocking.loop(),
-        **_shared_fields(value, updates) | {"scratch": max(blocking.scratch, updates.scratch)},
+        **shared,
     )
 
 
@@ -146,8 +147,9 @@ def _sort_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bool
 def _lower_sort(lowering: Lowering, value: Any, blocking: Blocking) -> SortStage:
     """Merging more runs at once needs denser samples to bound their ranges, and those must fit in memory."""
     group, block, axis, keys = blocking.group, blocking.block, value.op.axis, value.inputs[0]
-    stored = group.results or [value]
-    op = replace(value.op, gives=tuple(value.op.gives[x.op.index] for x in group.results) or value.op.gives)
+    results: list[Any] = group.results
+    stored = results or [value]
+    op = replace(value.op, gives=tuple(value.op.gives[x.op.index] for x in results) or value.op.gives)
     dtypes = dict(zip((0, *op.gives), (keys.dtype, *(x.dtype for x in stored))))
     length, parts = blocking.extent[axis], group.layout.grid[axis]
     runs = parts * (blocking.shard[axis] // length + 1)
