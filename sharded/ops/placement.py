@@ -15,7 +15,7 @@ from sharded.array import Array, current_limits, fetch_nodes, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import KNOWN, Callback
-from sharded.kernels.shipping import Shipped
+from sharded.kernels.user_functions import Shipped
 from sharded.ops.base.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
 from sharded.ops.base.out_sharding import resolved
 from sharded.ops.base.strides import laid_out_like

@@ -14,8 +14,7 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.mapping import AlongLanes, Field, Packed
-from sharded.kernels.shipping import Shipped
+from sharded.kernels.user_functions import AlongLanes, Field, Packed, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
 from sharded.ops.user_functions.mapping import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
 

@@ -15,8 +15,7 @@ from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.mapping import Bound, Overlapping, sample
-from sharded.kernels.shipping import Shipped
+from sharded.kernels.user_functions import Bound, Overlapping, Shipped, sample
 from sharded.ops.base.array_steps import flattened, positions
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_dtype, as_node
 from sharded.ops.base.ufunc_class import ufunc

@@ -1,15 +1,47 @@
-"""Adapters between the blocks that a device has and the arguments that a user's function takes."""
+"""A user's function as a kernel: how it gets to the devices, and how blocks become its arguments there."""
 
 from __future__ import annotations
 
+import functools
 import math
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from sharded.sharding.box import Shape
+
+
+class Shipped:
+    """Pickled at the call, with copies of its variables. What can be imported goes by name, and is not copied."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function, not {function!r}")
+        self.__name__ = getattr(function, "__name__", type(function).__name__)
+        try:
+            self._pickled = cloudpickle.dumps(function)
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(f"{self.__name__} cannot be sent to the devices: {error}") from error
+
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        return pickle.loads(self._pickled)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._function(*args, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"__name__": self.__name__, "_pickled": self._pickled}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shipped) and self._pickled == other._pickled
+
+    def __hash__(self) -> int:
+        return hash(self._pickled)
 
 
 @dataclass(frozen=True)
@@ -115,6 +147,24 @@ class Field:
 
     def __call__(self, packed: np.ndarray) -> np.ndarray:
         return packed[self.name]
+
+
+@dataclass(frozen=True)
+class Looped:
+    """Calls `kernel` for each index along the first axis of the blocks that are `batched`."""
+
+    kernel: Callable[..., Any]
+    batched: tuple[bool, ...]
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.kernel, "__name__", type(self.kernel).__name__.lower())
+
+    def __call__(self, *blocks: np.ndarray) -> Any:
+        count = len(blocks[self.batched.index(True)])
+        calls = ([x[i, ...] if own else x for x, own in zip(blocks, self.batched)] for i in range(count))
+        results = [self.kernel(*each) for each in calls]
+        return tuple(map(np.stack, zip(*results))) if isinstance(results[0], tuple | list) else np.stack(results)
 
 
 def sample(shape: Shape, dtype: np.dtype) -> np.ndarray:
