@@ -15,7 +15,6 @@ _PRELUDE = f"""
 import os, signal, sys
 sys.path.insert(0, {str(ROOT)!r})
 import psutil, pytest
-from sharded.runtime import pulse
 from sharded.runtime.backend import DeviceLostError
 from tests.runtime.fake_worker import FakeWorker, call
 """

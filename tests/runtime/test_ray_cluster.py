@@ -142,7 +142,7 @@ def test_a_device_is_given_time_for_its_runtime_environment():
         """
         import time, ray
         import sharded as sh
-        from sharded.runtime import ray_backend
+        from sharded.runtime.backends.ray import backend as ray_backend
 
         init = ray.init
         slow = {"worker_process_setup_hook": lambda: time.sleep(12), "config": {"setup_timeout_seconds": 100}}
