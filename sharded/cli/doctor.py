@@ -16,7 +16,7 @@ from sharded.runtime.settings import read_settings
 from sharded.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from sharded.runtime.backends.ray.survey import NodeReport
+    from sharded.runtime.backends.ray.survey import HostReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,42 +26,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _problems(node: NodeReport, versions: str) -> Iterator[str]:
+def _problems(host: HostReport, versions: str) -> Iterator[str]:
     from sharded.runtime.backends.ray.survey import can_save, packages
 
-    if node.versions is None:
+    if host.versions is None:
         return
-    if node.versions != versions:
-        yield f"node {node.name} has {node.versions}: install the same versions everywhere"
+    if host.versions != versions:
+        yield f"node {host.name} has {host.versions}: install the same versions everywhere"
     for name, ours in packages().items():
-        if (theirs := node.packages.get(name, ours)) != ours:
-            yield f"node {node.name} has {name} {theirs}, not {ours}: install the same versions everywhere"
-    if not node.compiles:
-        yield f"node {node.name} forbids executable memory, so NumPy does the work of compiled kernels, more slowly"
-    if node.spills_to_memory:
-        yield f"node {node.name} would spill to {node.spill_dir}, which is memory (tmpfs): choose a spill_dir on a disk"
-    if node.spill_bytes is None:
-        yield f"node {node.name} cannot write in {node.spill_dir}: choose another spill_dir"
-    for path in node.unseen:
-        yield f"node {node.name} cannot see {path}: put it on a file system that every node mounts at that path"
-    for path in filter(can_save, node.unwritable):
-        yield f"node {node.name} cannot write at {path}, though this program can: mount it for the same user"
-    for path in node.unshared:
-        yield f"node {node.name} has a separate copy of {path}: a save there needs a file system that all nodes share"
-    for path in node.unlocked:
-        yield f"node {node.name} does not see this program's locks at {path}: mount it with locks that span nodes"
+        if (theirs := host.packages.get(name, ours)) != ours:
+            yield f"node {host.name} has {name} {theirs}, not {ours}: install the same versions everywhere"
+    if not host.compiles:
+        yield f"node {host.name} forbids executable memory, so NumPy does the work of compiled kernels, more slowly"
+    if host.spills_to_memory:
+        yield f"node {host.name} would spill to {host.spill_dir}, which is memory (tmpfs): choose a spill_dir on a disk"
+    if host.spill_bytes is None:
+        yield f"node {host.name} cannot write in {host.spill_dir}: choose another spill_dir"
+    for path in host.unseen:
+        yield f"node {host.name} cannot see {path}: put it on a file system that every node mounts at that path"
+    for path in filter(can_save, host.unwritable):
+        yield f"node {host.name} cannot write at {path}, though this program can: mount it for the same user"
+    for path in host.unshared:
+        yield f"node {host.name} has a separate copy of {path}: a save there needs a file system that all nodes share"
+    for path in host.unlocked:
+        yield f"node {host.name} does not see this program's locks at {path}: mount it with locks that span nodes"
 
 
-def _lines(node: NodeReport) -> Iterator[str]:
-    yield f"node {node.name} at {node.address}: {node.free_cpus} CPU(s) and {format_bytes(node.free_memory)} free"
-    yield f"  {node.versions or 'not checked, since it has no free CPU'}"
-    if node.spill_bytes is not None:
-        yield f"  spill space: {format_bytes(node.spill_bytes)} in {node.spill_dir}"
-    if node.bytes_per_second is not None:
-        yield f"  bandwidth: {format_bytes(int(node.bytes_per_second))}/s from another device"
-    if not node.reads_neighbours:
+def _lines(host: HostReport) -> Iterator[str]:
+    yield f"node {host.name} at {host.address}: {host.free_cpus} CPU(s) and {format_bytes(host.free_memory)} free"
+    yield f"  {host.versions or 'not checked, since it has no free CPU'}"
+    if host.spill_bytes is not None:
+        yield f"  spill space: {format_bytes(host.spill_bytes)} in {host.spill_dir}"
+    if host.bytes_per_second is not None:
+        yield f"  bandwidth: {format_bytes(int(host.bytes_per_second))}/s from another device"
+    if not host.reads_neighbours:
         yield "  Yama's ptrace_scope is not 0, so its devices may have to exchange blocks by TCP"
-    for path in node.unwritable:
+    for path in host.unwritable:
         yield f"  can read {path}, but not save there"
 
 
@@ -70,20 +70,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings = read_settings({"address": arguments.address, "spill_dir": arguments.spill_dir}, "ray")
     paths = [os.path.abspath(os.path.expanduser(path)) for path in arguments.paths]
-    nodes, versions = [], survey.versions()
+    hosts, versions = [], survey.versions()
     try:
-        nodes = survey.survey(settings.address, paths, settings.spill_dir)
-        problems = [problem for node in nodes for problem in _problems(node, versions)]
-        if not any(node.versions for node in nodes):
+        hosts = survey.survey(settings.address, paths, settings.spill_dir)
+        problems = [problem for host in hosts for problem in _problems(host, versions)]
+        if not any(host.versions for host in hosts):
             problems.append("no node has a free CPU, so no device could start")
     except RuntimeError as error:  # no device starts on a node with other code
         problems = [str(error)]
     if arguments.json:
-        print(json.dumps({"versions": versions, "nodes": list(map(asdict, nodes)), "problems": problems}))
+        print(json.dumps({"versions": versions, "nodes": list(map(asdict, hosts)), "problems": problems}))
     else:
-        print(f"this program: {versions}", *(line for node in nodes for line in _lines(node)), sep="\n")
+        print(f"this program: {versions}", *(line for host in hosts for line in _lines(host)), sep="\n")
         for path in paths:
-            if nodes and not any(path in node.unseen for node in nodes):
+            if hosts and not any(path in host.unseen for host in hosts):
                 print(f"every node that was checked sees {path}")
         print("\n".join(f"problem: {problem}" for problem in problems) or "no problems found")
     return int(bool(problems))

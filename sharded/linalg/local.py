@@ -67,7 +67,7 @@ def per_column(function: Callable[..., Any], a: Array, b: Array, rows: int, *opt
 def is_affordable(x: Array) -> bool:
     """Whether it is reasonable to compute an array that the user has not asked for yet."""
     limits = current_limits()
-    return not is_abstract(node_of(x)) and x.nbytes <= max(ALWAYS_SETTLED_BYTES, limits.memory * len(limits.nodes))
+    return not is_abstract(node_of(x)) and x.nbytes <= max(ALWAYS_SETTLED_BYTES, limits.memory * len(limits.hosts))
 
 
 def settled(x: Array) -> Array:

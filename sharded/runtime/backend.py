@@ -15,15 +15,15 @@ Ticket = Any
 
 
 @dataclass(frozen=True)
-class Host:
-    """Where one device runs, and what its node can give it."""
+class DeviceInfo:
+    """Where one device runs, and what its host can give it."""
 
-    node: str
+    host: str
     pid: int
     memory: int
-    """This device's share of its node's memory, in bytes."""
+    """This device's share of its host's memory, in bytes."""
     cores: int
-    """This device's share of its node's cores, at least 1."""
+    """This device's share of its host's cores, at least 1."""
 
 
 class DeviceLostError(RuntimeError):
@@ -50,7 +50,7 @@ class Peers(Protocol):
         """
 
     def borrow(self, device: int, out: np.ndarray, method: str, *args: Any) -> bool:
-        """Fills `out` from the memory of a device on this node, or returns False if only `request` can reach it.
+        """Fills `out` from the memory of a device on this host, or returns False if only `request` can reach it.
 
         The method returns parts of `out`: each is an index into it, and an array of its type.
         """
@@ -63,8 +63,8 @@ class Served(Protocol):
         """A flat uint8 buffer to receive an array into."""
 
 
-WorkerFactory = Callable[[int, Sequence[Host], Peers], Served]
-"""Builds a device's worker where it will live, from its number, all the hosts and its peers."""
+WorkerFactory = Callable[[int, Sequence[DeviceInfo], Peers], Served]
+"""Builds a device's worker where it will live, from its number, where all devices run, and its peers."""
 
 
 class Backend(Protocol):
@@ -73,7 +73,7 @@ class Backend(Protocol):
     One thread at a time may use it. An array given to a call must not change until the call is done.
     """
 
-    hosts: list[Host]
+    devices: list[DeviceInfo]
 
     def submit(self, device: int, method: str, *args: Any) -> Ticket:
         """Queues a call of a worker's method. A device runs these in order, on its one compute thread."""
@@ -101,4 +101,4 @@ class Replaceable(Backend, Protocol):
         """What has happened to each device that is known to be lost."""
 
     def replace(self, devices: Sequence[int]) -> None:
-        """Gives fresh workers to these devices and to all others that turn out lost, and updates `hosts`."""
+        """Gives fresh workers to these devices and to all others that turn out lost, and updates `devices`."""

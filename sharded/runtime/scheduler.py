@@ -20,7 +20,7 @@ from sharded.planner.explain.explain import describe, describe_site, estimate
 from sharded.planner.explain.report import Plan
 from sharded.planner.planner import Planner
 from sharded.planner.snapshot import Snapshot
-from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, Host, Peers, Replaceable
+from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, Peers, Replaceable
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.device.timeline import Span
 from sharded.runtime.device.worker import Worker
@@ -46,8 +46,8 @@ class _WorkerFactory:
         self._settings = settings
         self._limits: Limits | None = None
 
-    def __call__(self, device: int, hosts: Sequence[Host], peers: Peers) -> Worker:
-        self._limits = self._limits or self._settings.limits(hosts)
+    def __call__(self, device: int, infos: Sequence[DeviceInfo], peers: Peers) -> Worker:
+        self._limits = self._limits or self._settings.limits(infos)
         return Worker(device, self._limits, peers, self._settings.spill_dir)
 
 
@@ -61,14 +61,14 @@ def _start_backend(settings: Settings) -> Backend:
 
 
 def _check_folders(backend: Backend, settings: Settings) -> None:
-    """The devices look at the spill_dir, which need not exist on the driver's node."""
+    """The devices look at the spill_dir, which need not exist on the driver's host."""
     try:
         if settings.checkpoint_dir:
             require_writable(settings.checkpoint_dir, "checkpoint_dir")
-        for node, device in {host.node: device for device, host in enumerate(backend.hosts)}.items():
+        for host, device in {info.host: device for device, info in enumerate(backend.devices)}.items():
             if folder := backend.result(backend.interject(device, "check_spill_dir", bool(settings.spill_dir))):
                 logging.getLogger("sharded").warning(
-                    "%s is in memory on node %s, so spilling frees none: choose a spill_dir on a disk", folder, node
+                    "%s is in memory on node %s, so spilling frees none: choose a spill_dir on a disk", folder, host
                 )
     except BaseException:
         backend.close()
@@ -79,8 +79,8 @@ class Runtime:
     def __init__(self, settings: Settings) -> None:
         backend = _start_backend(settings)
         _check_folders(backend, settings)
-        self.settings, self.limits = settings, settings.limits(backend.hosts)
-        self.fleet = Fleet([(host.node, host.pid) for host in backend.hosts], settings.split_above)
+        self.settings, self.limits = settings, settings.limits(backend.devices)
+        self.fleet = Fleet([(info.host, info.pid) for info in backend.devices], settings.split_above)
         self.dispatcher = (
             RecoveringDispatcher(backend, settings, self.limits, self.fleet)
             if isinstance(backend, Replaceable)
@@ -88,7 +88,7 @@ class Runtime:
         )
         self._planner = Planner(self.limits)
         try:
-            self.dispatcher.sweep({node: device for device, node in enumerate(self.limits.nodes)}.values())
+            self.dispatcher.sweep({host: device for device, host in enumerate(self.limits.hosts)}.values())
         except BaseException:
             self.close()
             raise

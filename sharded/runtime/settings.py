@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sharded.machine import usable_memory
-from sharded.runtime.backend import Host
+from sharded.runtime.backend import DeviceInfo
 from sharded.sizes import format_bytes, parse_bytes
 from sharded.stages.limits import Limits
 
@@ -19,7 +19,7 @@ BLOCK_BYTES = 8 << 20
 SMALLEST_DEFAULT_BLOCK = 8 << 10
 SPLIT_ABOVE = 1 << 20
 MEMORY_SHARE = 0.5
-"""Of a node's memory, unless a limit is given. The rest is for the driver, Ray and the page cache."""
+"""Of a host's memory, unless a limit is given. The rest is for the driver, Ray and the page cache."""
 DRY_RUN = ContextVar("sharded_dry_run", default=False)
 
 
@@ -36,9 +36,9 @@ class Settings:
     gather_limit: int
     compile_above: int
 
-    def limits(self, hosts: Sequence[Host]) -> Limits:
-        memory = self.memory_limit or int(MEMORY_SHARE * min(host.memory for host in hosts))
-        return Limits(memory, self.block_bytes or BLOCK_BYTES, tuple(host.node for host in hosts), self.compile_above)
+    def limits(self, infos: Sequence[DeviceInfo]) -> Limits:
+        memory = self.memory_limit or int(MEMORY_SHARE * min(info.memory for info in infos))
+        return Limits(memory, self.block_bytes or BLOCK_BYTES, tuple(info.host for info in infos), self.compile_above)
 
 
 def _given(options: dict[str, Any], name: str) -> tuple[Any, str]:

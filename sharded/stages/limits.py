@@ -18,8 +18,8 @@ class Limits:
 
     memory: int
     block_bytes: int
-    nodes: tuple[str, ...] = field(hash=False)
-    """The node of each device."""
+    hosts: tuple[str, ...] = field(hash=False)
+    """The host of each device."""
     compile_above: int = 1 << 21
     """The operations per device above which a fused loop is worth compiling."""
     tuning: Tuning = field(default_factory=lambda: tuning.TUNING)
@@ -33,8 +33,8 @@ class Limits:
         return self.memory * 3 // 4
 
     @cached_property
-    def spans_nodes(self) -> bool:
-        return len(set(self.nodes)) > 1
+    def spans_hosts(self) -> bool:
+        return len(set(self.hosts)) > 1
 
     @property
     def transfer_bytes(self) -> int:

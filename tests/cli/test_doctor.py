@@ -21,7 +21,7 @@ def problems(tmp_path, monkeypatch):
             markers = {path: tamper(marker) or marker for path, marker in markers.items()}
             found = survey.Probe(0, [], None).look(paths, markers, str(tmp_path)) | changes
         assert not os.listdir(tmp_path)
-        return list(doctor._problems(survey.NodeReport("a", "127.0.0.1", 1, 1, **found), survey.versions()))
+        return list(doctor._problems(survey.HostReport("a", "127.0.0.1", 1, 1, **found), survey.versions()))
 
     return find
 

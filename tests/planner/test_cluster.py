@@ -131,7 +131,7 @@ def test_bad_models_are_explained(call, error, message):
 
 def test_data_crosses_to_each_node_once_and_sums_merge_within_it_first(stopped, monkeypatch):
     limits = Settings.limits
-    monkeypatch.setattr(Settings, "limits", lambda *args: dataclasses.replace(limits(*args), nodes=tuple("aaabbb")))
+    monkeypatch.setattr(Settings, "limits", lambda *args: dataclasses.replace(limits(*args), hosts=tuple("aaabbb")))
     crossed, request = [], LocalBackend.request
 
     def counting(backend, device, method, *args):

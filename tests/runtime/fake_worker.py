@@ -7,8 +7,8 @@ import numpy as np
 
 
 class FakeWorker:
-    def __init__(self, device, hosts, peers):
-        self.device, self.hosts, self.peers = device, hosts, peers
+    def __init__(self, device, infos, peers):
+        self.device, self.devices, self.peers = device, infos, peers
         self.released = threading.Event()
         self.notes = []
 

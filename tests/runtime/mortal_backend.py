@@ -11,9 +11,9 @@ class OnNodesOfTwo(LocalBackend):
     """Plans and transfers are those of a cluster."""
 
     def __init__(self, factory, devices):
-        def worker(device, hosts, peers):
-            hosts[:] = [dataclasses.replace(host, node=f"node-{i // 2}") for i, host in enumerate(hosts)]
-            return factory(device, hosts, peers)
+        def worker(device, infos, peers):
+            infos[:] = [dataclasses.replace(info, host=f"node-{i // 2}") for i, info in enumerate(infos)]
+            return factory(device, infos, peers)
 
         super().__init__(worker, devices)
 
@@ -31,9 +31,9 @@ class MortalBackend(OnNodesOfTwo):
         self._lost.update(dict.fromkeys(devices, "it was unplugged"))
 
     def lose_nodes_of(self, *devices):
-        """Their successors go to new nodes, whose disks have nothing."""
-        self._dead_nodes |= {self.hosts[device].node for device in devices}
-        self.lose(*(device for device, host in enumerate(self.hosts) if host.node in self._dead_nodes))
+        """Their successors go to new hosts, whose disks have nothing."""
+        self._dead_nodes |= {self.devices[device].host for device in devices}
+        self.lose(*(device for device, info in enumerate(self.devices) if info.host in self._dead_nodes))
 
     def lost_devices(self):
         return dict(self._lost)
@@ -41,10 +41,10 @@ class MortalBackend(OnNodesOfTwo):
     def replace(self, devices):
         for device in {*devices, *self._lost}:
             self.result(super().submit(device, "close"))
-            host = self.hosts[device]
-            node = f"{host.node}+" if host.node in self._dead_nodes else host.node
-            self.hosts[device] = dataclasses.replace(host, node=node, pid=host.pid + os.getpid())
-            self._workers[device] = self._factory(device, self.hosts, self)
+            info = self.devices[device]
+            host = f"{info.host}+" if info.host in self._dead_nodes else info.host
+            self.devices[device] = dataclasses.replace(info, host=host, pid=info.pid + os.getpid())
+            self._workers[device] = self._factory(device, self.devices, self)
         self._lost.clear()
 
     def submit(self, device, method, *args):

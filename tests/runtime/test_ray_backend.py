@@ -36,10 +36,10 @@ def impatient(backend, monkeypatch):
 
 
 def test_devices_are_ray_workers_that_know_their_hosts(backend):
-    for device, host in enumerate(backend.hosts):
-        seen = call(backend, device, "run", lambda w: (w.device, w.hosts, os.getpid()))
-        assert seen == (device, backend.hosts, host.pid)
-        assert host.memory == machine.usable_memory() // 2
+    for device, info in enumerate(backend.devices):
+        seen = call(backend, device, "run", lambda w: (w.device, w.devices, os.getpid()))
+        assert seen == (device, backend.devices, info.pid)
+        assert info.memory == machine.usable_memory() // 2
         assert call(backend, device, "run", lambda w: session.inside_ray_worker())
     assert session.ray_is_joined() and not session.inside_ray_worker()
 
@@ -76,8 +76,8 @@ def test_large_calls_do_not_deadlock_against_unread_replies(backend):
 
 def test_blas_gets_the_devices_share_of_the_cores(backend):
     pools = call(backend, 0, "run", lambda w: threadpoolctl.threadpool_info())
-    assert all(pool["num_threads"] == backend.hosts[0].cores for pool in pools if pool["user_api"] == "blas")
-    assert psutil.Process(backend.hosts[0].pid).nice() == psutil.Process().nice()
+    assert all(pool["num_threads"] == backend.devices[0].cores for pool in pools if pool["user_api"] == "blas")
+    assert psutil.Process(backend.devices[0].pid).nice() == psutil.Process().nice()
 
 
 def test_a_workers_exception_arrives_as_itself(backend):
@@ -104,7 +104,7 @@ def test_holding_the_gil_is_no_loss(backend, impatient):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_device_is_noticed_and_replaced(backend, impatient, fault):
     assert call(backend, 0, "ask", 1, "number") == 1
-    old = psutil.Process(backend.hosts[1].pid)
+    old = psutil.Process(backend.devices[1].pid)
     old.send_signal(fault)
     direct, through_peer = backend.submit(1, "block"), backend.submit(0, "ask", 1, "block")
     assert backend.wait([direct], None) == [direct]
@@ -113,6 +113,6 @@ def test_a_lost_device_is_noticed_and_replaced(backend, impatient, fault):
             backend.result(ticket)
         assert caught.value.device == 1
     backend.replace([1])
-    assert call(backend, 0, "ask", 1, "run", lambda w: os.getpid()) == backend.hosts[1].pid != old.pid
-    assert call(backend, 0, "run", lambda w: w.hosts) == backend.hosts
+    assert call(backend, 0, "ask", 1, "run", lambda w: os.getpid()) == backend.devices[1].pid != old.pid
+    assert call(backend, 0, "run", lambda w: w.devices) == backend.devices
     assert survivors([old]) == []

@@ -106,7 +106,7 @@ def test_a_users_own_ray_is_borrowed_and_left_running(tmp_path):
             ray.init(num_cpus=2, resources={"TPU": 0}, object_store_memory=2**27, logging_level="ERROR")
         backend = RayBackend(FakeWorker, 2)
         assert call(backend, 0, "ask", 1, "number") == 1
-        actors = [psutil.Process(host.pid) for host in backend.hosts]
+        actors = [psutil.Process(info.pid) for info in backend.devices]
         backend.close()
         assert ray.available_resources()["CPU"] == 2 and not survivors(actors)
     """

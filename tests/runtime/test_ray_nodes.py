@@ -24,14 +24,14 @@ def test_three_nodes_spread_three_devices(cluster):
         from tests.runtime.drivers import survivors
 
         backend = RayBackend(FakeWorker, None, memory_limit=2**29)
-        hosts = backend.hosts
-        assert sorted(LocalCluster.attach().node_of(host.pid) for host in hosts) == [0, 1, 2]
-        assert len({host.node for host in hosts}) == 3
-        assert {(host.memory, host.cores) for host in hosts} == {(2**31, 1)}
+        infos = backend.devices
+        assert sorted(LocalCluster.attach().node_of(info.pid) for info in infos) == [0, 1, 2]
+        assert len({info.host for info in infos}) == 3
+        assert {(info.memory, info.cores) for info in infos} == {(2**31, 1)}
         assert call(backend, 1, "ask", 2, "echo", np.ones(2**20)).sum() == 2**20
         with pytest.raises(RuntimeError, match="room for 0, with 0 CPU.* 4,608 MiB free on 3 node"):
             RayBackend(FakeWorker, 1)
-        actors = [psutil.Process(host.pid) for host in hosts]
+        actors = [psutil.Process(info.pid) for info in infos]
         backend.close()
         assert not ray.is_initialized() and not survivors(actors)
     """

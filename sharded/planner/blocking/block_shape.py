@@ -39,7 +39,7 @@ class Blocking:
 
     def _bytes_ahead(self) -> int:
         """The room for fetching a block early: none unless that hides a network, and fits."""
-        if not self.limits.spans_nodes or self.extent == self.shard:
+        if not self.limits.spans_hosts or self.extent == self.shard:
             return 0
         nbytes = bytes_fetched(self.body, self.extent)
         return nbytes if self.scratch + nbytes <= self.limits.scratch else 0

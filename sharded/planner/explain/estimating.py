@@ -15,8 +15,8 @@ class Estimator:
 
     def __init__(self, model: ClusterModel, devices: int) -> None:
         self.model = model
-        self.nodes = np.arange(devices) // model.devices_per_node
-        self.limits = Limits(model.memory_limit, model.block_bytes, tuple(map(str, self.nodes.tolist())))
+        self.hosts = np.arange(devices) // model.devices_per_node
+        self.limits = Limits(model.memory_limit, model.block_bytes, tuple(map(str, self.hosts.tolist())))
 
     def compute_seconds(self, work: Work, spilled_bytes: float) -> float:
         model = self.model
@@ -29,13 +29,13 @@ class Estimator:
         )
 
     def transfer_seconds(self, routes: Routes) -> float:
-        """Set by the slowest of: a device that fetches, a device that serves its node, and a node's link."""
-        model, nodes, sender = self.model, self.nodes, routes.senders(self.nodes)
-        crosses = nodes[sender] != nodes[routes.receiver]
+        """Set by the slowest of: a device that fetches, a device that serves its host, and a host's link."""
+        model, hosts, sender = self.model, self.hosts, routes.senders(self.hosts)
+        crosses = hosts[sender] != hosts[routes.receiver]
         messages = np.ceil(routes.bytes / self.limits.block_bytes)
         delays = messages * np.where(crosses, model.latency, model.local_latency)
         seconds = routes.bytes / np.where(crosses, model.bandwidth, model.local_bandwidth)
         serving = np.bincount(sender, seconds * ~crosses).max()
-        links = max(np.bincount(nodes[end], seconds * crosses).max() for end in (sender, routes.receiver))
+        links = max(np.bincount(hosts[end], seconds * crosses).max() for end in (sender, routes.receiver))
         fetching = np.bincount(routes.receiver, delays + seconds).max()
         return float(max(fetching, routes.weight * max(serving, links)))

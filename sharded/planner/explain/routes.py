@@ -28,9 +28,9 @@ class Routes(NamedTuple):
     weight: float
     """How many receivers each of these stands for."""
 
-    def senders(self, nodes: np.ndarray) -> np.ndarray:
-        """As devices choose: among the owners on their own node if there are any, and then by their number."""
-        held, count = holdings(self.layout), nodes.max() + 1
+    def senders(self, hosts: np.ndarray) -> np.ndarray:
+        """As devices choose: among the owners on their own host if there are any, and then by their number."""
+        held, count = holdings(self.layout), hosts.max() + 1
 
         def choose(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             order = np.lexsort((held.replica, keys))
@@ -38,7 +38,7 @@ class Routes(NamedTuple):
             chosen = (first + self.receiver % np.maximum(1, last - first)).clip(max=len(keys) - 1)
             return held.device[order][chosen], last > first
 
-        near, found = choose(held.cell * count + nodes[held.device], self.cell * count + nodes[self.receiver])
+        near, found = choose(held.cell * count + hosts[held.device], self.cell * count + hosts[self.receiver])
         return np.where(found, near, choose(held.cell, self.cell)[0])
 
     def mesh_axes(self, meshes: Sequence[Mesh]) -> tuple[str, ...]:

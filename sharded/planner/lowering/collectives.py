@@ -66,19 +66,19 @@ class StageList:
         return Read(next(self._slots), layout, block)
 
     def move(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
-        """The same array in another layout. Data that several devices of a node need crosses to it once."""
+        """The same array in another layout. Data that several devices of a host need crosses to it once."""
         if source.layout == layout:
             return source
-        if leaders := self.node_leaders(source.layout, layout):
+        if leaders := self.host_leaders(source.layout, layout):
             source = self._copy(source, dtype, leaders, origin)
         return self._copy(source, dtype, layout, origin)
 
-    def node_leaders(self, source: Layout, layout: Layout) -> Layout | None:
-        """One owner of each cell on each node, if that spares any of them a fetch across nodes."""
-        nodes = self.limits.nodes
-        leaders = [{nodes[device]: device for device in reversed(owners)}.values() for owners in layout.owners]
-        several_nodes = len({nodes[device] for device in (*layout.devices, *source.devices)}) > 1
-        if several_nodes and any(len(few) < len(owners) for few, owners in zip(leaders, layout.owners)):
+    def host_leaders(self, source: Layout, layout: Layout) -> Layout | None:
+        """One owner of each cell on each host, if that spares any of them a fetch across hosts."""
+        hosts = self.limits.hosts
+        leaders = [{hosts[device]: device for device in reversed(owners)}.values() for owners in layout.owners]
+        several_hosts = len({hosts[device] for device in (*layout.devices, *source.devices)}) > 1
+        if several_hosts and any(len(few) < len(owners) for few, owners in zip(leaders, layout.owners)):
             return Layout(layout.cuts, list(map(sorted, leaders)))
         return None
 
@@ -103,10 +103,10 @@ class StageList:
         return target
 
     def tree_reduce(self, parts: Read, monoid: Monoid, layout: Layout, origin: int) -> Read:
-        """Merges partial results in a fixed order, within each node before across nodes."""
+        """Merges partial results in a fixed order, within each host before across hosts."""
         is_split = len(layout.owners) > 1
-        # A split result needs no tree across nodes, since each owner merges only its share: a reduce-scatter.
-        while len(groups := self._next_level(parts.layout, within_nodes=is_split)) > 1:
+        # A split result needs no tree across hosts, since each owner merges only its share: a reduce-scatter.
+        while len(groups := self._next_level(parts.layout, within_hosts=is_split)) > 1:
             per_part = len(parts.layout.owners) // parts.layout.grid[0]
             owners = [parts.layout.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
             level = Layout([range(len(groups) + 1), *parts.layout.cuts[1:]], owners)
@@ -118,13 +118,13 @@ class StageList:
         return self.move(self._merge(parts, monoid, root, groups, origin, partial=False), monoid.dtype, layout, origin)
 
     def _are_alone_or_together(self, devices: Sequence[int]) -> bool:
-        return len({self.limits.nodes[device] for device in devices}) in (1, len(devices))
+        return len({self.limits.hosts[device] for device in devices}) in (1, len(devices))
 
-    def _next_level(self, parts: Layout, within_nodes: bool) -> tuple[range, ...]:
+    def _next_level(self, parts: Layout, within_hosts: bool) -> tuple[range, ...]:
         count = parts.grid[0]
-        nodes = [self.limits.nodes[owners[0]] for owners in parts.owners[:: len(parts.owners) // count]]
-        starts = [part for part in range(count) if part == 0 or nodes[part] != nodes[part - 1]]
-        if within_nodes and len(starts) in (1, count):
+        hosts = [self.limits.hosts[owners[0]] for owners in parts.owners[:: len(parts.owners) // count]]
+        starts = [part for part in range(count) if part == 0 or hosts[part] != hosts[part - 1]]
+        if within_hosts and len(starts) in (1, count):
             return (range(count),)
         if len(starts) == count:
             starts = [0]

@@ -69,13 +69,13 @@ class Lowering(StageList):
         """A local copy of what would otherwise be fetched again and again: by the blocks, or by a node's devices."""
         group, source = blocking.group, self.reads.get(value)
         access, *others = group.members[value]
-        if source is None or others or (blocking.repeats(value) == 1 and not self.limits.spans_nodes):
+        if source is None or others or (blocking.repeats(value) == 1 and not self.limits.spans_hosts):
             return None
         if (layout := group.layout_read(access, value.shape)) is None:
             return None
         if not self.limits.fits(layout.shard_size * value.dtype.itemsize) or _is_local(layout, source.layout):
             return None
-        if blocking.repeats(value) == 1 and not self.node_leaders(source.layout, layout):
+        if blocking.repeats(value) == 1 and not self.host_leaders(source.layout, layout):
             return None
         return self.move(source, value.dtype, layout, blocking.body.causes.get(value, group.first.origin))
 

@@ -14,7 +14,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from sharded.machine import usable_cores, usable_memory
-from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Host, WorkerFactory
+from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceInfo, WorkerFactory
 
 _HOUSEKEEPING = ("free", "close", "progress", "sweep")
 """Not worth a thread, for a device that has never run anything."""
@@ -39,9 +39,11 @@ class LocalBackend:
     def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
         cores = usable_cores()
         count = devices or cores
-        host = Host(socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count))
-        self.hosts = [host] * count
-        self._workers = [factory(device, self.hosts, self) for device in range(count)]
+        info = DeviceInfo(
+            socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count)
+        )
+        self.devices = [info] * count
+        self._workers = [factory(device, self.devices, self) for device in range(count)]
         self._queues: dict[int, queue.SimpleQueue[_Call | None]] = {}
         self._current: dict[int, tuple[int, _Call]] = {}
         """The thread and the call of each busy device."""
@@ -68,7 +70,7 @@ class LocalBackend:
         with self._finished:
             # BLAS has one setting for the process, so the user's own calls get all cores back between runs.
             if not self._running and self._blas:
-                self._blas_limit = self._blas.limit(limits=self.hosts[0].cores)
+                self._blas_limit = self._blas.limit(limits=self.devices[0].cores)
             self._running += 1
             self._queues[device].put(call)
         return call

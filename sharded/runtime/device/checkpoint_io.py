@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 HEADER = b"sharded checkpoint, version 1\n"
 
 Place = Name | str
-"""An array in a device's store, or a file. A relative path is the name of a `NodeFolder` and a file in it."""
+"""An array in a device's store, or a file. A relative path is the name of a `HostFolder` and a file in it."""
 
 
 class Copy(NamedTuple):
@@ -40,8 +40,8 @@ class Copy(NamedTuple):
     dtype: np.dtype
 
 
-class NodeFolder:
-    """A runtime's checkpoints on one node, beside the spill folders. It belongs to no process, so it outlasts any.
+class HostFolder:
+    """A runtime's checkpoints on one host, beside the spill folders. It belongs to no process, so it outlasts any.
 
     Each process that uses it shares its lock, and it is swept like a spill folder once none does.
     """
@@ -77,7 +77,7 @@ class NodeFolder:
 class Vault:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._store = worker, worker.store
-        self.folder = NodeFolder(worker.store.folder)
+        self.folder = HostFolder(worker.store.folder)
 
     def copy(self, run: int, copy: Copy) -> None:
         if isinstance(copy.target, str):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Name = tuple[int, int]
 """An array's name on the devices: the run that made it, and its slot there."""
 BORROWED_FROM = 128 << 10
-"""The bytes from which a box is worth taking straight from the memory of a device on the same node."""
+"""The bytes from which a box is worth taking straight from the memory of a device on the same host."""
 
 
 @dataclass
@@ -135,8 +135,8 @@ class Execution:
         self, owners: Sequence[int], name: Name, box: Box, dtype: np.dtype, out: np.ndarray | None = None
     ) -> np.ndarray:
         """A box that one device has all of. It arrives in `out` where that spares a copy."""
-        owner, nodes = self._choose(owners), self.limits.nodes
-        if size_of(box) * dtype.itemsize >= BORROWED_FROM and nodes[owner] == nodes[self.device]:
+        owner, hosts = self._choose(owners), self.limits.hosts
+        if size_of(box) * dtype.itemsize >= BORROWED_FROM and hosts[owner] == hosts[self.device]:
             out = self.empty(shape_of(box), dtype) if out is None else out
             if owner == self.device:
                 return self.store.read_into(self.worker.shards[name], box, out)
@@ -163,8 +163,8 @@ class Execution:
     def _choose(self, owners: Sequence[int]) -> int:
         if self.device in owners:
             return self.device
-        nodes = self.limits.nodes
-        near = [owner for owner in owners if nodes[owner] == nodes[self.device]] or owners
+        hosts = self.limits.hosts
+        near = [owner for owner in owners if hosts[owner] == hosts[self.device]] or owners
         return near[self.device % len(near)]
 
     def _ask(self, owners: Sequence[int], method: str, *args: Any) -> Any:

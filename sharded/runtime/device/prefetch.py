@@ -1,4 +1,4 @@
-"""Fetches what a loop's next subblock needs from other nodes while the present one is computed."""
+"""Fetches what a loop's next subblock needs from other hosts while the present one is computed."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ MOST_WAITS = 1000
 
 
 class Span(NamedTuple):
-    """Times are nanoseconds of the wall clock, which is the only one that nodes have in common."""
+    """Times are nanoseconds of the wall clock, which is the only one that hosts have in common."""
 
     start: int
     end: int

@@ -130,7 +130,7 @@ class Worker:
         return os.access(folder, os.W_OK | os.X_OK)
 
     def sweep(self, checkpoints: str | None = None) -> Reply:
-        """Deletes what dead processes have left on this node's disk, but for the folder of our `checkpoints`."""
+        """Deletes what dead processes have left on this host's disk, but for the folder of our `checkpoints`."""
         self._sweeps = True
         if checkpoints:
             self._vault.folder.hold(checkpoints)

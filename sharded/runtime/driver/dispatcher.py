@@ -86,7 +86,7 @@ class Dispatcher:
         self._stuck_at: float | None = None
         """Set while devices may be busy with work that was aborted: when they are to be given up."""
         self._peak_bytes = 0
-        self._held_bytes = [0] * len(backend.hosts)
+        self._held_bytes = [0] * len(backend.devices)
         # Finalizers run anywhere, even under a lock, so they touch only these two, which are reentrant.
         self._dead: deque[tuple[Sequence[Place], Sequence[int]]] = deque()
         self._deaths: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -199,7 +199,7 @@ class Dispatcher:
         """The devices that have not come out of aborted work after this many seconds."""
         if self._stuck_at is None:
             return []
-        pending = {self.backend.submit(device, "progress"): device for device in range(len(self.backend.hosts))}
+        pending = {self.backend.submit(device, "progress"): device for device in range(len(self.backend.devices))}
         self._wait_for(pending, patience)
         if not pending:
             self._stuck_at = None
@@ -235,7 +235,7 @@ class Dispatcher:
 
     def _abort(self, run: int, pending: dict[Ticket, Any]) -> None:
         """A device that is done, or has failed, may still have peers waiting on it, so all are told."""
-        for device in range(len(self.backend.hosts)):
+        for device in range(len(self.backend.devices)):
             self.backend.interject(device, "abort", run)
         self._wait_for(pending, ABORT_PATIENCE_S)
 
@@ -248,7 +248,7 @@ class Dispatcher:
 
     def stats(self) -> Stats:
         with self.lock:
-            self.attempt(lambda: self.free_now(range(len(self.backend.hosts))))
+            self.attempt(lambda: self.free_now(range(len(self.backend.devices))))
             return Stats(**self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=sum(self._held_bytes))
 
     def close(self) -> None:
@@ -257,5 +257,5 @@ class Dispatcher:
         with self.lock, contextlib.closing(self.backend):  # a run on another thread sees `closed`, and gives up
             for device in self._still_busy(ABORT_PATIENCE_S):  # or it would never delete its files
                 self.backend.give_up(device)
-            closing = {self.backend.submit(device, "close"): None for device in range(len(self.backend.hosts))}
+            closing = {self.backend.submit(device, "close"): None for device in range(len(self.backend.devices))}
             self._abort(next(self.serials), closing)

@@ -1,4 +1,4 @@
-"""Copies of arrays that outlast a device: in a shared folder, or on the disks of two nodes."""
+"""Copies of arrays that outlast a device: in a shared folder, or on the disks of two hosts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sharded.runtime.device.checkpoint_io import Copy, NodeFolder, Place
+from sharded.runtime.device.checkpoint_io import Copy, HostFolder, Place
 from sharded.runtime.driver.dispatcher import Dispatcher, Held
 from sharded.runtime.memory.spill import SpillFolder
 from sharded.runtime.recovery.lineage import Ledger, Recipe, Retained
@@ -19,8 +19,8 @@ from sharded.sharding.box import Box, fit_block
 from sharded.stages.limits import Limits
 
 _PIECE_BYTES = 1 << 20
-_EVERY_NODE = ""
-"""Stands for the node of a file in the shared folder."""
+_EVERY_HOST = ""
+"""Stands for the host of a file in the shared folder."""
 
 
 @dataclass
@@ -29,9 +29,9 @@ class _Part:
 
     owners: Sequence[int]
     files: dict[str, str] = field(default_factory=dict)
-    """The whole ones, by node."""
+    """The whole ones, by host."""
     begun: list[tuple[str, str]] = field(default_factory=list)
-    """The node and the file of each that may have been begun."""
+    """The host and the file of each that may have been begun."""
 
 
 class Checkpoint:
@@ -42,8 +42,8 @@ class Checkpoint:
 
     def __del__(self) -> None:
         for part in getattr(self, "parts", ()):
-            for node, file in part.begun:
-                if devices := self._devices_on.get(node):
+            for host, file in part.begun:
+                if devices := self._devices_on.get(host):
                     self._dispatcher.discard([file], [_one_of(devices, part.owners[0])])
 
 
@@ -58,14 +58,14 @@ class Checkpoints:
     def __init__(self, dispatcher: Dispatcher, limits: Limits, ledger: Ledger, checkpoint_dir: str | None) -> None:
         self._dispatcher, self._limits, self._ledger = dispatcher, limits, ledger
         self._folder = SpillFolder(checkpoint_dir) if checkpoint_dir else None
-        self._on_nodes: weakref.WeakSet[Checkpoint] = weakref.WeakSet()
-        self._node_folder = NodeFolder(ledger.folder)
-        self.node_folder_name: str | None = None
+        self._on_hosts: weakref.WeakSet[Checkpoint] = weakref.WeakSet()
+        self._host_folder = HostFolder(ledger.folder)
+        self.host_folder_name: str | None = None
         """None until a checkpoint has needed it."""
         self._devices_on: dict[str, list[int]] = {}
         self.note_hosts()
-        self.on_driver = not checkpoint_dir and len(limits.nodes) == 1
-        """A lone device has no other node to keep its checkpoints."""
+        self.on_driver = not checkpoint_dir and len(limits.hosts) == 1
+        """A lone device has no other host to keep its checkpoints."""
 
     def open(self) -> None:
         """Makes the shared folder, and checks that every device can use it."""
@@ -73,15 +73,15 @@ class Checkpoints:
             return
         self._folder.sweep_abandoned()
         path, backend = self._folder.path(), self._dispatcher.backend
-        answers = [backend.submit(device, "can_write_in", path) for device in range(len(backend.hosts))]
-        if blind := sorted({host.node for host, answer in zip(backend.hosts, answers) if not backend.result(answer)}):
+        answers = [backend.submit(device, "can_write_in", path) for device in range(len(backend.devices))]
+        if blind := sorted({info.host for info, answer in zip(backend.devices, answers) if not backend.result(answer)}):
             raise FileNotFoundError(
                 f"node {', '.join(blind)} cannot write in checkpoint_dir {os.path.dirname(path)}: "
                 "give a folder that every node mounts at that path, as the same user"
             )
 
     def close(self) -> None:
-        self._node_folder.release()
+        self._host_folder.release()
         if self._folder is not None:
             self._folder.remove()
 
@@ -100,7 +100,7 @@ class Checkpoints:
                     writes.append((checkpoint, part, writer, writer if writer in part.owners else owner, held.name))
         self._write(writes)
         if not self._folder:
-            self._on_nodes.update(checkpoints)
+            self._on_hosts.update(checkpoints)
         for held, checkpoint in zip(arrays, checkpoints):
             held.recipe.cut(checkpoint)
 
@@ -117,20 +117,20 @@ class Checkpoints:
         return self._load(held.recipe, sources)
 
     def note_hosts(self) -> None:
-        """Finds where the devices are. The files of a node that has none left are out of reach."""
+        """Finds where the devices are. The files of a host that has none left are out of reach."""
         devices_on = defaultdict(list)
-        for device, host in enumerate(self._dispatcher.backend.hosts):
-            devices_on[_EVERY_NODE if self._folder else host.node].append(device)
+        for device, info in enumerate(self._dispatcher.backend.devices):
+            devices_on[_EVERY_HOST if self._folder else info.host].append(device)
         self._devices_on.clear()  # in place: each checkpoint has it
         self._devices_on.update(devices_on)
-        for checkpoint in self._on_nodes:
+        for checkpoint in self._on_hosts:
             for part in checkpoint.parts:
-                part.files = {node: file for node, file in part.files.items() if node in devices_on}
+                part.files = {host: file for host, file in part.files.items() if host in devices_on}
 
     def repair(self) -> None:
-        """Gives each shard that is down to one node a copy on a second, so that the next loss is survived too."""
+        """Gives each shard that is down to one host a copy on a second, so that the next loss is survived too."""
         writes = []
-        for checkpoint in self._on_nodes:
+        for checkpoint in self._on_hosts:
             for part in checkpoint.parts:
                 if len(part.files) == 1:
                     readers = self._readers(part)
@@ -140,12 +140,12 @@ class Checkpoints:
         self._write(writes)
 
     def _readers(self, part: _Part) -> dict[int, str]:
-        return {device: file for node, file in part.files.items() for device in self._devices_on[node]}
+        return {device: file for host, file in part.files.items() for device in self._devices_on[host]}
 
     def _partner(self, device: int, owners: Collection[int]) -> list[int]:
-        """A device on another node, if there is any; if possible, one that needs no network to read."""
-        hosts = self._dispatcher.backend.hosts
-        others = [other for other, host in enumerate(hosts) if host.node != hosts[device].node]
+        """A device on another host, if there is any; if possible, one that needs no network to read."""
+        infos = self._dispatcher.backend.devices
+        others = [other for other, info in enumerate(infos) if info.host != infos[device].host]
         others = [other for other in others if other in owners] or others
         return others and [_one_of(others, device)]
 
@@ -160,24 +160,24 @@ class Checkpoints:
         """Each write names a part, the device that writes its new copy, and the device and place to read from."""
         if not writes:
             return
-        folder, hosts = self._folder_for_files(), self._dispatcher.backend.hosts
+        folder, infos = self._folder_for_files(), self._dispatcher.backend.devices
         copies, begun = [], []
         for checkpoint, part, writer, holder, source in writes:
-            node = _EVERY_NODE if self._folder else hosts[writer].node
+            host = _EVERY_HOST if self._folder else infos[writer].host
             file = os.path.join(folder, f"checkpoint-{next(self._dispatcher.serials)}")
-            part.begun.append((node, file))
-            begun.append((part, node, file))
+            part.begun.append((host, file))
+            begun.append((part, host, file))
             copies.append((writer, self._copy(checkpoint, part.owners[0], holder, source, file)))
         self._run(copies)
-        for part, node, file in begun:
-            part.files[node] = file
+        for part, host, file in begun:
+            part.files[host] = file
 
     def _folder_for_files(self) -> str:
         if self._folder:
             return self._folder.path()
-        self.node_folder_name = self.node_folder_name or f"checkpoints-{secrets.token_hex(8)}"
-        self._node_folder.hold(self.node_folder_name)  # so that on this node it is safe while no device is alive
-        return self.node_folder_name
+        self.host_folder_name = self.host_folder_name or f"checkpoints-{secrets.token_hex(8)}"
+        self._host_folder.hold(self.host_folder_name)  # so that on this host it is safe while no device is alive
+        return self.host_folder_name
 
     def _load(self, like: Checkpoint | Recipe, sources: Iterable[tuple[Sequence[int], Mapping[int, Place]]]) -> Held:
         """`sources` has the owners of each shard, and where each device that can read it finds it."""

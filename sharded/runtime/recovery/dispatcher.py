@@ -37,14 +37,14 @@ _log = logging.getLogger("sharded")
 
 
 class RecoveringDispatcher(Dispatcher):
-    """Plans stay as they were when a device moves, since its first node fixes the order of every tree-reduce."""
+    """Plans stay as they were when a device moves, since its first host fixes the order of every tree-reduce."""
 
     backend: Replaceable
 
     def __init__(self, backend: Replaceable, settings: Settings, limits: Limits, fleet: Fleet) -> None:
         super().__init__(backend)
         self._limits, self._fleet = limits, fleet
-        self._hosts = list(backend.hosts)
+        self._infos = list(backend.devices)
         self._ledger = Ledger(settings.spill_dir, limits.transfer_bytes)
         self._checkpoints = Checkpoints(self, limits, self._ledger, settings.checkpoint_dir)
         self._pacer = Pacer(self._ledger, moves_uploads=not self._checkpoints.on_driver)
@@ -127,7 +127,7 @@ class RecoveringDispatcher(Dispatcher):
     def _prepare(self, needs: Sequence[Held], checkpoint: bool) -> None:
         if self.closed:
             raise StaleArrayError
-        if self._hosts != self.backend.hosts:  # Ctrl-C came in the midst of a recovery
+        if self._infos != self.backend.devices:  # Ctrl-C came in the midst of a recovery
             self._note_replacements()
         if self.losses and (damaged := [held for held in needs if held.missing]):
             self._rebuild(damaged)
@@ -164,7 +164,7 @@ class RecoveringDispatcher(Dispatcher):
         what = "; ".join(str(DeviceLostError(*each)) for each in sorted(losses.items()))
         _log.warning("%s. %s", what, "Giving up the work" if giving_up else "Replacing it and replaying its work")
         failures = 0
-        for attempts_left in reversed(range(TRIES + len(self._hosts))):
+        for attempts_left in reversed(range(TRIES + len(self._infos))):
             try:
                 self.backend.replace(list(losses))
             except (RuntimeError, ConnectionError):
@@ -176,7 +176,7 @@ class RecoveringDispatcher(Dispatcher):
             finally:
                 self._note_replacements()
             try:
-                self._try_to_checkpoint(lambda: self.sweep(range(len(self._hosts)), self._checkpoints.node_folder_name))
+                self._try_to_checkpoint(lambda: self.sweep(range(len(self._infos)), self._checkpoints.host_folder_name))
                 self._try_to_checkpoint(self._checkpoints.repair)
                 break
             except DeviceLostError as error:
@@ -188,13 +188,13 @@ class RecoveringDispatcher(Dispatcher):
 
     def _note_replacements(self) -> None:
         self._checkpoints.note_hosts()
-        for device, host in zip(self._fleet.devices, self.backend.hosts):
-            if host != self._hosts[device.id]:
+        for device, info in zip(self._fleet.devices, self.backend.devices):
+            if info != self._infos[device.id]:
                 self.losses.append(device.id)
                 self.blueprints[device.id].clear()
-                device.node, device.pid = host.node, host.pid
-                self._hosts[device.id] = host
-                _log.info("device %d now runs on node %s, in process %d", device.id, host.node, host.pid)
+                device.node, device.pid = info.host, info.pid
+                self._infos[device.id] = info
+                _log.info("device %d now runs on node %s, in process %d", device.id, info.host, info.pid)
 
 
 def _given_up(loss: DeviceLostError, was_rebuilding: bool, snapshot: Snapshot | None) -> Exception:

@@ -1,7 +1,7 @@
 """The Ray actor that hosts one device's worker.
 
-This module travels to the nodes by value and imports `sharded` only inside methods, so that an actor starts
-on a node that lacks the package and can say so.
+This module travels to the hosts by value and imports `sharded` only inside methods, so that an actor starts
+on a host that lacks the package and can say so.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 import ray
 
 if TYPE_CHECKING:
-    from sharded.runtime.backend import Host, WorkerFactory
+    from sharded.runtime.backend import DeviceInfo, WorkerFactory
     from sharded.runtime.net.peer_rpc import Endpoint
 
 
@@ -27,10 +27,10 @@ class DeviceActor:
     """Ray starts and wires it. The worker's own calls come over TCP, and run on the transport's threads."""
 
     def __init__(self) -> None:
-        self._hosts: list[Host] = []
+        self._infos: list[DeviceInfo] = []
 
     def adopt_import_path(self, driver_hostname: str, path: Sequence[str]) -> None:
-        """On the driver's machine its modules win; elsewhere they only add to the node's own."""
+        """On the driver's machine its modules win; elsewhere they only add to the host's own."""
         first, second = (path, sys.path) if driver_hostname == socket.gethostname() else (sys.path, path)
         sys.path[:] = dict.fromkeys([*first, *second])
         importlib.invalidate_caches()
@@ -50,8 +50,8 @@ class DeviceActor:
         self._peers = TcpPeers(own.ip_address, secret)
         return Endpoint(self._peers.address, (own.ip_address, own.port)), os.getpid()
 
-    def set_devices(self, hosts: Sequence[Host], endpoints: Sequence[Endpoint]) -> None:
-        self._hosts[:] = hosts  # in place: the worker holds this list
+    def set_devices(self, infos: Sequence[DeviceInfo], endpoints: Sequence[Endpoint]) -> None:
+        self._infos[:] = infos  # in place: the worker holds this list
         self._peers.set_endpoints(endpoints)
 
     def build_worker(self, factory: WorkerFactory, device: int) -> None:
@@ -61,10 +61,10 @@ class DeviceActor:
 
         malloc.take_charge()
         importlib.import_module("sharded.kernels.compiled.llvm")  # or the first large run would wait for it
-        cores = self._hosts[device].cores
+        cores = self._infos[device].cores
         os.environ["OMP_NUM_THREADS"] = str(cores)  # for libraries that are loaded later
         threadpool_limits(cores, user_api="blas")
-        self._peers.serve(factory(device, self._hosts, self._peers))
+        self._peers.serve(factory(device, self._infos, self._peers))
         gc.freeze()  # a full collection over Ray's and NumPy's modules would stall every device of a run
 
 

@@ -24,9 +24,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.runtime_env import RuntimeEnvConfig
 
 from sharded.machine import usable_cores, usable_memory
-from sharded.runtime.backend import DeviceLostError, Host, WorkerFactory
+from sharded.runtime.backend import DeviceInfo, DeviceLostError, WorkerFactory
 from sharded.runtime.backends.ray import actor as ray_actor
-from sharded.runtime.backends.ray.placement import Node, live_nodes, nodes_once, spread, total_room
+from sharded.runtime.backends.ray.placement import Host, hosts_once, live_hosts, spread, total_room
 from sharded.runtime.backends.ray.session import RaySession
 from sharded.runtime.net import liveness
 from sharded.runtime.net.channel import Channel, LinkError
@@ -36,7 +36,7 @@ from sharded.runtime.net.serialization import decode_outcome, encode
 
 _SLICE_SECONDS = 0.2  # the longest that a wait goes without seeing Ctrl-C or a loss
 _START_SECONDS = 25.0  # the longest that a start goes without one more actor answering
-_NODE_PATIENCE_SECONDS = 2.0
+_HOST_PATIENCE_SECONDS = 2.0
 _POSTMORTEM_SECONDS = 0.5
 
 _log = logging.getLogger("sharded")
@@ -47,7 +47,7 @@ class _Actor:
     """One life of a device."""
 
     device: int
-    node: Node
+    host: Host
     handle: Any
     reserved: bool
     secret: bytes
@@ -90,7 +90,7 @@ class _Actor:
         return self.lost is not None
 
     def lose(self, cause: str) -> None:
-        self.lost = self.lost or f"{cause}, on node {self.node.name}"
+        self.lost = self.lost or f"{cause}, on node {self.host.name}"
 
     def hang_up(self, cause: str) -> None:
         self.hung_up = self.hung_up or not self.lost
@@ -105,7 +105,7 @@ class _Actor:
             except ray.exceptions.GetTimeoutError:
                 pass
             except RayError as error:
-                self.lost = f"{_cause(error)}, on node {self.node.name}"
+                self.lost = f"{_cause(error)}, on node {self.host.name}"
 
     def kill(self, cause: str) -> None:
         self.lose(cause)
@@ -140,17 +140,17 @@ class RayBackend:
         self._secret = secrets.token_bytes(32)
         self._import_path = list(sys.path)
         self._actors: list[_Actor] = []
-        self.hosts: list[Host] = []
+        self.devices: list[DeviceInfo] = []
         self._session = RaySession(address, devices or usable_cores())
         try:
-            nodes = self._place(devices)
-            for device, node in enumerate(nodes):
-                self._actors.append(self._launch(device, node, reserve=not self._session.embedded))
+            hosts = self._place(devices)
+            for device, host in enumerate(hosts):
+                self._actors.append(self._launch(device, host, reserve=not self._session.embedded))
             self._open_ports(self._actors)
-            sharers = Counter(nodes)
+            sharers = Counter(hosts)
             for actor in self._actors:
-                node, count = actor.node, sharers[actor.node]
-                self.hosts.append(Host(node.name, actor.pid, node.memory // count, max(1, node.cpus // count)))
+                host, count = actor.host, sharers[actor.host]
+                self.devices.append(DeviceInfo(host.name, actor.pid, host.memory // count, max(1, host.cpus // count)))
             self._build_workers(self._actors)
         except BaseException:
             self.close()
@@ -184,8 +184,8 @@ class RayBackend:
             raise DeviceLostError(ticket.actor.device, str(ticket.actor.lost))
         try:
             return decode_outcome(ticket.reply())
-        except OSError as error:  # nodes differ in what they can see and in the room that they have
-            error.add_note(f"On device {ticket.actor.device}, on node {ticket.actor.node.name}")
+        except OSError as error:  # hosts differ in what they can see and in the room that they have
+            error.add_note(f"On device {ticket.actor.device}, on node {ticket.actor.host.name}")
             raise
 
     def give_up(self, device: int) -> None:
@@ -200,15 +200,15 @@ class RayBackend:
     def replace(self, devices: Sequence[int]) -> None:
         if not ray.is_initialized():
             raise RuntimeError("Ray was shut down, so no device can be replaced: call sh.shutdown() and sh.init()")
-        nodes, doubted = self._end([actor for actor in self._actors if actor.lost or actor.device in devices])
+        hosts, doubted = self._end([actor for actor in self._actors if actor.lost or actor.device in devices])
         fresh: list[_Actor] = []
         try:
             for old in [actor for actor in self._actors if actor.lost]:
                 old.kill("it was replaced")
-                fresh.append(self._relaunch(old, nodes, doubted, fresh))
+                fresh.append(self._relaunch(old, hosts, doubted, fresh))
             self._open_ports(fresh)
             for new in fresh:
-                self.hosts[new.device] = replace(self.hosts[new.device], node=new.node.name, pid=new.pid)
+                self.devices[new.device] = replace(self.devices[new.device], host=new.host.name, pid=new.pid)
                 self._actors[new.device] = new
             self._build_workers(fresh)
             self._announce_devices([actor for actor in self._actors if actor not in fresh])
@@ -221,11 +221,11 @@ class RayBackend:
         try:
             # Whoever counts the free CPUs next must find ours among them.
             released = sum(actor.reserved and not actor.is_lost() for actor in self._actors)
-            expected = total_room(live_nodes(), None) + released if released else 0
+            expected = total_room(live_hosts(), None) + released if released else 0
             for actor in self._actors:
                 actor.kill("the runtime was shut down")
             if released:
-                nodes_once(lambda nodes: total_room(nodes, None) >= expected)
+                hosts_once(lambda hosts: total_room(hosts, None) >= expected)
         finally:
             self._session.close()
 
@@ -238,60 +238,60 @@ class RayBackend:
             line.send(call, encode(content))
         return call
 
-    def _place(self, devices: int | None) -> list[Node]:
+    def _place(self, devices: int | None) -> list[Host]:
         if self._session.embedded:
-            machine = replace(live_nodes()[0], cpus=usable_cores(), memory=usable_memory())
+            machine = replace(live_hosts()[0], cpus=usable_cores(), memory=usable_memory())
             return [machine] * (devices or machine.cpus)
-        nodes = nodes_once(lambda nodes: total_room(nodes, self._memory_limit) >= (devices or 1))
-        return spread(nodes, devices, self._memory_limit)
+        hosts = hosts_once(lambda hosts: total_room(hosts, self._memory_limit) >= (devices or 1))
+        return spread(hosts, devices, self._memory_limit)
 
-    def _end(self, actors: Sequence[_Actor]) -> tuple[list[Node], set[str]]:
-        """Kills actors, and loses those on dead nodes. Returns the nodes that answer, and the ids of doubtful ones."""
+    def _end(self, actors: Sequence[_Actor]) -> tuple[list[Host], set[str]]:
+        """Kills actors, and loses those on dead hosts. Returns the hosts that answer, and the ids of doubtful ones."""
         with ThreadPoolExecutor(32) as pool:
             ends = list(pool.map(lambda old: liveness.why_no_pulse(old.endpoint.pulse, _SLICE_SECONDS), actors))
             ends = [liveness.ENDED if old.given_up else end for old, end in zip(actors, ends)]  # it may be dying still
             for old in actors:
                 old.kill("it was replaced")
-            nodes = live_nodes()  # Ray lists a dead node as alive for many seconds
-            causes = pool.map(lambda node: liveness.why_no_pulse(node.pulse, _NODE_PATIENCE_SECONDS), nodes)
-            healthy = {node.id for node, cause in zip(nodes, causes) if cause is None}
+            hosts = live_hosts()  # Ray lists a dead host as alive for many seconds
+            causes = pool.map(lambda host: liveness.why_no_pulse(host.pulse, _HOST_PATIENCE_SECONDS), hosts)
+            healthy = {host.id for host, cause in zip(hosts, causes) if cause is None}
         if not healthy:
             raise RuntimeError("no node of the Ray cluster answers, so no device can be replaced")
         for actor in self._actors:
-            if actor.node.id not in healthy:
+            if actor.host.id not in healthy:
                 actor.lose("its node does not answer")
-        # A device that answers us was lost to a peer, so the fault lies between their nodes.
-        doubted = {old.node.id for old, end in zip(actors, ends) if end is None}
-        if freed := Counter(old.node.id for old, end in zip(actors, ends) if old.reserved and end == liveness.ENDED):
-            nodes = nodes_once(lambda nodes: all(n.cpus >= freed[n.id] for n in nodes if n.id in healthy))
-        return [node for node in nodes if node.id in healthy], doubted
+        # A device that answers us was lost to a peer, so the fault lies between their hosts.
+        doubted = {old.host.id for old, end in zip(actors, ends) if end is None}
+        if freed := Counter(old.host.id for old, end in zip(actors, ends) if old.reserved and end == liveness.ENDED):
+            hosts = hosts_once(lambda hosts: all(n.cpus >= freed[n.id] for n in hosts if n.id in healthy))
+        return [host for host in hosts if host.id in healthy], doubted
 
-    def _relaunch(self, old: _Actor, nodes: Sequence[Node], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
-        """Starts a successor on the same node, which has the checkpoints, or else on the best of the others.
+    def _relaunch(self, old: _Actor, hosts: Sequence[Host], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
+        """Starts a successor on the same host, which has the checkpoints, or else on the best of the others.
 
         Where there is no room, it shares a CPU.
         """
-        used = {actor.node.id for actor in self._actors}
-        load = Counter(actor.node.id for actor in (*self._actors, *fresh) if not actor.lost)
-        taken = Counter(actor.node.id for actor in fresh if actor.reserved)
+        used = {actor.host.id for actor in self._actors}
+        load = Counter(actor.host.id for actor in (*self._actors, *fresh) if not actor.lost)
+        taken = Counter(actor.host.id for actor in fresh if actor.reserved)
 
-        def is_full(node: Node) -> bool:
-            return node.room(self._memory_limit) <= taken[node.id]
+        def is_full(host: Host) -> bool:
+            return host.room(self._memory_limit) <= taken[host.id]
 
-        def drawbacks(node: Node) -> tuple[bool, bool, bool, bool, int]:
-            moves, is_doubted = node.id != old.node.id, node.id in doubted
-            return is_full(node) and node.id not in used, is_doubted, moves, is_full(node), load[node.id]
+        def drawbacks(host: Host) -> tuple[bool, bool, bool, bool, int]:
+            moves, is_doubted = host.id != old.host.id, host.id in doubted
+            return is_full(host) and host.id not in used, is_doubted, moves, is_full(host), load[host.id]
 
-        best = min(nodes, key=drawbacks)
+        best = min(hosts, key=drawbacks)
         return self._launch(old.device, best, not self._session.embedded and not is_full(best))
 
-    def _launch(self, device: int, node: Node, reserve: bool) -> _Actor:
+    def _launch(self, device: int, host: Host, reserve: bool) -> _Actor:
         options = _actor_class().options(
             num_cpus=int(reserve),
             memory=self._memory_limit if reserve else None,
-            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False),
+            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(host.id, False),
         )
-        return _Actor(device, node, options.remote(), reserve, self._secret)
+        return _Actor(device, host, options.remote(), reserve, self._secret)
 
     def _open_ports(self, actors: Sequence[_Actor]) -> None:
         _replies_at_start(actors, [_send_import_path(actor) for actor in actors], _environment_seconds())
@@ -300,7 +300,7 @@ class RayBackend:
         for actor, theirs in zip(actors, found):
             if theirs != ours:
                 raise RuntimeError(
-                    f"node {actor.node.name} has {theirs}, but this program has {ours}: "
+                    f"node {actor.host.name} has {theirs}, but this program has {ours}: "
                     "install the same version on every node"
                 )
         opened = _replies_at_start(actors, [actor.handle.listen.remote(self._secret) for actor in actors])
@@ -311,7 +311,7 @@ class RayBackend:
 
     def _announce_devices(self, actors: Sequence[_Actor]) -> None:
         endpoints = [each.endpoint for each in self._actors]
-        _ask_all(actors, lambda actor: actor.handle.set_devices.remote(self.hosts, endpoints))
+        _ask_all(actors, lambda actor: actor.handle.set_devices.remote(self.devices, endpoints))
 
     def _build_workers(self, actors: Sequence[_Actor]) -> None:
         self._announce_devices(actors)
@@ -322,7 +322,7 @@ class RayBackend:
                 actor.beside.open()  # now, since an abort cannot wait for a handshake with a busy device
             except LinkError as error:
                 raise ConnectionError(
-                    f"device {actor.device} started on node {actor.node.name}, but {error}: "
+                    f"device {actor.device} started on node {actor.host.name}, but {error}: "
                     "the nodes must reach each other on all ports"
                 ) from None
 
@@ -356,7 +356,7 @@ def _ask_all(actors: Sequence[_Actor], ask: Callable[[_Actor], Any]) -> None:
 
 
 def _environment_seconds() -> float:
-    """How long Ray gives itself to set up this job's runtime environment on a node, before an actor can start."""
+    """How long Ray gives itself to set up this job's runtime environment on a host, before an actor can start."""
     if not (environment := ray.get_runtime_context().runtime_env):
         return 0
     seconds = RuntimeEnvConfig(**environment.get("config", {}))["setup_timeout_seconds"]
@@ -369,11 +369,11 @@ def _replies_at_start(actors: Sequence[_Actor], replies: list[Any], setup_second
     while pending:
         ready, _ = ray.wait(list(pending), timeout=_START_SECONDS)
         if not ready and setup_seconds:
-            node = next(iter(pending.values())).node.name
-            _log.warning("still waiting for a device on node %s, where Ray may be setting up the runtime_env", node)
+            host = next(iter(pending.values())).host.name
+            _log.warning("still waiting for a device on node %s, where Ray may be setting up the runtime_env", host)
             ready, _ = ray.wait(list(pending), timeout=None if math.isinf(setup_seconds) else setup_seconds)
         actor = pending.pop(ready[0] if ready else next(iter(pending)))
-        failure = f"device {actor.device} did not start on node {actor.node.name}"
+        failure = f"device {actor.device} did not start on node {actor.host.name}"
         if not ready:
             raise RuntimeError(f"{failure} within {patience:g} s: check that the node is up and has a free CPU")
         try:

@@ -1,4 +1,4 @@
-"""Looks at a Ray cluster as devices would see it: from an actor on each node."""
+"""Looks at a Ray cluster as devices would see it: from an actor on each host."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ import numpy as np
 import ray
 
 from sharded.kernels.compiled.routines.routine import can_compile
-from sharded.runtime.backend import Host, Peers
+from sharded.runtime.backend import DeviceInfo, Peers
 from sharded.runtime.backends.ray.actor import describe_installation
 from sharded.runtime.backends.ray.backend import RayBackend
-from sharded.runtime.backends.ray.placement import live_nodes
+from sharded.runtime.backends.ray.placement import live_hosts
 from sharded.runtime.backends.ray.session import RaySession
 from sharded.runtime.memory.spill import default_spill_dir, is_in_memory
 from sharded.storage.sniff import ZARR_METADATA
@@ -34,19 +34,19 @@ _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 
 @dataclass
-class NodeReport:
+class HostReport:
     name: str
     address: str
     free_cpus: int
     free_memory: int
     versions: str | None = None
-    """None, as is all that follows, if the node has no free CPU for a probe."""
+    """None, as is all that follows, if the host has no free CPU for a probe."""
     spill_dir: str | None = None
     spill_bytes: int | None = None
     """The free space there; None if it cannot be written to."""
     unseen: list[str] = field(default_factory=list)
     bytes_per_second: float | None = None
-    """From a device on the next node, or on this one if it is alone."""
+    """From a device on the next host, or on this one if it is alone."""
     packages: dict[str, str] = field(default_factory=dict)
     """The versions of the other packages that devices use, if they are installed."""
     spills_to_memory: bool = False
@@ -115,7 +115,7 @@ def median_seconds(call: Callable[[], object], times: int) -> float:
 class Probe:
     """Takes a worker's place."""
 
-    def __init__(self, device: int, hosts: Sequence[Host], peers: Peers) -> None:
+    def __init__(self, device: int, infos: Sequence[DeviceInfo], peers: Peers) -> None:
         self._peers = peers
         self._held, self._inbox = np.ones((2, BLOCK_BYTES), np.uint8)
 
@@ -150,17 +150,17 @@ class Probe:
         }
 
 
-def survey(address: str | None, paths: Sequence[str], spill_dir: str | None) -> list[NodeReport]:
+def survey(address: str | None, paths: Sequence[str], spill_dir: str | None) -> list[HostReport]:
     """All paths must be absolute."""
     with contextlib.closing(RaySession(address, workers=2)):
-        nodes = live_nodes()
-        reports = {node.name: NodeReport(node.name, node.pulse[0], node.cpus, node.memory) for node in nodes}
-        free = [node.cpus for node in nodes if node.cpus]
+        hosts = live_hosts()
+        reports = {host.name: HostReport(host.name, host.pulse[0], host.cpus, host.memory) for host in hosts}
+        free = [host.cpus for host in hosts if host.cpus]
         devices = min(2, free[0]) if len(free) == 1 else len(free)
         if devices:
             with contextlib.closing(RayBackend(Probe, devices)) as backend, _markers(paths) as markers:
-                for device, host in enumerate(backend.hosts):
-                    report = reports[host.node]
+                for device, info in enumerate(backend.devices):
+                    report = reports[info.host]
                     vars(report).update(backend.result(backend.submit(device, "look", paths, markers, spill_dir)))
                     if devices > 1:
                         fetch = backend.submit(device, "time_fetch", (device + 1) % devices, BLOCK_BYTES, 5)
