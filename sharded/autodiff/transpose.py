@@ -19,7 +19,8 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.build import placed
 from sharded.graph.contract import contract
-from sharded.graph.node import Node
+from sharded.graph.node import Node, topological
+from sharded.graph.results import call_of
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.sharding.index_map import Index
@@ -42,8 +43,18 @@ class Linearization:
         sums: dict[Node, Node] = {}
         seeds = set(self._seeds)
         self._add(sums, zip(self.outputs, cotangents))
-        for node in reversed(self._trace.tape(filter(None, self.outputs))):
-            if node in sums and node not in seeds:
+        pending = self._trace.tape(filter(None, self.outputs))
+        seen = set(pending)
+        while pending:
+            if (node := pending.pop()) not in sums or node in seeds:
+                continue
+            step, index = call_of(node)
+            if isinstance(step.op, p.Composite):  # a rule of the user's has applied it to tangents
+                defined = step.op.operation.define(*step.inputs)[index]
+                below = topological([defined], lambda x: x in seen or self._trace not in x.traces)
+                pending += [x for x in below if x not in seen and self._trace in x.traces]
+                self._add(sums, [(defined, sums.pop(node))])
+            else:
                 linear = [self._trace in x.traces and x.dtype.kind in "fc" for x in node.inputs]
                 if type(node.op) not in RULES or sum(linear) < sum(self._trace in x.traces for x in node.inputs):
                     raise _not_linear(node)
@@ -165,8 +176,11 @@ def _scatter(node: Node, op: p.Scatter, ct: Node, i: int, linear: Sequence[bool]
 
 def _select(node: Node, op: p.Select, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     mask = node.inputs[1]
-    counts = Term(build.scan(np.add, build.cast(mask, build.INDEX), 0))
-    picked = rows(ct, [call(np.maximum, counts - 1, 0).node])
+    if isinstance(ct.op, p.View) and 0 not in ct.op.map.axes:  # the same for every row, as from a sum
+        picked = build.broadcast(build.take_box(ct, [range(1), *map(range, ct.shape[1:])]), node.inputs[0].shape)
+    else:
+        counts = Term(build.scan(np.add, build.cast(mask, build.INDEX), 0))
+        picked = rows(ct, [call(np.maximum, counts - 1, 0).node])
     return where(Term(mask).expand(range(1, node.ndim)), Term(picked), 0).node
 
 

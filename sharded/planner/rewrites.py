@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -80,12 +80,15 @@ def rewrite(structure: Structure, limits: Limits) -> Rewritten:
 def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[Node, int]) -> Rewritten:
     entries = structure.entries
     used = {own for entry in entries for own in entry.inputs}
-    ends = sorted({*structure.roots, *structure.wanted, *(set(range(len(entries))) - used)})
-    arguments = len({entry.op for entry in entries if isinstance(entry.op, Argument)})
-    nodes = {index: made[index][0] for index in ends if len(made[index]) == 1}
-    needed = set(topological(list(nodes.values()), lambda node: False))
+    ends = [own[0] for index, own in enumerate(made) if index in structure.roots or index not in used]
+    needed, wanted = set(topological(ends, lambda node: False)), set(structure.wanted)
+    for index in reversed(range(len(entries))):
+        if index in wanted and made[index][0] not in needed:  # it stays pending, so its inputs are wanted in turn
+            wanted.update(entries[index].inputs)
     # In the original order, by which fusion breaks its ties.
-    snapshot = Snapshot([own[0] for own in made if own[0] in needed], first_argument=arguments)
+    nodes = {index: own[0] for index, own in enumerate(made) if len(own) == 1 and own[0] in needed}
+    arguments = len({entry.op for entry in entries if isinstance(entry.op, Argument)})
+    snapshot = Snapshot(list(nodes.values()), first_argument=arguments)
     new = list(snapshot.structure.entries)
     new_origins = [origins[own[0]] for own in snapshot.nodes]
     numbers = {node: number for number, own in enumerate(snapshot.nodes) for node in own}
@@ -93,15 +96,17 @@ def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[N
     for index, node in nodes.items():
         number = numbers[node]
         if number in originals or not (new[number].inputs or new[number] == entries[index]):
+            if index not in structure.roots and index not in wanted:
+                continue
             # Each original needs an array of its own, though two have become one or one has become a source.
             new.append(new[number]._replace(op=p.Pin(), inputs=(number,)))
             new_origins.append(index)
             number = len(new) - 1
         originals[number] = index
 
-    def among(indices: frozenset[int]) -> frozenset[int]:
+    def among(indices: Collection[int]) -> frozenset[int]:
         return frozenset(number for number, index in originals.items() if index in indices)
 
     streamed = frozenset(number for number, origin in enumerate(new_origins) if origin in structure.streamed)
-    result = Structure(tuple(new), among(structure.roots), among(structure.wanted), streamed)
+    result = Structure(tuple(new), among(structure.roots), among(wanted), streamed)
     return Rewritten(result, new_origins, originals, snapshot.arguments)

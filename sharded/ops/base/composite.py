@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from sharded.array import DRY_RUN, Array, node_of, wrap
+from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Composite
+from sharded.graph.primitives import Blockwise, Composite, Label
 from sharded.graph.results import ResultType, record
 from sharded.stages.limits import Limits
 
@@ -43,6 +47,49 @@ class Operation(ABC):
             return self.define(*inputs) if fast is None else _nodes(fast)
         finally:
             DRY_RUN.reset(token)
+
+
+@dataclass(frozen=True)
+class Shortcut(Operation):
+    """One kernel in place of a function that composes others. `shortcut` records it."""
+
+    op: Blockwise
+    dtype: np.dtype
+    new_sizes: tuple[tuple[Label, int], ...]
+    block_bytes: int
+    function: Callable[..., Array]
+    arguments: tuple[Hashable, ...]
+    stacks: tuple[bool, ...]
+
+    def definition(self, *inputs: Array) -> Array:
+        return self.function(*inputs, *self.arguments)
+
+    def fast_form(self, limits: Limits, *inputs: Array) -> Array | None:
+        if self.block_bytes > limits.block_bytes:
+            return None
+        return wrap(build.blockwise(self.op, list(map(node_of, inputs)), self.dtype, dict(self.new_sizes)))
+
+    def batched(self, mapped: tuple[bool, ...]) -> Shortcut | None:
+        if mapped != self.stacks:
+            return None
+        op, label = self.op, ("batch", len(self.op.output))
+        inputs = tuple((label, *labels) if own else labels for labels, own in zip(op.inputs, mapped))
+        return replace(self, op=replace(op, inputs=inputs, output=(label, *op.output), halo=op.halo and (0, *op.halo)))
+
+
+def shortcut(
+    fast: Node, block_bytes: int, function: Callable[..., Array], *arguments: Hashable, stacks: tuple[bool, ...] = ()
+) -> Array:
+    """`function(*fast.inputs, *arguments)`, by the Blockwise node `fast` where a block may have `block_bytes`.
+
+    `stacks` says which inputs may gain leading axes together, in the kernel and the function alike.
+    """
+    op = fast.op
+    assert isinstance(op, Blockwise)
+    given = {label for labels in op.inputs for label in labels}
+    sizes = tuple((label, length) for label, length in zip(op.output, fast.shape) if label not in given)
+    operation = Shortcut(op, fast.dtype, sizes, block_bytes, function, arguments, stacks)
+    return wrap(Node(Composite(operation), fast.inputs, *ResultType.of(fast)))
 
 
 def _nodes(results: Arrays) -> list[Node]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, current_limits, is_abstract, node_of, wrap
+from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.indexing import CheckIndex, CombineFields, CombineRows, GetField, check_range
-from sharded.kernels.monoids import UfuncMonoid, without_axes
+from sharded.kernels.indexing import CheckIndex, CombineFields, GetField, check_range
+from sharded.kernels.monoids import without_axes
 from sharded.ops.base.array_steps import from_front, to_front
 from sharded.ops.base.dtype_views import Field
 from sharded.ops.base.index_keys import Index, Key
@@ -22,9 +22,6 @@ from sharded.ops.base.operands import INDEX, aligned, as_node
 from sharded.ops.base.ufunc_call import apply_ufunc
 from sharded.ops.base.ufunc_reduce import extremes
 from sharded.sharding.box import Shape
-
-UPDATES_PER_ROW = 8
-"""With this many updates for each row of a small target, a table per block costs less than a shuffle."""
 
 
 def index_range(index: Index) -> tuple[int, int]:
@@ -190,23 +187,4 @@ def _scattered_as_pairs(combine: np.ufunc, base: Node, rows: Node, indices: Sequ
 def _scattered(combine: np.ufunc | None, base: Node, rows: Node, indices: Sequence[Node]) -> Node:
     if combine is not None and not _can_share_dtype(combine, base.dtype, rows.dtype):
         return _scattered_as_pairs(combine, base, rows, indices)
-    rows = build.cast(rows, base.dtype)
-    count = math.prod(base.shape[: len(indices)])
-    is_unordered = base.dtype.kind in "iuf" and combine in (np.add, np.minimum, np.maximum)
-    is_crowded = rows.shape[0] >= UPDATES_PER_ROW * count and 4 * base.nbytes <= current_limits().block_bytes
-    if combine is None or not (is_unordered and is_crowded) or any(x.traces for x in (rows, *indices)):
-        return build.scatter(combine, base, rows, indices)
-    flat = wrap(indices[0])
-    for index, length in zip(indices[1:], base.shape[1:]):
-        flat = flat * length + wrap(index)
-    rest = tuple(range(1, rows.ndim))
-    op = Blockwise(
-        CombineRows(combine, count),
-        inputs=(("point", *rest), ("point",)),
-        output=("row", *rest),
-        whole=frozenset(["row"]),
-        combine=UfuncMonoid(combine, base.dtype),
-        workspace=1 + INDEX.itemsize // base.dtype.itemsize,
-    )
-    table = build.blockwise(op, [rows, node_of(flat)], base.dtype, {"row": count})
-    return combined(combine, base, build.reshape(table, base.shape))
+    return build.scatter(combine, base, build.cast(rows, base.dtype), indices)

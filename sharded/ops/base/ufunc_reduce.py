@@ -18,7 +18,6 @@ from sharded.kernels.magnitudes import is_float_product, reduction_monoid
 from sharded.kernels.monoids import Monoid, UfuncMonoid, neutral, without_axes
 from sharded.kernels.refusal import Refusal
 from sharded.ops.base.array_steps import to_front
-from sharded.ops.base.masked_reduce import masked_source
 from sharded.ops.base.operands import (
     INDEX,
     ArrayLike,
@@ -161,7 +160,6 @@ def _reduce_at_once(
     ufunc: np.ufunc, x: Node, axes: tuple[int, ...], dtype: np.dtype, start: Node | None, mask: Node | None
 ) -> Node:
     if lane_length(x, axes):
-        x, axes, mask = masked_source(x, axes, mask)
         x = build.cast(x, dtype)
         if mask is not None:
             x = build.elementwise(WHERE, [mask, x, filled(neutral(ufunc, dtype), (), dtype, x)], dtype)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, current_limits, fetch_nodes, wrap
+from sharded.array import Array, fetch_nodes, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -15,6 +14,7 @@ from sharded.kernels.binning import RunTotals
 from sharded.kernels.magnitudes import is_float_product
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.base.array_steps import counting, from_front, rows_at, to_front, with_length
+from sharded.ops.base.composite import shortcut
 from sharded.ops.base.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.base.ufunc_call import call_ufunc
 from sharded.ops.base.ufunc_reduce import ASSOCIATIVE, accumulate_by, filled, reduce_by
@@ -29,20 +29,23 @@ def count_up_to(marks: Array, length: int) -> Array:
     return wrap(build.scan(np.add, build.take_box(counts, [range(length)]), 0))
 
 
+def _scattered_runs(rows: Array, positions: Array, starts: Array, ufunc: np.ufunc) -> Array:
+    x, run = as_node(rows), count_up_to(starts, len(positions)) - 1
+    base = filled(neutral(ufunc, x.dtype), (len(starts), *x.shape[1:]), x.dtype, x)
+    return wrap(build.scatter(ufunc, base, x, [as_node(run)]))
+
+
 def _adjoining_runs(ufunc: np.ufunc, x: Node, starts: Array, first: int) -> Node:
     """The runs tile the axis from `first` on, so no element needs to be looked up."""
     x = build.take_box(x, [range(first, x.shape[0]), *map(range, x.shape[1:])])
-    offsets, (wide,) = starts - first, UfuncMonoid(ufunc, x.dtype).state_dtypes
-    rows, shape, rest = build.cast(x, wide), (len(starts), *x.shape[1:]), tuple(range(1, x.ndim))
-    are_few = math.prod(shape) * max(wide.itemsize, INDEX.itemsize) <= current_limits().block_bytes
-    if are_few and not x.traces and not is_float_product(ufunc, wide):  # a block's own product may be out of range
-        labels = ((0, *rest), (0,), ("run",))
-        op = p.Blockwise(RunTotals(ufunc), labels, ("run", *rest), frozenset(["run"]), UfuncMonoid(ufunc, wide))
-        totals = build.blockwise(op, [rows, as_node(counting(x.shape[0], x)), as_node(offsets)], wide)
-    else:
-        run = count_up_to(offsets, x.shape[0]) - 1
-        totals = build.scatter(ufunc, filled(neutral(ufunc, wide), shape, wide, x), rows, [as_node(run)])
-    return build.cast(totals, x.dtype)
+    (wide,) = UfuncMonoid(ufunc, x.dtype).state_dtypes
+    inputs, rest = (wrap(build.cast(x, wide)), counting(x.shape[0], x), starts - first), tuple(range(1, x.ndim))
+    if is_float_product(ufunc, wide):  # a block's own product may be out of range
+        return as_node(_scattered_runs(*inputs, ufunc), x.dtype)
+    labels = ((0, *rest), (0,), ("run",))
+    op = p.Blockwise(RunTotals(ufunc), labels, ("run", *rest), frozenset(["run"]), UfuncMonoid(ufunc, wide))
+    tables = build.blockwise(op, list(map(as_node, inputs)), wide)
+    return as_node(shortcut(tables, tables.size * max(wide.itemsize, INDEX.itemsize), _scattered_runs, ufunc), x.dtype)
 
 
 def _any_runs(combine: Any, x: Node, starts: Array, lengths: Array) -> Node:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sharded.array import Array, current_limits, node_of, rebind, wrap
+from sharded.array import Array, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.indexing import take_in_rows
 from sharded.ops.base.array_steps import along, as_lanes, counting, laid_along, replaced
+from sharded.ops.base.composite import shortcut
 from sharded.ops.base.gather_scatter import Points, checked, count_true, select
 from sharded.ops.base.index_keys import Index, as_index
 from sharded.ops.base.operands import BOOL, WEAK, ArrayLike, DTypeLike, aligned, as_array, as_node, deliver, promoted
@@ -95,11 +96,8 @@ def _lane_points(x: Array, indices: ArrayLike, axis: int, mode: str | None, at_o
     return Points(key, range(x.ndim), 0)
 
 
-def _has_local_rows(table: Node, index: Node) -> bool:
-    """Whether each row of indices needs just one short row that a device has, and no derivative is wanted."""
-    is_short = 4 * max(table.shape[-1], index.shape[-1]) * table.dtype.itemsize <= current_limits().block_bytes
-    is_aligned = table.shape[:-1] == index.shape[:-1] and table.placement.grid[-1] == 1
-    return is_short and is_aligned and index.size > 0 and not (table.traces or index.traces)
+def _taken_in_rows(x: Array, index: Array) -> Array:
+    return wrap(Points(_lanes(x, index, x.ndim - 1), range(x.ndim), 0).read(node_of(x)))
 
 
 def take_along_axis(
@@ -110,11 +108,13 @@ def take_along_axis(
     if mode == "fill":
         return At(x)[_lanes(x, indices, axis)].get(mode=mode, fill_value=fill_value)
     table, points = node_of(x), _lane_points(x, indices, axis, mode, at_once=False)
-    if axis == x.ndim - 1 and _has_local_rows(table, index := as_node(points.indices[axis])):
-        rows = tuple(range(axis))
-        op = Blockwise(take_in_rows, ((*rows, "lane"), (*rows, axis)), (*rows, axis), frozenset(["lane"]))
-        return wrap(build.blockwise(op, [table, index], x.dtype))
-    return wrap(points.read(table))
+    index = points.indices[axis]
+    if axis < x.ndim - 1 or x.shape[:-1] != index.shape[:-1] or table.placement.grid[-1] > 1 or not index.size:
+        return wrap(points.read(table))
+    rows = tuple(range(axis))  # each row of indices needs just one row, which its device has
+    op = Blockwise(take_in_rows, ((*rows, "lane"), (*rows, axis)), (*rows, axis), frozenset(["lane"]))
+    taken = build.blockwise(op, [table, as_node(index)], x.dtype)
+    return shortcut(taken, 4 * max(x.shape[-1], index.shape[-1]) * x.itemsize, _taken_in_rows, stacks=(True, True))
 
 
 def put_along_axis(arr: Array, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:

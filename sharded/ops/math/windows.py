@@ -9,38 +9,45 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sharded.array import Array, current_limits, node_of, wrap
+from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
+from sharded.graph.results import ResultType
+from sharded.graph.sharding_rules import place_result
 from sharded.kernels.windows import OverhangingDot, SlidingDot, Windows
-from sharded.ops.base.array_steps import along, converted, joined, reshaped, to_back, with_length
+from sharded.ops.base.array_steps import along, converted, counting, joined, reshaped, to_back, with_length
+from sharded.ops.base.composite import Operation, shortcut
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_shape
 from sharded.ops.base.strides import strides_of
 from sharded.ops.base.views import Derivation
 from sharded.ops.creation.arrays import array
-from sharded.ops.creation.ranges import arange
 from sharded.ops.manipulation.padding import pad
 from sharded.sharding.box import Shape
+from sharded.stages.limits import Limits
 
 __all__ = ["convolve", "correlate", "sliding_window_view"]
 
 MOST_SHIFTS = 64
-"""Under a transform, windows up to this long are shifted slices, and longer ones are read by index."""
+"""For derivatives, windows up to this long are shifted slices, and longer ones are read by index."""
 FEWEST_WEIGHTS = 64
 """A kernel takes this many weights at once, however small blocks are."""
 
 
-def _composed_windows(x: Array, width: int, axis: int) -> Array:
+def _composed_windows(x: Array, window: Shape, axes: tuple[int, ...]) -> Array:
     """From primitives that have derivatives."""
-    count = x.shape[axis] - width + 1
-    if width <= MOST_SHIFTS:
-        shape = with_length(x.shape, axis, 1, count)
-        windows = joined([reshaped(along(x, axis, slice(at, at + count)), shape) for at in range(width)], axis)
-        position = axis
-    else:
-        windows, position = along(x, axis, reshaped(arange(count), (count, 1)) + arange(width)), axis + 1
-    return wrap(to_back(node_of(windows), [position]))
+    for width, axis in zip(window, [axis % x.ndim for axis in axes]):
+        count = x.shape[axis] - width + 1
+        if width <= MOST_SHIFTS:
+            shape = with_length(x.shape, axis, 1, count)
+            x, position = (
+                joined([reshaped(along(x, axis, slice(i, i + count)), shape) for i in range(width)], axis),
+                axis,
+            )
+        else:
+            x, position = along(x, axis, reshaped(counting(count, x), (count, 1)) + counting(width, x)), axis + 1
+        x = wrap(to_back(node_of(x), [position]))
+    return x
 
 
 def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
@@ -48,17 +55,15 @@ def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
     if 0 in window:
         shape = (*map(operator.sub, x.shape, halo), *window)
         return build.full(np.zeros((), x.dtype), shape, x.dtype, x.placement.with_axes([()] * len(shape)))
-    if x.traces:
-        windows = wrap(x)
-        for width, axis in zip(window, axes):
-            windows = _composed_windows(windows, width, axis)
-        return node_of(windows)
     labels = tuple(range(x.ndim + len(window)))
     widths: dict[Any, int] = dict(enumerate(window, x.ndim))
     halo += [0] * len(window)
+    axes = tuple(axis - x.ndim for axis in axes)
     kernel, whole = Windows(window, axes), frozenset(widths)
     op = Blockwise(kernel, (labels[: x.ndim],), labels, whole, workspace=0, halo=tuple(halo), is_view=True)
-    return build.blockwise(op, [x], x.dtype, widths)
+    return node_of(
+        shortcut(build.blockwise(op, [x], x.dtype, widths), 0, _composed_windows, window, axes, stacks=(True,))
+    )
 
 
 @dataclass(frozen=True)
@@ -92,32 +97,46 @@ def sliding_window_view(
     return _Sliding(window, axes).view(base, (*strides, *(strides[own] for own in axes)), writeable=False)
 
 
-def _most_weights(dtype: np.dtype) -> int:
-    return max(FEWEST_WEIGHTS, current_limits().elements(dtype.itemsize) // 8)
-
-
-def _is_direct(x: Array, weights: Array) -> bool:
-    """Whether one kernel can take all the weights."""
-    return not (node_of(x).traces or node_of(weights).traces) and len(weights) <= _most_weights(x.dtype)
-
-
-def _sliding_dot(x: Array, weights: Array) -> Array:
-    """For each window that lies within `x`."""
-    width, count, most = len(weights), len(x) - len(weights) + 1, _most_weights(x.dtype)
-    if _is_direct(x, weights):
+def _sliding_dot(x: Array, weights: Array, most: int) -> Array:
+    """For each window that lies within `x`. A kernel takes at `most` so many weights."""
+    width, count = len(weights), len(x) - len(weights) + 1
+    if width <= most:
         op = Blockwise(SlidingDot(), (("i",), ("k",)), ("i",), frozenset("k"), halo=(width - 1,))
         return wrap(build.blockwise(op, [node_of(x), node_of(weights)], x.dtype))
-    if count < width and count <= most:  # few sums over many weights: a reduction, which streams them
+    if count <= most:  # few sums over many weights: a reduction, which streams them
         return (sliding_window_view(x, count) * reshaped(weights, (width, 1))).sum(axis=0, dtype=x.dtype)
-    if width <= most:
-        return (sliding_window_view(x, width) * weights).sum(axis=1, dtype=x.dtype)
     half = width // 2
-    return _sliding_dot(x[: half + count - 1], weights[:half]) + _sliding_dot(x[half:], weights[half:])
+    return _sliding_dot(x[: half + count - 1], weights[:half], most) + _sliding_dot(x[half:], weights[half:], most)
 
 
 def _overhanging_dot(x: Array, weights: Array, count: int) -> Array:
     op = Blockwise(OverhangingDot(count), (("j",), ("k",)), ("i",), frozenset("ijk"), workspace=2)
     return wrap(build.blockwise(op, [node_of(x[: len(weights)]), node_of(weights)], x.dtype, {"i": count}))
+
+
+@dataclass(frozen=True)
+class _Correlation(Operation):
+    """The weights' dot product with each window. Windows overhang the ends by up to `before` and `after`."""
+
+    before: int
+    after: int
+
+    def _padded(self, x: Array) -> Array:
+        return pad(x, (self.before, self.after)) if self.before else x
+
+    def definition(self, x: Array, weights: Array) -> Array:  # type: ignore[override]
+        x, width = self._padded(x), len(weights)
+        if (count := len(x) - width + 1) < width:
+            return (_composed_windows(x, (count,), (0,)) * reshaped(weights, (width, 1))).sum(axis=0, dtype=x.dtype)
+        return (_composed_windows(x, (width,), (0,)) * weights).sum(axis=1, dtype=x.dtype)
+
+    def fast_form(self, limits: Limits, x: Array, weights: Array) -> Array:  # type: ignore[override]
+        most = max(FEWEST_WEIGHTS, limits.elements(x.itemsize) // 8)
+        if not self.before or len(weights) > most:
+            return _sliding_dot(self._padded(x), weights, most)
+        # Padding would multiply zeros by weights that may not be finite.
+        last = _overhanging_dot(x[::-1], weights[::-1], self.after)[::-1]
+        return joined([_overhanging_dot(x, weights, self.before), _sliding_dot(x, weights, most), last], 0)
 
 
 def _correlation(x: Array, weights: Array, mode: Any) -> Array:
@@ -127,14 +146,10 @@ def _correlation(x: Array, weights: Array, mode: Any) -> Array:
     mode = list(overhangs)[mode] if mode in (0, 1, 2) else mode
     if mode not in overhangs:
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
-    before, after = overhangs[mode]
-    if not before:
-        return _sliding_dot(x, weights)
-    if not _is_direct(x, weights):
-        return _sliding_dot(pad(x, (before, after)), weights)
-    # Padding would multiply zeros by weights that may not be finite.
-    last = _overhanging_dot(x[::-1], weights[::-1], after)[::-1]
-    return joined([_overhanging_dot(x, weights, before), _sliding_dot(x, weights), last], 0)
+    shape = (len(x) - width + 1 + sum(overhangs[mode]),)
+    operands = (node_of(x).placement, x.nbytes, (0,)), (node_of(weights).placement, weights.nbytes, (None,))
+    result = ResultType(shape, x.dtype, place_result(operands, (0,), shape, x.itemsize))
+    return _Correlation(*overhangs[mode])([x, weights], result)[0]
 
 
 def _vectors(a: ArrayLike, v: ArrayLike, ndmin: int) -> list[Array]:

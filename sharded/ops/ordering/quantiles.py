@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, current_limits, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
+from sharded.graph.results import ResultType
 from sharded.kernels.monoids import without_axes
 from sharded.kernels.quantiles import MEDIAN, LaneQuantiles, QuantileRule
-from sharded.ops.base.array_steps import stretched, to_back, to_front
+from sharded.ops.base.array_steps import from_front, stretched, to_back, to_front
+from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes, as_node, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
@@ -24,6 +26,7 @@ from sharded.ops.base.ufunc_reduce import stand_in
 from sharded.ops.ordering.sorting import argsort, sort, take_in_lanes
 from sharded.ops.reductions.statistics import aligned_weights
 from sharded.sharding.box import Shape
+from sharded.stages.limits import Limits
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
@@ -50,17 +53,16 @@ class _Lanes:
     def flat(self) -> Array:
         return wrap(build.reshape(self.node, (*self.kept, self.length)))
 
-    @property
-    def can_stay_whole(self) -> bool:
+    def can_stay_whole(self, limits: Limits) -> bool:
         """Whether each is short, and keeping it on one device leaves the work spread as well as it was."""
-        x, limits = self.node, current_limits()
+        x = self.node
         if self.length * x.dtype.itemsize * _LANES_IN_MEMORY > limits.memory:
             return False
         is_cut = math.prod(x.placement.grid[len(self.kept) :]) > 1
         return not is_cut or x.nbytes <= limits.block_bytes or math.prod(self.kept) >= math.prod(x.placement.grid)
 
 
-def _in_one_pass(lanes: _Lanes, rule: QuantileRule, q: np.ndarray) -> Node:
+def _in_one_pass(lanes: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
     x, labels, kept = lanes.node, tuple(range(lanes.node.ndim)), len(lanes.kept)
     kernel = LaneQuantiles(rule, x.ndim - kept)
     workspace = kernel.workspace(lanes.length * x.dtype.itemsize, len(q))
@@ -82,9 +84,29 @@ def _last_axis_first(x: Array) -> Node:
     return to_front(as_node(x), [x.ndim - 1])
 
 
-def _by_sorting(lanes: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
-    ordered = sort(lanes.flat)
-    return _last_axis_first(rule(functools.partial(_take, ordered), _count(ordered, rule), q))
+@dataclass(frozen=True)
+class _Quantiles(Operation):
+    """Quantiles over the last `lane_axes` axes, for a vector `q`, whose axis is at `position` in the result."""
+
+    rule: QuantileRule
+    lane_axes: int
+    position: int = 0
+
+    def _lanes(self, x: Array) -> _Lanes:
+        return _Lanes(as_node(x), x.shape[: x.ndim - self.lane_axes])
+
+    def definition(self, x: Array, q: Array) -> Array:  # type: ignore[override]
+        ordered = sort(self._lanes(x).flat)
+        found = self.rule(functools.partial(_take, ordered), _count(ordered, self.rule), q)
+        return wrap(from_front(_last_axis_first(found), [self.position]))
+
+    def fast_form(self, limits: Limits, x: Array, q: Array) -> Array | None:  # type: ignore[override]
+        if not (lanes := self._lanes(x)).can_stay_whole(limits):
+            return None
+        return wrap(from_front(_in_one_pass(lanes, self.rule, q), [self.position]))
+
+    def batched(self, mapped: tuple[bool, ...]) -> _Quantiles | None:
+        return replace(self, position=self.position + 1) if mapped == (True, False) else None
 
 
 def _by_weight(lanes: _Lanes, weights: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
@@ -138,10 +160,10 @@ def _statistic(
     if weights is not None:
         each = stretched(aligned_weights(as_array(weights), x.shape, axis), x.shape)
         result = _by_weight(lanes, _Lanes.of(as_node(each), axes), rule, q)
-    elif x.traces or is_traced or not lanes.can_stay_whole:
-        result = _by_sorting(lanes, rule, q)
     else:
-        result = _in_one_pass(lanes, rule, q)
+        q = as_array(q)
+        described = ResultType.of(_in_one_pass(lanes, rule, q))
+        result = as_node(_Quantiles(rule, len(axes))([wrap(lanes.node), q], described)[0])
     return deliver(build.reshape(result, shape), out)
 
 

@@ -3,43 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, current_limits, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
+from sharded.graph.results import ResultType
 from sharded.kernels.lookups import Interpolate, SearchSorted, Side
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.base.array_steps import flipped, rows_at
+from sharded.ops.base.composite import Operation, shortcut
 from sharded.ops.base.elementwise import clip, complex_parts, from_parts, where
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.base.ufunc_reduce import refuse_where
 from sharded.ops.base.ufuncs import isfinite, isnan
 from sharded.ops.ordering.sorting import argsort
+from sharded.stages.limits import Limits
 
 __all__ = ["digitize", "interp", "searchsorted"]
 
 _FLOAT, _COMPLEX = np.dtype(float), np.dtype(complex)
 
 
-def look_up(
-    kernel: Callable[..., np.ndarray], table: Node, needles: Node, combine: UfuncMonoid, workspace: int
-) -> Node | None:
-    """Sends the table or the needles, whichever fits in a block, to each block of the other. None if neither does."""
-    limits, labels = current_limits(), tuple(range(needles.ndim))
-    if not table.size or not needles.size:
-        return build.full(0, needles.shape, combine.dtype, needles.placement)
-    if table.size <= min(limits.elements(table.dtype.itemsize), needles.size):
-        op = Blockwise(kernel, (("table",), labels), labels, frozenset(["table"]), workspace=workspace)
-    elif needles.size <= limits.elements(needles.dtype.itemsize):
-        op = Blockwise(kernel, (("table",), labels), labels, frozenset(labels), combine, workspace)
-    else:
-        return None
-    return build.blockwise(op, [table, needles], combine.dtype)
+@dataclass(frozen=True)
+class LookUp(Operation):
+    """Looks needles up in a table, by sending whichever fits in a block to each block of the other."""
+
+    kernel: Callable[..., np.ndarray]
+    combine: UfuncMonoid
+    """Merges the answers from the blocks of a table."""
+    workspace: int
+    by_sorting: Callable[[Any, Node, Node], Node]
+    """From the kernel, the table and the needles, if neither fits."""
+
+    def apply(self, table: Node, needles: Node) -> Array:
+        if not table.size or not needles.size:
+            return wrap(build.full(0, needles.shape, self.combine.dtype, needles.placement))
+        inputs = wrap(table), wrap(needles)
+        return self(inputs, ResultType.of(as_node(self.definition(*inputs))))[0]
+
+    def _sending(self, table: Array, needles: Array, sends_table: bool) -> Array:
+        labels = tuple(range(needles.ndim))
+        whole, combine = (["table"], None) if sends_table else (labels, self.combine)
+        op = Blockwise(self.kernel, (("table",), labels), labels, frozenset(whole), combine, self.workspace)
+        return wrap(build.blockwise(op, [as_node(table), as_node(needles)], self.combine.dtype))
+
+    def definition(self, table: Array, needles: Array) -> Array:  # type: ignore[override]
+        return self._sending(table, needles, table.size <= needles.size)
+
+    def fast_form(self, limits: Limits, table: Array, needles: Array) -> Array:  # type: ignore[override]
+        sends_table = table.size <= min(limits.elements(table.itemsize), needles.size)
+        if sends_table or needles.size <= limits.elements(needles.itemsize):
+            return self._sending(table, needles, sends_table)
+        return wrap(self.by_sorting(self.kernel, as_node(table), as_node(needles)))
+
+    def batched(self, mapped: tuple[bool, ...]) -> LookUp | None:
+        return self if mapped == (False, True) else None
 
 
 def unsorted(values: Node, order: Node) -> Node:
@@ -47,11 +71,11 @@ def unsorted(values: Node, order: Node) -> Node:
     return build.scatter(None, build.full(0, values.shape, values.dtype, values.placement), values, [order])
 
 
-def _search_by_sorting(table: Node, needles: Node, side: Side) -> Node:
+def _search_by_sorting(kernel: SearchSorted, table: Node, needles: Node) -> Node:
     """In a stable sort of both, a needle's place less the needles before it is the entries before it."""
     flat, count, fleet = build.reshape(needles, (needles.size,)), needles.size, needles.placement.fleet
-    order = argsort(wrap(build.concatenate([flat, table] if side == "left" else [table, flat], 0)))
-    which = order if side == "left" else order - table.size
+    order = argsort(wrap(build.concatenate([flat, table] if kernel.side == "left" else [table, flat], 0)))
+    which = order if kernel.side == "left" else order - table.size
     is_needle = as_node((which >= 0) & (which < count))
     places = build.select(build.iota(order.size, fleet), is_needle, count)
     entries_before = as_node(wrap(places) - wrap(build.iota(count, fleet)))
@@ -81,8 +105,7 @@ def searchsorted(
         table = _in_order(table, as_node(sorter))
     dtype = np.promote_types(table.dtype, needles.dtype)
     table, needles = build.cast(table, dtype), build.cast(needles, dtype)
-    found = look_up(SearchSorted(side), table, needles, UfuncMonoid(np.add, INDEX), workspace=1)
-    return wrap(found or _search_by_sorting(table, needles, side))
+    return LookUp(SearchSorted(side), UfuncMonoid(np.add, INDEX), 1, _search_by_sorting).apply(table, needles)
 
 
 def _descends(edges: Node, compared_as: np.dtype) -> bool:
@@ -129,6 +152,14 @@ def _interpolate(x: Array, xp: Array, segment: Array | None, fp: Array, left: Ar
     return where(x > xp[-1], right, where(x < xp[0], left, inside))
 
 
+def _interpolated(x: Array, xp: Array, *values: Array) -> Array:
+    """`values` are those at the knots, to their left and to their right."""
+    segment = clip(searchsorted(xp, x, "right") - 1, 0, xp.size - 2) if xp.size > 1 else None
+    if values[0].dtype == _FLOAT:
+        return wrap(as_node(_interpolate(x, xp, segment, *values)))
+    return from_parts(*(_interpolate(x, xp, segment, *parts) for parts in zip(*map(complex_parts, values))))
+
+
 def interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None, right: ArrayLike = None, period: Any = None
 ) -> Array:
@@ -148,11 +179,9 @@ def interp(
     values = [fp, *(fp[end] if given is None else _safely(given, fp.dtype) for end, given in ((0, left), (-1, right)))]
     if shapes := [end.shape for end in values[1:] if end.ndim]:
         raise TypeError(f"left and right must be scalars, not of shape {shapes[0]}")
-    nodes, labels = list(map(as_node, [x, xp, *values])), tuple(range(x.ndim))
-    if fp.size <= min(current_limits().elements(fp.itemsize), x.size) and not any(node.traces for node in nodes):
-        op = Blockwise(Interpolate(), (labels, ("knot",), ("knot",), (), ()), labels, frozenset(["knot"]))
-        return wrap(build.blockwise(op, nodes, fp.dtype))  # faster, but with no derivative
-    segment = clip(searchsorted(xp, x, "right") - 1, 0, xp.size - 2) if xp.size > 1 else None
-    if fp.dtype == _FLOAT:
-        return wrap(as_node(_interpolate(x, xp, segment, *values)))
-    return from_parts(*(_interpolate(x, xp, segment, *parts) for parts in zip(*map(complex_parts, values))))
+    if fp.size > x.size:  # sending the knots to every block would cost more than looking them up
+        return _interpolated(x, xp, *values)
+    labels = tuple(range(x.ndim))
+    op = Blockwise(Interpolate(), (labels, ("knot",), ("knot",), (), ()), labels, frozenset(["knot"]))
+    fast = build.blockwise(op, list(map(as_node, [x, xp, *values])), fp.dtype)
+    return shortcut(fast, fp.nbytes, _interpolated, stacks=(True, False, False, False, False))

@@ -19,7 +19,7 @@ from sharded.ops.base.array_steps import along, counting, flattened, rows_at, to
 from sharded.ops.base.elementwise import clip
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import BOOL, INDEX, ArrayLike, as_array, as_node
-from sharded.ops.ordering.searching import look_up, searchsorted, unsorted
+from sharded.ops.ordering.searching import LookUp, searchsorted, unsorted
 from sharded.ops.ordering.sorting import argsort, sort
 
 __all__ = [
@@ -154,6 +154,12 @@ def unique_all(x: ArrayLike, /) -> UniqueAllResult:
     return UniqueAllResult(*unique(x, return_index=True, return_inverse=True, return_counts=True, equal_nan=False))
 
 
+def _is_in_sorted(kernel: IsIn, table: Node, needles: Node) -> Node:
+    ordered = sort(wrap(table))
+    places = clip(searchsorted(ordered, wrap(needles)), 0, table.size - 1)
+    return as_node(~_differs(rows_at(ordered, places), wrap(needles)))
+
+
 def isin(
     element: ArrayLike,
     test_elements: ArrayLike,
@@ -172,12 +178,7 @@ def isin(
         found = isin(as_array(values, np.uint64), wrapped) & is_shared
         return wrap(as_node(~found if invert else found), is_value=False)
     workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
-    if direct := look_up(IsIn(), table, needles, UfuncMonoid(np.logical_or, BOOL), workspace):
-        found = wrap(direct)
-    else:
-        ordered = sort(wrap(table))
-        places = clip(searchsorted(ordered, wrap(needles)), 0, table.size - 1)
-        found = ~_differs(rows_at(ordered, places), wrap(needles))
+    found = LookUp(IsIn(), UfuncMonoid(np.logical_or, BOOL), workspace, _is_in_sorted).apply(table, needles)
     return wrap(as_node(~found if invert else found), is_value=False)
 
 

@@ -13,7 +13,6 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.monoids import ArgExtremum, Variance
 from sharded.ops.base import ufuncs
-from sharded.ops.base.masked_reduce import masked_source
 from sharded.ops.base.operands import (
     BOOL,
     INDEX,
@@ -171,7 +170,6 @@ def _variance(x: Node, axes: tuple[int, ...], dtype: np.dtype, ddof: float, mask
     real = np.finfo(dtype).dtype
     if not lane_length(x, axes):
         return reduced_to(0 if ddof < 0 else np.nan, x, axes, real)
-    x, axes, mask = masked_source(x, axes, mask)
     x = x if x.dtype.kind in "fc" else build.cast(x, np.dtype(float))
     return reduce_nodes(Variance(x.dtype, real, ddof), [x] if mask is None else [x, mask], axes)
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import operator
 
 import numpy as np
 
-from sharded.array import Array, current_limits, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
-from sharded.graph.node import Node
 from sharded.graph.sharding_rules import common_mesh
 from sharded.kernels.binning import BinCounts, BinTotals
 from sharded.kernels.magnitudes import is_float_product
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.base import ufuncs
+from sharded.ops.base.composite import shortcut
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.base.out_sharding import takes_out_sharding
@@ -35,31 +34,31 @@ def binned(index: Array, length: int, values: Array | None = None, ufunc: np.ufu
     terms = filled(1, bins.shape, INDEX, bins) if values is None else as_node(values)
     monoid = UfuncMonoid(ufunc, terms.dtype)
     (wide,) = monoid.state_dtypes
-    terms, rest = build.cast(terms, wide), terms.shape[bins.ndim :]
-    are_few = 0 < length * math.prod(rest) * wide.itemsize <= current_limits().block_bytes
-    needs_order = is_float_product(ufunc, wide)  # a block's own product may be out of range
-    if are_few and bins.size and bins.ndim and not (needs_order or bins.traces or terms.traces):
-        totals = _merged_by_block(ufunc, bins, length, None if values is None else terms)
-    else:
-        totals = _scattered(ufunc, bins, length, terms)
-    return wrap(build.cast(totals, monoid.dtype))
+    terms = build.cast(terms, wide)
+    # A block's own product may be out of range.
+    if not (length and terms.size and bins.ndim) or is_float_product(ufunc, wide):
+        return as_array(_scattered(wrap(bins), wrap(terms), length, ufunc), monoid.dtype)
+    inputs = [bins] if values is None else [bins, terms]
+    labels = tuple(tuple(range(x.ndim)) for x in inputs)
+    kernel = BinCounts(length) if values is None else BinTotals(ufunc, length)
+    op = p.Blockwise(kernel, labels, ("bin", *labels[-1][bins.ndim :]), frozenset(["bin"]), UfuncMonoid(ufunc, wide))
+    tables = build.blockwise(op, inputs, wide, {"bin": length})
+    totals = shortcut(tables, tables.nbytes, _counted if values is None else _scattered, length, ufunc)
+    return as_array(totals, monoid.dtype)
 
 
-def _merged_by_block(ufunc: np.ufunc, bins: Node, length: int, terms: Node | None) -> Node:
-    inputs = [bins] if terms is None else [bins, terms]
-    labels, dtype = tuple(tuple(range(x.ndim)) for x in inputs), inputs[-1].dtype
-    kernel = BinCounts(length) if terms is None else BinTotals(ufunc, length)
-    op = p.Blockwise(kernel, labels, ("bin", *labels[-1][bins.ndim :]), frozenset(["bin"]), UfuncMonoid(ufunc, dtype))
-    return build.blockwise(op, inputs, dtype, {"bin": length})
+def _counted(index: Array, length: int, ufunc: np.ufunc) -> Array:
+    return _scattered(index, wrap(filled(1, index.shape, INDEX, as_node(index))), length, ufunc)
 
 
-def _scattered(ufunc: np.ufunc, bins: Node, length: int, terms: Node) -> Node:
+def _scattered(index: Array, values: Array, length: int, ufunc: np.ufunc) -> Array:
+    bins, terms = as_node(index), as_node(values)
     rest = terms.shape[bins.ndim :]
     shape, dtype = (length + 1, *rest), terms.dtype
     mesh, committed = common_mesh([(x.placement, x.nbytes, ()) for x in (bins, terms)])
     base = build.full(neutral(ufunc, dtype), shape, dtype, default_placement(mesh, shape, dtype.itemsize, committed))
     totals = build.scatter(ufunc, base, build.reshape(terms, (bins.size, *rest)), [build.reshape(bins, (bins.size,))])
-    return build.take_box(totals, [range(length), *map(range, rest)])
+    return wrap(build.take_box(totals, [range(length), *map(range, rest)]))
 
 
 @takes_out_sharding

@@ -14,6 +14,7 @@ from sharded.planner.cost import Work, kernel_work
 from sharded.planner.fusion.analysis import inherited_locality, is_local, reduces_across
 from sharded.planner.fusion.iteration_space import blockwise_space, in_place
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio, stored_block_bytes
+from sharded.planner.rules.masked_reduce import under_mask
 from sharded.planner.values import Locality, Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import WHOLE, Index, IndexMap
@@ -51,6 +52,7 @@ def _reduce_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bo
 
 REDUCE = replace(
     STEP,
+    rewrite=under_mask,
     fills=always(False),
     maps=_reduce_maps,
     must_store=lambda value: reduces_across(value) or not is_local(value),
@@ -59,7 +61,7 @@ REDUCE = replace(
     spaces=_reduce_spaces,
     sink_bytes=_reduce_bytes,
 )
-PARTIAL_REDUCE = replace(REDUCE, must_store=always(True))
+PARTIAL_REDUCE = replace(REDUCE, rewrite=STEP.rewrite, must_store=always(True))
 
 
 def monoid_name(monoid: Monoid) -> str:

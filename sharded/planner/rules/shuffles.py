@@ -11,8 +11,10 @@ import numpy as np
 from sharded.graph import build, results
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
+from sharded.kernels.elementwise import ufunc_kernel
+from sharded.kernels.indexing import CombineRows
 from sharded.kernels.magnitudes import BoundedTotal, scan_monoid
-from sharded.kernels.monoids import without_axes
+from sharded.kernels.monoids import UfuncMonoid, without_axes
 from sharded.kernels.sorting import SortLanes
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.collectives import parts_layout
@@ -81,6 +83,31 @@ SELECT = replace(
 )
 
 
+def _by_tables(node: Any, limits: Limits) -> list[Node] | None:
+    """For many updates to a small base, in any order: each block fills a table of its own, and the tables merge."""
+    combine, (base, updates, flat, *others) = node.op.combine, node.inputs
+    count = math.prod(base.shape[: 1 + len(others)])
+    is_unordered = base.dtype.kind in "iuf" and combine in (np.add, np.minimum, np.maximum)
+    is_crowded = updates.shape[0] >= limits.tuning.updates_per_row * count and 4 * base.nbytes <= limits.block_bytes
+    if not (is_unordered and is_crowded):
+        return None
+    for index, length in zip(others, base.shape[1:]):
+        factors = [flat, build.scalar(length, build.INDEX, flat.placement.fleet)]
+        flat = build.elementwise(ufunc_kernel(np.multiply), factors, build.INDEX)
+        flat = build.elementwise(ufunc_kernel(np.add), [flat, index], build.INDEX)
+    rest = tuple(range(1, updates.ndim))
+    op = p.Blockwise(
+        CombineRows(combine, count),
+        inputs=(("point", *rest), ("point",)),
+        output=("row", *rest),
+        whole=frozenset(["row"]),
+        combine=UfuncMonoid(combine, base.dtype),
+        workspace=1 + build.INDEX.itemsize // base.dtype.itemsize,
+    )
+    table = build.reshape(build.blockwise(op, [updates, flat], base.dtype, {"row": count}), base.shape)
+    return [build.elementwise(ufunc_kernel(combine), [base, table], base.dtype)]
+
+
 def _scatter_spaces(value: Value) -> list[Space]:
     """Over the updates, and then over the base."""
     base, updates, *_ = value.inputs
@@ -108,7 +135,9 @@ def _lower_scatter(lowering: Lowering, value: Any, blocking: Blocking) -> Scatte
     )
 
 
-SCATTER = replace(_OWN_STAGE, spaces=_scatter_spaces, sink_bytes=_shuffled_bytes, lower=_lower_scatter)
+SCATTER = replace(
+    _OWN_STAGE, rewrite=_by_tables, spaces=_scatter_spaces, sink_bytes=_shuffled_bytes, lower=_lower_scatter
+)
 
 
 def _by_lanes(node: Any, limits: Limits) -> list[Node] | None:

@@ -1,10 +1,15 @@
-"""Reducing `f(a[keep])` as `f(a)` under a mask, so that the selection is never built."""
+"""The rewrite that reduces `f(a[keep])` as `f(a)` under a mask, so that the selection is never built."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
+from sharded.kernels.elementwise import WHERE
+from sharded.kernels.monoids import UfuncMonoid, Variance, neutral
+from sharded.stages.limits import Limits
 
 _MOST_OPERATIONS = 32
 _DENSE = 4
@@ -15,24 +20,30 @@ class _MustSelectError(Exception):
     pass
 
 
-def masked_source(x: Node, axes: tuple[int, ...], mask: Node | None) -> tuple[Node, tuple[int, ...], Node | None]:
-    """What to reduce in place of `x`, over which axes, and under which mask."""
-    if mask is not None or 0 not in axes:
-        return x, axes, mask
+def under_mask(node: Any, limits: Limits) -> list[Node] | None:
+    monoid, axes, (x, *others) = node.op.monoid, node.op.axes, node.inputs
+    if others or 0 not in axes or not isinstance(monoid, UfuncMonoid | Variance):
+        return None
     undoing = _Undoing(x)
     try:
         source = undoing.source_of(x)
     except _MustSelectError:
-        return x, axes, None
+        return None
     if undoing.is_costly and _DENSE * x.size < source.size:
-        return x, axes, None
+        return None
     keep = undoing.keep
     assert keep is not None
     axes = (*range(keep.ndim), *(axis + keep.ndim - 1 for axis in axes if axis))
-    return source, axes, build.view(keep, [(axis, 0, 1) for axis in range(keep.ndim)], source.shape)
+    mask = build.view(keep, [(axis, 0, 1) for axis in range(keep.ndim)], source.shape)
+    if isinstance(monoid, Variance):
+        return [build.reduce(monoid, [source, mask], axes)]
+    ignored = build.full(neutral(monoid.ufunc, x.dtype), (), x.dtype, source.placement.with_axes([]))
+    return [build.reduce(monoid, [build.elementwise(WHERE, [mask, source, ignored], x.dtype)], axes)]
 
 
 class _Undoing:
+    """Repeats on the source of a selection, under the mask `keep`, what was done to the selected rows."""
+
     def __init__(self, root: Node) -> None:
         self.keep: Node | None = None
         self.is_costly = False
@@ -47,9 +58,7 @@ class _Undoing:
         return self._sources[x]
 
     def _undone(self, x: Node) -> Node:
-        op, inputs = x.op, x.inputs  # read before the test, since another thread may compute `x` at any moment
-        if x.is_known:
-            raise _MustSelectError
+        op, inputs = x.op, x.inputs
         if isinstance(op, p.Select):
             source, keep = map(_unflattened, inputs)
             if source.shape != keep.shape + x.shape[1:]:
@@ -57,8 +66,7 @@ class _Undoing:
             self.keep = self.keep or keep
             if keep is self.keep:
                 return source
-        # A row that is left out must not raise an error, nor put a NaN into a derivative.
-        elif isinstance(op, p.Elementwise) and op.kernel.never_raises and not x.traces:
+        elif isinstance(op, p.Elementwise) and op.kernel.never_raises:  # a row that is left out must not raise
             self._operations += 1
             self.is_costly |= op.kernel.cost > 1
             if self._operations <= _MOST_OPERATIONS and all(each.dtype.kind in "biufc" for each in inputs):
@@ -68,5 +76,4 @@ class _Undoing:
 
 def _unflattened(x: Node) -> Node:
     """Without a reshape between them, a mask is computed in the loop that reduces."""
-    op, inputs = x.op, x.inputs
-    return inputs[0] if isinstance(op, p.Reshape) and not x.is_known else x
+    return x.inputs[0] if isinstance(x.op, p.Reshape) else x
