@@ -25,7 +25,7 @@ from sharded.sharding.reshape import axis_groups
 
 INDEX = np.dtype(np.intp)
 Labels = tuple[p.Label, ...]
-_PLACED_FREELY = (p.Reduce, p.Blockwise, p.View, p.Reshape, p.Assemble, p.Gather, p.Pin)
+_PLACED_FREELY = (p.Reduce, p.Blockwise, p.View, p.Reshape, p.Assemble, p.Gather, p.Composite, p.Pin)
 """Primitives whose result the planner can produce in any layout."""
 
 

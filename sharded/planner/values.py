@@ -130,6 +130,10 @@ class Value:
         self.cost: int = 0 if rules.is_heavy else rules.cost(self.op) + _chain_cost(below)
         """Of evaluating an element again, down to the values that are stored or heavy."""
         self.has_heavy: bool = rules.is_heavy or any(x.has_heavy for x in below)
+        self.ends_work: bool = any(
+            x.ends_work or x.stored or (x.rules.is_heavy and not x.is_view) for x in inputs if x.origin == origin
+        )
+        """Whether it ends a rewrite that has costly steps, which no later run could start from."""
         self.sources: int = 0 if inputs or isinstance(self.op, Argument) else 1 << index
         """A bit for each source or stored value that evaluating it reads."""
         for x in inputs:

@@ -21,9 +21,9 @@ def share_of(value: Value, uses: Uses) -> float:
 def is_worth_keeping(value: Value, uses: Uses, was_streamed: bool) -> bool:
     """Whether a value that is needed after this run should be stored rather than streamed again."""
     limits, tuning, is_used = value.limits, value.limits.tuning, share_of(value, uses) > 0.5
-    if value.is_view:
+    if value.is_view and not value.ends_work:
         return False
-    if value.rules.is_heavy:
+    if value.rules.is_heavy or value.ends_work:
         return is_used or all(limits.fits(x.shard_bytes) for x in (value, *value.inputs))
     if not limits.fits(value.shard_bytes):
         return is_used and value.cost > tuning.recompute_on_disk
