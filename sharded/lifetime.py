@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 from sharded import trees
 from sharded.array import (
@@ -24,6 +24,8 @@ from sharded.graph.ancestors import lineage_of, oldest
 from sharded.sharding.placement import layout_of
 
 __all__ = ["live_arrays", "scope"]
+
+Tree = TypeVar("Tree")
 
 
 def _arrays_in(tree: Any) -> list[Array]:
@@ -92,7 +94,7 @@ class scope:
         for x in reversed(list(self._members.values())):
             end(x)
 
-    def keep(self, arrays: Any) -> Any:
+    def keep(self, arrays: Tree) -> Tree:
         """Hands arrays of this scope to the scope around it, if there is one, so that they outlive this one."""
         for x in _arrays_in(arrays):
             if x._scope is self:
@@ -100,20 +102,20 @@ class scope:
                 _hand_over(x, self._outer)
         return arrays
 
-    def attach(self, arrays: Any) -> Any:
+    def attach(self, arrays: Tree) -> Tree:
         """Takes arrays in, to be deleted with this scope."""
         for x in self._takeable(arrays):
             self._borrowed = [loan for loan in self._borrowed if loan[0]() is not x]
             _hand_over(x, self)
         return arrays
 
-    def detach(self, arrays: Any) -> Any:
+    def detach(self, arrays: Tree) -> Tree:
         """Leaves arrays to no scope."""
         for x in _arrays_in(arrays):
             _hand_over(x, None)
         return arrays
 
-    def borrow(self, arrays: Any) -> Any:
+    def borrow(self, arrays: Tree) -> Tree:
         """Takes arrays in, and gives them back to their present owners at the end."""
         for x in self._takeable(arrays):
             if x._scope is not self:
@@ -177,7 +179,7 @@ class _Lifetime:
         return node.dtype.itemsize * sum(math.prod(map(len, box)) for box in boxes)
 
     @property
-    def scope(self: Any) -> Any:
+    def scope(self: Any) -> scope | None:
         """The scope that will delete it, or None."""
         return self._scope
 

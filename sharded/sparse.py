@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -39,7 +39,7 @@ class _Matrix:
         return self.data.size
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Self:
         """The transpose, in the same format."""
         return self._transposed().asformat(self.format)
 
@@ -142,6 +142,12 @@ def _checked_index(name: str, index: ArrayLike, length: int, bound: int) -> Arra
     return converted(index, INDEX)
 
 
+@overload
+def from_dense(x: ArrayLike, format: Literal["csr"] = "csr") -> CSR: ...
+@overload
+def from_dense(x: ArrayLike, format: Literal["coo"]) -> COO: ...
+@overload
+def from_dense(x: ArrayLike, format: str) -> Any: ...
 def from_dense(x: ArrayLike, format: str = "csr") -> Any:
     """The elements of a matrix that are not zero, as "csr" or "coo". Counting them runs what `x` needs."""
     dense, format = as_array(x), _checked_format(format)
@@ -152,6 +158,12 @@ def from_dense(x: ArrayLike, format: str = "csr") -> Any:
     return COO(data, row, col, shape) if format == "coo" else CSR(data, col, _row_starts(row, shape[0]), shape)
 
 
+@overload
+def from_parts(parts: tuple[ArrayLike, ArrayLike, ArrayLike], shape: Any, format: Literal["csr"] = "csr") -> CSR: ...
+@overload
+def from_parts(parts: tuple[ArrayLike, ArrayLike, ArrayLike], shape: Any, format: Literal["coo"]) -> COO: ...
+@overload
+def from_parts(parts: tuple[ArrayLike, ArrayLike, ArrayLike], shape: Any, format: str) -> Any: ...
 def from_parts(parts: tuple[ArrayLike, ArrayLike, ArrayLike], shape: Any, format: str = "csr") -> Any:
     """A matrix from `(data, indices, indptr)` for "csr", or from `(data, row, col)` for "coo". They are checked."""
     data, shape = as_array(parts[0]).copy(), as_shape(shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -103,6 +103,12 @@ def xlog1py(x: ArrayLike, y: ArrayLike, /, out: Any = None) -> Array:
     return call_ufunc(scipy_ufunc("xlog1py"), x, y, out=out)
 
 
+@overload
+def logsumexp(a: ArrayLike, axis: Axes = None, b: ArrayLike = None, keepdims: bool = False) -> Array: ...
+@overload
+def logsumexp(
+    a: ArrayLike, axis: Axes = None, b: ArrayLike = None, keepdims: bool = False, return_sign: bool = False
+) -> Any: ...
 def logsumexp(
     a: ArrayLike, axis: Axes = None, b: ArrayLike = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:

@@ -114,7 +114,7 @@ class _Attributes:
         shapes.imag(self)[...] = value
 
     @property
-    def flat(self: Any) -> Any:
+    def flat(self: Any) -> Flat:
         """The elements by their row-major position, to read, assign or iterate over."""
         return Flat(self)
 

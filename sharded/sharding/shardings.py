@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sharded.sharding.box import Shape
 from sharded.sharding.mesh import Device, DeviceGroup, Mesh, flat_mesh
@@ -63,6 +63,13 @@ class Sharding:
     _spec: PartitionSpec
     memory_kind = None
     is_fully_addressable = True
+
+    if TYPE_CHECKING:  # only a NamedSharding has them, but programs read `x.sharding.spec` without asking which it is
+
+        @property
+        def mesh(self) -> Mesh: ...
+        @property
+        def spec(self) -> PartitionSpec: ...
 
     @property
     def device_set(self) -> set[Device]:

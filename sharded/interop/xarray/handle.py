@@ -55,7 +55,7 @@ class _AdaptsXarray:
         return self._method.__get__(instance, owner)
 
 
-Array.__array_function__ = _AdaptsXarray(vars(Array)["__array_function__"])  # type: ignore[attr-defined]
+Array.__array_function__ = _AdaptsXarray(vars(Array)["__array_function__"])  # type: ignore[method-assign, assignment]
 
 
 @extends_array

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from numpy import index_exp, ndindex, s_
 
@@ -15,12 +15,14 @@ from sharded.ops.creation.ranges import arange, linspace, meshgrid
 
 __all__ = ["c_", "index_exp", "mgrid", "ndindex", "ogrid", "r_", "s_"]
 
+Result = TypeVar("Result")
 
-class _Shorthand:
-    def __init__(self, name: str, build: Callable[[Any], Any]) -> None:
+
+class _Shorthand(Generic[Result]):
+    def __init__(self, name: str, build: Callable[[Any], Result]) -> None:
         self._name, self._build = name, build
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> Result:
         return self._build(key)
 
     def __repr__(self) -> str:
@@ -52,5 +54,5 @@ def _grid(key: Any, sparse: bool) -> Any:
 
 r_ = _Shorthand("r_", lambda key: concatenate(_parts(key)))
 c_ = _Shorthand("c_", lambda key: concatenate([x[:, None] if x.ndim == 1 else x for x in _parts(key)], -1))
-mgrid = _Shorthand("mgrid", lambda key: _grid(key, sparse=False))
+mgrid: _Shorthand[Array] = _Shorthand("mgrid", lambda key: _grid(key, sparse=False))
 ogrid = _Shorthand("ogrid", lambda key: _grid(key, sparse=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
 
 from sharded.sizes import parse_bytes
 
@@ -33,17 +34,17 @@ class ClusterModel:
 
     nodes: int
     devices_per_node: int
-    bandwidth: float = 1.25e9
+    bandwidth: float | Any = 1.25e9  # with Any, checkers accept text, which becomes a number
     latency: float = 5e-4
     _: KW_ONLY
-    memory_limit: int = 4 << 30
-    block_bytes: int = 8 << 20
-    local_bandwidth: float = 2e9
+    memory_limit: int | Any = 4 << 30
+    block_bytes: int | Any = 8 << 20
+    local_bandwidth: float | Any = 2e9
     local_latency: float = 2e-4
     flops: float = 4e10
     additions: float = 2e9
-    memory_bandwidth: float = 8e9
-    disk_bandwidth: float = 5e8
+    memory_bandwidth: float | Any = 8e9
+    disk_bandwidth: float | Any = 5e8
     block_overhead: float = 1e-4
     run_overhead: float = 5e-4
 
