@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sharded.array import LITERAL_BYTES, Array, current_fleet, node_of, put, rebind, wrap
+from sharded.array import DRY_RUN, LITERAL_BYTES, Array, compute_nodes, current_fleet, node_of, put, rebind, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -21,7 +21,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.shardings import requested_placement
 from sharded.storage import StoredArray, from_memmap
-from sharded.storage.on_disk import from_library, is_on_disk
+from sharded.storage.on_disk import part_shape
 
 ArrayLike = Any
 DTypeLike = Any
@@ -104,10 +104,13 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
         node = _stacked([as_node(item, dtype) for item in x])
     elif isinstance(x, Elements):
         node = node_of(x.copy())
-    elif (isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None) or (
-        is_on_disk(x) and (stored := from_library(x)) is not None
-    ):
+    elif isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None:
         node = file_node(stored)
+    elif part := part_shape(x):
+        node = _copied_in_parts(x, part)
+        node = build.pin(node, new_placement(node.shape, node.dtype))
+        if not DRY_RUN.get():
+            compute_nodes([node])  # or every later plan would have all the parts
     else:
         value = host_array(x, dtype)
         itemsize = value.itemsize if value.nbytes > LITERAL_BYTES else 0
@@ -117,7 +120,7 @@ def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
 
 def new_node(x: ArrayLike, dtype: DTypeLike = None, device: Any = None) -> Node:
     """As `as_node`, for an array that the user asked for: host data goes straight to its place."""
-    if is_sharded(x) or isinstance(x, np.memmap) or is_on_disk(x):
+    if is_sharded(x) or isinstance(x, np.memmap) or part_shape(x):
         node = as_node(x, dtype)
         return node if device is None else build.pin(node, new_placement(node.shape, node.dtype, device))
     value = host_array(x, dtype)
@@ -131,6 +134,15 @@ def cast_dtype(x: Node, requested: DTypeLike) -> np.dtype:
         op = p.Blockwise(finest_unit, (tuple(range(x.ndim)),), (), combine=UfuncMonoid(np.maximum, INDEX), workspace=2)
         return np.dtype(f"M8[{UNITS[int(wrap(build.blockwise(op, [x], INDEX)))]}]")
     return np.empty(0, x.dtype).astype(dtype).dtype if dtype.kind in "SUVmM" else dtype
+
+
+def _copied_in_parts(x: Any, part: Shape, index: tuple[slice, ...] = ()) -> Node:
+    """So that this process never holds all of an array on disk."""
+    if (axis := len(index)) == len(part):
+        return as_node(np.asarray(x[index]))
+    spans = (slice(start, start + part[axis]) for start in range(0, x.shape[axis], part[axis]))
+    parts = [_copied_in_parts(x, part, (*index, span)) for span in spans]
+    return build.concatenate(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _stacked(parts: list[Node]) -> Node:
