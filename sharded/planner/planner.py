@@ -1,11 +1,10 @@
-"""From a structure to its blueprint, made once for each structure."""
+"""From a structure to its schedule, made once for each structure."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections import OrderedDict, defaultdict
-from dataclasses import dataclass
 
 import sharded.planner.rules  # noqa: F401
 from sharded.graph import primitives as p
@@ -14,40 +13,28 @@ from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.snapshot import Structure
-from sharded.planner.traffic.transfers import Transfer, transfers_of
+from sharded.planner.traffic.transfers import transfers_of
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Read, Release, Schedule, Stage
+from sharded.stages.ir import CACHED_SCHEDULES, Read, Release, Schedule, Stage
 from sharded.stages.limits import Limits
 
-CACHED_BLUEPRINTS = 128
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True, eq=False)
-class Blueprint:
-    number: int
-    schedule: Schedule
-    transfers: tuple[tuple[Transfer, ...], ...]
-    """For each stage."""
-    devices: tuple[int, ...]
-    kept: dict[int, Read]
-    """Where the run leaves the entries that it keeps."""
-    leftovers: tuple[int, ...]
-    """Slots that peers may read until the run ends, which the driver must then free."""
-
-
 class Planner:
+    """Turns structures into schedules for one set of limits, and remembers the latest."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._cache: OrderedDict[Structure, Blueprint] = OrderedDict()
+        self._cache: OrderedDict[Structure, Schedule] = OrderedDict()
 
-    def blueprint(self, structure: Structure) -> Blueprint:
-        blueprint = self._cache.pop(structure, None) or _draw(structure, self.limits)
-        self._cache[structure] = blueprint
-        if len(self._cache) > CACHED_BLUEPRINTS:
+    def schedule(self, structure: Structure) -> Schedule:
+        schedule = self._cache.pop(structure, None) or _plan(structure, self.limits)
+        self._cache[structure] = schedule
+        if len(self._cache) > CACHED_SCHEDULES:
             self._cache.popitem(last=False)
-        return blueprint
+        return schedule
 
 
 def _lowered(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) -> Lowering:
@@ -64,7 +51,7 @@ def _lowered(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) 
     return lowering
 
 
-def _draw(structure: Structure, limits: Limits) -> Blueprint:
+def _plan(structure: Structure, limits: Limits) -> Schedule:
     rewritten = rewrite(structure, limits)
     reblocked: dict[int, Shape] = {}
     while True:  # only once blocks are chosen can it be seen which inputs they would read badly
@@ -77,18 +64,13 @@ def _draw(structure: Structure, limits: Limits) -> Blueprint:
     if lowering.too_large:
         raise max(lowering.too_large, key=lambda blocking: blocking.scratch).refusal()
     stages = with_batched_merges(lowering.stages, limits)
-    transfers = tuple(tuple(transfers_of(stage)) for stage in stages)
     kept = {rewritten.originals[x.index]: read for x, read in lowering.reads.items() if x in lowering.kept}
-    releases, leftovers = _releases(stages, transfers, {read.slot for read in kept.values()}, limits)
+    releases, leftovers = _releases(stages, {read.slot for read in kept.values()}, limits)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
-    return Blueprint(
-        next(_numbers), Schedule(stages, releases, tuple(rewritten.constants)), transfers, devices, kept, leftovers
-    )
+    return Schedule(next(_numbers), stages, releases, tuple(rewritten.constants), devices, kept, leftovers)
 
 
-def _releases(
-    stages: tuple[Stage, ...], transfers: tuple[tuple[Transfer, ...], ...], kept: set[int], limits: Limits
-) -> tuple[tuple[Release, ...], tuple[int, ...]]:
+def _releases(stages: tuple[Stage, ...], kept: set[int], limits: Limits) -> tuple[tuple[Release, ...], tuple[int, ...]]:
     """A temporary goes after its last stage. One that peers read waits until a wait for them is worthwhile."""
     sizes: dict[int, int] = {}
     last_stage: dict[int, int] = {}
@@ -98,7 +80,7 @@ def _releases(
             sizes[read.slot] = read.layout.shard_size * dtype.itemsize
             last_stage[read.slot] = number
         last_stage.update((read.slot, number) for read in stage.inputs)
-        for transfer in transfers[number]:
+        for transfer in transfers_of(stage):
             readers[transfer.source.slot].update(transfer.readers)
     ending = defaultdict(list)
     for slot in sizes.keys() - kept:

@@ -111,7 +111,7 @@ class Runtime:
             return self._describe(Snapshot(nodes)) if cluster is None else estimate(nodes, cluster)
 
     def _describe(self, snapshot: Snapshot) -> Plan:
-        return describe(self._planner.blueprint(snapshot.structure), snapshot, self.limits)
+        return describe(self._planner.schedule(snapshot.structure), snapshot, self.limits)
 
     def compute(self, nodes: Sequence[Node], fetch: bool = False) -> None:
         """Makes the nodes known. With `fetch`, small ones come home as well."""
@@ -176,11 +176,11 @@ class Runtime:
         dispatcher, structure = self.dispatcher, snapshot.structure
         timelines: dict[int, Sequence[Span]] | None = {} if RECORDINGS else None
         start = time.time_ns()
-        blueprint = self._planner.blueprint(structure)
+        schedule = self._planner.schedule(structure)
         roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
         launch = functools.partial(
-            runs.launch, dispatcher, blueprint, snapshot.held, snapshot.arguments, drafts, values, timelines
+            runs.launch, dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines
         )
         try:
             held = dispatcher.attempt(launch, snapshot.held, snapshot)
@@ -188,8 +188,8 @@ class Runtime:
             _name_users_line(error, snapshot)
             raise
         for recording in RECORDINGS:
-            recording.add_run(start, blueprint, snapshot, timelines or {})
-        dispatcher.record_run(snapshot, blueprint, len(drafts), held)
+            recording.add_run(start, schedule, snapshot, timelines or {})
+        dispatcher.record_run(snapshot, schedule, len(drafts), held)
         for entry, value in values.items():
             dispatcher.record_value(held[entry], value)
 

@@ -20,6 +20,9 @@ from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.needs import Step
 
+CACHED_SCHEDULES = 128
+"""How many the planner remembers, and each device."""
+
 
 @dataclass(frozen=True)
 class Read(p.Primitive):
@@ -316,11 +319,18 @@ class Release(NamedTuple):
     readers: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schedule:
-    """The stages of a run, in order: the same program for every device."""
+    """The stages of a run, in order. It is the same for every device, and for every run of one structure."""
 
+    number: int
+    """Names it to the devices that already have it."""
     stages: tuple[Stage, ...]
     releases: tuple[Release, ...]
     constants: tuple[np.ndarray, ...]
     """Arguments that the planner has added, which come after those of the run."""
+    devices: tuple[int, ...]
+    kept: dict[int, Read]
+    """Where the run leaves the entries that it keeps."""
+    leftovers: tuple[int, ...]
+    """Slots that peers may read until the run ends, which the driver must then free."""

@@ -12,12 +12,12 @@ from sharded.planner.explain.report import Collective, Plan, PlanStage
 from sharded.planner.explain.resident import with_resident_inputs
 from sharded.planner.explain.routes import routes_of
 from sharded.planner.explain.work import work_of
-from sharded.planner.planner import Blueprint, Planner
+from sharded.planner.planner import Planner
 from sharded.planner.rules.arithmetic import monoid_name
 from sharded.planner.snapshot import Snapshot
-from sharded.planner.traffic.transfers import Transfer
+from sharded.planner.traffic.transfers import Transfer, transfers_of
 from sharded.planner.values import rules_of
-from sharded.stages.ir import ComputeStage, MergeStage, Read, SortStage, Stage, Write, count_blocks
+from sharded.stages.ir import ComputeStage, MergeStage, Read, Schedule, SortStage, Stage, Write, count_blocks
 from sharded.stages.limits import Limits
 
 
@@ -29,19 +29,19 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
     """The plan that a cluster would follow, with its own memory and nodes."""
     estimator = Estimator(model, max((len(node.placement.fleet.devices) for node in nodes), default=1))
     snapshot = Snapshot(with_resident_inputs(nodes, estimator.limits))
-    blueprint = Planner(estimator.limits).blueprint(snapshot.structure)
-    if (last := max(blueprint.devices, default=0)) >= model.devices:
+    schedule = Planner(estimator.limits).schedule(snapshot.structure)
+    if (last := max(schedule.devices, default=0)) >= model.devices:
         raise ValueError(
             f"the arrays use device {last}, but the cluster has only {model.nodes} x {model.devices_per_node} "
             "devices: give ClusterModel more nodes, or put the arrays on a smaller mesh"
         )
-    return describe(blueprint, snapshot, estimator.limits, estimator)
+    return describe(schedule, snapshot, estimator.limits, estimator)
 
 
-def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
+def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
     stages = []
     peak, spilled, respilled = 0, {}, 0
-    for stage, transfers, stored in zip(blueprint.schedule.stages, blueprint.transfers, _stored(blueprint, snapshot)):
+    for stage, stored in zip(schedule.stages, _stored(schedule, snapshot)):
         total, room = sum(stored.values()), max(0, limits.room(stage.scratch))
         rounds, run_bytes = _rewritten_runs(stage)
         if rounds:  # a round has the old runs and the new, but not yet the result
@@ -50,7 +50,7 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator
         if total > room:
             spilled.update(stored)  # any block may be pushed out, but none is written twice
             respilled += rounds * run_bytes
-        collectives = tuple(_collective(each, snapshot, estimator) for each in transfers if each.received)
+        collectives = tuple(_collective(each, snapshot, estimator) for each in transfers_of(stage) if each.received)
         seconds = None
         if estimator:
             touched = sum(stored[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
@@ -74,7 +74,7 @@ def describe(blueprint: Blueprint, snapshot: Snapshot, limits: Limits, estimator
         )
     seconds = None
     if estimator:
-        seconds = len(blueprint.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
+        seconds = len(schedule.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
     return Plan(tuple(stages), peak, sum(spilled.values()) + respilled, seconds)
 
 
@@ -103,14 +103,14 @@ def _collective(transfer: Transfer, snapshot: Snapshot, estimator: Estimator | N
     )
 
 
-def _stored(blueprint: Blueprint, snapshot: Snapshot) -> Iterator[dict[int, int]]:
+def _stored(schedule: Schedule, snapshot: Snapshot) -> Iterator[dict[int, int]]:
     """For each stage, the bytes of the largest shard of every array that exists by its end."""
     stored = {
         entry.op.slot: entry.op.layout.shard_size * entry.dtype.itemsize
         for entry in snapshot.structure.entries
         if isinstance(entry.op, Read)
     }
-    for stage, release in zip(blueprint.schedule.stages, blueprint.schedule.releases):
+    for stage, release in zip(schedule.stages, schedule.releases):
         stored.update((read.slot, read.layout.shard_size * dtype.itemsize) for read, dtype in stage.outputs)
         yield stored
         for slot in release.slots:

@@ -33,7 +33,8 @@ class Order:
     """What the driver sends a device for one run."""
 
     run: int
-    blueprint: int
+    number: int
+    """Of its schedule."""
     schedule: Schedule | None
     """None if the device has it already."""
     inputs: Sequence[Name]
@@ -43,7 +44,7 @@ class Order:
     """Slots and boxes to send back with the reply."""
     free: Sequence[Name | str] = ()
     forget: Sequence[int] = ()
-    """Blueprints that the device need not remember."""
+    """Schedules that the device need not remember."""
     profiled: bool = False
 
 

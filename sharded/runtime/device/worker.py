@@ -62,8 +62,8 @@ class Worker:
             self._schedules.pop(number, None)
         if order.schedule is not None:
             own = [self.device in stage.devices for stage in order.schedule.stages]
-            self._schedules[order.blueprint] = (order.schedule, own)
-        schedule, own = self._schedules[order.blueprint]
+            self._schedules[order.number] = (order.schedule, own)
+        schedule, own = self._schedules[order.number]
         execution = Execution(self, order, schedule.constants)
         self.blocks_done, self._running = 0, order.run
         try:

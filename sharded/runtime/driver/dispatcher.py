@@ -23,10 +23,10 @@ from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 
 if TYPE_CHECKING:
-    from sharded.planner.planner import Blueprint
     from sharded.planner.snapshot import Snapshot
     from sharded.runtime.device.checkpoint_io import Place
     from sharded.runtime.recovery.lineage import Recipe
+    from sharded.stages.ir import Schedule
     from sharded.storage.stored import StoredArray
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class Dispatcher:
         self.closed = False
         self.losses: list[int] = []
         """The devices that have been replaced, in order."""
-        self.blueprints: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        self.schedules: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         """Those that each device remembers."""
         self._stuck_at: float | None = None
         """Set while devices may be busy with work that was aborted: when they are to be given up."""
@@ -113,7 +113,7 @@ class Dispatcher:
     def record_upload(self, held: Held, value: np.ndarray) -> None:
         """Called after the attempt that made it."""
 
-    def record_run(self, snapshot: Snapshot, blueprint: Blueprint, drafts: int, made: Mapping[int, Held]) -> None:
+    def record_run(self, snapshot: Snapshot, schedule: Schedule, drafts: int, made: Mapping[int, Held]) -> None:
         """Called after the attempt that made them."""
 
     def record_value(self, held: Held, value: np.ndarray) -> None:

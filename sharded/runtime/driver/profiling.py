@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sharded.planner.explain.explain import line_of, operations_of
-from sharded.planner.planner import Blueprint
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.device.timeline import Span
+from sharded.stages.ir import Schedule
 
 RECORDINGS: list[Recording] = []
 """Those in progress."""
@@ -26,11 +26,11 @@ class Recording:
         self._runs = 0
 
     def add_run(
-        self, start: int, blueprint: Blueprint, snapshot: Snapshot, timelines: Mapping[int, Sequence[Span]]
+        self, start: int, schedule: Schedule, snapshot: Snapshot, timelines: Mapping[int, Sequence[Span]]
     ) -> None:
         """A run that began, with its planning, at `start` and has just ended."""
         self._runs += 1
-        stages = blueprint.schedule.stages
+        stages = schedule.stages
         self._add(_DRIVER, "run", Span(start, time.time_ns(), f"run {self._runs}", {"stages": len(stages)}))
         labels = [(operations_of(stage), line_of(stage.origin, snapshot)) for stage in stages]
         for device, spans in timelines.items():

@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sharded.planner.planner import Blueprint
 from sharded.runtime.backend import Backend
-from sharded.stages.ir import MergeStage, ShuffleStage, count_blocks
+from sharded.stages.ir import MergeStage, Schedule, ShuffleStage, count_blocks
 
 SHOW_AFTER_S = 0.5
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
@@ -23,10 +22,10 @@ def _is_watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def _blocks_of(blueprint: Blueprint, device: int) -> int:
+def _blocks_of(schedule: Schedule, device: int) -> int:
     """About as many as the device will count."""
     total = 0
-    for stage in blueprint.schedule.stages:
+    for stage in schedule.stages:
         if device in stage.devices:
             total += sum(map(count_blocks, stage.loops))
             if isinstance(stage, MergeStage) or (isinstance(stage, ShuffleStage) and len(stage.loops) == 1):
@@ -35,7 +34,7 @@ def _blocks_of(blueprint: Blueprint, device: int) -> int:
 
 
 @contextlib.contextmanager
-def watching(backend: Backend, blueprint: Blueprint) -> Iterator[Callable[[], None] | None]:
+def watching(backend: Backend, schedule: Schedule) -> Iterator[Callable[[], None] | None]:
     """Gives a function to call now and then while waiting. The first device stands for all."""
     if not _is_watched():
         yield None
@@ -46,12 +45,12 @@ def watching(backend: Backend, blueprint: Blueprint) -> Iterator[Callable[[], No
 
     def update() -> None:
         nonlocal bar, asked
-        device = blueprint.devices[0]
+        device = schedule.devices[0]
         if asked is not None and backend.wait([asked], 0):
             if bar is None:
                 from tqdm.auto import tqdm
 
-                bar = tqdm(total=_blocks_of(blueprint, device), desc="sharded", leave=False, bar_format=_FORMAT)
+                bar = tqdm(total=_blocks_of(schedule, device), desc="sharded", leave=False, bar_format=_FORMAT)
             bar.update(min(backend.result(asked), bar.total) - bar.n)
             asked = None
         if asked is None and time.monotonic() - start > SHOW_AFTER_S - 0.2:

@@ -15,7 +15,6 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.explain.explain import describe_site
-from sharded.planner.planner import Blueprint
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
 from sharded.runtime.driver.dispatcher import Dispatcher, Held
@@ -26,6 +25,7 @@ from sharded.runtime.recovery.replay import Replay
 from sharded.runtime.settings import Settings
 from sharded.sharding.box import part_of
 from sharded.sharding.mesh import Fleet
+from sharded.stages.ir import Schedule
 from sharded.stages.limits import Limits
 from sharded.storage.stored import StoredArray
 
@@ -49,7 +49,7 @@ class RecoveringDispatcher(Dispatcher):
         self._checkpoints = Checkpoints(self, limits, self._ledger, settings.checkpoint_dir)
         self._pacer = Pacer(self._ledger, moves_uploads=not self._checkpoints.on_driver)
         self._began = 0.0
-        self._newest_blueprint = -1
+        self._newest_schedule = -1
         try:
             self._ledger.folder.sweep_abandoned()
             self._checkpoints.open()
@@ -96,15 +96,15 @@ class RecoveringDispatcher(Dispatcher):
     def record_value(self, held: Held, value: np.ndarray) -> None:
         held.recipe.cut(self._retain(value))
 
-    def record_run(self, snapshot: Snapshot, blueprint: Blueprint, drafts: int, made: Mapping[int, Held]) -> None:
+    def record_run(self, snapshot: Snapshot, schedule: Schedule, drafts: int, made: Mapping[int, Held]) -> None:
         seconds = time.perf_counter() - self._began
         records = 1 + len(made)
-        if blueprint.number > self._newest_blueprint:  # recipes keep it alive after the planner has dropped it
-            self._newest_blueprint = blueprint.number
-            records += 8 * len(blueprint.schedule.stages) + len(snapshot.nodes)
+        if schedule.number > self._newest_schedule:  # recipes keep it alive after the planner has dropped it
+            self._newest_schedule = schedule.number
+            records += 8 * len(schedule.stages) + len(snapshot.nodes)
         nbytes = RECORD_BYTES * records + sum([_ARGUMENT_BYTES + value.nbytes for value in snapshot.arguments])
         inputs = [held.recipe for held in snapshot.held]
-        run = Run(self._ledger, nbytes, next(self.serials), blueprint, inputs, snapshot.arguments, drafts)
+        run = Run(self._ledger, nbytes, next(self.serials), schedule, inputs, snapshot.arguments, drafts)
         run.files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
         earlier, depth = 0.0, 0
         for recipe in inputs:
@@ -191,7 +191,7 @@ class RecoveringDispatcher(Dispatcher):
         for device, info in zip(self._fleet.devices, self.backend.devices):
             if info != self._infos[device.id]:
                 self.losses.append(device.id)
-                self.blueprints[device.id].clear()
+                self.schedules[device.id].clear()
                 device.node, device.pid = info.host, info.pid
                 self._infos[device.id] = info
                 _log.info("device %d now runs on node %s, in process %d", device.id, info.host, info.pid)

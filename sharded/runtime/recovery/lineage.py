@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sharded.planner.planner import Blueprint
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Held
 from sharded.runtime.memory.spill import SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
+from sharded.stages.ir import Schedule
 from sharded.storage.stored import StoredArray
 
 if TYPE_CHECKING:
@@ -57,21 +57,21 @@ class Recipe:
 class Run:
     """A run gives the same bits whenever it gets the same bindings."""
 
-    __slots__ = ("_ledger", "_nbytes", "arguments", "blueprint", "drafts", "files", "inputs", "number", "outputs")
+    __slots__ = ("_ledger", "_nbytes", "arguments", "drafts", "files", "inputs", "number", "outputs", "schedule")
 
     def __init__(
         self,
         ledger: Ledger,
         nbytes: int,
         number: int,
-        blueprint: Blueprint,
+        schedule: Schedule,
         inputs: Sequence[Recipe],
         arguments: Sequence[np.ndarray],
         drafts: int,
     ) -> None:
         self._ledger, self._nbytes = ledger, nbytes
         ledger.record_bytes += nbytes
-        self.number, self.blueprint, self.inputs, self.arguments = number, blueprint, inputs, arguments
+        self.number, self.schedule, self.inputs, self.arguments = number, schedule, inputs, arguments
         self.drafts = drafts
         self.files: Sequence[StoredArray] = ()
         self.outputs: list[weakref.ref[Held]] = []

@@ -63,7 +63,7 @@ class Replay:
     def _repeat(self, run: Run, needed: Sequence[Recipe]) -> None:
         drafts = [NoDraft()] * run.drafts
         inputs = [self._use(recipe) for recipe in run.inputs]
-        made = launch.launch(self._dispatcher, run.blueprint, inputs, run.arguments, drafts, {})
+        made = launch.launch(self._dispatcher, run.schedule, inputs, run.arguments, drafts, {})
         for reference in run.outputs:
             if (held := reference()) and held.recipe.source is run and not _survives(held):
                 made[held.recipe.entry] = held.adopt(made[held.recipe.entry])
