@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from sharded.attached import AttachedMembers
-from sharded.graph import ancestors, build
+from sharded.graph import build
 from sharded.graph.node import Node, Site, user_site
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
@@ -261,11 +261,7 @@ def _bind(x: Array, node: Node | None) -> None:
         x._node.references -= 1
     x._node = node
     if node is not None:
-        node.references += 1
-        if node.handles is None:
-            node.handles = [weakref.ref(x)]
-        else:
-            ancestors.add_handle(node.handles, weakref.ref(x))
+        node.add_handle(x)
         if DRY_RUN.get():
             node.depth = 0
         elif node.depth > MOST_PENDING and not is_abstract(node):
@@ -301,8 +297,8 @@ def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ..
     """A handle that writes through to `x`, and sees what is written to it. `path` leads to it from the base."""
     parent = node_of(x)
     view = wrap(node := lens(parent), is_value=False)
-    if node.lineage is None and node is not parent and parent not in node.inputs:  # two views became one
-        node.lineage = ancestors.descend(node, [ancestors.lineage_of(parent)])
+    if node is not parent and parent not in node.inputs:  # two views became one
+        node.descend_from([parent])
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
         view._base = base = base_of(x)

@@ -20,7 +20,7 @@ from sharded.array import (
     node_of,
     views_of,
 )
-from sharded.graph.ancestors import lineage_of, oldest
+from sharded.graph.ancestors import oldest
 from sharded.sharding.placement import layout_of
 
 __all__ = ["live_arrays", "scope"]
@@ -38,7 +38,7 @@ def _arrays_in(tree: Any) -> list[Array]:
 
 def _ancestors(x: Array) -> dict[int, Array]:
     """`x`, and the live arrays that it was made from."""
-    found = [oldest(group) for group in lineage_of(node_of(x)).living_groups()]
+    found = [oldest(group) for group in node_of(x).ancestry().living_groups()]
     return {id(each): each for each in (x, base_of(x), *found) if each is not None}
 
 

@@ -1,6 +1,6 @@
 """Which handles a node was made from, remembered after it is computed and has let go of its inputs.
 
-A lineage holds only weak references, so it keeps no blocks, and it is flattened as it grows, so a loop does not
+An ancestry holds only weak references, so it keeps no blocks, and it is flattened as it grows, so a loop does not
 lengthen it.
 """
 
@@ -8,23 +8,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from sharded.graph.node import Node
+from typing import Any
 
 Handles = list[weakref.ref]
 """The handles that one node has had, oldest first. The oldest that lives stands for the node."""
 
 SHORTEST_CHAIN = 64
-"""How many generations may pass before a lineage is flattened."""
+"""How many generations may pass before an ancestry is flattened."""
 MOST_HANDLES = 8
 
 
-class Lineage:
+class Ancestry:
+    """The handles of a node, and of all that it was made from."""
+
     __slots__ = ("generations_left", "groups", "parents")
 
-    def __init__(self, groups: tuple[Handles, ...], parents: tuple[Lineage, ...]) -> None:
+    def __init__(self, groups: tuple[Handles, ...], parents: tuple[Ancestry, ...]) -> None:
         self.groups, self.parents = groups, parents
         for parent in parents:
             if parent.generations_left <= 0:
@@ -35,9 +34,9 @@ class Lineage:
         found: dict[int, Handles] = {}
         seen, stack = {self}, [self]
         while stack:
-            lineage = stack.pop()
-            found.update((id(group), group) for group in lineage.groups if oldest(group) is not None)
-            fresh = [parent for parent in lineage.parents if parent not in seen]
+            ancestry = stack.pop()
+            found.update((id(group), group) for group in ancestry.groups if oldest(group) is not None)
+            fresh = [parent for parent in ancestry.parents if parent not in seen]
             seen.update(fresh)
             stack += fresh
         return list(found.values())
@@ -54,30 +53,53 @@ def oldest(group: Handles) -> Any:
     return None
 
 
-def add_handle(group: Handles, reference: weakref.ref) -> None:
-    group[:] = [each for each in group if each() is not None and each is not reference][:MOST_HANDLES] + [reference]
+_NOTHING = Ancestry((), ())
 
 
-def descend(node: Node, parents: Iterable[Lineage]) -> Lineage:
-    """The lineage of a node that was made from `parents`."""
-    distinct = {parent for parent in parents if parent is not _NOTHING}
-    if node.handles and oldest(node.handles) is not None:
-        return Lineage((node.handles,), tuple(distinct))
-    return Lineage((), tuple(distinct)) if len(distinct) > 1 else next(iter(distinct), _NOTHING)
+class Descendant:
+    """The part of a node that concerns lifetimes: who refers to it, and which handles it was made from."""
 
+    __slots__ = ("_ancestry", "handles", "inputs", "references")
+    inputs: tuple[Any, ...]
+    references: int
+    """How many handles and pending nodes use this one."""
+    handles: Handles | None
+    _ancestry: Ancestry | None
 
-def lineage_of(root: Node) -> Lineage:
-    """The handles of a node and of all that it was made from."""
-    stack = [root]
-    while stack:
-        node = stack.pop()
-        if node.lineage is None:
-            if missing := [child for child in node.inputs if child.lineage is None]:
+    def __del__(self) -> None:
+        for node in self.inputs:
+            node.references -= 1
+
+    def add_handle(self, handle: object) -> None:
+        self.references += 1
+        reference, group = weakref.ref(handle), self.handles
+        if group is None:
+            self.handles = [reference]
+        else:  # in place, since ancestries share the list
+            group[:] = [*[own for own in group if own() is not None and own is not reference][:MOST_HANDLES], reference]
+
+    def drop_inputs(self) -> None:
+        """Lets go of its inputs, and remembers their handles."""
+        self.ancestry()
+        inputs, self.inputs = self.inputs, ()
+        for node in inputs:
+            node.references -= 1
+
+    def descend_from(self, parents: Iterable[Descendant]) -> None:
+        """Says what it was made from, unless that is settled."""
+        if self._ancestry is None:
+            distinct = {parent._ancestry or parent.ancestry() for parent in parents} - {_NOTHING}
+            if self.handles and oldest(self.handles) is not None:
+                self._ancestry = Ancestry((self.handles,), tuple(distinct))
+            else:
+                self._ancestry = Ancestry((), tuple(distinct)) if len(distinct) > 1 else next(iter(distinct), _NOTHING)
+
+    def ancestry(self) -> Ancestry:
+        stack = [self]
+        while self._ancestry is None:
+            node = stack.pop()
+            if missing := [child for child in node.inputs if child._ancestry is None]:
                 stack += [node, *missing]
             else:
-                node.lineage = descend(node, [child.lineage for child in node.inputs if child.lineage])
-    assert root.lineage is not None
-    return root.lineage
-
-
-_NOTHING = Lineage((), ())
+                node.descend_from(node.inputs)
+        return self._ancestry

@@ -6,16 +6,14 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from sharded.graph.ancestors import Handles, Lineage, lineage_of
+from sharded.graph.ancestors import Descendant
+from sharded.graph.primitives import Primitive
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
-
-if TYPE_CHECKING:
-    from sharded.graph.primitives import Primitive
 
 Site = tuple[str, int]
 """The file and line of the user's call."""
@@ -31,26 +29,13 @@ def user_site() -> Site:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-class Node:
+class Node(Descendant):
     """The result of a primitive. Computing it changes how it is known, never what it is."""
 
     __slots__ = (
-        "__weakref__",
-        "depth",
-        "dtype",
-        "handles",
-        "held",
-        "inputs",
-        "lineage",
-        "op",
-        "placement",
-        "references",
-        "shape",
-        "site",
-        "streamed",
-        "traces",
-        "value",
-    )
+        "__weakref__", "depth", "dtype", "held", "op", "placement", "shape", "site", "streamed", "traces", "value",
+    )  # fmt: skip
+    inputs: tuple[Node, ...]
 
     def __init__(
         self,
@@ -66,10 +51,7 @@ class Node:
         """The driver's own copy of a small array, if it has one. Never written to."""
         self.held: Any = None
         """The runtime's claim on the blocks, once computed. They are freed when it dies."""
-        self.references = 0
-        """How many handles and pending nodes use this one."""
-        self.handles: Handles | None = None
-        self.lineage: Lineage | None = None
+        self.references, self.handles, self._ancestry = 0, None, None
         self.streamed = False
         """Whether some run has already computed it without keeping it."""
         depth, traces = 0, NO_TRACES
@@ -84,10 +66,6 @@ class Node:
         self.traces: frozenset[Any] = traces
         """The transforms that follow this node. While one is `active`, the node keeps its inputs."""
         self.site = user_site() if inputs or value is None else None
-
-    def __del__(self) -> None:
-        for node in self.inputs:
-            node.references -= 1
 
     @property
     def ndim(self) -> int:
@@ -110,10 +88,8 @@ class Node:
         """Records that the devices hold this node, and lets go of how it was made."""
         self.held, self.depth = held, 0
         if not any(trace.active for trace in self.traces):
-            lineage_of(self)
-            inputs, self.inputs, self.op, self.traces = self.inputs, (), op, NO_TRACES
-            for node in inputs:
-                node.references -= 1
+            self.op, self.traces = op, NO_TRACES
+            self.drop_inputs()
 
 
 def topological(roots: Iterable[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:
