@@ -13,7 +13,7 @@ from sharded.runtime import session
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 BLOCKS = {name: re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text) for name, text in PAGES.items()}
 PYTHON, SHELL = {"python", "pycon"}, {"sh", "bash", "console"}
