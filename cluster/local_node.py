@@ -13,7 +13,7 @@ from pathlib import Path
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from sharded.runtime.backends.ray.session import only_core_services
+from sharded.runtime.backends.ray.compat import only_core_services
 
 
 def main(folder: str, ip: str, cpus: str, memory: str, head_address: str) -> None:

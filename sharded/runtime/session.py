@@ -72,8 +72,9 @@ def inside_ray_worker() -> bool:
     """Whether this process runs Ray tasks or an actor."""
     if not ray_is_joined():
         return False
-    ray = sys.modules["ray"]
-    return ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    from sharded.runtime.backends.ray.compat import is_worker
+
+    return is_worker()
 
 
 def runtime_of(node: Node) -> Runtime:

@@ -2,23 +2,29 @@
 
 import inspect
 import os
+import re
 import signal
 import subprocess
 
 import psutil
 from ray._private import node, services, worker
 
-from sharded.runtime.backends.ray import session
-from tests.runtime.drivers import plain_environment, python, succeed, survivors
+from sharded.runtime.backends.ray import compat
+from tests.runtime.drivers import ROOT, plain_environment, python, succeed, survivors
 
 
 def test_rays_private_names_still_do_what_we_rely_on():
-    for name in session._SKIPPED_SERVICES:
+    for name in compat._SKIPPED_SERVICES:
         assert f"self.{name}(" in inspect.getsource(node.Node)
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services.get_node_ip_address)
     assert "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV" in inspect.getsource(worker)
     assert "target=listen_error_messages" in inspect.getsource(worker.connect)
     assert "timeout_seconds" in inspect.signature(services.get_node_to_connect_for_driver).parameters
+
+
+def test_rays_private_names_are_used_in_one_file():
+    private = re.compile(r"\bray(\._[a-z]|\.core\b|\.util\.client| import _)|get_runtime_context\(\)\.worker")
+    assert [file.name for file in (ROOT / "sharded").rglob("*.py") if private.search(file.read_text())] == ["compat.py"]
 
 
 def test_the_embedded_ray_is_private_quiet_and_tidy(tmp_path):
@@ -99,7 +105,7 @@ def test_a_users_own_ray_is_borrowed_and_left_running(tmp_path):
     program = """
         import ray
         from sharded.runtime.backends.ray.backend import RayBackend
-        from sharded.runtime.backends.ray.session import only_core_services
+        from sharded.runtime.backends.ray.compat import only_core_services
         from tests.runtime.drivers import survivors
 
         with only_core_services():

@@ -16,8 +16,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import ray
-
 if TYPE_CHECKING:
     from sharded.runtime.backend import DeviceInfo, WorkerFactory
     from sharded.runtime.net.peer_rpc import Endpoint
@@ -41,14 +39,12 @@ class DeviceActor:
 
     def listen(self, secret: bytes) -> tuple[Endpoint, int]:
         """Opens the port for peers, and returns this device's endpoint and process id."""
-        from ray.core.generated.common_pb2 import Address  # type: ignore[attr-defined]
-
+        from sharded.runtime.backends.ray.compat import own_address
         from sharded.runtime.net.peer_rpc import Endpoint, TcpPeers
 
-        core_worker = ray.get_runtime_context().worker.core_worker
-        own = Address.FromString(core_worker.get_owner_address(ray.put(None)))
-        self._peers = TcpPeers(own.ip_address, secret)
-        return Endpoint(self._peers.address, (own.ip_address, own.port)), os.getpid()
+        own = own_address()
+        self._peers = TcpPeers(own[0], secret)
+        return Endpoint(self._peers.address, own), os.getpid()
 
     def set_devices(self, infos: Sequence[DeviceInfo], endpoints: Sequence[Endpoint]) -> None:
         self._infos[:] = infos  # in place: the worker holds this list

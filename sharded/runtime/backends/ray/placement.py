@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import ray
-from ray._private.state import available_resources_per_node
 
+from sharded.runtime.backends.ray import compat
 from sharded.runtime.net.liveness import Address
 
 _REPORT_SECONDS = 2.0
@@ -31,7 +31,7 @@ class Host:
 
 def live_hosts() -> list[Host]:
     """The hosts that Ray believes alive: the driver's first, then by address."""
-    free = available_resources_per_node()
+    free = compat.free_resources()
     hosts = [
         Host(
             id=host["NodeID"],

@@ -18,14 +18,11 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import psutil
 import ray
-from ray import _raylet
-from ray._private import ray_constants, services, state, worker
-from ray._private.node import Node
 
+from sharded.runtime.backends.ray import compat
 from sharded.runtime.net.liveness import why_no_pulse
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts: no array goes through it
@@ -49,9 +46,6 @@ _EMBEDDED_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
-_SKIPPED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
-"""Methods of Ray's `Node`. The API server is what asks cloud metadata addresses and reports usage."""
-
 
 class RaySession:
     """Holds a Ray until `close`, which undoes only what this session did.
@@ -64,7 +58,7 @@ class RaySession:
         self.embedded, self._owner = False, os.getpid()
         joined = ray.is_initialized()
         address = address or os.environ.get("RAY_ADDRESS")
-        if ray.util.client.ray.is_connected() or (not joined and "://" in (address or "")):
+        if compat.uses_ray_client() or (not joined and "://" in (address or "")):
             raise ValueError(
                 "sharded does not run through Ray Client or a URL: run the program on a node of the cluster "
                 "(or with `ray job submit`), with address='auto' or 'HOST:PORT'"
@@ -97,9 +91,9 @@ class RaySession:
         after_shutdown = self._undo.enter_context(contextlib.ExitStack())
         self._undo.callback(ray.shutdown)
         variables = _EMBEDDED_VARIABLES | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        with _init_settings(variables), only_core_services():
+        with _init_settings(variables), compat.only_core_services():
             start = functools.partial(
-                _quiet_init,
+                compat.quiet_init,
                 "local",
                 num_cpus=workers,
                 num_gpus=0,
@@ -114,12 +108,11 @@ class RaySession:
 
     def _join(self, address: str) -> None:
         _check_token_file()
-        find_local_node = functools.partial(services.get_node_to_connect_for_driver, timeout_seconds=_JOIN_SECONDS)
-        with _init_settings({}), _replaced(services, "get_node_to_connect_for_driver", find_local_node):
+        with _init_settings({}), compat.joining_within(_JOIN_SECONDS):
             head = _reachable_head(address)
             self._undo.callback(ray.shutdown)
             try:
-                _quiet_init(head)
+                compat.quiet_init(head)
             except ray.exceptions.AuthenticationError:
                 raise ConnectionError(
                     f"the Ray cluster at {head} refused us, because our token is missing or wrong: set "
@@ -136,8 +129,7 @@ def _disown_in_child() -> None:
     """A forked child that exits must not end its parent's job, nor free objects whose threads it lacks."""
     if ray.is_initialized():
         atexit.unregister(ray.shutdown)
-        for owner in (worker.global_worker, state.state):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+        compat.leak_connection()
         if hasattr(libc := ctypes.CDLL(None), "on_exit"):  # glibc's: leave after Python, before Ray's C++ destructors
             libc.on_exit(libc._exit, None)
 
@@ -145,18 +137,8 @@ def _disown_in_child() -> None:
 os.register_at_fork(after_in_child=_disown_in_child)
 
 
-def _quiet_init(address: str, **options: Any) -> None:
-    with _replaced(worker, "listen_error_messages", _do_nothing):  # it prints a page for each lost actor
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-
-
-def _do_nothing(*args: Any, **options: Any) -> None:
-    return None
-
-
 def _start_janitor(folder: str) -> subprocess.Popen[bytes]:
-    node: Any = worker._global_node
-    raylet = psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+    raylet = psutil.Process(compat.raylet_pid())
     script = Path(__file__).with_name("janitor.py")
     return subprocess.Popen(
         [sys.executable, "-P", str(script), folder, *(str(child.pid) for child in raylet.children())],
@@ -181,7 +163,7 @@ def _check_token_file() -> None:
 def _reachable_head(address: str) -> str:
     """The head's HOST:PORT. Ray itself would try one that does not answer for many minutes."""
     try:
-        head = services.canonicalize_bootstrap_address(address) or ""
+        head = compat.head_address(address)
         host, _, port = head.rpartition(":")
         if not 0 < int(port) < 2**16:
             raise ValueError(port)
@@ -227,48 +209,19 @@ def _process_state_kept() -> Iterator[None]:
         logger.setLevel(level)
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)
-        _reread_environment()
+        compat.reread_environment()
 
 
 @contextlib.contextmanager
 def _init_settings(variables: dict[str, str]) -> Iterator[None]:
-    """Settings for one `ray.init`. Ray reads two of them on import, which may have happened long ago."""
+    """Settings for one `ray.init`."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
-        _reread_environment()
-        with (
-            _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),  # loopback stays loopback
-            _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # no upload of the folder
-        ):
+        compat.reread_environment()
+        with compat.own_constants():
             yield
     finally:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-def _reread_environment() -> None:
-    native: Any = _raylet  # its type stubs lack these names
-    native.Config.initialize("")
-    native.AuthenticationTokenLoader.instance().reset_cache()
-
-
-@contextlib.contextmanager
-def only_core_services() -> Iterator[None]:
-    """Ray nodes started inside this block have no dashboard, autoscaler or log forwarding."""
-    with contextlib.ExitStack() as stack:
-        for name in _SKIPPED_SERVICES:
-            stack.enter_context(_replaced(Node, name, _do_nothing))
-        yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replaces a private name of Ray for a while. Fails if it is gone, before anything has started."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
