@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-import opcode
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from sharded.array import Array, compute_nodes, extends_array, fetch_nodes, node
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base import dtype_views, elementwise, shapes, subscripts, ufuncs
+from sharded.ops.base.caller import drops_result
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.strides import strides_of
@@ -53,12 +52,6 @@ _FETCHED_AT_ONCE = 4096
 
 def _one_or_many(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
-
-
-def _drops_result(caller: FrameType) -> bool:
-    """Whether the call that this frame is making is a statement by itself."""
-    following = (code for code in caller.f_code.co_code[caller.f_lasti + 2 :: 2] if code != opcode.opmap["CACHE"])
-    return next(following, None) == opcode.opmap["POP_TOP"]
 
 
 def _items(x: Array) -> Iterator[Array]:
@@ -195,7 +188,7 @@ class _Methods:
         descending: bool = False,
     ) -> Array:
         """A sorted copy, as in JAX. NumPy sorts in place, so it warns if the result is dropped."""
-        if _drops_result(sys._getframe(1)):
+        if drops_result(sys._getframe(1)):
             warnings.warn("x.sort() returns a sorted copy: to sort in place, write x[...] = x.sort()", stacklevel=2)
         return sorting.sort(self, axis, kind, order, stable=stable, descending=descending)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import KNOWN, Callback
 from sharded.kernels.user_functions import Shipped
+from sharded.ops.base.caller import enters_result
 from sharded.ops.base.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
 from sharded.ops.base.out_sharding import resolved
 from sharded.ops.base.strides import laid_out_like
@@ -59,10 +61,14 @@ def with_sharding_constraint(x: Any, shardings: Any) -> Any:
 
 
 def set_mesh(mesh: Mesh | None) -> MeshSetting:
-    """Sets the mesh for `shard_map` and for bare `PartitionSpec`s: from now on, or within a `with` block."""
+    """Sets the mesh for `shard_map` and for bare `PartitionSpec`s.
+
+    A plain call sets it for the whole program. A `with` block sets it for its own thread until it ends, and so does
+    a plain call inside the block.
+    """
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"set_mesh takes a Mesh, as from sh.make_mesh, or None, not {mesh!r}")
-    return MeshSetting(mesh)
+    return MeshSetting(mesh, enters_result(sys._getframe(1)))
 
 
 def make_array_from_single_device_arrays(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sharded.graph.node import Node
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime.settings import read_settings
-from sharded.sharding.shardings import MeshSetting
+from sharded.sharding.shardings import forget_mesh
 
 if TYPE_CHECKING:
     from sharded.runtime.scheduler import Runtime
@@ -48,7 +48,8 @@ def stop(runtime: Runtime | None = None) -> None:
     global _runtime
     with _lock:
         if _runtime is not None and runtime in (None, _runtime):
-            ending, _runtime, MeshSetting.current = _runtime, None, None
+            ending, _runtime = _runtime, None
+            forget_mesh()
             ending.close()
 
 
@@ -90,7 +91,8 @@ def _forget_in_child() -> None:
         _runtime.dispatcher.closed, _runtime.dispatcher.lock = True, threading.RLock()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(_runtime))  # for good: its finalizers would reach the parent's
     _forked_from_ray = ray_is_joined()
-    _runtime, _lock, MeshSetting.current = None, threading.RLock(), None
+    _runtime, _lock = None, threading.RLock()
+    forget_mesh()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from sharded.sharding.box import Shape
@@ -171,25 +173,47 @@ def sharding_of(placement: Placement) -> Sharding:
     return NamedSharding(placement.mesh, PartitionSpec(*placement.axes))
 
 
+_program_settings: list[MeshSetting] = []
+"""The latest is in force. A few earlier ones are kept, since one is withdrawn if it turns out to open a block."""
+_block_setting: ContextVar[MeshSetting | None] = ContextVar("sharded_mesh", default=None)
+
+
 class MeshSetting:
-    """What `sh.set_mesh` returns: as a context manager, it puts the earlier mesh back at the end."""
+    """What `sh.set_mesh` returns: the mesh of the whole program, or, once entered, of one thread's `with` block."""
 
-    current: Mesh | None = None
-
-    def __init__(self, mesh: Mesh | None) -> None:
-        self._earlier, MeshSetting.current = MeshSetting.current, mesh
+    def __init__(self, mesh: Mesh | None, opens_block: bool) -> None:
+        """If it is known to open a block, other threads do not see it even for the instant before that begins."""
+        self.mesh, self._outer = mesh, _block_setting.get()
+        if opens_block or self._outer:
+            _block_setting.set(self)
+        else:
+            _program_settings.append(self)
+            del _program_settings[:-64]
 
     def __enter__(self) -> Mesh | None:
-        return MeshSetting.current
+        with contextlib.suppress(ValueError):
+            _program_settings.remove(self)
+        _block_setting.set(self)
+        return self.mesh
 
     def __exit__(self, *error: object) -> None:
-        MeshSetting.current = self._earlier
+        _block_setting.set(self._outer)
+
+
+def current_mesh() -> Mesh | None:
+    settings = [_block_setting.get(), *_program_settings[-1:]]
+    return next((setting.mesh for setting in settings if setting), None)
+
+
+def forget_mesh() -> None:
+    _program_settings.clear()
+    _block_setting.set(None)
 
 
 def required_mesh(purpose: str) -> Mesh:
-    if MeshSetting.current is None:
+    if (mesh := current_mesh()) is None:
         raise ValueError(f"{purpose} needs a mesh: call sh.set_mesh(mesh) first, or name the mesh")
-    return MeshSetting.current
+    return mesh
 
 
 def requested_placement(target: object, shape: Shape, itemsize: int) -> Placement:

@@ -1,4 +1,7 @@
+import contextlib
 import inspect
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -19,6 +22,68 @@ def test_set_mesh_lasts_for_its_block(mesh):
         sh.device_put(X, P("j"))
     with pytest.raises(TypeError, match="takes a Mesh"):
         sh.set_mesh(P("j"))
+
+
+def mesh_in_force():
+    return sh.zeros(8, device=P()).sharding.mesh
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@pytest.fixture
+def meshes(stopped):
+    use(8)
+    return [sh.make_mesh((8,), (name,)) for name in "abc"]
+
+
+def test_a_plain_set_mesh_reaches_every_thread_and_a_block_only_its_own(meshes):
+    a, b, c = meshes
+    in_another_thread(lambda: sh.set_mesh(a))
+    with sh.set_mesh(b):
+        assert (mesh_in_force(), in_another_thread(mesh_in_force)) == (b, a)
+        sh.set_mesh(c)
+        assert (mesh_in_force(), in_another_thread(mesh_in_force)) == (c, a)
+    assert mesh_in_force() == a
+    with sh.set_mesh(b):
+        in_another_thread(lambda: sh.set_mesh(c))
+        assert mesh_in_force() == b
+    assert mesh_in_force() == c
+
+
+def test_no_thread_sees_the_mesh_of_a_block_even_as_it_begins(meshes):
+    a, b, _ = meshes
+    seen = set()
+    sh.set_mesh(a)
+    sys.setprofile(lambda *event: seen.add(in_another_thread(mesh_in_force)))
+    try:
+        with sh.set_mesh(b):
+            pass
+    finally:
+        sys.setprofile(None)
+    assert seen == {a}
+
+
+def test_settings_that_are_entered_later_leave_the_programs_mesh_alone(meshes):
+    a, b, c = meshes
+    sh.set_mesh(a)
+    first, second = sh.set_mesh(b), in_another_thread(lambda: sh.set_mesh(c))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(first)
+        assert in_another_thread(second.__enter__) == c
+        assert (mesh_in_force(), in_another_thread(mesh_in_force)) == (b, a)
+    assert mesh_in_force() == a
+
+
+def test_shutdown_forgets_the_programs_mesh_under_a_block(meshes):
+    sh.set_mesh(meshes[0])
+    with sh.set_mesh(meshes[1]):
+        sh.shutdown()
+        use(8)
+        with pytest.raises(ValueError, match="set_mesh"):
+            mesh_in_force()
 
 
 @pytest.mark.parametrize("move", [sh.reshard, sh.with_sharding_constraint])

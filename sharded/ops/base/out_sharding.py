@@ -11,14 +11,14 @@ from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.build import placed
 from sharded.ops.base.operands import new_placement
-from sharded.sharding.shardings import MeshSetting, NamedSharding, PartitionSpec
+from sharded.sharding.shardings import NamedSharding, PartitionSpec, current_mesh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def resolved(target: Any, x: Any) -> Any:
     """Without `set_mesh`, a bare `PartitionSpec` is on the mesh that the array is on."""
-    if isinstance(target, PartitionSpec) and MeshSetting.current is None and isinstance(x, Array):
+    if isinstance(target, PartitionSpec) and current_mesh() is None and isinstance(x, Array):
         return NamedSharding(node_of(x).placement.mesh, target)
     return target
 
