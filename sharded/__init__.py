@@ -1,5 +1,6 @@
 """NumPy's API and JAX's sharding model, on Ray actors, for arrays of any size."""
 
+import sys as _sys
 from types import ModuleType as _ModuleType
 
 from sharded import fft as fft
@@ -86,7 +87,8 @@ __all__ = sorted(
     for name, value in globals().items()
     if not name.startswith("_") and (name in _SUBMODULES or not isinstance(value, _ModuleType))
 )
-_pickled_names.install([globals()[name] for name in _SUBMODULES])
+for _part in _array_api, _numpy_protocols, _pickled_names:  # they serve this namespace, so they cannot import it
+    _part.install(_sys.modules[__name__])
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-import sharded
 from sharded.array import current_fleet, extends_array
 from sharded.sharding.mesh import Device, DeviceGroup
 
@@ -37,9 +36,14 @@ class NamespaceInfo:
         return dict(np.__array_namespace_info__().dtypes(kind=kind))
 
 
-@extends_array
-class _Namespace:
-    def __array_namespace__(self: Any, *, api_version: str | None = None) -> ModuleType:
-        if api_version is not None and api_version not in _VERSIONS:
-            raise ValueError(f"version {api_version!r} of the Array API standard is not supported: only {_VERSIONS}")
-        return sharded
+def install(namespace: ModuleType) -> None:
+    """Makes this the namespace of every array."""
+
+    @extends_array
+    class _Namespace:
+        def __array_namespace__(self: Any, *, api_version: str | None = None) -> ModuleType:
+            if api_version is not None and api_version not in _VERSIONS:
+                raise ValueError(
+                    f"version {api_version!r} of the Array API standard is not supported: only {_VERSIONS}"
+                )
+            return namespace

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-import sharded
-from sharded import fft, linalg
 from sharded.array import Array, extends_array
 from sharded.ops.base.operands import Elements, as_array
 from sharded.ops.base.ufunc_class import from_numpy
 
-_HOMES = {"numpy": sharded, "numpy.lib.stride_tricks": sharded, "numpy.linalg": linalg, "numpy.fft": fft}
+_HOMES: dict[str, ModuleType] = {}
+"""For each module of NumPy, the one that has the counterparts of its functions."""
 _WRITE_FILES = {"save", "savez", "savez_compressed", "savetxt"}
 _WRITE_TO_FIRST_ARGUMENT = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
+
+
+def install(namespace: ModuleType) -> None:
+    _HOMES.update({"numpy": namespace, "numpy.lib.stride_tricks": namespace})
+    _HOMES.update({"numpy.linalg": namespace.linalg, "numpy.fft": namespace.fft})
 
 
 def _counterpart(module: str, name: str) -> Callable[..., Any]:

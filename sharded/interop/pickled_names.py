@@ -9,11 +9,9 @@ import dataclasses
 import functools
 import sys
 import typing
-from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-import sharded
 from sharded.array import Array
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.interop.array_api import NamespaceInfo
@@ -76,10 +74,10 @@ def _helpers(package: str) -> dict[str, list[Any]]:
     return found
 
 
-def _moved(module: str, package: str, name: str) -> Any:
+def _moved(root: ModuleType, module: str, package: str, name: str) -> Any:
     """What an old module held: a public thing, or else its package's only helper of that name, as closures need."""
     if not name.startswith("__"):
-        for namespace in ([getattr(sharded, package)] if package in sharded.__all__ else []) + [sharded]:
+        for namespace in ([getattr(root, package)] if package in root.__all__ else []) + [root]:
             if name in namespace.__all__:
                 return getattr(namespace, name)
         if value := UNLISTED.get(name, UNLISTED.get(f"_{name}")):
@@ -89,18 +87,18 @@ def _moved(module: str, package: str, name: str) -> Any:
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
-def install(namespaces: Sequence[ModuleType]) -> None:
+def install(root: ModuleType) -> None:
     """Gives each public function and class its public name, and lets the old modules answer for what they held."""
-    for namespace in reversed([sharded, *namespaces]):
+    for namespace in [*(getattr(root, name) for name in reversed(root._SUBMODULES)), root]:
         for name in namespace.__all__:
             value = getattr(namespace, name)
             is_ours = isinstance(value, type | FunctionType) and value.__module__.startswith("sharded.")
             if is_ours and value.__name__ == name and value is not Array:  # programs recognise arrays by module
                 _set_home(value, namespace, name)
     for name, value in UNLISTED.items():
-        setattr(sharded, name, value)
-        _set_home(value, sharded, name)
+        setattr(root, name, value)
+        _set_home(value, root, name)
     for package, modules in OLD_MODULES.items():
         for module in (".".join(filter(None, ["sharded", package, each])) for each in modules.split()):
             holder = sys.modules.setdefault(module, ModuleType(module))
-            vars(holder)["__getattr__"] = functools.partial(_moved, module, package)
+            vars(holder)["__getattr__"] = functools.partial(_moved, root, module, package)
