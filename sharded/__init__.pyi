@@ -3,6 +3,17 @@
 
 import builtins, numpy as np
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from numpy import (
+    bool as bool, bool_ as bool_, bytes_ as bytes_, cdouble as cdouble, complex128 as complex128,
+    complex64 as complex64, complexfloating as complexfloating, csingle as csingle, datetime64 as datetime64,
+    double as double, dtype as dtype, e as e, errstate as errstate, euler_gamma as euler_gamma, float16 as float16,
+    float32 as float32, float64 as float64, floating as floating, generic as generic, half as half, inexact as inexact,
+    inf as inf, int16 as int16, int32 as int32, int64 as int64, int8 as int8, int_ as int_, integer as integer,
+    intp as intp, isdtype as isdtype, nan as nan, newaxis as newaxis, number as number, pi as pi,
+    promote_types as promote_types, signedinteger as signedinteger, single as single, str_ as str_,
+    timedelta64 as timedelta64, uint as uint, uint16 as uint16, uint32 as uint32, uint64 as uint64, uint8 as uint8,
+    uintp as uintp, unsignedinteger as unsignedinteger,
+)
 from sharded import (
     fft as fft, lib as lib, linalg as linalg, nn as nn, random as random, reduce_ops as reduce_ops, signal as signal,
     sparse as sparse, special as special,
@@ -18,16 +29,7 @@ from sharded.files import load as load, save as save
 from sharded.hints import AnyLeaf, Branch, Function, Gradient, Key, Leaf, Record, T, Tree, Ts, ValueAndGradient
 from sharded.interop.array_api import NamespaceInfo
 from sharded.interop.dtypes import (
-    bool as bool, bool_ as bool_, bytes_ as bytes_, can_cast as can_cast, cdouble as cdouble, complex128 as complex128,
-    complex64 as complex64, complexfloating as complexfloating, csingle as csingle, datetime64 as datetime64,
-    double as double, dtype as dtype, e as e, errstate as errstate, euler_gamma as euler_gamma, finfo as finfo,
-    float16 as float16, float32 as float32, float64 as float64, floating as floating, generic as generic, half as half,
-    iinfo as iinfo, inexact as inexact, inf as inf, int16 as int16, int32 as int32, int64 as int64, int8 as int8,
-    int_ as int_, integer as integer, intp as intp, isdtype as isdtype, issubdtype as issubdtype, nan as nan,
-    newaxis as newaxis, number as number, pi as pi, promote_types as promote_types, result_type as result_type,
-    signedinteger as signedinteger, single as single, str_ as str_, timedelta64 as timedelta64, uint as uint,
-    uint16 as uint16, uint32 as uint32, uint64 as uint64, uint8 as uint8, uintp as uintp,
-    unsignedinteger as unsignedinteger,
+    can_cast as can_cast, finfo as finfo, iinfo as iinfo, issubdtype as issubdtype, result_type as result_type,
 )
 from sharded.lifetime import live_arrays as live_arrays, scope as scope
 from sharded.ops.base.elementwise import (

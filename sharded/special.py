@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, overload
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -33,82 +34,36 @@ __all__ = [
 ]
 
 
-def erf(x: ArrayLike, /, out: Any = None) -> Array:
-    """The error function."""
-    return call_ufunc(scipy_ufunc("erf"), x, out=out)
+def _from_scipy(name: str, doc: str, operands: int = 1) -> Callable[..., Array]:
+    """A function that applies SciPy's ufunc of that name."""
+
+    def of_one(x: ArrayLike, /, out: Any = None) -> Array:
+        return call_ufunc(scipy_ufunc(name), x, out=out)
+
+    def of_two(x: ArrayLike, y: ArrayLike, /, out: Any = None) -> Array:
+        return call_ufunc(scipy_ufunc(name), x, y, out=out)
+
+    function: Callable[..., Array] = of_one if operands == 1 else of_two
+    function.__name__, function.__doc__ = name, doc
+    return function
 
 
-def erfc(x: ArrayLike, /, out: Any = None) -> Array:
-    """`1 - erf(x)`, accurate for large `x`."""
-    return call_ufunc(scipy_ufunc("erfc"), x, out=out)
+erf = _from_scipy("erf", "The error function.")
+erfc = _from_scipy("erfc", "`1 - erf(x)`, accurate for large `x`.")
+erfinv = _from_scipy("erfinv", "The inverse of `erf`.")
+erfcinv = _from_scipy("erfcinv", "The inverse of `erfc`.")
+ndtr = _from_scipy("ndtr", "The standard normal distribution function.")
+ndtri = _from_scipy("ndtri", "The inverse of `ndtr`.")
+expit = _from_scipy("expit", "The logistic sigmoid, `1 / (1 + exp(-x))`.")
+log_expit = _from_scipy("log_expit", "`log(expit(x))`, accurate for large `abs(x)`.")
+logit = _from_scipy("logit", "The inverse of `expit`.")
+gamma = _from_scipy("gamma", "The gamma function.")
+gammaln = _from_scipy("gammaln", "The logarithm of the absolute value of `gamma`.")
+digamma = _from_scipy("digamma", "The derivative of `gammaln`.")
+xlogy = _from_scipy("xlogy", "`x * log(y)`, which is 0 where `x` is.", operands=2)
+xlog1py = _from_scipy("xlog1py", "`x * log1p(y)`, which is 0 where `x` is.", operands=2)
 
 
-def erfinv(x: ArrayLike, /, out: Any = None) -> Array:
-    """The inverse of `erf`."""
-    return call_ufunc(scipy_ufunc("erfinv"), x, out=out)
-
-
-def erfcinv(x: ArrayLike, /, out: Any = None) -> Array:
-    """The inverse of `erfc`."""
-    return call_ufunc(scipy_ufunc("erfcinv"), x, out=out)
-
-
-def ndtr(x: ArrayLike, /, out: Any = None) -> Array:
-    """The standard normal distribution function."""
-    return call_ufunc(scipy_ufunc("ndtr"), x, out=out)
-
-
-def ndtri(x: ArrayLike, /, out: Any = None) -> Array:
-    """The inverse of `ndtr`."""
-    return call_ufunc(scipy_ufunc("ndtri"), x, out=out)
-
-
-def expit(x: ArrayLike, /, out: Any = None) -> Array:
-    """The logistic sigmoid, `1 / (1 + exp(-x))`."""
-    return call_ufunc(scipy_ufunc("expit"), x, out=out)
-
-
-def log_expit(x: ArrayLike, /, out: Any = None) -> Array:
-    """`log(expit(x))`, accurate for large `abs(x)`."""
-    return call_ufunc(scipy_ufunc("log_expit"), x, out=out)
-
-
-def logit(x: ArrayLike, /, out: Any = None) -> Array:
-    """The inverse of `expit`."""
-    return call_ufunc(scipy_ufunc("logit"), x, out=out)
-
-
-def gamma(x: ArrayLike, /, out: Any = None) -> Array:
-    """The gamma function."""
-    return call_ufunc(scipy_ufunc("gamma"), x, out=out)
-
-
-def gammaln(x: ArrayLike, /, out: Any = None) -> Array:
-    """The logarithm of the absolute value of `gamma`."""
-    return call_ufunc(scipy_ufunc("gammaln"), x, out=out)
-
-
-def digamma(x: ArrayLike, /, out: Any = None) -> Array:
-    """The derivative of `gammaln`."""
-    return call_ufunc(scipy_ufunc("digamma"), x, out=out)
-
-
-def xlogy(x: ArrayLike, y: ArrayLike, /, out: Any = None) -> Array:
-    """`x * log(y)`, which is 0 where `x` is."""
-    return call_ufunc(scipy_ufunc("xlogy"), x, y, out=out)
-
-
-def xlog1py(x: ArrayLike, y: ArrayLike, /, out: Any = None) -> Array:
-    """`x * log1p(y)`, which is 0 where `x` is."""
-    return call_ufunc(scipy_ufunc("xlog1py"), x, y, out=out)
-
-
-@overload
-def logsumexp(a: ArrayLike, axis: Axes = None, b: ArrayLike = None, keepdims: bool = False) -> Array: ...
-@overload
-def logsumexp(
-    a: ArrayLike, axis: Axes = None, b: ArrayLike = None, keepdims: bool = False, return_sign: bool = False
-) -> Any: ...
 def logsumexp(
     a: ArrayLike, axis: Axes = None, b: ArrayLike = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:

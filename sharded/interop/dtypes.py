@@ -2,69 +2,25 @@
 
 from __future__ import annotations
 
-import builtins
 from typing import Any
 
 import numpy as np
-from numpy import (
-    bool,
-    bool_,
-    bytes_,
-    cdouble,
-    complex64,
-    complex128,
-    complexfloating,
-    csingle,
-    datetime64,
-    double,
-    dtype,
-    e,
-    errstate,
-    euler_gamma,
-    float16,
-    float32,
-    float64,
-    floating,
-    generic,
-    half,
-    inexact,
-    inf,
-    int8,
-    int16,
-    int32,
-    int64,
-    int_,
-    integer,
-    intp,
-    isdtype,
-    nan,
-    newaxis,
-    number,
-    pi,
-    promote_types,
-    signedinteger,
-    single,
-    str_,
-    timedelta64,
-    uint,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-    uintp,
-    unsignedinteger,
-)
 
 from sharded.array import Array
 
-__all__ = [
-    "bool", "bool_", "bytes_", "can_cast", "cdouble", "common_type", "complex64", "complex128", "complexfloating",
-    "csingle", "datetime64", "double", "dtype", "e", "errstate", "euler_gamma", "finfo", "float16", "float32",
-    "float64", "floating", "generic", "half", "iinfo", "inexact", "inf", "int8", "int16", "int32", "int64",
-    "int_", "integer", "intp", "isdtype", "issubdtype", "nan", "newaxis", "number", "pi",
-    "promote_types", "result_type", "signedinteger", "single", "str_", "timedelta64", "uint", "uint8",
-    "uint16", "uint32", "uint64", "uintp", "unsignedinteger",
-]  # fmt: skip
+_FROM_NUMPY = {
+    "integers": "int8 int16 int32 int64 int_ intp uint8 uint16 uint32 uint64 uint uintp",
+    "floats": "float16 float32 float64 half single double complex64 complex128 csingle cdouble",
+    "other dtypes": "bool bool_ bytes_ str_ datetime64 timedelta64",
+    "kinds": "generic number integer signedinteger unsignedinteger inexact floating complexfloating",
+    "constants": "e euler_gamma inf nan newaxis pi",
+    "functions": "dtype errstate isdtype promote_types",
+}
+NUMPYS_OWN = {name: getattr(np, name) for names in _FROM_NUMPY.values() for name in names.split()}
+globals().update(NUMPYS_OWN)
+
+__all__ = ["can_cast", "common_type", "finfo", "iinfo", "issubdtype", "result_type"]
+__all__ += NUMPYS_OWN
 
 
 def _dtype_of(x: Any) -> Any:
@@ -81,12 +37,12 @@ def common_type(*arrays: Any) -> Any:
     return np.common_type(*(np.empty(0, x.dtype) for x in arrays))
 
 
-def can_cast(from_: Any, to: Any, casting: Any = "safe") -> builtins.bool:
+def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
     """Whether a dtype, or that of an array, can be cast to another under a rule."""
     return np.can_cast(_dtype_of(from_), to, casting)
 
 
-def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:
+def issubdtype(arg1: Any, arg2: Any) -> bool:
     """Whether the first dtype is the second, or lies below it in NumPy's hierarchy."""
     return np.issubdtype(_dtype_of(arg1), arg2)
 

@@ -21,6 +21,7 @@ from types import ModuleType
 from typing import Any
 
 import sharded as sh
+from sharded.interop.dtypes import NUMPYS_OWN
 from sharded.ops.base import ufuncs
 from sharded.ops.operators import OPERATORS
 
@@ -100,6 +101,7 @@ OVERLOADS: dict[str, list[Any]] = {
         AS_IN_SOURCE,
     ],
     "linalg.svd": [when("SVDResult", compute_uv=YES), when("Array", compute_uv=NO), AS_IN_SOURCE],
+    "special.logsumexp": by_flag("return_sign", PAIR),
     **{f"Array.{name}": ["(self, other: ArrayLike, /) -> Array"] for name in OPERATORS},
     **{f"Array.__{name}__": ["(self) -> Array"] for name in ("abs", "invert", "neg", "pos")},
     **{f"Array.__{name}__": [f"(self, other: ArrayLike, /) -> {PAIR}"] for name in ("divmod", "rdivmod")},
@@ -278,6 +280,8 @@ def namespace(module: ModuleType) -> str:
         value, key = getattr(module, name), f"{module.__name__}.{name}".removeprefix("sharded.")
         if key in OVERLOADS or (inspect.isfunction(value) and is_made(value)):
             body += stub.function(key, value)
+        elif module is sh and name in NUMPYS_OWN:
+            stub.imports[name] = "numpy", f"{name} as {name}"
         elif name in sources:
             stub.imports[name] = sources[name], f"{name} as {name}"
         else:
@@ -296,6 +300,7 @@ def stubs() -> dict[str, str]:
         "sharded/attached.pyi": attached_members(),
         "sharded/linalg/__init__.pyi": namespace(sh.linalg),
         "sharded/ops/base/ufuncs.pyi": ufunc_types(),
+        "sharded/special.pyi": namespace(sh.special),
     }
 
 
