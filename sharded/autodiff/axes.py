@@ -70,6 +70,8 @@ def open_axes() -> tuple[Axis, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Crossing(p.Placeholder):
+    """A step between the instances along a mapped axis and an array of them all. Batching removes it."""
+
     axis: Axis
 
 

@@ -13,7 +13,7 @@ Function = Callable[[Sequence[Node]], Node]
 
 
 class Trace:
-    """Follows every node that is derived from the ones that it enters."""
+    """A tag that follows every node derived from the ones that it enters."""
 
     def __init__(self, *, abstract: bool = False, active: bool = True) -> None:
         self.abstract, self.active = abstract, active
@@ -68,7 +68,7 @@ def stopped(x: Node) -> Node:
 
 @dataclass(frozen=True, eq=False)
 class Derivative:
-    """Marks a function's result. Its `count` arguments follow, and then the traced values that it closed over."""
+    """A custom derivative, as a mark on a result. `count` arguments follow, then the traced values closed over."""
 
     name: str
     tangent: Function
@@ -78,7 +78,7 @@ class Derivative:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """Marks the result of a function that is linear in its first argument. The arguments follow."""
+    """A mark on the result of a function that is linear in its first argument. The arguments follow."""
 
     name: str
     forward: Function

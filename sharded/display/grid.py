@@ -15,7 +15,9 @@ Colour = tuple[int, int, int]
 _GOLDEN_ANGLE = 0.381966
 
 
-class Cell(NamedTuple):
+class DrawnShard(NamedTuple):
+    """A shard in a picture: its indices, and the devices that hold it."""
+
     box: Box
     owners: tuple[int, ...]
 
@@ -30,7 +32,7 @@ class Panel(NamedTuple):
     title: str
     rows: list[range | None]
     columns: list[range | None]
-    cells: list[list[Cell | None]]
+    shards: list[list[DrawnShard | None]]
 
 
 def colour_of(device: int) -> Colour:
@@ -79,9 +81,9 @@ def panels(layout: Layout, most_rows: int, most_columns: int, most_panels: int) 
         cuts = (0, 1) if axis is None else layout.cuts[axis]
         return [None if part is None else range(cuts[part], cuts[part + 1]) for part in parts]
 
-    def cell(parts: dict[int | None, int]) -> Cell:
+    def shard(parts: dict[int | None, int]) -> DrawnShard:
         place = [parts.get(axis, 0) for axis in range(len(layout.grid))]
-        return Cell(layout.cell_box(place), layout.cell_owners(place))
+        return DrawnShard(layout.cell_box(place), layout.cell_owners(place))
 
     choices = list(itertools.product(*(range(layout.grid[axis]) for axis in others)))
     for number in _shown(math.prod(layout.grid[axis] for axis in others), most_panels):
@@ -89,9 +91,9 @@ def panels(layout: Layout, most_rows: int, most_columns: int, most_panels: int) 
             yield None
             continue
         fixed: dict[int | None, int] = dict(zip(others, choices[number]))
-        box = cell(fixed).box
+        box = shard(fixed).box
         title = ", ".join(name_span(span) if axis in others else ":" for axis, span in enumerate(box))
-        cells = [
-            [None if i is None or j is None else cell({**fixed, down: i, across: j}) for j in columns] for i in rows
+        shards = [
+            [None if i is None or j is None else shard({**fixed, down: i, across: j}) for j in columns] for i in rows
         ]
-        yield Panel(f"[{title}]" if others else "", spans(down, rows), spans(across, columns), cells)
+        yield Panel(f"[{title}]" if others else "", spans(down, rows), spans(across, columns), shards)

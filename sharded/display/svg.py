@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from sharded.display.grid import Cell, Panel, colour_of, name_devices, name_span, panels
+from sharded.display.grid import DrawnShard, Panel, colour_of, name_devices, name_span, panels
 from sharded.sharding.layout import Layout
 
 LETTER = 6.7
@@ -28,12 +28,12 @@ def thumbnail(layout: Layout) -> str:
     panel = next(panels(layout, most_rows=8, most_columns=8, most_panels=4))
     assert panel is not None
     xs, ys = _edges(panel.columns, 64, 4), _edges(panel.rows, 36, 4)
-    return _svg(xs[-1], ys[-1], _cells(panel, xs, ys, labelled=False))
+    return _svg(xs[-1], ys[-1], _shards(panel, xs, ys, labelled=False))
 
 
 def _labelled(panel: Panel, ndim: int, copies: int) -> str:
     heads = [name_span(span) for span in panel.columns if span is not None]
-    words = heads + [name_devices(cell.owners) for row in panel.cells for cell in row if cell]
+    words = heads + [name_devices(shard.owners) for row in panel.shards for shard in row if shard]
     left = LETTER * max(len(name_span(span)) for span in panel.rows if span is not None) + 8 if ndim > 1 else 0
     top = LINE * (bool(ndim) + bool(panel.title))
     xs = [left + x for x in _edges(panel.columns, 220 if ndim else 0, LETTER * max(map(len, words)) + 12)]
@@ -45,7 +45,7 @@ def _labelled(panel: Panel, ndim: int, copies: int) -> str:
     for span, (start, stop) in zip(panel.rows, itertools.pairwise(ys)):
         if span is not None and ndim > 1:
             parts.append(_text(left - 5, (start + stop) / 2, name_span(span), anchor="end"))
-    return _svg(xs[-1], ys[-1], "".join(parts) + _cells(panel, xs, ys, labelled=True))
+    return _svg(xs[-1], ys[-1], "".join(parts) + _shards(panel, xs, ys, labelled=True))
 
 
 def _edges(spans: Sequence[range | None], size: float, least: float) -> list[float]:
@@ -55,29 +55,29 @@ def _edges(spans: Sequence[range | None], size: float, least: float) -> list[flo
     return [0, *itertools.accumulate(sizes)]
 
 
-def _cells(panel: Panel, xs: Sequence[float], ys: Sequence[float], labelled: bool) -> str:
+def _shards(panel: Panel, xs: Sequence[float], ys: Sequence[float], labelled: bool) -> str:
     parts = []
-    for row, (top, bottom) in zip(panel.cells, itertools.pairwise(ys)):
-        for cell, (left, right) in zip(row, itertools.pairwise(xs)):
-            if cell is not None:
-                parts.append(_cell(cell, left, top, right - left, bottom - top, labelled))
+    for row, (top, bottom) in zip(panel.shards, itertools.pairwise(ys)):
+        for shard, (left, right) in zip(row, itertools.pairwise(xs)):
+            if shard is not None:
+                parts.append(_shard(shard, left, top, right - left, bottom - top, labelled))
             elif labelled:
                 parts.append(_text((left + right) / 2, (top + bottom) / 2, "&#8943;"))
     return "".join(parts)
 
 
-def _cell(cell: Cell, x: float, y: float, width: float, height: float, labelled: bool) -> str:
-    fill = "none" if cell.is_empty else _colour(cell.owners[0])
-    dashes = ' stroke-dasharray="3"' * cell.is_empty
+def _shard(shard: DrawnShard, x: float, y: float, width: float, height: float, labelled: bool) -> str:
+    fill = "none" if shard.is_empty else _colour(shard.owners[0])
+    dashes = ' stroke-dasharray="3"' * shard.is_empty
     parts = [_rectangle(x, y, width, height, f'fill="{fill}"{dashes}')]
     if not labelled:
         return "".join(parts)
-    devices = name_devices(cell.owners)
-    for number, replica in enumerate(cell.owners[1 : 1 + min(MOST_CHIPS, int(width / CHIP) - 1)]):
+    devices = name_devices(shard.owners)
+    for number, replica in enumerate(shard.owners[1 : 1 + min(MOST_CHIPS, int(width / CHIP) - 1)]):
         left = x + width - CHIP * (number + 1)
         parts.append(_rectangle(left, y + height - CHIP, CHIP, CHIP, f'fill="{_colour(replica)}"'))
-    parts.append(_text(x + width / 2, y + height / 2, devices, "currentColor" if cell.is_empty else "#000"))
-    hint = f"[{', '.join(map(name_span, cell.box))}] on device{'s' * (len(cell.owners) > 1)} {devices}"
+    parts.append(_text(x + width / 2, y + height / 2, devices, "currentColor" if shard.is_empty else "#000"))
+    hint = f"[{', '.join(map(name_span, shard.box))}] on device{'s' * (len(shard.owners) > 1)} {devices}"
     return f"<g><title>{hint}</title>{''.join(parts)}</g>"
 
 

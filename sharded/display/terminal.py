@@ -9,7 +9,7 @@ from typing import TextIO
 
 from sharded.array import Array, node_of
 from sharded.display.facts import facts_of
-from sharded.display.grid import Cell, Panel, colour_of, name_devices, name_span, panels
+from sharded.display.grid import DrawnShard, Panel, colour_of, name_devices, name_span, panels
 from sharded.sharding.layout import Layout
 from sharded.sharding.placement import layout_of
 
@@ -45,28 +45,30 @@ def _picture(layout: Layout, width: int, coloured: bool) -> list[str]:
     return draw(next(fitting, 3), coloured)
 
 
-def _label(cell: Cell | None) -> str:
-    if cell is None:
+def _label(shard: DrawnShard | None) -> str:
+    if shard is None:
         return "..."
-    return f"({name_devices(cell.owners)})" if cell.is_empty else name_devices(cell.owners)
+    return f"({name_devices(shard.owners)})" if shard.is_empty else name_devices(shard.owners)
 
 
-def _painted(cell: Cell | None, width: int, coloured: bool) -> str:
-    text = _label(cell).center(width)
-    if not coloured or cell is None or cell.is_empty:
+def _painted(shard: DrawnShard | None, width: int, coloured: bool) -> str:
+    text = _label(shard).center(width)
+    if not coloured or shard is None or shard.is_empty:
         return text
-    red, green, blue = (round(5 * (part / 255) ** 2) for part in colour_of(cell.owners[0]))
+    red, green, blue = (round(5 * (part / 255) ** 2) for part in colour_of(shard.owners[0]))
     return f"\x1b[38;5;16;48;5;{16 + 36 * red + 6 * green + blue}m{text}\x1b[0m"  # not every terminal has 24 bits
 
 
 def _lines(panel: Panel, ndim: int, coloured: bool) -> list[str]:
     heads = [name_span(span) if span is not None and ndim else "" for span in panel.columns]
     sides = [name_span(span) if span is not None and ndim > 1 else "" for span in panel.rows]
-    widths = [max(len(head), *(len(_label(cell)) + 2 for cell in own)) for head, own in zip(heads, zip(*panel.cells))]
+    widths = [
+        max(len(head), *(len(_label(shard)) + 2 for shard in own)) for head, own in zip(heads, zip(*panel.shards))
+    ]
     margin = max(map(len, sides)) + (ndim > 1)
     rule = " " * margin + "+" + "".join("-" * width + "+" for width in widths)
     lines = [panel.title, " " * margin + "".join(f" {head.center(width)}" for head, width in zip(heads, widths)), rule]
-    for side, row in zip(sides, panel.cells):
-        cells = "".join(_painted(cell, width, coloured) + "|" for cell, width in zip(row, widths))
-        lines += [f"{side} ".rjust(margin)[:margin] + "|" + cells, rule]
+    for side, row in zip(sides, panel.shards):
+        shards = "".join(_painted(shard, width, coloured) + "|" for shard, width in zip(row, widths))
+        lines += [f"{side} ".rjust(margin)[:margin] + "|" + shards, rule]
     return [line.rstrip() for line in lines if line.strip()]

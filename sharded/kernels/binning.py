@@ -32,8 +32,8 @@ class BinTotals:
 
 
 @dataclass(frozen=True)
-class RunTotals:
-    """What consecutive rows, at the given positions, add to runs that adjoin and begin at ascending `starts`."""
+class SegmentTotals:
+    """What consecutive rows, at the given positions, add to segments that adjoin and begin at ascending `starts`."""
 
     ufunc: np.ufunc
 

@@ -43,6 +43,8 @@ def _mean_square(draw: Draw, df: Any) -> Array:
 
 
 class Continuous(Stream):
+    """The methods of `Generator` that give floats."""
+
     def _standard(
         self, sample: Callable[[Draw], Array], size: Any, dtype: DTypeLike, out: Any, device: Any, *parameters: Any
     ) -> Array:

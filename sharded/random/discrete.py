@@ -65,6 +65,8 @@ def _probability(p: ArrayLike, allow_zero: bool) -> Any:
 
 
 class Discrete(Stream):
+    """The methods of `Generator` that give integers."""
+
     def integers(
         self,
         low: ArrayLike,

@@ -41,9 +41,9 @@ def _probabilities(p: ArrayLike, population: int) -> Any:
 
 
 class Generator(Continuous, Discrete):
-    """NumPy's methods and distributions, with a stream of our own. Each method also takes `device=`.
+    """A random number generator with NumPy's methods and distributions, and a stream of our own.
 
-    Results are lazy, and any part of one can be computed without the rest.
+    Each method also takes `device=`. Results are lazy, and any part of one can be computed without the rest.
     """
 
     def __repr__(self) -> str:
@@ -71,7 +71,7 @@ class Generator(Continuous, Discrete):
         rebind(x, node_of(self.permutation(x, axis)))
 
     def permuted(self, x: ArrayLike, *, axis: int | None = None, out: Any = None, device: Any = None) -> Array:
-        """Shuffles each lane along `axis` independently, or all the elements if that is None."""
+        """Shuffles each 1-d slice along `axis` independently, or all the elements if that is None."""
         node = as_node(x)
         if out is not None and (not isinstance(out, Array) or not np.can_cast(node.dtype, out.dtype)):
             raise TypeError(f"out must be a sharded array that can hold {node.dtype}")

@@ -14,7 +14,7 @@ from sharded.transforms.derivatives import gradient_for, matched, require_inexac
 
 
 class _LeafTrace(Trace):
-    """Follows one value of an array that requires a gradient."""
+    """The trace of one value of an array that requires a gradient."""
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ _RELEASED = Trace(active=False)
 
 
 class Leaf:
-    """What an array that requires a gradient keeps. A write makes its new value the one to differentiate by."""
+    """The state of an array that requires a gradient. A write makes its new value the one to differentiate by."""
 
     def __init__(self) -> None:
         self.gradient: Array | None = None

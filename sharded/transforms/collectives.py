@@ -234,18 +234,18 @@ def ppermute(x: Any, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> An
     for ends in zip(*pairs):
         if len(set(ends)) < len(ends) or not all(0 <= end < group.size for end in ends):
             raise ValueError(f"perm must have distinct sources and destinations in range({group.size}), not {pairs}")
-    runs = list(_runs({destination: source for source, destination in pairs}, group.size))
+    stretches = list(_stretches({destination: source for source, destination in pairs}, group.size))
 
     def permuted(leaf: Node) -> Node:
         sent = group.collect(leaf)
-        pieces = [slice_axis(sent if arrives else zeros_like(sent), 0, part) for arrives, part in runs]
+        pieces = [slice_axis(sent if arrives else zeros_like(sent), 0, part) for arrives, part in stretches]
         return group.spread(group.with_rows_apart(build.concatenate(pieces, 0)))
 
     return _each(permuted, x)
 
 
-def _runs(sources: dict[int, int], size: int) -> Iterator[tuple[bool, slice]]:
-    """For each run of destinations whose sources are evenly spaced, whether they have any, and which."""
+def _stretches(sources: dict[int, int], size: int) -> Iterator[tuple[bool, slice]]:
+    """For each stretch of destinations whose sources are evenly spaced, whether they have any, and which."""
     start = 0
     while start < size:
         first, stop = sources.get(start), start + 1

@@ -34,7 +34,7 @@ __all__ = ["grad", "jvp", "value_and_grad", "vjp"]
 
 
 @dataclass
-class _Run:
+class _Call:
     """One call of a function on fresh arguments."""
 
     inputs: list[Node]
@@ -46,7 +46,7 @@ class _Run:
 
 
 @contextmanager
-def _traced(function: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Iterator[_Run]:
+def _traced(function: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Iterator[_Call]:
     trace, roots = Trace(), []
     try:
         inputs = [trace.enter(x) for x in nodes_of(primals)]
@@ -59,17 +59,17 @@ def _traced(function: Callable[..., Any], primals: Sequence[Any], has_aux: bool)
             result, aux = result[0], (result[1],)
         outputs = nodes_of(result)
         roots += [*outputs, *(node_of(x) for x in trees.leaves(aux) if isinstance(x, Array))]
-        run = _Run(inputs, outputs, trace.tape(outputs), trees.with_leaves(result, map(wrap, outputs)), aux)
-        _refuse_lost_derivative(trace, run)
-        yield run
-        roots += filter(None, run.derived)
+        call = _Call(inputs, outputs, trace.tape(outputs), trees.with_leaves(result, map(wrap, outputs)), aux)
+        _refuse_lost_derivative(trace, call)
+        yield call
+        roots += filter(None, call.derived)
     finally:
         trace.finish(roots)
 
 
-def _refuse_lost_derivative(trace: Trace, run: _Run) -> None:
+def _refuse_lost_derivative(trace: Trace, call: _Call) -> None:
     """An argument that reaches the result only by way of NumPy or a Python float would get a zero."""
-    if trace.fetched and not set(run.inputs).difference(run.tape).isdisjoint(trace.tape(trace.fetched)):
+    if trace.fetched and not set(call.inputs).difference(call.tape).isdisjoint(trace.tape(trace.fetched)):
         raise TypeError(
             "the result does not depend on an argument whose value went through np.asarray, float() or item(), "
             "which derivatives cannot follow: use sharded functions, or sh.stop_gradient where a constant is meant"
@@ -107,13 +107,13 @@ def jvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
     check_callable(fun, "jvp")
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes its primals and tangents as tuples with an entry for each argument: (x,), (t,)")
-    with _traced(fun, primals, has_aux) as run:
-        require_inexact(run.inputs)
-        given = _matching(tangents, primals, run.inputs, "tangent")
-        seeds = {x: varied_like(build.pin(t, x.placement), t, x) for x, t in zip(run.inputs, given)}
-        run.derived = pushed = push_forward(run.tape, seeds, run.outputs)
-    run.tape.clear()
-    return run.result, arrays_like(run.result, [t or zeros_like(y) for t, y in zip(pushed, run.outputs)]), *run.aux
+    with _traced(fun, primals, has_aux) as call:
+        require_inexact(call.inputs)
+        given = _matching(tangents, primals, call.inputs, "tangent")
+        seeds = {x: varied_like(build.pin(t, x.placement), t, x) for x, t in zip(call.inputs, given)}
+        call.derived = pushed = push_forward(call.tape, seeds, call.outputs)
+    call.tape.clear()
+    return call.result, arrays_like(call.result, [t or zeros_like(y) for t, y in zip(pushed, call.outputs)]), *call.aux
 
 
 def gradient_for(x: Node, cotangent: Node | None) -> Node:
@@ -123,26 +123,26 @@ def gradient_for(x: Node, cotangent: Node | None) -> Node:
 
 def _linearized(
     function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, allow_int: bool = False
-) -> tuple[_Run, Callable[[Sequence[Node]], list[Node]]]:
-    with _traced(function, primals, has_aux) as run:
+) -> tuple[_Call, Callable[[Sequence[Node]], list[Node]]]:
+    with _traced(function, primals, has_aux) as call:
         if not allow_int:
-            require_inexact(run.inputs)
-        linear = Linearization(run.tape, run.inputs, run.outputs)
-        run.derived = linear.outputs
-    inputs, run.tape, run.derived = run.inputs, [], ()
-    return run, lambda cotangents: list(map(gradient_for, inputs, linear.pull_back(cotangents)))
+            require_inexact(call.inputs)
+        linear = Linearization(call.tape, call.inputs, call.outputs)
+        call.derived = linear.outputs
+    inputs, call.tape, call.derived = call.inputs, [], ()
+    return call, lambda cotangents: list(map(gradient_for, inputs, linear.pull_back(cotangents)))
 
 
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple:
     """`fun(*primals)`, a function from its cotangent to a tuple of theirs, then `aux` if `fun` returns one too."""
     check_callable(fun, "vjp")
-    run, pull_back = _linearized(fun, primals, has_aux)
-    arguments, result, outputs = outline(primals), outline(run.result), run.outputs
+    call, pull_back = _linearized(fun, primals, has_aux)
+    arguments, result, outputs = outline(primals), outline(call.result), call.outputs
 
     def backward(cotangent: Any) -> tuple:
         return arrays_like(arguments, pull_back(_matching(cotangent, result, outputs, "cotangent")))
 
-    return run.result, backward, *run.aux
+    return call.result, backward, *call.aux
 
 
 def of_arguments(
@@ -183,17 +183,17 @@ def value_and_grad(
     @functools.wraps(fun)
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         restricted, chosen = of_arguments(fun, argnums, args, kwargs)
-        run, pull_back = _linearized(restricted, [chosen], has_aux, allow_int)
-        if not isinstance(run.result, Array) or run.result.shape:
-            found = f"shape {run.result.shape}" if isinstance(run.result, Array) else f"a {type(run.result).__name__}"
+        call, pull_back = _linearized(restricted, [chosen], has_aux, allow_int)
+        if not isinstance(value := call.result, Array) or value.shape:
+            found = f"shape {value.shape}" if isinstance(value, Array) else f"a {type(value).__name__}"
             raise TypeError(
                 f"grad needs a function with a scalar result, not {found}: "
                 "sum it, use sh.jacrev or sh.vjp, or pass has_aux=True for (value, aux)"
             )
-        check_holomorphic(holomorphic, run.inputs, run.outputs, real=run.outputs)
-        gradients = pull_back([full_like(run.outputs[0], 1)])
+        check_holomorphic(holomorphic, call.inputs, call.outputs, real=call.outputs)
+        gradients = pull_back([full_like(call.outputs[0], 1)])
         del pull_back  # the linear graph would make its residuals look needed after a run
-        return (run.result, *run.aux) if has_aux else run.result, arrays_like(chosen, gradients)
+        return (value, *call.aux) if has_aux else value, arrays_like(chosen, gradients)
 
     return with_gradient
 

@@ -100,7 +100,7 @@ def _sharding(mesh: Mesh, spec: Any) -> NamedSharding:
     return NamedSharding(mesh, spec)
 
 
-class _Blocks:
+class _Shards:
     """An array seen with an axis for each mesh axis that splits it, in front of the axis that it splits."""
 
     def __init__(self, placement: Placement, manual: Sequence[Axis]) -> None:
@@ -120,37 +120,37 @@ class _Blocks:
 
 def _local(value: Any, sharding: NamedSharding, manual: Sequence[Axis]) -> Node:
     x = new_node(value, None, sharding)
-    blocks = _Blocks(x.placement, manual)
-    for axis, (length, count) in enumerate(zip(x.shape, blocks.counts)):
+    shards = _Shards(x.placement, manual)
+    for axis, (length, count) in enumerate(zip(x.shape, shards.counts)):
         if length % count:
             raise ValueError(
                 f"shard_map needs even shards, but axis {axis} of shape {x.shape} does not divide over the {count} "
                 f"devices of {sharding.spec[axis]!r}: pad it to {length + -length % count}, or change in_specs"
             )
-    local = [length // count for length, count in zip(x.shape, blocks.counts)]
-    x = placed(build.reshape(x, blocks.shape(local)), blocks.placement)
-    x = build.transpose(x, [blocks.labels.index(label) for label in blocks.stacked_labels])
-    for each in blocks.used:
+    local = [length // count for length, count in zip(x.shape, shards.counts)]
+    x = placed(build.reshape(x, shards.shape(local)), shards.placement)
+    x = build.transpose(x, [shards.labels.index(label) for label in shards.stacked_labels])
+    for each in shards.used:
         x = axes.spread(each, x)
     return x
 
 
 def _joined(results: list[Node], shardings: Sequence[NamedSharding], manual: Sequence[Axis]) -> list[Node]:
     placements = [placement_of(sharding, x.ndim) for sharding, x in zip(shardings, results)]
-    layouts = [_Blocks(placement, manual) for placement in placements]
-    for x, sharding, blocks in zip(results, shardings, layouts):
-        if wrong := [axis.name for axis in manual if axis.checked and axis.varies(x) and axis not in blocks.used]:
+    layouts = [_Shards(placement, manual) for placement in placements]
+    for x, sharding, shards in zip(results, shardings, layouts):
+        if wrong := [axis.name for axis in manual if axis.checked and axis.varies(x) and axis not in shards.used]:
             raise ValueError(
                 f"out_specs {sharding.spec} says that a result is replicated over {wrong}, but it may vary there: "
                 "name those axes in out_specs, reduce over them with psum or pmean, or pass check_vma=False"
             )
     for axis in reversed(manual):
         batches = batch(axis, results)
-        results = [each.rows if axis in blocks.used else each.first for each, blocks in zip(batches, layouts)]
+        results = [each.rows if axis in shards.used else each.first for each, shards in zip(batches, layouts)]
     return list(map(_global, results, layouts, placements))
 
 
-def _global(x: Node, blocks: _Blocks, placement: Placement) -> Node:
-    shape = tuple(length * count for length, count in zip(x.shape[len(blocks.used) :], blocks.counts))
-    x = build.pin(build.transpose(x, [blocks.stacked_labels.index(label) for label in blocks.labels]), blocks.placement)
+def _global(x: Node, shards: _Shards, placement: Placement) -> Node:
+    shape = tuple(length * count for length, count in zip(x.shape[len(shards.used) :], shards.counts))
+    x = build.pin(build.transpose(x, [shards.stacked_labels.index(label) for label in shards.labels]), shards.placement)
     return placed(build.reshape(x, shape), placement)

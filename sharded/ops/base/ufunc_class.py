@@ -32,7 +32,7 @@ from sharded.ops.base.ufunc_reduce import (
     stand_in,
     where_mask,
 )
-from sharded.ops.base.ufunc_reduceat import reduce_runs
+from sharded.ops.base.ufunc_reduceat import reduce_segments
 
 __all__ = ["frompyfunc", "ufunc"]
 
@@ -153,7 +153,7 @@ class ufunc:
         if self._native is not None:
             self._native.reduceat(stand_in(x), np.empty(0, int), axis, dtype)
         combine, x = self._folding(x, dtype, out)
-        return deliver(reduce_runs(combine, x, indices, normalize_axis_index(axis or 0, x.ndim)), only_out(out))
+        return deliver(reduce_segments(combine, x, indices, normalize_axis_index(axis or 0, x.ndim)), only_out(out))
 
     def outer(self, A: ArrayLike, B: ArrayLike, /, **options: Any) -> Any:
         """The function of every pair of an element of `A` and one of `B`."""
