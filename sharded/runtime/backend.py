@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Generic, Protocol, runtime_checkable
 
 import numpy as np
 
+from sharded.runtime.protocol import Message, Parts, R
+
 COMPUTE_THREAD_PREFIX = "sharded-device-"
 
-Ticket = Any
-"""A hashable token for a call in progress."""
+
+class Ticket(Generic[R]):
+    """A call in progress, whose answer will be an `R`."""
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,17 @@ class DataLostError(RuntimeError):
 
 
 class Peers(Protocol):
-    def request(self, device: int, method: str, *args: Any) -> Any:
-        """Calls a method of another device's worker beside its compute thread, and returns the result.
+    """How a device reaches the others."""
+
+    def request(self, device: int, message: Message[R]) -> R:
+        """Delivers a message beside another device's compute thread, and returns the answer.
 
         The call may block there for as long as that device computes. Its exceptions keep their type.
         Arrays in the result must not be written to.
         """
 
-    def borrow(self, device: int, out: np.ndarray, method: str, *args: Any) -> bool:
-        """Fills `out` from the memory of a device on this host, or returns False if only `request` can reach it.
-
-        The method returns parts of `out`: each is an index into it, and an array of its type.
-        """
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
+        """Fills `out` from the memory of a device on this host, or returns False if only `request` can reach it."""
 
 
 class Served(Protocol):
@@ -68,23 +70,23 @@ WorkerFactory = Callable[[int, Sequence[DeviceInfo], Peers], Served]
 
 
 class Backend(Protocol):
-    """Made as `SomeBackend(factory, devices, ...)`; `devices=None` asks for one per core.
+    """The devices as the driver sees them: it starts a worker on each, and carries messages to it.
 
     One thread at a time may use it. An array given to a call must not change until the call is done.
     """
 
     devices: list[DeviceInfo]
 
-    def submit(self, device: int, method: str, *args: Any) -> Ticket:
-        """Queues a call of a worker's method. A device runs these in order, on its one compute thread."""
+    def submit(self, device: int, message: Message[R]) -> Ticket[R]:
+        """Queues a message. A device answers these in order, on its one compute thread."""
 
-    def interject(self, device: int, method: str, *args: Any) -> Ticket:
-        """Calls a quick method beside the compute thread, however busy that is."""
+    def interject(self, device: int, message: Message[R]) -> Ticket[R]:
+        """Delivers a quick message beside the compute thread, however busy that is."""
 
-    def wait(self, tickets: Sequence[Ticket], timeout: float | None) -> list[Ticket]:
+    def wait(self, tickets: Sequence[Any], timeout: float | None) -> Sequence[Ticket]:
         """The tickets that are done, as soon as there is one; none after `timeout` seconds."""
 
-    def result(self, ticket: Ticket) -> Any:
+    def result(self, ticket: Ticket[R]) -> R:
         """Waits for a call. Raises the worker's own exception, or `DeviceLostError`."""
 
     def give_up(self, device: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
 import threading
 import time
@@ -22,13 +21,13 @@ from sharded.planner.planner import Planner
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, Peers, Replaceable
 from sharded.runtime.backends.local import LocalBackend
-from sharded.runtime.device.timeline import Span
 from sharded.runtime.device.worker import Worker
 from sharded.runtime.driver import host_transfer
 from sharded.runtime.driver import launch as runs
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher
 from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.memory.spill import require_writable
+from sharded.runtime.protocol import Span
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
 from sharded.sharding.mesh import Fleet
@@ -60,25 +59,11 @@ def _start_backend(settings: Settings) -> Backend:
     return RayBackend(factory, settings.devices, settings.address, settings.memory_limit)
 
 
-def _check_folders(backend: Backend, settings: Settings) -> None:
-    """The devices look at the spill_dir, which need not exist on the driver's host."""
-    try:
-        if settings.checkpoint_dir:
-            require_writable(settings.checkpoint_dir, "checkpoint_dir")
-        for host, device in {info.host: device for device, info in enumerate(backend.devices)}.items():
-            if folder := backend.result(backend.interject(device, "check_spill_dir", bool(settings.spill_dir))):
-                logging.getLogger("sharded").warning(
-                    "%s is in memory on node %s, so spilling frees none: choose a spill_dir on a disk", folder, host
-                )
-    except BaseException:
-        backend.close()
-        raise
-
-
 class Runtime:
     def __init__(self, settings: Settings) -> None:
+        if settings.checkpoint_dir:
+            require_writable(settings.checkpoint_dir, "checkpoint_dir")
         backend = _start_backend(settings)
-        _check_folders(backend, settings)
         self.settings, self.limits = settings, settings.limits(backend.devices)
         self.fleet = Fleet([(info.host, info.pid) for info in backend.devices], settings.split_above)
         self.dispatcher = (
@@ -88,7 +73,7 @@ class Runtime:
         )
         self._planner = Planner(self.limits)
         try:
-            self.dispatcher.sweep({host: device for device, host in enumerate(self.limits.hosts)}.values())
+            self.dispatcher.open(settings)
         except BaseException:
             self.close()
             raise

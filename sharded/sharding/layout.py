@@ -65,6 +65,11 @@ class Layout:
         return tuple(sorted(itertools.chain.from_iterable(self.owners)))
 
     @cached_property
+    def filled_owners(self) -> list[tuple[int, ...]]:
+        """The owners of each cell that is not empty."""
+        return [owners for owners in self.owners if all(self.boxes[owners[0]])]
+
+    @cached_property
     def largest_shard(self) -> Shape:
         return tuple(max(b - a for a, b in itertools.pairwise(points)) for points in self.cuts)
 

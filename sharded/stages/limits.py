@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -45,6 +46,15 @@ class Limits:
     def lane_bytes(self) -> int:
         """The most that a block may have to take whole for the sake of fusion."""
         return min(self.block_bytes, self.scratch // 32)
+
+    def sender(self, owners: Sequence[int], receiver: int) -> int:
+        """The owner of a shard that a device reads from: itself, else one on its host. Readers spread over them."""
+        if len(owners) == 1:
+            return owners[0]
+        if receiver in owners:
+            return receiver
+        near = [owner for owner in owners if self.hosts[owner] == self.hosts[receiver]] or owners
+        return near[receiver % len(near)]
 
     def room(self, scratch: int) -> int:
         """What stored blocks may take during a stage. An eighth stays free for serving peers and for slack."""

@@ -1,5 +1,6 @@
 """What the doctor finds, from a probe in this process."""
 
+import dataclasses
 import fcntl
 import os
 import shutil
@@ -19,9 +20,9 @@ def problems(tmp_path, monkeypatch):
     def find(tamper=lambda marker: None, **changes):
         with survey._markers(paths := [str(tmp_path)]) as markers:
             markers = {path: tamper(marker) or marker for path, marker in markers.items()}
-            found = survey.Probe(0, [], None).look(paths, markers, str(tmp_path)) | changes
+            found = survey.Probe(0, [], None).look(survey.HostReport("a", "127.0.0.1", 1, 1), paths, markers, paths[0])
         assert not os.listdir(tmp_path)
-        return list(doctor._problems(survey.HostReport("a", "127.0.0.1", 1, 1, **found), survey.versions()))
+        return list(doctor._problems(dataclasses.replace(found, **changes), survey.versions()))
 
     return find
 

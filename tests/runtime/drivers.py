@@ -16,7 +16,7 @@ import os, signal, sys
 sys.path.insert(0, {str(ROOT)!r})
 import psutil, pytest
 from sharded.runtime.backend import DeviceLostError
-from tests.runtime.fake_worker import FakeWorker, call
+from tests.runtime.fake_worker import FakeWorker, call, submit
 """
 
 

@@ -5,6 +5,8 @@ import threading
 
 import numpy as np
 
+from sharded.runtime.protocol import Message
+
 
 class FakeWorker:
     def __init__(self, device, infos, peers):
@@ -25,7 +27,7 @@ class FakeWorker:
         return self.device
 
     def ask(self, device, method, *args):
-        return self.peers.request(device, method, *args)
+        return self.peers.request(device, Message(method, args))
 
     def block(self):
         return self.released.wait(120)
@@ -38,5 +40,9 @@ class FakeWorker:
         return "done"
 
 
+def submit(backend, device, method, *args):
+    return backend.submit(device, Message(method, args))
+
+
 def call(backend, device, method, *args):
-    return backend.result(backend.submit(device, method, *args))
+    return backend.result(submit(backend, device, method, *args))

@@ -5,6 +5,7 @@ import os
 
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.backends.local import LocalBackend
+from sharded.runtime.protocol import FromDriver, message
 
 
 class OnNodesOfTwo(LocalBackend):
@@ -40,24 +41,24 @@ class MortalBackend(OnNodesOfTwo):
 
     def replace(self, devices):
         for device in {*devices, *self._lost}:
-            self.result(super().submit(device, "close"))
+            self.result(super().submit(device, message(FromDriver.close)))
             info = self.devices[device]
             host = f"{info.host}+" if info.host in self._dead_nodes else info.host
             self.devices[device] = dataclasses.replace(info, host=host, pid=info.pid + os.getpid())
             self._workers[device] = self._factory(device, self.devices, self)
         self._lost.clear()
 
-    def submit(self, device, method, *args):
-        self.calls.append(method)
+    def submit(self, device, sent):
+        self.calls.append(sent.method)
         self.lose(*(each for each, calls in self.fuses.items() if not calls))
         self.fuses = {each: calls - 1 for each, calls in self.fuses.items() if calls}
-        if device not in self._lost or method == "close":
-            return super().submit(device, method, *args)
-        failed = self.interject(device, "progress")
+        if device not in self._lost or sent.method == "close":
+            return super().submit(device, sent)
+        failed = self.interject(device, message(FromDriver.progress))
         failed.error = DeviceLostError(device, self._lost[device])
         return failed
 
-    def request(self, device, method, *args):
+    def request(self, device, sent):
         if device in self._lost:
             raise DeviceLostError(device, "it was unplugged")
-        return super().request(device, method, *args)
+        return super().request(device, sent)

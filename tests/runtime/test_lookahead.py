@@ -17,9 +17,9 @@ def fetchers(monkeypatch):
     names = []
 
     class Watched(OnNodesOfTwo):
-        def request(self, device, method, *args):
+        def request(self, device, message):
             names.append(threading.current_thread().name)
-            return super().request(device, method, *args)
+            return super().request(device, message)
 
     monkeypatch.setattr(scheduler, "LocalBackend", Watched)
     sh.shutdown()

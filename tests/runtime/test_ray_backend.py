@@ -12,8 +12,9 @@ from sharded.runtime import session
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.backends.ray.backend import RayBackend
 from sharded.runtime.net import liveness
+from sharded.runtime.protocol import message
 from tests.runtime.drivers import survivors
-from tests.runtime.fake_worker import FakeWorker, call
+from tests.runtime.fake_worker import FakeWorker, call, submit
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +48,17 @@ def test_devices_are_ray_workers_that_know_their_hosts(backend):
 def test_calls_run_in_order_on_one_thread(backend):
     for i in range(60):
         ballast = np.ones(50_000 if i % 3 == 0 else 1)
-        backend.submit(0, "run", lambda w, i=i, _=ballast: w.notes.append((i, threading.get_ident())))
+        submit(backend, 0, "run", lambda w, i=i, _=ballast: w.notes.append((i, threading.get_ident())))
     order, threads = zip(*call(backend, 0, "run", lambda w: w.notes))
     assert order == tuple(range(60)) and len(set(threads)) == 1
 
 
 def test_interjections_and_peers_pass_a_busy_compute_thread(backend):
-    blocked, asked = backend.submit(1, "block"), backend.submit(0, "ask", 1, "number")
+    blocked, asked = submit(backend, 1, "block"), submit(backend, 0, "ask", 1, "number")
     assert backend.wait([blocked, asked], None) == [asked]
     assert backend.result(asked) == 1
     assert backend.wait([blocked], 0.05) == []
-    backend.result(backend.interject(1, "release"))
+    backend.result(backend.interject(1, message(FakeWorker.release)))
     assert backend.result(blocked)
 
 
@@ -70,7 +71,7 @@ def test_large_arrays_arrive_writable(backend):
 
 def test_large_calls_do_not_deadlock_against_unread_replies(backend):
     array = np.arange(2**22)
-    for ticket in [backend.submit(device, "echo", array) for device in (0, 1, 0, 0)]:
+    for ticket in [submit(backend, device, "echo", array) for device in (0, 1, 0, 0)]:
         np.testing.assert_array_equal(backend.result(ticket), array)
 
 
@@ -95,9 +96,9 @@ def test_devices_follow_the_drivers_import_path(backend, tmp_path, monkeypatch):
 
 
 def test_holding_the_gil_is_no_loss(backend, impatient):
-    holding = backend.submit(1, "hold_gil", 3)
+    holding = submit(backend, 1, "hold_gil", 3)
     assert backend.wait([holding], 0.3) == []
-    asked = backend.submit(0, "ask", 1, "number")
+    asked = submit(backend, 0, "ask", 1, "number")
     assert (backend.result(holding), backend.result(asked)) == ("done", 1)
 
 
@@ -106,9 +107,9 @@ def test_a_lost_device_is_noticed_and_replaced(backend, impatient, fault):
     assert call(backend, 0, "ask", 1, "number") == 1
     old = psutil.Process(backend.devices[1].pid)
     old.send_signal(fault)
-    direct, through_peer = backend.submit(1, "block"), backend.submit(0, "ask", 1, "block")
+    direct, through_peer = submit(backend, 1, "block"), submit(backend, 0, "ask", 1, "block")
     assert backend.wait([direct], None) == [direct]
-    for ticket in direct, through_peer, backend.submit(1, "number"):
+    for ticket in direct, through_peer, submit(backend, 1, "number"):
         with pytest.raises(DeviceLostError) as caught:
             backend.result(ticket)
         assert caught.value.device == 1

@@ -73,18 +73,19 @@ def test_ctrl_c_spares_the_devices_and_a_killed_driver_takes_them_along():
     program = """
         import ray, time
         from sharded.runtime.backends.ray.backend import RayBackend
+        from sharded.runtime.protocol import message
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         backend = RayBackend(FakeWorker, 1)
-        blocked = backend.submit(0, "block")
+        blocked = submit(backend, 0, "block")
         try:
             backend.wait([blocked], 0.2)
             print("waiting", flush=True)
             backend.wait([blocked], None)
         except KeyboardInterrupt:
-            backend.interject(0, "release")
+            backend.interject(0, message(FakeWorker.release))
             outcome = backend.result(blocked)
-            backend.submit(0, "hold_gil", 100)
+            submit(backend, 0, "hold_gil", 100)
             print(outcome, ray._private.worker._global_node.get_temp_dir_path(), flush=True)
             time.sleep(100)
     """

@@ -13,6 +13,7 @@ from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.net import liveness, peer_rpc, process_memory
 from sharded.runtime.net.peer_rpc import Endpoint, TcpPeers
 from sharded.runtime.net.serialization import RemoteTraceback, encode
+from sharded.runtime.protocol import message
 from tests.runtime.fake_worker import FakeWorker
 
 
@@ -67,9 +68,8 @@ def test_arrays_go_there_and_back_outside_the_pickle(workers, array):
 def test_a_neighbours_arrays_are_copied_into_place(workers, name):
     array = ARRAYS[name]
     out = np.zeros((3, *array.shape), array.dtype, order="F" if name == "contiguous" else "C")
-    if not workers[0].peers.borrow(
-        1, out, "echo", [((0, ...), array), ((2, ...), array[::-1] if array.ndim else array)]
-    ):
+    parts = [((0, ...), array), ((2, ...), array[::-1] if array.ndim else array)]
+    if not workers[0].peers.borrow(1, out, message(FakeWorker.echo, parts)):
         pytest.skip("this machine keeps processes out of each other's memory")
     np.testing.assert_array_equal(out[0], array)
     np.testing.assert_array_equal(out[2], array[::-1] if array.ndim else array)
@@ -84,7 +84,7 @@ def test_the_memory_of_another_process_with_the_same_number_is_not_taken(workers
 
     monkeypatch.setattr(peer_rpc, "lend", stranger)
     out = np.zeros_like(CUBE)
-    assert not workers[0].peers.borrow(1, out, "echo", [((...,), CUBE)])
+    assert not workers[0].peers.borrow(1, out, message(FakeWorker.echo, [((...,), CUBE)]))
     assert not out.any()
     np.testing.assert_array_equal(workers[0].ask(1, "echo", CUBE), CUBE)
 

@@ -7,35 +7,38 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from sharded.machine import usable_cores, usable_memory
-from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceInfo, WorkerFactory
+from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceInfo, Ticket, WorkerFactory
+from sharded.runtime.protocol import FromDriver, Message, Parts, R
 
-_HOUSEKEEPING = ("free", "close", "progress", "sweep")
+_HOUSEKEEPING = {each.__name__ for each in (FromDriver.free, FromDriver.close, FromDriver.progress, FromDriver.sweep)}
 """Not worth a thread, for a device that has never run anything."""
 
 
-class _Call:
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
-        self.function, self.args = function, args
+class _Call(Ticket):
+    def __init__(self, worker: object, message: Message) -> None:
+        self._worker, self._message = worker, message
         self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
 
     def run(self) -> None:
         try:
-            self.value = self.function(*self.args)
+            self.value = self._message.deliver(self._worker)
         except BaseException as error:
             self.error = error
-        self.args = ()
+        del self._message  # and with it any array that it carried
 
 
 class LocalBackend:
+    """Runs each device on a thread that starts with its first work. `devices=None` asks for one for each core."""
+
     def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
         cores = usable_cores()
         count = devices or cores
@@ -53,20 +56,20 @@ class LocalBackend:
         self._blas = ThreadpoolController().select(user_api="blas") if count > 1 else None
         self._blas_limit: Any = None
 
-    def request(self, device: int, method: str, *args: Any) -> Any:
-        return getattr(self._workers[device], method)(*args)
+    def request(self, device: int, message: Message[R]) -> R:
+        return message.deliver(self._workers[device])
 
-    def borrow(self, device: int, out: np.ndarray, method: str, *args: Any) -> bool:
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
         return False  # a request gives views already
 
-    def submit(self, device: int, method: str, *args: Any) -> _Call:
+    def submit(self, device: int, message: Message) -> _Call:
         if device not in self._queues:
-            if method in _HOUSEKEEPING:
-                return self.interject(device, method, *args)
+            if message.method in _HOUSEKEEPING:
+                return self.interject(device, message)
             calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
             self._start_thread(device, calls)
             self._queues[device] = calls  # last, in case of Ctrl-C
-        call = _Call(getattr(self._workers[device], method), args)
+        call = _Call(self._workers[device], message)
         with self._finished:
             # BLAS has one setting for the process, so the user's own calls get all cores back between runs.
             if not self._running and self._blas:
@@ -106,8 +109,8 @@ class LocalBackend:
                 self._finish(device)
                 self._start_thread(device, self._queues[device])
 
-    def interject(self, device: int, method: str, *args: Any) -> _Call:
-        call = _Call(getattr(self._workers[device], method), args)
+    def interject(self, device: int, message: Message) -> _Call:
+        call = _Call(self._workers[device], message)
         call.run()
         call.done = True
         return call
@@ -116,7 +119,7 @@ class LocalBackend:
         with self._finished:
             return self._finished.wait_for(lambda: [call for call in tickets if call.done], timeout)
 
-    def result(self, ticket: _Call) -> Any:
+    def result(self, ticket: Any) -> Any:
         if not ticket.done:
             self.wait([ticket], None)
         try:

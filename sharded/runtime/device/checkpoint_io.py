@@ -10,34 +10,16 @@ import fcntl
 import os
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sharded.runtime.device.context import Name
+from sharded.runtime.device.state import DeviceState
 from sharded.runtime.memory.spill import PREFIX, SpillFolder
 from sharded.runtime.net.serialization import as_bytes
+from sharded.runtime.protocol import Copy, FromPeer, message
 from sharded.sharding.box import Box, Shape, blocks, shape_of
 
-if TYPE_CHECKING:
-    from sharded.runtime.device.worker import Worker
-
 HEADER = b"sharded checkpoint, version 1\n"
-
-Place = Name | str
-"""An array in a device's store, or a file. A relative path is the name of a `HostFolder` and a file in it."""
-
-
-class Copy(NamedTuple):
-    """A non-empty shard for a device to get, from itself or from a peer."""
-
-    holder: int
-    source: Place
-    target: Place
-    box: Box
-    piece: Shape
-    block: Shape
-    dtype: np.dtype
 
 
 class HostFolder:
@@ -74,10 +56,12 @@ class HostFolder:
         return lock is not None
 
 
-class Vault:
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._store = worker, worker.store
-        self.folder = HostFolder(worker.store.folder)
+class CheckpointFiles:
+    """A device's reader and writer of checkpoint files."""
+
+    def __init__(self, state: DeviceState) -> None:
+        self._state, self._store = state, state.store
+        self.folder = HostFolder(state.store.folder)
 
     def copy(self, run: int, copy: Copy) -> None:
         if isinstance(copy.target, str):
@@ -88,10 +72,10 @@ class Vault:
                 for _, data in self._pieces(run, copy):
                     file.write(as_bytes(data).data)
         else:
-            shard = self._worker.begin(copy.target, copy.dtype)
+            shard = self._state.begin(copy.target, copy.dtype)
             for box, data in self._pieces(run, copy):
                 self._store.put(shard, box, data, copy.block)
-            self._worker.publish(copy.target)
+            self._state.publish(copy.target)
 
     def read(self, name: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
         out = self._store.pool.empty(shape, dtype)
@@ -112,18 +96,13 @@ class Vault:
         return name if os.path.isabs(name) else os.path.join(self.folder.path(folder), file)
 
     def _pieces(self, run: int, copy: Copy) -> Iterator[tuple[Box, np.ndarray]]:
-        worker, offset = self._worker, 0
-
-        def ask(method: str, *args: object) -> np.ndarray:
-            if copy.holder == worker.device:
-                return getattr(worker, method)(*args)
-            return worker.peers.request(copy.holder, method, *args)
-
+        state, offset = self._state, 0
         for box in blocks(copy.box, copy.piece):
-            worker.check(run)
+            state.check(run)
             if isinstance(copy.source, str):
-                data = ask("read_checkpoint", copy.source, offset, shape_of(box), copy.dtype)
+                ask = message(FromPeer.read_checkpoint, copy.source, offset, shape_of(box), copy.dtype)
             else:
-                data = ask("read", run, copy.source, box)
+                ask = message(FromPeer.read, run, copy.source, box)
+            data = ask.deliver(state) if copy.holder == state.device else state.peers.request(copy.holder, ask)
             offset += data.nbytes
             yield box, data

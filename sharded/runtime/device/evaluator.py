@@ -135,7 +135,7 @@ class Evaluator:
 
     def _file(self, step: Step, op: p.File, box: Box, inputs: Blocks) -> np.ndarray:
         out = self.execution.empty(shape_of(box), step.dtype)
-        self.execution.worker.counts["bytes_read"] += op.stored.read(box, out, self._chunks)
+        self.execution.state.counts["bytes_read"] += op.stored.read(box, out, self._chunks)
         return out
 
     def _callback(self, step: Step, op: p.Callback, box: Box, inputs: Blocks) -> np.ndarray:

@@ -6,28 +6,22 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
+
+from sharded.runtime.backend import Peers
+from sharded.runtime.protocol import Message, Parts, R, Span
 
 MOST_WAITS = 1000
 """For one stage on one device. Later ones count only in the stage's totals."""
 
 
-class Span(NamedTuple):
-    """Times are nanoseconds of the wall clock, which is the only one that hosts have in common."""
-
-    start: int
-    end: int
-    what: int | str
-    """The number of a stage, or else a name."""
-    details: dict[str, Any]
-
-
 class Timeline:
-    def __init__(self, totals: Callable[[], Counter[str]]) -> None:
+    """Stands between a run and its peers, and times its stages and its waits for them."""
+
+    def __init__(self, peers: Peers, totals: Callable[[], Counter[str]]) -> None:
         self.spans: list[Span] = []
-        self._totals = totals
+        self._peers, self._totals = peers, totals
         self._waits = self._waited = 0
 
     @contextlib.contextmanager
@@ -38,16 +32,15 @@ class Timeline:
         details = {**(self._totals() - before), "waited_ms": self._waited / 1e6}
         self.spans.append(Span(start, time.time_ns(), number, details))
 
-    def request(self, send: Callable[..., Any], device: int, method: str, *args: Any) -> Any:
-        """Makes a call to a peer, which lasts until that has the answer."""
+    def request(self, device: int, message: Message[R]) -> R:
         start = time.time_ns()
-        answer = send(device, method, *args)
+        answer = self._peers.request(device, message)
         self._note_wait(start, device, getattr(answer, "nbytes", 0))
         return answer
 
-    def borrow(self, fill: Callable[..., bool], device: int, out: np.ndarray, *args: Any) -> bool:
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
         start = time.time_ns()
-        if filled := fill(device, out, *args):
+        if filled := self._peers.borrow(device, out, message):
             self._note_wait(start, device, out.nbytes)
         return filled
 

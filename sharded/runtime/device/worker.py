@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from sharded.runtime.backend import Peers
-from sharded.runtime.device.checkpoint_io import Copy, Place, Vault
+from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.device.compute import run_compute, run_merge, run_scan
-from sharded.runtime.device.context import Execution, Name, Order, Reply
+from sharded.runtime.device.context import Execution
 from sharded.runtime.device.shuffle import run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
-from sharded.runtime.memory.block_store import BlockStore, Shard
-from sharded.runtime.net.serialization import as_bytes
+from sharded.runtime.device.state import DeviceState
+from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
 from sharded.sharding.box import Box, Shape
 from sharded.stages.ir import ComputeStage, MergeStage, ScanStage, ScatterStage, Schedule, SelectStage, SortStage
 from sharded.stages.limits import Limits
@@ -34,27 +33,15 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
 }
 
 
-class RunAbortedError(RuntimeError):
-    """Ends a device's part in a run that the driver has given up."""
+class Worker(DeviceState, FromDriver, FromPeer):
+    """The program of one device, which answers the messages of the protocol."""
 
-
-class Worker:
     def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None) -> None:
-        self.device, self.limits, self.peers = device, limits, peers
-        self.store = BlockStore(limits, spill_dir)
-        self._vault = Vault(self)
-        self.shards: dict[Name, Shard] = {}
-        self.counts: Counter[str] = Counter()
-        self.blocks_done = 0
-        self._unfinished: dict[Name, Shard] = {}
+        super().__init__(device, limits, peers, spill_dir)
+        self._checkpoints = CheckpointFiles(self)
         self._schedules: dict[int, tuple[Schedule, list[bool]]] = {}
-        self._changed = threading.Condition()
-        self._running = self._aborted = -1
-        self._passed = (-1, 0)
-        """The last run and stage that this device has finished."""
+        self._running = -1
         self._sweeps = False
-
-    # The driver's calls, which run in order on the compute thread.
 
     def run(self, order: Order) -> Reply:
         self._drop(order.free)
@@ -66,6 +53,7 @@ class Worker:
         schedule, own = self._schedules[order.number]
         execution = Execution(self, order, schedule.constants)
         self.blocks_done, self._running = 0, order.run
+        self._released.clear()
         try:
             for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
                 if own[number]:
@@ -77,7 +65,8 @@ class Worker:
                 names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
                 for reader in release.readers if names else ():
                     if reader != self.device:
-                        execution.request(reader, "wait_until_passed", order.run, number)
+                        execution.peers.request(reader, message(FromPeer.wait_until_passed, order.run, number))
+                self._released.update(names)
                 self._drop(names)
             fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
         finally:
@@ -120,7 +109,7 @@ class Worker:
 
     def copy(self, run: int, copies: Sequence[Copy]) -> Reply:
         for copy in copies:
-            self._vault.copy(run, copy)
+            self._checkpoints.copy(run, copy)
         return self._reply()
 
     def check_spill_dir(self, is_chosen: bool) -> str | None:
@@ -129,11 +118,11 @@ class Worker:
     def can_write_in(self, folder: str) -> bool:
         return os.access(folder, os.W_OK | os.X_OK)
 
-    def sweep(self, checkpoints: str | None = None) -> Reply:
+    def sweep(self, checkpoints: str | None) -> Reply:
         """Deletes what dead processes have left on this host's disk, but for the folder of our `checkpoints`."""
         self._sweeps = True
         if checkpoints:
-            self._vault.folder.hold(checkpoints)
+            self._checkpoints.folder.hold(checkpoints)
         self.store.folder.sweep_abandoned()
         return self._reply()
 
@@ -146,13 +135,13 @@ class Worker:
         self._drop([*self.shards, *self._unfinished])
         self.store.pool.trim(0)
         self.store.folder.remove()
-        if self._vault.folder.release() or self._sweeps:
+        if self._checkpoints.folder.release() or self._sweeps:
             self.store.folder.sweep_abandoned()
 
     def _drop(self, names: Sequence[Place]) -> None:
         for name in names:
             if isinstance(name, str):
-                self._vault.delete(name)
+                self._checkpoints.delete(name)
             elif shard := self.shards.pop(name, None) or self._unfinished.pop(name, None):
                 self.store.free(shard)
 
@@ -161,65 +150,5 @@ class Worker:
         counts["bytes_spilled"], self.store.spilled_bytes = self.store.spilled_bytes, 0
         return Reply(counts, self.store.peak_bytes, self.store.held_bytes, fetched)
 
-    # For stages.
-
-    def begin(self, name: Name, dtype: np.dtype) -> Shard:
-        shard = self._unfinished[name] = Shard(dtype)
-        return shard
-
-    def publish(self, name: Name) -> None:
-        self._unfinished[name].seal()
-        with self._changed:
-            self.shards[name] = self._unfinished.pop(name)
-            self._changed.notify_all()
-
-    def totals(self) -> Counter[str]:
-        return self.counts + Counter(bytes_spilled=self.store.spilled_bytes, blocks=self.blocks_done)
-
-    def check(self, run: int) -> None:
-        if run <= self._aborted:
-            raise RunAbortedError
-
-    # Calls beside the compute thread, from the driver and from peers. A peer may ask before the data is made.
-
-    def abort(self, run: int) -> None:
-        with self._changed:
-            self._aborted = max(self._aborted, run)
-            self._changed.notify_all()
-
-    def progress(self) -> int:
-        return self.blocks_done
-
-    def allocate(self, nbytes: int) -> np.ndarray:
-        return self.store.pool.empty((nbytes,), np.dtype(np.uint8))
-
-    def read(self, run: int, name: Name, box: Box) -> np.ndarray:
-        return self.store.read(self._shard(run, name), box)
-
-    def read_packed(self, run: int, boxes: Sequence[tuple[Name, Box]]) -> np.ndarray:
-        return np.concatenate([as_bytes(self.read(run, name, box)) for name, box in boxes])
-
-    def parts(self, run: int, name: Name, box: Box) -> list[tuple[tuple, np.ndarray]]:
-        return list(self.store.parts(self._shard(run, name), box))
-
     def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        return self._vault.read(file, offset, shape, dtype)
-
-    def take(self, run: int, name: Name, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
-        return self.store.take(self._shard(run, name), axes, indices, rest)
-
-    def notes(self, run: int, name: Name) -> Any:
-        return self._shard(run, name).notes
-
-    def wait_until_passed(self, run: int, stage: int) -> None:
-        self._wait(run, lambda: self._passed >= (run, stage))
-
-    def _shard(self, run: int, name: Name) -> Shard:
-        if name not in self.shards:
-            self._wait(run, lambda: name in self.shards)
-        return self.shards[name]
-
-    def _wait(self, run: int, ready: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: ready() or run <= self._aborted)
-        self.check(run)
+        return self._checkpoints.read(file, offset, shape, dtype)

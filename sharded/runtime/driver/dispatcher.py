@@ -11,28 +11,25 @@ import threading
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sharded.graph.sharding_rules import StaleArrayError
+from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import Backend, DeviceLostError, Ticket
-from sharded.runtime.device.context import Name, Reply
+from sharded.runtime.protocol import FromDriver, Message, Name, Place, Reply, message
+from sharded.runtime.settings import Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
-
-if TYPE_CHECKING:
-    from sharded.planner.snapshot import Snapshot
-    from sharded.runtime.device.checkpoint_io import Place
-    from sharded.runtime.recovery.lineage import Recipe
-    from sharded.stages.ir import Schedule
-    from sharded.storage.stored import StoredArray
+from sharded.stages.ir import Schedule
+from sharded.storage.stored import StoredArray
 
 T = TypeVar("T")
 
-Call = tuple[int, str, tuple]
-"""A device, a method of its worker, and the arguments."""
+Call = tuple[int, Message[Reply]]
+"""A message, and the device that it goes to."""
 
 RIDES_ON_REPLY = 64 << 10
 """A result up to this size that the user asks for comes back with the run, and the driver remembers it."""
@@ -48,8 +45,8 @@ _log = logging.getLogger("sharded")
 class Held:
     """A claim on an array that the devices hold. Its blocks are freed when this dies."""
 
-    recipe: Recipe
-    """Recorded only where devices can be lost."""
+    recipe: Any
+    """Set by the recovery, where devices can be lost."""
 
     def __init__(self, dispatcher: Dispatcher, name: Name, layout: Layout, block: Shape) -> None:
         self.dispatcher, self.name, self.layout, self.block = dispatcher, name, layout, block
@@ -73,7 +70,7 @@ class Dispatcher:
     """Enough for devices that cannot be lost. `RecoveringDispatcher` adds what the others need."""
 
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+        self.backend, self.devices = backend, range(len(backend.devices))
         self.lock = threading.RLock()
         """Held for a whole run, so that threads take turns."""
         self.serials = itertools.count()
@@ -93,6 +90,17 @@ class Dispatcher:
         self._unfreed: dict[int, list[Place]] = defaultdict(list)
         threading.Thread(target=self._free_when_idle, name="sharded-reaper", daemon=True).start()
 
+    def open(self, settings: Settings) -> None:
+        """Has a device of each host check and sweep the spill_dir, which need not exist on the driver's."""
+        hosts = {info.host: device for device, info in enumerate(self.backend.devices)}
+        for host, device in hosts.items():
+            check = self.backend.interject(device, message(FromDriver.check_spill_dir, bool(settings.spill_dir)))
+            if folder := self.backend.result(check):
+                _log.warning(
+                    "%s is in memory on node %s, so spilling frees none: choose a spill_dir on a disk", folder, host
+                )
+        self.sweep(hosts.values())
+
     def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
         """Does something with the devices that `needs` some arrays, and that can safely be done again."""
         with self.lock:
@@ -107,8 +115,7 @@ class Dispatcher:
 
     def sweep(self, devices: Iterable[int], checkpoints: str | None = None) -> None:
         """Has these devices delete what dead processes have left on their disks."""
-        for _ in self.replies([(device, "sweep", (checkpoints,)) for device in devices], counted=False):
-            pass
+        list(self.replies([(device, message(FromDriver.sweep, checkpoints)) for device in devices], counted=False))
 
     def record_upload(self, held: Held, value: np.ndarray) -> None:
         """Called after the attempt that made it."""
@@ -138,7 +145,8 @@ class Dispatcher:
     def free_now(self, devices: Iterable[int] | None = None) -> None:
         frees = self.take_frees(devices)
         try:
-            for (device, _, _), _ in self.replies([(d, "free", (names,)) for d, names in frees.items()], counted=False):
+            calls = [(device, message(FromDriver.free, names)) for device, names in frees.items()]
+            for (device, _), _ in self.replies(calls, counted=False):
                 del frees[device]
         finally:
             for device, names in frees.items():
@@ -168,7 +176,7 @@ class Dispatcher:
         try:
             while True:
                 for call in itertools.islice(unsent, window and window - len(pending)):
-                    pending[backend.submit(call[0], call[1], *call[2])] = call
+                    pending[backend.submit(*call)] = call
                     self.totals["driver_calls"] += counted
                 if not pending:
                     return
@@ -199,7 +207,7 @@ class Dispatcher:
         """The devices that have not come out of aborted work after this many seconds."""
         if self._stuck_at is None:
             return []
-        pending = {self.backend.submit(device, "progress"): device for device in range(len(self.backend.devices))}
+        pending = {self.backend.submit(device, message(FromDriver.progress)): device for device in self.devices}
         self._wait_for(pending, patience)
         if not pending:
             self._stuck_at = None
@@ -235,8 +243,8 @@ class Dispatcher:
 
     def _abort(self, run: int, pending: dict[Ticket, Any]) -> None:
         """A device that is done, or has failed, may still have peers waiting on it, so all are told."""
-        for device in range(len(self.backend.devices)):
-            self.backend.interject(device, "abort", run)
+        for device in self.devices:
+            self.backend.interject(device, message(FromDriver.abort, run))
         self._wait_for(pending, ABORT_PATIENCE_S)
 
     def _wait_for(self, pending: dict[Ticket, Any], seconds: float) -> None:
@@ -248,7 +256,7 @@ class Dispatcher:
 
     def stats(self) -> Stats:
         with self.lock:
-            self.attempt(lambda: self.free_now(range(len(self.backend.devices))))
+            self.attempt(lambda: self.free_now(self.devices))
             return Stats(**self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=sum(self._held_bytes))
 
     def close(self) -> None:
@@ -257,5 +265,5 @@ class Dispatcher:
         with self.lock, contextlib.closing(self.backend):  # a run on another thread sees `closed`, and gives up
             for device in self._still_busy(ABORT_PATIENCE_S):  # or it would never delete its files
                 self.backend.give_up(device)
-            closing = {self.backend.submit(device, "close"): None for device in range(len(self.backend.devices))}
+            closing = {self.backend.submit(device, message(FromDriver.close)): None for device in self.devices}
             self._abort(next(self.serials), closing)

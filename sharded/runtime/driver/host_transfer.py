@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
+from sharded.runtime.protocol import FromDriver, message
 from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of
 from sharded.sharding.layout import Layout
 from sharded.stages.limits import Limits
@@ -17,7 +18,7 @@ CALLS_IN_FLIGHT = 4
 
 def first_owners(layout: Layout) -> dict[int, Box]:
     """One device for each non-empty shard."""
-    return {owners[0]: box for owners in layout.owners if all(box := layout.boxes[owners[0]])}
+    return {owners[0]: layout.boxes[owners[0]] for owners in layout.filled_owners}
 
 
 def _batches(box: Box, layout: Layout, block: Shape, itemsize: int, limits: Limits) -> Iterator[Box]:
@@ -40,7 +41,7 @@ def upload(
     def calls(device: int, shard: Box) -> Iterator[Call]:
         for box in _batches(shard, layout, block, value.itemsize, limits):
             last = all(own.stop == span.stop for own, span in zip(box, shard))
-            yield device, "upload", (held.name, box, part_of(value, box), block, last)
+            yield device, message(FromDriver.upload, held.name, box, part_of(value, box), block, last)
 
     with dispatcher.lock:
         dispatcher.free_now()
@@ -54,12 +55,13 @@ def upload(
 def download(dispatcher: Dispatcher, limits: Limits, held: Held, dtype: np.dtype) -> np.ndarray:
     def calls(device: int, shard: Box) -> Iterator[Call]:
         for box in _batches(shard, held.layout, held.block, dtype.itemsize, limits):
-            yield device, "download", (held.name, box)
+            yield device, message(FromDriver.download, held.name, box)
 
     out = np.empty(held.layout.shape, dtype)
     window = CALLS_IN_FLIGHT if out.nbytes > limits.transfer_bytes else None
     with dispatcher.lock:
         requests = _in_turns(itertools.starmap(calls, first_owners(held.layout).items()))
-        for (_, _, (_, box)), reply in dispatcher.replies(requests, window=window):
+        for (_, asked), reply in dispatcher.replies(requests, window=window):
+            _, box = asked.args
             part_of(out, box)[...] = reply.fetched[0]
     return out

@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sharded.runtime.device.context import Order
-from sharded.runtime.device.timeline import Span
-from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
+from sharded.runtime.driver.dispatcher import Dispatcher, Held
 from sharded.runtime.driver.host_transfer import first_owners
 from sharded.runtime.driver.progress import watching
+from sharded.runtime.protocol import FromDriver, Order, Span, message
 from sharded.sharding.box import Box, part_of
 from sharded.stages.ir import CACHED_SCHEDULES, Schedule
 from sharded.storage.draft import Destination
@@ -35,22 +34,22 @@ def launch(
             riding[device].append((entry, box))
 
     names = [each.name for each in inputs]
-    calls: list[Call] = []
+    orders: dict[int, Order] = {}
     try:
         for device, free in dispatcher.take_frees(schedule.devices).items():
             fetch = [(held[entry].name[1], box) for entry, box in riding[device]]
-            order = Order(run, schedule.number, None, names, arguments, drafts, fetch, free)
+            orders[device] = order = Order(run, schedule.number, None, names, arguments, drafts, fetch, free)
             order.profiled = timelines is not None
-            calls.append((device, "run", (order,)))
             _attach_schedule(order, dispatcher.schedules[device], schedule)
+        calls = [(device, message(FromDriver.run, order)) for device, order in orders.items()]
         with watching(dispatcher.backend, schedule) as watch:
-            for (device, _, _), reply in dispatcher.replies(calls, run=run, watch=watch):
+            for (device, _), reply in dispatcher.replies(calls, run=run, watch=watch):
                 if timelines is not None:
                     timelines[device] = reply.spans
                 for (entry, box), data in zip(riding[device], reply.fetched):
                     part_of(values[entry], box)[...] = data
     except BaseException:
-        _clean_up(dispatcher, run, schedule, calls)
+        _clean_up(dispatcher, run, schedule, orders)
         raise
     if schedule.leftovers:
         dispatcher.discard([(run, slot) for slot in schedule.leftovers], schedule.devices)
@@ -65,9 +64,9 @@ def _attach_schedule(order: Order, sent: OrderedDict[int, None], schedule: Sched
         order.forget = [sent.popitem(last=False)[0]]
 
 
-def _clean_up(dispatcher: Dispatcher, run: int, schedule: Schedule, calls: Sequence[Call]) -> None:
+def _clean_up(dispatcher: Dispatcher, run: int, schedule: Schedule, orders: Mapping[int, Order]) -> None:
     """It is not known which devices got their order, or how far they came."""
     made = [(run, read.slot) for stage in schedule.stages for read, _ in stage.outputs]
-    for device, _, (order,) in calls:
+    for device, order in orders.items():
         dispatcher.schedules[device].pop(schedule.number, None)
         dispatcher.discard([*made, *order.free], [device])

@@ -8,7 +8,7 @@ from typing import Any
 
 from sharded.planner.explain.explain import line_of, operations_of
 from sharded.planner.snapshot import Snapshot
-from sharded.runtime.device.timeline import Span
+from sharded.runtime.protocol import Span
 from sharded.stages.ir import Schedule
 
 RECORDINGS: list[Recording] = []

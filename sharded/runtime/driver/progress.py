@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sharded.runtime.backend import Backend
+from sharded.runtime.protocol import FromDriver, message
 from sharded.stages.ir import MergeStage, Schedule, ShuffleStage, count_blocks
 
 SHOW_AFTER_S = 0.5
@@ -54,7 +55,7 @@ def watching(backend: Backend, schedule: Schedule) -> Iterator[Callable[[], None
             bar.update(min(backend.result(asked), bar.total) - bar.n)
             asked = None
         if asked is None and time.monotonic() - start > SHOW_AFTER_S - 0.2:
-            asked = backend.interject(device, "progress")
+            asked = backend.interject(device, message(FromDriver.progress))
 
     try:
         yield update

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sharded.runtime.net import liveness
-from sharded.runtime.net.serialization import Message, as_bytes
+from sharded.runtime.net.serialization import Encoded, as_bytes
 
 _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of arrays
 _CHALLENGE_BYTES = 32
@@ -68,7 +68,7 @@ class Channel:
         self._authenticate(secret, b"server", b"caller")
         return bool(self._read(1)[0])
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Encoded) -> None:
         for data in frames(message):
             self._write(data)
 
@@ -81,7 +81,7 @@ class Channel:
         except OSError as error:
             raise _failure(error) from None
 
-    def receive(self, allocate: Callable[[int], np.ndarray]) -> Callable[[], Message]:
+    def receive(self, allocate: Callable[[int], np.ndarray]) -> Callable[[], Encoded]:
         """Reads a message, and returns a function that gives it or raises what `allocate` raised."""
         pickle_bytes, count = _HEADER.unpack(self._read(_HEADER.size))
         sizes = struct.unpack(f"<{count}Q", self._read(8 * count)) if count else ()
@@ -94,7 +94,7 @@ class Channel:
                 self._skip(sum(sizes[len(arrays) :]))
                 return raiser(error)
             self._read_into(arrays[-1].data)
-        return lambda: Message(pickled, arrays)
+        return lambda: Encoded(pickled, arrays)
 
     def interrupt(self) -> None:
         """Wakes the thread that uses this channel, which then closes it."""
@@ -150,7 +150,7 @@ class Channel:
                 raise _failure(error) from None
 
 
-def frames(message: Message) -> Iterator[bytes | memoryview]:
+def frames(message: Encoded) -> Iterator[bytes | memoryview]:
     """The bytes of a message as they travel."""
     pickled, arrays = message
     sizes = struct.pack(f"<{len(arrays)}Q", *[array.nbytes for array in arrays]) if arrays else b""

@@ -9,8 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
+from sharded.runtime.backend import Ticket
 from sharded.runtime.net.channel import Channel, LinkError, frames, raiser
-from sharded.runtime.net.serialization import Message
+from sharded.runtime.net.serialization import Encoded
 
 
 class Callee(Protocol):
@@ -19,17 +20,18 @@ class Callee(Protocol):
     def hang_up(self, cause: str) -> None: ...
 
 
-class Line:
-    """Calls that are answered in order. Sending never blocks, so it cannot deadlock against unread replies.
+class Connection:
+    """The driver's link to one device, whose calls are answered in order.
 
-    Ctrl-C may land anywhere, even between a system call and the note of how far it got. The line is then torn:
-    its calls are abandoned, and the next one opens a new connection.
+    Sending never blocks, so it cannot deadlock against unread replies.
+    Ctrl-C may land anywhere, even between a system call and the note of how far it got. The link is then torn:
+    its calls are abandoned, and the next one opens a new channel.
     """
 
     def __init__(self, callee: Callee, ordered: bool) -> None:
         self._callee, self._ordered = callee, ordered
         self._channel: Channel | None = None
-        self._unanswered: deque[Letter] = deque()
+        self._unanswered: deque[Call] = deque()
         self._unsent: deque[Iterator[bytes | memoryview]] = deque()
         self._rest: bytes | memoryview = b""
         self._torn = False
@@ -38,28 +40,28 @@ class Line:
         self._channel = self._channel or self._callee.connect(self._ordered)
         return self._channel
 
-    def send(self, letter: Letter, message: Message) -> None:
+    def send(self, call: Call, message: Encoded) -> None:
         def post() -> None:
-            self._unanswered.append(letter)
+            self._unanswered.append(call)
             self._unsent.append(frames(message))
             self._flush(self.open())
 
         self._guarded(post)
 
     @staticmethod
-    def exchange(lines: Iterable[Line], seconds: float) -> None:
-        """Sends and receives what it can, as soon as any line is ready."""
+    def exchange(connections: Iterable[Connection], seconds: float) -> None:
+        """Sends and receives what it can, as soon as any connection is ready."""
         poller, busy = select.poll(), {}
-        for line in lines:
-            if line._torn:
-                line.close()
+        for connection in connections:
+            if connection._torn:
+                connection.close()
                 seconds = 0
-            elif line._unanswered and line._channel:
-                busy[descriptor := line._channel.fileno()] = line
-                poller.register(descriptor, select.POLLIN | select.POLLOUT if line._unsent else select.POLLIN)
+            elif connection._unanswered and connection._channel:
+                busy[descriptor := connection._channel.fileno()] = connection
+                poller.register(descriptor, select.POLLIN | (select.POLLOUT if connection._unsent else 0))
         for descriptor, events in poller.poll(1000 * seconds):
-            line = busy[descriptor]
-            line._guarded(line._advance, events)
+            connection = busy[descriptor]
+            connection._guarded(connection._advance, events)
 
     def close(self) -> None:
         self._torn = True
@@ -68,8 +70,8 @@ class Line:
             self._channel.close()
         self._channel, self._rest = None, b""
         self._unsent.clear()
-        for letter in self._unanswered:
-            letter.reply = letter.reply or raiser(InterruptedError("the call to the device was abandoned"))
+        for call in self._unanswered:
+            call.reply = call.reply or raiser(InterruptedError("the call to the device was abandoned"))
         self._unanswered.clear()
         self._torn = False
 
@@ -105,10 +107,10 @@ class Line:
                 self._unsent.popleft()
 
 
-class Letter:
-    """A call on a line."""
+class Call(Ticket):
+    """A call on a connection."""
 
-    reply: Callable[[], Message] | None = None
+    reply: Callable[[], Encoded] | None = None
 
 
 def _allocate(nbytes: int) -> np.ndarray:

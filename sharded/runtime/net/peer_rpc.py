@@ -19,11 +19,11 @@ from sharded.runtime.net import liveness
 from sharded.runtime.net.channel import Channel, LinkError, raiser
 from sharded.runtime.net.liveness import Address
 from sharded.runtime.net.process_memory import copy_loan, lend
-from sharded.runtime.net.serialization import Message, decode, decode_outcome, encode, encode_outcome
+from sharded.runtime.net.serialization import Encoded, decode, decode_outcome, encode, encode_outcome
+from sharded.runtime.protocol import Message, Parts, R
 
 _HANDSHAKE_SECONDS = 600  # a caller's kernel may hold its GIL in mid-handshake
 _RETRY_SECONDS = 0.05
-_LEND = "lend"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,14 @@ class _Peer:
             raise LinkError(cause)
 
 
+def encode_call(message: Message, borrows: bool = False) -> Encoded:
+    """A plain tuple pickles quicker than any class does."""
+    return encode((*message, borrows))
+
+
 class TcpPeers:
+    """A device's server and its connections to peers."""
+
     _worker: Served
 
     def __init__(self, ip: str, secret: bytes) -> None:
@@ -83,32 +90,23 @@ class TcpPeers:
         threading.Thread(target=self._accept, name="sharded-accept", daemon=True).start()
         threading.Thread(target=self._compute, name=f"{COMPUTE_THREAD_PREFIX}compute", daemon=True).start()
 
-    def request(self, device: int, method: str, *args: Any) -> Any:
-        call = encode((method, args))
-        try:
-            with self._channel_to(device) as channel:
-                channel.send(call)
-                reply = channel.receive(self._allocate)
-        except LinkError as error:
-            raise DeviceLostError(device, str(error)) from None
+    def request(self, device: int, message: Message[R]) -> R:
+        call = encode_call(message)
+        with self._channel_to(device) as channel:
+            channel.send(call)
+            reply = channel.receive(self._worker.allocate)
         return decode_outcome(reply())
 
-    def borrow(self, device: int, out: np.ndarray, method: str, *args: Any) -> bool:
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
         peer = self._peers[device]
         if not peer.lends:
             return False
-        try:
-            with self._channel_to(device) as channel:
-                channel.send(encode((_LEND, (method, *args))))
-                indices, loan = decode_outcome(channel.receive(self._allocate)())
-                peer.lends = copied = copy_loan(loan, [out[index] for index in indices])
-                channel.send(encode(None))  # the lender may let go
-        except LinkError as error:
-            raise DeviceLostError(device, str(error)) from None
+        with self._channel_to(device) as channel:
+            channel.send(encode_call(message, borrows=True))
+            indices, loan = decode_outcome(channel.receive(self._worker.allocate)())
+            peer.lends = copied = copy_loan(loan, [out[index] for index in indices])
+            channel.send(encode(None))  # the lender may let go
         return copied
-
-    def _allocate(self, nbytes: int) -> np.ndarray:
-        return self._worker.allocate(nbytes)
 
     @contextlib.contextmanager
     def _channel_to(self, device: int) -> Iterator[Channel]:
@@ -116,24 +114,27 @@ class TcpPeers:
         with self._lock:
             peer = self._peers[device]
             reused = peer.idle.pop() if peer.idle else None
-        channel = reused or Channel.to(peer.endpoint.address, peer.require_pulse, liveness.QUIET_SECONDS)
-        with self._lock:
-            peer.busy.add(channel)
-        finished = False
+        channel, finished = reused, False
         try:
+            channel = channel or Channel.to(peer.endpoint.address, peer.require_pulse, liveness.QUIET_SECONDS)
+            with self._lock:
+                peer.busy.add(channel)
             if peer.retired:
                 raise LinkError("it was replaced")
             if reused is None:
                 channel.introduce(self._secret)
             yield channel
             finished = True
+        except LinkError as error:
+            raise DeviceLostError(device, str(error)) from None
         finally:
-            with self._lock:
-                peer.busy.remove(channel)
-                if finished and not peer.retired:
-                    peer.idle.append(channel)
-                else:
-                    channel.close()
+            if channel is not None:
+                with self._lock:
+                    peer.busy.discard(channel)
+                    if finished and not peer.retired:
+                        peer.idle.append(channel)
+                    else:
+                        channel.close()
 
     def _accept(self) -> None:
         """Outlasts a lack of descriptors or threads: the pulse would still answer, so callers would wait for ever."""
@@ -167,18 +168,19 @@ class TcpPeers:
         lent: list[np.ndarray] = []
         with contextlib.closing(channel), contextlib.suppress(LinkError):
             while True:  # no other variable here, so that no array is held between calls
-                channel.send(self._outcome(channel.receive(self._allocate), lent))
+                channel.send(self._outcome(channel.receive(self._worker.allocate), lent))
                 if lent:
-                    channel.receive(self._allocate)
+                    channel.receive(self._worker.allocate)
                     lent.clear()
 
-    def _outcome(self, received: Callable[[], Message], lent: list[np.ndarray]) -> Message:
+    def _outcome(self, received: Callable[[], Encoded], lent: list[np.ndarray]) -> Encoded:
         def call() -> Any:
-            method, args = decode(received())
-            if method != _LEND:
-                return getattr(self._worker, method)(*args)
-            indices, arrays = zip(*getattr(self._worker, args[0])(*args[1:]))
-            loan, lent[:] = lend(arrays, self._allocate)
+            method, args, borrows = decode(received())
+            answer: Any = Message(method, args).deliver(self._worker)
+            if not borrows:
+                return answer
+            indices, arrays = zip(*answer)
+            loan, lent[:] = lend(arrays, self._worker.allocate)
             return indices, loan
 
         return encode_outcome(call)

@@ -17,7 +17,9 @@ LARGE_ARRAY_BYTES = 32 * 1024
 _ARRAY_GOES_HERE = bytearray()
 
 
-class Message(NamedTuple):
+class Encoded(NamedTuple):
+    """A message or an answer, as it is sent."""
+
     pickled: bytes
     arrays: Sequence[np.ndarray]
     """The large arrays that `pickled` leaves out. What travels is their bytes, in row-major order."""
@@ -27,20 +29,20 @@ class RemoteTraceback(Exception):
     """The cause of an exception that came from another process: where it was raised there."""
 
 
-def encode(value: Any) -> Message:
+def encode(value: Any) -> Encoded:
     """Plain pickle is much the quicker, but refuses closures and only names what `__main__` defines."""
     try:
-        message = _dump(_Pickler, value)
-        if b"__main__" not in message.pickled:
-            return message
+        encoded = _dump(_Pickler, value)
+        if b"__main__" not in encoded.pickled:
+            return encoded
     except (pickle.PicklingError, AttributeError, TypeError):
         pass
     return _dump(_CloudPickler, value)
 
 
-def decode(message: Message) -> Any:
+def decode(encoded: Encoded) -> Any:
     """The value of a message whose arrays have arrived as flat uint8 buffers, which it goes on using."""
-    return pickle.loads(message.pickled, buffers=message.arrays)
+    return pickle.loads(encoded.pickled, buffers=encoded.arrays)
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -48,7 +50,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def encode_outcome(call: Callable[[], Any]) -> Message:
+def encode_outcome(call: Callable[[], Any]) -> Encoded:
     """Makes a call, and encodes what it returns or raises."""
     try:
         return encode((True, call()))
@@ -56,21 +58,21 @@ def encode_outcome(call: Callable[[], Any]) -> Message:
         return encode((False, (_pickled_forms(error), "".join(traceback.format_exception(error)))))
 
 
-def decode_outcome(message: Message) -> Any:
+def decode_outcome(encoded: Encoded) -> Any:
     """Returns or raises what the call did."""
-    returned, outcome = decode(message)
+    returned, outcome = decode(encoded)
     if returned:
         return outcome
     forms, trace = outcome
     raise _first_that_loads(forms) from RemoteTraceback("\n" + trace.rstrip())
 
 
-def _dump(kind: type[_Pickler | _CloudPickler], value: Any) -> Message:
+def _dump(kind: type[_Pickler | _CloudPickler], value: Any) -> Encoded:
     file = io.BytesIO()
     pickler = kind(file, protocol=5, buffer_callback=_stays_in_band)
     pickler.arrays = []
     pickler.dump(value)
-    return Message(file.getvalue(), pickler.arrays)
+    return Encoded(file.getvalue(), pickler.arrays)
 
 
 class _Pickler(pickle.Pickler):

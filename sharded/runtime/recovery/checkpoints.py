@@ -7,49 +7,20 @@ import secrets
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from sharded.runtime.device.checkpoint_io import Copy, HostFolder, Place
+from sharded.runtime.device.checkpoint_io import HostFolder
 from sharded.runtime.driver.dispatcher import Dispatcher, Held
 from sharded.runtime.memory.spill import SpillFolder
-from sharded.runtime.recovery.lineage import Ledger, Recipe, Retained
+from sharded.runtime.protocol import Copy, FromDriver, Place, message
+from sharded.runtime.recovery.lineage import Checkpoint, Ledger, Recipe, Retained, ShardCopies, one_of
 from sharded.sharding.box import Box, fit_block
 from sharded.stages.limits import Limits
 
 _PIECE_BYTES = 1 << 20
 _EVERY_HOST = ""
 """Stands for the host of a file in the shared folder."""
-
-
-@dataclass
-class _Part:
-    """The copies of one shard."""
-
-    owners: Sequence[int]
-    files: dict[str, str] = field(default_factory=dict)
-    """The whole ones, by host."""
-    begun: list[tuple[str, str]] = field(default_factory=list)
-    """The host and the file of each that may have been begun."""
-
-
-class Checkpoint:
-    def __init__(self, dispatcher: Dispatcher, recipe: Recipe, devices_on: Mapping[str, Sequence[int]]) -> None:
-        self._dispatcher, self._devices_on = dispatcher, devices_on
-        self.layout, self.block, self.dtype = recipe.layout, recipe.block, recipe.dtype
-        self.parts = [_Part(owners) for owners in self.layout.owners if all(self.layout.boxes[owners[0]])]
-
-    def __del__(self) -> None:
-        for part in getattr(self, "parts", ()):
-            for host, file in part.begun:
-                if devices := self._devices_on.get(host):
-                    self._dispatcher.discard([file], [_one_of(devices, part.owners[0])])
-
-
-def _one_of(devices: Sequence[int], near: int) -> int:
-    """That device itself if possible. Otherwise the work is spread."""
-    return near if near in devices else devices[near % len(devices)]
 
 
 class Checkpoints:
@@ -73,7 +44,9 @@ class Checkpoints:
             return
         self._folder.sweep_abandoned()
         path, backend = self._folder.path(), self._dispatcher.backend
-        answers = [backend.submit(device, "can_write_in", path) for device in range(len(backend.devices))]
+        answers = [
+            backend.submit(device, message(FromDriver.can_write_in, path)) for device in self._dispatcher.devices
+        ]
         if blind := sorted({info.host for info, answer in zip(backend.devices, answers) if not backend.result(answer)}):
             raise FileNotFoundError(
                 f"node {', '.join(blind)} cannot write in checkpoint_dir {os.path.dirname(path)}: "
@@ -111,8 +84,7 @@ class Checkpoints:
 
     def mend(self, held: Held) -> Held:
         """Makes an array whole again from its surviving replicas."""
-        missing, layout = held.missing, held.layout
-        cells = [owners for owners in layout.owners if all(layout.boxes[owners[0]])]
+        missing, cells = held.missing, held.layout.filled_owners
         sources = [(owners, dict.fromkeys(sorted(set(owners) - missing), held.name)) for owners in cells]
         return self._load(held.recipe, sources)
 
@@ -134,12 +106,12 @@ class Checkpoints:
             for part in checkpoint.parts:
                 if len(part.files) == 1:
                     readers = self._readers(part)
-                    reader = _one_of(list(readers), part.owners[0])
+                    reader = one_of(list(readers), part.owners[0])
                     for writer in self._partner(reader, part.owners):
                         writes.append((checkpoint, part, writer, reader, readers[reader]))
         self._write(writes)
 
-    def _readers(self, part: _Part) -> dict[int, str]:
+    def _readers(self, part: ShardCopies) -> dict[int, str]:
         return {device: file for host, file in part.files.items() for device in self._devices_on[host]}
 
     def _partner(self, device: int, owners: Collection[int]) -> list[int]:
@@ -147,16 +119,16 @@ class Checkpoints:
         infos = self._dispatcher.backend.devices
         others = [other for other, info in enumerate(infos) if info.host != infos[device].host]
         others = [other for other in others if other in owners] or others
-        return others and [_one_of(others, device)]
+        return others and [one_of(others, device)]
 
     def _retain(self, held: Held) -> Retained:
         def read(box: Box) -> np.ndarray:
-            ((_, reply),) = self._dispatcher.replies([(0, "download", (held.name, box))], counted=False)
+            ((_, reply),) = self._dispatcher.replies([(0, message(FromDriver.download, held.name, box))], counted=False)
             return reply.fetched[0]
 
         return Retained(self._ledger, held.layout.shape, held.recipe.dtype, read)
 
-    def _write(self, writes: Sequence[tuple[Checkpoint, _Part, int, int, Place]]) -> None:
+    def _write(self, writes: Sequence[tuple[Checkpoint, ShardCopies, int, int, Place]]) -> None:
         """Each write names a part, the device that writes its new copy, and the device and place to read from."""
         if not writes:
             return
@@ -185,7 +157,7 @@ class Checkpoints:
         copies = []
         for owners, places in sources:
             for owner in owners:
-                holder = _one_of(list(places), owner)
+                holder = one_of(list(places), owner)
                 copies.append((owner, self._copy(like, owner, holder, places[holder], held.name)))
         self._run(copies)
         return held
@@ -200,6 +172,5 @@ class Checkpoints:
         for device, copy in copies:
             by_device[device].append(copy)
         run = next(self._dispatcher.serials)
-        calls = [(device, "copy", (run, own)) for device, own in by_device.items()]
-        for _ in self._dispatcher.replies(calls, run=run, counted=False):
-            pass
+        calls = [(device, message(FromDriver.copy, run, own)) for device, own in by_device.items()]
+        list(self._dispatcher.replies(calls, run=run, counted=False))

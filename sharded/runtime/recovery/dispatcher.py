@@ -50,12 +50,11 @@ class RecoveringDispatcher(Dispatcher):
         self._pacer = Pacer(self._ledger, moves_uploads=not self._checkpoints.on_driver)
         self._began = 0.0
         self._newest_schedule = -1
-        try:
-            self._ledger.folder.sweep_abandoned()
-            self._checkpoints.open()
-        except BaseException:
-            self.close()
-            raise
+
+    def open(self, settings: Settings) -> None:
+        super().open(settings)
+        self._ledger.folder.sweep_abandoned()
+        self._checkpoints.open()
 
     def close(self) -> None:
         try:
@@ -176,7 +175,7 @@ class RecoveringDispatcher(Dispatcher):
             finally:
                 self._note_replacements()
             try:
-                self._try_to_checkpoint(lambda: self.sweep(range(len(self._infos)), self._checkpoints.host_folder_name))
+                self._try_to_checkpoint(lambda: self.sweep(self.devices, self._checkpoints.host_folder_name))
                 self._try_to_checkpoint(self._checkpoints.repair)
                 break
             except DeviceLostError as error:

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Held
+from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
 from sharded.runtime.memory.spill import SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
 from sharded.stages.ir import Schedule
 from sharded.storage.stored import StoredArray
-
-if TYPE_CHECKING:
-    from sharded.runtime.recovery.checkpoints import Checkpoint
 
 RETAINED_IN_MEMORY = 32 << 20
 """Beyond this much in all, retained arrays go to disk."""
@@ -126,6 +123,36 @@ class Retained:
             self._ledger.folder.delete(self._file.path)
 
 
-if TYPE_CHECKING:
-    Source = Run | Retained | Checkpoint | str
-    """A string says why there is none."""
+@dataclass
+class ShardCopies:
+    """The copies of one shard."""
+
+    owners: Sequence[int]
+    files: dict[str, str] = field(default_factory=dict)
+    """The whole ones, by host."""
+    begun: list[tuple[str, str]] = field(default_factory=list)
+    """The host and the file of each that may have been begun."""
+
+
+class Checkpoint:
+    """The files that hold a copy of one array. They are deleted when this dies."""
+
+    def __init__(self, dispatcher: Dispatcher, recipe: Recipe, devices_on: Mapping[str, Sequence[int]]) -> None:
+        self._dispatcher, self._devices_on = dispatcher, devices_on
+        self.layout, self.block, self.dtype = recipe.layout, recipe.block, recipe.dtype
+        self.parts = [ShardCopies(owners) for owners in self.layout.filled_owners]
+
+    def __del__(self) -> None:
+        for part in getattr(self, "parts", ()):
+            for host, file in part.begun:
+                if devices := self._devices_on.get(host):
+                    self._dispatcher.discard([file], [one_of(devices, part.owners[0])])
+
+
+def one_of(devices: Sequence[int], near: int) -> int:
+    """That device itself if possible. Otherwise the work is spread."""
+    return near if near in devices else devices[near % len(devices)]
+
+
+Source = Run | Retained | Checkpoint | str
+"""A string says why there is none."""

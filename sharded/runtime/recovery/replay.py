@@ -8,8 +8,8 @@ from operator import attrgetter
 
 from sharded.runtime.driver import host_transfer, launch
 from sharded.runtime.driver.dispatcher import Dispatcher, Held
-from sharded.runtime.recovery.checkpoints import Checkpoint, Checkpoints
-from sharded.runtime.recovery.lineage import Recipe, Retained, Run
+from sharded.runtime.recovery.checkpoints import Checkpoints
+from sharded.runtime.recovery.lineage import Checkpoint, Recipe, Retained, Run
 from sharded.stages.limits import Limits
 
 
@@ -24,8 +24,7 @@ class NoDraft:
 
 def _survives(held: Held) -> bool:
     """Whether some device still has each of its shards."""
-    missing, layout = held.missing, held.layout
-    return not any(missing.issuperset(owners) and all(layout.boxes[owners[0]]) for owners in layout.owners)
+    return not any(map(held.missing.issuperset, held.layout.filled_owners))
 
 
 class Replay:

@@ -30,9 +30,10 @@ from sharded.runtime.backends.ray.placement import Host, hosts_once, live_hosts,
 from sharded.runtime.backends.ray.session import RaySession
 from sharded.runtime.net import liveness
 from sharded.runtime.net.channel import Channel, LinkError
-from sharded.runtime.net.driver_rpc import Letter, Line
-from sharded.runtime.net.peer_rpc import Endpoint
-from sharded.runtime.net.serialization import decode_outcome, encode
+from sharded.runtime.net.driver_rpc import Call, Connection
+from sharded.runtime.net.peer_rpc import Endpoint, encode_call
+from sharded.runtime.net.serialization import decode_outcome
+from sharded.runtime.protocol import Message
 
 _SLICE_SECONDS = 0.2  # the longest that a wait goes without seeing Ctrl-C or a loss
 _START_SECONDS = 25.0  # the longest that a start goes without one more actor answering
@@ -61,7 +62,7 @@ class _Actor:
     next_pulse: float = 0.0
 
     def __post_init__(self) -> None:
-        self.compute, self.beside = Line(self, ordered=True), Line(self, ordered=False)
+        self.compute, self.beside = Connection(self, ordered=True), Connection(self, ordered=False)
 
     def connect(self, ordered: bool) -> Channel:
         channel = Channel.to(self.endpoint.address, self._bear_silence, _SLICE_SECONDS)
@@ -119,7 +120,7 @@ class _Actor:
                 ray.kill(self.handle)
 
 
-class _Call(Letter):
+class _Call(Call):
     def __init__(self, actor: _Actor) -> None:
         self.actor, self.made = actor, time.monotonic()
 
@@ -156,20 +157,20 @@ class RayBackend:
             self.close()
             raise
 
-    def submit(self, device: int, method: str, *args: Any) -> _Call:
+    def submit(self, device: int, message: Message) -> _Call:
         actor = self._actors[device]
-        return self._send(actor, actor.compute, (method, args))
+        return self._send(actor, actor.compute, message)
 
-    def interject(self, device: int, method: str, *args: Any) -> _Call:
+    def interject(self, device: int, message: Message) -> _Call:
         actor = self._actors[device]
-        return self._send(actor, actor.beside, (method, args))
+        return self._send(actor, actor.beside, message)
 
     def wait(self, tickets: Sequence[_Call], timeout: float | None) -> list[_Call]:
         now = time.monotonic()
         deadline, expired = now + (float("inf") if timeout is None else timeout), False
         while not (done := [call for call in tickets if call.reply or call.actor.lost]) and tickets and not expired:
-            lines = [line for actor in self._actors if not actor.lost for line in (actor.compute, actor.beside)]
-            Line.exchange(lines, min(_SLICE_SECONDS, max(0.0, deadline - now)))
+            links = [link for actor in self._actors if not actor.lost for link in (actor.compute, actor.beside)]
+            Connection.exchange(links, min(_SLICE_SECONDS, max(0.0, deadline - now)))
             now = time.monotonic()
             expired = now >= deadline
             for call in tickets:
@@ -177,7 +178,7 @@ class RayBackend:
                     call.actor.watch()
         return done
 
-    def result(self, ticket: _Call) -> Any:
+    def result(self, ticket: Any) -> Any:
         if not ticket.reply:
             self.wait([ticket], None)
         if ticket.actor.lost or not ticket.reply:
@@ -229,13 +230,13 @@ class RayBackend:
         finally:
             self._session.close()
 
-    def _send(self, actor: _Actor, line: Line, content: Any) -> _Call:
+    def _send(self, actor: _Actor, link: Connection, message: Message) -> _Call:
         if sys.path != self._import_path:
             _ask_all(self._actors, _send_import_path)
             self._import_path = list(sys.path)
         call = _Call(actor)
         if not actor.lost:
-            line.send(call, encode(content))
+            link.send(call, encode_call(message))
         return call
 
     def _place(self, devices: int | None) -> list[Host]:

@@ -12,9 +12,8 @@ import statistics
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import ray
@@ -26,6 +25,7 @@ from sharded.runtime.backends.ray.backend import RayBackend
 from sharded.runtime.backends.ray.placement import live_hosts
 from sharded.runtime.backends.ray.session import RaySession
 from sharded.runtime.memory.spill import default_spill_dir, is_in_memory
+from sharded.runtime.protocol import message
 from sharded.storage.sniff import ZARR_METADATA
 
 BLOCK_BYTES = 16 << 20
@@ -35,6 +35,8 @@ _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 @dataclass
 class HostReport:
+    """What `sharded doctor` finds on one host."""
+
     name: str
     address: str
     free_cpus: int
@@ -113,7 +115,7 @@ def median_seconds(call: Callable[[], object], times: int) -> float:
 
 
 class Probe:
-    """Takes a worker's place."""
+    """A stand-in for a worker, which looks at its host and times fetches."""
 
     def __init__(self, device: int, infos: Sequence[DeviceInfo], peers: Peers) -> None:
         self._peers = peers
@@ -126,28 +128,31 @@ class Probe:
         return self._held[:nbytes]
 
     def time_fetch(self, device: int, nbytes: int, times: int) -> float:
-        return median_seconds(lambda: self._peers.request(device, "block", nbytes), times)
+        return median_seconds(lambda: self._peers.request(device, message(Probe.block, nbytes)), times)
 
-    def look(self, paths: Sequence[str], markers: Mapping[str, str], spill_dir: str | None) -> dict[str, Any]:
+    def look(
+        self, report: HostReport, paths: Sequence[str], markers: Mapping[str, str], spill_dir: str | None
+    ) -> HostReport:
         folder = existing = spill_dir or default_spill_dir()
         while not os.path.exists(existing):  # a device would make the rest
             existing = os.path.dirname(existing)
         usable = os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)
         seen = [path for path in paths if os.access(path, os.R_OK)]
         shared = {path: os.path.exists(markers[path]) for path in seen if path in markers}
-        return {
-            "versions": versions(),
-            "packages": packages(),
-            "spills_to_memory": is_in_memory(folder),
-            "compiles": can_compile(),
-            "reads_neighbours": not os.access(_YAMA, os.R_OK) or _YAMA.read_text().strip() == "0",
-            "spill_dir": folder,
-            "spill_bytes": shutil.disk_usage(existing).free if usable else None,
-            "unseen": [path for path in paths if path not in seen],
-            "unwritable": [path for path in seen if not can_save(path)],
-            "unshared": [path for path in shared if not shared[path]],
-            "unlocked": [path for path in shared if shared[path] and not _is_locked(markers[path])],
-        }
+        return replace(
+            report,
+            versions=versions(),
+            packages=packages(),
+            spills_to_memory=is_in_memory(folder),
+            compiles=can_compile(),
+            reads_neighbours=not os.access(_YAMA, os.R_OK) or _YAMA.read_text().strip() == "0",
+            spill_dir=folder,
+            spill_bytes=shutil.disk_usage(existing).free if usable else None,
+            unseen=[path for path in paths if path not in seen],
+            unwritable=[path for path in seen if not can_save(path)],
+            unshared=[path for path in shared if not shared[path]],
+            unlocked=[path for path in shared if shared[path] and not _is_locked(markers[path])],
+        )
 
 
 def survey(address: str | None, paths: Sequence[str], spill_dir: str | None) -> list[HostReport]:
@@ -160,9 +165,11 @@ def survey(address: str | None, paths: Sequence[str], spill_dir: str | None) -> 
         if devices:
             with contextlib.closing(RayBackend(Probe, devices)) as backend, _markers(paths) as markers:
                 for device, info in enumerate(backend.devices):
-                    report = reports[info.host]
-                    vars(report).update(backend.result(backend.submit(device, "look", paths, markers, spill_dir)))
+                    look = message(Probe.look, reports[info.host], paths, markers, spill_dir)
+                    report = reports[info.host] = backend.result(backend.submit(device, look))
                     if devices > 1:
-                        fetch = backend.submit(device, "time_fetch", (device + 1) % devices, BLOCK_BYTES, 5)
+                        fetch = backend.submit(
+                            device, message(Probe.time_fetch, (device + 1) % devices, BLOCK_BYTES, 5)
+                        )
                         report.bytes_per_second = BLOCK_BYTES / backend.result(fetch)
     return list(reports.values())

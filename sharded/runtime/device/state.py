@@ -1,0 +1,104 @@
+"""The shards that a device holds, and how its peers wait for them."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.runtime.backend import Peers
+from sharded.runtime.memory.block_store import BlockStore, Shard
+from sharded.runtime.net.serialization import as_bytes
+from sharded.runtime.protocol import Name, Parts
+from sharded.sharding.box import Box
+from sharded.stages.limits import Limits
+
+
+class RunAbortedError(RuntimeError):
+    """Ends a device's part in a run that the driver has given up."""
+
+
+class DeviceState:
+    """The part of a worker that its compute thread shares with the threads that answer peers."""
+
+    def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None) -> None:
+        self.device, self.limits, self.peers = device, limits, peers
+        self.store = BlockStore(limits, spill_dir)
+        self.shards: dict[Name, Shard] = {}
+        self.counts: Counter[str] = Counter()
+        self.blocks_done = 0
+        self._unfinished: dict[Name, Shard] = {}
+        self._released: set[Name] = set()
+        """What the latest run has made and freed again."""
+        self._changed = threading.Condition()
+        self._aborted = -1
+        self._passed = (-1, 0)
+        """The last run and stage that this device has finished."""
+
+    # On the compute thread.
+
+    def begin(self, name: Name, dtype: np.dtype) -> Shard:
+        shard = self._unfinished[name] = Shard(dtype)
+        return shard
+
+    def publish(self, name: Name) -> None:
+        self._unfinished[name].seal()
+        with self._changed:
+            self.shards[name] = self._unfinished.pop(name)
+            self._changed.notify_all()
+
+    def totals(self) -> Counter[str]:
+        return self.counts + Counter(bytes_spilled=self.store.spilled_bytes, blocks=self.blocks_done)
+
+    def check(self, run: int) -> None:
+        if run <= self._aborted:
+            raise RunAbortedError
+
+    # Beside it.
+
+    def abort(self, run: int) -> None:
+        with self._changed:
+            self._aborted = max(self._aborted, run)
+            self._changed.notify_all()
+
+    def progress(self) -> int:
+        return self.blocks_done
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        return self.store.pool.empty((nbytes,), np.dtype(np.uint8))
+
+    def read(self, run: int, name: Name, box: Box) -> np.ndarray:
+        return self.store.read(self._shard(run, name), box)
+
+    def read_packed(self, run: int, boxes: Sequence[tuple[Name, Box]]) -> np.ndarray:
+        return np.concatenate([as_bytes(self.read(run, name, box)) for name, box in boxes])
+
+    def parts(self, run: int, name: Name, box: Box) -> Parts:
+        return list(self.store.parts(self._shard(run, name), box))
+
+    def take(self, run: int, name: Name, axes: Sequence[int], at: Sequence[np.ndarray], rest: Box) -> np.ndarray:
+        return self.store.take(self._shard(run, name), axes, at, rest)
+
+    def notes(self, run: int, name: Name) -> Any:
+        return self._shard(run, name).notes
+
+    def wait_until_passed(self, run: int, stage: int) -> None:
+        self._wait(run, lambda: self._passed >= (run, stage))
+
+    def _shard(self, run: int, name: Name) -> Shard:
+        """Waits only for an array that this run has yet to make here."""
+        if name not in self.shards:
+            self._wait(run, lambda: name in self.shards or name in self._released or name[0] != run)
+        if (shard := self.shards.get(name)) is None:
+            raise RuntimeError(
+                f"device {self.device} freed array {name} before run {run} had read it: this is a bug in sharded"
+            )
+        return shard
+
+    def _wait(self, run: int, ready: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: ready() or run <= self._aborted)
+        self.check(run)

@@ -1,0 +1,126 @@
+"""The messages that a device takes from the driver and from its peers, and what they carry.
+
+`message(FromPeer.read, run, name, box)` makes one. The type checker holds its arguments and its answer to the method's
+signature here, and the worker's own method too.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, TypeVarTuple
+
+import numpy as np
+
+from sharded.sharding.box import Box, Shape
+from sharded.storage.draft import Destination
+
+if TYPE_CHECKING:
+    from sharded.stages.ir import Schedule
+
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+Name = tuple[int, int]
+"""An array's name on the devices: the run that made it, and its slot there."""
+Place = Name | str
+"""An array in a device's store, or a checkpoint's file. A relative path is a `HostFolder`'s name and a file in it."""
+Parts = list[tuple[tuple, np.ndarray]]
+"""Pieces of a box, each with its index in that."""
+
+
+class Message(NamedTuple, Generic[R]):
+    """A call of a worker's method, whose answer is an `R`."""
+
+    method: str
+    args: tuple
+
+    def deliver(self, worker: object) -> R:
+        return getattr(worker, self.method)(*self.args)
+
+
+def message(method: Callable[[Any, *Args], R], *args: *Args) -> Message[R]:
+    return Message(method.__name__, args)
+
+
+@dataclass
+class Order:
+    """What the driver sends a device for one run."""
+
+    run: int
+    number: int
+    """Of its schedule."""
+    schedule: Schedule | None
+    """None if the device has it already."""
+    inputs: Sequence[Name]
+    arguments: Sequence[np.ndarray]
+    drafts: Sequence[Destination] = ()
+    fetch: Sequence[tuple[int, Box]] = ()
+    """Slots and boxes to send back with the reply."""
+    free: Sequence[Place] = ()
+    forget: Sequence[int] = ()
+    """Schedules that the device need not remember."""
+    profiled: bool = False
+
+
+class Copy(NamedTuple):
+    """A non-empty shard for a device to get, from itself or from a peer."""
+
+    holder: int
+    source: Place
+    target: Place
+    box: Box
+    piece: Shape
+    block: Shape
+    dtype: np.dtype
+
+
+class Span(NamedTuple):
+    """An interval of a profile, in nanoseconds of the wall clock: the only one that hosts have in common."""
+
+    start: int
+    end: int
+    what: int | str
+    """The number of a stage, or else a name."""
+    details: dict[str, Any]
+
+
+@dataclass
+class Reply:
+    """A device's answer to the driver: its figures, and any arrays that were asked for."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """What has happened since the last reply."""
+    peak_bytes: int = 0
+    held_bytes: int = 0
+    fetched: Sequence[np.ndarray] = ()
+    spans: Sequence[Span] = ()
+
+
+class FromDriver(Protocol):
+    """What the driver asks of a device. `abort` and `progress` are safe beside the compute thread."""
+
+    def run(self, order: Order) -> Reply: ...
+    def upload(self, name: Name, box: Box, data: np.ndarray, block: Shape, last: bool) -> Reply: ...
+    def download(self, name: Name, box: Box) -> Reply: ...
+    def copy(self, run: int, copies: Sequence[Copy]) -> Reply: ...
+    def free(self, names: Sequence[Place]) -> Reply: ...
+    def sweep(self, checkpoints: str | None) -> Reply: ...
+    def check_spill_dir(self, is_chosen: bool) -> str | None: ...
+    def can_write_in(self, folder: str) -> bool: ...
+    def abort(self, run: int) -> None: ...
+    def progress(self) -> int: ...
+    def close(self) -> None: ...
+
+
+class FromPeer(Protocol):
+    """What devices ask of each other, beside the compute thread. A call waits for an array that its run is making."""
+
+    def read(self, run: int, name: Name, box: Box) -> np.ndarray: ...
+    def read_packed(self, run: int, boxes: Sequence[tuple[Name, Box]]) -> np.ndarray: ...
+    def parts(self, run: int, name: Name, box: Box) -> Parts: ...
+    def take(self, run: int, name: Name, axes: Sequence[int], at: Sequence[np.ndarray], rest: Box) -> np.ndarray: ...
+    def notes(self, run: int, name: Name) -> Any: ...
+    def wait_until_passed(self, run: int, stage: int) -> None: ...
+    def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray: ...
