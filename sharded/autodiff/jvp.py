@@ -143,6 +143,8 @@ def _scan(node: Node, op: p.Scan, tangents: Sequence[Node]) -> Node:
 
 
 def _scatter(node: Node, op: p.Scatter, tangents: Tangents) -> Node:
+    if node.inputs[1].dtype != node.dtype:
+        raise no_derivative(node, f"an update of {node.dtype} by {node.inputs[1].dtype}")
     if op.combine in (None, np.add, np.subtract):
         return _linear(node, op, tangents)
     assert op.combine is not None

@@ -253,7 +253,7 @@ def gather(table: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
 
 
 def scatter(combine: np.ufunc | None, base: Node, updates: Node, indices: Sequence[Node]) -> Node:
-    """`updates` has the base's dtype, and shape `(len(indices[0]), *base.shape[len(indices):])`."""
+    """`updates` has shape `(len(indices[0]), *base.shape[len(indices):])`. Only a ufunc may get another dtype."""
     if not updates.size:
         return base
     placement = _written_placement(base, [updates, *indices])

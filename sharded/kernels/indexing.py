@@ -53,16 +53,6 @@ class CombineRows:
 
 
 @dataclass(frozen=True)
-class CombineFields:
-    """`ufunc.at` from the field "update" of some records to the field "base" of others."""
-
-    ufunc: np.ufunc
-
-    def at(self, x: np.ndarray, indices: tuple[np.ndarray, ...], updates: np.ndarray) -> None:
-        self.ufunc.at(x["base"], indices, updates["update"])
-
-
-@dataclass(frozen=True)
 class SplitItems:
     """Each element as several of a smaller type, along a new last axis."""
 

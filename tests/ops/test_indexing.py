@@ -103,6 +103,20 @@ def test_an_update_of_another_dtype_is_not_cast_before_it_applies(put, ufunc, dt
     assert_same(actual, expected)
 
 
+@pytest.mark.parametrize(("ufunc", "value"), [(np.add, 1.5), (np.maximum, np.int64(300))])
+def test_many_updates_of_another_dtype_apply_one_by_one(ufunc, value):
+    use(2)
+    expected, index = np.array([-100, 20, 50], "i1"), np.arange(60) % 2
+    actual = wrap(updated(sh.asarray(expected), index, value, ufunc))
+    ufunc.at(expected, index, value)
+    assert_same(actual, expected)
+
+
+def test_an_update_of_another_dtype_refuses_a_derivative(put):
+    with pytest.raises(NotImplementedError, match="an update of float64 by int64"):
+        sh.grad(lambda x: sh.ldexp.at(x, [0, 0], np.array([1, 2]), inplace=False).sum())(put([1.0, 2.0]))
+
+
 def test_at_leaves_the_array_alone(put):
     x, index = put([2.0, 3, 4, 5]), put([0, 0, -1])
     assert_same(x.at[index].set(put([7.0, 8, 9])), np.array([8.0, 3, 4, 9]))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,9 @@ from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.indexing import CheckIndex, CombineFields, GetField, check_range
+from sharded.kernels.indexing import CheckIndex, check_range
 from sharded.kernels.monoids import without_axes
 from sharded.ops.base.array_steps import from_front, to_front
-from sharded.ops.base.dtype_views import Field
 from sharded.ops.base.index_keys import Index, Key
 from sharded.ops.base.operands import INDEX, aligned, as_node
 from sharded.ops.base.ufunc_call import apply_ufunc
@@ -173,18 +171,7 @@ def _can_share_dtype(combine: np.ufunc, base: np.dtype, updates: np.dtype) -> bo
     return loop == (base, base) or kinds in ({"f"}, {"c"}) or wraps_around
 
 
-def _scattered_as_pairs(combine: np.ufunc, base: Node, rows: Node, indices: Sequence[Node]) -> Node:
-    """A scatter has one dtype, so each side travels in its own field of a record."""
-    pair = np.dtype([("base", base.dtype), ("update", rows.dtype)])
-    base, rows = (
-        Field(GetField(name)).write(build.full(np.zeros((), pair), x.shape, pair, x.placement), x)
-        for name, x in [("base", base), ("update", rows)]
-    )
-    on_fields: Any = CombineFields(combine)
-    return Field(GetField("base"))(build.scatter(on_fields, base, rows, indices))
-
-
 def _scattered(combine: np.ufunc | None, base: Node, rows: Node, indices: Sequence[Node]) -> Node:
-    if combine is not None and not _can_share_dtype(combine, base.dtype, rows.dtype):
-        return _scattered_as_pairs(combine, base, rows, indices)
-    return build.scatter(combine, base, build.cast(rows, base.dtype), indices)
+    if combine is None or _can_share_dtype(combine, base.dtype, rows.dtype):
+        rows = build.cast(rows, base.dtype)
+    return build.scatter(combine, base, rows, indices)

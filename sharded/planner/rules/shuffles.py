@@ -89,7 +89,7 @@ def _by_tables(node: Any, limits: Limits) -> list[Node] | None:
     count = math.prod(base.shape[: 1 + len(others)])
     is_unordered = base.dtype.kind in "iuf" and combine in (np.add, np.minimum, np.maximum)
     is_crowded = updates.shape[0] >= limits.tuning.updates_per_row * count and 4 * base.nbytes <= limits.block_bytes
-    if not (is_unordered and is_crowded):
+    if not (is_unordered and is_crowded and updates.dtype == base.dtype):
         return None
     for index, length in zip(others, base.shape[1:]):
         factors = [flat, build.scalar(length, build.INDEX, flat.placement.fleet)]
