@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class Monoid(ABC):
     def exact(self) -> bool:
         """Whether merging is free of rounding, so that its order does not matter."""
 
-    @property
+    @functools.cached_property
     def state_itemsize(self) -> int:
         return sum(dtype.itemsize for dtype in self.state_dtypes)
 
@@ -73,6 +74,7 @@ def neutral(ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:
     return np.array(np.iinfo(dtype).max if highest else np.iinfo(dtype).min, dtype)
 
 
+@functools.cache
 def widened(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64)
 
@@ -138,7 +140,7 @@ class Variance(Monoid):
     dtype: np.dtype
     ddof: float
 
-    @property
+    @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
         wide = widened(self.operand_dtype)
         real = np.finfo(wide).dtype
@@ -158,7 +160,7 @@ class Variance(Monoid):
             x = np.where(mask, x, 0)
         mean = reduce_as_tree(np.add, x, axes, wide)
         mean /= np.maximum(count, 1)
-        deviation = np.asarray(x - np.expand_dims(mean, axes))
+        deviation = np.asarray(x - mean.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)]))
         if mask is not None:
             deviation = np.where(mask, deviation, 0)
         squares = _real_product(deviation, deviation) if wide != real else np.square(deviation, out=deviation)

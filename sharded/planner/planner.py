@@ -81,7 +81,8 @@ def _releases(stages: tuple[Stage, ...], kept: set[int], limits: Limits) -> tupl
             last_stage[read.slot] = number
         last_stage.update((read.slot, number) for read in stage.inputs)
         for transfer in transfers_of(stage):
-            readers[transfer.source.slot].update(transfer.readers)
+            for source in (transfer.source, *transfer.companions):
+                readers[source.slot].update(transfer.readers)
     ending = defaultdict(list)
     for slot in sizes.keys() - kept:
         ending[last_stage[slot]].append(slot)

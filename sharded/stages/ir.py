@@ -144,23 +144,24 @@ class LoopStage(Stage):
         return (self.loop,)
 
 
-def state_dtype(monoid: Monoid) -> np.dtype:
-    """The type of an array of partial results."""
-    dtypes = monoid.state_dtypes
-    return dtypes[0] if len(dtypes) == 1 else np.dtype([("", dtype) for dtype in dtypes], align=True)
-
-
 class FoldSink(NamedTuple):
-    """Where a reduction goes. A `partial` one keeps its state, under a first axis that numbers the parts."""
+    """Where a reduction goes: to one array of results, or if it is `partial`, to one for each array of its state.
 
-    target: Read
+    Those have one layout, with a first axis that numbers the parts.
+    """
+
+    targets: tuple[Read, ...]
     monoid: Monoid
     axes: tuple[int, ...]
     partial: bool
 
     @property
-    def dtype(self) -> np.dtype:
-        return state_dtype(self.monoid) if self.partial else self.monoid.dtype
+    def target(self) -> Read:
+        return self.targets[0]
+
+    @property
+    def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
+        return tuple(zip(self.targets, self.monoid.state_dtypes if self.partial else (self.monoid.dtype,)))
 
 
 class KernelCall(NamedTuple):
@@ -190,14 +191,14 @@ class ComputeStage(LoopStage):
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
         stored = [(target, dtype) for call in self.calls for target, dtype in call.stores if isinstance(target, Read)]
-        return (*stored, *((fold.target, fold.dtype) for call in self.calls for fold in call.folds))
+        return (*stored, *(each for call in self.calls for fold in call.folds for each in fold.outputs))
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergeStage(Stage):
-    """One level of a tree of partial results: part `i` of the sink merges `groups[i]` of the source."""
+    """One level of a tree of partial results: part `i` of the sink merges `groups[i]` of the sources."""
 
-    source: Read
+    sources: tuple[Read, ...]
     sink: FoldSink
     groups: tuple[range, ...]
     batch: tuple[MergeStage, ...] = ()
@@ -205,11 +206,11 @@ class MergeStage(Stage):
 
     @property
     def inputs(self) -> tuple[Read, ...]:
-        return (self.source,)
+        return self.sources
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
-        return ((self.sink.target, self.sink.dtype),)
+        return self.sink.outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,24 +234,25 @@ class ProducingStage(LoopStage):
 
 @dataclass(frozen=True, kw_only=True)
 class ScanStage(ProducingStage):
-    """Where the axis is split, `carries` has a part for each device along it.
+    """A scan. Where its axis is split, `totals` and `relay` have a part for each device along it.
 
-    For an associative scan, an earlier stage left each part's total there. Otherwise it is the `relay`,
-    where each part leaves its last element, which the next one waits for. A scan of floats has both, and waits
-    only if a total may be out of range.
+    For an associative scan, an earlier stage left the state of each part's total in `totals`. Otherwise each part
+    leaves its last element in `relay`, and the next one waits for that. A scan of floats has both, and waits only if
+    a total may be out of range.
     """
 
     op: p.Scan
-    carries: Read | None
+    totals: tuple[Read, ...]
     relay: Read | None
 
     @property
-    def carry_dtype(self) -> np.dtype:
-        return state_dtype(scan_monoid(self.op.ufunc, self.dtype)) if self.op.associative else self.dtype
+    def monoid(self) -> Monoid:
+        """Of the totals."""
+        return scan_monoid(self.op.ufunc, self.dtype)
 
     @property
     def inputs(self) -> tuple[Read, ...]:
-        return super().inputs + tuple(dict.fromkeys(read for read in (self.carries, self.relay) if read))
+        return super().inputs + self.totals + ((self.relay,) if self.relay else ())
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:

@@ -35,7 +35,7 @@ def _compute(stage: ir.ComputeStage, tuning: Tuning) -> Work:
 
 def _merge(stage: ir.MergeStage, tuning: Tuning) -> Work:
     parts, target = max(map(len, stage.groups)), stage.sink.target
-    nbytes = target.layout.shard_size * ir.state_dtype(stage.sink.monoid).itemsize
+    nbytes = target.layout.shard_size * stage.sink.monoid.state_itemsize
     return Work(memory_bytes=2 * parts * nbytes, blocks=parts * ir.count_blocks(target))
 
 

@@ -15,7 +15,7 @@ from sharded.kernels.monoids import Monoid
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, MergeStage, Read, Stage, state_dtype
+from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, MergeStage, Read, Stage
 from sharded.stages.limits import Limits
 from sharded.stages.needs import BY_MAPS, Step
 
@@ -40,11 +40,10 @@ def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage,
         batch: list[MergeStage] = []
         nbytes = 0
         for stage in stages[start:]:
-            if not isinstance(stage, MergeStage) or any(stage.source == earlier.sink.target for earlier in batch):
+            if not isinstance(stage, MergeStage) or any(stage.sources == earlier.sink.targets for earlier in batch):
                 break
-            dtype = state_dtype(stage.sink.monoid)
-            own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * dtype.itemsize
-            if dtype.hasobject or nbytes + own > min(limits.tuning.batched_bytes, limits.memory // 64):
+            own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * stage.sink.monoid.state_itemsize
+            if nbytes + own > min(limits.tuning.batched_bytes, limits.memory // 64):
                 break
             batch.append(stage)
             nbytes += own
@@ -64,6 +63,10 @@ class StageList:
 
     def new_array(self, layout: Layout, block: Shape) -> Read:
         return Read(next(self._slots), layout, block)
+
+    def new_sink(self, layout: Layout, block: Shape, monoid: Monoid, axes: tuple[int, ...], partial: bool) -> FoldSink:
+        count = len(monoid.state_dtypes) if partial else 1
+        return FoldSink(tuple(self.new_array(layout, block) for _ in range(count)), monoid, axes, partial)
 
     def move(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
         """The same array in another layout. Data that several devices of a host need crosses to it once."""
@@ -102,20 +105,20 @@ class StageList:
         self.stages.append(ComputeStage(loop=loop, calls=(call,), scratch=scratch, origin=origin))
         return target
 
-    def tree_reduce(self, parts: Read, monoid: Monoid, layout: Layout, origin: int) -> Read:
+    def tree_reduce(self, sink: FoldSink, layout: Layout, origin: int) -> Read:
         """Merges partial results in a fixed order, within each host before across hosts."""
         is_split = len(layout.owners) > 1
         # A split result needs no tree across hosts, since each owner merges only its share: a reduce-scatter.
-        while len(groups := self._next_level(parts.layout, within_hosts=is_split)) > 1:
-            per_part = len(parts.layout.owners) // parts.layout.grid[0]
-            owners = [parts.layout.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
-            level = Layout([range(len(groups) + 1), *parts.layout.cuts[1:]], owners)
-            parts = self._merge(parts, monoid, level, groups, origin, partial=True)
-        groups = (range(parts.layout.grid[0]),)
+        while len(groups := self._next_level(parts := sink.target.layout, within_hosts=is_split)) > 1:
+            per_part = len(parts.owners) // parts.grid[0]
+            owners = [parts.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
+            level = Layout([range(len(groups) + 1), *parts.cuts[1:]], owners)
+            sink = self._merge(sink, level, groups, origin, partial=True)
         # A few devices are quicker to merge the same parts each than to wait for a broadcast.
         few = len(layout.owners[0]) <= self.limits.tuning.fan_in and self._are_alone_or_together(layout.devices)
         root = layout if few else layout.shared_out() if is_split else layout.without_replicas()
-        return self.move(self._merge(parts, monoid, root, groups, origin, partial=False), monoid.dtype, layout, origin)
+        merged = self._merge(sink, root, (range(parts.grid[0]),), origin, partial=False)
+        return self.move(merged.target, sink.monoid.dtype, layout, origin)
 
     def _are_alone_or_together(self, devices: Sequence[int]) -> bool:
         return len({self.limits.hosts[device] for device in devices}) in (1, len(devices))
@@ -135,18 +138,12 @@ class StageList:
         )
 
     def _merge(
-        self,
-        parts: Read,
-        monoid: Monoid,
-        layout: Layout,
-        groups: tuple[range, ...],
-        origin: int,
-        partial: bool,
-    ) -> Read:
-        per_element = state_dtype(monoid).itemsize * (4 + len(groups[0]).bit_length())
+        self, parts: FoldSink, layout: Layout, groups: tuple[range, ...], origin: int, partial: bool
+    ) -> FoldSink:
+        monoid = parts.monoid
+        per_element = monoid.state_itemsize * (4 + len(groups[0]).bit_length())
         elements = min(self.limits.elements(monoid.dtype.itemsize), max(1, self.limits.scratch // per_element))
-        target = self.new_array(layout, layout.standard_block(elements))
+        sink = self.new_sink(layout, layout.standard_block(elements), monoid, (), partial)
         scratch = min(elements, layout.shard_size) * per_element
-        sink = FoldSink(target, monoid, (), partial)
-        self.stages.append(MergeStage(source=parts, sink=sink, groups=groups, scratch=scratch, origin=origin))
-        return target
+        self.stages.append(MergeStage(sources=parts.targets, sink=sink, groups=groups, scratch=scratch, origin=origin))
+        return sink

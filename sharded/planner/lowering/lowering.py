@@ -33,6 +33,8 @@ class Lowering(StageList):
         """Entries that should be stored as well, and the plan made again."""
         self.reblocked_reads: dict[int, Shape] = {}
         self.too_large: list[Blocking] = []
+        self.states: dict[Value, tuple[Read, ...]] = {}
+        """The arrays of each reduction that stops at its partial results."""
 
     def lower(self, group: Group) -> None:
         blocking = self.blocking(group)
@@ -41,7 +43,7 @@ class Lowering(StageList):
         else:
             self._compute(blocking)
         for value in filter(self.reads.__contains__, group.results or group.sinks):
-            if value in self.kept or not (value.reblocked or value.placement.is_split or value.partial):
+            if value in self.kept or not (value.reblocked or value.placement.is_split):
                 self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.origin)
 
     def blocking(self, group: Group) -> Blocking:
@@ -98,9 +100,10 @@ class Lowering(StageList):
         origin = blocking.group.first.origin
         self.stages.append(ComputeStage(loop=blocking.loop(), calls=calls, scratch=blocking.scratch, origin=origin))
         for value, sink in folds.items():
-            self.reads[value] = sink.target
-            if sink.partial and not value.partial:
-                self.reads[value] = self.tree_reduce(sink.target, sink.monoid, value.layout, value.origin)
+            if value.partial:
+                self.states[value] = sink.targets
+            else:
+                self.reads[value] = self.tree_reduce(sink, value.layout, value.origin) if sink.partial else sink.target
 
     def _with_targets(
         self, call: KernelCall, sinks: list[Value], blocking: Blocking, folds: dict[Value, FoldSink]
@@ -123,10 +126,9 @@ class Lowering(StageList):
         assert monoid is not None
         parts, block = parts_layout(space.layout, axes), without_axes(block, axes)
         if parts.grid[0] > 1 or value.partial:
-            return FoldSink(self.new_array(parts, (1, *self.capped(block, value))), monoid, axes, partial=True)
-        return FoldSink(
-            self.new_array(Layout(parts.cuts[1:], parts.owners), self.capped(block, value)), monoid, axes, partial=False
-        )
+            return self.new_sink(parts, (1, *self.capped(block, value)), monoid, axes, partial=True)
+        layout = Layout(parts.cuts[1:], parts.owners)
+        return self.new_sink(layout, self.capped(block, value), monoid, axes, partial=False)
 
     def capped(self, block: Shape, value: Value) -> Shape:
         """The loop's blocks, cut up if they are larger than a stored block may be."""

@@ -61,8 +61,8 @@ def _lower_scan(lowering: Lowering, value: Any, blocking: Blocking) -> ScanStage
     result = lowering.store(value, layout, blocking.block)
     if layout.grid[op.axis] > 1 and (not totals or isinstance(totals[0].monoid, BoundedTotal)):
         relay = lowering.new_array(parts_layout(layout, (op.axis,)), (1, *without_axes(blocking.block, (op.axis,))))
-    carries = lowering.reads[totals[0]] if totals else relay
-    return ScanStage(results=(result,), op=op, carries=carries, relay=relay, **_shared_fields(value, blocking))
+    state = lowering.states[totals[0]] if totals else ()
+    return ScanStage(results=(result,), op=op, totals=state, relay=relay, **_shared_fields(value, blocking))
 
 
 SCAN = replace(_OWN_STAGE, rewrite=_with_totals, spaces=_scan_spaces, lower=_lower_scan)

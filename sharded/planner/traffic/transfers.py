@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from sharded.kernels.monoids import Monoid
 from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
 from sharded.stages.ir import (
@@ -25,7 +26,6 @@ from sharded.stages.ir import (
     ShuffleStage,
     SortStage,
     Stage,
-    state_dtype,
 )
 
 
@@ -43,6 +43,8 @@ class Transfer:
     """Where the data decides: the part of its box that a device takes, if indices are evenly spread."""
     recount: Callable[[BoxTable], Counter[int] | None] | None = None
     """Gives the elements that each device fetches, where its blocks may ask for some of them twice."""
+    companions: Sequence[Read] = ()
+    """The other arrays of a reduction's state, of which the same boxes travel. `itemsize` includes them."""
 
     @cached_property
     def _elsewhere(self) -> np.ndarray:
@@ -103,22 +105,27 @@ def _merge_transfers(stage: MergeStage) -> list[Transfer]:
     own = groups[start[:, 0] if partial else np.zeros_like(device)]
     lanes = slice(int(partial), None)
     requests = unstrided(device, np.c_[own[:, 0], start[:, lanes]], np.c_[own[:, 1], length[:, lanes]])
-    scatters = not partial and target.grid != stage.source.layout.grid[1:] and len(target.owners) > 1
+    scatters = not partial and target.grid != stage.sources[0].layout.grid[1:] and len(target.owners) > 1
     kind = "reduce_scatter" if scatters else "tree_reduce"
-    return [Transfer(stage.source, state_dtype(stage.sink.monoid).itemsize, requests, stage.origin, kind)]
+    return [_state_transfer(stage.sources, stage.sink.monoid, requests, stage.origin, kind)]
+
+
+def _state_transfer(state: Sequence[Read], monoid: Monoid, requests: BoxTable, origin: int, kind: str) -> Transfer:
+    return Transfer(state[0], monoid.state_itemsize, requests, origin, kind, companions=state[1:])
 
 
 def _carry_transfers(stage: ScanStage) -> list[Transfer]:
-    if (carries := stage.carries) is None:
+    if (carries := stage.totals[0] if stage.totals else stage.relay) is None:
         return []
     requests = shards_of(carries.layout)
     requests = requests.rows(requests.start[:, 0] > 0)
-    if stage.op.associative:
+    if stage.totals:
         requests.length[:, 0] = requests.start[:, 0]
     requests.start[:, 0] -= requests.length[:, 0]
-    kind = "all_gather" if stage.op.associative else "permute"
-    transfers = [Transfer(carries, stage.carry_dtype.itemsize, requests, stage.origin, kind)]
-    if stage.relay and stage.op.associative:  # ordinary data never needs it, but it must not be freed early
+    if not stage.totals:
+        return [Transfer(carries, stage.dtype.itemsize, requests, stage.origin, "permute")]
+    transfers = [_state_transfer(stage.totals, stage.monoid, requests, stage.origin, "all_gather")]
+    if stage.relay:  # ordinary data never needs it, but it must not be freed early
         transfers.append(Transfer(stage.relay, 0, requests, stage.origin, share=0))
     return transfers
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.fused.runner import FusedKernel
-from sharded.kernels.magnitudes import BoundedTotal, scan_monoid
+from sharded.kernels.magnitudes import BoundedTotal
 from sharded.kernels.monoids import Accumulator, Monoid, State
 from sharded.kernels.scanning import hold_within, scan_block
-from sharded.runtime.device.context import Execution
+from sharded.runtime.device.context import BORROWED_FROM, Execution
 from sharded.runtime.device.evaluator import Blocks, Evaluator, checked_block, run_kernel
 from sharded.runtime.memory.buffer_pool import is_pooled
-from sharded.sharding.box import Box, blocks, index_within, shape_of
+from sharded.sharding.box import Box, blocks, index_within, shape_of, size_of
 from sharded.stages.ir import (
     ComputeStage,
     FoldSink,
@@ -27,7 +27,6 @@ from sharded.stages.ir import (
     Read,
     ScanStage,
     Write,
-    state_dtype,
 )
 
 
@@ -58,7 +57,7 @@ class _Folding:
 
     def __init__(self, execution: Execution, sink: FoldSink) -> None:
         self.sink = sink
-        self.output = Output(execution, sink.target, sink.dtype)
+        self.outputs = [Output(execution, *each) for each in sink.outputs]
         self._part = sink.target.layout.boxes.get(execution.device, ())[:1]
         self._pending: dict[Box, Accumulator] = {}
 
@@ -74,25 +73,29 @@ class _Folding:
         for box, accumulator in self._pending.items():
             state = accumulator.result()
             if self.sink.partial:
-                self.output.put(self._part + box, _packed(state, self.output.shard.dtype)[None])
+                for output, array in zip(self.outputs, state):
+                    output.put(self._part + box, array[None])
             else:
-                self.output.put(box, np.asarray(self.sink.monoid.finish(state)))
+                self.outputs[0].put(box, np.asarray(self.sink.monoid.finish(state)))
         self._pending.clear()
 
-
-def _packed(state: State, dtype: np.dtype) -> np.ndarray:
-    if len(state) == 1:
-        return state[0]
-    records = np.empty(state[0].shape, dtype)
-    for name, part in zip(dtype.names or (), state):
-        records[name] = part
-    return records
+    def publish(self) -> None:
+        self.flush()
+        for output in self.outputs:
+            output.publish()
 
 
-def _stored_state(execution: Execution, parts: Read, monoid: Monoid, part: int, box: Box) -> State:
-    records = execution.read(parts, state_dtype(monoid), (range(part, part + 1), *box))[0, ...]
-    names = records.dtype.names if len(monoid.state_dtypes) > 1 else None
-    return tuple(np.array(records[name]) for name in names) if names else (np.array(records),)
+def _state_boxes(sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -> list[tuple[Read, np.dtype, Box]]:
+    return [(source, dtype, (range(part, part + 1), *box)) for source, dtype in zip(sources, monoid.state_dtypes)]
+
+
+def _stored_state(execution: Execution, sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -> State:
+    """A copy of a box of one part's state."""
+    wanted = _state_boxes(sources, monoid, part, box)
+    is_small = size_of(box) * monoid.state_itemsize < len(wanted) * BORROWED_FROM
+    if len(wanted) > 1 and is_small and not execution.own_block(sources[0], wanted[0][2]):
+        execution.preload(wanted)  # in one call
+    return tuple(np.array(execution.read(*each)[0, ...]) for each in wanted)
 
 
 class _Call:
@@ -146,8 +149,8 @@ class _Call:
 
     def publish(self) -> None:
         for fold in self._folds:
-            fold.flush()
-        for output in (*self.outputs, *(fold.output for fold in self._folds)):
+            fold.publish()
+        for output in self.outputs:
             if isinstance(output, Output):
                 output.publish()
 
@@ -188,18 +191,19 @@ def _merged_boxes(stage: MergeStage, device: int) -> Iterator[tuple[range, Box]]
 
 def run_merge(stage: MergeStage, execution: Execution) -> None:
     execution.preload(
-        (each.source, state_dtype(each.sink.monoid), (range(part, part + 1), *lanes))
+        wanted
         for each in stage.batch
-        for group, lanes in _merged_boxes(each, execution.device)
+        for group, box in _merged_boxes(each, execution.device)
         for part in group
+        for wanted in _state_boxes(each.sources, each.sink.monoid, part, box)
     )
     fold = _Folding(execution, stage.sink)
-    for group, lanes in _merged_boxes(stage, execution.device):
+    for group, box in _merged_boxes(stage, execution.device):
         execution.tick()
         for part in group:
-            fold.add(lanes, _stored_state(execution, stage.source, stage.sink.monoid, part, lanes))
+            fold.add(box, _stored_state(execution, stage.sources, stage.sink.monoid, part, box))
         fold.flush()
-    fold.output.publish()
+    fold.publish()
 
 
 class _Seams:
@@ -209,19 +213,19 @@ class _Seams:
         self.carry: np.ndarray | None = None
         """The result just before the next block."""
         self._end: tuple[np.ndarray, np.ndarray] | None = None
-        if stage.carries is None:
+        if (carries := stage.totals[0] if stage.totals else stage.relay) is None:
             return
-        carries, part = stage.carries, stage.carries.layout.boxes[execution.device][0].start
+        part = carries.layout.boxes[execution.device][0].start
 
         def relayed() -> np.ndarray:
             assert stage.relay is not None
             return execution.read(stage.relay, stage.dtype, (range(part - 1, part), *lanes))[0, ...]
 
-        if not stage.op.associative:
+        if not stage.totals:
             self.carry = relayed() if part else None
             return
-        monoid = scan_monoid(stage.op.ufunc, stage.dtype)
-        totals = (_stored_state(execution, carries, monoid, each, lanes) for each in range(part + 1))
+        monoid = stage.monoid
+        totals = (_stored_state(execution, stage.totals, monoid, each, lanes) for each in range(part + 1))
         before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
         if before:
             self.carry = np.array(monoid.finish(before))

@@ -85,9 +85,11 @@ class Execution:
         """Fetches small boxes, each of which is then read once, with one call to each device that has any whole."""
         by_owner = defaultdict(list)
         for source, dtype, box in wanted:
+            if (key := (self.name(source.slot), box)) in self._preloaded or dtype.hasobject:
+                continue
             (_, owners), *others = source.layout.locate(box)
             if not others and self.device not in owners:
-                by_owner[self.limits.sender(owners, self.device)].append(((self.name(source.slot), box), dtype))
+                by_owner[self.limits.sender(owners, self.device)].append((key, dtype))
         for owner, own in by_owner.items():
             packed, offset = self._ask(owner, message(FromPeer.read_packed, self.order.run, [key for key, _ in own])), 0
             for key, dtype in own:
