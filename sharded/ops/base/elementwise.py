@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sharded.array import Array, rebind, wrap
 from sharded.graph import build
+from sharded.graph.results import ResultType
 from sharded.kernels.elementwise import COMPLEX, IMAG, REAL, WHERE
 from sharded.ops.base import ufuncs
+from sharded.ops.base.composite import Operation
 from sharded.ops.base.operands import (
     BOOL,
     ArrayLike,
@@ -25,6 +28,7 @@ from sharded.ops.base.operands import (
 )
 from sharded.ops.base.strides import laid_out_like
 from sharded.ops.base.ufunc_reduce import UNSET, filled
+from sharded.stages.limits import Limits
 
 __all__ = [
     "angle",
@@ -148,17 +152,30 @@ def angle(z: ArrayLike, deg: bool = False) -> Array:
     return radians * (180 / np.pi) if deg else radians
 
 
+@dataclass(frozen=True)
+class _Sinc(Operation):
+    """`sin(x) / x`. Near zero the quotient is accurate, but its derivatives cancel, so those come from a series."""
+
+    def definition(self, x: Array) -> Array:  # type: ignore[override]
+        square = where(is_small := abs(x) < 0.01, x, 0) ** 2
+        series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
+        return where(is_small, series, _sine_over(where(is_small, 1, x)))
+
+    def fast_form(self, limits: Limits, x: Array) -> Array:  # type: ignore[override]
+        return where(is_zero := x == 0, 1, _sine_over(where(is_zero, 1, x)))
+
+    def batched(self, mapped: tuple[bool, ...]) -> _Sinc:
+        return self
+
+
+def _sine_over(x: Array) -> Array:
+    return ufuncs.sin(x) / x
+
+
 def sinc(x: ArrayLike) -> Array:
     """`sin(pi x) / (pi x)`, which is 1 at zero."""
     phase = np.pi * as_array(x)
-    is_small = phase == 0
-    series: ArrayLike = 1
-    if as_node(phase).traces:  # near zero, the derivatives of the quotient cancel
-        is_small = abs(phase) < 0.01
-        square = where(is_small, phase, 0) ** 2
-        series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
-    divisor = where(is_small, 1, phase)
-    return wrap(as_node(where(is_small, series, ufuncs.sin(divisor) / divisor)))
+    return _Sinc()([phase], ResultType.of(as_node(ufuncs.sin(phase))))[0]
 
 
 def nan_to_num(
