@@ -21,6 +21,8 @@ BYTE = np.dtype(np.uint8)
 
 
 class ResultType(NamedTuple):
+    """What is known of a result before it is computed."""
+
     shape: Shape
     dtype: np.dtype
     placement: Placement
@@ -49,11 +51,12 @@ def record(
     op: Primitive, inputs: Sequence[Node], types: Sequence[ResultType], shared: Sequence[int] = ()
 ) -> list[Node]:
     """The results of one primitive. Along their `shared` axes they have the same lengths, and are made together."""
-    shape, _, placement = types[0]
     if len(types) == 1:
         return [Node(op, tuple(inputs), *types[0])]
+    shape, _, placement = max(types, key=lambda own: own.dtype.itemsize * math.prod(own.shape))
     nbytes = sum(own.dtype.itemsize * math.prod(without_axes(own.shape, tuple(shared))) for own in types)
-    placement = placement.with_axes([*(placement.axes[axis] for axis in shared), ()])
+    others = sum(without_axes(placement.axes, tuple(shared)), ())
+    placement = placement.with_axes([*(placement.axes[axis] for axis in shared), others])
     call = Call(op, tuple(inputs), (*(shape[axis] for axis in shared), nbytes), BYTE, placement)
     shared_map = IndexMap.following((*shared, None))
     results = [Node(Result(index, shared_map), (call,), *own) for index, own in enumerate(types)]

@@ -16,7 +16,7 @@ from sharded.sharding.box import Shape
 
 
 class Shipped:
-    """Pickled at the call, with copies of its variables. What can be imported goes by name, and is not copied."""
+    """A user's function, pickled at the call with copies of its variables. What can be imported goes by name."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
@@ -68,6 +68,8 @@ class Bound:
 
 @dataclass(frozen=True)
 class _Adapter:
+    """A kernel that goes by the name of the function that it calls."""
+
     function: Callable[..., Any]
 
     @property
@@ -118,35 +120,6 @@ class AlongLanes(_Adapter):
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
         return np.apply_along_axis(self.function, -1, block)
-
-
-@dataclass(frozen=True)
-class Packed(_Adapter):
-    """Puts a function's several results in the fields of one array, so that one call gives them all."""
-
-    dtype: np.dtype
-
-    def __call__(self, *blocks: np.ndarray) -> np.ndarray:
-        results, names = self.function(*blocks), self.dtype.names or ()
-        if not isinstance(results, tuple | list) or len(results) != len(names):
-            raise ValueError(f"{self.__name__} must return a tuple of {len(names)} arrays, as its signature says")
-        first = np.shape(results[0])
-        packed = np.empty(first[: len(first) - self.dtype[0].ndim], self.dtype)
-        for name, result in zip(names, results):
-            if np.shape(result) != packed[name].shape:
-                raise ValueError(
-                    f"{self.__name__} returned shape {np.shape(result)}, where {packed[name].shape} was expected"
-                )
-            np.copyto(packed[name], result, "safe" if packed[name].dtype.kind in "SU" else "same_kind")
-        return packed
-
-
-@dataclass(frozen=True)
-class Field:
-    name: str
-
-    def __call__(self, packed: np.ndarray) -> np.ndarray:
-        return packed[self.name]
 
 
 @dataclass(frozen=True)

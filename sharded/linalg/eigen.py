@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded.array import Array, is_abstract, node_of
-from sharded.kernels import lapack
 from sharded.linalg.declaring import Rule, constant, declared
 from sharded.linalg.local import per_matrix, require_one_device
 from sharded.linalg.singular import reciprocal_where
@@ -71,16 +70,16 @@ def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
     """The ascending eigenvalues and the eigenvectors of Hermitian matrices, from one triangle."""
     triangle, (a, dtype) = _triangle(UPLO), _operand("eigh", a)
     n = a.shape[-1]
-    values, vectors = per_matrix(lapack.eigh, constant(a), [(1, n), (n, n)], triangle)
-    values, vectors = declared(_for_triangle(_eigh_tangent, triangle), [a], [values[..., 0, :].real, vectors])
+    results = per_matrix(np.linalg.eigh, constant(a), [(n,), (n, n)], triangle, dtypes=[float, a.dtype])
+    values, vectors = declared(_for_triangle(_eigh_tangent, triangle), [a], results)
     return EighResult(finished(values, real_dtype(dtype)), finished(vectors, dtype, a))
 
 
 def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
     """The ascending eigenvalues of Hermitian matrices, from one triangle."""
     triangle, (a, dtype) = _triangle(UPLO), _operand("eigvalsh", a)
-    (values,) = per_matrix(lapack.eigvalsh, constant(a), [(1, a.shape[-1])], triangle)
-    (values,) = declared(_for_triangle(_eigvalsh_tangent, triangle), [a], [values[..., 0, :].real])
+    results = per_matrix(np.linalg.eigvalsh, constant(a), [a.shape[-1:]], triangle, dtypes=[float])
+    (values,) = declared(_for_triangle(_eigvalsh_tangent, triangle), [a], results)
     return finished(values, real_dtype(dtype))
 
 
@@ -96,8 +95,7 @@ def _eig_tangent(a: Array, values: Array, vectors: Array, da: Array) -> list[Arr
 
 def _complex_eig(a: Array) -> list[Array]:
     n = a.shape[-1]
-    values, vectors = per_matrix(lapack.eig, constant(a), [(1, n), (n, n)], dtype=np.dtype(complex))
-    return declared(_eig_tangent, [a], [values[..., 0, :], vectors])
+    return declared(_eig_tangent, [a], per_matrix(np.linalg.eig, constant(a), [(n,), (n, n)], dtypes=[complex] * 2))
 
 
 def _eigvals_tangent(a: Array, values: Array, da: Array) -> list[Array]:
@@ -122,5 +120,5 @@ def eig(a: ArrayLike) -> EigResult:
 def eigvals(a: ArrayLike) -> Array:
     """The eigenvalues of each matrix."""
     a, dtype = _operand("eigvals", a)
-    (values,) = per_matrix(lapack.eigvals, constant(a), [(1, a.shape[-1])], dtype=np.dtype(complex))
-    return _narrowed(declared(_eigvals_tangent, [a], [values[..., 0, :]]), dtype)[0]
+    results = per_matrix(np.linalg.eigvals, constant(a), [a.shape[-1:]], dtypes=[complex])
+    return _narrowed(declared(_eigvals_tangent, [a], results), dtype)[0]

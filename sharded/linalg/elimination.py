@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.kernels import lapack
@@ -12,14 +14,13 @@ from sharded.linalg.stacks import above, adjoint, beside, upper_blocks
 from sharded.ops.base.array_steps import converted, joined, positions, stretched
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import INDEX
-from sharded.ops.base.shapes import real
 
 
 def substituted(a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:
     """Solves by one triangle of `a`. The operands have one batch shape and dtype."""
     n = a.shape[-1]
     if is_small(a):
-        return per_column(lapack.solve_triangular, a, b, n, lower, unit_diagonal)
+        return per_column(lapack.solve_triangular, [a], b, lower, unit_diagonal)
     halves = slice(n // 2), slice(n // 2, n)
     first, second = halves if lower else halves[::-1]
     x = substituted(a[..., first, first], b[..., first, :], lower, unit_diagonal)
@@ -31,7 +32,7 @@ def cholesky_factor(a: Array) -> Array:
     """The lower factor, from the lower triangle."""
     n, half = a.shape[-1], a.shape[-1] // 2
     if is_small(a):
-        return per_matrix(lapack.cholesky, a, [(n, n)])[0]
+        return per_matrix(np.linalg.cholesky, a, [(n, n)])[0]
     first = cholesky_factor(a[..., :half, :half])
     corner = adjoint(substituted(first, adjoint(a[..., half:, :half]), lower=True))
     last = cholesky_factor(a[..., half:, half:] - corner @ adjoint(corner))
@@ -59,8 +60,7 @@ def lu_factor(a: Array) -> Pivoted:
     """With partial pivoting over whole columns, so the pivots are those of LAPACK."""
     m, n = a.shape[-2:]
     if is_small(a):
-        mixed, order, sign = per_matrix(lapack.lu, a, [(m, n), (m, 1), (1, 1)])
-        return Pivoted(mixed, converted(real(order[..., 0]), INDEX), sign[..., 0, 0])
+        return Pivoted(*per_matrix(lapack.lu, a, [(m, n), (m,), ()], dtypes=[a.dtype, INDEX, a.dtype]))
     if n == 1:
         return _long_column(a)
     half = m if m < n else n // 2
@@ -89,6 +89,6 @@ def _long_column(a: Array) -> Pivoted:
 def eliminated(a: Array, b: Array) -> Array:
     """Solves a general system. The operands have one batch shape and dtype."""
     if is_small(a):
-        return per_column(lapack.solve, a, b, a.shape[-1])
+        return per_column(np.linalg.solve, [a], b)
     mixed, order, _ = lu_factor(a)
     return substituted(mixed, substituted(mixed, permuted(b, order), lower=True, unit_diagonal=True), lower=False)

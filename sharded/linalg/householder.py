@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from sharded.array import Array, current_limits, node_of
 from sharded.kernels import lapack
 from sharded.linalg.local import is_small, per_column, per_matrix
@@ -52,15 +54,15 @@ def _compressed(a: Array, keep_reflectors: bool = True, shards: int | None = Non
     head = m - count * height
     panels = reshaped(a[..., head:, :], (*batch, count, height, n))
     if keep_reflectors:
-        (factored,) = per_matrix(lapack.householder, panels, [(height + 1, n)])
-        triangles = triu(factored[..., :n, :])
+        mixed, scales = per_matrix(lapack.householder, panels, [(height, n), (1, n)])
+        triangles = triu(mixed[..., :n, :])
     else:
-        (triangles,) = per_matrix(lapack.qr, panels, [(n, n)], "r")
+        (triangles,) = per_matrix(np.linalg.qr, panels, [(n, n)], "r")
     rest = _compressed(above(a[..., :head, :], reshaped(triangles, (*batch, count * n, n))), keep_reflectors, 1)
 
     def expand(c: Array) -> Array:
         c, width = rest.expand(c), c.shape[-1]
-        parts = per_column(lapack.reflect, factored, reshaped(c[..., head:, :], (*batch, count, n, width)), height)
+        parts = per_column(lapack.reflect, [mixed, scales], reshaped(c[..., head:, :], (*batch, count, n, width)))
         return above(c[..., :head, :], reshaped(parts, (*batch, m - head, width)))
 
     return Compressed(rest.core, expand)
@@ -88,7 +90,7 @@ def qr_factors(a: Array, complete: bool = False) -> tuple[Array, Array]:
         return identities(a, m, k), filled(0, (*a.shape[:-2], k, n), a)
     if is_small(a, m, max(n, k)) or (k == n and _is_narrow(a)):
         core, expand = _compressed(a) if k == n else Compressed(a, lambda c: c)
-        q, r = per_matrix(lapack.qr, core, [(core.shape[-2], k), (k, n)], "complete" if k > n else "reduced")
+        q, r = per_matrix(np.linalg.qr, core, [(core.shape[-2], k), (k, n)], "complete" if k > n else "reduced")
         return expand(q), r
     if m < n:
         q, r = qr_factors(a[..., :m])
@@ -102,4 +104,4 @@ def r_factor(a: Array) -> Array:
     if not (_is_narrow(a) or is_small(a)):
         return qr_factors(a)[1]
     core = _compressed(a, keep_reflectors=False).core
-    return per_matrix(lapack.qr, core, [(min(a.shape[-2:]), a.shape[-1])], "r")[0]
+    return per_matrix(np.linalg.qr, core, [(min(a.shape[-2:]), a.shape[-1])], "r")[0]

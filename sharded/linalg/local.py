@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+
+import numpy as np
 
 from sharded.array import Array, compute_nodes, current_limits, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
+from sharded.graph.results import ResultType, blockwise
+from sharded.graph.sharding_rules import place_result
 from sharded.kernels.lapack import Lapack
 from sharded.linalg.stacks import filled
+from sharded.sharding.box import Shape
 from sharded.sizes import format_bytes
 
 COPIES = 16
@@ -37,31 +41,37 @@ def require_one_device(name: str, a: Array, remedy: str = "") -> None:
         )
 
 
+def _types(a: Array, shapes: Sequence[Shape], dtypes: Sequence[Any]) -> list[ResultType]:
+    """Those of results that have these shapes for each matrix, and by default its dtype."""
+    operands = ((node_of(a).placement, a.nbytes, (*range(a.ndim - 2), None, None)),)
+    types = []
+    for own, dtype in zip(shapes, map(np.dtype, dtypes or [a.dtype] * len(shapes))):
+        shape = (*a.shape[:-2], *own)
+        types.append(ResultType(shape, dtype, place_result(operands, tuple(range(len(shape))), shape, dtype.itemsize)))
+    return types
+
+
 def per_matrix(
-    function: Callable[..., Any], a: Array, shapes: Sequence[tuple[int, int]], *options: Hashable, dtype: Any = None
+    function: Callable[..., Any], a: Array, shapes: Sequence[Shape], *options: Hashable, dtypes: Sequence[Any] = ()
 ) -> list[Array]:
     """The results of one kernel call for each matrix, which have the given shapes."""
-    rows, columns = sum(shape[0] for shape in shapes), max(shape[1] for shape in shapes)
-    dtype = dtype or a.dtype
+    types = _types(a, shapes, dtypes)
     if not a.size:
-        return [filled(0, (*a.shape[:-2], *shape), a).astype(dtype) for shape in shapes]
+        return [filled(0, own.shape, a).astype(own.dtype) for own in types]
     batch = tuple(range(a.ndim - 2))
-    op = Blockwise(
-        Lapack(function, options), ((*batch, "m", "n"),), (*batch, "i", "j"), frozenset("mnij"), workspace=WORKSPACE
-    )
-    packed = wrap(build.blockwise(op, [node_of(a)], dtype, {"i": rows, "j": columns}))
-    ends = itertools.accumulate(shape[0] for shape in shapes)
-    return [packed[..., end - height : end, :width] for end, (height, width) in zip(ends, shapes)]
+    inputs, output = ((*batch, "m", "n"),), (*batch, *"ij"[: len(shapes[0])])
+    op = Blockwise(Lapack(function, options), inputs, output, frozenset("mnij"), workspace=WORKSPACE)
+    return list(map(wrap, blockwise(op, [node_of(a)], types, batch)))
 
 
-def per_column(function: Callable[..., Any], a: Array, b: Array, rows: int, *options: Hashable) -> Array:
-    """A kernel that takes each matrix of `a` whole, and any columns of the matching one of `b`."""
+def per_column(function: Callable[..., Any], matrices: Sequence[Array], b: Array, *options: Hashable) -> Array:
+    """A kernel that takes whole matrices and any columns of `b`. Its result has as many rows as the first."""
+    rows, batch = matrices[0].shape[-2], tuple(range(b.ndim - 2))
     if not b.size:
         return filled(0, (*b.shape[:-2], rows, b.shape[-1]), b)
-    batch = tuple(range(a.ndim - 2))
-    inputs = ((*batch, "m", "n"), (*batch, "k", "j"))
+    inputs = (*[(*batch, "m", "n")] * len(matrices), (*batch, "k", "j"))
     op = Blockwise(Lapack(function, options), inputs, (*batch, "i", "j"), frozenset("mnki"), workspace=WORKSPACE)
-    return wrap(build.blockwise(op, [node_of(a), node_of(b)], b.dtype, {"i": rows}))
+    return wrap(build.blockwise(op, list(map(node_of, (*matrices, b))), b.dtype, {"i": rows}))
 
 
 def is_affordable(x: Array) -> bool:

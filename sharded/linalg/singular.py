@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sharded.array import Array
-from sharded.kernels import lapack
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.factors import qr
 from sharded.linalg.householder import qr_factors, r_factor
@@ -55,8 +56,8 @@ def _svd_factors(a: Array, full_matrices: bool) -> list[Array]:
     if not k:
         return [identities(a, m, left), diagonals(a).real, identities(a, right, n)]
     if _is_direct(a, full_matrices):
-        u, s, vh = per_matrix(lapack.svd, a, [(m, left), (1, k), (right, n)], full_matrices)
-        return [u, s[..., 0, :].real, vh]
+        shapes = [(m, left), (k,), (right, n)]
+        return per_matrix(np.linalg.svd, a, shapes, full_matrices, dtypes=[a.dtype, float, a.dtype])
     q, r = qr_factors(a if m > n else adjoint(a), complete=full_matrices)
     u, s, vh = _svd_factors(r[..., :k, :] if m > n else adjoint(r[..., :k, :]), False)
     vectors = q[..., :k] @ (u if m > n else adjoint(vh))
@@ -104,8 +105,7 @@ def singular_values(a: Array) -> Array:
     x, (m, n) = constant(a), a.shape[-2:]
     if not _is_direct(x):
         x = r_factor(x if m > n else x.mT)
-    (s,) = per_matrix(lapack.svdvals, x, [(1, min(m, n))])
-    return declared(values_tangent, [a], [s[..., 0, :].real])[0]
+    return declared(values_tangent, [a], per_matrix(np.linalg.svdvals, x, [(min(m, n),)], dtypes=[float]))[0]
 
 
 def svd_operand(a: ArrayLike, hermitian: bool) -> tuple[Array, Any]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
 from sharded.array import Array, node_of, wrap
@@ -111,7 +112,7 @@ def solve_triangular(
 
 def inverse(a: Array) -> Array:
     n, fixed = a.shape[-1], constant(a)
-    x = per_matrix(lapack.inv, fixed, [(n, n)])[0] if is_small(a) else eliminated(fixed, identities(a, n, n))
+    x = per_matrix(np.linalg.inv, fixed, [(n, n)])[0] if is_small(a) else eliminated(fixed, identities(a, n, n))
     return declared(_inverse_tangent, [a], [x])[0]
 
 
@@ -127,8 +128,7 @@ def inv(a: ArrayLike) -> Array:
 
 def _signed_log(a: Array) -> list[Array]:
     if a.size and is_small(a):
-        (pair,) = per_matrix(lapack.slogdet, a, [(1, 2)])
-        return [pair[..., 0, 0], pair[..., 0, 1].real]
+        return per_matrix(np.linalg.slogdet, a, [(), ()], dtypes=[a.dtype, float])
     mixed, _, parity = lu_factor(a)
     pivots = diagonals(mixed)
     size = where(pivots == 0, 1, abs(pivots))
@@ -166,7 +166,7 @@ def det(a: ArrayLike) -> Array:
     """The determinant of each matrix."""
     a, dtype = operand(a, square=True)
     if a.size and is_small(a):
-        determinant = per_matrix(lapack.det, constant(a), [(1, 1)])[0][..., 0, 0]
+        determinant = per_matrix(np.linalg.det, constant(a), [()])[0]
     else:
         sign, size = _signed_log(constant(a))
         determinant = sign * exp(size)

@@ -44,6 +44,24 @@ def test_a_kernel_gives_several_results(setting):
     assert_same(sh.vmap(split)(put(stack)), [stack / 2, stack.sum(axis=2).astype("f4")])
 
 
+def of_every_rank(x):
+    return x.sum(-1), x[..., :0], x[..., None] * x[..., None, :], (x > 0).astype("U5")
+
+
+@pytest.mark.parametrize("shape", [(4,), (7, 4), (2, 0, 4), (3, 2, 4)])
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_results_of_any_rank_are_made_alone_or_together(setting, shape):
+    put, expected = SETTINGS[setting].start(), of_every_rank(normal(*shape))
+
+    def made():
+        return sh.apply_gufunc(of_every_rank, "(i)->(),(j),(i,i),(i)", put(normal(*shape)))
+
+    assert_same(sh.block_until_ready(made()), expected, shards=True)
+    for index, own in enumerate(expected):
+        alone = made()[index]
+        assert_same(alone, own, shards=True)
+
+
 def test_a_run_for_one_result_keeps_the_others(put):
     halves, sums = split(put(normal(7, 4)))
     CALLS.clear()

@@ -14,7 +14,8 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.user_functions import AlongLanes, Field, Packed, Shipped
+from sharded.graph.results import ResultType, blockwise
+from sharded.kernels.user_functions import AlongLanes, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
 from sharded.ops.user_functions.mapping import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
 
@@ -104,16 +105,9 @@ def _record(
     labels = [(*build.broadcast_axes(own, shape), *_labelled(core, sizes)) for own, core in zip(loops, inputs)]
     cores = [_labelled(core, sizes) for core in outputs]
     whole = frozenset(label for own in (*labels, *cores) for label in own if isinstance(label, tuple))
-    if len(outputs) == 1:
-        op = Blockwise(function, tuple(labels), (*loop, *cores[0]), whole, workspace=USER_WORKSPACE)
-        return [build.blockwise(op, nodes, dtypes[0], cores[0])]
-    record = np.dtype([(f"f{at}", dtype, tuple(core.values())) for at, (dtype, core) in enumerate(zip(dtypes, cores))])
-    op = Blockwise(Packed(function, record), tuple(labels), loop, whole, workspace=USER_WORKSPACE)
-    packed = build.blockwise(op, nodes, record)
-    return [
-        build.blockwise(Blockwise(Field(name), (loop,), (*loop, *core), frozenset(core)), [packed], dtype, core)
-        for name, dtype, core in zip(record.names or (), dtypes, cores)
-    ]
+    ops = [Blockwise(function, tuple(labels), (*loop, *core), whole, workspace=USER_WORKSPACE) for core in cores]
+    types = [ResultType.of(build.blockwise(op, nodes, dtype, core)) for op, dtype, core in zip(ops, dtypes, cores)]
+    return blockwise(ops[0], nodes, types, loop)
 
 
 def _output_dtypes(given: Any, count: int) -> list[np.dtype] | None:

@@ -42,10 +42,11 @@ class Output:
 
     def share_unchanged(self, evaluator: Evaluator, box: Box) -> bool:
         """Takes over the block of the array that this one is a changed copy of, if it is the same here."""
-        fits = len(list(zip(range(2), blocks(box, self.target.block)))) == 1
-        if block := fits and evaluator.unchanged_block(box):
-            self.execution.store.share(self.shard, box, block)
-        return bool(block)
+        block = evaluator.unchanged_block(box)
+        if block is None or len(list(zip(range(2), blocks(box, self.target.block)))) != 1:
+            return False
+        self.execution.store.share(self.shard, box, block)
+        return True
 
     def publish(self, notes: object = None) -> None:
         self.shard.notes = notes
