@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, part_of, shape_of, whole
+from sharded.storage.compressors import COMPRESSORS, compressor_for, decompress_into
 from sharded.storage.flat import make_native
 from sharded.storage.stored import bytes_of, native
 from sharded.storage.zarr.codecs import RegisteredCodecs
-from sharded.storage.zarr.compressors import COMPRESSORS, compressor_for, decompress_into
 from sharded.storage.zarr.grid import is_rectilinear
 from sharded.storage.zarr.shards import ShardIndex
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sharded.storage.zarr.compressors import most_encoded
+from sharded.storage.compressors import most_encoded
 
 Chain = Sequence[dict[str, Any]]
 """The configurations of codecs, in the order in which they encode."""

@@ -15,9 +15,9 @@ from numcodecs.compat import ensure_contiguous_ndarray
 from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import ShardingCodec
 
+from sharded.storage.compressors import COMPRESSORS, compressor_for, decompress
 from sharded.storage.stored import bytes_of
 from sharded.storage.zarr.codecs import chain_of, is_third_party, most_chunk_bytes
-from sharded.storage.zarr.compressors import COMPRESSORS, compressor_for, decompress
 from sharded.storage.zarr.grid import largest_file
 
 

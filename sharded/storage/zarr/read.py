@@ -20,6 +20,7 @@ import numpy as np
 from sharded.sharding.box import Box, Shape, as_slices, index_within, whole
 from sharded.storage import errors, page_cache
 from sharded.storage.byte_ranges import read_exactly
+from sharded.storage.compressors import most_encoded
 from sharded.storage.conventions import Attributes, coordinate_names, decoding_for, quantity_of
 from sharded.storage.sniff import is_url, zarr_metadata_file
 from sharded.storage.stamp import Stamp
@@ -27,7 +28,6 @@ from sharded.storage.stored import Fetch, StoredArray, native
 from sharded.storage.variables import Variable, or_unreadable
 from sharded.storage.zarr.chunks import ChunkFiles
 from sharded.storage.zarr.codecs import Chain, RegisteredCodecs, chain_of, most_chunk_bytes
-from sharded.storage.zarr.compressors import most_encoded
 from sharded.storage.zarr.grid import FileGrid, largest_chunk, largest_file
 from sharded.storage.zarr.shards import ShardIndex
 from sharded.storage.zarr.stamps import ChunkStamps
