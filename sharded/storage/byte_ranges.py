@@ -20,19 +20,19 @@ GAP_BYTES = 2 * PAGE_BYTES
 
 
 def read_box(fd: int, offset: int, shape: Shape, box: Box, out: np.ndarray) -> None:
-    """Long runs go straight into the C-contiguous `out`; short ones are picked from windows."""
-    start, counts, steps, run = _runs(shape, box, out.itemsize)
+    """Long byte ranges go straight into the C-contiguous `out`; short ones are picked from windows."""
+    start, counts, steps, length = _ranges(shape, box, out.itemsize)
     start += offset
     memory = bytes_of(out)
     limit = min(WINDOW_BYTES, max(PAGE_BYTES, out.nbytes))
-    axis, taken, extent = _window(counts, steps, run, limit)
-    if extent == run:
+    axis, taken, extent = _window(counts, steps, length, limit)
+    if extent == length:
         for number, position in enumerate(_positions(start, counts, steps)):
-            read_exactly(fd, memory[number * run : (number + 1) * run], position)
-        if not counts and run >= WINDOW_BYTES:
-            read_ahead(fd, start + run, run)
+            read_exactly(fd, memory[number * length : (number + 1) * length], position)
+        if not counts and length >= WINDOW_BYTES:
+            read_ahead(fd, start + length, length)
         return
-    unit = np.dtype(f"u{run}" if run in (1, 2, 4, 8) else f"V{run}")
+    unit = np.dtype(f"u{length}" if length in (1, 2, 4, 8) else f"V{length}")
     window = np.empty(extent, np.uint8)
     source = np.ndarray((taken, *counts[axis + 1 :]), unit, window, strides=steps[axis:])
     targets = np.frombuffer(memory, unit).reshape(-1, *counts[axis:])
@@ -46,21 +46,21 @@ def read_box(fd: int, offset: int, shape: Shape, box: Box, out: np.ndarray) -> N
 def lock_box(fd: int, offset: int, shape: Shape, box: Box, itemsize: int) -> None:
     """Locks the pages from a box's first byte to its last, until the file is closed.
 
-    Without a lock, an NFS client widens a write to whole pages, and so undoes what another node wrote in them.
+    Without a lock, an NFS client widens a write to whole pages, and so undoes what another host wrote in them.
     """
-    start, counts, steps, run = _runs(shape, box, itemsize)
-    stop = offset + start + sum((count - 1) * step for count, step in zip(counts, steps)) + run
+    start, counts, steps, length = _ranges(shape, box, itemsize)
+    stop = offset + start + sum((count - 1) * step for count, step in zip(counts, steps)) + length
     first = (offset + start) // mmap.PAGESIZE * mmap.PAGESIZE
-    with suppress(OSError):  # Lustre and others may have no locks, but then they keep the nodes' pages coherent
+    with suppress(OSError):  # Lustre and others may have no locks, but then they keep the hosts' pages coherent
         fcntl.lockf(fd, fcntl.LOCK_EX, stop + -stop % mmap.PAGESIZE - first, first)
 
 
 def write_box(fd: int, offset: int, shape: Shape, box: Box, data: np.ndarray) -> None:
     """Touches no byte outside the box, so other processes may write other boxes, each under `lock_box`."""
-    start, counts, steps, run = _runs(shape, box, data.itemsize)
+    start, counts, steps, length = _ranges(shape, box, data.itemsize)
     memory = bytes_of(data)
     for number, position in enumerate(_positions(offset + start, counts, steps)):
-        rest = memory[number * run : (number + 1) * run]
+        rest = memory[number * length : (number + 1) * length]
         while rest:
             written = os.pwrite(fd, rest, position)
             rest, position = rest[written:], position + written
@@ -74,22 +74,22 @@ def read_exactly(fd: int, memory: memoryview, position: int) -> None:
         memory, position = memory[count:], position + count
 
 
-def _runs(shape: Shape, box: Box, itemsize: int) -> tuple[int, list[int], list[int], int]:
-    """A box as a grid of runs of bytes: the first position, counts and steps by axis, and a run's length."""
+def _ranges(shape: Shape, box: Box, itemsize: int) -> tuple[int, list[int], list[int], int]:
+    """A box as a grid of byte ranges: the first position, counts and steps by axis, and a range's length."""
     strides = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     start = sum(span.start * stride for span, stride in zip(box, strides))
     counts = [count for count in shape_of(box) if count > 1]
     steps = [span.step * stride for span, stride in zip(box, strides) if len(span) > 1]
-    run = itemsize
-    while steps and steps[-1] == run:
-        run = steps.pop() * counts.pop()
-    return start, counts, steps, run
+    length = itemsize
+    while steps and steps[-1] == length:
+        length = steps.pop() * counts.pop()
+    return start, counts, steps, length
 
 
-def _window(counts: Sequence[int], steps: Sequence[int], run: int, limit: int) -> tuple[int, int, int]:
-    """The most runs worth one read: the slowest axis spanned, how much of that axis, and the length."""
-    axis, taken, extent = len(counts), 1, run
-    while axis and run < GAP_BYTES and steps[axis - 1] - extent <= GAP_BYTES:
+def _window(counts: Sequence[int], steps: Sequence[int], length: int, limit: int) -> tuple[int, int, int]:
+    """The most ranges worth one read: the slowest axis spanned, how much of that axis, and the extent."""
+    axis, taken, extent = len(counts), 1, length
+    while axis and length < GAP_BYTES and steps[axis - 1] - extent <= GAP_BYTES:
         fitting = min(counts[axis - 1], (limit - extent) // steps[axis - 1] + 1)
         if fitting < 2:
             break

@@ -10,7 +10,7 @@ import numpy as np
 
 
 class ChunkCache:
-    """Holds at most `limit_bytes` of chunks, dropping the least recently used first."""
+    """A cache of at most `limit_bytes` of decoded chunks, which drops the least recently used first."""
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes

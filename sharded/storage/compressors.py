@@ -32,7 +32,7 @@ def most_encoded(nbytes: int) -> int:
 def decompress_into(codec: Any, encoded: memoryview, out: memoryview) -> None:
     """Raises unless the result fills `out` exactly. A `codec` of None copies."""
     # numcodecs notices that it filled only a part of `out` just when the size is undeclared.
-    if codec and _declared_size(codec.codec_id, encoded) in (len(out), UNDECLARED):
+    if codec and declared_size(codec.codec_id, encoded) in (len(out), UNDECLARED):
         codec.decode(encoded, out)
         return
     decoded = decompress(codec, encoded, len(out)) if codec else encoded
@@ -43,12 +43,16 @@ def decompress_into(codec: Any, encoded: memoryview, out: memoryview) -> None:
 
 def decompress(codec: Any, encoded: memoryview, limit: int) -> memoryview:
     """Raises rather than make more than `limit` bytes."""
-    size = _declared_size(codec.codec_id, encoded)
+    size = declared_size(codec.codec_id, encoded)
     _check_size(size or 0, limit)
     if codec.codec_id == "zstd":
         decoded = _decompress_zstd(codec, encoded, size, limit)
-    elif size is None:
-        decoded = _decompress_stream(codec, encoded, limit + 1)
+    elif codec.codec_id == "zlib":
+        decoded = inflate(encoded, limit)
+    elif size is None:  # gzip, bz2 or lzma, which check a stream if they reach its end
+        options = {"format": codec.format, "filters": codec.filters} if codec.codec_id == "lzma" else {}
+        with importlib.import_module(codec.codec_id).open(io.BytesIO(encoded), **options) as file:
+            decoded = file.read(limit + 1)
         _check_size(len(decoded), limit)
     else:
         decoded = codec.decode(encoded)
@@ -60,7 +64,7 @@ def _check_size(size: int, limit: int) -> None:
         raise ValueError(f"it inflates to more than the {limit:,} bytes that its shape allows")
 
 
-def _declared_size(name: str, encoded: memoryview) -> int | None:
+def declared_size(name: str, encoded: memoryview) -> int | None:
     """The decoded size in the header of the first frame. None if the compressor has no place for one."""
     if name == "blosc":
         if len(encoded) < 16 or int.from_bytes(encoded[12:16], "little") > len(encoded):
@@ -87,14 +91,11 @@ def _decompress_zstd(codec: Any, encoded: memoryview, first_size: int | None, li
     return codec.decode(encoded, bytearray(size))  # again, since the stream says nothing of a last frame that is cut
 
 
-def _decompress_stream(codec: Any, encoded: memoryview, most: int) -> bytes:
-    """Up to `most` bytes. A shorter result has been checked to its end."""
-    if codec.codec_id == "zlib":
-        stream = zlib.decompressobj()
-        decoded = stream.decompress(encoded, most)
-        if len(decoded) < most and not stream.eof:
-            raise ValueError("it is truncated")
-        return decoded
-    options = {"format": codec.format, "filters": codec.filters} if codec.codec_id == "lzma" else {}
-    with importlib.import_module(codec.codec_id).open(io.BytesIO(encoded), **options) as file:  # gzip, bz2 or lzma
-        return file.read(most)
+def inflate(encoded: memoryview, limit: int) -> bytes:
+    """A zlib stream of up to `limit` bytes."""
+    stream = zlib.decompressobj()
+    decoded = stream.decompress(encoded, limit + 1)
+    _check_size(len(decoded), limit)
+    if not stream.eof:
+        raise ValueError("its compressed data ends too soon")
+    return decoded

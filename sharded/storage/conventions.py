@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Attributes = Mapping[str, Any]
-
 
 CALENDAR_ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 EPOCH = re.compile(
@@ -21,14 +20,16 @@ EPOCH = re.compile(
 
 @dataclass(frozen=True)
 class Decoding:
-    """Turns what is stored into the values that it stands for."""
+    """The rule that turns what is stored into the values that it stands for."""
 
     packed: np.dtype
     """The stored type, with the signedness that `_Unsigned` gives it."""
     dtype: np.dtype
     missing: tuple[Any, ...] = ()
-    scale: Any = None
-    offset: Any = None
+    scale: Any = field(default=None, compare=False)
+    offset: Any = field(default=None, compare=False)
+    spelled: str = ""
+    """The two as text, which is compared in their place, since NaN equals nothing."""
     encoding: str | None = None
     """That of text."""
     fault: str | None = None
@@ -91,7 +92,7 @@ def decoding_for(stored: np.dtype, attributes: Attributes) -> Decoding | None:
         dtype = packed
     else:
         return None
-    return Decoding(packed, dtype, missing, scale, offset)
+    return Decoding(packed, dtype, missing, scale, offset, f"{scale!r} {offset!r}")
 
 
 def _as_stored(mark: Any, packed: np.dtype) -> Any:

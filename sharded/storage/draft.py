@@ -32,6 +32,8 @@ class Destination(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Draft(ABC):
+    """An array that is being saved. It holds no handle, so it can be sent to any process."""
+
     workspace: Workspace
     shape: Shape
     dtype: np.dtype
@@ -65,7 +67,9 @@ class Draft(ABC):
     def commit(self) -> None:
         """Replaces the target. Only the process that began the save may call it."""
         try:
-            self._install()
+            check_replaceable(self.destination)  # again, since a save can take hours
+            with saving_to(self.path):
+                self.workspace.swap(self._replacement(), self.destination)
         finally:
             self.discard()
 
@@ -76,13 +80,9 @@ class Draft(ABC):
     @abstractmethod
     def _write(self, box: Box, data: np.ndarray) -> None: ...
 
-    def _install(self) -> None:
-        self._replace(self.workspace.new, self.path)
-
-    def _replace(self, source: str, destination: str) -> None:
-        check_replaceable(destination)  # again, since a save can take hours
-        with saving_to(self.path):
-            self.workspace.swap(source, destination)
+    def _replacement(self) -> str:
+        """What a commit moves to the destination."""
+        return self.workspace.new
 
 
 @contextmanager

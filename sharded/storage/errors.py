@@ -9,8 +9,12 @@ from contextlib import contextmanager
 from types import ModuleType
 
 
-def changed(path: str) -> OSError:
-    return OSError(f"{path} has changed since it was opened; load it again")
+def changed(path: str, opened_on: str | None = None) -> OSError:
+    """On another host, the cause may also be a copy that did not keep the file's time."""
+    message = f"{path} has changed since it was opened; load it again"
+    if opened_on not in (None, host := socket.gethostname()):
+        message += f". If host {host} has its own copy, that must keep the modification times"
+    return OSError(message)
 
 
 def truncated(path: str, needed: int, found: int) -> OSError:

@@ -18,6 +18,8 @@ from sharded.storage.stored import Fetch, StoredArray, native
 
 @dataclass(frozen=True, kw_only=True)
 class FlatArray(StoredArray):
+    """An array whose items follow each other from an offset in the file."""
+
     offset: int
     file_dtype: np.dtype
 

@@ -13,6 +13,11 @@ def chunk_boxes(box: Box, chunks: Shape, shape: Shape) -> Iterator[Box]:
     return itertools.product(*map(_chunk_spans, box, chunks, shape))
 
 
+def chunk_coordinates(box: Box, chunks: Shape) -> Shape:
+    """Those of the chunk in which a box starts."""
+    return tuple([span.start // length for span, length in zip(box, chunks)])
+
+
 def _chunk_spans(span: range, length: int, extent: int) -> list[range]:
     touched = span if span.step > length else range(span.start // length * length, span[-1] + 1, length)
     starts = (index // length * length for index in touched)
@@ -20,7 +25,7 @@ def _chunk_spans(span: range, length: int, extent: int) -> list[range]:
 
 
 def covered_span(span: range, length: int, extent: int) -> range:
-    """The part of a non-empty span that is a run of whole chunks."""
+    """The part of a non-empty span that is made of whole chunks."""
     if span.step > 1 and len(span) > 1:
         return range(0)
     stop = span[-1] + 1

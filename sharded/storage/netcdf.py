@@ -17,7 +17,7 @@ from sharded.storage import errors
 from sharded.storage.conventions import Attributes, bounds_attributes, coordinate_names, decoding_for, quantity_of
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
-from sharded.storage.variables import Variable, or_unreadable
+from sharded.storage.variables import or_unreadable
 
 LIBRARY_LOCK = threading.Lock()
 """The C library is not safe from several threads, even on different files."""
@@ -26,7 +26,9 @@ CLASSIC_ITEM_BYTES = dict(enumerate([1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8], start=1))
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetcdfArray(Variable):
+class NetcdfArray(StoredArray):
+    """A variable that is read through netCDF4."""
+
     characters: NetcdfArray | None = None
     """The variable as it is stored, if its last axis is joined into strings."""
     needs_plugin: bool = field(default=False, compare=False)

@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -25,10 +25,17 @@ MAX_HEADER_BYTES = 1 << 20
 
 
 class Header(NamedTuple):
+    """The header of a .npy file or of an .npz member."""
+
     shape: Shape
     fortran: bool
     dtype: np.dtype
     length: int
+
+    def fields(self, stamp: Stamp) -> dict[str, Any]:
+        """What it says of a `StoredArray`."""
+        types = {"stored_dtype": native(self.dtype), "file_dtype": self.dtype}
+        return {"path": stamp.file, "stamp": stamp, "shape": self.shape, "fortran": self.fortran, **types}
 
     def check_fits(self, path: str, size: int) -> None:
         needed = self.length + math.prod(self.shape) * self.dtype.itemsize
@@ -55,30 +62,17 @@ def read_header(file: IO[bytes]) -> Header:
     return Header(shape, fortran and len(shape) > 1, dtype, file.tell())
 
 
-def flat_array(stamp: Stamp, name: str | None, format: str, header: Header, start: int) -> FlatArray:
-    """The array of a .npy file that begins `start` bytes into the stamped file."""
-    return FlatArray(
-        path=stamp.file,
-        name=name,
-        format=format,
-        shape=header.shape,
-        stored_dtype=native(header.dtype),
-        stamp=stamp,
-        fortran=header.fortran,
-        offset=start + header.length,
-        file_dtype=header.dtype,
-    )
-
-
 def list_npy(stamp: Stamp) -> list[StoredArray]:
     with errors.parsing(stamp.file, ".npy"), open(stamp.file, "rb") as file:
         header = read_header(file)
     header.check_fits(stamp.file, stamp.size)
-    return [flat_array(stamp, None, ".npy", header, 0)]
+    return [FlatArray(**header.fields(stamp), name=None, format=".npy", offset=header.length)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NpyDraft(Draft):
+    """A .npy file that is being saved."""
+
     offset: int
 
     @classmethod

@@ -22,9 +22,9 @@ from sharded.sharding.box import Box, fit_block
 from sharded.storage import errors
 from sharded.storage.cache import ChunkCache
 from sharded.storage.flat import FlatArray, make_native
-from sharded.storage.npy import Header, read_header
+from sharded.storage.npy import read_header
 from sharded.storage.stamp import Stamp
-from sharded.storage.stored import WINDOW_BYTES, Fetch, StoredArray, bytes_of, native
+from sharded.storage.stored import WINDOW_BYTES, Fetch, StoredArray, bytes_of
 from sharded.storage.variables import or_unreadable
 
 PIECE_BYTES = 1 << 16
@@ -62,7 +62,7 @@ class Cursor:
 
 
 class Bookmarks:
-    """Deflate has no random access, so reads resume from evenly spaced landmarks, or where others ended."""
+    """The cursors from which reads resume, since deflate has no random access: evenly spaced and recent ones."""
 
     def __init__(self, start: int, size: int) -> None:
         self._spacing = max(WINDOW_BYTES, size // LANDMARKS)
@@ -91,7 +91,7 @@ class Bookmarks:
 
 @dataclass(frozen=True, kw_only=True)
 class Member(StoredArray):
-    """Its checksum covers all of it. A process checks that once: at any read if it is small, else at its end."""
+    """An array in an archive. A process checks its CRC once: at any read if it is small, else at that of its end."""
 
     start: int
     size: int
@@ -103,19 +103,19 @@ class Member(StoredArray):
             check = _check_of(self)
             with check.lock:
                 if check.crc is None:
-                    check.crc = self._found_crc()
+                    check.crc = self._found_crc(box)
             if check.crc != self.crc:
                 raise OSError(f"{self.label} is corrupt: its checksum is wrong")
         return count
 
-    def _found_crc(self) -> int:
+    def _found_crc(self, box: Box) -> int:
         try:
             with open(self.path, "rb", buffering=0) as file:
                 return self._compute_crc(file.fileno())
         except (EOFError, zlib.error) as error:
             raise OSError(f"{self.label} is corrupt: {errors.cause_of(error)}") from None
         finally:
-            self._check_unchanged()
+            self._check_unchanged(box)
 
     @abstractmethod
     def _compute_crc(self, fd: int) -> int: ...
@@ -123,6 +123,8 @@ class Member(StoredArray):
 
 @dataclass
 class Check:
+    """The CRC that this process found for a member."""
+
     crc: int | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -134,6 +136,8 @@ def _check_of(member: Member) -> Check:
 
 @dataclass(frozen=True, kw_only=True)
 class UncompressedArray(Member, FlatArray):
+    """A member that lies in the archive as it would in a .npy file."""
+
     def _compute_crc(self, fd: int) -> int:
         crc, stop = 0, self.start + self.size
         for position in range(self.start, stop, PIECE_BYTES):
@@ -143,9 +147,10 @@ class UncompressedArray(Member, FlatArray):
 
 @dataclass(frozen=True, kw_only=True)
 class DeflatedArray(Member):
-    """Its chunks are consecutive stretches of the stream."""
+    """A compressed member, whose chunks are consecutive stretches of the stream."""
 
-    header: Header
+    offset: int
+    file_dtype: np.dtype
 
     def _compute_crc(self, fd: int) -> int:
         return _bookmarks(self).reach(fd, self.size).crc
@@ -159,7 +164,7 @@ class DeflatedArray(Member):
         first = 0
         for axis in self.order:
             first = first * self.shape[axis] + box[axis].start
-        start = self.header.length + first * out.itemsize
+        start = self.offset + first * out.itemsize
         bookmarks = _bookmarks(self)
         cursor = bookmarks.reach(fd, start)
         rest = bytes_of(out.T if self.fortran else out)
@@ -169,7 +174,7 @@ class DeflatedArray(Member):
             rest = rest[len(piece) :]
             bookmarks.passing(cursor)
         bookmarks.stopped(cursor)
-        make_native(out, self.header.dtype)
+        make_native(out, self.file_dtype)
 
 
 @functools.lru_cache(maxsize=8)
@@ -204,21 +209,11 @@ def _describe(stamp: Stamp, file: IO[bytes], archive: zipfile.ZipFile, name: str
         header = read_header(member)
     start = _data_start(file, info)
     room = min(info.compress_size, stamp.size - start)
-    fields: dict[str, Any] = {
-        "path": stamp.file,
-        "name": name,
-        "format": ".npz",
-        "shape": header.shape,
-        "stored_dtype": native(header.dtype),
-        "stamp": stamp,
-        "fortran": header.fortran,
-        "start": start,
-        "crc": info.CRC,
-    }
+    fields: dict[str, Any] = header.fields(stamp) | {"name": name, "format": ".npz", "start": start, "crc": info.CRC}
     if info.compress_type == zipfile.ZIP_STORED:
         header.check_fits(label, room)
-        return UncompressedArray(**fields, size=room, offset=start + header.length, file_dtype=header.dtype)
+        return UncompressedArray(**fields, size=room, offset=start + header.length)
     header.check_fits(label, min(info.file_size, room * MAX_DEFLATE_RATIO))
     order = range(len(header.shape))[:: -1 if header.fortran else 1]
     chunks = fit_block(header.shape, math.ceil(WINDOW_BYTES / max(1, header.dtype.itemsize)), order=order)
-    return DeflatedArray(**fields, size=info.file_size, stored_chunks=chunks, header=header)
+    return DeflatedArray(**fields, size=info.file_size, stored_chunks=chunks, offset=header.length)

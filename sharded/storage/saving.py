@@ -20,19 +20,7 @@ from sharded.storage.stored import native
 from sharded.storage.workspace import Workspace
 from sharded.storage.zarr.write import ZarrDraft, ZarrOptions
 
-READ_ONLY_SUFFIXES = {
-    ".npz",
-    ".zip",
-    ".h5",
-    ".hdf",
-    ".hdf5",
-    ".he5",
-    ".nc",
-    ".nc3",
-    ".nc4",
-    ".cdf",
-    ".netcdf",
-}
+READ_ONLY_SUFFIXES = {".npz", ".zip", ".h5", ".hdf", ".hdf5", ".he5", ".nc", ".nc3", ".nc4", ".cdf", ".netcdf"}
 OTHER_SUFFIXES = frozenset(
     """
     .arrow .asdf .avro .bin .bmp .bz2 .csv .dat .dcm .feather .fit .fits .gif .grb .grb2 .grib .grib2 .gz .h4 .h5ad

@@ -21,7 +21,7 @@ def outlast_tick(file_time_ns: int) -> None:
 
 
 def inode_scope(status: os.stat_result) -> tuple[str, int]:
-    """Where a file's inode number holds. Another node may see a copy, or number the same file in its own way."""
+    """Where a file's inode number holds. Another host may see a copy, or number the same file in its own way."""
     return socket.gethostname(), status.st_dev
 
 
@@ -48,11 +48,4 @@ class Stamp(NamedTuple):
             raise (errors.changed(path) if os.path.exists(path) else errors.not_visible(path)) from None
         is_replaced = status.st_ino != self.inode and inode_scope(status) == self.scope
         if is_replaced or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise changed_error(path, self.scope) from None
-
-
-def changed_error(path: str, scope: tuple[str, int]) -> OSError:
-    """On another host than that of `scope`, the cause may also be a copy that did not keep the file's time."""
-    if (host := socket.gethostname()) == scope[0]:
-        return errors.changed(path)
-    return OSError(f"{errors.changed(path)}. If host {host} has its own copy, that must keep the modification times")
+            raise errors.changed(path, self.scope[0]) from None

@@ -25,8 +25,8 @@ from sharded.sharding.box import (
 )
 from sharded.storage import errors
 from sharded.storage.cache import ChunkCache
-from sharded.storage.conventions import Decoding
-from sharded.storage.grid import chunk_boxes, covered_span
+from sharded.storage.conventions import Decoding, Quantity
+from sharded.storage.grid import chunk_boxes, chunk_coordinates, covered_span
 from sharded.storage.stamp import Stamp
 
 Fetch = Callable[[Box, np.ndarray], None]
@@ -53,6 +53,7 @@ class StoredArray(ABC):
     fortran: bool = False
     decoding: Decoding | None = None
     is_coordinate: bool = field(default=False, compare=False)
+    quantity: Quantity = field(default=Quantity(), compare=False)
 
     fetches_in_place: ClassVar[bool] = False
     """Whether a fetch allocates next to nothing, however large its box."""
@@ -88,7 +89,7 @@ class StoredArray(ABC):
 
     def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
         """Fills `out` with a non-empty box, and returns the bytes read, as uncompressed stored bytes."""
-        self._check_unchanged()
+        self._check_unchanged(box)
         try:
             with self._open() as fetch:
                 if self.chunks is None:
@@ -96,7 +97,7 @@ class StoredArray(ABC):
                 else:
                     elements = self._read_chunks(fetch, self.chunks, box, out, cache)
         finally:
-            self._check_unchanged()  # also the true cause of any error that a change brought about
+            self._check_unchanged(box)  # also the true cause of any error that a change brought about
         return elements * self.stored_dtype.itemsize
 
     @abstractmethod
@@ -113,7 +114,7 @@ class StoredArray(ABC):
         """How many times larger a chunk is decoded than the array's part of it."""
         return math.prod(self.stored_chunks or ()) / math.prod(self.chunks or ())
 
-    def _check_unchanged(self) -> None:
+    def _check_unchanged(self, box: Box) -> None:
         if self.stamp is not None:
             self.stamp.check(self.path)
 
@@ -182,8 +183,8 @@ class StoredArray(ABC):
         if len(parts) > 1:
             for part in parts:  # one at a time, so that the error names the right one
                 self._fetch_new(fetch, part)
-        cell = tuple(span.start // length for span, length in zip(box, self.chunks))
-        return OSError(f"chunk {cell} of {self.label} is corrupt or unreadable: {errors.cause_of(error)}")
+        place = chunk_coordinates(box, self.chunks)
+        return OSError(f"chunk {place} of {self.label} is corrupt or unreadable: {errors.cause_of(error)}")
 
     def _decode(self, stored: np.ndarray, out: np.ndarray) -> None:
         if self.decoding is None:

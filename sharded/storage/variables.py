@@ -1,9 +1,9 @@
-"""The named arrays of a file: what they measure, which can be joined, and those that cannot be read."""
+"""The named arrays of a file: those that can be joined, and those that cannot be read."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
 import numpy as np
@@ -11,22 +11,14 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.sharding.box import Shape
 from sharded.storage import errors
-from sharded.storage.conventions import Quantity
 from sharded.storage.stored import StoredArray
 
 Described = TypeVar("Described")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Variable(StoredArray):
-    """An array of a format that has dimensions and attributes."""
-
-    quantity: Quantity = field(default=Quantity(), compare=False)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Unreadable(StoredArray):
-    """Stands in a file's list for a variable that cannot be opened, so that the others still can."""
+    """A variable that cannot be opened. It stands in its file's list, so that the others still can."""
 
     error: Exception
 
@@ -67,8 +59,7 @@ def _check_alike(arrays: Sequence[StoredArray]) -> None:
     """What a file leaves unsaid agrees with anything."""
     known: dict[str, tuple[StoredArray, object]] = {}
     for array in arrays:
-        quantity = array.quantity if isinstance(array, Variable) else Quantity()
-        for what, value in {"variable": array.name, **quantity._asdict()}.items():
+        for what, value in {"variable": array.name, **array.quantity._asdict()}.items():
             if value and value != known.setdefault(what, (array, value))[1]:
                 other, expected = known[what]
                 raise ValueError(

@@ -25,7 +25,7 @@ DRAFT_NAME = re.compile(r"\.(?P<target>.*)\.draft-[0-9a-f]{16}(@(?P<host>[0-9a-f
 
 
 class _Lock(NamedTuple):
-    """Marks workspaces of this process as live. The kernel unlocks it if the process dies."""
+    """A file lock that marks workspaces of this process as live. The kernel unlocks it if the process dies."""
 
     fd: int
     folder: str
@@ -38,6 +38,8 @@ _mutex = threading.RLock()
 
 @dataclass(frozen=True)
 class Workspace:
+    """The hidden folder of one save, with the new data and a lock that tells that the save is live."""
+
     target: str
     folder: str
 

@@ -247,6 +247,56 @@ def test_a_numbered_series_of_sources():
         read(stored)
 
 
+def test_a_read_checks_only_the_sources_of_its_rows():
+    layout = h5py.VirtualLayout((4, 6), "f4")
+    for row, name in enumerate("abac"):
+        write(f"{name}.h5")
+        layout[row] = h5py.VirtualSource(f"{name}.h5", "u", (6,))
+    with h5py.File("all.h5", "w") as file:
+        file.create_virtual_dataset("u", layout)
+    stored = open_array("all.h5")
+    write("a.h5", FRAMES + 1)
+    np.testing.assert_array_equal(read(stored, (range(3, 4), range(6))), [FRAMES])
+    for rows in (range(1), range(2, 3), range(1, 4)):
+        with pytest.raises(OSError, match=r"a\.h5 has changed"):
+            read(stored, (rows, range(6)))
+
+
+def test_a_virtual_scalar():
+    write("a.h5", FRAMES[0])
+    layout = h5py.VirtualLayout((), "f4")
+    layout[...] = h5py.VirtualSource("a.h5", "u", ())
+    with h5py.File("b.h5", "w") as file:
+        file.create_virtual_dataset("u", layout)
+    stored = open_array("b.h5")
+    assert read(stored) == FRAMES[0]
+    os.remove("a.h5")
+    with pytest.raises(FileNotFoundError, match=r"a\.h5"):
+        read(stored)
+
+
+def test_names_that_are_not_utf8():
+    with h5py.File("a.h5", "w") as file:
+        file.create_group(b"vid\xe9")
+        file.create_dataset(b"caf\xe9", data=FRAMES)
+    assert_reads_as(open_array("a.h5"), FRAMES, boxes=0)
+
+
+@pytest.mark.parametrize("chunks", [None, (2,)])
+def test_what_was_never_written_nor_filled_reads_as_zeros(chunks):
+    write("a.h5", None, shape=(6,), dtype="f4", chunks=chunks, fill_time="never")
+    open_array("a.h5").read((range(6),), out := FRAMES.copy(), None)
+    assert not out.any()
+
+
+def test_a_cut_blosc_chunk_does_not_reach_the_plugin():
+    write("a.h5", sample(5000), chunks=(5000,), **hdf5plugin.Blosc())
+    with h5py.File("a.h5", "a") as file:
+        file["u"].id.write_direct_chunk((0,), file["u"].id.read_direct_chunk((0,))[1][:100])
+    with pytest.raises(OSError, match=r"corrupt.*truncated"):
+        read(open_array("a.h5"))
+
+
 def test_linked_groups_are_listed_and_a_files_own_dataset_needs_no_name():
     write("detector.h5")
     write("a.h5", FRAMES + 1)

@@ -18,7 +18,7 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, Sharding
 from sharded.storage import list_arrays, open_array
 from sharded.storage.zarr import stamps
 from sharded.storage.zarr.read import PlainZarrArray
-from tests.storage.reading import assert_reads_as, read, sample
+from tests.storage.reading import assert_reads_as, read, sample, save
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
 
@@ -109,23 +109,62 @@ def test_a_file_url(tmp_path):
     assert open_array((tmp_path / "a b").as_uri()) == open_array(tmp_path / "a b")
 
 
-def test_a_loopback_url(tmp_path):
-    pytest.importorskip("fsspec")
-    pytest.importorskip("aiohttp")
-    expected = create(tmp_path / "a.zarr")[...]
-    zarr.create_group(tmp_path / "g.zarr").create_array("u", data=ARRAY)
+@pytest.fixture
+def url(tmp_path):
+    """That of `tmp_path`, on the loopback interface."""
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.socket.listen(64)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            url = f"http://127.0.0.1:{server.server_port}"
-            assert_reads_as(open_array(f"{url}/a.zarr"), expected, boxes=2)
-            assert_reads_as(open_array(f"{url}/g.zarr", "u"), ARRAY, boxes=2)
-            with pytest.raises(FileNotFoundError, match=r"absent\.zarr"):
-                open_array(f"{url}/absent.zarr")
-        finally:
-            server.shutdown()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_loopback_url(tmp_path, url):
+    expected = create(tmp_path / "a.zarr")[...]
+    zarr.create_group(tmp_path / "g.zarr").create_array("u", data=ARRAY)
+    assert_reads_as(open_array(f"{url}/a.zarr"), expected, boxes=2)
+    assert_reads_as(open_array(f"{url}/g.zarr", "u"), ARRAY, boxes=2)
+    with pytest.raises(FileNotFoundError, match=r"absent\.zarr"):
+        open_array(f"{url}/absent.zarr")
+
+
+def spoil(folder, name):
+    """Gives an array a type that zarr lacks, in its own metadata and in its group's."""
+    for file in (*folder.glob(f"{name}/*zar*"), *folder.glob("zarr.json"), *folder.glob(".zmetadata")):
+        file.write_text(file.read_text().replace('"uint8"', '"odd"').replace('"|u1"', '"odd"'))
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("consolidated", [False, True])
+def test_an_odd_member_hides_no_other(tmp_path, url, consolidated, zarr_format):
+    group = zarr.create_group(tmp_path / "g", zarr_format=zarr_format)
+    for name, dtype in (("odd", "u1"), ("deep/u", "i4")):
+        group.create_array(name, data=ARRAY.astype(dtype))
+    if consolidated:
+        zarr.consolidate_metadata(tmp_path / "g")
+    spoil(tmp_path / "g", "odd")
+    for path in (tmp_path / "g", f"{url}/g"):
+        assert_reads_as(open_array(path, "deep/u"), ARRAY, boxes=0)
+        with pytest.raises(OSError, match="odd"):
+            open_array(path, "odd")
+        assert [array.name for array in list_arrays(path)] == ["deep/u", "odd"]
+
+
+def test_a_save_beside_an_odd_member_warns_of_stale_metadata(tmp_path):
+    save(tmp_path / "g", ARRAY.astype("u1"), name="odd")
+    spoil(tmp_path / "g", "odd")
+    with pytest.warns(UserWarning, match="is saved, but the consolidated metadata"):
+        save(tmp_path / "g", ARRAY, name="u")
+    assert_reads_as(open_array(tmp_path / "g", "u"), ARRAY, boxes=0)
+
+
+def test_the_consolidated_metadata_of_a_local_subgroup_is_not_trusted(tmp_path):
+    zarr.create_group(tmp_path)
+    save(tmp_path / "deep", ARRAY, name="u")
+    zarr.create_array(tmp_path / "deep/u", data=ARRAY[:3], overwrite=True)
+    assert_reads_as(open_array(tmp_path), ARRAY[:3], boxes=0)
 
 
 @pytest.mark.parametrize("damage", ["emptied", "cut", "too few items"])

@@ -1,4 +1,4 @@
-"""Decodes the filtered chunks of HDF5 datasets, whose size the library takes on trust."""
+"""Fetches boxes of HDF5 datasets, and decodes filtered chunks, whose size the library takes on trust."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import itertools
 import math
-import zlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +14,8 @@ import numpy as np
 
 from sharded.sharding.box import Box, Shape, as_slices, whole
 from sharded.storage import errors
+from sharded.storage.compressors import UNDECLARED, declared_size, inflate, most_encoded
+from sharded.storage.grid import chunk_coordinates
 
 Filter = tuple[int, tuple[int, ...], str]
 """Its number, options and name."""
@@ -22,21 +24,12 @@ DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 BUILT_IN = (DEFLATE, SHUFFLE, FLETCHER32, 4, 5, 6, 32000)
 """The others are szip, n-bit, scale-offset and h5py's LZF."""
 CHECKSUM_BYTES = 4
-HEADER_BYTES = 1 << 12
-"""Room for what filters add to a small chunk."""
-
-
-def _zstd_size(data: Any, options: tuple[int, ...]) -> int | None:
-    import zstandard
-
-    return size if (size := zstandard.frame_content_size(data)) >= 0 else None
-
 
 DECLARED_SIZE: dict[int, Callable[[Any, tuple[int, ...]], int | None]] = {
-    32001: lambda data, options: int.from_bytes(data[4:8], "little"),  # Blosc
+    32001: lambda data, options: declared_size("blosc", data),
     32004: lambda data, options: int.from_bytes(data[:8], "big"),  # LZ4
     32008: lambda data, options: int.from_bytes(data[:8], "big") if any(options[4:5]) else len(data),  # Bitshuffle
-    32015: _zstd_size,
+    32015: lambda data, options: declared_size("zstd", data),
 }
 """By plugin, the size that a chunk says it will decode to."""
 
@@ -47,39 +40,40 @@ def register_plugins() -> None:
         importlib.import_module("hdf5plugin")
 
 
-def filters_of(dataset: Any) -> list[Filter]:
-    """In the order of writing."""
-    properties = dataset.id.get_create_plist()
-    filters = map(properties.get_filter, range(properties.get_nfilters()))
-    return [(number, options, name.decode(errors="replace")) for number, _, options, name in filters]
-
-
-def fetch_directly(dataset: Any, box: Box, out: np.ndarray) -> None:
-    if dataset.dtype.kind in "iuf":
-        if dataset.chunks or not dataset.id.get_storage_size():
-            out.fill(0)  # the library leaves alone what was never written, if the file asks for no filling
-        dataset.read_direct(out, as_slices(box))
-    else:  # h5py alone knows how these map to NumPy's types
-        out[...] = dataset[as_slices(box[: dataset.ndim])]
-
-
-class ChunkReader:
-    """Undoes deflate, shuffle and fletcher32 itself, and checks what it can of a chunk that has other filters."""
+class Reader:
+    """An open dataset. It undoes deflate, shuffle and fletcher32 itself, and checks what it can of other filters."""
 
     def __init__(self, dataset: Any, label: str) -> None:
-        from h5py import h5t
+        from h5py import h5d, h5t
 
-        self._dataset, self._label, self._filters = dataset, label, filters_of(dataset)
+        properties, stored_type = dataset.id.get_create_plist(), dataset.id.get_type()
+        filters = map(properties.get_filter, range(properties.get_nfilters()))
+        self._filters = [(number, options, name.decode(errors="replace")) for number, _, options, name in filters]
+        self.may_need_plugins = dataset.is_virtual or any(each[0] not in BUILT_IN for each in self._filters)
+        self._dataset, self._label = dataset, label
         self._id, self._shape, self._chunks, self._dtype = dataset.id, dataset.shape, dataset.chunks, dataset.dtype
-        stored_type = dataset.id.get_type()
-        self._nbytes = math.prod(self._chunks) * stored_type.get_size()
-        self._needs_conversion = stored_type != h5t.py_create(self._dtype, logical=True)
-        # A shuffle that is undone last waits for all the chunks of a box.
-        self._last = [each for each in self._filters[:1] if each[0] == SHUFFLE]
-        self._most = self._nbytes + self._nbytes // 2 + HEADER_BYTES
-        self._buffer = np.empty(self._most, np.uint8)
+        # If a file asks for no filling, the library leaves `out` alone where nothing was ever written.
+        fills = properties.get_fill_time() != h5d.FILL_TIME_NEVER and properties.fill_value_defined()
+        self._needs_zeros = not fills and (self._chunks or not dataset.id.get_storage_size())
+        if self._filters:
+            self._nbytes = math.prod(self._chunks) * stored_type.get_size()
+            self._needs_conversion = stored_type != h5t.py_create(self._dtype, logical=True)
+            # A shuffle that is undone last waits for all the chunks of a box.
+            self._last = [each for each in self._filters[:1] if each[0] == SHUFFLE]
+            self._buffer = np.empty(most_encoded(self._nbytes), np.uint8)
 
     def fetch(self, box: Box, out: np.ndarray) -> None:
+        (self._fetch_filtered if self._filters else self._fetch_directly)(box, out)
+
+    def _fetch_directly(self, box: Box, out: np.ndarray) -> None:
+        if self._dtype.kind in "iuf":
+            if self._needs_zeros:
+                out.fill(0)
+            self._dataset.read_direct(out, as_slices(box))
+        else:  # h5py alone knows how these map to NumPy's types
+            out[...] = self._dataset[as_slices(box[: len(self._shape)])]
+
+    def _fetch_filtered(self, box: Box, out: np.ndarray) -> None:
         """A box of whole chunks. If one of them is left to the library, it reads all, once they are checked."""
         starts = [span[::length] for span, length in zip(box, self._chunks)]
         decoded, left = bytearray(), {}
@@ -115,13 +109,13 @@ class ChunkReader:
                     "on every node and `import hdf5plugin` before sh.load, or set HDF5_PLUGIN_PATH"
                 )
         try:
-            fetch_directly(self._dataset, box, out)
+            self._fetch_directly(box, out)
         except OSError as error:
             if plugin is None or any(len(span) > length for span, length in zip(box, self._chunks)):
                 raise  # the caller tries each chunk by itself
-            cell = tuple(span.start // length for span, length in zip(box, self._chunks))
+            place = chunk_coordinates(box, self._chunks)
             raise OSError(
-                f"chunk {cell} of {self._label} cannot be decoded by {plugin}: either it is damaged, or it needs "
+                f"chunk {place} of {self._label} cannot be decoded by {plugin}: either it is damaged, or it needs "
                 f"another version of that plugin or of hdf5plugin ({errors.cause_of(error)})"
             ) from None
 
@@ -133,13 +127,13 @@ class ChunkReader:
             raise ValueError(f"it is stored in far more than its {self._nbytes:,} bytes") from None
         except (OSError, RuntimeError):  # never written, or else the library raises this again
             return None, []
-        if len(data) == self._nbytes and (np.add(start, self._chunks) > self._shape).any():
+        if len(data) == self._nbytes and any(map(operator.gt, map(operator.add, start, self._chunks), self._shape)):
             return None, []  # a writer may choose to leave the chunks at the edge unfiltered
         filters = [each for place, each in enumerate(self._filters) if not skipped >> place & 1]
         while filters and filters != self._last:
             number, options, _ = filters[-1]
             if number == DEFLATE:
-                data = self._inflate(data)
+                data = inflate(data, len(self._buffer))
             elif number == SHUFFLE:
                 data = _unshuffle(np.frombuffer(data, np.uint8)[None], options[0])[0]
             elif number == FLETCHER32:
@@ -148,21 +142,12 @@ class ChunkReader:
                 before = [each[0] for each in filters[:-1]]
                 if number in DECLARED_SIZE and set(before) <= {SHUFFLE, FLETCHER32}:
                     size = DECLARED_SIZE[number](data, options)
-                    if size is not None:
+                    if size is not None and size != UNDECLARED:
                         self._check_size(size - CHECKSUM_BYTES * before.count(FLETCHER32))
                 return None, filters
             filters.pop()
         self._check_size(len(data))
         return data, filters
-
-    def _inflate(self, data: Any) -> bytes:
-        inflater = zlib.decompressobj()
-        inflated = inflater.decompress(data, self._most)
-        if len(inflated) == self._most:
-            raise ValueError(f"it inflates to more than its {self._nbytes:,} bytes")
-        if not inflater.eof:
-            raise ValueError("its compressed data ends too soon")
-        return inflated
 
     def _check_size(self, size: int) -> None:
         if size != self._nbytes:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from sharded.sharding.box import fit_block
+from sharded.sharding.box import Box, fit_block
 from sharded.storage import errors
 from sharded.storage.conventions import coordinate_names, decoding_for, quantity_of
-from sharded.storage.hdf5.chunks import BUILT_IN, ChunkReader, fetch_directly, filters_of, register_plugins
-from sharded.storage.hdf5.sources import Reference, Search, Source
+from sharded.storage.hdf5.chunks import Reader, register_plugins
+from sharded.storage.hdf5.sources import ALL_ROWS, Reference, Search, Source, decode_name, encode_name
 from sharded.storage.netcdf import NetcdfArray, list_netcdf
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import WINDOW_BYTES, Fetch, StoredArray, native
-from sharded.storage.variables import Variable, or_unreadable
+from sharded.storage.variables import or_unreadable
 
 NETCDF_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 NETCDF_RENAMED = "_nc4_non_coord_"
@@ -28,7 +26,7 @@ NETCDF_RENAMED = "_nc4_non_coord_"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hdf5Array(Variable):
+class Hdf5Array(StoredArray):
     """A dataset. Where its items are arrays, their axes come last."""
 
     opened_as: str
@@ -44,16 +42,17 @@ class Hdf5Array(Variable):
         with errors.parsing(self.path, self.format):
             file = _open_file(self.opened_as)
         with file:
-            dataset = file[self.name]
-            filters = [number for number, _, _ in filters_of(dataset)]
-            if self.has_plugins and (dataset.is_virtual or not set(filters) <= set(BUILT_IN)):
+            reader = Reader(file[encode_name(str(self.name))], self.label)
+            if self.has_plugins and reader.may_need_plugins:
                 register_plugins()
-            yield ChunkReader(dataset, self.label).fetch if filters else functools.partial(fetch_directly, dataset)
+            yield reader.fetch
 
-    def _check_unchanged(self) -> None:
-        super()._check_unchanged()
+    def _check_unchanged(self, box: Box) -> None:
+        super()._check_unchanged(box)
+        rows = box[0] if box else ALL_ROWS
         for source in self.sources:
-            source.check()
+            if source.rows.start < rows.stop and rows.start < source.rows.stop:
+                source.check()
 
 
 def _open_file(path: str) -> Any:
@@ -112,19 +111,24 @@ class _Listing:
     def add_group(self, group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> None:
         import h5py
 
-        def note_link(key: str, link: Any) -> None:
-            if isinstance(link, h5py.ExternalLink):
-                links.append(prefix + os.fsdecode(key))
+        # Through the low-level interface, since the other one fails for a name that is not UTF-8.
+        def add_dataset(key: bytes, info: Any) -> None:
+            if info.type == h5py.h5o.TYPE_DATASET:
+                self.add(prefix + decode_name(key))
+
+        def note_link(key: bytes, info: Any) -> None:
+            if info.type == h5py.h5l.TYPE_EXTERNAL:
+                links.append(prefix + decode_name(key))
 
         links: list[str] = []
-        group.visit(lambda key: self.add(prefix + os.fsdecode(key)))
-        group.visititems_links(note_link)
+        h5py.h5o.visit(group.id, add_dataset, info=True)
+        group.id.links.visit(note_link, info=True)
         own = set(self.arrays)
         for name in links:
             self.add(name)
-            node = None if name in self.arrays else self._file[name]
-            if isinstance(node, h5py.Group) and node not in (group, *above):
-                self.add_group(node, name + "/", (group, *above))
+            target = None if name in self.arrays else self._file[encode_name(name)]
+            if isinstance(target, h5py.Group) and target not in (group, *above):
+                self.add_group(target, name + "/", (group, *above))
         self.linked |= self.arrays.keys() - own
 
     def add(self, name: str) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal, NamedTuple
 
 from sharded.storage import errors
@@ -15,8 +15,18 @@ from sharded.storage.stamp import Stamp
 
 MAX_DEPTH = 16
 """HDF5's own limit on a chain of links."""
+ALL_ROWS = range(2**64)
 
 PrefixVariable = Literal["HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX"]
+
+
+def decode_name(name: bytes) -> str:
+    """Names are UTF-8 by convention only."""
+    return name.decode(errors="surrogateescape")
+
+
+def encode_name(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
 
 
 class Reference(NamedTuple):
@@ -51,6 +61,8 @@ class Source(NamedTuple):
 
     reference: Reference
     stamp: Stamp
+    rows: range = ALL_ROWS
+    """Where along the dataset's first axis its data may lie, so that a read need not check thousands of sources."""
 
     def check(self) -> None:
         if (found := self.reference.find()) is None:
@@ -61,7 +73,7 @@ class Source(NamedTuple):
 
 
 class Search:
-    """Goes where HDF5 goes to read a dataset, and notes each file on the way."""
+    """A walk that goes where HDF5 goes to read a dataset, and notes each file on the way."""
 
     def __init__(self) -> None:
         self.sources: dict[Reference, Source] = {}
@@ -69,25 +81,25 @@ class Search:
 
     @contextmanager
     def follow(self, group: Any, name: str, depth: int = 0) -> Iterator[Any]:
-        """The node at a path, or None."""
+        """The object at a path, or None."""
         import h5py
 
         if depth > MAX_DEPTH:
             raise ValueError("its links or sources form a loop")
-        node = group.file if name.startswith("/") else group
+        found = group.file if name.startswith("/") else group
         with ExitStack() as files:
-            for part in name.split("/"):
-                if part in ("", "."):
-                    continue
-                link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
-                if isinstance(link, h5py.ExternalLink):
-                    reference = Reference(node.file.filename, link.filename, "HDF5_EXT_PREFIX")
-                    node = files.enter_context(self._node_in(reference, link.path, depth))
-                elif isinstance(link, h5py.SoftLink):
-                    node = files.enter_context(self.follow(node, link.path, depth + 1))
+            for part in (encode_name(part) for part in name.split("/") if part not in ("", ".")):
+                if not isinstance(found, h5py.Group) or not (links := found.id.links).exists(part):
+                    found = None
+                elif (kind := links.get_info(part).type) == h5py.h5l.TYPE_EXTERNAL:
+                    file, path = map(decode_name, links.get_val(part))
+                    reference = Reference(found.file.filename, file, "HDF5_EXT_PREFIX")
+                    found = files.enter_context(self._object_in(reference, path, depth))
+                elif kind == h5py.h5l.TYPE_SOFT:
+                    found = files.enter_context(self.follow(found, decode_name(links.get_val(part)), depth + 1))
                 else:
-                    node = None if link is None else node[part]
-            yield node
+                    found = found[part]
+            yield found
 
     def add_storage(self, dataset: Any, depth: int = 0) -> None:
         """Notes the files of a virtual dataset's sources, at any depth, and those of raw storage."""
@@ -101,51 +113,61 @@ class Search:
             rest -= used
         if not dataset.is_virtual or (holder, dataset.name) in self._visited:
             return
-        for file, name in _virtual_sources(dataset):
-            with self._node_in(Reference(holder, file, "HDF5_VDS_PREFIX"), name, depth) as source:
+        for file, name, rows in _virtual_sources(dataset):
+            reference = Reference(holder, file, "HDF5_VDS_PREFIX")
+            with self._object_in(reference, name, depth, ALL_ROWS if depth else rows) as source:
                 self.add_storage(source, depth + 1)
         self._visited.add((holder, dataset.name))
 
-    def _add(self, reference: Reference) -> str:
+    def _add(self, reference: Reference, rows: range = ALL_ROWS) -> str:
         if (path := reference.find()) is None:
             raise reference.absent()
-        if reference not in self.sources:
-            self.sources[reference] = Source(reference, Stamp.take(os.path.realpath(path)))
+        source = self.sources.get(reference) or Source(reference, Stamp.take(os.path.realpath(path)), rows)
+        self.sources[reference] = source._replace(rows=_hull(rows, source.rows))
         return path
 
     @contextmanager
-    def _node_in(self, reference: Reference, name: str, depth: int) -> Iterator[Any]:
+    def _object_in(self, reference: Reference, name: str, depth: int, rows: range = ALL_ROWS) -> Iterator[Any]:
         import h5py
 
-        path = self._add(reference)
+        path = self._add(reference, rows)
         with errors.parsing(path, "HDF5"):
             file = h5py.File(path, "r")
-        with file, self.follow(file, name, depth + 1) as node:
-            if node is None:
+        with file, self.follow(file, name, depth + 1) as found:
+            if found is None:
                 raise OSError(f"{reference.holder} has data in {name!r} of {path}, which has no such dataset")
-            yield node
+            yield found
 
 
-def _virtual_sources(dataset: Any) -> Iterator[tuple[str, str]]:
-    """As (file, dataset). Names with `%b` stand for a numbered series, which ends at its first gap."""
+def _hull(first: range, second: range) -> range:
+    return range(min(first.start, second.start), max(first.stop, second.stop))
+
+
+def _virtual_sources(dataset: Any) -> Iterator[tuple[str, str, range]]:
+    """As (file, dataset, rows). Names with `%b` stand for a numbered series, which ends at its first gap."""
     import h5py
 
     properties, holder = dataset.id.get_create_plist(), dataset.file.filename
-    mappings = range(properties.get_virtual_count())
-    patterns = zip(map(properties.get_virtual_filename, mappings), map(properties.get_virtual_dsetname, mappings))
-    for file_pattern, name_pattern in dict.fromkeys(patterns):
+    patterns: dict[tuple[str, str], range] = {}
+    for mapping in range(properties.get_virtual_count()):
+        key, rows = (properties.get_virtual_filename(mapping), properties.get_virtual_dsetname(mapping)), ALL_ROWS
+        with suppress(RuntimeError, TypeError, ValueError):  # the selection is unlimited, empty or of a scalar
+            first, last = properties.get_virtual_vspace(mapping).get_select_bounds()
+            rows = range(first[0], last[0] + 1)
+        patterns[key] = _hull(rows, patterns.get(key, rows))
+    for (file_pattern, name_pattern), rows in patterns.items():
         for number in itertools.count():
             file = holder if file_pattern == "." else _numbered(file_pattern, number)
             name = _numbered(name_pattern, number)
             if "%b" not in f"{file_pattern} {name_pattern}".replace("%%", ""):
-                yield file, name
+                yield file, name, rows
                 break
             if (path := Reference(holder, file, "HDF5_VDS_PREFIX").find()) is None:
                 break
             with h5py.File(path, "r") as source:
                 if name not in source:
                     break
-            yield file, name
+            yield file, name, rows
 
 
 def _numbered(pattern: str, number: int) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -14,8 +13,9 @@ import numpy as np
 from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, part_of, shape_of, whole
 from sharded.storage.compressors import COMPRESSORS, compressor_for, decompress_into
 from sharded.storage.flat import make_native
+from sharded.storage.grid import chunk_coordinates
 from sharded.storage.stored import bytes_of, native
-from sharded.storage.zarr.codecs import RegisteredCodecs
+from sharded.storage.zarr.codecs import RegisteredCodecs, chain_of
 from sharded.storage.zarr.grid import is_rectilinear
 from sharded.storage.zarr.shards import ShardIndex
 
@@ -26,7 +26,7 @@ STREAMED_BYTES = 2 << 20
 
 @dataclass(frozen=True)
 class ChunkFiles:
-    """A file for each chunk or shard of chunks. A chunk is row-major bytes under at most one compressor."""
+    """The files of an array's chunks or shards, where a chunk is row-major bytes under at most one compressor."""
 
     folder: str
     chunks: Shape
@@ -35,9 +35,8 @@ class ChunkFiles:
     """A numcodecs configuration, as JSON."""
     fill: bytes | None
     """One native item that stands for every item of an absent chunk. None if the array declares none."""
-    prefix: tuple[str, ...]
-    separator: str
-    """Joins the prefix and a file's coordinates into its name."""
+    key: str
+    """A file's name, with `{}` for each of its coordinates."""
     file_shape: Shape
     index: ShardIndex | None
 
@@ -46,15 +45,27 @@ class ChunkFiles:
         """For a `zarr.Array`, or None if only zarr itself can handle its chunks."""
         if array.dtype.kind not in "biufcmM" or is_rectilinear(array) or RegisteredCodecs.of(array).classes:
             return None
-        encoding = _v2_encoding(array) if array.metadata.zarr_format == 2 else _v3_encoding(array)
-        if encoding is None:
-            return None
+        metadata, chain, index = array.metadata, chain_of(array.metadata), None
+        if metadata.zarr_format == 2:
+            if array.filters or array.order != "C" or any(codec["id"] not in COMPRESSORS for codec in chain):
+                return None
+            file_dtype, compressor = array.dtype, json.dumps(chain[0]) if chain else None
+        else:
+            if metadata.chunk_key_encoding.name not in ("default", "v2") or metadata.storage_transformers:
+                return None
+            if array.shards and (index := ShardIndex.of(chain, array.shards)):
+                chain = chain[0]["configuration"]["codecs"]
+            if [codec["name"] for codec in chain] not in V3_CHAINS:
+                return None
+            is_big = chain[0].get("configuration", {}).get("endian") == "big"
+            file_dtype = array.dtype.newbyteorder(">" if is_big else "<")
+            compressor = _numcodecs_config(chain[1]) if len(chain) > 1 else None
         fill = None if array.fill_value is None else np.array(array.fill_value, native(array.dtype)).tobytes()
-        return cls(folder, array.chunks, fill=fill, file_shape=array.shards or array.chunks, **encoding)
+        key = metadata.encode_chunk_key((0,) * array.ndim).replace("0", "{}", array.ndim)
+        return cls(folder, array.chunks, file_dtype, compressor, fill, key, array.shards or array.chunks, index)
 
     def file_of(self, chunk: Box) -> str:
-        cell = (str(span.start // length) for span, length in zip(chunk, self.file_shape))
-        return os.path.join(self.folder, self.separator.join((*self.prefix, *cell)) or "0")
+        return f"{self.folder}/{self.key.format(*chunk_coordinates(chunk, self.file_shape))}"
 
     def decode(self, encoded: memoryview, out: np.ndarray) -> None:
         """Into a C-contiguous array with the full shape of a chunk."""
@@ -116,40 +127,6 @@ class ChunkFiles:
         boxes = blocks(whole(chunk.shape), self._window_of(STREAMED_BYTES))
         windows = (np.ascontiguousarray(chunk[as_slices(box)]) for box in boxes)
         return all((np.frombuffer(bytes_of(window), word).reshape(-1, len(fill)) == fill).all() for window in windows)
-
-
-def _v2_encoding(array: Any) -> dict[str, Any] | None:
-    config = array.compressors[0].get_config() if array.compressors else None
-    if array.filters or array.order != "C" or (config and config["id"] not in COMPRESSORS):
-        return None
-    return {
-        "file_dtype": array.dtype,
-        "compressor": config and json.dumps(config),
-        "prefix": (),
-        "separator": array.metadata.dimension_separator,
-        "index": None,
-    }
-
-
-def _v3_encoding(array: Any) -> dict[str, Any] | None:
-    metadata = array.metadata.to_dict()
-    codecs, keys, index = metadata["codecs"], metadata["chunk_key_encoding"], None
-    if keys["name"] not in ("default", "v2") or metadata.get("storage_transformers"):
-        return None
-    if array.shards:
-        codecs, index = codecs[0]["configuration"]["codecs"], ShardIndex.of(codecs, array.shards)
-        if index is None:
-            return None
-    if [codec["name"] for codec in codecs] not in V3_CHAINS:
-        return None
-    is_big = codecs[0].get("configuration", {}).get("endian") == "big"
-    return {
-        "file_dtype": array.dtype.newbyteorder(">" if is_big else "<"),
-        "compressor": _numcodecs_config(codecs[1]) if len(codecs) > 1 else None,
-        "prefix": ("c",) if keys["name"] == "default" else (),
-        "separator": keys["configuration"]["separator"],
-        "index": index,
-    }
 
 
 def _numcodecs_config(codec: dict[str, Any]) -> str:

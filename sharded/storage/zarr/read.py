@@ -12,12 +12,12 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sharded.sharding.box import Box, Shape, as_slices, index_within, whole
+from sharded.sharding.box import Box, Cuts, Shape, as_slices, index_within, split, whole
 from sharded.storage import errors, page_cache
 from sharded.storage.byte_ranges import read_exactly
 from sharded.storage.compressors import most_encoded
@@ -25,10 +25,10 @@ from sharded.storage.conventions import Attributes, coordinate_names, decoding_f
 from sharded.storage.sniff import is_url, zarr_metadata_file
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
-from sharded.storage.variables import Variable, or_unreadable
+from sharded.storage.variables import or_unreadable
 from sharded.storage.zarr.chunks import ChunkFiles
 from sharded.storage.zarr.codecs import Chain, RegisteredCodecs, chain_of, most_chunk_bytes
-from sharded.storage.zarr.grid import FileGrid, largest_chunk, largest_file
+from sharded.storage.zarr.grid import file_cuts, is_rectilinear, largest_chunk, largest_file
 from sharded.storage.zarr.shards import ShardIndex
 from sharded.storage.zarr.stamps import ChunkStamps
 from sharded.storage.zarr.zipped import zipped_store
@@ -38,8 +38,8 @@ _config_lock = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
-class ZarrArray(Variable):
-    """Read through zarr, which knows every codec and store."""
+class ZarrArray(StoredArray):
+    """A Zarr array that is read through zarr, which knows every codec and store."""
 
     chunk_stamps: ChunkStamps | None = field(repr=False)
     """None unless the array is a folder."""
@@ -56,18 +56,18 @@ class ZarrArray(Variable):
         yield functools.partial(self._fetch_box, _zarr_handle(self))
 
     def _fetch_box(self, handle: _Handle, box: Box, out: np.ndarray) -> None:
-        array, grid = handle.array, handle.grid
-        cells = list(grid.cells(box))
-        keys = [array.metadata.encode_chunk_key(cell) for cell, _ in cells] if self.chunk_stamps else []
+        parts = dict(split(box, handle.cuts))
+        key_of = handle.array.metadata.encode_chunk_key
+        files = {os.path.join(self.location, key_of(place)): place for place in parts} if self.chunk_stamps else {}
         try:
-            for key, (cell, _) in zip(keys, cells):
-                handle.check_intact(os.path.join(self.location, key), cell)
+            for file, place in files.items():
+                handle.check_intact(file, place)
             # zarr decodes together all the chunks that a box touches, and the box may cut through uneven ones.
-            for part in [box] if grid.is_regular else [part for _, part in cells]:
-                out[index_within(part, box)] = array[as_slices(part)]
+            for part in parts.values() if is_rectilinear(handle.array) else [box]:
+                out[index_within(part, box)] = handle.array[as_slices(part)]
         finally:
-            for key in keys:
-                self._check_chunk(os.path.join(self.location, key))
+            for file in files:
+                self._check_chunk(file)
 
     def _check_chunk(self, file: str) -> None:
         if self.chunk_stamps is not None:
@@ -76,7 +76,7 @@ class ZarrArray(Variable):
 
 @dataclass(frozen=True, kw_only=True)
 class PlainZarrArray(ZarrArray):
-    """Decoded from its chunk files straight into the caller's memory."""
+    """A local Zarr array with common codecs, decoded from its chunk files straight into the caller's memory."""
 
     files: ChunkFiles
 
@@ -166,16 +166,16 @@ class _Handle(NamedTuple):
     """A `zarr.Array` that is open for reading."""
 
     array: Any
-    grid: FileGrid
+    cuts: list[Cuts]
     chain: Chain
     most_file_bytes: int
 
-    def check_intact(self, file: str, cell: Shape) -> None:
+    def check_intact(self, file: str, place: Shape) -> None:
         """zarr would read a file of any size, and take a broken link or the lost end of a shard for absent chunks."""
         if (size := _chunk_file_size(file)) is None:
             return
         _check_length(size, self.most_file_bytes)
-        if index := ShardIndex.of(self.chain, self.grid.declared_shape(cell)):
+        if index := ShardIndex.of(self.chain, tuple(cuts[i + 1] - cuts[i] for cuts, i in zip(self.cuts, place))):
             with open(file, "rb", buffering=0) as shard:
                 index.read(shard.fileno())
 
@@ -189,29 +189,26 @@ def _zarr_handle(stored: ZarrArray) -> _Handle:
     stored.registered.register()
     # The program has opted in already, if it had to, when it opened the array.
     with _config_lock, zarr.config.set({"array.rectilinear_chunks": True}):
-        array = _open_node(stored.location)
+        array = _open_location(stored.location)
         chain = chain_of(array.metadata)
         most_file_bytes = most_chunk_bytes(chain, math.prod(largest_file(array)), array.dtype.itemsize)
-        return _Handle(with_limits(array), FileGrid.of(array), chain, most_file_bytes)
+        return _Handle(with_limits(array), file_cuts(array), chain, most_file_bytes)
 
 
 def _location(path: str, name: str | None) -> str:
     return path if name is None else f"{path.rstrip('/')}/{name}"
 
 
-def _open_node(location: str) -> Any:
+def _open_location(location: str) -> Any:
+    """A `zarr.Array` or `zarr.Group`. Only at a URL is consolidated metadata trusted, since listing is dear there."""
     import zarr
-    from zarr.storage import LocalStore
 
     if not is_url(location):
-        store = zipped_store(location) or LocalStore(location, read_only=True)
-        try:
-            return zarr.open_array(store, mode="r")
-        except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
-            # Consolidated metadata may be stale, and a folder is cheap to list.
-            return zarr.open_group(store, mode="r", use_consolidated=False)
+        return _open_unconsolidated(zipped_store(location) or zarr.storage.LocalStore(location, read_only=True))
     try:
-        return zarr.open(location, mode="r")
+        with suppress(ValueError, TypeError, KeyError):  # one odd member spoils all of the consolidated metadata
+            return zarr.open(location, mode="r")
+        return _open_unconsolidated(location)
     except FileNotFoundError:
         raise FileNotFoundError(f"there is no Zarr array or group at {location}") from None
     except ImportError as error:
@@ -221,49 +218,61 @@ def _open_node(location: str) -> Any:
         ) from None
 
 
+def _open_unconsolidated(store: Any, zarr_format: Any = None) -> Any:
+    import zarr
+
+    try:
+        return zarr.open_array(store, mode="r", zarr_format=zarr_format)
+    except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
+        return zarr.open_group(store, mode="r", zarr_format=zarr_format, use_consolidated=False)
+
+
 def list_zarr(path: str, name: str | None) -> list[StoredArray]:
     """The array called `name` if there is one, since not every store can be listed; otherwise all of them."""
     import zarr
 
     with errors.parsing(path, "Zarr"), warnings.catch_warnings(action="ignore", category=UserWarning):
-        root = _open_node(path)
+        root = _open_location(path)
         if isinstance(root, zarr.Array):
-            return [_variable(path, None, root)]
+            return [_describe(path, None, root)]
         if name and not {".", ".."} & set(name.split("/")) and isinstance(member := root.get(name), zarr.Array):
-            return [_variable(path, name, member)]
-        members = dict(root.members(max_depth=None) if is_url(path) else _members(path, root))
-        arrays = {key: node for key, node in members.items() if isinstance(node, zarr.Array)}
-        coordinates = coordinate_names((key, _dimensions(node), node.attrs) for key, node in arrays.items())
+            return [_describe(path, name, member)]
+        members = dict(_members(path, root))
+        arrays = {key: each for key, each in members.items() if isinstance(each, zarr.Array)}
+        coordinates = coordinate_names((key, _dimensions(each), each.attrs) for key, each in arrays.items())
         for key, array in arrays.items():
-            describe = functools.partial(_variable, path, key, array, key in coordinates)
+            describe = functools.partial(_describe, path, key, array, key in coordinates)
             members[key] = or_unreadable(describe, path, key, "Zarr")
         return [members[key] for key in sorted(members) if isinstance(members[key], StoredArray)]
 
 
 def _members(path: str, group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """At any depth. zarr's own listing fails as a whole for one member that it cannot open."""
+    """At any depth. zarr's own listing makes its requests together, but fails for one member that it cannot open."""
     import zarr
     from zarr.core.sync import collect_aiterator
 
+    def open_member(key: str) -> Any:
+        with suppress(FileNotFoundError):  # a file, or a folder without metadata
+            return _open_unconsolidated(group.store_path / key, group.metadata.zarr_format)
+
+    if is_url(path) and not prefix:
+        with suppress(ValueError, TypeError, KeyError):
+            yield from group.members(max_depth=None)
+            return
     for key in set(collect_aiterator(group.store.list_dir(group.path))) - {""}:
-        node = or_unreadable(functools.partial(group.get, key), path, prefix + key, "Zarr")
-        if isinstance(node, zarr.Group):
-            yield from _members(path, node, f"{prefix}{key}/")
+        member = or_unreadable(functools.partial(open_member, key), path, prefix + key, "Zarr")
+        if isinstance(member, zarr.Group):
+            yield from _members(path, member, f"{prefix}{key}/")
         else:
-            yield prefix + key, node
+            yield prefix + key, member
 
 
-def _variable(path: str, name: str | None, array: Any, is_coordinate: bool = False) -> ZarrArray:
-    stored = _describe(path, name, array, is_coordinate)
-    stamp = Stamp.take(path) if os.path.isfile(path) else stored.stamp  # a zip file changes as a whole
-    return replace(stored, stamp=stamp, quantity=quantity_of(_dimensions(array), array.attrs))
-
-
-def _describe(path: str, name: str | None, array: Any, is_coordinate: bool) -> ZarrArray:
+def _describe(path: str, name: str | None, array: Any, is_coordinate: bool = False) -> ZarrArray:
     location, dtype, chunks = _location(path, name), native(array.dtype), largest_chunk(array)
     if min(chunks, default=1) < 1 and array.size:
         raise ValueError(f"it claims chunks of shape {chunks}")
     metadata_file = None if is_url(path) else zarr_metadata_file(location)
+    stamped = path if os.path.isfile(path) else metadata_file  # a zip file changes as a whole
     fields: dict[str, Any] = {
         "path": path,
         "name": name,
@@ -273,7 +282,8 @@ def _describe(path: str, name: str | None, array: Any, is_coordinate: bool) -> Z
         "stored_chunks": chunks,
         "decoding": decoding_for(dtype, _cf_attributes(array)),
         "is_coordinate": is_coordinate,
-        "stamp": Stamp.take(metadata_file) if metadata_file else None,
+        "quantity": quantity_of(_dimensions(array), array.attrs),
+        "stamp": Stamp.take(stamped) if stamped else None,
         "chunk_stamps": ChunkStamps.take(location) if metadata_file else None,
         "opened_ns": 0 if metadata_file else time.time_ns(),
         "registered": RegisteredCodecs.of(array),

@@ -20,6 +20,8 @@ BYTES, CRC32C = {"name": "bytes", "configuration": {"endian": "little"}}, {"name
 
 @dataclass(frozen=True)
 class ShardIndex:
+    """The layout of the table in a shard that gives each chunk's offset and length."""
+
     chunks: Shape
     counts: Shape
     """Of the chunks in one file, along each axis."""
@@ -60,6 +62,6 @@ class ShardIndex:
         return table
 
     def locate(self, table: np.ndarray, chunk: Box) -> tuple[int, int] | None:
-        cell = tuple(span.start // length % count for span, length, count in zip(chunk, self.chunks, self.counts))
-        offset, length = table[cell].tolist()
+        place = tuple(span.start // length % count for span, length, count in zip(chunk, self.chunks, self.counts))
+        offset, length = table[place].tolist()
         return None if offset == length == ABSENT else (offset, length)

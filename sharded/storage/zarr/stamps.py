@@ -12,7 +12,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from sharded.storage.stamp import changed_error, inode_scope, outlast_tick
+from sharded.storage import errors
+from sharded.storage.stamp import inode_scope, outlast_tick
 
 MAX_SCANNED_FILES = 10_000
 LOW_BITS = 2**32 - 1
@@ -63,7 +64,7 @@ class ChunkStamps:
         except (FileNotFoundError, NotADirectoryError):
             status = None
         if self._is_later(file, status) if self.names is None else self._differs(self.names, file, status):
-            raise changed_error(path, self.scope) from None
+            raise errors.changed(path, self.scope[0]) from None
 
     def _differs(self, hashes: bytes, file: str, status: os.stat_result | None) -> bool:
         names, name = memoryview(hashes).cast("Q"), _name_hash(file)

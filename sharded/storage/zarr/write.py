@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ OPTIONS = ("compressors", "zarr_format", "name", "dims")
 
 @dataclass(frozen=True)
 class ZarrOptions:
+    """The options of a save to Zarr, checked against the target."""
+
     chunks: Shape
     compressors: Any
     zarr_format: Any
@@ -82,6 +85,8 @@ def _destination(target: str, name: str | None) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ZarrDraft(Draft):
+    """A Zarr array that is being saved."""
+
     name: str | None
     folder: str
     """The array's own, inside the workspace."""
@@ -97,11 +102,10 @@ class ZarrDraft(Draft):
         cls, workspace: Workspace, shape: Shape, dtype: np.dtype, options: ZarrOptions, memory: int | None
     ) -> ZarrDraft:
         import zarr
-        from zarr.storage import LocalStore
 
         folder = workspace.new
         if options.name is not None:
-            zarr.create_group(LocalStore(folder), zarr_format=options.zarr_format)
+            zarr.create_group(Path(folder), zarr_format=options.zarr_format)
             folder = os.path.join(folder, options.name)
         extras: dict[str, Any] = {"dimension_names": options.dims}
         if options.zarr_format == 2:  # where xarray would take a fill value of 0 for a missing value
@@ -109,7 +113,7 @@ class ZarrDraft(Draft):
             extras = {"fill_value": None, "attributes": attributes}
         try:
             array = zarr.create_array(
-                LocalStore(folder),
+                Path(folder),
                 shape=shape,
                 dtype=dtype,
                 chunks=options.chunks,
@@ -149,15 +153,14 @@ class ZarrDraft(Draft):
         return _destination(self.path, self.name)
 
     def commit(self) -> None:
-        folder = os.path.dirname(_destination(self.path, self.name))
+        folder = os.path.dirname(self.destination)
         super().commit()
         while zarr_kind(folder) == "group" and folder != os.path.dirname(folder):
             _refresh_consolidated(folder)
             folder = os.path.dirname(folder)
 
-    def _install(self) -> None:
-        destination = _destination(self.path, self.name)
-        self._replace(self.workspace.new if destination == self.path else self.folder, destination)
+    def _replacement(self) -> str:
+        return self.workspace.new if self.destination == self.path else self.folder
 
     def _write(self, box: Box, data: np.ndarray) -> None:
         for span, length, extent in zip(box, self.stored_chunks, self.shape):
@@ -188,26 +191,27 @@ class ZarrDraft(Draft):
 
     def _write_through_zarr(self, box: Box, data: np.ndarray) -> None:
         import zarr
-        from zarr.storage import LocalStore
 
         self.registered.register()
-        array = zarr.open_array(LocalStore(self.folder), mode="r+")
+        array = zarr.open_array(Path(self.folder), mode="r+")
         for part in blocks(box, self.stored_chunks):
             array[as_slices(part)] = data[index_within(part, box)]
 
 
 def _consolidate(group: str) -> None:
     import zarr
-    from zarr.storage import LocalStore
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that v3 does not specify it
-        zarr.consolidate_metadata(LocalStore(group))
+        zarr.consolidate_metadata(Path(group))
 
 
 def _refresh_consolidated(group: str) -> None:
     """Other readers trust a group's copy of its members' metadata."""
     import zarr
-    from zarr.storage import LocalStore
 
-    if zarr.open_group(LocalStore(group, read_only=True), mode="r").metadata.consolidated_metadata is not None:
-        _consolidate(group)
+    try:
+        if zarr.open_group(Path(group), mode="r").metadata.consolidated_metadata is not None:
+            _consolidate(group)
+    except (ValueError, TypeError, KeyError) as error:  # zarr cannot parse another member
+        message = f"the array is saved, but the consolidated metadata of {group} is stale: {errors.cause_of(error)}"
+        warnings.warn(message, UserWarning, stacklevel=4)
