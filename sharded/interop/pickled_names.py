@@ -43,11 +43,12 @@ OLD_MODULES = {
     "fft": "frequencies multidimensional one_dimensional",
     "graph": "placing",
     "interop": "array_api dtypes pickling",
+    "kernels": "shipping",
     "linalg": "eigen factors fitting norms products singular systems",
-    "ops": "at bits comparing coordinates creation differences einstein elementwise gufuncs histograms indexing "
-    "joining mapping matrices memory methods nan_reductions operands operators padding pairs placement printing "
-    "products quantiles ranges rearranging reductions reinterpreting scans searching segments sets shapes sorting "
-    "statistics subscripts tapers ufunc windows",
+    "ops": "at bits brackets comparing coordinates creation differences einstein elementwise gufuncs histograms "
+    "indexing joining mapping matrices memory methods nan_reductions operands operators padding pairs placement "
+    "printing products quantiles ranges rearranging reductions reinterpreting scans searching segments sets shapes "
+    "sorting statistics subscripts tapers ufunc windows",
     "planner": "cluster plan",
     "random": "continuous discrete generator",
     "runtime": "backend stats",

@@ -6,12 +6,14 @@ Use the oldest packages that the release allows, since newer ones read the pickl
 import base64
 import gzip
 import inspect
+import io
 import json
 import pickle
 import sys
 from pathlib import Path
 from types import ModuleType
 
+import cloudpickle
 import numpy as np
 import xarray as xr
 
@@ -31,6 +33,27 @@ OBJECTS = [
     "sh.linalg.slogdet(SQUARE)", "sh.unique_all(x)", "sh.unique_counts(x)", "sh.unique_inverse(x)",
     "xr.DataArray(x, dims=('t', 'z'))", "xr.Dataset({'u': (('t', 'z'), x)})",
 ]  # fmt: skip
+
+CLOSURES = [
+    "sh.grad(sh.sum)", "sh.value_and_grad(sh.sum)", "sh.jacfwd(sh.sin)", "sh.jacrev(sh.sin)", "sh.hessian(sh.sum)",
+    "sh.vmap(sh.sum)", "sh.jit(sh.sum)", "sh.jit(static_argnums=1)", "sh.shard_map(sh.sum, out_specs=sh.P())",
+    "sh.linear_map(sh.flip, sh.flip)", "sh.vectorize(abs)", "sh.r_", "sh.c_", "sh.mgrid", "sh.ogrid",
+    "sh.Array.__mul__", "sh.Array.__eq__",
+]  # fmt: skip
+"""Only cloudpickle takes these. It stores bytecode, which suits one Python, so the samples keep what it names."""
+
+
+def named_in(data):
+    """The module and the name of each thing of ours that a pickle refers to."""
+    found = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add((module, name))
+            return super().find_class(module, name)
+
+    Recording(io.BytesIO(data)).load()
+    return sorted(pair for pair in found if pair[0].startswith("sharded"))
 
 
 def generator():
@@ -74,6 +97,7 @@ def build(expression):
 
 if __name__ == "__main__":
     pickles = {"names": {name: pickle.dumps(eval(name)) for name in public_names()}, "objects": {}}
+    pickles["closures"] = {each: named_in(cloudpickle.dumps(eval(each))) for each in CLOSURES}
     for expression in OBJECTS:
         start()
         value = build(expression)

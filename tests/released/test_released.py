@@ -2,7 +2,7 @@
 
 import ast
 import gzip
-import io
+import importlib
 import json
 import pickle
 import re
@@ -29,15 +29,7 @@ def stored(expression):
 
 
 def modules_named(data):
-    found = set()
-
-    class Recording(pickle.Unpickler):
-        def find_class(self, module, name):
-            found.add(module)
-            return super().find_class(module, name)
-
-    Recording(io.BytesIO(data)).load()
-    return {module for module in found if module.startswith("sharded")}
+    return {module for module, _ in samples.named_in(data)}
 
 
 def contents(value):
@@ -95,6 +87,13 @@ def test_every_stored_function_and_class_is_the_one_of_that_name():
     assert len(STORED["names"]) > 600
     for name, data in STORED["names"].items():
         assert pickle.loads(bytes.fromhex(data)) is eval(name), name
+
+
+@pytest.mark.parametrize("expression", samples.CLOSURES)
+def test_the_helpers_of_a_stored_closure_are_found(expression):
+    assert STORED["closures"][expression]
+    for module, name in STORED["closures"][expression]:
+        assert callable(getattr(importlib.import_module(module), name))
 
 
 def test_new_pickles_of_functions_and_classes_name_their_namespace():
