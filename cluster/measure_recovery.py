@@ -1,4 +1,4 @@
-"""Times workloads on Ray with and without recipes and checkpoints, in turns, and prints what being recoverable adds."""
+"""Times workloads on Ray with and without lineage and checkpoints, in turns, and prints what being recoverable adds."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Runs plans: the scheduler, the worker, its block store, and the two backends."""
+"""Runs schedules. `driver/` and `recovery/` work in the user's process, `device/` and `memory/` on the devices."""

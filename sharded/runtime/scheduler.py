@@ -23,8 +23,8 @@ from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, 
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.device.worker import Worker
 from sharded.runtime.driver import host_transfer
-from sharded.runtime.driver import launch as runs
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher
+from sharded.runtime.driver.launch import launch
 from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.memory.spill import require_writable
 from sharded.runtime.protocol import Span
@@ -39,7 +39,7 @@ from sharded.storage.stored import StoredArray
 
 
 class _WorkerFactory:
-    """The workers of one process share their limits, which list every device."""
+    """Builds workers. Those of one process share their limits, which list every device."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -60,6 +60,8 @@ def _start_backend(settings: Settings) -> Backend:
 
 
 class Runtime:
+    """The devices of one `sh.init`, with their planner: it turns pending nodes into runs, and moves whole arrays."""
+
     def __init__(self, settings: Settings) -> None:
         if settings.checkpoint_dir:
             require_writable(settings.checkpoint_dir, "checkpoint_dir")
@@ -164,11 +166,11 @@ class Runtime:
         schedule = self._planner.schedule(structure)
         roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
-        launch = functools.partial(
-            runs.launch, dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines
+        start_run = functools.partial(
+            launch, dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines
         )
         try:
-            held = dispatcher.attempt(launch, snapshot.held, snapshot)
+            held = dispatcher.attempt(start_run, snapshot.held, snapshot)
         except BaseException as error:
             _name_users_line(error, snapshot)
             raise

@@ -12,10 +12,9 @@ from typing import Any
 from sharded.machine import usable_memory
 from sharded.runtime.backend import DeviceInfo
 from sharded.sizes import format_bytes, parse_bytes
-from sharded.stages.limits import Limits
+from sharded.stages.limits import BLOCK_BYTES, Limits
 
 BACKENDS = ("ray", "local")
-BLOCK_BYTES = 8 << 20
 SMALLEST_DEFAULT_BLOCK = 8 << 10
 SPLIT_ABOVE = 1 << 20
 MEMORY_SHARE = 0.5
@@ -25,6 +24,8 @@ DRY_RUN = ContextVar("sharded_dry_run", default=False)
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked options of one runtime. None stands for a default that depends on the devices."""
+
     devices: int | None
     backend: str
     address: str | None

@@ -12,6 +12,9 @@ from sharded.sharding.box import Shape, fit_block
 from sharded.stages import tuning
 from sharded.stages.tuning import Tuning
 
+BLOCK_BYTES = 8 << 20
+"""The largest block, unless the user says otherwise."""
+
 
 @dataclass(frozen=True)
 class Limits:

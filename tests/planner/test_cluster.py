@@ -134,9 +134,9 @@ def test_data_crosses_to_each_node_once_and_sums_merge_within_it_first(stopped, 
     monkeypatch.setattr(Settings, "limits", lambda *args: dataclasses.replace(limits(*args), hosts=tuple("aaabbb")))
     crossed, request = [], LocalBackend.request
 
-    def counting(backend, device, method, *args):
-        answer = request(backend, device, method, *args)
-        if method == "read" and int(threading.current_thread().name[-1]) // 3 != device // 3:
+    def counting(backend, device, message):
+        answer = request(backend, device, message)
+        if message.method == "read" and int(threading.current_thread().name[-1]) // 3 != device // 3:
             crossed.append(answer.nbytes)
         return answer
 

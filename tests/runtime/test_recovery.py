@@ -1,4 +1,4 @@
-"""Recipes, checkpoints and replay, on simulated devices."""
+"""Lineages, checkpoints and replay, on simulated devices."""
 
 import errno
 import os
@@ -151,7 +151,7 @@ def test_long_chains_hold_no_blocks_and_need_no_recursion(start):
     assert set(np.asarray(x)) == {1100} and sh.stats().bytes_held == x.nbytes
 
 
-def test_the_recipes_of_a_loop_stay_bounded(start, monkeypatch):
+def test_the_lineages_of_a_loop_stay_bounded(start, monkeypatch):
     monkeypatch.setattr(checkpoint_policy, "RECORD_LIMIT", 100_000)
     backend = start(2)
     x, history = sh.zeros(16), []
@@ -243,7 +243,7 @@ def test_all_that_was_computed_from_an_overwritten_file_survives(start, tmp_path
     arrays = [first, by_a_live_one, by_a_dead_one, of_a_sibling]
     backend.lose(1)
     sh.save(tmp_path / "link", sh.zeros(3), name="a")
-    assert [isinstance(node_of(x).held.recipe.source, lineage.Run) for x in arrays] == [False, True, False, True]
+    assert [isinstance(node_of(x).held.lineage.source, lineage.RunRecord) for x in arrays] == [False, True, False, True]
     backend.lose(0, 1, 2, 3)
     np.testing.assert_array_equal(sh.device_get(arrays), [DATA + 1, (DATA + 1) * 2, (DATA + 2) * 2, DATA + 3])
 
@@ -331,4 +331,4 @@ def test_a_full_disk_costs_only_the_safety(start, monkeypatch, caplog):
 
 
 def test_local_devices_record_nothing(put):
-    assert not hasattr(node_of((put(DATA[:3, :3]) + 1).block_until_ready()).held, "recipe")
+    assert not hasattr(node_of((put(DATA[:3, :3]) + 1).block_until_ready()).held, "lineage")

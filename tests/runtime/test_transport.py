@@ -24,11 +24,11 @@ def silent_port():
         yield listener.getsockname()
 
 
-def connect(pulse_address, secrets=(b"secret", b"secret")):
+def connect(ray_address, secrets=(b"secret", b"secret")):
     ends = [TcpPeers("127.0.0.1", secret) for secret in secrets]
     workers = [FakeWorker(device, [], peers) for device, peers in enumerate(ends)]
     for peers, worker in zip(ends, workers):
-        peers.set_endpoints([Endpoint(end.address, pulse_address) for end in ends])
+        peers.set_endpoints([Endpoint(end.address, ray_address) for end in ends])
         peers.serve(worker)
     return workers
 

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from sharded.sizes import parse_bytes
+from sharded.stages.limits import BLOCK_BYTES
 
 _SIZES = ("bandwidth", "memory_limit", "block_bytes", "local_bandwidth", "memory_bandwidth", "disk_bandwidth")
 _COUNTS = ("nodes", "devices_per_node")
@@ -38,7 +39,7 @@ class ClusterModel:
     latency: float = 5e-4
     _: KW_ONLY
     memory_limit: int | Any = 4 << 30
-    block_bytes: int | Any = 8 << 20
+    block_bytes: int | Any = BLOCK_BYTES
     local_bandwidth: float | Any = 2e9
     local_latency: float = 2e-4
     flops: float = 4e10

@@ -30,7 +30,7 @@ class Estimator:
 
     def transfer_seconds(self, routes: Routes) -> float:
         """Set by the slowest of: a device that fetches, a device that serves its host, and a host's link."""
-        model, hosts, sender = self.model, self.hosts, routes.senders(self.hosts)
+        model, hosts, sender = self.model, self.hosts, routes.senders(self.limits)
         crosses = hosts[sender] != hosts[routes.receiver]
         messages = np.ceil(routes.bytes / self.limits.block_bytes)
         delays = messages * np.where(crosses, model.latency, model.local_latency)

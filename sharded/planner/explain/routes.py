@@ -13,6 +13,7 @@ from sharded.planner.traffic.box_table import corners, holdings
 from sharded.planner.traffic.transfers import Transfer
 from sharded.sharding.layout import Layout
 from sharded.sharding.mesh import Mesh
+from sharded.stages.limits import Limits
 
 MOST_ROUTES = 1 << 19
 """An all-to-all has a route for every pair of devices. Above this many, some of the receivers stand for all."""
@@ -28,18 +29,11 @@ class Routes(NamedTuple):
     weight: float
     """How many receivers each of these stands for."""
 
-    def senders(self, hosts: np.ndarray) -> np.ndarray:
-        """As devices choose: among the owners on their own host if there are any, and then by their number."""
-        held, count = holdings(self.layout), hosts.max() + 1
-
-        def choose(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            order = np.lexsort((held.replica, keys))
-            first, last = (np.searchsorted(keys[order], wanted, side) for side in ("left", "right"))
-            chosen = (first + self.receiver % np.maximum(1, last - first)).clip(max=len(keys) - 1)
-            return held.device[order][chosen], last > first
-
-        near, found = choose(held.cell * count + hosts[held.device], self.cell * count + hosts[self.receiver])
-        return np.where(found, near, choose(held.cell, self.cell)[0])
+    def senders(self, limits: Limits) -> np.ndarray:
+        owners = self.layout.owners
+        if len(owners) == len(self.layout.devices):  # no replicas, so nothing to choose
+            return np.ravel(owners)[self.cell]
+        return np.array([limits.sender(owners[c], r) for c, r in zip(self.cell.tolist(), self.receiver.tolist())])
 
     def mesh_axes(self, meshes: Sequence[Mesh]) -> tuple[str, ...]:
         """The axes along which some device is apart from all owners of its data, in the first mesh that has them."""

@@ -47,13 +47,12 @@ class BoxTable(NamedTuple):
 
 
 class Holdings(NamedTuple):
-    """A layout by ascending device: the number of its cell, that cell's corners, and its rank among the owners."""
+    """A layout by ascending device: the number of its cell, and that cell's corners."""
 
     device: np.ndarray
     cell: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    replica: np.ndarray
 
 
 def corners(layout: Layout, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +69,7 @@ def holdings(layout: Layout) -> Holdings:
     device = np.array([each for owners in layout.owners for each in owners])
     order = np.argsort(device)
     cell = np.repeat(np.arange(len(counts)), counts)[order]
-    return Holdings(device[order], cell, *corners(layout, cell), order - (np.cumsum(counts) - counts)[cell])
+    return Holdings(device[order], cell, *corners(layout, cell))
 
 
 def shards_of(layout: Layout) -> BoxTable:

@@ -1,1 +1,1 @@
-"""What a device does to run its part of a plan."""
+"""What a device does to run its part of a schedule."""

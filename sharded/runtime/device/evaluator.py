@@ -14,7 +14,7 @@ from sharded.graph import primitives as p
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.points import group_points, interleave, take_points
 from sharded.runtime.device.context import Execution
-from sharded.runtime.device.prefetch import Fetches, Lookahead
+from sharded.runtime.device.prefetch import Fetches, Prefetcher
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import (
     Box,
@@ -48,7 +48,7 @@ class Evaluator:
         self._kernels: dict[int, FusedKernel] = {}
         self._assembled: np.ndarray | None = None
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
-        self._lookahead = Lookahead(loop, execution) if loop.looks_ahead and self.shard else None
+        self._lookahead = Prefetcher(loop, execution) if loop.looks_ahead and self.shard else None
         self._fetches: Fetches = {}
 
     def blocks(self) -> Iterator[Box]:

@@ -14,14 +14,14 @@ from sharded.stages.needs import boxes_needed
 Fetches = dict[tuple[Read, Box], Future[np.ndarray]]
 
 
-class Lookahead:
-    """The fetches of one loop that have been started early."""
+class Prefetcher:
+    """Runs one loop's fetches on a thread of its own, one subblock ahead."""
 
     def __init__(self, loop: Loop, execution: Execution) -> None:
         self._loop, self._execution = loop, execution
         own = blocks(loop.layout.boxes[execution.device], loop.block, loop.order)
         self._subblocks = (subblock for block in own for subblock in loop.subblocks(block))
-        self._thread = ThreadPoolExecutor(1, "sharded-lookahead")  # it ends when this object dies
+        self._thread = ThreadPoolExecutor(1, "sharded-prefetch")  # it ends when this object dies
         self._next_subblock = next(self._subblocks, None)
         self._next: Fetches = {}
 

@@ -34,7 +34,7 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
 
 
 class Worker(DeviceState, FromDriver, FromPeer):
-    """The program of one device, which answers the messages of the protocol."""
+    """A device: it holds shards, runs its part of each schedule, and answers the messages of the protocol."""
 
     def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None) -> None:
         super().__init__(device, limits, peers, spill_dir)

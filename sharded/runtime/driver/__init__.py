@@ -1,1 +1,1 @@
-"""What the user's process does to run a plan."""
+"""What the user's process does to run a schedule."""

@@ -45,7 +45,7 @@ _log = logging.getLogger("sharded")
 class Held:
     """A claim on an array that the devices hold. Its blocks are freed when this dies."""
 
-    recipe: Any
+    lineage: Any
     """Set by the recovery, where devices can be lost."""
 
     def __init__(self, dispatcher: Dispatcher, name: Name, layout: Layout, block: Shape) -> None:
@@ -58,7 +58,7 @@ class Held:
         return self.layout.boxes.keys() & self.dispatcher.losses[self._earlier_losses :]
 
     def adopt(self, other: Held) -> Held:
-        """Trades what is left of this array for a whole copy, which is of no further use."""
+        """Takes over the blocks of a rebuilt copy. The copy gets our damaged ones, and frees them when it dies."""
         self.name, other.name, self._earlier_losses = other.name, self.name, other._earlier_losses
         return self
 
@@ -67,7 +67,10 @@ class Held:
 
 
 class Dispatcher:
-    """Enough for devices that cannot be lost. `RecoveringDispatcher` adds what the others need."""
+    """Sends messages to the devices and waits for them, one run at a time. It also frees arrays and keeps the totals.
+
+    It is enough for devices that cannot be lost. `RecoveringDispatcher` adds what the others need.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.devices = backend, range(len(backend.devices))

@@ -19,6 +19,8 @@ _MOST_NAMED = 6
 
 
 class Recording:
+    """The events of one `sh.profile` block."""
+
     def __init__(self) -> None:
         self._start = time.time_ns()
         self._events: list[dict[str, Any]] = []

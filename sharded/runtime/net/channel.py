@@ -27,7 +27,7 @@ class LinkError(Exception):
 
 
 class Channel:
-    """`on_silence` is called each time the connection stands still for `seconds`, and raises to give up."""
+    """A socket that carries whole messages. `on_silence` is called whenever it stalls for `seconds`, and may raise."""
 
     def __init__(self, connection: socket.socket, on_silence: Callable[[], None], seconds: float) -> None:
         self._socket, self._on_silence = connection, on_silence

@@ -5,19 +5,12 @@ from __future__ import annotations
 import select
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
 
 import numpy as np
 
 from sharded.runtime.backend import Ticket
 from sharded.runtime.net.channel import Channel, LinkError, frames, raiser
 from sharded.runtime.net.serialization import Encoded
-
-
-class Callee(Protocol):
-    def connect(self, ordered: bool) -> Channel: ...
-
-    def hang_up(self, cause: str) -> None: ...
 
 
 class Connection:
@@ -28,8 +21,8 @@ class Connection:
     its calls are abandoned, and the next one opens a new channel.
     """
 
-    def __init__(self, callee: Callee, ordered: bool) -> None:
-        self._callee, self._ordered = callee, ordered
+    def __init__(self, connect: Callable[[], Channel], hang_up: Callable[[str], None]) -> None:
+        self._connect, self._hang_up = connect, hang_up
         self._channel: Channel | None = None
         self._unanswered: deque[Call] = deque()
         self._unsent: deque[Iterator[bytes | memoryview]] = deque()
@@ -37,7 +30,7 @@ class Connection:
         self._torn = False
 
     def open(self) -> Channel:
-        self._channel = self._channel or self._callee.connect(self._ordered)
+        self._channel = self._channel or self._connect()
         return self._channel
 
     def send(self, call: Call, message: Encoded) -> None:
@@ -83,14 +76,14 @@ class Connection:
             action(*args)
             self._torn = False
         except LinkError as error:
-            self._callee.hang_up(str(error))
+            self._hang_up(str(error))
             self.close()
 
     def _advance(self, events: int) -> None:
         channel = self.open()
         if events & ~select.POLLOUT:
             while self._unanswered:
-                self._unanswered[0].reply = channel.receive(_allocate)
+                self._unanswered[0].reply = channel.receive(lambda nbytes: np.empty(nbytes, np.uint8))
                 self._unanswered.popleft()
                 if not channel.read_ahead:
                     break
@@ -111,7 +104,3 @@ class Call(Ticket):
     """A call on a connection."""
 
     reply: Callable[[], Encoded] | None = None
-
-
-def _allocate(nbytes: int) -> np.ndarray:
-    return np.empty(nbytes, np.uint8)

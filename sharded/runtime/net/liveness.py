@@ -11,16 +11,16 @@ import socket
 Address = tuple[str, int]
 
 QUIET_SECONDS = 1.0
-"""How long a call may go unanswered before its device's pulse is taken, and the time between two takings."""
+"""How long a call may go unanswered before its device is probed, and the time between two probes."""
 PATIENCE_SECONDS = 8.0
-"""How long a process has to show a pulse."""
+"""How long a process has to answer a probe."""
 ENDED = "no process listens at its port"
 
 _HTTP2_SETTINGS = 4
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, _HTTP2_SETTINGS, 0, 0, 0, 0, 0])
 
 
-def why_no_pulse(address: Address, patience: float | None = None) -> str | None:
+def why_unresponsive(address: Address, patience: float | None = None) -> str | None:
     """None if the Ray process that listens at `address` is running, else what happened instead."""
     patience = PATIENCE_SECONDS if patience is None else patience
     try:

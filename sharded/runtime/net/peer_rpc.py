@@ -28,10 +28,12 @@ _RETRY_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The two addresses of a device."""
+
     address: Address
     """Where a device takes calls."""
-    pulse: Address
-    """Where it shows that it is running."""
+    ray_address: Address
+    """Where Ray answers liveness probes for it."""
 
 
 @dataclass
@@ -43,8 +45,8 @@ class _Peer:
     lends: bool = True
     """False once its memory has proved to be out of reach."""
 
-    def require_pulse(self) -> None:
-        if cause := liveness.why_no_pulse(self.endpoint.pulse):
+    def require_liveness(self) -> None:
+        if cause := liveness.why_unresponsive(self.endpoint.ray_address):
             raise LinkError(cause)
 
 
@@ -116,7 +118,7 @@ class TcpPeers:
             reused = peer.idle.pop() if peer.idle else None
         channel, finished = reused, False
         try:
-            channel = channel or Channel.to(peer.endpoint.address, peer.require_pulse, liveness.QUIET_SECONDS)
+            channel = channel or Channel.to(peer.endpoint.address, peer.require_liveness, liveness.QUIET_SECONDS)
             with self._lock:
                 peer.busy.add(channel)
             if peer.retired:
@@ -137,7 +139,7 @@ class TcpPeers:
                         channel.close()
 
     def _accept(self) -> None:
-        """Outlasts a lack of descriptors or threads: the pulse would still answer, so callers would wait for ever."""
+        """Outlasts a lack of descriptors or threads: Ray would still answer probes, so callers would wait for ever."""
         connection = None
         while True:
             try:

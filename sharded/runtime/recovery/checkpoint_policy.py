@@ -5,14 +5,14 @@ from __future__ import annotations
 import weakref
 
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Held
-from sharded.runtime.recovery.lineage import Ledger, Retained, Run
+from sharded.runtime.recovery.lineage import Ledger, Retained, RunRecord
 
 SHARE = 0.02
 """Of the time spent on work, the part that checkpoints may add."""
 ROUND_SECONDS = 0.25
 """The least work between two rounds, and the shortest replay that is worth cutting."""
 RECORD_LIMIT = 16 << 20
-"""Recipes that take more of the driver's memory than this are cut whatever it costs."""
+"""Lineages that take more of the driver's memory than this are cut whatever it costs."""
 
 _CALL_SECONDS = 2e-3
 _ARRAY_SECONDS = 5e-4
@@ -22,10 +22,12 @@ _SCAN_SECONDS = 2e-6
 
 def estimate(held: Held) -> float:
     """The seconds that one more array adds to a round. What a round really took is charged afterwards."""
-    return _ARRAY_SECONDS + held.layout.shard_size * held.recipe.dtype.itemsize / _BYTES_PER_SECOND
+    return _ARRAY_SECONDS + held.layout.shard_size * held.lineage.dtype.itemsize / _BYTES_PER_SECOND
 
 
-class Pacer:
+class CheckpointPolicy:
+    """Decides when a checkpoint is worth its cost: work earns credit, and rounds of checkpoints spend it."""
+
     def __init__(self, ledger: Ledger, moves_uploads: bool) -> None:
         self._ledger, self._moves_uploads = ledger, moves_uploads
         self._uncut: list[weakref.ref[Held]] = []
@@ -47,12 +49,12 @@ class Pacer:
     def choose(self) -> list[Held]:
         """Begins a round, which `charge` ends."""
         uncut = self.uncut()
-        self._uncut = [held.recipe.held for held in uncut]
+        self._uncut = [held.lineage.held for held in uncut]
         self._until_round = max(ROUND_SECONDS, len(uncut) * _SCAN_SECONDS / SHARE)
         whole = [held for held in uncut if not held.missing]
         if self._ledger.record_bytes > self._record_limit:
-            deepest = max((held.recipe.depth for held in whole), default=0)
-            return [held for held in whole if held.recipe.depth > deepest // 16]
+            deepest = max((held.lineage.depth for held in whole), default=0)
+            return [held for held in whole if held.lineage.depth > deepest // 16]
         return self._affordable(whole)
 
     def charge(self, seconds: float) -> None:
@@ -61,22 +63,23 @@ class Pacer:
             self._record_limit = 2 * self._ledger.record_bytes
 
     def _can_cut(self, held: Held) -> bool:
-        source = held.recipe.source
+        source = held.lineage.source
         if isinstance(source, Retained):
             return self._moves_uploads and source.nbytes > RIDES_ON_REPLY
-        return isinstance(source, Run | str)
+        return isinstance(source, RunRecord | str)
 
     def _affordable(self, arrays: list[Held]) -> list[Held]:
-        """Small arrays wait for the largest, or they would spend all that it has to save up."""
+        """Those that the credit pays for, largest first. None until it pays for that one, which would else starve."""
         worthwhile = [
             held
             for held in arrays
-            if held.recipe.seconds >= max(ROUND_SECONDS, estimate(held) / SHARE) or isinstance(held.recipe.source, str)
+            if held.lineage.seconds >= max(ROUND_SECONDS, estimate(held) / SHARE)
+            or isinstance(held.lineage.source, str)
         ]
-        worthwhile.sort(key=lambda held: (estimate(held), held.recipe.depth), reverse=True)
+        worthwhile.sort(key=lambda held: (estimate(held), held.lineage.depth), reverse=True)
         if not worthwhile or _CALL_SECONDS + estimate(worthwhile[0]) > self._credit:
             return []
-        uploads = [held for held in arrays if isinstance(held.recipe.source, Retained)]
+        uploads = [held for held in arrays if isinstance(held.lineage.source, Retained)]
         chosen, left = [], self._credit + estimate(worthwhile[0])
         for held in dict.fromkeys(worthwhile + uploads):
             if estimate(held) <= left:

@@ -14,7 +14,7 @@ from sharded.runtime.device.checkpoint_io import HostFolder
 from sharded.runtime.driver.dispatcher import Dispatcher, Held
 from sharded.runtime.memory.spill import SpillFolder
 from sharded.runtime.protocol import Copy, FromDriver, Place, message
-from sharded.runtime.recovery.lineage import Checkpoint, Ledger, Recipe, Retained, ShardCopies, one_of
+from sharded.runtime.recovery.lineage import Checkpoint, Ledger, Lineage, Retained, ShardCopies, one_of
 from sharded.sharding.box import Box, fit_block
 from sharded.stages.limits import Limits
 
@@ -24,7 +24,7 @@ _EVERY_HOST = ""
 
 
 class Checkpoints:
-    """Takes, restores and repairs them. None of this counts in `sh.stats()`."""
+    """The driver's side of checkpoints: it takes, restores and repairs them. None of this counts in `sh.stats()`."""
 
     def __init__(self, dispatcher: Dispatcher, limits: Limits, ledger: Ledger, checkpoint_dir: str | None) -> None:
         self._dispatcher, self._limits, self._ledger = dispatcher, limits, ledger
@@ -59,12 +59,12 @@ class Checkpoints:
             self._folder.remove()
 
     def take(self, arrays: Sequence[Held]) -> None:
-        """Cuts the arrays' recipes."""
+        """Copies the arrays, and cuts their lineages there."""
         if self.on_driver:
             for held in arrays:
-                held.recipe.cut(self._retain(held))
+                held.lineage.cut(self._retain(held))
             return
-        checkpoints = [Checkpoint(self._dispatcher, held.recipe, self._devices_on) for held in arrays]
+        checkpoints = [Checkpoint(self._dispatcher, held.lineage, self._devices_on) for held in arrays]
         writes = []
         for held, checkpoint in zip(arrays, checkpoints):
             for part in checkpoint.parts:
@@ -75,7 +75,7 @@ class Checkpoints:
         if not self._folder:
             self._on_hosts.update(checkpoints)
         for held, checkpoint in zip(arrays, checkpoints):
-            held.recipe.cut(checkpoint)
+            held.lineage.cut(checkpoint)
 
     def restore(self, checkpoint: Checkpoint) -> Held:
         if not all(part.files for part in checkpoint.parts):
@@ -86,7 +86,7 @@ class Checkpoints:
         """Makes an array whole again from its surviving replicas."""
         missing, cells = held.missing, held.layout.filled_owners
         sources = [(owners, dict.fromkeys(sorted(set(owners) - missing), held.name)) for owners in cells]
-        return self._load(held.recipe, sources)
+        return self._load(held.lineage, sources)
 
     def note_hosts(self) -> None:
         """Finds where the devices are. The files of a host that has none left are out of reach."""
@@ -126,7 +126,7 @@ class Checkpoints:
             ((_, reply),) = self._dispatcher.replies([(0, message(FromDriver.download, held.name, box))], counted=False)
             return reply.fetched[0]
 
-        return Retained(self._ledger, held.layout.shape, held.recipe.dtype, read)
+        return Retained(self._ledger, held.layout.shape, held.lineage.dtype, read)
 
     def _write(self, writes: Sequence[tuple[Checkpoint, ShardCopies, int, int, Place]]) -> None:
         """Each write names a part, the device that writes its new copy, and the device and place to read from."""
@@ -151,7 +151,7 @@ class Checkpoints:
         self._host_folder.hold(self.host_folder_name)  # so that on this host it is safe while no device is alive
         return self.host_folder_name
 
-    def _load(self, like: Checkpoint | Recipe, sources: Iterable[tuple[Sequence[int], Mapping[int, Place]]]) -> Held:
+    def _load(self, like: Checkpoint | Lineage, sources: Iterable[tuple[Sequence[int], Mapping[int, Place]]]) -> Held:
         """`sources` has the owners of each shard, and where each device that can read it finds it."""
         held = Held(self._dispatcher, (next(self._dispatcher.serials), 0), like.layout, like.block)
         copies = []
@@ -162,7 +162,7 @@ class Checkpoints:
         self._run(copies)
         return held
 
-    def _copy(self, like: Checkpoint | Recipe, owner: int, holder: int, source: Place, target: Place) -> Copy:
+    def _copy(self, like: Checkpoint | Lineage, owner: int, holder: int, source: Place, target: Place) -> Copy:
         elements = min(_PIECE_BYTES, self._limits.transfer_bytes) // max(1, like.dtype.itemsize)
         piece = fit_block(like.layout.shape, elements, like.block)
         return Copy(holder, source, target, like.layout.boxes[owner], piece, like.block, like.dtype)

@@ -1,4 +1,4 @@
-"""A dispatcher for devices that can be lost: it replaces them, makes again what they held, and retries."""
+"""What the driver does when a device is lost."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from sharded.planner.explain.explain import describe_site
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
 from sharded.runtime.driver.dispatcher import Dispatcher, Held
-from sharded.runtime.recovery.checkpoint_policy import Pacer
+from sharded.runtime.recovery.checkpoint_policy import CheckpointPolicy
 from sharded.runtime.recovery.checkpoints import Checkpoints
-from sharded.runtime.recovery.lineage import RECORD_BYTES, Ledger, Recipe, Retained, Run, first_readers
+from sharded.runtime.recovery.lineage import RECORD_BYTES, Ledger, Lineage, Retained, RunRecord, first_readers
 from sharded.runtime.recovery.replay import Replay
 from sharded.runtime.settings import Settings
 from sharded.sharding.box import part_of
@@ -37,7 +37,10 @@ _log = logging.getLogger("sharded")
 
 
 class RecoveringDispatcher(Dispatcher):
-    """Plans stay as they were when a device moves, since its first host fixes the order of every tree-reduce."""
+    """A dispatcher that records lineage, replaces lost devices, rebuilds their arrays and tries again.
+
+    Schedules stay as they were when a device moves, since its first host fixes the order of every tree-reduce.
+    """
 
     backend: Replaceable
 
@@ -47,7 +50,7 @@ class RecoveringDispatcher(Dispatcher):
         self._infos = list(backend.devices)
         self._ledger = Ledger(settings.spill_dir, limits.transfer_bytes)
         self._checkpoints = Checkpoints(self, limits, self._ledger, settings.checkpoint_dir)
-        self._pacer = Pacer(self._ledger, moves_uploads=not self._checkpoints.on_driver)
+        self._policy = CheckpointPolicy(self._ledger, moves_uploads=not self._checkpoints.on_driver)
         self._began = 0.0
         self._newest_schedule = -1
 
@@ -89,33 +92,33 @@ class RecoveringDispatcher(Dispatcher):
             source = f"its upload could not be retained ({error})"
             _log.warning("an array of shape %s would not survive the loss of a device: %s", value.shape, source)
         seconds = time.perf_counter() - self._began
-        held.recipe = Recipe(held, value.dtype, source, seconds, 0)
-        self._pacer.add_work(seconds, [held.recipe.held])
+        held.lineage = Lineage(held, value.dtype, source, seconds, 0)
+        self._policy.add_work(seconds, [held.lineage.held])
 
     def record_value(self, held: Held, value: np.ndarray) -> None:
-        held.recipe.cut(self._retain(value))
+        held.lineage.cut(self._retain(value))
 
     def record_run(self, snapshot: Snapshot, schedule: Schedule, drafts: int, made: Mapping[int, Held]) -> None:
         seconds = time.perf_counter() - self._began
         records = 1 + len(made)
-        if schedule.number > self._newest_schedule:  # recipes keep it alive after the planner has dropped it
+        if schedule.number > self._newest_schedule:  # lineages keep it alive after the planner has dropped it
             self._newest_schedule = schedule.number
             records += 8 * len(schedule.stages) + len(snapshot.nodes)
         nbytes = RECORD_BYTES * records + sum([_ARGUMENT_BYTES + value.nbytes for value in snapshot.arguments])
-        inputs = [held.recipe for held in snapshot.held]
-        run = Run(self._ledger, nbytes, next(self.serials), schedule, inputs, snapshot.arguments, drafts)
+        inputs = [held.lineage for held in snapshot.held]
+        run = RunRecord(self._ledger, nbytes, next(self.serials), schedule, inputs, snapshot.arguments, drafts)
         run.files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
         earlier, depth = 0.0, 0
-        for recipe in inputs:
-            earlier, depth = max(earlier, recipe.seconds), max(depth, recipe.depth)
+        for lineage in inputs:
+            earlier, depth = max(earlier, lineage.seconds), max(depth, lineage.depth)
         for entry, held in made.items():
-            held.recipe = Recipe(held, snapshot.nodes[entry][0].dtype, run, earlier + seconds, depth + 1, entry)
-            run.outputs.append(held.recipe.held)
-        self._pacer.add_work(seconds, run.outputs)
+            held.lineage = Lineage(held, snapshot.nodes[entry][0].dtype, run, earlier + seconds, depth + 1, entry)
+            run.outputs.append(held.lineage.held)
+        self._policy.add_work(seconds, run.outputs)
 
     def preserve(self, is_replaced: Callable[[StoredArray], bool]) -> None:
         with self.lock:
-            for held in first_readers(self._pacer.uncut(), is_replaced):  # singly, so one failure spares the rest
+            for held in first_readers(self._policy.uncut(), is_replaced):  # singly, so one failure spares the rest
                 take = functools.partial(self._checkpoints.take, [held])
                 with contextlib.suppress(DataLostError):  # its next use will say so
                     self._try_to_checkpoint(functools.partial(self.attempt, take, [held]))
@@ -131,11 +134,11 @@ class RecoveringDispatcher(Dispatcher):
         if self.losses and (damaged := [held for held in needs if held.missing]):
             self._rebuild(damaged)
         # Before a run rather than after one: the last step's temporaries are gone, and a final result never pays.
-        if checkpoint and self._pacer.is_due():
+        if checkpoint and self._policy.is_due():
             began = time.perf_counter()
-            if chosen := self._pacer.choose():
+            if chosen := self._policy.choose():
                 self._try_to_checkpoint(lambda: self._checkpoints.take(chosen))
-            self._pacer.charge(time.perf_counter() - began)
+            self._policy.charge(time.perf_counter() - began)
 
     def _try_to_checkpoint(self, write: Callable[[], None]) -> None:
         """The user's work goes on without a checkpoint that cannot be written."""
@@ -143,7 +146,7 @@ class RecoveringDispatcher(Dispatcher):
             write()
         except OSError as error:
             _log.warning("a checkpoint could not be written, so a recovery may take longer or fail: %s", error)
-            self._pacer.charge(1.0)
+            self._policy.charge(1.0)
 
     def _rebuild(self, damaged: Sequence[Held]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""How each array can be made again. A recipe holds no blocks, so it outlives its array while others need it."""
+"""How each array can be made again. A lineage holds no blocks, so it outlives its array while others need it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ RECORD_BYTES = 1024
 
 
 class Ledger:
-    """What the recipes take of the driver's memory, and where they spill."""
+    """What the lineages take of the driver's memory, and where they spill."""
 
     def __init__(self, spill_dir: str | None, piece_bytes: int) -> None:
         self.record_bytes = self.retained_bytes = 0
@@ -36,7 +36,9 @@ class Ledger:
         self.folder.sweep_abandoned()  # of devices that were too busy to clear up
 
 
-class Recipe:
+class Lineage:
+    """How to make one array again: from a run, which has the lineages of its inputs, or from a copy."""
+
     __slots__ = ("block", "depth", "dtype", "entry", "held", "layout", "seconds", "source")
 
     def __init__(self, held: Held, dtype: np.dtype, source: Source, seconds: float, depth: int, entry: int = 0) -> None:
@@ -47,49 +49,44 @@ class Recipe:
         """The time and the number of runs along the longest way from a copy."""
 
     def cut(self, copy: Retained | Checkpoint) -> None:
-        """Starts from a copy from now on, and so do all the recipes that use this one."""
+        """Starts from a copy from now on, and so do all the lineages that use this one."""
         self.source, self.seconds, self.depth = copy, 0.0, 0
 
 
-class Run:
-    """A run gives the same bits whenever it gets the same bindings."""
+@dataclass(eq=False, slots=True)
+class RunRecord:
+    """What it takes to repeat a run, which gives the same bits whenever it gets the same bindings."""
 
-    __slots__ = ("_ledger", "_nbytes", "arguments", "drafts", "files", "inputs", "number", "outputs", "schedule")
+    ledger: Ledger
+    nbytes: int
+    number: int
+    schedule: Schedule
+    inputs: Sequence[Lineage]
+    arguments: Sequence[np.ndarray]
+    drafts: int
+    files: Sequence[StoredArray] = ()
+    outputs: list[weakref.ref[Held]] = field(default_factory=list)
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        nbytes: int,
-        number: int,
-        schedule: Schedule,
-        inputs: Sequence[Recipe],
-        arguments: Sequence[np.ndarray],
-        drafts: int,
-    ) -> None:
-        self._ledger, self._nbytes = ledger, nbytes
-        ledger.record_bytes += nbytes
-        self.number, self.schedule, self.inputs, self.arguments = number, schedule, inputs, arguments
-        self.drafts = drafts
-        self.files: Sequence[StoredArray] = ()
-        self.outputs: list[weakref.ref[Held]] = []
+    def __post_init__(self) -> None:
+        self.ledger.record_bytes += self.nbytes
 
     def __del__(self) -> None:
-        self._ledger.record_bytes -= self._nbytes
+        self.ledger.record_bytes -= self.nbytes
 
 
 def first_readers(arrays: Sequence[Held], is_wanted: Callable[[StoredArray], bool]) -> list[Held]:
     """The arrays whose replay would read such a file, but for those that would do so only through another of them."""
-    live, runs = {held.recipe for held in arrays}, set()
+    live, runs = {held.lineage for held in arrays}, set()
     stack = list(live)
     while stack:
-        if isinstance(run := stack.pop().source, Run) and run not in runs:
+        if isinstance(run := stack.pop().source, RunRecord) and run not in runs:
             runs.add(run)
             stack += run.inputs
     readers = set()
     for run in sorted(runs, key=attrgetter("number")):
         if any(map(is_wanted, run.files)) or any(each not in live and each.source in readers for each in run.inputs):
             readers.add(run)
-    return [held for held in arrays if held.recipe.source in readers]
+    return [held for held in arrays if held.lineage.source in readers]
 
 
 class Retained:
@@ -137,9 +134,9 @@ class ShardCopies:
 class Checkpoint:
     """The files that hold a copy of one array. They are deleted when this dies."""
 
-    def __init__(self, dispatcher: Dispatcher, recipe: Recipe, devices_on: Mapping[str, Sequence[int]]) -> None:
+    def __init__(self, dispatcher: Dispatcher, lineage: Lineage, devices_on: Mapping[str, Sequence[int]]) -> None:
         self._dispatcher, self._devices_on = dispatcher, devices_on
-        self.layout, self.block, self.dtype = recipe.layout, recipe.block, recipe.dtype
+        self.layout, self.block, self.dtype = lineage.layout, lineage.block, lineage.dtype
         self.parts = [ShardCopies(owners) for owners in self.layout.filled_owners]
 
     def __del__(self) -> None:
@@ -154,5 +151,5 @@ def one_of(devices: Sequence[int], near: int) -> int:
     return near if near in devices else devices[near % len(devices)]
 
 
-Source = Run | Retained | Checkpoint | str
+Source = RunRecord | Retained | Checkpoint | str
 """A string says why there is none."""

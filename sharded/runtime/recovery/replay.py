@@ -1,4 +1,4 @@
-"""Makes arrays again from their recipes, after devices have been lost."""
+"""Makes arrays again from their lineages, after devices have been lost."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from operator import attrgetter
 from sharded.runtime.driver import host_transfer, launch
 from sharded.runtime.driver.dispatcher import Dispatcher, Held
 from sharded.runtime.recovery.checkpoints import Checkpoints
-from sharded.runtime.recovery.lineage import Checkpoint, Recipe, Retained, Run
+from sharded.runtime.recovery.lineage import Checkpoint, Lineage, Retained, RunRecord
 from sharded.stages.limits import Limits
 
 
@@ -28,63 +28,63 @@ def _survives(held: Held) -> bool:
 
 
 class Replay:
-    """A run is repeated on all its devices, so blocks of two attempts never mix, whatever a user's function does."""
+    """One rebuilding of lost arrays. A run is repeated on all its devices, so blocks of two attempts never mix."""
 
     def __init__(self, dispatcher: Dispatcher, limits: Limits, checkpoints: Checkpoints) -> None:
         self._dispatcher, self._limits, self._checkpoints = dispatcher, limits, checkpoints
-        self._ready: dict[Recipe, Held] = {}
-        self._uses: Counter[Recipe] = Counter()
+        self._ready: dict[Lineage, Held] = {}
+        self._uses: Counter[Lineage] = Counter()
 
     def rebuild(self, wanted: Sequence[Held]) -> None:
         needed = self._runs_for(wanted)
         for run in sorted(needed, key=attrgetter("number")):
             self._repeat(run, needed[run])
         for held in wanted:
-            self._use(held.recipe)
+            self._use(held.lineage)
 
-    def _runs_for(self, wanted: Sequence[Held]) -> dict[Run, list[Recipe]]:
+    def _runs_for(self, wanted: Sequence[Held]) -> dict[RunRecord, list[Lineage]]:
         """The runs to repeat, each with what is needed of it."""
-        needed: dict[Run, list[Recipe]] = {}
-        stack = [held.recipe for held in wanted]
+        needed: dict[RunRecord, list[Lineage]] = {}
+        stack = [held.lineage for held in wanted]
         while stack:
-            recipe = stack.pop()
-            self._uses[recipe] += 1
-            if self._uses[recipe] > 1:
+            lineage = stack.pop()
+            self._uses[lineage] += 1
+            if self._uses[lineage] > 1:
                 continue
-            if (held := recipe.held()) and _survives(held):
-                self._ready[recipe] = held
-            elif isinstance(run := recipe.source, Run):
+            if (held := lineage.held()) and _survives(held):
+                self._ready[lineage] = held
+            elif isinstance(run := lineage.source, RunRecord):
                 if run not in needed:
                     stack += run.inputs
-                needed.setdefault(run, []).append(recipe)
+                needed.setdefault(run, []).append(lineage)
         return needed
 
-    def _repeat(self, run: Run, needed: Sequence[Recipe]) -> None:
+    def _repeat(self, run: RunRecord, needed: Sequence[Lineage]) -> None:
         drafts = [NoDraft()] * run.drafts
-        inputs = [self._use(recipe) for recipe in run.inputs]
+        inputs = [self._use(lineage) for lineage in run.inputs]
         made = launch.launch(self._dispatcher, run.schedule, inputs, run.arguments, drafts, {})
         for reference in run.outputs:
-            if (held := reference()) and held.recipe.source is run and not _survives(held):
-                made[held.recipe.entry] = held.adopt(made[held.recipe.entry])
-        for recipe in needed:
-            self._ready[recipe] = made[recipe.entry]
+            if (held := reference()) and held.lineage.source is run and not _survives(held):
+                made[held.lineage.entry] = held.adopt(made[held.lineage.entry])
+        for lineage in needed:
+            self._ready[lineage] = made[lineage.entry]
 
-    def _use(self, recipe: Recipe) -> Held:
+    def _use(self, lineage: Lineage) -> Held:
         """The whole array. One that was made only for this replay goes after its last use."""
-        held = self._ready.pop(recipe, None) or self._restore(recipe)
+        held = self._ready.pop(lineage, None) or self._restore(lineage)
         if held.missing:
             held.adopt(self._checkpoints.mend(held))
-        self._uses[recipe] -= 1
-        if self._uses[recipe]:
-            self._ready[recipe] = held
+        self._uses[lineage] -= 1
+        if self._uses[lineage]:
+            self._ready[lineage] = held
         return held
 
-    def _restore(self, recipe: Recipe) -> Held:
-        source = recipe.source
+    def _restore(self, lineage: Lineage) -> Held:
+        source = lineage.source
         if isinstance(source, Retained):
-            made = host_transfer.upload(self._dispatcher, self._limits, source.value(), recipe.layout, recipe.block)
+            made = host_transfer.upload(self._dispatcher, self._limits, source.value(), lineage.layout, lineage.block)
         elif isinstance(source, Checkpoint):
             made = self._checkpoints.restore(source)
         else:
             raise LookupError(source)
-        return held.adopt(made) if (held := recipe.held()) else made
+        return held.adopt(made) if (held := lineage.held()) else made

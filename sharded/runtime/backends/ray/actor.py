@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class DeviceActor:
-    """Ray starts and wires it. The worker's own calls come over TCP, and run on the transport's threads."""
+    """The actor through which Ray starts a worker and wires it to its peers. Messages then come over TCP."""
 
     def __init__(self) -> None:
         self._infos: list[DeviceInfo] = []

@@ -45,7 +45,7 @@ _log = logging.getLogger("sharded")
 
 @dataclass(eq=False)
 class _Actor:
-    """One life of a device."""
+    """The process that hosts a device, until it is lost."""
 
     device: int
     host: Host
@@ -59,10 +59,11 @@ class _Actor:
     lost: str | None = None
     hung_up: bool = False
     given_up: bool = False
-    next_pulse: float = 0.0
+    next_probe: float = 0.0
 
     def __post_init__(self) -> None:
-        self.compute, self.beside = Connection(self, ordered=True), Connection(self, ordered=False)
+        self.compute = Connection(functools.partial(self.connect, ordered=True), self.hang_up)
+        self.beside = Connection(functools.partial(self.connect, ordered=False), self.hang_up)
 
     def connect(self, ordered: bool) -> Channel:
         channel = Channel.to(self.endpoint.address, self._bear_silence, _SLICE_SECONDS)
@@ -75,15 +76,15 @@ class _Actor:
             raise LinkError(self.lost)
 
     def watch(self) -> None:
-        """Takes the pulse in the background, if it is due."""
-        if time.monotonic() >= self.next_pulse:
-            self.next_pulse = float("inf")
-            threading.Thread(target=self._take_pulse, name="sharded-pulse", daemon=True).start()
+        """Probes its liveness in the background, if that is due."""
+        if time.monotonic() >= self.next_probe:
+            self.next_probe = float("inf")
+            threading.Thread(target=self._probe, name="sharded-liveness", daemon=True).start()
 
-    def _take_pulse(self) -> None:
-        if cause := liveness.why_no_pulse(self.endpoint.pulse):
+    def _probe(self) -> None:
+        if cause := liveness.why_unresponsive(self.endpoint.ray_address):
             self.lose(cause)
-        self.next_pulse = time.monotonic() + liveness.QUIET_SECONDS
+        self.next_probe = time.monotonic() + liveness.QUIET_SECONDS
 
     def is_lost(self) -> bool:
         if not ray.is_initialized():  # any call of Ray's would now start a new one
@@ -249,12 +250,14 @@ class RayBackend:
     def _end(self, actors: Sequence[_Actor]) -> tuple[list[Host], set[str]]:
         """Kills actors, and loses those on dead hosts. Returns the hosts that answer, and the ids of doubtful ones."""
         with ThreadPoolExecutor(32) as pool:
-            ends = list(pool.map(lambda old: liveness.why_no_pulse(old.endpoint.pulse, _SLICE_SECONDS), actors))
+            ends = list(
+                pool.map(lambda old: liveness.why_unresponsive(old.endpoint.ray_address, _SLICE_SECONDS), actors)
+            )
             ends = [liveness.ENDED if old.given_up else end for old, end in zip(actors, ends)]  # it may be dying still
             for old in actors:
                 old.kill("it was replaced")
             hosts = live_hosts()  # Ray lists a dead host as alive for many seconds
-            causes = pool.map(lambda host: liveness.why_no_pulse(host.pulse, _HOST_PATIENCE_SECONDS), hosts)
+            causes = pool.map(lambda host: liveness.why_unresponsive(host.ray_address, _HOST_PATIENCE_SECONDS), hosts)
             healthy = {host.id for host, cause in zip(hosts, causes) if cause is None}
         if not healthy:
             raise RuntimeError("no node of the Ray cluster answers, so no device can be replaced")
@@ -264,7 +267,7 @@ class RayBackend:
         # A device that answers us was lost to a peer, so the fault lies between their hosts.
         doubted = {old.host.id for old, end in zip(actors, ends) if end is None}
         if freed := Counter(old.host.id for old, end in zip(actors, ends) if old.reserved and end == liveness.ENDED):
-            hosts = hosts_once(lambda hosts: all(n.cpus >= freed[n.id] for n in hosts if n.id in healthy))
+            hosts = hosts_once(lambda hosts: all(h.cpus >= freed[h.id] for h in hosts if h.id in healthy))
         return [host for host in hosts if host.id in healthy], doubted
 
     def _relaunch(self, old: _Actor, hosts: Sequence[Host], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
@@ -331,11 +334,8 @@ class RayBackend:
 @functools.cache
 def _actor_class() -> Any:
     ray.cloudpickle.register_pickle_by_value(ray_actor)
-    options: dict[str, Any] = {
-        "max_restarts": 0,  # a restarted actor would be empty, and say nothing
-        "enable_task_events": False,
-    }
-    return ray.remote(**options)(ray_actor.DeviceActor)
+    remote: Any = ray.remote  # whose stubs lack an option
+    return remote(max_restarts=0, enable_task_events=False)(ray_actor.DeviceActor)  # restarted, it would be empty
 
 
 def _send_import_path(actor: _Actor) -> Any:
@@ -365,7 +365,7 @@ def _environment_seconds() -> float:
 
 
 def _replies_at_start(actors: Sequence[_Actor], replies: list[Any], setup_seconds: float = 0) -> list[Any]:
-    """A reply from each new actor. These have no known pulse yet, so they get a deadline."""
+    """A reply from each new actor. These cannot be probed yet, so they get a deadline."""
     pending, patience = dict(zip(replies, actors)), _START_SECONDS + setup_seconds
     while pending:
         ready, _ = ray.wait(list(pending), timeout=_START_SECONDS)

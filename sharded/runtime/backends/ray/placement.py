@@ -16,9 +16,11 @@ _REPORT_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Host:
+    """A machine of the cluster, and what is free on it."""
+
     id: str
     name: str
-    pulse: Address
+    ray_address: Address
     cpus: int
     """CPUs that nothing has reserved."""
     memory: int
@@ -36,7 +38,7 @@ def live_hosts() -> list[Host]:
         Host(
             id=host["NodeID"],
             name=f"{host['NodeManagerHostname']}-{host['NodeID'][:6]}",
-            pulse=(host["NodeManagerAddress"], host["NodeManagerPort"]),
+            ray_address=(host["NodeManagerAddress"], host["NodeManagerPort"]),
             cpus=int(free.get(host["NodeID"], {}).get("CPU", 0)),
             memory=int(free.get(host["NodeID"], {}).get("memory", 0)),
         )
@@ -44,7 +46,7 @@ def live_hosts() -> list[Host]:
         if host["Alive"]
     ]
     here = ray.get_runtime_context().get_node_id()
-    return sorted(hosts, key=lambda host: (host.id != here, host.pulse))
+    return sorted(hosts, key=lambda host: (host.id != here, host.ray_address))
 
 
 def hosts_once(ready: Callable[[list[Host]], bool]) -> list[Host]:

@@ -23,7 +23,7 @@ import psutil
 import ray
 
 from sharded.runtime.backends.ray import compat
-from sharded.runtime.net.liveness import why_no_pulse
+from sharded.runtime.net.liveness import why_unresponsive
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts: no array goes through it
 _LONGEST_TEMP_DIR = 12  # Ray's socket paths below it must fit in 107 bytes
@@ -173,7 +173,7 @@ def _reachable_head(address: str) -> str:
         ) from None
     except ValueError:
         raise ValueError(f"address must be 'auto' or 'HOST:PORT', not {address!r}") from None
-    if cause := why_no_pulse((host.strip("[]"), int(port)), _JOIN_SECONDS):
+    if cause := why_unresponsive((host.strip("[]"), int(port)), _JOIN_SECONDS):
         raise ConnectionError(
             f"cannot reach a Ray cluster at {head}: {cause}. Check the address, and that its head is running"
         )

@@ -159,7 +159,7 @@ def survey(address: str | None, paths: Sequence[str], spill_dir: str | None) -> 
     """All paths must be absolute."""
     with contextlib.closing(RaySession(address, workers=2)):
         hosts = live_hosts()
-        reports = {host.name: HostReport(host.name, host.pulse[0], host.cpus, host.memory) for host in hosts}
+        reports = {host.name: HostReport(host.name, host.ray_address[0], host.cpus, host.memory) for host in hosts}
         free = [host.cpus for host in hosts if host.cpus]
         devices = min(2, free[0]) if len(free) == 1 else len(free)
         if devices:

@@ -1,4 +1,4 @@
-"""The pacer, on made-up times."""
+"""The policy, on made-up times."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,7 @@ import pytest
 
 from sharded.runtime.driver.dispatcher import Held
 from sharded.runtime.recovery import checkpoint_policy
-from sharded.runtime.recovery.lineage import Ledger, Recipe, Run
+from sharded.runtime.recovery.lineage import Ledger, Lineage, RunRecord
 from sharded.sharding.layout import Layout
 
 DISPATCHER = SimpleNamespace(losses=[], discard=lambda names, devices: None)
@@ -15,28 +15,30 @@ DISPATCHER = SimpleNamespace(losses=[], discard=lambda names, devices: None)
 
 def step(ledger, nbytes, seconds, before):
     held = Held(DISPATCHER, (0, 0), Layout([(0, nbytes)], [(0,)]), (nbytes,))
-    inputs = [before.recipe] if before else []
-    earlier, depth = (before.recipe.seconds, before.recipe.depth) if before else (0, 0)
-    held.recipe = Recipe(held, np.dtype("u1"), Run(ledger, 1, 0, None, inputs, [], 0), earlier + seconds, depth + 1)
+    inputs = [before.lineage] if before else []
+    earlier, depth = (before.lineage.seconds, before.lineage.depth) if before else (0, 0)
+    held.lineage = Lineage(
+        held, np.dtype("u1"), RunRecord(ledger, 1, 0, None, inputs, [], 0), earlier + seconds, depth + 1
+    )
     return held
 
 
 @pytest.mark.parametrize(("nbytes", "seconds", "slowness"), [(800, 1e-3, 1), (10**8, 0.05, 1), (10**8, 0.05, 3)])
 def test_a_loop_is_cut_often_for_a_small_share_of_its_time(nbytes, seconds, slowness):
     ledger = Ledger(None, 1)
-    pacer, state, scalar, spent, deepest = checkpoint_policy.Pacer(ledger, True), None, None, 0, 0
+    policy, state, scalar, spent, deepest = checkpoint_policy.CheckpointPolicy(ledger, True), None, None, 0, 0
     for _ in range(8000):
-        if pacer.is_due():
-            chosen = pacer.choose()
+        if policy.is_due():
+            chosen = policy.choose()
             cost = slowness * sum(map(checkpoint_policy.estimate, chosen))
             for held in chosen:
-                held.recipe.cut(None)
-            pacer.charge(cost)
+                held.lineage.cut(None)
+            policy.charge(cost)
             spent += cost
         state = step(ledger, nbytes, seconds, state)
         scalar = step(ledger, 8, 0, state)  # cheap and always worthwhile, yet it must not starve the state
-        pacer.add_work(seconds, [state.recipe.held, scalar.recipe.held])
-        deepest = max(deepest, state.recipe.depth)
+        policy.add_work(seconds, [state.lineage.held, scalar.lineage.held])
+        deepest = max(deepest, state.lineage.depth)
     assert spent < 0.025 * 8000 * seconds and deepest < 2500
 
 
@@ -44,7 +46,7 @@ def test_a_very_long_chain_is_freed_without_recursion():
     ledger, state = Ledger(None, 1), None
     held = step(ledger, 8, 0, None)
     for _ in range(100_000):
-        state = Recipe(held, None, Run(ledger, 1, 0, None, [state], [], 0), 0, 0)
+        state = Lineage(held, None, RunRecord(ledger, 1, 0, None, [state], [], 0), 0, 0)
     del held
     assert ledger.record_bytes == 100_000
     del state

@@ -31,7 +31,7 @@ def fetchers(monkeypatch):
 def test_all_but_the_first_block_is_fetched_ahead_and_none_twice(fetchers, program):
     result = program(sh.asarray(VALUE).block_until_ready())
     assert sh.explain(result).bytes_moved == counted(result.block_until_ready).bytes_moved > 0
-    early = sum(name.startswith("sharded-lookahead") for name in fetchers)
+    early = sum(name.startswith("sharded-prefetch") for name in fetchers)
     assert early >= len(fetchers) * 7 // 8
     assert_same(result, program(VALUE))
 
