@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.kernels.monoids import State, UfuncMonoid, reduce_as_tree, widened, without_axes
+from sharded.kernels.monoids import Monoid, State, UfuncMonoid, reduce_as_tree, widened, without_axes
 from sharded.sharding.box import Box, Shape
 
 _EXPONENT = np.dtype(np.int64)
+_RISING = (np.hypot, np.logaddexp, np.logaddexp2)
+ABOVE_ONE = 1 + 2.0**-52
 _MANTISSAS = 512
 """The product of this many is still a normal number."""
 
@@ -69,7 +71,8 @@ class Product(UfuncMonoid):
 class BoundedTotal(UfuncMonoid):
     """A floating-point sum or product. The state is (total, bound), and no partial result exceeds the bound.
 
-    That is the sum of the magnitudes, or the product of each magnitude or its reciprocal, whichever is greater.
+    That is the sum of the magnitudes, or the product of those above 1. A negative factor counts as just above 1 at
+    least, so the bound is 1 only if all factors lie in [0, 1].
     """
 
     @property
@@ -81,7 +84,7 @@ class BoundedTotal(UfuncMonoid):
         x = np.ascontiguousarray(operands[0])  # so that both reductions round alike
         sizes = np.abs(x)
         if self.ufunc is np.multiply:
-            np.maximum(sizes, 1 / sizes, out=sizes)
+            sizes = np.maximum(sizes, np.where(x.real < 0, ABOVE_ONE, 1.0))
         return tuple(reduce_as_tree(self.ufunc, part, axes, own) for part, own in zip((x, sizes), self.state_dtypes))
 
     def merge(self, a: State, b: State) -> State:
@@ -91,15 +94,27 @@ class BoundedTotal(UfuncMonoid):
 
     def may_leave_range(self, state: State) -> np.ndarray:
         """Where some order of the terms could overflow or underflow. A NaN among them decides the result in any."""
-        limits = np.finfo(self.dtype)
-        return state[1] > (limits.max / 2 if self.ufunc is np.add else 0.5 / limits.smallest_normal)
+        (total, bound), limits = state, np.finfo(self.dtype)
+        if self.ufunc is np.add:
+            return bound > limits.max / 2
+        least = 2 * limits.smallest_normal
+        return (bound > 1 / least) | (abs(total) < bound * least)  # total / bound is the product of those below 1
 
-    def direction(self, state: State) -> np.ndarray:
-        """1 where the running sum never falls, -1 where it never rises, and else 0."""
-        total, bound = state
-        if self.ufunc is not np.add or total.dtype.kind == "c":
-            return np.zeros_like(bound)
-        return np.where(abs(total) == bound, np.sign(total), 0)
+
+def scan_direction(monoid: Monoid, own: State, through: State) -> np.ndarray:
+    """1 where a scan never falls within a part, -1 where it never rises, and else 0.
+
+    `own` is the total of that part, and `through` includes the earlier ones.
+    """
+    assert isinstance(monoid, UfuncMonoid)
+    if not isinstance(monoid, BoundedTotal) or monoid.dtype.kind == "c":
+        return np.array(int(monoid.ufunc in _RISING))
+    total, bound = own
+    if monoid.ufunc is np.add:
+        direction = np.sign(total) * (abs(total) == bound)
+    else:
+        direction = np.sign(through[0]) * np.where(bound == 1, -1, total == bound)
+    return np.where(monoid.may_leave_range(through) | np.isnan(direction), 0, direction)
 
 
 def is_float_product(ufunc: object, dtype: np.dtype) -> bool:

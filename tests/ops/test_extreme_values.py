@@ -119,6 +119,32 @@ def test_a_running_sum_of_one_sign_is_monotonic(options, dtype):
         assert_allclose(running, np.cumsum(x, axis, "f8"), 64 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("options", [{"compile_above": 0}, {"compile_above": 1 << 40, "block_bytes": 256}], ids=str)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_other_running_results_are_monotonic_where_numpys_are(options, dtype):
+    use(8, **options)
+    rng = np.random.default_rng(0)
+    steps = (rng.random((200, 20)) * (rng.random((200, 20)) < 0.4) / 4).astype(dtype)
+    for ufunc, x in [
+        (np.multiply, 1 + steps), (np.multiply, 1 - steps), (np.hypot, steps),
+        (np.logaddexp, np.log(steps)), (np.logaddexp2, np.log(steps)),
+    ]:  # fmt: skip
+        got, want = np.asarray(ufunc.accumulate(sh.asarray(x))), ufunc.accumulate(x)
+        assert_allclose(got, want, 1e-4, 1e-5 * (ufunc is not np.multiply))
+        assert not (np.diff(got, axis=0) * np.sign(want[-1] - want[0]) < 0).any(), ufunc
+    negated = np.where(np.arange(200)[:, None] == 0, -1, 1).astype(dtype)
+    for x in steps - 1, -1 - steps, np.where(steps > 0.2, -1, 1 - steps), negated * (1 - steps), negated * (1 + steps):
+        assert_allclose(np.asarray(sh.cumprod(sh.asarray(x), 0)), np.cumprod(x, 0), 1e-4)
+
+
+@pytest.mark.parametrize("kinds", [("U2", "i8"), ("i8", "U2"), ("U2", "S2")], ids=str)
+@pytest.mark.parametrize("length", [3, 30])
+def test_text_among_other_kinds(put, kinds, length):
+    a, b = (np.arange(21) * 2).astype(kinds[0]), np.arange(length).astype(kinds[1])
+    for invert in False, True:
+        same(sh.isin(put(a), put(b), invert=invert), np.isin(a, b, invert=invert))
+
+
 @pytest.mark.parametrize("layout", ["uneven", "empty_shards"])
 @pytest.mark.parametrize("kinds", [("i8", "u8"), ("u8", "i8"), ("i1", "u8")], ids=str)
 def test_sets_of_mixed_signedness(layout, kinds):

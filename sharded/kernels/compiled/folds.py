@@ -25,7 +25,7 @@ from sharded.kernels.compiled.ir import (
     two_sum,
     where,
 )
-from sharded.kernels.magnitudes import BoundedTotal, Product
+from sharded.kernels.magnitudes import ABOVE_ONE, BoundedTotal, Product
 from sharded.kernels.monoids import ArgExtremum, Monoid, UfuncMonoid, Variance
 
 Parts = Sequence[Lanes]
@@ -131,7 +131,9 @@ class _BoundedTotal(LaneFold):
     def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
         x = operands[0].astype(FLOAT64)
         size = abs(x)
-        return self.merge(run, [x, size if self._ufunc is np.add else where(size < 1, 1 / size, size)])
+        if self._ufunc is np.multiply:
+            size = where(size <= 1, where(x < 0, x.like(ABOVE_ONE), x.like(1)), size)
+        return self.merge(run, [x, size])
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         return list(map(OPERATIONS[self._ufunc.__name__][1], a, b))

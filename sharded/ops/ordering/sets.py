@@ -177,6 +177,11 @@ def isin(
         is_shared = (values >= 0) & (values <= np.iinfo(np.int64).max)
         found = isin(as_array(values, np.uint64), wrapped) & is_shared
         return wrap(as_node(~found if invert else found), is_value=False)
+    if needles.dtype.kind != table.dtype.kind and {needles.dtype.kind, table.dtype.kind} & {"S", "U"}:
+        # Text equals no other kind. NumPy converts both only if it sorts, which the sizes of blocks must not decide.
+        if table.size < 10 * needles.size**0.145:
+            return wrap(build.full(invert, needles.shape, BOOL, needles.placement), is_value=False)
+        needles, table = (build.cast(x, np.result_type(needles.dtype, table.dtype)) for x in (needles, table))
     workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
     found = LookUp(IsIn(), UfuncMonoid(np.logical_or, BOOL), workspace, _is_in_sorted).apply(table, needles)
     return wrap(as_node(~found if invert else found), is_value=False)

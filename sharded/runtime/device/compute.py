@@ -10,7 +10,7 @@ import numpy as np
 
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.fused.runner import FusedKernel
-from sharded.kernels.magnitudes import BoundedTotal
+from sharded.kernels.magnitudes import BoundedTotal, scan_direction
 from sharded.kernels.monoids import Accumulator, Monoid, State
 from sharded.kernels.scanning import hold_within, scan_block
 from sharded.runtime.device.context import BORROWED_FROM, Execution
@@ -230,18 +230,16 @@ class _Seams:
         before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
         if before:
             self.carry = np.array(monoid.finish(before))
-        if not isinstance(monoid, BoundedTotal):
-            return
-        if before and (is_unsure := monoid.may_leave_range(before)).any():
+        if before and isinstance(monoid, BoundedTotal) and (is_unsure := monoid.may_leave_range(before)).any():
             self.carry = np.where(is_unsure, relayed(), monoid.finish(before))
-        if part + 1 < carries.layout.shape[0]:
+        if part + 1 < carries.layout.shape[0] and not monoid.exact:
             own = next(totals)
             through = monoid.merge(before, own) if before else own
-            direction = np.where(monoid.may_leave_range(through), 0, monoid.direction(own))
+            direction = scan_direction(monoid, own, through)
             self._end = (monoid.finish(through), direction) if direction.any() else None
 
     def leave(self, rows: np.ndarray) -> None:
-        """Takes a block's results, and holds a monotonic sum within the total that the next device starts from."""
+        """Takes a block's results, and holds a monotonic scan within the total that the next device starts from."""
         if self._end is not None:
             hold_within(rows, *self._end)
         self.carry = np.array(rows[-1, ...])
