@@ -15,6 +15,7 @@ import numpy as np
 from sharded.sharding.box import Box, as_slices
 from sharded.storage import errors
 from sharded.storage.conventions import Attributes, bounds_attributes, coordinate_names, decoding_for, quantity_of
+from sharded.storage.on_disk import declared_chunks
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
 from sharded.storage.variables import or_unreadable
@@ -104,7 +105,7 @@ def _describe(
 
     is_ragged = isinstance(variable.datatype, netCDF4.VLType)
     dtype = np.dtype(object) if is_ragged else native(variable.dtype)
-    chunking, filters = variable.chunking(), variable.filters() or {}
+    filters = variable.filters() or {}
     array = NetcdfArray(
         path=stamp.file,
         name=name,
@@ -112,7 +113,7 @@ def _describe(
         shape=variable.shape,
         stored_dtype=dtype,
         stamp=stamp,
-        stored_chunks=tuple(chunking) if isinstance(chunking, list) else None,
+        stored_chunks=declared_chunks(variable),
         decoding=decoding_for(dtype, attributes),
         is_coordinate=is_coordinate,
         quantity=quantity_of(variable.dimensions, attributes),

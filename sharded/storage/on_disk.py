@@ -15,6 +15,14 @@ PART_BYTES = 4 << 20
 LIBRARY_CLASSES = {("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable")}
 
 
+def declared_chunks(x: Any) -> Shape | None:
+    """Those of a library's array, if it has regular ones."""
+    chunks = None
+    with suppress(NotImplementedError):  # zarr's answer for chunks of several lengths
+        chunks = x.chunking() if hasattr(x, "chunking") else getattr(x, "chunks", None)
+    return tuple(chunks) if isinstance(chunks, list | tuple) and chunks else None
+
+
 def part_shape(x: Any) -> Shape | None:
     """How much of a large array of numbers on disk to copy at a time, in whole chunks. None for anything else."""
     if (type(x).__module__.partition(".")[0], type(x).__name__) not in LIBRARY_CLASSES:
@@ -24,7 +32,4 @@ def part_shape(x: Any) -> Shape | None:
         return None
     if nbytes > usable_memory():
         raise MemoryError(f"an array of {nbytes:,} bytes on disk is too large to copy: sh.load reads it lazily")
-    chunks = None
-    with suppress(NotImplementedError):  # zarr's answer for chunks of several lengths
-        chunks = x.chunking() if type(x).__name__ == "Variable" else x.chunks
-    return fit_block(x.shape, PART_BYTES // dtype.itemsize, None if chunks == "contiguous" else chunks)
+    return fit_block(x.shape, PART_BYTES // dtype.itemsize, declared_chunks(x))

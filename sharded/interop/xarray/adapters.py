@@ -11,11 +11,11 @@ import numpy as np
 import xarray as xr
 from xarray.core import indexing, nputils
 
-import sharded as sh
 from sharded.array import Array, current_limits
 from sharded.interop.xarray import internals
 from sharded.interop.xarray.grouping import reduce_together
-from sharded.interop.xarray.handle import summary
+from sharded.ops.base.shapes import moveaxis
+from sharded.ops.user_functions.gufuncs import apply_gufunc
 from sharded.storage.saving import default_chunks
 from sharded.storage.zarr.write import default_compressors
 
@@ -59,21 +59,20 @@ def _combine_groups(original: Callable[..., Any], groups: Any, other: Any, *args
     return original(groups, other, *args, **options)
 
 
-def _fit_lanes(lhs: np.ndarray, rcond: float | None, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _fit_series(lhs: np.ndarray, rcond: float | None, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     coefficients, residuals = nputils.least_squares(lhs, np.moveaxis(block, -1, 0), rcond=rcond, skipna=True)
     return np.moveaxis(coefficients, 0, -1), residuals.reshape(block.shape[:-1])
 
 
 def _least_squares(original: Callable[..., Any], lhs: Any, rhs: Any, rcond: Any = None, skipna: bool = False) -> Any:
-    """To skip NaNs, xarray would collect the fit of every lane in a NumPy array, on the driver."""
+    """To skip NaNs, xarray would collect the fit of every series in a NumPy array, on the driver."""
     if not (isinstance(rhs, Array) and skipna):
         return original(lhs, rhs, rcond=rcond, skipna=skipna)
-    fit_lanes, sizes = functools.partial(_fit_lanes, lhs, rcond), {"k": lhs.shape[1]}
-    lanes = sh.moveaxis(rhs, 0, -1)
-    coefficients, residuals = sh.apply_gufunc(
-        fit_lanes, "(n)->(k),()", lanes, output_dtypes=[float] * 2, output_sizes=sizes
+    fit_series, sizes = functools.partial(_fit_series, lhs, rcond), {"k": lhs.shape[1]}
+    coefficients, residuals = apply_gufunc(
+        fit_series, "(n)->(k),()", moveaxis(rhs, 0, -1), output_dtypes=[float] * 2, output_sizes=sizes
     )
-    return sh.moveaxis(coefficients, -1, 0), residuals
+    return moveaxis(coefficients, -1, 0), residuals
 
 
 def _suits_flox(original: Callable[..., Any], obj: Any) -> bool:
@@ -83,7 +82,7 @@ def _suits_flox(original: Callable[..., Any], obj: Any) -> bool:
 
 def _describe(original: Callable[..., Any], obj: Any) -> str:
     """The array's own `repr` shows values, and so runs work."""
-    return summary(obj.data) if _holds_sharded(obj) else original(obj)
+    return obj.data._repr_inline_(None) if _holds_sharded(obj) else original(obj)
 
 
 def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **options: Any) -> Any:

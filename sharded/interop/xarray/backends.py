@@ -6,7 +6,8 @@ import os
 from typing import Any
 
 from sharded.sharding.box import Shape
-from sharded.storage.sniff import ZARR_METADATA
+from sharded.storage.on_disk import declared_chunks
+from sharded.storage.sniff import zarr_metadata_file
 
 
 def is_zarr(array: Any) -> bool:
@@ -29,9 +30,7 @@ def library_array(backend: Any) -> Any:
 
 
 def file_chunks(backend: Any) -> Shape | None:
-    array = library_array(backend)
-    chunks = array.chunking() if hasattr(array, "chunking") else getattr(array, "chunks", None)
-    return tuple(chunks) if isinstance(chunks, list | tuple) and chunks else None
+    return declared_chunks(library_array(backend))
 
 
 def location(backend: Any) -> tuple[str, str | None]:
@@ -39,8 +38,7 @@ def location(backend: Any) -> tuple[str, str | None]:
     if is_zarr(array := library_array(backend)):
         if (folder := local_folder(array)) is None:
             return str(array.store_path), None
-        files = [os.path.join(folder, name) for name in sorted(ZARR_METADATA) if name != ".zattrs"]
-        return folder, next(filter(os.path.isfile, files), None)
+        return folder, zarr_metadata_file(folder)
     opened_with = getattr(getattr(getattr(backend, "datastore", None), "_manager", None), "_args", ())
     if opened_with and isinstance(path := opened_with[0], str):
         return path, path if os.path.isfile(path) else None

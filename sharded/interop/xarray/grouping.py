@@ -9,39 +9,41 @@ import numpy as np
 import xarray as xr
 from xarray.core import duck_array_ops
 
-import sharded as sh
 from sharded.array import Array
-from sharded.ops.reductions.segments import binned
+from sharded.ops.base.elementwise import where
+from sharded.ops.base.ufuncs import isnan, sqrt
+from sharded.ops.creation.arrays import asarray
+from sharded.ops.reductions.segments import binned, segment_max, segment_min, segment_sum
 
 
 class _Groups:
     """The rows of a floating-point array, in numbered groups. A row with the number -1 is in none."""
 
     def __init__(self, x: Array, codes: np.ndarray, size: int, options: dict[str, Any]) -> None:
-        self.x, self.codes, self.size, self.options = x, sh.asarray(codes), size, options
+        self.x, self.codes, self.size, self.options = x, asarray(codes), size, options
         self.skips_nan = options.get("skipna") in (None, True)
 
     def _total_and_count(self, values: Array) -> tuple[Array, Array]:
         """As the parts of one complex sum, so that they take one pass over the data."""
         terms = values.astype(float) + 1j
-        both = sh.segment_sum(sh.where(sh.isnan(self.x), 0, terms) if self.skips_nan else terms, self.codes, self.size)
+        both = segment_sum(where(isnan(self.x), 0, terms) if self.skips_nan else terms, self.codes, self.size)
         return both.real, both.imag
 
     def _ratio(self, values: Array, ddof: float = 0) -> Array:
         total, count = self._total_and_count(values)
-        return total / sh.where(count > ddof, count - ddof, np.nan)
+        return total / where(count > ddof, count - ddof, np.nan)
 
     def _extreme(self, skipping: np.ufunc, keeping: Callable[..., Array]) -> Array:
         if not self.skips_nan:
             return keeping(self.x, self.codes, self.size)
-        return binned(sh.where(self.codes < 0, self.size, self.codes), self.size, self.x, skipping)
+        return binned(where(self.codes < 0, self.size, self.codes), self.size, self.x, skipping)
 
     def count(self) -> Array:
-        return sh.segment_sum((~sh.isnan(self.x)).astype(int), self.codes, self.size)
+        return segment_sum((~isnan(self.x)).astype(int), self.codes, self.size)
 
     def sum(self) -> Array:
         (total, count), least = self._total_and_count(self.x), self.options.get("min_count")
-        return sh.where(count >= least, total, np.nan) if least and self.skips_nan else total
+        return where(count >= least, total, np.nan) if least and self.skips_nan else total
 
     def mean(self) -> Array:
         return self._ratio(self.x)
@@ -50,13 +52,13 @@ class _Groups:
         return self._ratio((self.x - self.mean()[self.codes]) ** 2, self.options.get("ddof", 0))
 
     def std(self) -> Array:
-        return sh.sqrt(self.var())
+        return sqrt(self.var())
 
     def min(self) -> Array:
-        return self._extreme(np.fmin, sh.segment_min)
+        return self._extreme(np.fmin, segment_min)
 
     def max(self) -> Array:
-        return self._extreme(np.fmax, sh.segment_max)
+        return self._extreme(np.fmax, segment_max)
 
 
 _REDUCTIONS = {
@@ -91,6 +93,6 @@ def reduce_together(original: Callable[..., Any], groups: Any, func: Any, dim: A
         (label,) = set(reduced.dims) - set(source.dims[1:])
         data = reduction(_Groups(source.data, codes, size, options))
         if not (is_filled := np.isin(np.arange(size), codes)).all():
-            data = sh.where(is_filled.reshape(size, *[1] * (data.ndim - 1)), data, np.nan)
+            data = where(is_filled.reshape(size, *[1] * (data.ndim - 1)), data, np.nan)
         reduced.data = xr.Variable((label, *source.dims[1:]), data.astype(reduced.dtype)).transpose(*reduced.dims).data
     return result

@@ -65,10 +65,6 @@ class _Chunked:
         """One chunk along each axis, which tells xarray that the array is lazy and that any axis may be used whole."""
         return tuple((length,) for length in self.shape)
 
-    def _repr_inline_(self: Any, max_width: int) -> str:
-        return summary(self)[:max_width]
-
-
-def summary(x: Array) -> str:
-    """Without values, so that nothing runs."""
-    return f"sharded.Array<shape={x.shape}, dtype={x.dtype}>"
+    def _repr_inline_(self: Any, max_width: int | None) -> str:
+        """Without values, so that nothing runs."""
+        return f"sharded.Array<shape={self.shape}, dtype={self.dtype}>"[:max_width]

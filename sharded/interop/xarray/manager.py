@@ -12,16 +12,20 @@ import numpy as np
 from xarray.core import indexing
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint, list_chunkmanagers
 
-import sharded as sh
 from _sharded_xarray import OptInGuard
-from sharded.array import gather_limit, node_of
+from sharded.array import Array, gather_limit, node_of
+from sharded.control import block_until_ready
 from sharded.interop.xarray import reading, writing
-from sharded.interop.xarray.handle import adapt_xarray
+from sharded.ops.base.shapes import expand_dims
+from sharded.ops.creation.arrays import asarray, full
+from sharded.ops.indexing.indexing import take
+from sharded.ops.user_functions.gufuncs import apply_gufunc
+from sharded.ops.user_functions.mapping import map_blocks
 from sharded.storage.saving import DEFAULT_CHUNK_BYTES
 
 
 def _full(shape: Any, fill_value: Any, *, dtype: Any = None, chunks: Any = None) -> Any:
-    return np.full(shape, fill_value, dtype) if np.dtype(dtype).hasobject else sh.full(shape, fill_value, dtype)
+    return np.full(shape, fill_value, dtype) if np.dtype(dtype).hasobject else full(shape, fill_value, dtype)
 
 
 def _first_length(chunks: Any) -> Any:
@@ -29,10 +33,10 @@ def _first_length(chunks: Any) -> Any:
 
 
 class ShardedManager(ChunkManagerEntrypoint[Any]):
-    """The planner chooses the blocks, so requests for chunk sizes are accepted and change nothing."""
+    """xarray's interface to sharded arrays. The planner chooses the blocks, so requests for chunks change nothing."""
 
     def __init__(self) -> None:
-        self.array_cls = sh.Array
+        self.array_cls = Array
 
     @property
     def array_api(self) -> Any:
@@ -63,30 +67,29 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
 
     def from_array(self, data: Any, chunks: Any, **options: Any) -> Any:
         """Python objects, such as strings of any length and cftime dates, stay with xarray."""
-        adapt_xarray()
         is_lazy = isinstance(data, indexing.ImplicitToExplicitIndexingAdapter)
         if not isinstance(data.dtype, np.dtype) or data.dtype.hasobject:
             return data.array if is_lazy else data
         if not is_lazy:
-            return sh.asarray(data)
+            return asarray(data)
         from_file = isinstance(chunks, tuple) and all(isinstance(own, tuple) for own in chunks)
         return reading.from_lazy(data, tuple(map(_first_length, chunks)) if from_file else data.shape)
 
     def compute(self, *data: Any, **options: Any) -> tuple[Any, ...]:
         for x in data:
-            if isinstance(x, sh.Array) and x.nbytes > gather_limit(node_of(x)):
+            if isinstance(x, Array) and x.nbytes > gather_limit(node_of(x)):
                 raise MemoryError(
                     f"a variable of shape {x.shape} is above the gather_limit: write it with to_zarr or to_netcdf, "
                     "keep it on the devices with persist, or raise the limit in sh.init"
                 )
-        return tuple(np.asarray(x) if isinstance(x, sh.Array) else x for x in self.persist(*data))
+        return tuple(np.asarray(x) if isinstance(x, Array) else x for x in self.persist(*data))
 
     def persist(self, *data: Any, **options: Any) -> tuple[Any, ...]:
-        sh.block_until_ready([x for x in data if isinstance(x, sh.Array)])
+        block_until_ready([x for x in data if isinstance(x, Array)])
         return data
 
     def shuffle(self, x: Any, indexer: list[list[int]], axis: int, chunks: Any) -> Any:
-        return sh.take(x, np.concatenate(indexer), axis=axis)
+        return take(x, np.concatenate(indexer), axis=axis)
 
     def reduction(
         self,
@@ -100,14 +103,14 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
     ) -> Any:
         axes = tuple(range(arr.ndim)) if axis is None else tuple(np.atleast_1d(axis).tolist())
 
-        def reduce_lanes(block: np.ndarray) -> Any:
+        def reduce_block(block: np.ndarray) -> Any:
             return (aggregate_func or func)(func(block, axis=axes, keepdims=True), axis=axes, keepdims=False)
 
-        result = sh.map_blocks(reduce_lanes, arr, dtype=dtype, drop_axis=axes)
-        return sh.expand_dims(result, axes) if keepdims else result
+        result = map_blocks(reduce_block, arr, dtype=dtype, drop_axis=axes)
+        return expand_dims(result, axes) if keepdims else result
 
     def map_blocks(self, func: Callable[..., Any], *args: Any, chunks: Any = None, **options: Any) -> Any:
-        return sh.map_blocks(func, *args, chunks=chunks and tuple(map(_first_length, chunks)), **options)
+        return map_blocks(func, *args, chunks=chunks and tuple(map(_first_length, chunks)), **options)
 
     def apply_gufunc(
         self,
@@ -124,7 +127,7 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
             return func(*args)
         if output_dtypes is None and meta is not None:
             output_dtypes = [each.dtype for each in (meta if isinstance(meta, tuple) else [meta])]
-        return sh.apply_gufunc(func, signature, *args, output_dtypes=output_dtypes, **options)
+        return apply_gufunc(func, signature, *args, output_dtypes=output_dtypes, **options)
 
     def store(self, sources: Any, targets: Any, **options: Any) -> Any:
         if not isinstance(sources, Sequence):

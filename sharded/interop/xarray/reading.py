@@ -26,6 +26,8 @@ from sharded.storage.stored import Fetch, StoredArray
 
 @dataclass(frozen=True, kw_only=True)
 class LazyVariable(StoredArray):
+    """A variable that is read through the engine with which xarray opened it."""
+
     pickled: bytes = field(repr=False)
     """xarray's lazy array, which decodes what it reads."""
 

@@ -24,6 +24,8 @@ BATCH_BYTES = 16 << 20
 
 
 class _Job(NamedTuple):
+    """An array to write, and where to."""
+
     node: Node
     target: Any
     origin: Shape
