@@ -123,6 +123,13 @@ def test_formats_and_spellings_may_differ():
     assert_same(sh.load("*"), np.ones((7, 2)))
 
 
+def test_dimensions_that_a_save_made_up_agree_with_any():
+    array = np.ones((1, 2))
+    sh.save("0", array, name="u")
+    sh.save("1", array, name="u", dims=("t", "x"))
+    assert_same(sh.load("?"), np.ones((2, 2)))
+
+
 def test_bounds_have_the_units_of_their_coordinate():
     for year in (2020, 2021):
         time = ("t", [0], {"units": f"days since {year}-01-01", "bounds": "edges"})

@@ -140,8 +140,8 @@ class Quantity(NamedTuple):
 
 
 def quantity_of(dimensions: Iterable[Any], attributes: Attributes) -> Quantity:
-    # NetCDF makes up numbered names for the axes of a plain HDF5 dataset.
-    names = tuple(re.sub(r"^phony_dim_\d+$", "", _text(name)) for name in dimensions)
+    # NetCDF, xarray and sh.save make up numbered names for axes that have none.
+    names = tuple(re.sub(r"^(.+_)?dim_\d+$", "", _text(name)) for name in dimensions)
     units, calendar = " ".join(_text(attributes.get("units")).split()), ""
     if " since " in units:
         calendar = _text(attributes.get("calendar")).lower() or "standard"

@@ -138,7 +138,8 @@ def check_operation(name, lazy):
         assert "sharded.Array" in result._repr_html_()
     assert counts == {"bytes_read": 0, "bytes_to_driver": 0}
     assert_sharded(result)
-    loaded, expected = result.compute(), OPERATIONS[name](weather())
+    with xr.set_options(use_flox=False):  # where it is installed, it counts a group of NaNs as NaN
+        loaded, expected = result.compute(), OPERATIONS[name](weather())
     assert [(type(x), x.dtype) for x in arrays_of(loaded)] == [(np.ndarray, x.dtype) for x in arrays_of(expected)]
     xr.testing.assert_allclose(loaded, expected)
 
