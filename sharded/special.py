@@ -15,26 +15,27 @@ from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes
 from sharded.ops.base.ufunc_call import call_ufunc
 from sharded.ops.base.ufuncs import exp, log, sign
 
-__all__ = [
-    "digamma",
-    "erf",
-    "erfc",
-    "erfcinv",
-    "erfinv",
-    "expit",
-    "gamma",
-    "gammaln",
-    "log_expit",
-    "logit",
-    "logsumexp",
-    "ndtr",
-    "ndtri",
-    "xlog1py",
-    "xlogy",
-]
+_FROM_SCIPY = {
+    "erf": "The error function.",
+    "erfc": "`1 - erf(x)`, accurate for large `x`.",
+    "erfinv": "The inverse of `erf`.",
+    "erfcinv": "The inverse of `erfc`.",
+    "ndtr": "The standard normal distribution function.",
+    "ndtri": "The inverse of `ndtr`.",
+    "expit": "The logistic sigmoid, `1 / (1 + exp(-x))`.",
+    "log_expit": "`log(expit(x))`, accurate for large `abs(x)`.",
+    "logit": "The inverse of `expit`.",
+    "gamma": "The gamma function.",
+    "gammaln": "The logarithm of the absolute value of `gamma`.",
+    "digamma": "The derivative of `gammaln`.",
+    "xlogy": "`x * log(y)`, which is 0 where `x` is.",
+    "xlog1py": "`x * log1p(y)`, which is 0 where `x` is.",
+}
+
+__all__ = sorted([*_FROM_SCIPY, "logsumexp"])
 
 
-def _from_scipy(name: str, doc: str, operands: int = 1) -> Callable[..., Array]:
+def _from_scipy(name: str, doc: str) -> Callable[..., Array]:
     """A function that applies SciPy's ufunc of that name."""
 
     def of_one(x: ArrayLike, /, out: Any = None) -> Array:
@@ -43,25 +44,12 @@ def _from_scipy(name: str, doc: str, operands: int = 1) -> Callable[..., Array]:
     def of_two(x: ArrayLike, y: ArrayLike, /, out: Any = None) -> Array:
         return call_ufunc(scipy_ufunc(name), x, y, out=out)
 
-    function: Callable[..., Array] = of_one if operands == 1 else of_two
+    function: Callable[..., Array] = of_two if name in ("xlogy", "xlog1py") else of_one
     function.__name__, function.__doc__ = name, doc
     return function
 
 
-erf = _from_scipy("erf", "The error function.")
-erfc = _from_scipy("erfc", "`1 - erf(x)`, accurate for large `x`.")
-erfinv = _from_scipy("erfinv", "The inverse of `erf`.")
-erfcinv = _from_scipy("erfcinv", "The inverse of `erfc`.")
-ndtr = _from_scipy("ndtr", "The standard normal distribution function.")
-ndtri = _from_scipy("ndtri", "The inverse of `ndtr`.")
-expit = _from_scipy("expit", "The logistic sigmoid, `1 / (1 + exp(-x))`.")
-log_expit = _from_scipy("log_expit", "`log(expit(x))`, accurate for large `abs(x)`.")
-logit = _from_scipy("logit", "The inverse of `expit`.")
-gamma = _from_scipy("gamma", "The gamma function.")
-gammaln = _from_scipy("gammaln", "The logarithm of the absolute value of `gamma`.")
-digamma = _from_scipy("digamma", "The derivative of `gammaln`.")
-xlogy = _from_scipy("xlogy", "`x * log(y)`, which is 0 where `x` is.", operands=2)
-xlog1py = _from_scipy("xlog1py", "`x * log1p(y)`, which is 0 where `x` is.", operands=2)
+globals().update({name: _from_scipy(name, doc) for name, doc in _FROM_SCIPY.items()})
 
 
 def logsumexp(
