@@ -45,6 +45,12 @@ PROGRAM = """
             assert pool.map_async(own, [[1, 2], sh.ones(4)]).get(60) == [3, 4]
             with pytest.raises(RuntimeError, match="forked"):
                 pool.map_async(parents, [0]).get(60)
+        with open(folder + ".log", "w+") as log:
+            if not (child := os.fork()):
+                os.dup2(log.fileno(), 2)
+                os.kill(os.getpid(), signal.SIGTERM)  # as a pool ends its workers
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] != 0 and os.path.getsize(log.name) == 0
         assert before and files() == before
         assert int(x.sum()) == 2**19 * (2**20 - 1) and [device.pid for device in sh.devices()] == pids
         if backend == "ray":
@@ -61,7 +67,7 @@ def test_a_forked_child_has_its_own_devices_and_spares_its_parents(backend, tmp_
 def test_every_error_of_ours_can_be_pickled():
     names = [each.name for each in pkgutil.walk_packages(sh.__path__, "sharded.") if each.name != "sharded.__main__"]
     classes = {kind for name in names for _, kind in inspect.getmembers(importlib.import_module(name), inspect.isclass)}
-    ours = [kind for kind in classes if issubclass(kind, BaseException) and kind.__module__.startswith("sharded.")]
+    ours = [kind for kind in classes if issubclass(kind, BaseException) and kind.__module__.startswith("sharded")]
     assert sh.DataLostError in ours
     for kind in ours:
         parameters = inspect.signature(kind).parameters.values() if inspect.isfunction(kind.__init__) else ()

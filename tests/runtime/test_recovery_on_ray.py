@@ -1,5 +1,6 @@
 """Recovery and tidiness where the devices are real processes."""
 
+import contextlib
 import ctypes
 import os
 import random
@@ -110,14 +111,15 @@ def test_ctrl_c_gives_up_a_stuck_function(on_both, backend, interrupt_after, mon
     assert (sh.stats().bytes_held, sh.stats().recoveries) == (before.bytes_held, before.recoveries + (backend == "ray"))
 
 
-def test_after_an_error_a_slow_device_is_waited_for(on_both, monkeypatch, caplog):
+@pytest.mark.parametrize("error", [ValueError, SystemExit])
+def test_after_an_error_a_slow_device_is_waited_for(on_both, monkeypatch, caplog, error):
     def uneven(block):
         time.sleep(3.5 if block[0] else 0.3)
-        raise ValueError("no good")
+        raise error("no good")
 
     monkeypatch.setattr(dispatcher, "STUCK_AFTER_S", 0.1)
     kept = sh.arange(1000).block_until_ready()
-    with pytest.raises(ValueError, match="no good"):
+    with pytest.raises(error, match="no good"):
         sh.map_blocks(uneven, kept, dtype=int).block_until_ready()
     assert int(kept.sum()) == 499500 and "stuck" not in caplog.text
 
@@ -173,6 +175,29 @@ def test_a_local_function_that_never_ends_is_stopped_and_leaves_no_files(stopped
             break
         time.sleep(0.01)
     assert (tmp_path / "ended").exists() and list((tmp_path / "spill").iterdir()) == []
+
+
+def test_a_local_function_that_was_given_up_stores_nothing(stopped, interrupt_after, monkeypatch, tmp_path):
+    def stubborn(block):
+        threading.current_thread().name = "stubborn"
+        with contextlib.suppress(SystemExit):
+            while True:
+                time.sleep(0.01)
+        while not (tmp_path / "return").exists():
+            time.sleep(0.01)
+        return block
+
+    monkeypatch.setattr(dispatcher, "STUCK_AFTER_S", 0.1)
+    sh.init(1, backend="local")
+    x = sh.arange(1000).block_until_ready()
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_after(1)
+        sh.map_blocks(stubborn, x, dtype=int).block_until_ready()
+    assert sh.stats().bytes_held == x.nbytes
+    (thread,) = [each for each in threading.enumerate() if each.name == "stubborn"]
+    (tmp_path / "return").touch()
+    thread.join(60)
+    assert sh.stats().bytes_held == x.nbytes
 
 
 def test_shutdown_ends_another_threads_work_and_leaves_nothing(stopped, tmp_path):

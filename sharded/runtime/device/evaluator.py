@@ -110,6 +110,7 @@ class Evaluator:
                 if not uses[need]:
                     del values[need]
         self._assembled = None
+        self.execution.check()  # a function that was given up may still return, when another thread has the store
         return [values[need] for need in wanted]
 
     def _compute(self, step: Step, box: Box, inputs: Blocks) -> np.ndarray:

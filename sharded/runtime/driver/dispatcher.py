@@ -192,7 +192,7 @@ class Dispatcher:
                     call = pending.pop(ticket)
                     try:
                         reply = backend.result(ticket)
-                    except Exception as error:
+                    except (Exception, SystemExit) as error:  # a user's function may call sys.exit
                         failure = id(error)
                         raise
                     yield call, self._account(call[0], reply, counted)

@@ -130,6 +130,8 @@ def _disown_in_child() -> None:
     if ray.is_initialized():
         atexit.unregister(ray.shutdown)
         compat.leak_connection()
+        if getattr(signal.getsignal(signal.SIGTERM), "__module__", "").startswith("ray."):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # or each worker of a pool would end with a stack trace
         if hasattr(libc := ctypes.CDLL(None), "on_exit"):  # glibc's: leave after Python, before Ray's C++ destructors
             libc.on_exit(libc._exit, None)
 
