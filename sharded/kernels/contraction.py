@@ -53,8 +53,8 @@ class Contraction:
 
 
 def contraction_workspace(dtype: np.dtype) -> int:
-    """Operands may be copied for BLAS, and integers widened as well."""
-    return 1 + 16 // dtype.itemsize if dtype.kind in "biu" else 1
+    """Operands may be copied for BLAS, and integers and halves widened as well, with their product."""
+    return 1 + 16 // dtype.itemsize if dtype.kind in "biu" else 5 if dtype == np.float16 else 1
 
 
 def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:

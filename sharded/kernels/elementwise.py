@@ -48,6 +48,8 @@ class Kernel:
     """Roughly, in additions."""
     vector: bool = False
     """Our SIMD implementation is the one to use, in both tiers."""
+    workspace: int = 0
+    """The bytes that it allocates for each element, besides copies of its operands."""
 
     @property
     def never_raises(self) -> bool:

@@ -21,6 +21,7 @@ _CHUNK = 8192
 _SEARCH_BELOW = 10
 """Counts with a smaller mean are found by summing probabilities, and the others by rejection."""
 _COST = 60
+_WORKSPACE = 32 * 8
 
 Floats = np.ndarray
 
@@ -162,6 +163,6 @@ class _Sampler:
 
 
 # Each takes uint64 seeds and then the parameters.
-LOG_GAMMA_VARIATE = Kernel("log_gamma_variate", _Sampler(_log_gamma_variate), _COST)
-POISSON_VARIATE = Kernel("poisson_variate", _Sampler(_poisson), _COST)
-BINOMIAL_VARIATE = Kernel("binomial_variate", _Sampler(_binomial), _COST)
+LOG_GAMMA_VARIATE = Kernel("log_gamma_variate", _Sampler(_log_gamma_variate), _COST, workspace=_WORKSPACE)
+POISSON_VARIATE = Kernel("poisson_variate", _Sampler(_poisson), _COST, workspace=_WORKSPACE)
+BINOMIAL_VARIATE = Kernel("binomial_variate", _Sampler(_binomial), _COST, workspace=_WORKSPACE)

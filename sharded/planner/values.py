@@ -52,8 +52,8 @@ class Rules:
     """The index spaces of the loops that make it. The last is its own; another may prepare for that one."""
     shares_loops: bool
     """Whether one loop can store it together with other values."""
-    sink_bytes: Callable[[Value, int, int, bool], tuple[int, int]]
-    """What storing it holds throughout a block, and needs meanwhile: from the block's elements, the bytes of the
+    sink_bytes: Callable[[Value, Shape, int, bool], tuple[int, int]]
+    """What storing it holds throughout a block, and needs meanwhile: from the block's extent, the bytes of the
     operands, and whether the loop only copies."""
     lower: Callable[[Any, Value, Any], Stage] | None
     """Makes a stage of its own kind, given the `Lowering` and the `Blocking`. None if a `ComputeStage` stores it."""

@@ -1,5 +1,6 @@
 """Every primitive on arrays many times the memory limit, held to the limit and to the plan's projection."""
 
+import functools
 import gc
 import os
 import re
@@ -12,6 +13,7 @@ import sharded as sh
 from sharded.runtime.memory import buffer_pool
 from sharded.runtime.memory.block_store import BlockStore
 from tests.harness import assert_same, counted, use
+from tests.runtime.allocations import metered
 
 pytestmark = pytest.mark.usefixtures("stopped")
 
@@ -35,6 +37,27 @@ PROGRAMS = {
     "matmul": lambda xp, x: x[:512] @ x[:, :512],
 }
 
+# These take paths of their own through the model of scratch. The case table checks their values.
+MEASURED = PROGRAMS | {
+    "wide_variance": lambda xp, x: x.reshape(4, -1).var(axis=0),
+    "wide_argmax": lambda xp, x: x.reshape(4, -1).argmax(axis=0),
+    "wide_product": lambda xp, x: (x.reshape(4, -1) * 1e-200).prod(axis=0),
+    "wide_cumsum": lambda xp, x: x.reshape(4, -1).cumsum(axis=0),
+    "sparse_mask": lambda xp, x: x[x > 0.6],
+    "sort_of_rows": lambda xp, x: xp.argsort(x.round(2), axis=1),
+    "gather_of_bytes": lambda xp, x: (x * 9).astype("i1").ravel()[(x[:256] * x.size).astype(int)],
+    "bincount": lambda xp, x: xp.bincount((x.ravel() * 1000).astype(int), x.ravel()),
+    "convolve": lambda xp, x: xp.convolve(x.ravel(), np.ones(9), "same"),
+    "product_of_bytes": lambda xp, x: (y := (x[:, :16] * 9).astype("i1")) @ y.T,
+    "product_of_halves": lambda xp, x: (y := x[:, :16].astype("f2")) @ y.T,
+    "fft": lambda xp, x: xp.fft.rfft(x, axis=1),
+    "qr": lambda xp, x: xp.linalg.qr(x[:512].reshape(-1, 32))[0],
+    "poisson": lambda xp, x: xp.random.default_rng(0).poisson(x[:64] * 30),
+}
+MEASURED_LIMIT = 4 << 20
+OBJECTS = 96 << 10
+"""For Python's own objects and the buffers of NumPy's ufuncs, which no plan counts."""
+
 
 def start(folder, limit=LIMIT):
     sh.init(devices=2, backend="local", memory_limit=limit, spill_dir=folder, split_above=1 << 14)
@@ -45,7 +68,7 @@ def spill_files(folder):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_stays_within_the_limit(name, tmp_path):
+def test_a_program_spills_and_gives_the_right_values(name, tmp_path):
     start(tmp_path)
     result = PROGRAMS[name](sh, sh.asarray(VALUE))
     plan = sh.explain(result)
@@ -53,6 +76,34 @@ def test_a_program_stays_within_the_limit(name, tmp_path):
     assert sh.stats().peak_bytes_per_device <= plan.peak_bytes_per_device <= LIMIT
     assert spilled > 0 and plan.spill_bytes_per_device > 0
     assert_same(result, PROGRAMS[name](np, VALUE))
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_a_program_allocates_no_more_than_the_limit_and_the_plan(name, tmp_path):
+    start(tmp_path, MEASURED_LIMIT)
+    program = functools.partial(MEASURED[name], sh, sh.asarray(VALUE).block_until_ready())
+    plan = sh.explain(program())
+    program().block_until_ready()  # loads modules and compiles kernels
+
+    def measured(room):
+        sh.stats()  # frees the last result
+        with metered(room) as meter:
+            program().block_until_ready()
+        return meter
+
+    assert 0 < measured(room=None).peak <= MEASURED_LIMIT
+    assert 0 < measured(room=1 << 40).peak <= max(stage.bytes_per_device for stage in plan.stages) + OBJECTS
+    stage, used = max(measured(room=0).stages, key=lambda each: each[1] - each[0].scratch)
+    assert used <= stage.scratch + OBJECTS, type(stage).__name__
+
+
+def test_the_meter_charges_each_device_for_what_it_allocates(tmp_path):
+    start(tmp_path, MEASURED_LIMIT)
+    x = sh.asarray(VALUE).block_until_ready()
+    result = sh.map_blocks(lambda block: block + np.ones(1 << 20)[0], x, dtype=float)
+    with metered(0) as meter:
+        result.block_until_ready()
+    assert 8 << 20 < meter.peak < 9 << 20
 
 
 @pytest.mark.parametrize("name", ["sort", "argsort", "mask", "scatter", "matmul", "median_of_columns"])

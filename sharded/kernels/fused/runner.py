@@ -81,7 +81,7 @@ class _Prepared:
             tiers.append([*passes.scratch, *Schedule(passes.interpreted.program).slots])
         # One call at a time holds temporaries: NumPy's buffers, flat copies, or those of a lift.
         calls = [
-            step.dtype.itemsize + sum(program.dtype_of(value).itemsize for value in step.arguments)
+            step.kernel.workspace + sum(own.itemsize for own in (step.dtype, *map(program.dtype_of, step.arguments)))
             for step in program.instructions
         ]
         calls += [fold.monoid.state_itemsize * (2 if type(fold.monoid) is UfuncMonoid else 3) for fold in program.folds]

@@ -6,7 +6,7 @@ import math
 
 from sharded.graph import primitives as p
 from sharded.kernels.fused.runner import scratch_bytes
-from sharded.kernels.monoids import Accumulator
+from sharded.kernels.monoids import Accumulator, without_axes
 from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.values import rules_of
 from sharded.sharding.box import Shape
@@ -72,12 +72,11 @@ def _sink_bytes(body: LoopBody, extent: Shape, operand_bytes: int, small_folds: 
     for value, space in group.sinks.items():
         at, shape = space.at or group.identity, space.layout.shape
         own, shard = at.of_extent(extent, shape), at.of_extent(group.layout.largest_shard, shape)
-        elements = math.prod(own)
         if space.reduced and (monoid := value.monoid):
-            elements = math.prod(n for axis, n in enumerate(shard if small_folds else own) if axis not in space.reduced)
             merges = math.prod(-(-shard[axis] // own[axis]) for axis in space.reduced)
-            persistent += elements * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
-        held, meanwhile = value.rules.sink_bytes(value, elements, operand_bytes, body.only_copies)
+            own = without_axes(shard if small_folds else own, space.reduced)
+            persistent += math.prod(own) * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
+        held, meanwhile = value.rules.sink_bytes(value, own, operand_bytes, body.only_copies)
         persistent, passing = persistent + held, max(passing, meanwhile)
     for call, _ in body.calls:
         if isinstance(call.kernel, Fused) and not call.is_copy:

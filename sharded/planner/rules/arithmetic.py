@@ -46,8 +46,8 @@ def _reduce_spaces(value: Any) -> list[Space]:
     return [Space.over(x.layout if value.partial else in_place(x), *value.inputs, reduced=value.op.axes)]
 
 
-def _reduce_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
-    return (0, 0) if value.op.axes else stored_block_bytes(value, elements, operand_bytes, only_copies)
+def _reduce_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+    return (0, 0) if value.op.axes else stored_block_bytes(value, extent, operand_bytes, only_copies)
 
 
 REDUCE = replace(
@@ -107,10 +107,11 @@ def _must_store_blockwise(value: Any) -> bool:
     return not value.is_view and ((bool(value.op.reduced) and reduces_across(value)) or not is_local(value))
 
 
-def _blockwise_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+def _blockwise_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
     if value.op.reduced:
-        return 0, elements * value.dtype.itemsize + value.op.workspace * operand_bytes
-    return stored_block_bytes(value, elements, operand_bytes, only_copies)
+        size = math.prod(extent) * value.dtype.itemsize
+        return 0, size + value.op.workspace * max(size, operand_bytes)
+    return stored_block_bytes(value, extent, operand_bytes, only_copies)
 
 
 def _blockwise_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:

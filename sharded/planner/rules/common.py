@@ -45,9 +45,9 @@ def size_ratio(step: Step, source: Step) -> float:
     return math.prod(step.shape) / max(1, math.prod(source.shape))
 
 
-def stored_block_bytes(value: Value, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+def stored_block_bytes(value: Value, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
     """The block, and a piece of it if it is too large to be stored as one."""
-    size = elements * value.dtype.itemsize
+    size = math.prod(extent) * value.dtype.itemsize
     return size, min(size, value.limits.block_bytes)
 
 

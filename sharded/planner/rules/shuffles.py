@@ -19,13 +19,15 @@ from sharded.kernels.sorting import SortLanes
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.collectives import parts_layout
 from sharded.planner.lowering.lowering import Lowering
-from sharded.planner.rules.common import SHUFFLE_COPIES, STEP, always
+from sharded.planner.rules.common import SHUFFLE_COPIES, STEP, always, stored_block_bytes
 from sharded.planner.values import PartialReduce, Space, Value
+from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout, spread
 from sharded.stages.ir import ScanStage, ScatterStage, SelectStage, SortStage
 from sharded.stages.limits import Limits
 
 SAMPLES_PER_MERGED_RUN = 4
+_TOTALS_COPIES = 4
 _OWN_STAGE = replace(STEP, fills=always(False), must_store=always(True), cost=always(1), shares_loops=False)
 
 
@@ -33,7 +35,8 @@ def _shared_fields(value: Value, blocking: Blocking) -> dict[str, Any]:
     return {"loop": blocking.loop(), "scratch": blocking.scratch, "origin": value.origin}
 
 
-def _shuffled_bytes(value: Value, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+def _shuffled_bytes(value: Value, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+    elements = math.prod(extent)
     return SHUFFLE_COPIES * (max(operand_bytes, elements * value.dtype.itemsize) + elements * build.INDEX.itemsize), 0
 
 
@@ -56,6 +59,13 @@ def _scan_spaces(value: Any) -> list[Space]:
     return [Space.over(value.layout, value.inputs[0], along=value.op.axis)]
 
 
+def _scan_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+    """Beside the block: the carry, and where the axis is split, the totals that it is worked out from."""
+    held, passing = stored_block_bytes(value, extent, operand_bytes, only_copies)
+    per_carry = 2 * value.dtype.itemsize + sum(_TOTALS_COPIES * x.monoid.state_itemsize for x in value.inputs[1:])
+    return held + per_carry * math.prod(without_axes(extent, (value.op.axis,))), passing
+
+
 def _lower_scan(lowering: Lowering, value: Any, blocking: Blocking) -> ScanStage:
     op, layout, totals, relay = value.op, blocking.group.layout, value.inputs[1:], None
     result = lowering.store(value, layout, blocking.block)
@@ -65,7 +75,7 @@ def _lower_scan(lowering: Lowering, value: Any, blocking: Blocking) -> ScanStage
     return ScanStage(results=(result,), op=op, totals=state, relay=relay, **_shared_fields(value, blocking))
 
 
-SCAN = replace(_OWN_STAGE, rewrite=_with_totals, spaces=_scan_spaces, lower=_lower_scan)
+SCAN = replace(_OWN_STAGE, rewrite=_with_totals, spaces=_scan_spaces, sink_bytes=_scan_bytes, lower=_lower_scan)
 
 
 def _lower_select(lowering: Lowering, value: Value, blocking: Blocking) -> SelectStage:
@@ -167,7 +177,8 @@ def _given_dtypes(value: Any) -> list[np.dtype]:
     return [build.INDEX if own is None else value.inputs[own].dtype for own in value.op.gives]
 
 
-def _sort_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+def _sort_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+    elements = math.prod(extent)
     given = elements * sum(dtype.itemsize for dtype in _given_dtypes(value))
     order = 0 if value.op.gives == (0,) else elements * build.INDEX.itemsize
     return SHUFFLE_COPIES * (max(operand_bytes, given) + order), 0

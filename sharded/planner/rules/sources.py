@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -79,8 +80,8 @@ def _writers(value: Any) -> list[Space]:
     return [Space.over(layout.without_replicas(), x, grain=chunks, preferred_grain=run)]
 
 
-def _write_bytes(value: Any, elements: int, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
-    size = elements * value.dtype.itemsize
+def _write_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
+    size = math.prod(extent) * value.dtype.itemsize
     return 0 if only_copies else size, value.op.scratch or size
 
 

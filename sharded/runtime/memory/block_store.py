@@ -109,8 +109,7 @@ class BlockStore:
             if not block.users:
                 self.held_bytes -= block.nbytes
                 if block in self._resident:
-                    del self._resident[block]
-                    self._resident_bytes -= block.nbytes
+                    self._evict(block)
                 block.data = None
                 if block.file is not None:
                     block.file.release()
@@ -180,16 +179,23 @@ class BlockStore:
 
     def _admit(self, block: Block) -> None:
         self._resident[block] = None
-        self._resident_bytes += block.nbytes
+        self._add_resident(block.nbytes)
         self.peak_bytes = max(self.peak_bytes, self._resident_bytes + self._scratch)
+
+    def _evict(self, block: Block) -> None:
+        del self._resident[block]
+        self._add_resident(-block.nbytes)
+
+    def _add_resident(self, nbytes: int) -> None:
+        self._resident_bytes += nbytes
+        self.pool.count_if_small(nbytes)
 
     def _make_room(self, nbytes: int) -> bool:
         room = self.limits.room(self._scratch) - nbytes
         while self._resident and self._resident_bytes > room:
             block = next(iter(self._resident))
             self._spill(block)
-            del self._resident[block]
-            self._resident_bytes -= block.nbytes
+            self._evict(block)
         self.peak_bytes = max(self.peak_bytes, self._resident_bytes + self._scratch)
         return room >= 0
 

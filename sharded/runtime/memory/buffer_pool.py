@@ -37,7 +37,7 @@ class BufferPool:
         self._lock = threading.Lock()
         self._returned: deque[_Buffer] = deque()  # filled by finalizers, which must not take the lock
         self._idle: list[_Buffer] = []
-        self._idle_bytes = self._mapped_bytes = 0
+        self._idle_bytes = self._mapped_bytes = self._small_bytes = 0
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -55,6 +55,13 @@ class BufferPool:
             self._limit = self._limit if limit is None else limit
             self._collect()
             self._drop_idle(0)
+
+    def count_if_small(self, nbytes: int) -> None:
+        """Stored blocks that are too small for the pool leave less room for idle buffers. Negative when one goes."""
+        if abs(nbytes) < POOLED_FROM:
+            self._small_bytes += nbytes
+            if self._mapped_bytes + self._small_bytes > self._limit:
+                self.trim()
 
     def _take(self, size: int) -> _Buffer:
         with self._lock:
@@ -77,7 +84,8 @@ class BufferPool:
             self._idle_bytes += len(self._idle[-1])
 
     def _drop_idle(self, needed: int) -> None:
-        while self._idle and (self._mapped_bytes + needed > self._limit or self._idle_bytes > MOST_IDLE):
+        room = self._limit - self._small_bytes - needed
+        while self._idle and (self._mapped_bytes > room or self._idle_bytes > MOST_IDLE):
             size = len(self._idle.pop(0))
             self._idle_bytes -= size
             self._mapped_bytes -= size
