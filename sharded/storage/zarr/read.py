@@ -259,7 +259,7 @@ def _members(path: str, group: Any, prefix: str = "") -> Iterator[tuple[str, Any
         with suppress(ValueError, TypeError, KeyError):
             yield from group.members(max_depth=None)
             return
-    for key in set(collect_aiterator(group.store.list_dir(group.path))) - {""}:
+    for key in {each.strip("/") for each in collect_aiterator(group.store.list_dir(group.path))} - {""}:
         member = or_unreadable(functools.partial(open_member, key), path, prefix + key, "Zarr")
         if isinstance(member, zarr.Group):
             yield from _members(path, member, f"{prefix}{key}/")

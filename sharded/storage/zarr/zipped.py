@@ -22,6 +22,7 @@ def zipped_root(path: str) -> str | None:
 
 def zipped_store(location: str) -> Any:
     """For the path of a zip file, or of a member of the group in one. None for a folder."""
+    from zarr.core.sync import sync
     from zarr.storage import StorePath, ZipStore
 
     archive = location
@@ -29,4 +30,5 @@ def zipped_store(location: str) -> Any:
         archive = os.path.dirname(archive)
     if not os.path.isfile(archive):
         return None
-    return StorePath(ZipStore(archive, mode="r"), f"{zipped_root(archive)}{location[len(archive) :]}")
+    store = sync(ZipStore.open(archive, mode="r"))  # older versions do not open it on first use
+    return StorePath(store, f"{zipped_root(archive)}{location[len(archive) :]}")
