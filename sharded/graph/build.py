@@ -17,6 +17,7 @@ from sharded.graph.node import Node
 from sharded.graph.sharding_rules import Operand, place_result
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import Monoid
+from sharded.kernels.vector_functions import for_array
 from sharded.sharding.box import Box, Shape, shape_of, size_of
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.mesh import Fleet
@@ -113,7 +114,7 @@ def _elementwise_rule(
     labelled = tuple(
         (placement, math.prod(own) * itemsize, broadcast_axes(own, shape)) for placement, own, itemsize in operands
     )
-    op = p.Elementwise(kernel.for_array(math.prod(shape), dtype))
+    op = p.Elementwise(for_array(kernel, math.prod(shape), dtype))
     return op, shape, place_result(labelled, tuple(range(len(shape))), shape, dtype.itemsize)
 
 

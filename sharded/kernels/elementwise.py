@@ -4,19 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-
-from sharded.kernels.compiled.routines.routine import can_compile
-from sharded.sharding.box import whole
-
-if TYPE_CHECKING:
-    from sharded.kernels.compiled.loop import CompiledLoop
-
-VECTOR_MATH_ABOVE = 1 << 18
-"""Arrays with more elements use our SIMD `exp`, `log` and kin; smaller ones use NumPy's."""
 
 VECTOR_MATH = frozenset(
     """exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 power hypot cbrt sin cos tan arcsin arccos arctan
@@ -30,11 +21,6 @@ _ARITHMETIC = frozenset(
     right_shift isnan isinf isfinite isnat signbit copysign""".split()  # noqa: SIM905
 )
 TRANSCENDENTAL_COST = 10
-
-
-def uses_vector_math(size: int, dtype: np.dtype) -> bool:
-    """Whether an array's functions may be ours, within 2 ulp, in place of NumPy's."""
-    return size > VECTOR_MATH_ABOVE and dtype.char in "fd"
 
 
 @dataclass(frozen=True)
@@ -55,38 +41,6 @@ class Kernel:
     def never_raises(self) -> bool:
         """Whether it is known to accept any numbers. NumPy's `power` refuses some integers."""
         return self.vector or self.name in _ARITHMETIC or self.name in VECTOR_MATH - {"power"} or self in (CAST, WHERE)
-
-    def for_array(self, size: int, dtype: np.dtype) -> Kernel:
-        """Fixes the implementation once for a whole array, so that fusion cannot change an element."""
-        if self.name in VECTOR_MATH and uses_vector_math(size, dtype):
-            return replace(self, function=_VectorFunction(self.name), vector=True)
-        return self
-
-
-@dataclass(frozen=True)
-class _VectorFunction:
-    """The code that the compiled tier inlines, callable by itself."""
-
-    name: str
-
-    def __call__(self, *operands: np.ndarray, out: np.ndarray) -> None:
-        if can_compile():
-            _vector_loop(self.name, len(operands), out.dtype).run(operands, [out], whole(out.shape), out.shape)
-            return
-        # Flat copies hold NumPy to one loop: others, for scalars and odd strides, round differently.
-        flat = [np.broadcast_to(x, out.shape).flatten() for x in operands]
-        result = np.power(flat[0], 3) if self.name == "cube" else getattr(np, self.name)(*flat)
-        out[...] = result.reshape(out.shape)
-
-
-@functools.cache
-def _vector_loop(name: str, arity: int, dtype: np.dtype) -> CompiledLoop:
-    # Imported here because programs are made of kernels.
-    from sharded.kernels.compiled.loop import CompiledLoop
-    from sharded.kernels.fused.program import Instruction, Program
-
-    kernel = Kernel(name, _VectorFunction(name), vector=True)
-    return CompiledLoop(Program((dtype,) * arity, (Instruction(kernel, tuple(range(arity)), dtype),), stores=(arity,)))
 
 
 @dataclass(frozen=True)
@@ -142,5 +96,3 @@ IMAG = Kernel("imag", _imag)
 COMPLEX = Kernel("complex", _complex)
 BITCAST = Kernel("bitcast", _bitcast)
 """The same bytes as another type of the same size."""
-CUBE = Kernel("cube", _VectorFunction("cube"), vector=True)
-"""`x**3` for an array that `uses_vector_math`."""

@@ -10,8 +10,9 @@ from sharded.kernels.compiled import cache
 SCRIPT = """
 import numpy as np
 from sharded.kernels.elementwise import ufunc_kernel
+from sharded.kernels.vector_functions import for_array
 out = np.empty(64)
-ufunc_kernel(np.exp2).for_array(1 << 40, out.dtype).function(np.full(64, 3.0), out=out)
+for_array(ufunc_kernel(np.exp2), 1 << 40, out.dtype).function(np.full(64, 3.0), out=out)
 assert (out == 8).all()
 """
 

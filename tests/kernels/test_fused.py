@@ -16,6 +16,7 @@ from sharded.kernels.fused.program import Fold, Instruction, Program
 from sharded.kernels.fused.runner import FusedKernel, scratch_bytes
 from sharded.kernels.fused.tiers import divide
 from sharded.kernels.monoids import ArgExtremum, UfuncMonoid, Variance
+from sharded.kernels.vector_functions import for_array
 from sharded.sharding.box import whole
 
 COMPILED = [np.dtype(code) for code in ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"]]
@@ -114,7 +115,7 @@ def random_program(rng, operands):
             # These two would reveal the sign of a NaN.
             step = None if ufunc in (np.signbit, np.copysign) else instruction_for(ufunc, (first, second), dtype)
         if step:
-            kernel = step.kernel.for_array(int(rng.choice([1, 1 << 40])), step.dtype)
+            kernel = for_array(step.kernel, int(rng.choice([1, 1 << 40])), step.dtype)
             steps.append(Instruction(kernel, step.arguments, step.dtype))
             dtypes.append(step.dtype)
     stores = (len(dtypes) - 1, *map(int, rng.integers(len(dtypes), size=4)))

@@ -7,8 +7,9 @@ import pytest
 import sharded as sh
 from sharded.kernels.compiled.loop import CompiledLoop
 from sharded.kernels.compiled.math.vector_math import FUNCTIONS
-from sharded.kernels.elementwise import CUBE, VECTOR_MATH, VECTOR_MATH_ABOVE, ufunc_kernel
+from sharded.kernels.elementwise import VECTOR_MATH, ufunc_kernel
 from sharded.kernels.fused.program import Instruction, Program
+from sharded.kernels.vector_functions import CUBE, VECTOR_MATH_ABOVE, for_array
 from sharded.sharding.box import whole
 
 pytestmark = pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str)
@@ -23,7 +24,7 @@ COUNT = 20_480
 
 def evaluate(name, *operands):
     dtype = operands[0].dtype
-    kernel = ufunc_kernel(getattr(np, name)).for_array(VECTOR_MATH_ABOVE + 1, dtype)
+    kernel = for_array(ufunc_kernel(getattr(np, name)), VECTOR_MATH_ABOVE + 1, dtype)
     assert kernel.vector
     out = np.empty(operands[0].shape, dtype)
     pickle.loads(pickle.dumps(kernel)).function(*operands, out=out)

@@ -12,7 +12,8 @@ import numpy as np
 from sharded.array import Array, current_fleet, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.kernels.elementwise import CUBE, WHERE, Kernel, ufunc_kernel, uses_vector_math
+from sharded.kernels.elementwise import WHERE, Kernel, ufunc_kernel
+from sharded.kernels.vector_functions import CUBE, uses_vector_math
 from sharded.ops.base.operands import BOOL, ArrayLike, as_dtype, as_node, broadcast_to_shape, check_out
 from sharded.ops.base.strides import laid_out_in
 
