@@ -108,7 +108,7 @@ class Blockwise(Primitive):
     is_view: bool = False
     """The kernel only returns a view of its input, so it is called again wherever needed rather than stored."""
     results: int = 0
-    """If not 0, the kernel returns a tuple of this many arrays. The last label of `output` then counts their bytes."""
+    """If not 0, the kernel returns a tuple of this many arrays. The last label of `output` then counts their words."""
 
     @property
     def name(self) -> str:

@@ -17,7 +17,8 @@ from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.placement import Placement
 
-BYTE = np.dtype(np.uint8)
+WORD = np.dtype(np.uint64)
+"""Blocks are sized in elements of at least 8 bytes, so a call counted in bytes would get blocks 8 times too small."""
 
 
 class ResultType(NamedTuple):
@@ -35,7 +36,7 @@ class ResultType(NamedTuple):
 class Call(Node):
     """A node with several results, each of which is a `Result` node that has it as its input. It is never held.
 
-    Its own shape is that of the axes which the results share, and then one for their bytes at each such index.
+    Its own shape is that of the axes which the results share, and then one for their size in words at each such index.
     """
 
     __slots__ = ("_results", "shared", "types")
@@ -57,7 +58,7 @@ def record(
     nbytes = sum(own.dtype.itemsize * math.prod(without_axes(own.shape, tuple(shared))) for own in types)
     others = sum(without_axes(placement.axes, tuple(shared)), ())
     placement = placement.with_axes([*(placement.axes[axis] for axis in shared), others])
-    call = Call(op, tuple(inputs), (*(shape[axis] for axis in shared), nbytes), BYTE, placement)
+    call = Call(op, tuple(inputs), (*(shape[axis] for axis in shared), -(-nbytes // WORD.itemsize)), WORD, placement)
     shared_map = IndexMap.following((*shared, None))
     results = [Node(Result(index, shared_map), (call,), *own) for index, own in enumerate(types)]
     call.shared, call.types, call._results = tuple(shared), tuple(types), list(map(weakref.ref, results))
@@ -87,6 +88,6 @@ def blockwise(op: Blockwise, inputs: Sequence[Node], types: Sequence[ResultType]
     Only the `shared` axes are parallel: the kernel gives all others whole.
     """
     if len(types) > 1:
-        output = (*(op.output[axis] for axis in shared), "bytes")
-        op = replace(op, output=output, whole=op.whole | {"bytes"}, results=len(types))
+        output = (*(op.output[axis] for axis in shared), "words")
+        op = replace(op, output=output, whole=op.whole | {"words"}, results=len(types))
     return record(op, inputs, types, shared)
