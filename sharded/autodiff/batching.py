@@ -19,6 +19,7 @@ from sharded.graph.node import Node
 from sharded.graph.results import Call, ResultType, again, record, types_of
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.lapack import Lapack
 from sharded.kernels.user_functions import Looped
 from sharded.sharding.box import Shape
 
@@ -168,13 +169,14 @@ def _blockwise(node: Node, op: p.Blockwise, inputs: list[Batch], shape: Shape) -
     output = (label, *op.output)
     if isinstance(op.kernel, Contraction):
         return contract(inputs[0].node, labels[0], inputs[1].node, labels[1], output)
-    kernel = Looped(op.kernel, tuple(x.mapped for x in inputs))
-    halo = op.halo and (0, *op.halo)
-    looped = replace(op, kernel=kernel, inputs=labels, output=output, halo=halo, workspace=op.workspace + 1)
+    mapped, halo = tuple(x.mapped for x in inputs), op.halo and (0, *op.halo)
+    op = replace(op, inputs=labels, output=output, halo=halo)
+    if not (isinstance(op.kernel, Lapack) and all(mapped)):  # which takes stacks as it is
+        op = replace(op, kernel=Looped(op.kernel, mapped), workspace=op.workspace + 1)
     if isinstance(node, Call):
-        return record(looped, [x.node for x in inputs], _stacked_types(node, inputs), (0, *_shifted(node.shared)))
+        return record(op, [x.node for x in inputs], _stacked_types(node, inputs), (0, *_shifted(node.shared)))
     sizes = {own: n + extra for own, n, extra in zip(output, shape, halo or [0] * len(shape))}
-    return build.blockwise(looped, [x.node for x in inputs], node.dtype, sizes)
+    return build.blockwise(op, [x.node for x in inputs], node.dtype, sizes)
 
 
 def _view(node: Node, op: p.View, inputs: list[Batch], shape: Shape) -> Node:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sharded.array import Array, current_limits, node_of, wrap
-from sharded.graph import build
+from sharded.array import Array, node_of, wrap
 from sharded.graph.build import placed
+from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
+from sharded.graph.results import ResultType
 from sharded.kernels.fourier import Fourier
 from sharded.ops.base.array_steps import along, converted, joined, reshaped, with_length
+from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import from_parts
 from sharded.ops.base.operands import INDEX
 from sharded.ops.base.ufuncs import cos, rint, sin
 from sharded.ops.creation.arrays import zeros
 from sharded.ops.creation.ranges import arange
+from sharded.stages.limits import Limits
 from sharded.transforms.custom import linear_map
 
 ALWAYS_WHOLE = 32
@@ -27,9 +30,31 @@ LANES_IN_MEMORY = 32
 """A whole lane takes no more than one part in this many of a device's memory."""
 
 
+@dataclass(frozen=True)
+class Transform(Operation):
+    """One transform of every lane, which the limits of the plan may cut into shorter ones."""
+
+    op: Fourier
+
+    def definition(self, *inputs: Array) -> Array:
+        return linear_map(functools.partial(transform, self.op), functools.partial(_transposed, self.op))(*inputs)
+
+    def fast_form(self, limits: Limits, *inputs: Array) -> Array:
+        return _forward(limits, self.op, *inputs)
+
+    def batched(self, mapped: tuple[bool, ...]) -> Transform:
+        return Transform(replace(self.op, axis=self.op.axis + 1))
+
+
 def transform(op: Fourier, x: Array) -> Array:
     """`x` has the dtype and the length that `op` takes. The result has its sharding."""
-    return linear_map(functools.partial(_forward, op), functools.partial(_transposed, op))(x)
+    return Transform(op)([x], _result_type(op, x))[0]
+
+
+def _result_type(op: Fourier, x: Array) -> ResultType:
+    dtype = np.finfo(x.dtype).dtype if op.kind == "irfft" else np.result_type(x.dtype, 1j)
+    length = op.length // 2 + 1 if op.kind == "rfft" else op.length
+    return ResultType(with_length(x.shape, op.axis, length), dtype, node_of(x).placement)
 
 
 def resized(x: Array, axis: int, length: int) -> Array:
@@ -39,47 +64,45 @@ def resized(x: Array, axis: int, length: int) -> Array:
     return joined([x, zeros(with_length(x.shape, axis, length - x.shape[axis]), x.dtype)], axis)
 
 
-def _forward(op: Fourier, x: Array) -> Array:
-    if not x.size or _takes_whole_lanes(op, x):
+def _forward(limits: Limits, op: Fourier, x: Array) -> Array:
+    if not x.size or _takes_whole_lanes(limits, op, x):
         result = _by_kernel(op, x)
     elif op.kind == "rfft":
-        full = _forward(replace(op, kind="fft"), converted(x, np.result_type(x.dtype, 1j)))
+        full = _forward(limits, replace(op, kind="fft"), converted(x, np.result_type(x.dtype, 1j)))
         result = resized(full, op.axis, op.length // 2 + 1)
     elif op.kind == "irfft":
-        result = _forward(replace(op, kind="ifft"), resized(_doubled(op, x), op.axis, op.length)).real
-    elif (factor := _factor(op.length, _longest_lane(x))) > 1:
-        result = _four_step(op, x, factor)
+        result = _forward(limits, replace(op, kind="ifft"), resized(_doubled(op, x), op.axis, op.length)).real
+    elif (factor := _factor(op.length, _longest_lane(limits, x))) > 1:
+        result = _four_step(limits, op, x, factor)
     else:
-        result = _bluestein(op, x)
+        result = _bluestein(limits, op, x)
     return wrap(placed(node_of(result), node_of(x).placement))
 
 
 def _transposed(op: Fourier, cotangent: Array) -> Array:
     if op.kind == "rfft":
-        return _forward(replace(op, kind="fft"), resized(cotangent, op.axis, op.length)).real
+        return transform(replace(op, kind="fft"), resized(cotangent, op.axis, op.length)).real
     if op.kind == "irfft":
-        return _doubled(op, _forward(replace(op, kind="rfft"), cotangent).conj())
-    return _forward(op, cotangent)  # its matrix is symmetric
+        return _doubled(op, transform(replace(op, kind="rfft"), cotangent).conj())
+    return transform(op, cotangent)  # its matrix is symmetric
 
 
-def _longest_lane(x: Array) -> int:
-    return max(ALWAYS_WHOLE, current_limits().memory // LANES_IN_MEMORY // np.result_type(x.dtype, 1j).itemsize)
+def _longest_lane(limits: Limits, x: Array) -> int:
+    return max(ALWAYS_WHOLE, limits.memory // LANES_IN_MEMORY // np.result_type(x.dtype, 1j).itemsize)
 
 
-def _takes_whole_lanes(op: Fourier, x: Array) -> bool:
+def _takes_whole_lanes(limits: Limits, op: Fourier, x: Array) -> bool:
     """They must fit, and be either small or enough to go round the devices that share them now."""
-    is_small = op.length <= max(ALWAYS_WHOLE, current_limits().elements(x.itemsize))
+    is_small = op.length <= max(ALWAYS_WHOLE, limits.elements(x.itemsize))
     go_round = x.size // x.shape[op.axis] >= node_of(x).placement.grid[op.axis]
-    return op.length <= _longest_lane(x) and (is_small or go_round)
+    return op.length <= _longest_lane(limits, x) and (is_small or go_round)
 
 
 def _by_kernel(op: Fourier, x: Array) -> Array:
     labels = tuple(range(x.ndim))
     output = tuple("result" if label == op.axis else label for label in labels)
     blockwise = Blockwise(op, (labels,), output, frozenset([op.axis, "result"]), workspace=op.workspace)
-    dtype = np.finfo(x.dtype).dtype if op.kind == "irfft" else np.result_type(x.dtype, 1j)
-    length = op.length // 2 + 1 if op.kind == "rfft" else op.length
-    return wrap(build.blockwise(blockwise, [node_of(x)], dtype, {"result": length}))
+    return wrap(Node(blockwise, (node_of(x),), *_result_type(op, x)))
 
 
 def _counting(length: int, axis: int, ndim: int) -> Array:
@@ -105,13 +128,15 @@ def _factor(length: int, most: int) -> int:
     return next(each for each in range(min(math.isqrt(length), most), 0, -1) if length % each == 0)
 
 
-def _four_step(op: Fourier, x: Array, rows: int) -> Array:
+def _four_step(limits: Limits, op: Fourier, x: Array, rows: int) -> Array:
     """Folds each lane into a matrix, transforms its columns, turns each element, and transforms its rows."""
     axis, columns = op.axis, op.length // rows
-    matrix = _forward(replace(op, length=rows), reshaped(x, with_length(x.shape, axis, rows, columns)))
+    matrix = _forward(limits, replace(op, length=rows), reshaped(x, with_length(x.shape, axis, rows, columns)))
     exponents = _counting(rows, axis, matrix.ndim) * _counting(columns, axis + 1, matrix.ndim)
     turned = matrix * _roots_of_unity(op.sign, exponents, op.length, x.dtype)
-    return reshaped(_forward(replace(op, length=columns, axis=axis + 1), turned).swapaxes(axis, axis + 1), x.shape)
+    return reshaped(
+        _forward(limits, replace(op, length=columns, axis=axis + 1), turned).swapaxes(axis, axis + 1), x.shape
+    )
 
 
 def square_residues(k: Array, modulus: int) -> Array:
@@ -119,7 +144,7 @@ def square_residues(k: Array, modulus: int) -> Array:
     return k * k - converted(rint(k * (k / modulus)), INDEX) * modulus
 
 
-def _bluestein(op: Fourier, x: Array) -> Array:
+def _bluestein(limits: Limits, op: Fourier, x: Array) -> Array:
     """As a convolution with a chirp, which can be padded to a length that has factors."""
     import scipy.fft
 
@@ -128,8 +153,8 @@ def _bluestein(op: Fourier, x: Array) -> Array:
 
     padded = Fourier("fft", scipy.fft.next_fast_len(2 * op.length - 1), op.axis, 0)
     k = _counting(padded.length, op.axis, x.ndim)
-    response = _forward(replace(padded, axis=0), chirp(k - (k >= op.length) * padded.length).conj())
+    response = _forward(limits, replace(padded, axis=0), chirp(k - (k >= op.length) * padded.length).conj())
     weights = chirp(k[: op.length])
-    spectrum = _forward(padded, resized(x * weights, op.axis, padded.length)) * response
-    convolved = _forward(replace(padded, kind="ifft", power=1), spectrum)
+    spectrum = _forward(limits, padded, resized(x * weights, op.axis, padded.length)) * response
+    convolved = _forward(limits, replace(padded, kind="ifft", power=1), spectrum)
     return resized(convolved, op.axis, op.length) * weights / np.finfo(x.dtype).dtype.type(op.length) ** op.power

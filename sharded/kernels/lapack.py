@@ -67,7 +67,7 @@ def cofactors(a: np.ndarray) -> np.ndarray:
 def solve_triangular(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) -> np.ndarray:
     import scipy.linalg
 
-    x = np.empty(b.shape, b.dtype)
+    a, x = np.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:])), np.empty(b.shape, b.dtype)
     for at in np.ndindex(b.shape[:-2]):
         if not unit_diagonal and not a[at].diagonal().all():
             raise np.linalg.LinAlgError("Singular matrix")

@@ -1,7 +1,8 @@
-"""Cholesky, LU and triangular solves. Each halves its matrix until LAPACK can take the parts."""
+"""Cholesky, LU, solves and determinants. Each halves its matrix until LAPACK can take the parts."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,32 +11,34 @@ from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.kernels import lapack
 from sharded.linalg.local import is_small, per_column, per_matrix
-from sharded.linalg.stacks import above, adjoint, beside, upper_blocks
+from sharded.linalg.stacks import above, adjoint, beside, diagonals, identities, upper_blocks
 from sharded.ops.base.array_steps import converted, joined, positions, stretched
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import INDEX
+from sharded.ops.base.ufuncs import exp, log
+from sharded.stages.limits import Limits
 
 
-def substituted(a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:
-    """Solves by one triangle of `a`. The operands have one batch shape and dtype."""
+def substituted(limits: Limits, a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:
+    """Solves by one triangle of `a`. The operands have one dtype, and the batch of `a` broadcasts to that of `b`."""
     n = a.shape[-1]
-    if is_small(a):
+    if is_small(limits, a):
         return per_column(lapack.solve_triangular, [a], b, lower, unit_diagonal)
     halves = slice(n // 2), slice(n // 2, n)
     first, second = halves if lower else halves[::-1]
-    x = substituted(a[..., first, first], b[..., first, :], lower, unit_diagonal)
-    y = substituted(a[..., second, second], b[..., second, :] - a[..., second, first] @ x, lower, unit_diagonal)
+    x = substituted(limits, a[..., first, first], b[..., first, :], lower, unit_diagonal)
+    y = substituted(limits, a[..., second, second], b[..., second, :] - a[..., second, first] @ x, lower, unit_diagonal)
     return above(x, y) if lower else above(y, x)
 
 
-def cholesky_factor(a: Array) -> Array:
+def cholesky_factor(limits: Limits, a: Array) -> Array:
     """The lower factor, from the lower triangle."""
     n, half = a.shape[-1], a.shape[-1] // 2
-    if is_small(a):
+    if is_small(limits, a):
         return per_matrix(np.linalg.cholesky, a, [(n, n)])[0]
-    first = cholesky_factor(a[..., :half, :half])
-    corner = adjoint(substituted(first, adjoint(a[..., half:, :half]), lower=True))
-    last = cholesky_factor(a[..., half:, half:] - corner @ adjoint(corner))
+    first = cholesky_factor(limits, a[..., :half, :half])
+    corner = adjoint(substituted(limits, first, adjoint(a[..., half:, :half]), lower=True))
+    last = cholesky_factor(limits, a[..., half:, half:] - corner @ adjoint(corner))
     return upper_blocks(first.mT, corner.mT, last.mT).mT
 
 
@@ -56,21 +59,21 @@ def permuted(a: Array, order: Array) -> Array:
     return wrap(build.gather(node_of(a), [node_of(index) for index in (*batch, order)], range(order.ndim)))
 
 
-def lu_factor(a: Array) -> Pivoted:
+def lu_factor(limits: Limits, a: Array) -> Pivoted:
     """With partial pivoting over whole columns, so the pivots are those of LAPACK."""
     m, n = a.shape[-2:]
-    if is_small(a):
+    if is_small(limits, a):
         return Pivoted(*per_matrix(lapack.lu, a, [(m, n), (m,), ()], dtypes=[a.dtype, INDEX, a.dtype]))
     if n == 1:
         return _long_column(a)
     half = m if m < n else n // 2
-    left = lu_factor(a[..., :half])
+    left = lu_factor(limits, a[..., :half])
     right = permuted(a[..., half:], left.order)
-    corner = substituted(left.mixed[..., :half, :], right[..., :half, :], lower=True, unit_diagonal=True)
+    corner = substituted(limits, left.mixed[..., :half, :], right[..., :half, :], lower=True, unit_diagonal=True)
     top, below = beside(left.mixed[..., :half, :], corner), left.mixed[..., half:, :]
     if half == m:
         return left._replace(mixed=top)
-    rest = lu_factor(right[..., half:, :] - below @ corner)
+    rest = lu_factor(limits, right[..., half:, :] - below @ corner)
     order = joined([left.order[..., :half], permuted(left.order[..., half:], rest.order)], a.ndim - 2)
     return Pivoted(above(top, beside(permuted(below, rest.order), rest.mixed)), order, left.sign * rest.sign)
 
@@ -86,9 +89,40 @@ def _long_column(a: Array) -> Pivoted:
     return Pivoted(mixed, order, converted(where(best[..., 0] == 0, 1, -1), a.dtype))
 
 
-def eliminated(a: Array, b: Array) -> Array:
-    """Solves a general system. The operands have one batch shape and dtype."""
-    if is_small(a):
+def eliminated(limits: Limits, a: Array, b: Array) -> Array:
+    """Solves a general system. The operands have one dtype, and the batch of `a` broadcasts to that of `b`."""
+    if is_small(limits, a):
         return per_column(np.linalg.solve, [a], b)
-    mixed, order, _ = lu_factor(a)
-    return substituted(mixed, substituted(mixed, permuted(b, order), lower=True, unit_diagonal=True), lower=False)
+    mixed, order, _ = lu_factor(limits, a)
+    halfway = substituted(limits, mixed, permuted(b, stretched(order, b.shape[:-1])), lower=True, unit_diagonal=True)
+    return substituted(limits, mixed, halfway, lower=False)
+
+
+def inverted(limits: Limits, a: Array) -> Array:
+    if is_small(limits, a):
+        return per_matrix(np.linalg.inv, a, [a.shape[-2:]])[0]
+    return eliminated(limits, a, identities(a, *a.shape[-2:]))
+
+
+def signed_log(limits: Limits, a: Array) -> list[Array]:
+    """The sign of each determinant, and the logarithm of its magnitude."""
+    if a.size and is_small(limits, a):
+        return per_matrix(np.linalg.slogdet, a, [(), ()], dtypes=[a.dtype, float])
+    mixed, _, parity = lu_factor(limits, a)
+    pivots = diagonals(mixed)
+    size = where(pivots == 0, 1, abs(pivots))
+    sign = (pivots / size).prod(axis=-1) * (parity if a.size else 1)
+    return [sign, where(sign == 0, -math.inf, log(size).sum(axis=-1))]
+
+
+def determinants(limits: Limits, a: Array) -> Array:
+    if a.size and is_small(limits, a):
+        return per_matrix(np.linalg.det, a, [()])[0]
+    sign, size = signed_log(limits, a)
+    return sign * exp(size)
+
+
+def cofactors_of(limits: Limits, a: Array) -> Array:
+    if is_small(limits, a):
+        return per_matrix(lapack.cofactors, a, [a.shape[-2:]])[0]
+    return determinants(limits, a)[..., None, None] * inverted(limits, a).mT

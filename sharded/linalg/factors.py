@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from sharded.array import Array, node_of
+from sharded.array import Array, current_limits, node_of
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.elimination import cholesky_factor, lu_factor, permuted
 from sharded.linalg.householder import qr_factors, r_factor, reflectors
-from sharded.linalg.local import settled
+from sharded.linalg.local import factorised, settled
 from sharded.linalg.stacks import (
     above,
     adjoint,
@@ -24,7 +24,7 @@ from sharded.linalg.stacks import (
 )
 from sharded.linalg.systems import divided_by_triangle
 from sharded.ops.base.array_steps import positions, stretched
-from sharded.ops.base.operands import ArrayLike
+from sharded.ops.base.operands import INDEX, ArrayLike
 from sharded.ops.manipulation.matrices import tril, triu
 from sharded.ops.ordering.sorting import argsort
 
@@ -48,7 +48,7 @@ def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Array:
     """The lower factor L of `a == L @ L^H`, from the lower triangle; with `upper`, L^H from the upper one."""
     a, dtype = operand(a, square=True)
     x = a.mT if upper else a
-    (lower,) = declared(_cholesky_tangent, [x], [cholesky_factor(constant(x))])
+    (lower,) = declared(_cholesky_tangent, [x], factorised(cholesky_factor, x, [x.shape[-2:]]))
     return settled(finished(lower.mT if upper else lower, dtype, a))
 
 
@@ -71,7 +71,7 @@ def _lu_tangent(a: Array, mixed: Array, da: Array) -> list[Array]:
 def lu(a: ArrayLike, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Array, ...]:
     """P, L and U with `a == P @ L @ U`, as in SciPy: or `P @ L` and U, or P as the indices of `L[P]`."""
     a, dtype = operand(a)
-    mixed, order, _ = lu_factor(constant(a))
+    mixed, order, _ = factorised(lu_factor, a, [a.shape[-2:], a.shape[-2:-1], ()], [a.dtype, INDEX, a.dtype])
     rows = positions(order.shape, order.ndim - 1, node_of(order).placement)
     if a.size:
         (mixed,) = declared(_lu_tangent, [permuted(a, order)], [mixed])
@@ -97,11 +97,15 @@ def _qr_tangent(a: Array, q: Array, r: Array, da: Array) -> list[Array]:
     return [q @ (rotation - inner) + scaled, triu(adjoint(q) @ da - rotation @ r)]
 
 
+def _r_tangent(a: Array, r: Array, da: Array) -> list[Array]:
+    return _qr_tangent(a, qr(a).Q, r, da)[1:]
+
+
 def _raw_factors(a: Array) -> tuple[Array, Array]:
     m, n = a.shape[-2:]
     if not a.size:
         return a.mT, filled(0, (*a.shape[:-2], min(m, n)), a)
-    v, t, r = reflectors(a[..., :m])
+    v, t, r = reflectors(current_limits(), a[..., :m])
     if m < n:
         mixed = beside(tril(v, -1) + r, a[..., m:] - v @ (adjoint(t) @ (adjoint(v) @ a[..., m:])))
     else:
@@ -116,7 +120,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     a, dtype = operand(a)
     if mode == "raw":
         return tuple(finished(part, dtype) for part in _raw_factors(a))
-    if mode == "r" and not node_of(a).traces:
-        return finished(r_factor(a), dtype)
-    q, r = declared(_qr_tangent, [a], qr_factors(constant(a), complete=mode == "complete"))
-    return finished(r, dtype) if mode == "r" else QRResult(finished(q, dtype, a), finished(r, dtype))
+    if mode == "r":
+        return finished(declared(_r_tangent, [a], [r_factor(a)])[0], dtype)
+    q, r = declared(_qr_tangent, [a], qr_factors(current_limits(), constant(a), complete=mode == "complete"))
+    return QRResult(finished(q, dtype, a), finished(r, dtype))

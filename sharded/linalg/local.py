@@ -1,21 +1,26 @@
-"""Work that a device does on whole matrices, and the sizes up to which it may."""
+"""Work that a device does on whole matrices, the sizes up to which it may, and how that choice is recorded."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, compute_nodes, current_limits, is_abstract, node_of, wrap
+from sharded.array import DRY_RUN, Array, compute_nodes, current_limits, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType, blockwise
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.lapack import Lapack
+from sharded.linalg.declaring import constant
 from sharded.linalg.stacks import filled
+from sharded.ops.base.array_steps import stretched
+from sharded.ops.base.composite import Arrays, Operation
 from sharded.sharding.box import Shape
 from sharded.sizes import format_bytes
+from sharded.stages.limits import Limits
 
 COPIES = 16
 """A device needs this many times a matrix's size to factorise it: operands, results and workspace."""
@@ -24,10 +29,9 @@ BLOCKS_IN_LEAF = 16
 ALWAYS_SETTLED_BYTES = 1 << 30
 
 
-def is_small(a: Array, rows: int | None = None, columns: int | None = None) -> bool:
+def is_small(limits: Limits, a: Array, rows: int | None = None, columns: int | None = None) -> bool:
     """Whether one matrix of `a`, or one with other lengths, is left to LAPACK rather than cut up."""
     size = (a.shape[-2] if rows is None else rows) * (a.shape[-1] if columns is None else columns)
-    limits = current_limits()
     return size <= 1 or size * a.itemsize <= min(limits.memory // COPIES, BLOCKS_IN_LEAF * limits.block_bytes)
 
 
@@ -69,15 +73,52 @@ def per_column(function: Callable[..., Any], matrices: Sequence[Array], b: Array
     rows, batch = matrices[0].shape[-2], tuple(range(b.ndim - 2))
     if not b.size:
         return filled(0, (*b.shape[:-2], rows, b.shape[-1]), b)
-    inputs = (*[(*batch, "m", "n")] * len(matrices), (*batch, "k", "j"))
+    inputs = (*((*build.broadcast_axes(a.shape[:-2], b.shape[:-2]), "m", "n") for a in matrices), (*batch, "k", "j"))
     op = Blockwise(Lapack(function, options), inputs, (*batch, "i", "j"), frozenset("mnki"), workspace=WORKSPACE)
     return wrap(build.blockwise(op, list(map(node_of, (*matrices, b))), b.dtype, {"i": rows}))
+
+
+@dataclass(frozen=True)
+class Factorisation(Operation):
+    """`algorithm(limits, a, *options)`, which cuts up what LAPACK cannot take. A solve also takes `b`, after `a`."""
+
+    algorithm: Callable[..., Arrays]
+    options: tuple[Hashable, ...]
+    mapped: tuple[tuple[bool, ...], ...] = ()
+    """For each leading axis that a map has added, which inputs have it."""
+
+    def definition(self, *inputs: Array) -> Arrays:
+        raise NotImplementedError(f"{self.algorithm.__name__} has no derivative but the one declared for its results")
+
+    def fast_form(self, limits: Limits, *inputs: Array) -> Arrays:
+        a, *sides = (x[(*(slice(None) if own[i] else None for own in self.mapped), ...)] for i, x in enumerate(inputs))
+        sides = [stretched(b, (*build.broadcast_shape([a.shape[:-2], b.shape[:-2]]), *b.shape[-2:])) for b in sides]
+        return self.algorithm(limits, a, *sides, *self.options)
+
+    def batched(self, mapped: tuple[bool, ...]) -> Factorisation:
+        return replace(self, mapped=(mapped, *self.mapped))
+
+
+def factorised(
+    algorithm: Callable[..., Arrays], a: Array, shapes: Sequence[Shape], dtypes: Sequence[Any] = ()
+) -> list[Array]:
+    """Records a `Factorisation` whose results have the given shapes for each matrix, and are constants."""
+    return Factorisation(algorithm, ())([constant(a)], *_types(a, shapes, dtypes))
+
+
+def solved(algorithm: Callable[..., Array], a: Array, b: Array, *options: Hashable) -> Array:
+    """As `factorised`, for a solve. The operands have one batch shape and dtype."""
+    batch = tuple(range(a.ndim - 2))
+    operands = tuple((node_of(x).placement, x.nbytes, (*batch, None, last)) for x, last in ((a, None), (b, "j")))
+    result = ResultType(b.shape, b.dtype, place_result(operands, (*batch, "i", "j"), b.shape, b.itemsize))
+    return Factorisation(algorithm, options)([constant(a), constant(b)], result)[0]
 
 
 def is_affordable(x: Array) -> bool:
     """Whether it is reasonable to compute an array that the user has not asked for yet."""
     limits = current_limits()
-    return not is_abstract(node_of(x)) and x.nbytes <= max(ALWAYS_SETTLED_BYTES, limits.memory * len(limits.hosts))
+    can_run = not (DRY_RUN.get() or is_abstract(node_of(x)))
+    return can_run and x.nbytes <= max(ALWAYS_SETTLED_BYTES, limits.memory * len(limits.hosts))
 
 
 def settled(x: Array) -> Array:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sharded.array import Array
+from sharded.array import Array, current_limits
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.factors import qr
-from sharded.linalg.householder import qr_factors, r_factor
-from sharded.linalg.local import is_small, per_matrix, require_one_device
+from sharded.linalg.householder import qr_factors, r_only
+from sharded.linalg.local import factorised, is_small, per_matrix, require_one_device
 from sharded.linalg.stacks import (
     adjoint,
     as_matrices,
@@ -29,6 +29,7 @@ from sharded.ops.base.array_steps import converted
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike
 from sharded.random import default_rng
+from sharded.stages.limits import Limits
 
 _REMEDY = ", or sh.linalg.randomized_svd for the largest values"
 
@@ -44,21 +45,21 @@ def reciprocal_where(x: Array, condition: Array) -> Array:
     return where(condition, 1 / where(condition, x, 1), 0)
 
 
-def _is_direct(a: Array, full_matrices: bool = False) -> bool:
+def _is_direct(limits: Limits, a: Array, full_matrices: bool = False) -> bool:
     """Whether LAPACK takes the matrix as it is. From these proportions on, it starts with a QR itself."""
     short, long = sorted(a.shape[-2:])
-    return short == long or (long < 2 * short and is_small(a, long, long if full_matrices else short))
+    return short == long or (long < 2 * short and is_small(limits, a, long, long if full_matrices else short))
 
 
 def _svd_factors(a: Array, full_matrices: bool) -> list[Array]:
-    (m, n), k = a.shape[-2:], min(a.shape[-2:])
+    (m, n), k, limits = a.shape[-2:], min(a.shape[-2:]), current_limits()
     left, right = (m, n) if full_matrices else (k, k)
     if not k:
         return [identities(a, m, left), diagonals(a).real, identities(a, right, n)]
-    if _is_direct(a, full_matrices):
+    if _is_direct(limits, a, full_matrices):
         shapes = [(m, left), (k,), (right, n)]
         return per_matrix(np.linalg.svd, a, shapes, full_matrices, dtypes=[a.dtype, float, a.dtype])
-    q, r = qr_factors(a if m > n else adjoint(a), complete=full_matrices)
+    q, r = qr_factors(limits, a if m > n else adjoint(a), complete=full_matrices)
     u, s, vh = _svd_factors(r[..., :k, :] if m > n else adjoint(r[..., :k, :]), False)
     vectors = q[..., :k] @ (u if m > n else adjoint(vh))
     if full_matrices:
@@ -99,13 +100,16 @@ def thin_svd(a: Array) -> list[Array]:
     return declared(_svd_tangent, [a], _svd_factors(constant(a), False))
 
 
+def _values(limits: Limits, a: Array) -> list[Array]:
+    m, n = a.shape[-2:]
+    core = a if _is_direct(limits, a) else r_only(limits, a if m > n else a.mT)
+    return per_matrix(np.linalg.svdvals, core, [(min(m, n),)], dtypes=[float])
+
+
 def singular_values(a: Array) -> Array:
     """Of matrices in double precision."""
     require_one_device("svd", a, _REMEDY)
-    x, (m, n) = constant(a), a.shape[-2:]
-    if not _is_direct(x):
-        x = r_factor(x if m > n else x.mT)
-    return declared(values_tangent, [a], per_matrix(np.linalg.svdvals, x, [(min(m, n),)], dtypes=[float]))[0]
+    return declared(values_tangent, [a], factorised(_values, a, [(min(a.shape[-2:]),)], [float]))[0]
 
 
 def svd_operand(a: ArrayLike, hermitian: bool) -> tuple[Array, Any]:

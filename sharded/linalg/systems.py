@@ -7,33 +7,34 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.linalg import LinAlgError
 
 from sharded.array import Array, node_of, wrap
 from sharded.autodiff.axes import marked
 from sharded.autodiff.tracing import Linear
 from sharded.graph.node import Node
-from sharded.kernels import lapack
-from sharded.linalg.declaring import constant, declared
-from sharded.linalg.elimination import eliminated, lu_factor, substituted
-from sharded.linalg.local import is_affordable, is_small, per_matrix, settled
+from sharded.linalg.declaring import declared
+from sharded.linalg.elimination import (
+    cofactors_of,
+    determinants,
+    eliminated,
+    inverted,
+    signed_log,
+    substituted,
+)
+from sharded.linalg.local import factorised, is_affordable, settled, solved
 from sharded.linalg.stacks import (
     adjoint,
     as_matrices,
-    diagonals,
     filled,
     finished,
-    identities,
     in_double,
     operand,
     real_dtype,
     result_dtype,
     same_batch,
 )
-from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike, as_array
-from sharded.ops.base.ufuncs import exp, log
 from sharded.ops.manipulation.matrices import tril, triu
 
 Solver = Callable[[Array, Array], Array]
@@ -47,7 +48,7 @@ class SlogdetResult(NamedTuple):
 def _solution(a: Array, b: Array, solver: Solver, transposed: Solver, tangent: Callable[..., Array]) -> Array:
     """The result of `solver`, with the derivative that its equation gives it. `transposed` solves by `a.mT`."""
     a, b = same_batch(a, b)
-    x = solver(constant(a), constant(b))
+    x = solver(a, b)
     if not (node_of(a).traces or node_of(b).traces):
         return x
 
@@ -66,7 +67,7 @@ def _solution(a: Array, b: Array, solver: Solver, transposed: Solver, tangent: C
 
 def divided(a: Array, b: Array) -> Array:
     """`inv(a) @ b`, for operands of one dtype."""
-    return _solution(a, b, eliminated, divided, lambda da: da)
+    return _solution(a, b, functools.partial(solved, eliminated), divided, lambda da: da)
 
 
 def divided_by_triangle(a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:
@@ -74,7 +75,7 @@ def divided_by_triangle(a: Array, b: Array, lower: bool, unit_diagonal: bool = F
     return _solution(
         a,
         b,
-        functools.partial(substituted, lower=lower, unit_diagonal=unit_diagonal),
+        lambda a, b: solved(substituted, a, b, lower, unit_diagonal),
         functools.partial(divided_by_triangle, lower=not lower, unit_diagonal=unit_diagonal),
         lambda da: tril(da, -unit_diagonal) if lower else triu(da, int(unit_diagonal)),
     )
@@ -111,9 +112,7 @@ def solve_triangular(
 
 
 def inverse(a: Array) -> Array:
-    n, fixed = a.shape[-1], constant(a)
-    x = per_matrix(np.linalg.inv, fixed, [(n, n)])[0] if is_small(a) else eliminated(fixed, identities(a, n, n))
-    return declared(_inverse_tangent, [a], [x])[0]
+    return declared(_inverse_tangent, [a], factorised(inverted, a, [a.shape[-2:]]))[0]
 
 
 def _inverse_tangent(a: Array, x: Array, da: Array) -> list[Array]:
@@ -126,16 +125,6 @@ def inv(a: ArrayLike) -> Array:
     return settled(finished(inverse(a), dtype, a))
 
 
-def _signed_log(a: Array) -> list[Array]:
-    if a.size and is_small(a):
-        return per_matrix(np.linalg.slogdet, a, [(), ()], dtypes=[a.dtype, float])
-    mixed, _, parity = lu_factor(a)
-    pivots = diagonals(mixed)
-    size = where(pivots == 0, 1, abs(pivots))
-    sign = (pivots / size).prod(axis=-1) * (parity if a.size else 1)
-    return [sign, where(sign == 0, -math.inf, log(size).sum(axis=-1))]
-
-
 def _slogdet_tangent(a: Array, sign: Array, size: Array, da: Array) -> list[Array]:
     change = (inverse(a).mT * da).sum(axis=(-2, -1))
     return [(change - change.real) * sign, change.real]
@@ -144,7 +133,7 @@ def _slogdet_tangent(a: Array, sign: Array, size: Array, da: Array) -> list[Arra
 def slogdet(a: ArrayLike) -> SlogdetResult:
     """The sign of each determinant, and the logarithm of its magnitude."""
     a, dtype = operand(a, square=True)
-    sign, size = declared(_slogdet_tangent, [a], _signed_log(constant(a)))
+    sign, size = declared(_slogdet_tangent, [a], factorised(signed_log, a, [(), ()], [a.dtype, float]))
     return SlogdetResult(finished(sign, dtype), finished(size, real_dtype(dtype)))
 
 
@@ -154,23 +143,14 @@ def _cofactors_tangent(a: Array, cofactors: Array, da: Array) -> list[Array]:
 
 
 def _det_tangent(a: Array, determinant: Array, da: Array) -> list[Array]:
-    if is_small(a):
-        square = (a.shape[-1], a.shape[-1])
-        (cofactors,) = declared(_cofactors_tangent, [a], per_matrix(lapack.cofactors, constant(a), [square]))
-    else:
-        cofactors = determinant[..., None, None] * inverse(a).mT
+    (cofactors,) = declared(_cofactors_tangent, [a], factorised(cofactors_of, a, [a.shape[-2:]]))
     return [(cofactors * da).sum(axis=(-2, -1))]
 
 
 def det(a: ArrayLike) -> Array:
     """The determinant of each matrix."""
     a, dtype = operand(a, square=True)
-    if a.size and is_small(a):
-        determinant = per_matrix(np.linalg.det, constant(a), [()])[0]
-    else:
-        sign, size = _signed_log(constant(a))
-        determinant = sign * exp(size)
-    return finished(declared(_det_tangent, [a], [determinant])[0], dtype)
+    return finished(declared(_det_tangent, [a], factorised(determinants, a, [()]))[0], dtype)
 
 
 def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Any = None) -> Array:

@@ -79,6 +79,11 @@ def rewrite(structure: Structure, limits: Limits) -> Rewritten:
 
 def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[Node, int]) -> Rewritten:
     entries = structure.entries
+    # A run for one result keeps the others that are wanted, even if the rewrite has given them separate calls.
+    parted = {index for index, own in enumerate(made) if len({call_of(x)[0] for x in own}) > 1}
+    if structure.roots:
+        siblings = {index for index in structure.wanted if not parted.isdisjoint(entries[index].inputs)}
+        structure = structure._replace(roots=structure.roots | siblings)
     used = {own for entry in entries for own in entry.inputs}
     ends = [own[0] for index, own in enumerate(made) if index in structure.roots or index not in used]
     needed, wanted = set(topological(ends, lambda node: False)), set(structure.wanted)

@@ -60,6 +60,12 @@ def test_residuals_are_within_ten_times_lapacks(name):
     assert np.all(np.array(errors(sh.linalg, sh.asarray(a))) <= 10 * np.array(errors(np.linalg, a)))
 
 
+@pytest.mark.parametrize("n", range(20, 50, 4))
+def test_a_square_of_any_size_has_a_qr_within_the_limit(n):
+    use(2, memory_limit="64KiB")
+    assert_same(sh.linalg.qr(sh.asarray(normal(n, n))), np.linalg.qr(normal(n, n)))
+
+
 def test_lu_pivots_over_columns_too_long_for_a_device(put):
     a = normal(2, 50, 2, dtype="c16")
     order, lower, upper = sh.device_get(sh.linalg.lu(put(a), p_indices=True))
