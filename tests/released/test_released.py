@@ -68,6 +68,7 @@ USES = {
     "sh.__array_namespace_info__()": lambda info: info.default_dtypes(),
     "sh.explain(x.sum(), cluster=sh.ClusterModel(1, 4))": lambda plan: "tree_reduce" in str(plan),
     "stale_error()": lambda error: "shut down" in str(error),
+    "sh.linalg.eig(SQUARE)": lambda result: tuple(x.real for x in result),  # complex with NumPy 2.5
     "sh.stats()": lambda stats: stats["recoveries"],
 }
 
