@@ -1,4 +1,4 @@
-"""A traced function of two elements, which the devices can fold as they do a NumPy ufunc."""
+"""A traced function of two elements, which the devices can reduce by as by a NumPy ufunc."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sharded.kernels.elementwise import Kernel
 
 @dataclass(frozen=True)
 class Formula:
-    """Values are numbered: the two operands, then the constants, then the result of each step."""
+    """Stands in for a ufunc. Values are numbered: the two operands, the constants, then the result of each step."""
 
     constants: tuple[tuple[bytes, np.dtype], ...]
     steps: tuple[tuple[Kernel, tuple[int, ...], np.dtype], ...]

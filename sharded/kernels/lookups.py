@@ -36,7 +36,7 @@ class Interpolate:
 
 @dataclass(frozen=True)
 class PackRows:
-    """Makes a record of each lane along the last axis. Records sort field by field."""
+    """Makes a record of each fiber along the last axis. Records sort field by field."""
 
     record: np.dtype
 

@@ -50,13 +50,13 @@ class Product(UfuncMonoid):
         except FloatingPointError:
             pass
         kept = without_axes(x.shape, axes)
-        lanes = np.moveaxis(x, axes, range(-len(axes), 0)).astype(wide, "C", copy=False).reshape(math.prod(kept), -1)
-        lanes, exponents = _split(lanes)
+        fibers = np.moveaxis(x, axes, range(-len(axes), 0)).astype(wide, "C", copy=False).reshape(math.prod(kept), -1)
+        fibers, exponents = _split(fibers)
         exponent = exponents.sum(axis=1)
-        while lanes.shape[1] > 1:
-            lanes, exponents = _split(np.multiply.reduceat(lanes, np.arange(0, lanes.shape[1], _MANTISSAS), axis=1))
+        while fibers.shape[1] > 1:
+            fibers, exponents = _split(np.multiply.reduceat(fibers, np.arange(0, fibers.shape[1], _MANTISSAS), axis=1))
             exponent += exponents.sum(axis=1)
-        return lanes.reshape(kept), exponent.reshape(kept)
+        return fibers.reshape(kept), exponent.reshape(kept)
 
     def merge(self, a: State, b: State) -> State:
         mantissa, exponent = _split(a[0] * b[0])

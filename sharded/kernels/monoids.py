@@ -25,6 +25,8 @@ _SELECTIONS = (np.minimum, np.maximum, np.fmin, np.fmax)
 
 
 class Monoid(ABC):
+    """A reduction whose states, each a tuple of arrays, merge in any grouping."""
+
     dtype: np.dtype
     """Of the finished result."""
 
@@ -134,7 +136,7 @@ def _real_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Variance(Monoid):
-    """Takes `(x,)`, or `(x, mask)` to count only some elements. The state is (count, mean, M2)."""
+    """The variance of `(x,)`, or of `(x, mask)`, which counts only some elements. The state is (count, mean, M2)."""
 
     operand_dtype: np.dtype
     dtype: np.dtype
@@ -200,7 +202,7 @@ def index_steps(axes: tuple[int, ...], box: Box, shape: Shape) -> tuple[int, tup
 
 @dataclass(frozen=True)
 class ArgExtremum(Monoid):
-    """The state is (value, index). The first NaN wins, and ties go to the lowest index."""
+    """`argmax` or `argmin`. The state is (value, index). The first NaN wins, and ties go to the lowest index."""
 
     largest: bool
     operand_dtype: np.dtype
@@ -218,11 +220,11 @@ class ArgExtremum(Monoid):
     def lift(self, operands: Sequence[np.ndarray], axes: tuple[int, ...], box: Box, shape: Shape) -> State:
         x = operands[0]
         kept = without_axes(x.shape, axes)
-        lanes = x.transpose(without_axes(tuple(range(x.ndim)), axes) + axes).reshape(math.prod(kept), -1)
-        position = lanes.argmax(axis=1) if self.largest else lanes.argmin(axis=1)
-        value = lanes[np.arange(len(lanes)), position]
+        fibers = x.transpose(without_axes(tuple(range(x.ndim)), axes) + axes).reshape(math.prod(kept), -1)
+        position = fibers.argmax(axis=1) if self.largest else fibers.argmin(axis=1)
+        value = fibers[np.arange(len(fibers)), position]
         first, steps = index_steps(axes, box, shape)
-        index = np.full(len(lanes), first, self.dtype)
+        index = np.full(len(fibers), first, self.dtype)
         for axis in reversed(axes):
             position, along = np.divmod(position, x.shape[axis])
             index += along * steps[axis]

@@ -21,8 +21,8 @@ def stable_order(keys: np.ndarray) -> np.ndarray:
     return np.argsort(keys.astype(np.min_scalar_type(keys.max()), copy=False), stable=True)
 
 
-def run_starts(ordered: np.ndarray) -> np.ndarray:
-    """Where each run of equal keys starts, and where the last one ends."""
+def group_starts(ordered: np.ndarray) -> np.ndarray:
+    """Where each group of equal keys starts, and where the last one ends."""
     return np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1, [len(ordered)]])
 
 
@@ -49,7 +49,7 @@ def group_points(coordinates: Sequence[np.ndarray]) -> Iterator[tuple[Members, t
         yield slice(None), tuple(int(along[0]) for along in coordinates)
         return
     order = stable_order(keys)
-    starts = run_starts(keys[order])
+    starts = group_starts(keys[order])
     for start, stop in zip(starts, starts[1:]):  # noqa: RUF007
         yield order[start:stop], tuple(int(along[order[start]]) for along in coordinates)
 

@@ -1,4 +1,7 @@
-"""Quantiles of sorted lanes, with NumPy's arithmetic step for step, and the kernel that sorts short lanes."""
+"""Quantiles of sorted fibers, with NumPy's arithmetic step for step, and the kernel that sorts short fibers.
+
+A fiber is the elements along some axes, at one index of the others.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ _DISCRETE: dict[str, Callable[[Any, Any], Any]] = {
 
 _TILE_BYTES = 1 << 20
 _WORTH_SELECTING = 128
-"""The length of lane from which finding two neighbouring ranks is faster than sorting."""
+"""The length of fiber from which finding two neighbouring ranks is faster than sorting."""
 _TEMPORARY_BYTES = 96
 """What interpolation holds for each result: ranks, weights and values."""
 
@@ -62,7 +65,7 @@ class QuantileRule:
     dtype: np.dtype
 
     def __call__(self, take: Callable[[Any], Any], count: Any, q: Any) -> Any:
-        """`take(ranks)` reads the sorted lanes. `count` is their length, or a column of the lengths without NaN."""
+        """`take(ranks)` reads the sorted fibers. `count` is their length, or a column of the lengths without NaN."""
 
         def at(rank: Any) -> Any:
             return take(np.maximum(np.minimum(np.atleast_1d(rank).astype(np.intp), count - 1), 0))
@@ -106,27 +109,27 @@ class QuantileRule:
 
 
 @dataclass(frozen=True)
-class LaneQuantiles:
-    """Takes a block whose last `lane_axes` axes are whole, and the 1-d `q`, which comes first in the result."""
+class FiberQuantiles:
+    """Takes a block whose last `fiber_axes` axes are whole, and the 1-d `q`, which comes first in the result."""
 
     rule: QuantileRule
-    lane_axes: int
+    fiber_axes: int
 
     __name__ = "quantile"
 
-    def workspace(self, lane_bytes: int, quantiles: int) -> int:
+    def workspace(self, fiber_bytes: int, quantiles: int) -> int:
         """A tile, its transpose and its marks of NaN, and the temporaries for its results."""
-        return 3 + math.ceil(_TEMPORARY_BYTES * quantiles / max(lane_bytes, quantiles * self.rule.dtype.itemsize))
+        return 3 + math.ceil(_TEMPORARY_BYTES * quantiles / max(fiber_bytes, quantiles * self.rule.dtype.itemsize))
 
     def __call__(self, x: np.ndarray, q: np.ndarray) -> np.ndarray:
-        kept = x.shape[: x.ndim - self.lane_axes]
+        kept = x.shape[: x.ndim - self.fiber_axes]
         length = math.prod(x.shape[len(kept) :])
         out = np.empty((len(q), *kept), self.rule.dtype)
         extent = fit_block(kept, max(1, _TILE_BYTES // (length * x.itemsize)))
         buffer = np.empty((math.prod(extent), length), x.dtype)
-        # Lanes that run across memory are transposed in cache, at an odd pitch so that rows do not evict each other.
-        runs_across = kept and self.lane_axes and abs(x.strides[-1]) > abs(x.strides[len(kept) - 1])
-        staging = np.empty((length, len(buffer) | 1), x.dtype).T if runs_across else None
+        # Fibers that lie across memory are transposed in cache, at an odd pitch so that rows do not evict each other.
+        lies_across = kept and self.fiber_axes and abs(x.strides[-1]) > abs(x.strides[len(kept) - 1])
+        staging = np.empty((length, len(buffer) | 1), x.dtype).T if lies_across else None
         for box in blocks(whole(kept), extent):
             part, target = part_of(x, box), out[(slice(None), *as_slices(box))]
             tile = buffer[: part.size // length]

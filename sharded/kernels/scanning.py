@@ -29,7 +29,7 @@ def scan_block(ufunc: np.ufunc, x: np.ndarray, axis: int, carry: np.ndarray | No
 
 
 def hold_within(rows: np.ndarray, end: np.ndarray, direction: np.ndarray) -> None:
-    """Sets results that lie beyond `end` to it, in the lanes that only rise (`direction` is 1) or only fall (-1)."""
+    """Sets results that lie beyond `end` to it, in the fibers that only rise (`direction` is 1) or only fall (-1)."""
 
     def beyond(results: np.ndarray) -> np.ndarray:
         return np.where(direction > 0, results > end, results < end) & (direction != 0)

@@ -256,9 +256,9 @@ def test_only_what_cannot_be_compiled_goes_to_numpy():
         Instruction(ADD, (2, 2), DOUBLE),
     )
     program = Program((COMPLEX,), steps, (), (Fold(UfuncMonoid(np.add, DOUBLE), (3,), (0,)),))
-    passes = divide(program)
-    assert [step.kernel for step in passes.interpreted.program.instructions] == [MULTIPLY, REAL]
-    assert [step.kernel for step in passes.compiled[0].program.instructions] == [ADD]
+    division = divide(program)
+    assert [step.kernel for step in division.interpreted.program.instructions] == [MULTIPLY, REAL]
+    assert [step.kernel for step in division.compiled[0].program.instructions] == [ADD]
     x = np.arange(200_000).reshape(500, 400) % 11 + 2j
     np.testing.assert_array_equal(run(program, True, [x], x.shape)[1][0][0], 2 * (x * x).real.sum(axis=0))
 

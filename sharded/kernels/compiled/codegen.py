@@ -13,7 +13,7 @@ from sharded.kernels.compiled.folds import LaneFold, lane_fold
 from sharded.kernels.compiled.ir import BOOL, BYTE, FLOAT64, INT64, SCALAR, Code, Lanes
 from sharded.kernels.fused.program import Program
 
-_START_ROW, _LANE_ROW, _RUN_ROW, _MIDDLE_ROW, _OUTER_ROWS = range(5)
+_START_ROW, _LANE_ROW, _STRIP_ROW, _MIDDLE_ROW, _OUTER_ROWS = range(5)
 """The rows of `Nest.table`."""
 
 
@@ -35,8 +35,8 @@ class Variant:
     accesses: tuple[Access, ...]
     merges_lanes: bool
     """The lanes lie along a reduced axis."""
-    single_run: bool
-    """One run covers the reduced axes, so states are only written, and have no residual."""
+    single_strip: bool
+    """One strip covers the reduced axes, so states are only written, and have no residual."""
 
 
 def lane_folds(program: Program) -> list[LaneFold]:
@@ -44,8 +44,8 @@ def lane_folds(program: Program) -> list[LaneFold]:
     return [fold for fold in folds if fold is not None]
 
 
-def state_dtypes(fold: LaneFold, single_run: bool) -> tuple[np.dtype, ...]:
-    return fold.dtypes + (FLOAT64,) * (fold.has_residual and not single_run)
+def state_dtypes(fold: LaneFold, single_strip: bool) -> tuple[np.dtype, ...]:
+    return fold.dtypes + (FLOAT64,) * (fold.has_residual and not single_strip)
 
 
 def generate(program: Program, variant: Variant) -> str:
@@ -62,7 +62,7 @@ class _Generator:
         self._table = Lanes(self.code, "%table", INT64, SCALAR)
         self._rows, starts = self._row(_START_ROW)
         _, self._lane_strides = self._row(_LANE_ROW)
-        self._run_steps, self._run_strides = self._row(_RUN_ROW)
+        self._strip_steps, self._strip_strides = self._row(_STRIP_ROW)
         self._middle_steps, self._middle_strides = self._row(_MIDDLE_ROW)
         addresses = Lanes(self.code, "%addresses", INT64, SCALAR)
         self._starts = [start + (addresses + 8 * at).load(INT64, SCALAR) for at, start in enumerate(starts)]
@@ -99,17 +99,17 @@ class _Generator:
 
         def regroup(carried: Sequence[Lanes]) -> list[list[Lanes]]:
             parts = iter(carried[self._arrays :])
-            return [[next(parts) for _ in run] for run in empty]
+            return [[next(parts) for _ in strip] for strip in empty]
 
         def step(counter: Lanes, carried: list[Lanes]) -> list[Lanes]:
             values = self._evaluate(carried[: self._arrays])
-            following = [at + stride for at, stride in zip(carried[: self._arrays], self._run_strides)]
-            for fold, run, spec in zip(self._folds, regroup(carried), self._program.folds):
-                following += fold.step(run, [values[value] for value in spec.arguments], counter)
+            following = [at + stride for at, stride in zip(carried[: self._arrays], self._strip_strides)]
+            for fold, strip, spec in zip(self._folds, regroup(carried), self._program.folds):
+                following += fold.step(strip, [values[value] for value in spec.arguments], counter)
             return following
 
-        initial = [*addresses[: self._arrays], *(part for run in empty for part in run)]
-        self._merge_runs(regroup(self.code.loop(self._run_steps, initial, step)), addresses)
+        initial = [*addresses[: self._arrays], *(part for strip in empty for part in strip)]
+        self._merge_strips(regroup(self.code.loop(self._strip_steps, initial, step)), addresses)
         return [at + stride for at, stride in zip(addresses, self._middle_strides)]
 
     def _evaluate(self, addresses: Sequence[Lanes]) -> list[Lanes]:
@@ -126,20 +126,20 @@ class _Generator:
             self._store(stream, addresses[stream], values[value])
         return values
 
-    def _merge_runs(self, runs: Sequence[Sequence[Lanes]], addresses: Sequence[Lanes]) -> None:
+    def _merge_strips(self, strips: Sequence[Sequence[Lanes]], addresses: Sequence[Lanes]) -> None:
         variant, stream = self._variant, self._arrays
         index = []
         if any(fold.is_indexed for fold in self._folds):
             lanes = self.code.pack([self._table.like(lane) for lane in range(variant.width)])
             first = addresses[stream].splat(variant.width) + lanes * self._lane_strides[stream].splat(variant.width)
-            index = [first, self._run_strides[stream].splat(variant.width)]
+            index = [first, self._strip_strides[stream].splat(variant.width)]
             stream += 1
-        for fold, run in zip(self._folds, runs):
-            state = fold.close(run, self._run_steps, index)
+        for fold, strip in zip(self._folds, strips):
+            state = fold.close(strip, self._strip_steps, index)
             while variant.merges_lanes and (half := state[0].width // 2):
                 state = fold.merge(*([part.take(range(at, at + half)) for part in state] for at in (0, half)))
-            parts = list(enumerate(state_dtypes(fold, variant.single_run), stream))
-            if not variant.single_run:
+            parts = list(enumerate(state_dtypes(fold, variant.single_strip), stream))
+            if not variant.single_strip:
                 held = [self._load(at, addresses[at], dtype, state[0].width) for at, dtype in parts]
                 state = fold.merge(held, state)
             for (at, _), part in zip(parts, state):

@@ -1,8 +1,8 @@
 """Monoids in SIMD form.
 
-A short *run* of vectors is accumulated in registers, lane by lane, and closed to a state of the monoid,
+A short *strip* of vectors is accumulated in registers, lane by lane, and closed to a state of the monoid,
 which is then merged into the state in memory. There, sums and means carry a *residual*, what rounding
-has lost so far, so that their error does not grow with the number of runs.
+has lost so far, so that their error does not grow with the number of strips.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ _LARGEST = {"maximum": True, "fmax": True, "minimum": False, "fmin": False}
 
 
 class LaneFold(ABC):
+    """Emits the code of one monoid, for a state in each lane."""
+
     has_residual = False
     is_indexed = False
 
@@ -42,15 +44,15 @@ class LaneFold(ABC):
         self.dtypes = monoid.state_dtypes
 
     def begin(self, code: Code, width: int) -> Parts:
-        """The accumulators of an empty run."""
+        """The accumulators of an empty strip."""
         return [code.constant(number, dtype, width) for number, dtype in zip(self.identity, self.dtypes)]
 
     @abstractmethod
-    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts: ...
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts: ...
 
-    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
-        """The state of a run. An indexed fold gets each lane's first index and the step to the next."""
-        return run
+    def close(self, strip: Parts, steps: Lanes, index: Parts) -> Parts:
+        """The state of a strip. An indexed fold gets each lane's first index and the step to the next."""
+        return strip
 
     @abstractmethod
     def merge(self, a: Parts, b: Parts) -> Parts:
@@ -83,8 +85,8 @@ class _Plain(LaneFold):
         super().__init__(monoid, [identity])
         self._operation = OPERATIONS[monoid.ufunc.__name__][1]
 
-    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
-        return self.merge(run, [operands[0].astype(self.dtypes[0])])
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
+        return self.merge(strip, [operands[0].astype(self.dtypes[0])])
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         return [self._operation(a[0], b[0])]
@@ -108,13 +110,13 @@ class _Product(LaneFold):
     def __init__(self, monoid: Product) -> None:
         super().__init__(monoid, [1, 0])
 
-    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
-        x, exponent = operands[0].astype(FLOAT64), run[1]
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
+        x, exponent = operands[0].astype(FLOAT64), strip[1]
         if operands[0].dtype == FLOAT64:  # a subnormal number has no exponent of its own
             is_subnormal = abs(x) < np.finfo(FLOAT64).smallest_normal
             x, exponent = where(is_subnormal, x * 2.0**52, x), where(is_subnormal, exponent - 52, exponent)
         mantissa, own = _split(x)
-        return [run[0] * mantissa, exponent + own]
+        return [strip[0] * mantissa, exponent + own]
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         mantissa, exponent = _split(a[0] * b[0])
@@ -128,19 +130,19 @@ class _BoundedTotal(LaneFold):
         super().__init__(monoid, [monoid.ufunc.identity] * 2)
         self._ufunc = monoid.ufunc
 
-    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
         x = operands[0].astype(FLOAT64)
         size = abs(x)
         if self._ufunc is np.multiply:
             size = where(size <= 1, where(x < 0, x.like(ABOVE_ONE), x.like(1)), size)
-        return self.merge(run, [x, size])
+        return self.merge(strip, [x, size])
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         return list(map(OPERATIONS[self._ufunc.__name__][1], a, b))
 
 
 class _FloatExtremum(_Plain):
-    """Within a run, NaN is tracked apart from the extremum, which takes fewer instructions."""
+    """Within a strip, NaN is tracked apart from the extremum, which takes fewer instructions."""
 
     def __init__(self, monoid: UfuncMonoid) -> None:
         self._largest = _LARGEST[monoid.ufunc.__name__]
@@ -152,18 +154,18 @@ class _FloatExtremum(_Plain):
         best = code.constant(_weakest(self._largest, dtype), dtype, width)
         return [best, code.constant(-self._skips_nan, _integer_like(dtype), width)]
 
-    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
-        (best, gives_nan), (x,) = run, operands
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
+        (best, gives_nan), (x,) = strip, operands
         is_nan = x.isnan().convert("sext", gives_nan.dtype)
         best = where(x > best if self._largest else x < best, x, best)
         return [best, gives_nan & is_nan if self._skips_nan else gives_nan | is_nan]
 
-    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
-        return [where(run[1] >= 0, run[0], np.nan)]
+    def close(self, strip: Parts, steps: Lanes, index: Parts) -> Parts:
+        return [where(strip[1] >= 0, strip[0], np.nan)]
 
 
 class _Variance(LaneFold):
-    """A run sums deviations from its first element, which is close enough to the mean of so few."""
+    """A strip sums deviations from its first element, which is close enough to the mean of so few."""
 
     has_residual = True
 
@@ -174,8 +176,8 @@ class _Variance(LaneFold):
     def begin(self, code: Code, width: int) -> Parts:
         return [code.constant(0, FLOAT64, width)] * (3 + self._masked)
 
-    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
-        origin, total, squares, *count = run
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
+        origin, total, squares, *count = strip
         x = operands[0].astype(FLOAT64)
         if self._masked:
             x = where(operands[1], x, origin)
@@ -186,10 +188,10 @@ class _Variance(LaneFold):
         deviation = x - origin
         return [origin, total + deviation, fma(deviation, deviation, squares), *count]
 
-    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
-        origin, total, squares = run[:3]
+    def close(self, strip: Parts, steps: Lanes, index: Parts) -> Parts:
+        origin, total, squares = strip[:3]
         if self._masked:
-            count = run[3]
+            count = strip[3]
             offset = total / where(count > 1, count, 1)
         else:
             count = steps.astype(FLOAT64).splat(total.width)
@@ -220,13 +222,13 @@ class _ArgExtremum(LaneFold):
         dtype = self.dtypes[0]
         return [code.constant(self.identity[0], dtype, width), code.constant(0, _integer_like(dtype), width)]
 
-    def step(self, run: Parts, operands: Parts, counter: Lanes) -> Parts:
-        (best, at), (x,) = run, operands
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
+        (best, at), (x,) = strip, operands
         wins = self._beats(x, best)
         return [where(wins, x, best), where(wins, counter.astype(at.dtype).splat(x.width), at)]
 
-    def close(self, run: Parts, steps: Lanes, index: Parts) -> Parts:
-        return [run[0], index[0] + run[1].astype(INT64) * index[1]]
+    def close(self, strip: Parts, steps: Lanes, index: Parts) -> Parts:
+        return [strip[0], index[0] + strip[1].astype(INT64) * index[1]]
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         wins = self._beats(b[0], a[0]) | (~self._beats(a[0], b[0]) & (b[1] < a[1]))

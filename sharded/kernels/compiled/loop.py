@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sharded.kernels.compiled.codegen import Access, Variant, generate, lane_folds, state_dtypes
-from sharded.kernels.compiled.nest import Loop, Nest, NestPlanner
+from sharded.kernels.compiled.nest import Loop, Nest, NestBuilder
 from sharded.kernels.fused.program import Program
 from sharded.kernels.monoids import State, Variance, index_steps, without_axes
 from sharded.sharding.box import Box, Shape, shape_of
@@ -19,19 +19,21 @@ from sharded.sharding.box import Box, Shape, shape_of
 _VECTOR_BYTES = 64
 """A cache line: enough registers at once to hide the latency of their arithmetic."""
 _MOST_LANES = 32
-_PLANS_KEPT = 256
+_LAUNCHES_KEPT = 256
 
 _Geometry = tuple[Shape, tuple[int, ...], np.dtype]
 """The shape, strides and dtype of an array."""
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Launch:
+    """The calls that go over blocks of one geometry."""
+
     calls: list[tuple[Callable[[int, bytes], None], int]]
     tables: list[np.ndarray]
     """Keeps alive the memory that the calls point to."""
     kept: Shape
-    single_run: bool
+    single_strip: bool
 
 
 def _width(program: Program) -> int:
@@ -64,14 +66,14 @@ def _access(nest: Nest, stream: int, strides: tuple[int, ...], itemsize: int) ->
 
 
 class CompiledLoop:
-    """Holds no scratch, so threads may share it."""
+    """A program as machine code, compiled for each geometry of block that it meets. Threads may share it."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self._folds = lane_folds(program)
         self._axes = program.folds[0].axes if program.folds else ()
         self._is_indexed = any(fold.is_indexed for fold in self._folds)
-        self._plan = functools.lru_cache(_PLANS_KEPT)(self._make_plan)
+        self._launch = functools.lru_cache(_LAUNCHES_KEPT)(self._make_launch)
         self._function = functools.cache(self._compile)
 
     def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
@@ -81,17 +83,17 @@ class CompiledLoop:
         if self._is_indexed:
             first, steps = index_steps(self._axes, box, shape)
             addresses.append(first)
-        plan = self._plan(shape_of(box), tuple([(x.shape, x.strides, x.dtype) for x in arrays]), steps)
+        launch = self._launch(shape_of(box), tuple([(x.shape, x.strides, x.dtype) for x in arrays]), steps)
         states = []
         for fold in self._folds:
-            state = [np.empty(plan.kept, dtype) for dtype in state_dtypes(fold, plan.single_run)]
+            state = [np.empty(launch.kept, dtype) for dtype in state_dtypes(fold, launch.single_strip)]
             for part, identity in zip(state, [*fold.identity, 0]):
-                if not plan.single_run:
+                if not launch.single_strip:
                     part.fill(identity)
                 addresses.append(part.ctypes.data)
             states.append(state)
         packed = struct.pack(f"{len(addresses)}Q", *addresses)
-        for function, table in plan.calls:
+        for function, table in launch.calls:
             function(table, packed)
         return [tuple(state[: len(fold.dtypes)]) for fold, state in zip(self._folds, states)]
 
@@ -100,7 +102,7 @@ class CompiledLoop:
 
         return load(generate(self._program, variant))
 
-    def _make_plan(self, block: Shape, arrays: tuple[_Geometry, ...], steps: tuple[int, ...] | None) -> _Plan:
+    def _make_launch(self, block: Shape, arrays: tuple[_Geometry, ...], steps: tuple[int, ...] | None) -> _Launch:
         program = self._program
         dtypes = [*program.operands, *map(program.dtype_of, program.stores)]
         streams = [
@@ -110,24 +112,24 @@ class CompiledLoop:
         if steps is not None:
             streams.append((steps, 1))
         reduced = math.prod(block[axis] for axis in self._axes)
-        for single_run in (True, False):
-            parts = [dtype for fold in self._folds for dtype in state_dtypes(fold, single_run)]
+        for single_strip in (True, False):
+            parts = [dtype for fold in self._folds for dtype in state_dtypes(fold, single_strip)]
             every = streams + [(_state_strides(block, self._axes, dtype), dtype.itemsize) for dtype in parts]
             axes = [
                 Loop(extent, tuple(strides[axis] for strides, _ in every), axis in self._axes)
                 for axis, extent in enumerate(block)
             ]
-            nests = NestPlanner(len(every), len(arrays), bool(self._folds)).plan(axes, _width(program))
-            if all(nest.reduced_in_run == reduced for nest in nests):
+            nests = NestBuilder(len(every), len(arrays), bool(self._folds)).build(axes, _width(program))
+            if all(nest.reduced_in_strip == reduced for nest in nests):
                 break
         tables = [nest.table() for nest in nests]
         calls = []
         for nest, table in zip(nests, tables):
             accesses = tuple(_access(nest, at, *stream) for at, stream in enumerate(every))
             width = nest.lanes.extent
-            variant = Variant(width, accesses, nest.lanes.reduced and width > 1, single_run)
+            variant = Variant(width, accesses, nest.lanes.reduced and width > 1, single_strip)
             calls.append((self._function(variant), table.ctypes.data))
-        return _Plan(calls, tables, without_axes(block, self._axes), single_run)
+        return _Launch(calls, tables, without_axes(block, self._axes), single_strip)
 
 
 compiled_loop = functools.lru_cache(maxsize=256)(CompiledLoop)

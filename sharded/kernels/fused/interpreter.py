@@ -23,7 +23,7 @@ _EXACT = frozenset(
 _NEEDS_CONTIGUOUS_OUT = frozenset({"negative", "signbit", "isnan", "isinf", "isfinite"})
 """NumPy 2.4 gives wrong values when these write to a strided array."""
 
-Step = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[np.ndarray]], int]
+Call = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[np.ndarray]], int]
 """A function, what picks its arguments from the registers, and the register that it writes."""
 
 
@@ -62,13 +62,13 @@ def _picker(registers: Sequence[int]) -> Callable[[list[Any]], Sequence[np.ndarr
     return itemgetter(slice(registers[0], registers[0] + 1) if registers else slice(0))
 
 
-class Schedule:
+class RegisterCode:
     """A program's values assigned to registers: the operands, the outs, then slots of scratch."""
 
     def __init__(self, program: Program) -> None:
         count = len(program.operands)
         self.slots: list[np.dtype] = []
-        self.steps: list[Step] = []
+        self.calls: list[Call] = []
         first_slot = count + len(program.stores)
         last_use = {value: at for at, step in enumerate(program.instructions) for value in step.arguments}
         results = {*program.stores, *(value for fold in program.folds for value in fold.arguments)}
@@ -87,28 +87,30 @@ class Schedule:
                 register.append(first_slot + len(self.slots))
                 self.slots.append(dtype)
             function = function if any_strides else partial(_on_flat_operands, function)
-            self.steps.append((function, _picker([register[value] for value in arguments]), register[-1]))
+            self.calls.append((function, _picker([register[value] for value in arguments]), register[-1]))
             for value in dict.fromkeys(arguments):
                 if value >= count and last_use[value] == at and value not in results:
                     free[program.dtype_of(value)].append(register[value])
         for out, value in enumerate(program.stores, count):
             if register[value] != out:
-                self.steps.append((CAST.function, _picker([register[value]]), out))
+                self.calls.append((CAST.function, _picker([register[value]]), out))
         self.folds = [(fold, _picker([register[value] for value in fold.arguments])) for fold in program.folds]
 
 
 class Interpreter:
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-        self._scratch = Scratch(schedule.slots)
+    """Runs register code on tiles, with scratch of its own."""
+
+    def __init__(self, code: RegisterCode) -> None:
+        self._code = code
+        self._scratch = Scratch(code.slots)
 
     def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
         tile = shape_of(box)
         registers = [*operands, *outs, *self._scratch.shaped(tile)]
-        for function, pick, target in self._schedule.steps:
+        for function, pick, target in self._code.calls:
             function(*pick(registers), out=registers[target])
         states = []
-        for fold, pick in self._schedule.folds:
+        for fold, pick in self._code.folds:
             values = [x if x.shape == tile else np.broadcast_to(x, tile) for x in pick(registers)]
             states.append(fold.monoid.lift(values, fold.axes, box, shape))
         return states

@@ -12,6 +12,8 @@ from sharded.kernels.monoids import Monoid
 
 @dataclass(frozen=True)
 class Instruction:
+    """A kernel applied to the values of these numbers."""
+
     kernel: Kernel
     arguments: tuple[int, ...]
     dtype: np.dtype
@@ -28,7 +30,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Program:
-    """Values are numbered: first the operands, then the result of each instruction."""
+    """One fused kernel. Values are numbered: first the operands, then the result of each instruction."""
 
     operands: tuple[np.dtype, ...]
     instructions: tuple[Instruction, ...]

@@ -10,9 +10,9 @@ import numpy as np
 
 from sharded.kernels.compiled.loop import compiled_loop
 from sharded.kernels.compiled.routines.routine import can_compile
-from sharded.kernels.fused.interpreter import Interpreter, Schedule
+from sharded.kernels.fused.interpreter import Interpreter, RegisterCode
 from sharded.kernels.fused.program import Program
-from sharded.kernels.fused.tiers import Pass, Passes, divide
+from sharded.kernels.fused.tiers import Division, Subprogram, divide
 from sharded.kernels.fused.tiles import Runner, Scratch, run_in_tiles, state_bytes, tile_size
 from sharded.kernels.monoids import State, UfuncMonoid, without_axes
 from sharded.sharding.box import Box, Shape, shape_of
@@ -25,9 +25,9 @@ class FusedKernel:
 
     def __init__(self, program: Program, large: bool) -> None:
         prepared = _prepare(program)
-        passes = prepared.passes if large and can_compile() else None
-        self._run: Runner = _PassRunner(passes).run if passes else Interpreter(prepared.schedule).run
-        if passes is None or passes.interpreted is not None:
+        division = prepared.division if large and can_compile() else None
+        self._run: Runner = _DividedRunner(division).run if division else Interpreter(prepared.code).run
+        if division is None or division.interpreted is not None:
             self._run = functools.partial(run_in_tiles, self._run, program.folds, prepared.tile_size)
 
     def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
@@ -43,17 +43,21 @@ def scratch_bytes(program: Program, block: Shape) -> int:
     return tile + state_bytes(program.folds, block, prepared.tile_size) + rounded * _RESIDUAL_BYTES
 
 
-class _PassRunner:
-    def __init__(self, passes: Passes) -> None:
-        self._scratch = Scratch(passes.scratch)
-        self._passes: list[tuple[Pass, Runner]] = [(p, compiled_loop(p.program).run) for p in passes.compiled]
-        if passes.interpreted is not None:
-            self._passes.insert(0, (passes.interpreted, Interpreter(Schedule(passes.interpreted.program)).run))
+class _DividedRunner:
+    def __init__(self, division: Division) -> None:
+        self._scratch = Scratch(division.scratch)
+        self._subprograms: list[tuple[Subprogram, Runner]] = [
+            (p, compiled_loop(p.program).run) for p in division.compiled
+        ]
+        if division.interpreted is not None:
+            self._subprograms.insert(
+                0, (division.interpreted, Interpreter(RegisterCode(division.interpreted.program)).run)
+            )
 
     def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
         arrays = [*operands, *outs, *self._scratch.shaped(shape_of(box))]
         states: dict[int, State] = {}
-        for part, runner in self._passes:
+        for part, runner in self._subprograms:
             reads, writes = [arrays[at] for at in part.reads], [arrays[at] for at in part.writes]
             states.update(zip(part.folds, runner(reads, writes, box, shape)))
         return [states[at] for at in range(len(states))]
@@ -64,21 +68,21 @@ class _Prepared:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self.schedule = Schedule(program)
+        self.code = RegisterCode(program)
         widest = max((dtype.itemsize for dtype in program.operands), default=0)
-        slots = sum(dtype.itemsize for dtype in self.schedule.slots)
+        slots = sum(dtype.itemsize for dtype in self.code.slots)
         self.tile_size = tile_size(widest + slots + max((f.monoid.state_itemsize for f in program.folds), default=0))
 
     @functools.cached_property
-    def passes(self) -> Passes | None:
+    def division(self) -> Division | None:
         return divide(self._program)
 
     @functools.cached_property
     def bytes_per_element(self) -> int:
-        program, passes = self._program, self.passes
-        tiers = [self.schedule.slots]
-        if passes and passes.interpreted:
-            tiers.append([*passes.scratch, *Schedule(passes.interpreted.program).slots])
+        program, division = self._program, self.division
+        tiers = [self.code.slots]
+        if division and division.interpreted:
+            tiers.append([*division.scratch, *RegisterCode(division.interpreted.program).slots])
         # One call at a time holds temporaries: NumPy's buffers, flat copies, or those of a lift.
         calls = [
             step.kernel.workspace + sum(own.itemsize for own in (step.dtype, *map(program.dtype_of, step.arguments)))

@@ -17,7 +17,7 @@ _LONGEST_COMPILED = 400
 
 
 @dataclass(frozen=True)
-class Pass:
+class Subprogram:
     """Part of a program. Its arrays are numbered: the whole program's operands, its outs, then scratch."""
 
     program: Program
@@ -28,12 +28,14 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Passes:
-    interpreted: Pass | None
-    compiled: tuple[Pass, ...]
+class Division:
+    """A program as subprograms, which run one after another on each tile."""
+
+    interpreted: Subprogram | None
+    compiled: tuple[Subprogram, ...]
     """One for each set of reduced axes."""
     scratch: tuple[np.dtype, ...]
-    """The values that go from the interpreted pass to the compiled ones."""
+    """The values that go from the interpreted subprogram to the compiled ones."""
 
 
 def _ancestors(program: Program, values: Iterable[int], given: Collection[int] = ()) -> set[int]:
@@ -49,7 +51,7 @@ def _fold_arguments(program: Program, folds: Iterable[int]) -> list[int]:
     return [value for at in folds for value in program.folds[at].arguments]
 
 
-def _extract(program: Program, given: dict[int, int], stores: dict[int, int], folds: Sequence[int]) -> Pass:
+def _extract(program: Program, given: dict[int, int], stores: dict[int, int], folds: Sequence[int]) -> Subprogram:
     """`given` maps a value to the array that holds it, and `stores` an array to the value that it gets."""
     needed = sorted(_ancestors(program, [*stores.values(), *_fold_arguments(program, folds)], given))
     inputs, computed = [v for v in needed if v in given], [v for v in needed if v not in given]
@@ -65,10 +67,10 @@ def _extract(program: Program, given: dict[int, int], stores: dict[int, int], fo
         renumbered(stores.values()),
         tuple(replace(program.folds[at], arguments=renumbered(program.folds[at].arguments)) for at in folds),
     )
-    return Pass(part, tuple(given[value] for value in inputs), tuple(stores), tuple(folds))
+    return Subprogram(part, tuple(given[value] for value in inputs), tuple(stores), tuple(folds))
 
 
-def divide(program: Program) -> Passes | None:
+def divide(program: Program) -> Division | None:
     """Returns None if compiling would gain nothing."""
     count = len(program.operands)
     if sum(instruction.kernel.cost for instruction in program.instructions) > _LONGEST_COMPILED:
@@ -100,7 +102,7 @@ def divide(program: Program) -> Passes | None:
     numpy_stores |= enumerate(handed_over, count + len(program.stores))
     given = operands | {value: array for array, value in numpy_stores.items()}
     groups = list(by_axes.values()) or [[]] * bool(stores)
-    return Passes(
+    return Division(
         _extract(program, operands, numpy_stores, numpy_folds) if numpy_stores or numpy_folds else None,
         tuple(_extract(program, given, {} if at else stores, folds) for at, folds in enumerate(groups)),
         tuple(map(program.dtype_of, handed_over)),

@@ -18,7 +18,7 @@ Runner = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], Box, Shape], list
 _CACHE_BYTES = 1 << 19
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 << 13, 1 << 16
 _SHAPES_KEPT = 16
-_TRANSPOSED_RUN = 64
+_TRANSPOSED_WIDTH = 64
 """Neighbouring elements that a tile takes from an array whose contiguous axis is not the last."""
 
 
@@ -60,8 +60,8 @@ def _tile_shape(block: Shape, arrays: Sequence[np.ndarray], size: int) -> Shape:
     tile = [1] * len(block)
     for array in arrays:
         axis = densest_axis(array.shape, array.strides)
-        if axis is not None and 0 not in array.strides and math.prod(tile) * _TRANSPOSED_RUN <= size:
-            tile[axis] = min(block[axis], _TRANSPOSED_RUN)
+        if axis is not None and 0 not in array.strides and math.prod(tile) * _TRANSPOSED_WIDTH <= size:
+            tile[axis] = min(block[axis], _TRANSPOSED_WIDTH)
     for axis in reversed(range(len(block))):
         tile[axis] = min(block[axis], size // (math.prod(tile) // tile[axis]))
     return tuple(tile)

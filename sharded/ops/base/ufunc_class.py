@@ -23,11 +23,11 @@ from sharded.ops.base.ufunc_reduce import (
     accumulate_by,
     as_initial,
     deliver_reduced,
-    fold,
     lane_length,
     loop_dtype,
     only_out,
     reduce_by,
+    reduce_in_order,
     reduced_axes,
     stand_in,
     where_mask,
@@ -98,7 +98,7 @@ class ufunc:
         if (self.nin, self.nout) != (2, 1):
             raise ValueError(f"{self.__name__}.{method} is only supported for binary functions with a single output")
 
-    def _folding(self, x: Node, dtype: DTypeLike, out: Any) -> tuple[Any, Node]:
+    def _combining(self, x: Node, dtype: DTypeLike, out: Any) -> tuple[Any, Node]:
         """What the devices combine elements by, and `x` in the dtype that it takes."""
         if self._native is not None:
             return self._native, build.cast(x, loop_dtype(self._native, x, dtype, out))
@@ -124,12 +124,12 @@ class ufunc:
             return deliver(as_node(result), only_out(out))
         if self._native is not None:
             return reduce_by(self._native, array, axis, dtype, out, keepdims, initial, where)
-        combine, x = self._folding(as_node(array), dtype, out)
+        combine, x = self._combining(as_node(array), dtype, out)
         axes, mask = reduced_axes(axis, x), where_mask(where, x)
         start = as_initial(self.identity if initial is UNSET or initial is None else initial, x.dtype)
         if start is None and (mask is not None or not lane_length(x, axes)):
             raise ValueError(f"{self.__name__} has no identity, so an empty axis or a where mask needs 'initial'")
-        return deliver_reduced(fold(combine, x, axes, start, mask), axes, keepdims, out)
+        return deliver_reduced(reduce_in_order(combine, x, axes, start, mask), axes, keepdims, out)
 
     def accumulate(self, array: ArrayLike, axis: int = 0, dtype: DTypeLike = None, out: Any = None) -> Array:
         """The running result of combining the elements along an axis."""
@@ -138,7 +138,7 @@ class ufunc:
             return deliver(as_node(self._accumulate(as_array(array), axis=axis, dtype=dtype)), only_out(out))
         if self._native is not None:
             return accumulate_by(self._native, array, axis, dtype, out)
-        combine, x = self._folding(as_node(array), dtype, out)
+        combine, x = self._combining(as_node(array), dtype, out)
         axis = normalize_axis_index(axis, x.ndim)
         return deliver(build.scan(combine, x, axis, associative=False) if x.size else x, only_out(out))
 
@@ -152,7 +152,7 @@ class ufunc:
         x = as_node(array)
         if self._native is not None:
             self._native.reduceat(stand_in(x), np.empty(0, int), axis, dtype)
-        combine, x = self._folding(x, dtype, out)
+        combine, x = self._combining(x, dtype, out)
         return deliver(reduce_segments(combine, x, indices, normalize_axis_index(axis or 0, x.ndim)), only_out(out))
 
     def outer(self, A: ArrayLike, B: ArrayLike, /, **options: Any) -> Any:

@@ -152,7 +152,7 @@ def reduce_by(
     else:
         if start is None and ufunc.identity is not None:
             start = as_node(ufunc.identity, loop)
-        result = fold(ufunc, build.cast(x, loop), axes, start, mask)
+        result = reduce_in_order(ufunc, build.cast(x, loop), axes, start, mask)
     return deliver_reduced(result, axes, keepdims, out)
 
 
@@ -173,7 +173,7 @@ def _reduce_at_once(
     return result if start is None else build.elementwise(ufunc_kernel(ufunc), [start, result], dtype)
 
 
-def fold(combine: Any, x: Node, axes: tuple[int, ...], start: Node | None, mask: Node | None) -> Node:
+def reduce_in_order(combine: Any, x: Node, axes: tuple[int, ...], start: Node | None, mask: Node | None) -> Node:
     """Combines the elements of each lane one after another. A mask or an empty lane needs a `start`."""
     kept = without_axes(x.shape, axes)
 
@@ -183,7 +183,7 @@ def fold(combine: Any, x: Node, axes: tuple[int, ...], start: Node | None, mask:
     if not x.size:
         return filled(0, kept, x.dtype, x) if start is None else build.broadcast(start, kept)
     lanes = as_lanes(x)
-    if mask is not None:  # the elements that count move to the front, and the fold is read where they end
+    if mask is not None:  # the elements that count move to the front, and the scan is read where they end
         mask = as_lanes(mask)
         lanes = _pick(lanes, build.sort(as_node(~wrap(mask)), 0, indices=True))
     if start is not None:

@@ -16,7 +16,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
 from sharded.kernels.monoids import without_axes
-from sharded.kernels.quantiles import MEDIAN, LaneQuantiles, QuantileRule
+from sharded.kernels.quantiles import MEDIAN, FiberQuantiles, QuantileRule
 from sharded.ops.base.array_steps import from_front, stretched, to_back, to_front
 from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import where
@@ -64,7 +64,7 @@ class _Lanes:
 
 def _in_one_pass(lanes: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
     x, labels, kept = lanes.node, tuple(range(lanes.node.ndim)), len(lanes.kept)
-    kernel = LaneQuantiles(rule, x.ndim - kept)
+    kernel = FiberQuantiles(rule, x.ndim - kept)
     workspace = kernel.workspace(lanes.length * x.dtype.itemsize, len(q))
     op = Blockwise(kernel, (labels, ("q",)), ("q", *labels[:kept]), frozenset(["q", *labels[kept:]]), None, workspace)
     return build.blockwise(op, [x, as_node(q)], rule.dtype)

@@ -1,4 +1,4 @@
-"""Runs the stages whose data movement is known in advance: fused passes, merges and scans."""
+"""Runs the stages whose data movement is known in advance: fused loops, merges and scans."""
 
 from __future__ import annotations
 
@@ -207,11 +207,11 @@ def run_merge(stage: MergeStage, execution: Execution) -> None:
     fold.publish()
 
 
-class _Seams:
-    """Where some lanes of a scan enter and leave this device's part of the axis."""
+class _Carry:
+    """Where some fibers of a scan enter and leave this device's part of the axis."""
 
-    def __init__(self, stage: ScanStage, execution: Execution, lanes: Box) -> None:
-        self.carry: np.ndarray | None = None
+    def __init__(self, stage: ScanStage, execution: Execution, fibers: Box) -> None:
+        self.last: np.ndarray | None = None
         """The result just before the next block."""
         self._end: tuple[np.ndarray, np.ndarray] | None = None
         if (carries := stage.totals[0] if stage.totals else stage.relay) is None:
@@ -220,18 +220,18 @@ class _Seams:
 
         def relayed() -> np.ndarray:
             assert stage.relay is not None
-            return execution.read(stage.relay, stage.dtype, (range(part - 1, part), *lanes))[0, ...]
+            return execution.read(stage.relay, stage.dtype, (range(part - 1, part), *fibers))[0, ...]
 
         if not stage.totals:
-            self.carry = relayed() if part else None
+            self.last = relayed() if part else None
             return
         monoid = stage.monoid
-        totals = (_stored_state(execution, stage.totals, monoid, each, lanes) for each in range(part + 1))
+        totals = (_stored_state(execution, stage.totals, monoid, each, fibers) for each in range(part + 1))
         before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
         if before:
-            self.carry = np.array(monoid.finish(before))
+            self.last = np.array(monoid.finish(before))
         if before and isinstance(monoid, BoundedTotal) and (is_unsure := monoid.may_leave_range(before)).any():
-            self.carry = np.where(is_unsure, relayed(), monoid.finish(before))
+            self.last = np.where(is_unsure, relayed(), monoid.finish(before))
         if part + 1 < carries.layout.shape[0] and not monoid.exact:
             own = next(totals)
             through = monoid.merge(before, own) if before else own
@@ -242,7 +242,7 @@ class _Seams:
         """Takes a block's results, and holds a monotonic scan within the total that the next device starts from."""
         if self._end is not None:
             hold_within(rows, *self._end)
-        self.carry = np.array(rows[-1, ...])
+        self.last = np.array(rows[-1, ...])
 
 
 def run_scan(stage: ScanStage, execution: Execution) -> None:
@@ -252,15 +252,15 @@ def run_scan(stage: ScanStage, execution: Execution) -> None:
     relay = stage.relay and Output(execution, stage.relay, stage.dtype)
     for box in evaluator.blocks():
         assert evaluator.shard is not None
-        lanes = box[:axis] + box[axis + 1 :]
+        fibers = box[:axis] + box[axis + 1 :]
         if box[axis].start == evaluator.shard[axis].start:
-            seams = _Seams(stage, execution, lanes)
+            carry = _Carry(stage, execution, fibers)
         out = execution.empty(shape_of(box), stage.dtype)
-        scan_block(op.ufunc, evaluator.operands(box)[0], axis, seams.carry, out)
-        seams.leave(np.moveaxis(out, axis, 0))
+        scan_block(op.ufunc, evaluator.operands(box)[0], axis, carry.last, out)
+        carry.leave(np.moveaxis(out, axis, 0))
         output.put(box, out)
         if relay and box[axis].stop == evaluator.shard[axis].stop:
-            relay.put((relay.target.layout.boxes[execution.device][0], *lanes), np.asarray(seams.carry)[None])
+            relay.put((relay.target.layout.boxes[execution.device][0], *fibers), np.asarray(carry.last)[None])
     output.publish()
     if relay:
         relay.publish()

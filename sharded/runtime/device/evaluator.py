@@ -162,8 +162,8 @@ class Evaluator:
             kernel.run(inputs, [out], box, op.space)
             return out
         (fold,) = op.program.folds
-        lanes = interleave(fold.axes, [range(op.space[axis]) for axis in fold.axes], box)
-        return fold.monoid.finish(kernel.run(inputs, [], lanes, op.space)[0])
+        fibers = interleave(fold.axes, [range(op.space[axis]) for axis in fold.axes], box)
+        return fold.monoid.finish(kernel.run(inputs, [], fibers, op.space)[0])
 
     def _blockwise(self, step: Step, op: p.Blockwise, box: Box, inputs: Blocks) -> Any:
         if op.results:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.kernels.points import intervals_of, run_starts, stable_order
+from sharded.kernels.points import group_starts, intervals_of, stable_order
 from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
@@ -31,7 +31,7 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     pieces.publish(list(counts.items()))
 
     output = Output(execution, stage.target, stage.dtype)
-    packed = [run for notes in execution.notes(pieces.target) for run in notes]
+    packed = [each for notes in execution.notes(pieces.target) for each in notes]
     ends = [0, *itertools.accumulate(count for _, count in packed)]
     if ends[-1] != stage.target.layout.shape[0]:
         raise RuntimeError(f"a mask that selected {stage.target.layout.shape[0]} elements now selects {ends[-1]}")
@@ -39,8 +39,8 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     for box in blocks(shard, stage.target.block) if shard else ():
         execution.tick()
         out = execution.empty(shape_of(box), stage.dtype)
-        for run, rows in split_span(box[0], ends):
-            first = packed[run][0] + rows.start - ends[run]
+        for group, rows in split_span(box[0], ends):
+            first = packed[group][0] + rows.start - ends[group]
             piece = execution.read(pieces.target, pieces.shard.dtype, (range(first, first + len(rows)), *box[1:]))
             out[rows.start - box[0].start : rows.stop - box[0].start] = piece
         output.put(box, out)
@@ -64,7 +64,7 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
     indexed = stage.target.layout.shape[:rank]
     evaluator = Evaluator(stage.loop, execution)
     pieces, positions = (Output(execution, *each) for each in stage.pieces)
-    runs = [np.empty((3, 0), INDEX)]
+    groups = [np.empty((3, 0), INDEX)]
     for box in evaluator.blocks():
         updates, *indices = evaluator.operands(box)
         numbers = _destinations(stage.base, indices)
@@ -72,10 +72,12 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
         pieces.put(box, updates.take(order, axis=0))
         if not any(span.start for span in box[1:]):
             positions.put(box[:1], np.ravel_multi_index(tuple(indices), indexed)[order])
-            starts = run_starts(numbers[order])
-            runs.append(np.stack([numbers[order[starts[:-1]]], box[0].start + starts[:-1], box[0].start + starts[1:]]))
+            starts = group_starts(numbers[order])
+            groups.append(
+                np.stack([numbers[order[starts[:-1]]], box[0].start + starts[:-1], box[0].start + starts[1:]])
+            )
     positions.publish()
-    pieces.publish([np.concatenate(runs, axis=1)])
+    pieces.publish([np.concatenate(groups, axis=1)])
 
     table = np.concatenate([notes[0] for notes in execution.notes(pieces.target)], axis=1)
     destinations, firsts, lasts = table[:, np.argsort(table[0], stable=True)]
@@ -89,7 +91,7 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
         out = execution.empty(shape_of(box), stage.dtype)
         out[...] = evaluator.operands(box)[0]
         most = max(out.size, math.prod(stage.loop.block)) // math.prod(out.shape[rank:])
-        for (rows,) in (part for run in own for part in blocks((range(firsts[run], lasts[run]),), (most,))):
+        for (rows,) in (part for group in own for part in blocks((range(firsts[group], lasts[group]),), (most,))):
             points = np.unravel_index(execution.read(positions.target, INDEX, (rows,)), indexed)
             local = tuple(index - span.start for index, span in zip(points, box))
             updates = execution.read(pieces.target, pieces.shard.dtype, (rows, *box[rank:]))

@@ -19,7 +19,7 @@ from sharded.stages.limits import Limits
 
 
 class Block:
-    """Immutable, and shared by every shard that has the same data in this place."""
+    """The data of one box, in memory or in a spill file. It is immutable, and shared by the shards that have it."""
 
     __slots__ = ("data", "file", "nbytes", "offset", "spiller", "users")
 
@@ -53,12 +53,12 @@ class Shard:
             sorted({end for span in set(spans) for end in (span.start, span.stop)}) for spans in zip(*self.blocks)
         ]
 
-    def cell_box(self, cell: Sequence[int]) -> Box:
-        return tuple([range(points[i], points[i + 1]) for points, i in zip(self.cuts, cell)])
+    def block_box(self, place: Sequence[int]) -> Box:
+        return tuple([range(points[i], points[i + 1]) for points, i in zip(self.cuts, place)])
 
 
 class BlockStore:
-    """Changed by the compute thread alone, but read by the threads that serve peers as well."""
+    """All the blocks of a device. Only the compute thread changes it, but those that serve peers read it too."""
 
     def __init__(self, limits: Limits, spill_dir: str | None) -> None:
         self.limits = limits
@@ -119,9 +119,9 @@ class BlockStore:
         """A non-empty box, as a view where it lies in one block that is in memory."""
         if box in shard.blocks:
             return self._read_part(shard, box, box)
-        cell, first = next(split(box, shard.cuts))
+        place, first = next(split(box, shard.cuts))
         if first == box:
-            return self._read_part(shard, shard.cell_box(cell), box)
+            return self._read_part(shard, shard.block_box(place), box)
         return self.read_into(shard, box, self.pool.empty(shape_of(box), shard.dtype))
 
     def read_into(self, shard: Shard, box: Box, out: np.ndarray) -> np.ndarray:
@@ -131,7 +131,7 @@ class BlockStore:
 
     def parts(self, shard: Shard, box: Box) -> Iterator[tuple[tuple, np.ndarray]]:
         """What each block has of a box, with its index in that."""
-        parts = [(shard.cell_box(cell), part) for cell, part in split(box, shard.cuts)]
+        parts = [(shard.block_box(place), part) for place, part in split(box, shard.cuts)]
         for own, part in parts[1:]:  # all at once, so that the disk has a queue
             block = shard.blocks[own]
             if (
@@ -145,8 +145,8 @@ class BlockStore:
             yield index_within(part, box), self._read_part(shard, own, part)
 
     def take(self, shard: Shard, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
-        def from_block(cell: Sequence[int], own: Sequence[np.ndarray], part: Box) -> np.ndarray:
-            box = shard.cell_box(cell)
+        def from_block(place: Sequence[int], own: Sequence[np.ndarray], part: Box) -> np.ndarray:
+            box = shard.block_box(place)
             return take_points(self._contents(shard, box), box, axes, own, part)
 
         return take_by_cells(shard.cuts, axes, indices, rest, shard.dtype, from_block)

@@ -30,7 +30,7 @@ class _Buffer(mmap.mmap):
 
 
 class BufferPool:
-    """A buffer comes back by itself when the last view of it dies, so none is ever reused too early."""
+    """A device's large buffers. One comes back by itself when its last view dies, so none is reused too early."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

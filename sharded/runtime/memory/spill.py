@@ -63,6 +63,8 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 
 class SpillFile:
+    """Blocks appended to one file, which is deleted when the last of them is released."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.size = self.blocks = 0
@@ -137,7 +139,10 @@ class SpillFile:
 
 
 class SpillFolder:
-    """Made on first use, and locked while its device lives: one without a lock was left by a killed process."""
+    """A device's folder for spill files.
+
+    It is made on first use, and locked while its device lives: one without a lock was left by a killed process.
+    """
 
     def __init__(self, parent: str | None) -> None:
         self._parent = parent or default_spill_dir()
