@@ -28,20 +28,8 @@ class IsIn:
         return np.isin(needles, table)
 
 
-@dataclass(frozen=True)
-class Interpolate:
-    def __call__(self, x: np.ndarray, xp: np.ndarray, fp: np.ndarray, left: Any, right: Any) -> np.ndarray:
-        return np.interp(x, xp, fp, left[()], right[()])
-
-
-@dataclass(frozen=True)
-class PackRows:
-    """Makes a record of each fiber along the last axis. Records sort field by field."""
-
-    record: np.dtype
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(rows).view(self.record)[..., 0]
+def interpolate(x: np.ndarray, xp: np.ndarray, fp: np.ndarray, left: Any, right: Any) -> np.ndarray:
+    return np.interp(x, xp, fp, left[()], right[()])
 
 
 def _differs(a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:

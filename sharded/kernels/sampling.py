@@ -18,10 +18,11 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0xD6E8FEB8665
 
 _CHUNK = 8192
 """Samplers hold a few dozen temporaries, which at this length come to a megabyte or two."""
+_WORKSPACE = 32 * 8
+"""Their bytes for each element."""
 _SEARCH_BELOW = 10
 """Counts with a smaller mean are found by summing probabilities, and the others by rejection."""
 _COST = 60
-_WORKSPACE = 32 * 8
 
 Floats = np.ndarray
 

@@ -26,7 +26,7 @@ from sharded.kernels.compiled.ir import (
     where,
 )
 from sharded.kernels.magnitudes import ABOVE_ONE, BoundedTotal, Product
-from sharded.kernels.monoids import ArgExtremum, Monoid, UfuncMonoid, Variance
+from sharded.kernels.monoids import ArgExtremum, Monoid, UfuncMonoid, Variance, neutral
 
 Parts = Sequence[Lanes]
 
@@ -59,15 +59,6 @@ class LaneFold(ABC):
         """If `a` ends with a residual, so does the result."""
 
 
-def _weakest(largest: bool, dtype: np.dtype) -> Any:
-    """The value that beats no other."""
-    if dtype.kind == "f":
-        return -np.inf if largest else np.inf
-    if dtype.kind == "b":
-        return not largest
-    return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
-
-
 def _integer_like(dtype: np.dtype) -> np.dtype:
     """Masks and counters of this type line up with the lanes of `dtype`, without shuffles."""
     return np.dtype(f"i{dtype.itemsize}")
@@ -81,8 +72,8 @@ def _add_carrying(total: Lanes, term: Lanes, residual: Parts) -> Parts:
 
 
 class _Plain(LaneFold):
-    def __init__(self, monoid: UfuncMonoid, identity: Any) -> None:
-        super().__init__(monoid, [identity])
+    def __init__(self, monoid: UfuncMonoid) -> None:
+        super().__init__(monoid, [neutral(monoid.ufunc, monoid.dtype)])
         self._operation = OPERATIONS[monoid.ufunc.__name__][1]
 
     def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
@@ -147,11 +138,11 @@ class _FloatExtremum(_Plain):
     def __init__(self, monoid: UfuncMonoid) -> None:
         self._largest = _LARGEST[monoid.ufunc.__name__]
         self._skips_nan = monoid.ufunc in (np.fmax, np.fmin)
-        super().__init__(monoid, np.nan if self._skips_nan else _weakest(self._largest, monoid.dtype))
+        super().__init__(monoid)
 
     def begin(self, code: Code, width: int) -> Parts:
         (dtype,) = self.dtypes
-        best = code.constant(_weakest(self._largest, dtype), dtype, width)
+        best = code.constant(-np.inf if self._largest else np.inf, dtype, width)
         return [best, code.constant(-self._skips_nan, _integer_like(dtype), width)]
 
     def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
@@ -212,7 +203,8 @@ class _ArgExtremum(LaneFold):
     is_indexed = True
 
     def __init__(self, monoid: ArgExtremum) -> None:
-        super().__init__(monoid, [_weakest(monoid.largest, monoid.operand_dtype), np.iinfo(INT64).max])
+        weakest = neutral(np.maximum if monoid.largest else np.minimum, monoid.operand_dtype)
+        super().__init__(monoid, [weakest, np.iinfo(INT64).max])
         self._largest = monoid.largest
 
     def _beats(self, rival: Lanes, best: Lanes) -> Lanes:
@@ -238,12 +230,12 @@ class _ArgExtremum(LaneFold):
 def _ufunc_fold(monoid: UfuncMonoid) -> LaneFold | None:
     name, dtype = monoid.ufunc.__name__, monoid.dtype
     if name in _LARGEST:
-        return _FloatExtremum(monoid) if dtype.kind == "f" else _Plain(monoid, _weakest(_LARGEST[name], dtype))
+        return _FloatExtremum(monoid) if dtype.kind == "f" else _Plain(monoid)
     if monoid.ufunc is np.add and dtype.kind == "f":
-        return _FloatSum(monoid, 0)
+        return _FloatSum(monoid)
     if name not in OPERATIONS or monoid.ufunc.identity is None or (name.startswith("logical") and dtype != BOOL):
         return None
-    return _Plain(monoid, np.array(monoid.ufunc.identity).astype(dtype))
+    return _Plain(monoid)
 
 
 def lane_fold(monoid: Monoid, operands: Sequence[np.dtype]) -> LaneFold | None:

@@ -13,7 +13,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
-from sharded.kernels.lookups import Interpolate, SearchSorted, Side
+from sharded.kernels.lookups import SearchSorted, Side, interpolate
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.base.array_steps import flipped, rows_at
 from sharded.ops.base.composite import Operation, shortcut
@@ -182,6 +182,6 @@ def interp(
     if fp.size > x.size:  # sending the knots to every block would cost more than looking them up
         return _interpolated(x, xp, *values)
     labels = tuple(range(x.ndim))
-    op = Blockwise(Interpolate(), (labels, ("knot",), ("knot",), (), ()), labels, frozenset(["knot"]))
+    op = Blockwise(interpolate, (labels, ("knot",), ("knot",), (), ()), labels, frozenset(["knot"]))
     fast = build.blockwise(op, list(map(as_node, [x, xp, *values])), fp.dtype)
     return shortcut(fast, fp.nbytes, _interpolated, stacks=(True, False, False, False, False))

@@ -13,7 +13,8 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.lookups import DIFFERS, IsIn, PackRows
+from sharded.kernels.indexing import JoinItems
+from sharded.kernels.lookups import DIFFERS, IsIn
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.base.array_steps import along, counting, flattened, rows_at, to_front, with_length
 from sharded.ops.base.elementwise import clip
@@ -102,7 +103,7 @@ def _records(x: Node, axis: int) -> Array:
         return wrap(build.full(False, (x.shape[axis],), BOOL, x.placement.with_axes([x.placement.axes[axis]])))
     rows = build.reshape(to_front(x, [axis]), (x.shape[axis], width))
     record = np.dtype([(f"f{column}", x.dtype) for column in range(width)])
-    op = Blockwise(PackRows(record), (("row", "column"),), ("row",), frozenset(["column"]))
+    op = Blockwise(JoinItems(record), (("row", "column"),), ("row",), frozenset(["column"]))
     return wrap(build.blockwise(op, [rows], record))
 
 

@@ -128,9 +128,9 @@ class _Call:
         if isinstance(call.kernel, Blockwise):
             (fold,) = self._folds
             result, monoid = run_kernel(call.kernel, operands), fold.sink.monoid
-            states = [
-                _lift_whole(monoid, checked_block(result, shape_of(fold.kept(box)), monoid.dtype, call.kernel.name))
-            ]
+            result = checked_block(result, shape_of(fold.kept(box)), monoid.dtype, call.kernel.name)
+            (dtype,) = monoid.state_dtypes  # what a kernel has reduced itself is a whole state
+            states: list[State] = [(result.astype(dtype, copy=False),)]
         else:
             assert self._fused is not None
             own = box if is_whole else call.map.of_box(block, call.shape)
@@ -175,12 +175,6 @@ def run_compute(stage: ComputeStage, execution: Execution) -> None:
             each.end_block(block, evaluator.shard)
     for each in calls:
         each.publish()
-
-
-def _lift_whole(monoid: Monoid, result: np.ndarray) -> State:
-    """The state of a result that a kernel has reduced itself."""
-    (dtype,) = monoid.state_dtypes
-    return (result.astype(dtype, copy=False),)
 
 
 def _merged_boxes(stage: MergeStage, device: int) -> Iterator[tuple[range, Box]]:

@@ -20,7 +20,9 @@ import numpy as np
 import psutil
 
 from sharded.sharding.box import Shape
+from sharded.storage.byte_ranges import read_exactly
 from sharded.storage.page_cache import read_ahead
+from sharded.storage.stored import bytes_of
 
 PREFIX = "sharded-spill-"
 FILE_BYTES = 256 << 20
@@ -58,10 +60,6 @@ def require_writable(folder: str, option: str) -> None:
         raise OSError(error.errno, f"cannot write in {option} {folder}: {error.strerror}") from None
 
 
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
 class SpillFile:
     """Blocks appended to one file, which is deleted when the last of them is released."""
 
@@ -78,7 +76,7 @@ class SpillFile:
 
     def append(self, data: np.ndarray) -> int:
         """Writes a contiguous array, and returns its offset."""
-        offset, rest = self.size, _bytes_of(data)
+        offset, rest = self.size, bytes_of(data)
         try:  # made anew, a file would read as zeros where its earlier blocks were
             descriptor = os.open(self.path, os.O_WRONLY if offset else os.O_WRONLY | os.O_CREAT, 0o600)
         except FileNotFoundError:
@@ -103,12 +101,10 @@ class SpillFile:
     def read(self, offset: int, out: np.ndarray) -> None:
         """Fills a contiguous array."""
         with self._open() as file:
-            file.seek(offset)
-            rest = _bytes_of(out)
-            while rest:
-                if not (count := file.readinto(rest)):
-                    raise OSError(f"the spill file {self.path} was cut short")
-                rest = rest[count:]
+            try:
+                read_exactly(file.fileno(), bytes_of(out), offset)
+            except EOFError:
+                raise OSError(f"the spill file {self.path} was cut short") from None
 
     def mapped(self, offset: int, shape: Shape, dtype: np.dtype, nbytes: int) -> np.ndarray:
         """A block whose pages are read only as they are touched."""
@@ -161,10 +157,10 @@ class SpillFolder:
         return SpillFile(os.path.join(self.path(), str(next(self._numbers))))
 
     def delete(self, file: str) -> None:
-        """Deletes a file if it is there, but never in a forked child. A relative path is within this folder."""
-        if os.getpid() == self._owner and (self._path or os.path.isabs(file)):
+        """Deletes a file if it is there, but never in a forked child."""
+        if os.getpid() == self._owner:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(os.path.join(self._path or "", file))
+                os.unlink(file)
 
     def path(self) -> str:
         """Makes it, and again if it has been deleted."""
