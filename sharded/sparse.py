@@ -13,6 +13,7 @@ from sharded.ops.base.array_steps import converted, joined
 from sharded.ops.base.operands import INDEX, ArrayLike, Axes, DTypeLike, as_array, as_shape
 from sharded.ops.base.ufunc_reduce import extremes
 from sharded.ops.creation.arrays import zeros
+from sharded.ops.ordering.sorting import sorted_by
 from sharded.ops.reductions.segments import binned
 
 __all__ = ["COO", "CSR", "from_dense", "from_parts", "issparse"]
@@ -52,8 +53,8 @@ class _Matrix:
             return self
         if format == "coo":
             return COO(self.data, self.row, self.col, self.shape)
-        order = self.row.argsort(stable=True)
-        return CSR(self.data[order], self.col[order], _row_starts(self.row, self.shape[0]), self.shape)
+        data, col = sorted_by(self.row, 0, self.data, self.col)
+        return CSR(data, col, _row_starts(self.row, self.shape[0]), self.shape)
 
     def todense(self) -> Array:
         """The matrix as a sharded array."""

@@ -271,6 +271,10 @@ def sort(x: Node, axis: int, indices: bool) -> Node:
 
 def sort_by(keys: Node, payloads: Sequence[Node], axis: int, gives: Sequence[int | None]) -> list[Node]:
     """One stable sort. It `gives` the keys (0), payloads (from 1) or the indices (None), each at most once."""
+    if payloads:  # the loop follows the keys, so they lead whatever their size, and are split if any payload is
+        labels = tuple(range(keys.ndim))
+        operands = tuple((x.placement, keys.nbytes, labels) for x in (keys, *payloads))
+        keys = placed(keys, place_result(operands, labels, keys.shape, keys.dtype.itemsize))
     inputs = [keys, *payloads]
     types = [results.ResultType(keys.shape, INDEX if i is None else inputs[i].dtype, keys.placement) for i in gives]
     return results.record(p.Sort(axis, tuple(gives)), inputs, types, range(keys.ndim))

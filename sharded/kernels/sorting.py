@@ -53,6 +53,17 @@ def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
     return np.moveaxis(order, -1, axis)
 
 
+def sort_columns(
+    blocks: Sequence[np.ndarray], axis: int, gives: Sequence[int | None], start: int = 0
+) -> list[np.ndarray]:
+    """The blocks of these numbers, sorted by the first block; for None, the indices, counted from `start`."""
+    order = sort_order(blocks[0], axis)
+    columns = [order if own is None else np.take_along_axis(blocks[own], order, axis) for own in gives]
+    if start:
+        order += start
+    return columns
+
+
 def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
     """A part of the stable merge of non-empty sorted runs. Each is its keys, and any arrays that move with them."""
     total = sum(len(run[0]) for run in runs)
@@ -73,7 +84,7 @@ def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class SortLanes:
-    """Sorts whole lanes by the first block, and gives the blocks of these numbers; for None, the indices."""
+    """The kernel of a `Sort` whose lanes are whole."""
 
     axis: int
     gives: tuple[int | None, ...]
@@ -83,8 +94,7 @@ class SortLanes:
     def __call__(self, *blocks: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
         if self.gives == (0,):
             return sort_values(blocks[0], self.axis)
-        order = sort_order(blocks[0], self.axis)
-        results = [order if own is None else np.take_along_axis(blocks[own], order, self.axis) for own in self.gives]
+        results = sort_columns(blocks, self.axis, self.gives)
         return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -16,7 +16,7 @@ from sharded.ops.base.array_steps import along, flattened, placed, replaced, res
 from sharded.ops.base.operands import ArrayLike, as_array, as_node
 from sharded.ops.base.ufuncs import log
 from sharded.ops.ordering.sets import unique
-from sharded.ops.ordering.sorting import argsort, take_in_lanes
+from sharded.ops.ordering.sorting import argsort, sorted_by
 from sharded.random.continuous import Continuous
 from sharded.random.discrete import Discrete
 from sharded.random.streams import batch_shape, parameter, refuse
@@ -62,6 +62,8 @@ class Generator(Continuous, Discrete):
             return placed(self._order(max(int(x), 0)), device)
         node = as_node(x)
         axis = normalize_axis_index(axis, node.ndim)
+        if node.ndim == 1:
+            return _like(sorted_by(self._draw(node.size, None).bits(), 0, wrap(node))[0], node, device)
         return _like(along(wrap(node), axis, self._order(node.shape[axis])), node, device)
 
     def shuffle(self, x: Array, axis: int = 0) -> None:
@@ -81,8 +83,7 @@ class Generator(Continuous, Discrete):
             shuffled = build.reshape(node_of(self.permutation(flattened(wrap(node)))), node.shape)
         else:
             axis = normalize_axis_index(axis, node.ndim)
-            order = argsort(self._draw(None, None, wrap(node)).bits(), axis)
-            shuffled = node_of(take_in_lanes(wrap(node), order, axis))
+            shuffled = node_of(sorted_by(self._draw(None, None, wrap(node)).bits(), axis, wrap(node))[0])
         if out is None:
             return _like(wrap(shuffled), node, device)
         rebind(out, build.cast(shuffled, out.dtype))

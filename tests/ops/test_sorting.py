@@ -120,3 +120,32 @@ def test_errors_are_numpys(put, error, call):
     for xp, a in ((np, normal(4, 3)), (sh, put(normal(4, 3)))):
         with pytest.raises(error):
             call(xp, a)
+
+
+@pytest.mark.parametrize(
+    ("function", "sorts"),
+    [
+        (lambda x: sh.lexsort([x, x // 2]), 2),
+        (lambda x: sh.random.default_rng(0).permutation(x), 1),
+        (lambda x: sh.sparse.COO(x, x % 5, x % 7, (5, 7)).asformat("csr").data, 1),
+    ],
+)
+def test_what_follows_the_keys_is_carried_and_not_gathered(function, sorts):
+    use(2)
+    operations = [name for stage in sh.explain(function(sh.arange(90))).stages for name in stage.operations]
+    assert operations.count("sort") == sorts and "gather" not in operations
+
+
+def test_unique_sorts_once_for_its_values_and_its_indices():
+    use(2)
+    parts = sh.unique_all(sh.arange(90) % 7)
+    assert not any("sort" in stage.operations for stage in sh.explain(*parts).stages)
+    assert_same(parts, np.unique_all(np.arange(90) % 7))
+
+
+def test_a_split_payload_stays_split_under_replicated_keys():
+    use(2, split_above=100)
+    keys, payload = sh.asarray(np.arange(90, dtype="i1")[::-1]), sh.arange(90.0)
+    order = sh.lexsort([keys, payload])
+    assert keys.is_fully_replicated and order.sharding == payload.sharding
+    assert_same(order, np.arange(90))

@@ -185,7 +185,7 @@ def reduce_in_order(combine: Any, x: Node, axes: tuple[int, ...], start: Node | 
     lanes = as_lanes(x)
     if mask is not None:  # the elements that count move to the front, and the scan is read where they end
         mask = as_lanes(mask)
-        lanes = _pick(lanes, build.sort(as_node(~wrap(mask)), 0, indices=True))
+        (lanes,) = build.sort_by(as_node(~wrap(mask)), [lanes], 0, [1])
     if start is not None:
         lanes = build.concatenate([build.broadcast(start, (1, *kept)), lanes], 0)
     running = build.scan(combine, lanes, 0, associative=False)

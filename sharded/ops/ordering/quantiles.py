@@ -23,7 +23,7 @@ from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes, as_node, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.ufunc_reduce import stand_in
-from sharded.ops.ordering.sorting import argsort, sort, take_in_lanes
+from sharded.ops.ordering.sorting import sort, sorted_by, take_in_lanes
 from sharded.ops.reductions.statistics import aligned_weights
 from sharded.sharding.box import Shape
 from sharded.stages.limits import Limits
@@ -111,8 +111,9 @@ class _Quantiles(Operation):
 
 def _by_weight(lanes: _Lanes, weights: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
     """The first value at which the running share of the weight reaches each `q`."""
-    ordered, given = sort(lanes.flat), weights.flat
-    masses, count = _take(given, argsort(lanes.flat)).astype(float), _count(ordered, rule)
+    values, given = lanes.flat, weights.flat
+    ordered, masses = sorted_by(values, values.ndim - 1, values, given)
+    masses, count = masses.astype(float), _count(ordered, rule)
     if rule.skips_nan:
         masses = where(ordered == ordered, masses, 0.0)
     running = masses.cumsum(axis=-1)

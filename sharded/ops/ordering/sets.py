@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from sharded.ops.base.elementwise import clip
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import BOOL, INDEX, ArrayLike, as_array, as_node
 from sharded.ops.ordering.searching import LookUp, searchsorted, unsorted
-from sharded.ops.ordering.sorting import argsort, sort
+from sharded.ops.ordering.sorting import argsort, sort, sorted_by
 
 __all__ = [
     "intersect1d",
@@ -61,21 +60,23 @@ def _differs(a: Array, b: Array) -> Array:
     return wrap(build.elementwise(DIFFERS, [as_node(a), as_node(b)], BOOL)) if a.dtype.kind == "V" else a != b
 
 
-class _Runs:
-    """The runs of equal keys in their sorted order."""
+def _sorted_and_order(keys: Array, is_order_used: bool) -> list[Array]:
+    """Values alone are much faster to sort, so they carry their indices only if those will be used."""
+    return sorted_by(keys, 0, keys, None) if is_order_used else [sort(keys), argsort(keys)]
 
-    def __init__(self, keys: Array, equal_nan: bool) -> None:
-        self._keys, self._sorted = keys, sort(keys)
+
+class _Groups:
+    """The groups of equal keys in their sorted order."""
+
+    def __init__(self, keys: Array, equal_nan: bool, with_order: bool) -> None:
+        self._keys = keys
+        self._sorted, self._order = _sorted_and_order(keys, with_order)
         earlier, later = self._sorted[:-1], self._sorted[1:]
         changes = _differs(earlier, later)
         if equal_nan and keys.dtype.kind in "fcmM":
             changes = changes & (earlier == earlier)  # only NaN follows NaN
         self._is_first = concatenate([np.ones(min(keys.size, 1), bool), changes])
         self._count = int(self._is_first.sum())
-
-    @functools.cached_property
-    def _order(self) -> Array:
-        return argsort(self._keys)
 
     def _firsts(self, x: Array) -> Array:
         return wrap(build.select(as_node(x), as_node(self._is_first), self._count)) if self._count else x
@@ -121,17 +122,17 @@ def unique(
     x = as_node(ar)
     axis = None if axis is None else normalize_axis_index(axis, x.ndim)
     if axis is None or x.ndim == 1:
-        runs = _Runs(flattened(wrap(x)), equal_nan)
-        results, shape = [runs.values()], x.shape
+        groups = _Groups(flattened(wrap(x)), equal_nan, return_index or return_inverse)
+        results, shape = [groups.values()], x.shape
     else:
-        runs = _Runs(_records(x, axis), equal_nan)
-        results, shape = [along(wrap(x), axis, runs.indices())], (x.shape[axis],)
+        groups = _Groups(_records(x, axis), equal_nan, True)
+        results, shape = [along(wrap(x), axis, groups.indices())], (x.shape[axis],)
     if return_index:
-        results.append(runs.indices())
+        results.append(groups.indices())
     if return_inverse:
-        results.append(wrap(build.reshape(runs.inverse(), shape), is_value=False))
+        results.append(wrap(build.reshape(groups.inverse(), shape), is_value=False))
     if return_counts:
-        results.append(runs.counts())
+        results.append(groups.counts())
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -204,11 +205,10 @@ def intersect1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False, ret
         unique(x, return_index=True) if with_places else [_as_set(x, assume_unique)] for x in (ar1, ar2)
     )
     both = concatenate([first, second])
-    ordered = sort(both)
+    ordered, order = _sorted_and_order(both, return_indices)
     is_shared = ~_differs(ordered[:-1], ordered[1:])
     if not return_indices:
         return ordered[:-1][is_shared]
-    order = argsort(both)
     in_first, in_second = order[:-1][is_shared], order[1:][is_shared] - first.size
     if with_places:
         in_first, in_second = first_places[0][in_first], second_places[0][in_second]

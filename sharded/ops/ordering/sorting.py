@@ -26,6 +26,15 @@ def take_in_lanes(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:
     return take_along_axis(x, indices, axis, mode="clip")
 
 
+def sorted_by(keys: Array, axis: int, *arrays: Array | None) -> list[Array]:
+    """Arrays of the keys' shape in the order that sorts them, from one sort. None stands for the indices."""
+    inputs = list(dict.fromkeys(as_node(x) for x in (keys, *arrays) if x is not None))
+    numbers = [None if x is None else inputs.index(as_node(x)) for x in arrays]
+    gives = list(dict.fromkeys(numbers))
+    results = build.sort_by(inputs[0], inputs[1:], axis, gives)
+    return [wrap(results[gives.index(number)]) for number in numbers]
+
+
 def _keys(x: Node, kind: str | None, order: Fields, stable: bool | None) -> Node:
     """Records compare field by field, so `order` relabels the same bytes with those fields first."""
     np.empty(0, x.dtype).sort(kind=kind, order=order, stable=stable)  # type: ignore[arg-type]  # NumPy's errors
@@ -46,20 +55,9 @@ def sort(
 ) -> Array:
     """A sorted copy. NaN counts as the largest value, and equal elements keep their order."""
     lanes, axis = with_axis(a, axis)
-    x = as_node(lanes)
-    keys = _keys(x, kind, order, stable)
-    if keys is not x:
-        return take_in_lanes(lanes, _sorting_order(keys, axis, descending), axis)
-    if descending:
-        return wrap(flipped(build.sort(flipped(x, axis), axis, indices=False), axis))
-    return wrap(build.sort(x, axis, indices=False))
-
-
-def _sorting_order(keys: Node, axis: int, descending: bool = False) -> Array:
-    if not descending:
-        return wrap(build.sort(keys, axis, indices=True))
-    from_end = flipped(build.sort(flipped(keys, axis), axis, indices=True), axis)
-    return keys.shape[axis] - 1 - wrap(from_end)
+    x = flipped(as_node(lanes), axis) if descending else as_node(lanes)
+    (result,) = sorted_by(wrap(_keys(x, kind, order, stable)), axis, wrap(x))
+    return wrap(flipped(as_node(result), axis)) if descending else result
 
 
 def argsort(
@@ -73,7 +71,10 @@ def argsort(
 ) -> Array:
     """The indices that `sort` takes the elements from."""
     x, axis = as_lanes(a, axis)
-    return _sorting_order(_keys(as_node(x), kind, order, stable), axis, descending)
+    keys = _keys(as_node(x), kind, order, stable)
+    if not descending:
+        return wrap(build.sort(keys, axis, indices=True))
+    return keys.shape[axis] - 1 - wrap(flipped(build.sort(flipped(keys, axis), axis, indices=True), axis))
 
 
 def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
@@ -86,9 +87,10 @@ def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
     if not columns[0].ndim and axis in (0, -1):
         return wrap(build.scalar(0, build.INDEX, columns[0].placement.fleet))
     axis = normalize_axis_index(axis, columns[0].ndim)
-    order = _sorting_order(columns[0], axis)
-    for key in columns[1:]:
-        order = take_in_lanes(order, argsort(take_in_lanes(wrap(key), order, axis), axis), axis)
+    first, *others = map(wrap, columns)
+    order, *carried = sorted_by(first, axis, None, *others[:1])  # to carry them all would move each at every sort
+    for key in others:
+        (order,) = sorted_by(carried.pop() if carried else take_in_lanes(key, order, axis), axis, order)
     return order
 
 

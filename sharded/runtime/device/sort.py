@@ -1,4 +1,4 @@
-"""Runs a sort: each block becomes a sorted run, and each block of the result is merged from ranges of the runs.
+"""The sort stage: each block becomes a sorted run, and each block of the result is merged from ranges of the runs.
 
 Samples of the runs bound those ranges by rank, so the work is even however the keys repeat. A device with
 too many runs for one merge first merges its own into longer ones.
@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sharded.kernels.points import interleave
-from sharded.kernels.sorting import RankFinder, merge_runs, sort_order, sort_values
+from sharded.kernels.sorting import RankFinder, merge_runs, sort_columns, sort_values
 from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
@@ -23,7 +23,7 @@ from sharded.sharding.box import Box, blocks, shape_of
 from sharded.stages.ir import SortStage
 
 Reader = Callable[[Box], np.ndarray]
-Run = tuple[range, np.ndarray]
+SortedRun = tuple[range, np.ndarray]
 """Where a run lies along the axis, and its samples, with that axis last."""
 
 
@@ -37,12 +37,14 @@ def run_sort(stage: SortStage, execution: Execution) -> None:
 
 
 class _Sorter:
+    """One device's part in a sort. A column is the keys, a payload or the indices, which all move together."""
+
     def __init__(self, stage: SortStage, execution: Execution) -> None:
         self.stage, self.execution, self.axis = stage, execution, stage.op.axis
         self.evaluator = Evaluator(stage.loop, execution)
         self.private: list[Shard] = []
-        """Runs that peers never see, in columns: the keys, and whatever else the sort gives."""
-        self._columns = list(dict.fromkeys((0, *stage.op.gives)))
+        """Columns of sorted runs that peers never see."""
+        self._columns = tuple(dict.fromkeys((0, *stage.op.gives)))
 
     def run(self) -> None:
         stage, execution = self.stage, self.execution
@@ -85,22 +87,20 @@ class _Sorter:
             ends = np.append(ends, len(span) - 1)
         return np.moveaxis(arrays[0], self.axis, -1)[..., ends]
 
-    def _sort_blocks(self) -> tuple[list[Shard], dict[Box, list[Run]]]:
+    def _sort_blocks(self) -> tuple[list[Shard], dict[Box, list[SortedRun]]]:
         columns, runs = self._new_columns(), defaultdict(list)
         for box in self.evaluator.blocks():
             inputs = self.evaluator.operands(box)
-            if self._columns == [0]:
+            if self._columns == (0,):
                 arrays = [sort_values(inputs[0], self.axis, self.execution.empty(inputs[0].shape, inputs[0].dtype))]
             else:
-                order = sort_order(inputs[0], self.axis)
-                arrays = [
-                    order if i is None else np.take_along_axis(inputs[i], order, self.axis) for i in self._columns
-                ]
-                order += box[self.axis].start
+                arrays = sort_columns(inputs, self.axis, self._columns, box[self.axis].start)
             runs[self._lanes(box)].append((box[self.axis], self._store(columns, box, arrays, box[self.axis])))
         return columns, dict(runs)
 
-    def _merge_own_runs(self, old: list[Shard], runs: dict[Box, list[Run]]) -> tuple[list[Shard], dict[Box, list[Run]]]:
+    def _merge_own_runs(
+        self, old: list[Shard], runs: dict[Box, list[SortedRun]]
+    ) -> tuple[list[Shard], dict[Box, list[SortedRun]]]:
         stage, store = self.stage, self.execution.store
         for column in old:
             column.seal()
@@ -122,9 +122,9 @@ class _Sorter:
 
 
 class _Merger:
-    """Gives any box of the stable merge of some adjacent runs."""
+    """Computes any box of the stable merge of some adjacent runs."""
 
-    def __init__(self, axis: int, runs: Sequence[Run], spacing: int, readers: Sequence[Reader]) -> None:
+    def __init__(self, axis: int, runs: Sequence[SortedRun], spacing: int, readers: Sequence[Reader]) -> None:
         self._axis, self._readers = axis, readers
         self._spans = [span for span, _ in runs]
         lengths = list(map(len, self._spans))
