@@ -53,8 +53,8 @@ class Contraction:
 
 
 def contraction_workspace(dtype: np.dtype) -> int:
-    """Operands may be copied for BLAS, and integers and halves widened as well, with their product."""
-    return 1 + 16 // dtype.itemsize if dtype.kind in "biu" else 5 if dtype == np.float16 else 1
+    """Operands may be copied for BLAS, and integers widened as well, with their product."""
+    return 1 + 16 // dtype.itemsize if dtype.kind in "biu" else 1
 
 
 def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -65,9 +65,7 @@ def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             return np.einsum("...ik,...kj->...ij", a, b)
         return _float_product(a, b)
     if dtype.kind == "f":
-        return (
-            (a @ b) if dtype.itemsize > 2 else _float_product(a.astype(np.float32), b.astype(np.float32)).astype(dtype)
-        )
+        return a @ b
     if dtype.kind in "biu" and min(rows, columns) >= _WORTH_CONVERTING and a.size and b.size:
         if dtype.kind == "b":
             return _float_product(a.astype(np.float32), b.astype(np.float32)) > 0
