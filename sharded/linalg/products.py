@@ -70,7 +70,7 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
 
 def _cheapest_product(matrices: Sequence[Array]) -> Array:
     lengths = [x.shape[0] for x in matrices] + [matrices[-1].shape[1]]
-    best = {(i, i + 1): (0, i) for i in range(len(matrices))}  # the cost of a run, and where to split it
+    best = {(i, i + 1): (0, i) for i in range(len(matrices))}  # the cost of a chain, and where to split it
     for span in range(2, len(lengths)):
         for i in range(len(lengths) - span):
             j = i + span

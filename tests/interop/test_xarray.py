@@ -61,6 +61,7 @@ OPERATIONS = {
     "anomalies": lambda d: d.groupby("time.month") - d.groupby("time.month").mean(),
     "anomalies_from_memory": lambda d: d.t.groupby("time.month") - weather().t.groupby("time.month").mean(),
     "group_spread": lambda d: d.groupby("time.dayofweek").std(ddof=1) + d.groupby("time.dayofweek").min(skipna=False),
+    "group_sums": lambda d: d.groupby("time.month").sum() - d.t.groupby("time.month").sum(skipna=False) / 2,
     "group_bins": lambda d: d.t.astype("f4").groupby_bins("lon", [0, 50, 60, 200]).sum(min_count=2),
     "group_all_missing": lambda d: d.t.where(d.lat > 0).groupby_bins("lon", [0, 50, 200]).max(),
     "group_everything": lambda d: d.groupby("time.month").mean(...),

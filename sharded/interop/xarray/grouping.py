@@ -23,10 +23,12 @@ class _Groups:
         self.x, self.codes, self.size, self.options = x, asarray(codes), size, options
         self.skips_nan = options.get("skipna") in (None, True)
 
+    def _total(self, terms: Array) -> Array:
+        return segment_sum(where(isnan(self.x), 0, terms) if self.skips_nan else terms, self.codes, self.size)
+
     def _total_and_count(self, values: Array) -> tuple[Array, Array]:
-        """As the parts of one complex sum, so that they take one pass over the data."""
-        terms = values.astype(float) + 1j
-        both = segment_sum(where(isnan(self.x), 0, terms) if self.skips_nan else terms, self.codes, self.size)
+        """As the parts of one complex sum. Two sums by group cannot share a loop, and would read a file twice."""
+        both = self._total(values.astype(float) + 1j)
         return both.real, both.imag
 
     def _ratio(self, values: Array, ddof: float = 0) -> Array:
@@ -42,8 +44,10 @@ class _Groups:
         return segment_sum((~isnan(self.x)).astype(int), self.codes, self.size)
 
     def sum(self) -> Array:
-        (total, count), least = self._total_and_count(self.x), self.options.get("min_count")
-        return where(count >= least, total, np.nan) if least and self.skips_nan else total
+        if not (self.skips_nan and (least := self.options.get("min_count"))):
+            return self._total(self.x.astype(float))
+        total, count = self._total_and_count(self.x)
+        return where(count >= least, total, np.nan)
 
     def mean(self) -> Array:
         return self._ratio(self.x)
