@@ -31,11 +31,11 @@ def _say(text: object) -> None:
     print(text, flush=True)
 
 
-def _make(limit: int) -> sh.Array:
+def _make(rng: sh.random.Generator, limit: int) -> sh.Array:
     rows = TIMES_THE_LIMIT * limit * sh.device_count() // (8 * COLUMNS)
     _say(f"\n>>> x = sh.random.default_rng(0).random(({rows}, {COLUMNS})).block_until_ready()")
     start = time.perf_counter()
-    x = sh.random.default_rng(0).random((rows, COLUMNS)).block_until_ready()
+    x = rng.random((rows, COLUMNS)).block_until_ready()
     _say(
         f"{format_bytes(x.nbytes)}, {TIMES_THE_LIMIT} times what the devices may hold, made in "
         f"{time.perf_counter() - start:.2f} s; {format_bytes(sh.stats().bytes_spilled)} spilled to disk"
@@ -69,10 +69,11 @@ def _estimate_pi(x: sh.Array, limit: int) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    rng = sh.random.default_rng(0)  # first, since it imports numpy.random, which swallows a Ctrl-C meanwhile
     with options.start_devices(arguments) as runtime:
         limit = current_limits().memory
         _say(f"Started {runtime}, each limited to {format_bytes(limit)}")
-        x = _make(limit)
+        x = _make(rng, limit)
         _show_shards(x)
         _estimate_pi(x, limit)
     return 0
