@@ -3,12 +3,12 @@ import sys
 
 PROGRAM = """
 import llvmlite.binding, numpy as np, sharded as sh
-from sharded.kernels.compiled import jit
+from sharded.kernels.compiled import llvm
 
 def refuse(*args):
     raise PermissionError("no executable memory")
 
-llvmlite.binding.check_jit_execution = jit.load = refuse
+llvmlite.binding.check_jit_execution = llvm.load = refuse
 sh.init(2, backend="local", memory_limit="64MiB")
 a = np.random.default_rng(0).random(1 << 22)
 x = sh.asarray(a)
