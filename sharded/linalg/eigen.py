@@ -11,14 +11,7 @@ from sharded.array import Array, is_abstract, node_of
 from sharded.linalg.declaring import Rule, constant, declared
 from sharded.linalg.local import per_matrix, require_one_device
 from sharded.linalg.singular import reciprocal_where
-from sharded.linalg.stacks import (
-    adjoint,
-    diagonals,
-    finished,
-    hermitian_from,
-    operand,
-    real_dtype,
-)
+from sharded.linalg.stacks import adjoint, diagonals, finished, hermitian_from, operand, real_dtype
 from sharded.linalg.systems import divided
 from sharded.ops.base.array_steps import converted
 from sharded.ops.base.operands import ArrayLike

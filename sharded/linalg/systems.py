@@ -14,14 +14,7 @@ from sharded.autodiff.axes import marked
 from sharded.autodiff.tracing import Linear
 from sharded.graph.node import Node
 from sharded.linalg.declaring import declared
-from sharded.linalg.elimination import (
-    cofactors_of,
-    determinants,
-    eliminated,
-    inverted,
-    signed_log,
-    substituted,
-)
+from sharded.linalg.elimination import cofactors_of, determinants, eliminated, inverted, signed_log, substituted
 from sharded.linalg.local import factorised, is_affordable, settled, solved
 from sharded.linalg.stacks import (
     adjoint,
