@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tracemalloc
 import zlib
+from types import SimpleNamespace
 
 import h5py
 import hdf5plugin
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from sharded.storage import list_arrays, open_array
+from sharded.storage.hdf5.chunks import Reader
 from tests.storage.reading import assert_reads_as, read, sample
 
 FRAMES = sample(6)
@@ -127,6 +129,19 @@ def test_a_plugins_chunk_of_the_wrong_size(plugin, length):
         file["u"].id.write_direct_chunk((0,), other.id.read_direct_chunk((0,))[1])
     with pytest.raises(OSError, match=f"{8 * length:,} bytes instead of 8,000"):
         read(open_array("a.h5", "u"))
+
+
+def test_raw_chunks_are_read_under_h5pys_lock():
+    def read_chunk(*args, **options):
+        held.append(h5py._objects.phil._is_owned())
+        return file["u"].id.read_direct_chunk(*args, **options)
+
+    write("a.h5", compression="gzip")
+    with h5py.File("a.h5") as file:
+        reader, held = Reader(file["u"], "u"), []
+        reader._id = SimpleNamespace(read_direct_chunk=read_chunk)
+        reader.fetch((range(6),), np.empty_like(FRAMES))
+    assert held == [True]
 
 
 def test_a_wrong_checksum():

@@ -37,7 +37,8 @@ def write_numpy(path, array, function):
 
 
 def write_zarr(path, array, **options):
-    zarr.create_array(path, data=array, overwrite=True, **options)
+    # With data=, zarr 3.1.2 loses some chunks of a shard.
+    zarr.create_array(path, shape=array.shape, dtype=array.dtype, overwrite=True, **options)[...] = array
 
 
 TRANSPOSE = zarr.codecs.TransposeCodec(order=(1, 0))

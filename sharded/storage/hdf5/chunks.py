@@ -45,12 +45,13 @@ class Reader:
 
     def __init__(self, dataset: Any, label: str) -> None:
         from h5py import h5d, h5t
+        from h5py._objects import phil
 
         properties, stored_type = dataset.id.get_create_plist(), dataset.id.get_type()
         filters = map(properties.get_filter, range(properties.get_nfilters()))
         self._filters = [(number, options, name.decode(errors="replace")) for number, _, options, name in filters]
         self.may_need_plugins = dataset.is_virtual or any(each[0] not in BUILT_IN for each in self._filters)
-        self._dataset, self._label = dataset, label
+        self._dataset, self._label, self._library_lock = dataset, label, phil
         self._id, self._shape, self._chunks, self._dtype = dataset.id, dataset.shape, dataset.chunks, dataset.dtype
         # If a file asks for no filling, the library leaves `out` alone where nothing was ever written.
         fills = properties.get_fill_time() != h5d.FILL_TIME_NEVER and properties.fill_value_defined()
@@ -122,7 +123,8 @@ class Reader:
     def _decode(self, start: Shape) -> tuple[Any, list[Filter]]:
         """A chunk's bytes, or None if they are left to the library; and the filters that are still to be undone."""
         try:
-            skipped, data = self._id.read_direct_chunk(start, out=self._buffer)
+            with self._library_lock:  # h5py 3.12 forgets it in this call, and HDF5 is not safe from two threads
+                skipped, data = self._id.read_direct_chunk(start, out=self._buffer)
         except ValueError:
             raise ValueError(f"it is stored in far more than its {self._nbytes:,} bytes") from None
         except (OSError, RuntimeError):  # never written, or else the library raises this again
