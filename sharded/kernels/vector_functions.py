@@ -10,7 +10,7 @@ import numpy as np
 from sharded.kernels.compiled.loop import CompiledLoop
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.elementwise import VECTOR_MATH, Kernel
-from sharded.kernels.fused.program import Instruction, Program
+from sharded.kernels.program import Instruction, Program
 from sharded.sharding.box import whole
 
 VECTOR_MATH_ABOVE = 1 << 18

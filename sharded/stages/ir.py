@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.kernels.fused.program import Program
 from sharded.kernels.magnitudes import scan_monoid
 from sharded.kernels.monoids import Monoid
+from sharded.kernels.program import Program
 from sharded.sharding.box import Box, Shape, regular_cuts, split
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout

@@ -12,10 +12,10 @@ import pytest
 
 from sharded.kernels.compiled.arithmetic import OPERATIONS, can_apply
 from sharded.kernels.elementwise import BITCAST, CAST, REAL, WHERE, ufunc_kernel
-from sharded.kernels.fused.program import Fold, Instruction, Program
 from sharded.kernels.fused.runner import FusedKernel, scratch_bytes
 from sharded.kernels.fused.tiers import divide
 from sharded.kernels.monoids import ArgExtremum, UfuncMonoid, Variance
+from sharded.kernels.program import Fold, Instruction, Program
 from sharded.kernels.vector_functions import for_array
 from sharded.sharding.box import whole
 

@@ -8,7 +8,7 @@ import sharded as sh
 from sharded.kernels.compiled.loop import CompiledLoop
 from sharded.kernels.compiled.math.vector_math import FUNCTIONS
 from sharded.kernels.elementwise import VECTOR_MATH, ufunc_kernel
-from sharded.kernels.fused.program import Instruction, Program
+from sharded.kernels.program import Instruction, Program
 from sharded.kernels.vector_functions import CUBE, VECTOR_MATH_ABOVE, for_array
 from sharded.sharding.box import whole
 

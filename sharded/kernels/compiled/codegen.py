@@ -11,7 +11,7 @@ import numpy as np
 from sharded.kernels.compiled.arithmetic import apply
 from sharded.kernels.compiled.folds import LaneFold, lane_fold
 from sharded.kernels.compiled.ir import BOOL, BYTE, FLOAT64, INT64, SCALAR, Code, Lanes
-from sharded.kernels.fused.program import Program
+from sharded.kernels.program import Program
 
 _START_ROW, _LANE_ROW, _STRIP_ROW, _MIDDLE_ROW, _OUTER_ROWS = range(5)
 """The rows of `Nest.table`."""

@@ -12,8 +12,8 @@ import numpy as np
 
 from sharded.kernels.compiled.codegen import Access, Variant, generate, lane_folds, state_dtypes
 from sharded.kernels.compiled.nest import Loop, Nest, NestBuilder
-from sharded.kernels.fused.program import Program
 from sharded.kernels.monoids import State, Variance, index_steps, without_axes
+from sharded.kernels.program import Program
 from sharded.sharding.box import Box, Shape, shape_of
 
 _VECTOR_BYTES = 64

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sharded.kernels.fused.tiles import densest_axis
+from sharded.kernels.tiles import densest_axis
 
 _STRIP = 32
 """The most steps that a fold takes in registers. It bounds the rounding error, and fits in a byte."""

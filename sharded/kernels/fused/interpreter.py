@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from sharded.kernels.elementwise import CAST, Kernel
-from sharded.kernels.fused.program import Program
-from sharded.kernels.fused.tiles import Scratch
 from sharded.kernels.monoids import State
+from sharded.kernels.program import Program
+from sharded.kernels.tiles import Scratch
 from sharded.sharding.box import Box, Shape, shape_of
 
 _EXACT = frozenset(

@@ -11,10 +11,10 @@ import numpy as np
 from sharded.kernels.compiled.loop import compiled_loop
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.fused.interpreter import Interpreter, RegisterCode
-from sharded.kernels.fused.program import Program
 from sharded.kernels.fused.tiers import Division, Subprogram, divide
-from sharded.kernels.fused.tiles import Runner, Scratch, run_in_tiles, state_bytes, tile_size
 from sharded.kernels.monoids import State, UfuncMonoid, without_axes
+from sharded.kernels.program import Program
+from sharded.kernels.tiles import Runner, Scratch, run_in_tiles, state_bytes, tile_size
 from sharded.sharding.box import Box, Shape, shape_of
 
 _RESIDUAL_BYTES = 8

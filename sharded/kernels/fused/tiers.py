@@ -10,7 +10,7 @@ import numpy as np
 from sharded.kernels.compiled.arithmetic import can_apply
 from sharded.kernels.compiled.folds import lane_fold
 from sharded.kernels.compiled.ir import is_representable
-from sharded.kernels.fused.program import Program
+from sharded.kernels.program import Program
 
 _LONGEST_COMPILED = 400
 """In units of `Kernel.cost`. Beyond it, compiling takes longer than it saves."""

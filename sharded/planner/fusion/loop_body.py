@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes
-from sharded.kernels.fused.program import Fold, Instruction, Program
+from sharded.kernels.program import Fold, Instruction, Program
 from sharded.planner.fusion.blame import causes_of
 from sharded.planner.fusion.group import Group
 from sharded.planner.values import Value, rules_of

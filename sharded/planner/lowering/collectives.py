@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sharded.kernels.fused.program import Program
 from sharded.kernels.monoids import Monoid
+from sharded.kernels.program import Program
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sharded.kernels.fused.program import Fold
 from sharded.kernels.monoids import Accumulator, State, without_axes
+from sharded.kernels.program import Fold
 from sharded.sharding.box import Box, Shape, shape_of
 
 Runner = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], Box, Shape], list[State]]
