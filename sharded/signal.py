@@ -6,7 +6,7 @@ import operator
 
 from sharded.array import Array
 from sharded.fft import fft, rfft
-from sharded.fft.lanes import resized
+from sharded.fft.fibers import resized
 from sharded.ops.base.array_steps import reshaped
 from sharded.ops.base.operands import ArrayLike, as_array
 from sharded.ops.manipulation.complex_views import view_as_real

@@ -69,7 +69,7 @@ def _print_totals(results: list[sh.Array], as_json: bool) -> None:
         print(f"{name:<6}{value if isinstance(value, int) else format(value, '.10g')}")
 
 
-def _save_lanes(results: list[sh.Array], out: str, as_json: bool) -> None:
+def _save_fibers(results: list[sh.Array], out: str, as_json: bool) -> None:
     table = sh.stack([each.astype(np.float64) for each in results])
     sh.save(out, table)
     if as_json:
@@ -85,5 +85,5 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.axis is None:
             _print_totals(results, arguments.json)
         else:
-            _save_lanes(results, arguments.out, arguments.json)
+            _save_fibers(results, arguments.out, arguments.json)
     return 0

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, node_of
-from sharded.fft.lanes import resized, transform
+from sharded.fft.fibers import resized, transform
 from sharded.kernels.fourier import Fourier, Kind
 from sharded.ops.base.array_steps import converted
 from sharded.ops.base.operands import ArrayLike, as_array, deliver

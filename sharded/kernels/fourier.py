@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms of whole lanes."""
+"""Discrete Fourier transforms of whole fibers."""
 
 from __future__ import annotations
 

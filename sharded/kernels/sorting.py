@@ -27,11 +27,11 @@ def sort_values(x: np.ndarray, axis: int = -1, out: np.ndarray | None = None) ->
     if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4:
         out.sort(axis, stable=True)
         return out
-    lanes = np.moveaxis(out, axis, -1)
-    zeros = lanes[is_zero] if x.dtype.kind == "f" and (is_zero := lanes == 0).any() else None
-    lanes.sort()
+    fibers = np.moveaxis(out, axis, -1)
+    zeros = fibers[is_zero] if x.dtype.kind == "f" and (is_zero := fibers == 0).any() else None
+    fibers.sort()
     if zeros is not None:  # both signs of zero compare equal: put them back in their order
-        lanes[lanes == 0] = zeros
+        fibers[fibers == 0] = zeros
     return out
 
 
@@ -39,9 +39,9 @@ def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
     """A stable argsort, from NumPy's far faster unstable one: ties are then put in order by a sort of integers."""
     if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4 or not 64 < x.shape[axis] < 1 << 31:
         return np.argsort(x, axis, stable=True)
-    lanes = np.moveaxis(x, axis, -1)
-    order = np.argsort(lanes)
-    keys = np.take_along_axis(lanes, order, -1)
+    fibers = np.moveaxis(x, axis, -1)
+    order = np.argsort(fibers)
+    keys = np.take_along_axis(fibers, order, -1)
     rises = (keys[..., 1:] != keys[..., :-1]) & (keys[..., :-1] == keys[..., :-1])  # NaNs come last, and tie
     del keys
     if not rises.all():
@@ -83,8 +83,8 @@ def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class SortLanes:
-    """The kernel of a `Sort` whose lanes are whole."""
+class SortFibers:
+    """The kernel of a `Sort` whose fibers are whole."""
 
     axis: int
     gives: tuple[int | None, ...]

@@ -115,8 +115,8 @@ class Overlapping(_Adapter):
 
 
 @dataclass(frozen=True)
-class AlongLanes(_Adapter):
-    """Calls a function of one lane on each lane along the last axis."""
+class AlongFibers(_Adapter):
+    """Calls a function of one fiber on each fiber along the last axis."""
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
         return np.apply_along_axis(self.function, -1, block)
@@ -141,7 +141,7 @@ class Looped:
 
 
 def sample(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """A stand-in for a block. Floats differ, so that matrices have inverses and lanes have a spread."""
+    """A stand-in for a block. Floats differ, so that matrices have inverses and fibers have a spread."""
     if dtype.kind not in "fc":
         return np.ones(shape, dtype)
     return np.random.default_rng(0).uniform(0.25, 0.75, math.prod(shape)).astype(dtype).reshape(shape)

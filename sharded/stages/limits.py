@@ -46,7 +46,7 @@ class Limits:
         return max(self.block_bytes, min(self.memory // 32, self.tuning.message_bytes))
 
     @property
-    def lane_bytes(self) -> int:
+    def fiber_bytes(self) -> int:
         """The most that a block may have to take whole for the sake of fusion."""
         return min(self.block_bytes, self.scratch // 32)
 

@@ -14,7 +14,7 @@ class Tuning:
     """Of a kernel that the planner cannot see into: an FFT, a gather, a user's function."""
     scan_cost: int = 4
     sort_cost: int = 2
-    """For each halving of a lane."""
+    """For each halving of a fiber."""
 
     # Storing or recomputing.
     recompute_in_memory: int = 8

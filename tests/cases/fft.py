@@ -1,4 +1,4 @@
-"""Fourier transforms. Lanes longer than 32 are cut on the layouts with tiny blocks."""
+"""Fourier transforms. Fibers longer than 32 are cut on the layouts with tiny blocks."""
 
 from tests.harness import case, integers, normal
 

@@ -107,10 +107,10 @@ def test_arg_extremum_matches_numpy(dtype, largest):
     rng = np.random.default_rng(2)
     for shape, axes in cases():
         x = sample(rng, shape, dtype, nans=0.05)
-        lanes = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
-        lanes = lanes.reshape(*lanes.shape[: x.ndim - len(axes)], -1)
+        fibers = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
+        fibers = fibers.reshape(*fibers.shape[: x.ndim - len(axes)], -1)
         result = reduce_in_pieces(rng, ArgExtremum(largest, x.dtype), [x], axes)
-        np.testing.assert_array_equal(result, lanes.argmax(-1) if largest else lanes.argmin(-1))
+        np.testing.assert_array_equal(result, fibers.argmax(-1) if largest else fibers.argmin(-1))
 
 
 def test_accumulator_keeps_the_error_bound_of_pairwise_summation():

@@ -1,4 +1,4 @@
-"""The plan, not the call, decides whether a matrix or a lane is cut up."""
+"""The plan, not the call, decides whether a matrix or a fiber is cut up."""
 
 import numpy as np
 import pytest

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.fft.lanes import square_residues
+from sharded.fft.fibers import square_residues
 from tests.harness import assert_same, counted, normal, use
 
 
@@ -14,7 +14,7 @@ def test_dtypes_are_numpys(put, dtype):
 
 
 @pytest.mark.parametrize(("length", "dtype"), [(4096, "c16"), (2 * 1009, "c16"), (4099, "c16"), (4099, "c8")])
-def test_a_cut_lane_is_accurate_to_rounding(length, dtype):
+def test_a_cut_fiber_is_accurate_to_rounding(length, dtype):
     use(3, block_bytes=8192)
     z = normal(length, dtype=dtype)
     x, expected = sh.asarray(z), np.fft.fft(z.astype("G"))
@@ -24,7 +24,7 @@ def test_a_cut_lane_is_accurate_to_rounding(length, dtype):
 
 
 @pytest.mark.parametrize("length", [1 << 15, 16411])
-def test_a_lane_longer_than_memory_stays_inside_it(length):
+def test_a_fiber_longer_than_memory_stays_inside_it(length):
     use(2, memory_limit=1 << 18)
     x = normal(length, dtype="c16")
     spectrum = sh.fft.fft(sh.asarray(x))
@@ -33,7 +33,7 @@ def test_a_lane_longer_than_memory_stays_inside_it(length):
     assert sh.stats().peak_bytes_per_device <= 1 << 18
 
 
-def test_lanes_that_are_not_split_move_nothing(put):
+def test_fibers_that_are_not_split_move_nothing(put):
     assert sh.explain(sh.fft.irfft(sh.fft.rfft(put(normal(6, 64))))).bytes_moved == 0
 
 

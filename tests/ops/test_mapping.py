@@ -71,7 +71,7 @@ def test_several_outputs_come_from_one_call(anywhere):
     assert_same(largest, np.asarray(noise).argmax(-1))
 
 
-@pytest.mark.parametrize("function", [np.ptp, np.sort, lambda lane: np.outer(lane[:2], lane[:3]) > 0])
+@pytest.mark.parametrize("function", [np.ptp, np.sort, lambda fiber: np.outer(fiber[:2], fiber[:3]) > 0])
 def test_apply_along_axis(anywhere, function):
     assert_same(sh.apply_along_axis(function, 0, anywhere(M)), np.apply_along_axis(function, 0, M))
 

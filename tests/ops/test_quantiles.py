@@ -33,7 +33,7 @@ def test_every_method_gives_numpys_bits(columns, method):
 
 
 @pytest.mark.parametrize("length", [200, 201])
-def test_one_quantile_of_longer_lanes(length):
+def test_one_quantile_of_longer_fibers(length):
     use(2)
     a = normal(3, length, 4)
     a[0, 5, 0] = np.nan
@@ -76,7 +76,7 @@ def test_out_keepdims_and_scalars(put):
     assert_same(sh.quantile(put(a), [], 0), np.quantile(a, [], 0))
 
 
-def test_short_lanes_store_no_sorted_copy(stopped):
+def test_short_fibers_store_no_sorted_copy(stopped):
     use(2, block_bytes=1 << 16)
     x = sh.device_put(normal(50, 40_000), sh.NamedSharding(sh.make_mesh((2,), ("d",)), sh.P(None, "d")))
     x.block_until_ready()
@@ -85,7 +85,7 @@ def test_short_lanes_store_no_sorted_copy(stopped):
     assert growth.peak_bytes_per_device < x.nbytes / 8
 
 
-def test_a_lane_longer_than_memory(stopped):
+def test_a_fiber_longer_than_memory(stopped):
     use(2, memory_limit="1MiB")
     a = normal(400_000)
     result = sh.median(sh.asarray(a))

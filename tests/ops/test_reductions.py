@@ -50,7 +50,7 @@ def test_bad_arguments_are_refused_at_the_call(error, call):
         call(sh.asarray(normal(7, 3)))
 
 
-def test_a_lane_of_only_nan_has_no_nanargmax():
+def test_a_fiber_of_only_nan_has_no_nanargmax():
     x = sh.asarray([[1.0, np.nan], [2.0, np.nan]])
     with pytest.raises(ValueError, match="All-NaN"):
         np.asarray(sh.nanargmax(x, 0))
@@ -74,17 +74,17 @@ def test_float32_sums_stay_accurate_down_columns():
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
 def test_reduce_ops_take_lists_of_axes(dtype):
     host = normal(5, 3, 4, dtype=dtype)
-    x, ops, lanes = sh.asarray(host), sh.reduce_ops, host.transpose(1, 0, 2).reshape(3, -1)
+    x, ops, fibers = sh.asarray(host), sh.reduce_ops, host.transpose(1, 0, 2).reshape(3, -1)
     assert_same(ops.sum(x), host.sum())
     assert_same(ops.std(x, [0], unbiased=False, keepdims=True), host.std(0, keepdims=True))
     for function, expected in [
-        (ops.reduce_add, lanes.sum(1)),
-        (ops.mean, lanes.mean(1)),
-        (ops.variance, lanes.var(1, ddof=1)),
-        (ops.reduce_min, lanes.min(1)),
-        (ops.reduce_max, lanes.max(1)),
-        (ops.reduce_argmin, lanes.argmin(1)),
-        (ops.reduce_argmax, lanes.argmax(1)),
+        (ops.reduce_add, fibers.sum(1)),
+        (ops.mean, fibers.mean(1)),
+        (ops.variance, fibers.var(1, ddof=1)),
+        (ops.reduce_min, fibers.min(1)),
+        (ops.reduce_max, fibers.max(1)),
+        (ops.reduce_argmin, fibers.argmin(1)),
+        (ops.reduce_argmax, fibers.argmax(1)),
     ]:
         assert_same(function(x, [0, 2]), expected)
 

@@ -157,10 +157,10 @@ def test_vectors():
 def test_shuffles_keep_the_elements():
     rng, host = default_rng(0), np.arange(60).reshape(3, 20)
     x = sh.asarray(host)
-    lanes, everything = np.asarray(rng.permuted(x, axis=1)), np.asarray(rng.permuted(x))
+    fibers, everything = np.asarray(rng.permuted(x, axis=1)), np.asarray(rng.permuted(x))
     rng.shuffle(x, axis=1)
     columns = np.asarray(x)
-    assert (np.sort(lanes) == host).all() and (np.diff(lanes, axis=0) != 20).any()
+    assert (np.sort(fibers) == host).all() and (np.diff(fibers, axis=0) != 20).any()
     assert (np.sort(columns) == host).all() and (np.diff(columns, axis=0) == 20).all() and (columns != host).any()
     assert sorted(everything.flat) == list(range(60)) and everything[0].max() >= 20
     orders = np.asarray(rng.permuted(sh.tile(sh.arange(3), (6000, 1)), axis=1)) @ [9, 3, 1]

@@ -93,9 +93,9 @@ def complex_values(rng):
     for name, reference in REDUCTIONS.items():
         theirs = derivatives(jax, lambda z, reference=reference: reference(z, (0, 2)), z)
         yield name, theirs, derivatives(sh, lambda z, name=name: getattr(sh.reduce_ops, name)(z, [0, 2]), z)
-    lanes = jnp.argsort(z.transpose(1, 0, 2).reshape(3, -1))
-    yield "reduce_argmin", numbers(lanes[:, 0]), numbers(sh.reduce_ops.reduce_argmin(sh.asarray(z), [0, 2]))
-    yield "reduce_argmax", numbers(lanes[:, -1]), numbers(sh.reduce_ops.reduce_argmax(sh.asarray(z), [0, 2]))
+    fibers = jnp.argsort(z.transpose(1, 0, 2).reshape(3, -1))
+    yield "reduce_argmin", numbers(fibers[:, 0]), numbers(sh.reduce_ops.reduce_argmin(sh.asarray(z), [0, 2]))
+    yield "reduce_argmax", numbers(fibers[:, -1]), numbers(sh.reduce_ops.reduce_argmax(sh.asarray(z), [0, 2]))
     yield "sum", derivatives(jax, jnp.sum, z), derivatives(sh, sh.reduce_ops.sum, z)
     for name in COMPLEX_FUNCTIONS:
         yield name, derivatives(jax, getattr(jnp, name), z), derivatives(sh, getattr(sh, name), z)

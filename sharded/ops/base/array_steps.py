@@ -73,7 +73,7 @@ def with_axis(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     return (flattened(x), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
 
 
-def as_lanes(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
+def as_fibers(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
     """As `with_axis`, for the functions in which NumPy takes a 0-d array for a vector."""
     x = as_array(a)
     return with_axis(x if x.ndim else flattened(x), axis)

@@ -23,7 +23,7 @@ from sharded.ops.base.ufunc_reduce import (
     accumulate_by,
     as_initial,
     deliver_reduced,
-    lane_length,
+    fiber_length,
     loop_dtype,
     only_out,
     reduce_by,
@@ -127,7 +127,7 @@ class ufunc:
         combine, x = self._combining(as_node(array), dtype, out)
         axes, mask = reduced_axes(axis, x), where_mask(where, x)
         start = as_initial(self.identity if initial is UNSET or initial is None else initial, x.dtype)
-        if start is None and (mask is not None or not lane_length(x, axes)):
+        if start is None and (mask is not None or not fiber_length(x, axes)):
             raise ValueError(f"{self.__name__} has no identity, so an empty axis or a where mask needs 'initial'")
         return deliver_reduced(reduce_in_order(combine, x, axes, start, mask), axes, keepdims, out)
 

@@ -79,7 +79,7 @@ def reduced_axes(axis: Axes, x: Node) -> tuple[int, ...]:
     return () if not x.ndim and axis in (0, -1) else tuple(sorted(as_axes(axis, x.ndim)))
 
 
-def lane_length(x: Node, axes: Sequence[int]) -> int:
+def fiber_length(x: Node, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
@@ -159,7 +159,7 @@ def reduce_by(
 def _reduce_at_once(
     ufunc: np.ufunc, x: Node, axes: tuple[int, ...], dtype: np.dtype, start: Node | None, mask: Node | None
 ) -> Node:
-    if lane_length(x, axes):
+    if fiber_length(x, axes):
         x = build.cast(x, dtype)
         if mask is not None:
             x = build.elementwise(WHERE, [mask, x, filled(neutral(ufunc, dtype), (), dtype, x)], dtype)
@@ -174,34 +174,34 @@ def _reduce_at_once(
 
 
 def reduce_in_order(combine: Any, x: Node, axes: tuple[int, ...], start: Node | None, mask: Node | None) -> Node:
-    """Combines the elements of each lane one after another. A mask or an empty lane needs a `start`."""
+    """Combines the elements of each fiber one after another. A mask or an empty fiber needs a `start`."""
     kept = without_axes(x.shape, axes)
 
-    def as_lanes(node: Node) -> Node:
-        return build.reshape(to_front(node, axes), (lane_length(x, axes), *kept))
+    def as_fibers(node: Node) -> Node:
+        return build.reshape(to_front(node, axes), (fiber_length(x, axes), *kept))
 
     if not x.size:
         return filled(0, kept, x.dtype, x) if start is None else build.broadcast(start, kept)
-    lanes = as_lanes(x)
+    fibers = as_fibers(x)
     if mask is not None:  # the elements that count move to the front, and the scan is read where they end
-        mask = as_lanes(mask)
-        (lanes,) = build.sort_by(as_node(~wrap(mask)), [lanes], 0, [1])
+        mask = as_fibers(mask)
+        (fibers,) = build.sort_by(as_node(~wrap(mask)), [fibers], 0, [1])
     if start is not None:
-        lanes = build.concatenate([build.broadcast(start, (1, *kept)), lanes], 0)
-    running = build.scan(combine, lanes, 0, associative=False)
+        fibers = build.concatenate([build.broadcast(start, (1, *kept)), fibers], 0)
+    running = build.scan(combine, fibers, 0, associative=False)
     if mask is not None:
         return _pick(running, build.reduce(UfuncMonoid(np.add, INDEX), [build.cast(mask, INDEX)], [0]))
-    return build.view(running, [(None, lanes.shape[0] - 1, 0), *((axis, 0, 1) for axis in range(len(kept)))], kept)
+    return build.view(running, [(None, fibers.shape[0] - 1, 0), *((axis, 0, 1) for axis in range(len(kept)))], kept)
 
 
-def _pick(lanes: Node, position: Node) -> Node:
-    """Each lane runs down axis 0, and gives its elements at its own positions."""
-    first = position.ndim - lanes.ndim + 1
+def _pick(fibers: Node, position: Node) -> Node:
+    """Each fiber runs down axis 0, and gives its elements at its own positions."""
+    first = position.ndim - fibers.ndim + 1
     others = [
-        build.view(build.iota(length, lanes.placement.fleet), [(axis, 0, 1)], position.shape)
-        for axis, length in enumerate(lanes.shape[1:], first)
+        build.view(build.iota(length, fibers.placement.fleet), [(axis, 0, 1)], position.shape)
+        for axis, length in enumerate(fibers.shape[1:], first)
     ]
-    return build.gather(lanes, [position, *others], range(lanes.ndim))
+    return build.gather(fibers, [position, *others], range(fibers.ndim))
 
 
 def accumulate_by(ufunc: np.ufunc, a: ArrayLike, axis: int = 0, dtype: DTypeLike = None, out: Any = None) -> Array:

@@ -14,7 +14,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.indexing import take_in_rows
-from sharded.ops.base.array_steps import along, as_lanes, counting, laid_along, replaced
+from sharded.ops.base.array_steps import along, as_fibers, counting, laid_along, replaced
 from sharded.ops.base.composite import shortcut
 from sharded.ops.base.gather_scatter import Points, checked, count_true, select
 from sharded.ops.base.index_keys import Index, as_index
@@ -71,15 +71,15 @@ def take(
     indices_are_sorted: bool = False,
 ) -> Array:
     """The slices at `indices` along an axis. `mode` is "raise", "wrap", "clip", or "fill" with `fill_value`."""
-    (x, axis), index = as_lanes(a, axis), as_integers(indices)
+    (x, axis), index = as_fibers(a, axis), as_integers(indices)
     if mode == "fill":
         return deliver(node_of(At(x)[*[slice(None)] * axis, index].get(mode=mode, fill_value=fill_value)), out)
     index = _resolved(index, x.shape[axis], axis, mode, at_once=out is not None)
     return deliver(Points([index], [axis], axis).read(node_of(x)), out)
 
 
-def _lanes(x: Array, indices: ArrayLike, axis: int) -> tuple[Index, ...]:
-    """The key that applies each lane of `indices` to the matching lane of `x`."""
+def _fibers(x: Array, indices: ArrayLike, axis: int) -> tuple[Index, ...]:
+    """The key that applies each fiber of `indices` to the matching fiber of `x`."""
     index = as_index(indices)
     if index.dtype.kind not in "iu":
         raise IndexError(f"`indices` must be an integer array, not one of {index.dtype}")
@@ -90,37 +90,37 @@ def _lanes(x: Array, indices: ArrayLike, axis: int) -> tuple[Index, ...]:
     )
 
 
-def _lane_points(x: Array, indices: ArrayLike, axis: int, mode: str | None, at_once: bool) -> Points:
-    key = list(_lanes(x, indices, axis))
+def _fiber_points(x: Array, indices: ArrayLike, axis: int, mode: str | None, at_once: bool) -> Points:
+    key = list(_fibers(x, indices, axis))
     key[axis] = _resolved(as_integers(key[axis]), x.shape[axis], axis, mode, at_once)
     return Points(key, range(x.ndim), 0)
 
 
 def _taken_in_rows(x: Array, index: Array) -> Array:
-    return wrap(Points(_lanes(x, index, x.ndim - 1), range(x.ndim), 0).read(node_of(x)))
+    return wrap(Points(_fibers(x, index, x.ndim - 1), range(x.ndim), 0).read(node_of(x)))
 
 
 def take_along_axis(
     arr: ArrayLike, indices: ArrayLike, axis: int | None = -1, *, mode: str | None = None, fill_value: Any = None
 ) -> Array:
-    """Indexes each lane along an axis by the matching lane of `indices`, such as `argsort` gives."""
-    x, axis = as_lanes(arr, axis)
+    """Indexes each fiber along an axis by the matching fiber of `indices`, such as `argsort` gives."""
+    x, axis = as_fibers(arr, axis)
     if mode == "fill":
-        return At(x)[_lanes(x, indices, axis)].get(mode=mode, fill_value=fill_value)
-    table, points = node_of(x), _lane_points(x, indices, axis, mode, at_once=False)
+        return At(x)[_fibers(x, indices, axis)].get(mode=mode, fill_value=fill_value)
+    table, points = node_of(x), _fiber_points(x, indices, axis, mode, at_once=False)
     index = points.indices[axis]
     if axis < x.ndim - 1 or x.shape[:-1] != index.shape[:-1] or table.placement.grid[-1] > 1 or not index.size:
         return wrap(points.read(table))
     rows = tuple(range(axis))  # each row of indices needs just one row, which its device has
-    op = Blockwise(take_in_rows, ((*rows, "lane"), (*rows, axis)), (*rows, axis), frozenset(["lane"]))
+    op = Blockwise(take_in_rows, ((*rows, "fiber"), (*rows, axis)), (*rows, axis), frozenset(["fiber"]))
     taken = build.blockwise(op, [table, as_node(index)], x.dtype)
     return shortcut(taken, 4 * max(x.shape[-1], index.shape[-1]) * x.itemsize, _taken_in_rows, stacks=(True, True))
 
 
 def put_along_axis(arr: Array, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
-    """Writes to each lane along an axis, at the matching lane of `indices`."""
-    x, axis = as_lanes(_target(arr, "put_along_axis"), axis)
-    result = _lane_points(x, indices, axis, "raise", at_once=True).write(node_of(x), as_node(values, x.dtype))
+    """Writes to each fiber along an axis, at the matching fiber of `indices`."""
+    x, axis = as_fibers(_target(arr, "put_along_axis"), axis)
+    result = _fiber_points(x, indices, axis, "raise", at_once=True).write(node_of(x), as_node(values, x.dtype))
     rebind(arr, build.reshape(result, arr.shape))
 
 
@@ -200,7 +200,7 @@ def compress(
     fill_value: Any = 0,
 ) -> Array:
     """The slices along an axis where `condition` is true. With `size`, that many: cut short or padded."""
-    (x, axis), mask = as_lanes(a, axis), as_array(condition, BOOL)
+    (x, axis), mask = as_fibers(a, axis), as_array(condition, BOOL)
     if mask.ndim != 1:
         raise ValueError(f"condition must be a 1-d array, not one of shape {mask.shape}")
     length = min(mask.size, x.shape[axis])

@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from sharded.array import Array
-from sharded.ops.base.array_steps import along, as_lanes, reshaped, with_length
+from sharded.ops.base.array_steps import along, as_fibers, reshaped, with_length
 from sharded.ops.base.operands import ArrayLike, as_array
 from sharded.ops.base.shapes import expand_dims
 from sharded.ops.manipulation.padding import pad
@@ -23,7 +23,7 @@ def _shifts(bitorder: str, trailing_axes: int) -> np.ndarray:
 
 def packbits(a: ArrayLike, /, axis: int | None = None, bitorder: str = "big") -> Array:
     """A bit for each element along an axis, set if it is not zero. The last byte is filled up with zeros."""
-    x, axis = as_lanes(a, axis)
+    x, axis = as_fibers(a, axis)
     if x.dtype.kind not in "biu":
         raise TypeError(f"packbits needs integers or booleans, not dtype {x.dtype}")
     bits = pad(as_array(x != 0, np.uint8), {axis: (0, -x.shape[axis] % 8)})
@@ -33,7 +33,7 @@ def packbits(a: ArrayLike, /, axis: int | None = None, bitorder: str = "big") ->
 
 def unpackbits(a: ArrayLike, /, axis: int | None = None, count: int | None = None, bitorder: str = "big") -> Array:
     """The bits of each byte along an axis, cut or filled up to `count`. A negative one drops that many."""
-    x, axis = as_lanes(a, axis)
+    x, axis = as_fibers(a, axis)
     if x.dtype != np.uint8:
         raise TypeError(f"unpackbits needs dtype uint8, not {x.dtype}")
     length = 8 * x.shape[axis]

@@ -13,7 +13,7 @@ from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.ops.base.array_steps import (
     along,
-    as_lanes,
+    as_fibers,
     converted,
     flattened,
     from_front,
@@ -71,7 +71,7 @@ def repeat(
     a: ArrayLike, repeats: ArrayLike, axis: int | None = None, *, total_repeat_length: int | None = None
 ) -> Array:
     """Repeats each element. With `total_repeat_length`, the result is cut short or ends with the last element."""
-    x, axis = as_lanes(a, axis)
+    x, axis = as_fibers(a, axis)
     counts = as_array(repeats) if is_sharded(repeats) else repeats
     counts = counts if isinstance(counts, Array | np.ndarray) else np.asarray(counts, INDEX)
     length = x.shape[axis]

@@ -23,26 +23,26 @@ from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes, as_node, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.ufunc_reduce import stand_in
-from sharded.ops.ordering.sorting import sort, sorted_by, take_in_lanes
+from sharded.ops.ordering.sorting import sort, sorted_by, take_in_fibers
 from sharded.ops.reductions.statistics import aligned_weights
 from sharded.sharding.box import Shape
 from sharded.stages.limits import Limits
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
-_LANES_IN_MEMORY = 32
-"""A lane is short if a device's memory holds this many."""
+_FIBERS_IN_MEMORY = 32
+"""A fiber is short if a device's memory holds this many."""
 
 
 @dataclass(frozen=True)
-class _Lanes:
+class _Fibers:
     """An array with the axes that a quantile goes over moved to the end."""
 
     node: Node
     kept: Shape
 
     @classmethod
-    def of(cls, x: Node, axes: tuple[int, ...]) -> _Lanes:
+    def of(cls, x: Node, axes: tuple[int, ...]) -> _Fibers:
         return cls(to_back(x, sorted(axes)), without_axes(x.shape, axes))
 
     @property
@@ -56,16 +56,16 @@ class _Lanes:
     def can_stay_whole(self, limits: Limits) -> bool:
         """Whether each is short, and keeping it on one device leaves the work spread as well as it was."""
         x = self.node
-        if self.length * x.dtype.itemsize * _LANES_IN_MEMORY > limits.memory:
+        if self.length * x.dtype.itemsize * _FIBERS_IN_MEMORY > limits.memory:
             return False
         is_cut = math.prod(x.placement.grid[len(self.kept) :]) > 1
         return not is_cut or x.nbytes <= limits.block_bytes or math.prod(self.kept) >= math.prod(x.placement.grid)
 
 
-def _in_one_pass(lanes: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
-    x, labels, kept = lanes.node, tuple(range(lanes.node.ndim)), len(lanes.kept)
+def _in_one_pass(fibers: _Fibers, rule: QuantileRule, q: ArrayLike) -> Node:
+    x, labels, kept = fibers.node, tuple(range(fibers.node.ndim)), len(fibers.kept)
     kernel = FiberQuantiles(rule, x.ndim - kept)
-    workspace = kernel.workspace(lanes.length * x.dtype.itemsize, len(q))
+    workspace = kernel.workspace(fibers.length * x.dtype.itemsize, len(q))
     op = Blockwise(kernel, (labels, ("q",)), ("q", *labels[:kept]), frozenset(["q", *labels[kept:]]), None, workspace)
     return build.blockwise(op, [x, as_node(q)], rule.dtype)
 
@@ -73,7 +73,7 @@ def _in_one_pass(lanes: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
 def _take(x: Array, ranks: ArrayLike) -> Array:
     """Along the last axis."""
     indices = as_node(ranks)
-    return take_in_lanes(x, wrap(build.broadcast(indices, (*x.shape[:-1], indices.shape[-1]))), -1)
+    return take_in_fibers(x, wrap(build.broadcast(indices, (*x.shape[:-1], indices.shape[-1]))), -1)
 
 
 def _count(x: Array, rule: QuantileRule) -> Any:
@@ -86,32 +86,32 @@ def _last_axis_first(x: Array) -> Node:
 
 @dataclass(frozen=True)
 class _Quantiles(Operation):
-    """Quantiles over the last `lane_axes` axes, for a vector `q`, whose axis is at `position` in the result."""
+    """Quantiles over the last `fiber_axes` axes, for a vector `q`, whose axis is at `position` in the result."""
 
     rule: QuantileRule
-    lane_axes: int
+    fiber_axes: int
     position: int = 0
 
-    def _lanes(self, x: Array) -> _Lanes:
-        return _Lanes(as_node(x), x.shape[: x.ndim - self.lane_axes])
+    def _fibers(self, x: Array) -> _Fibers:
+        return _Fibers(as_node(x), x.shape[: x.ndim - self.fiber_axes])
 
     def definition(self, x: Array, q: Array) -> Array:  # type: ignore[override]
-        ordered = sort(self._lanes(x).flat)
+        ordered = sort(self._fibers(x).flat)
         found = self.rule(functools.partial(_take, ordered), _count(ordered, self.rule), q)
         return wrap(from_front(_last_axis_first(found), [self.position]))
 
     def fast_form(self, limits: Limits, x: Array, q: Array) -> Array | None:  # type: ignore[override]
-        if not (lanes := self._lanes(x)).can_stay_whole(limits):
+        if not (fibers := self._fibers(x)).can_stay_whole(limits):
             return None
-        return wrap(from_front(_in_one_pass(lanes, self.rule, q), [self.position]))
+        return wrap(from_front(_in_one_pass(fibers, self.rule, q), [self.position]))
 
     def batched(self, mapped: tuple[bool, ...]) -> _Quantiles | None:
         return replace(self, position=self.position + 1) if mapped == (True, False) else None
 
 
-def _by_weight(lanes: _Lanes, weights: _Lanes, rule: QuantileRule, q: ArrayLike) -> Node:
+def _by_weight(fibers: _Fibers, weights: _Fibers, rule: QuantileRule, q: ArrayLike) -> Node:
     """The first value at which the running share of the weight reaches each `q`."""
-    values, given = lanes.flat, weights.flat
+    values, given = fibers.flat, weights.flat
     ordered, masses = sorted_by(values, values.ndim - 1, values, given)
     masses, count = masses.astype(float), _count(ordered, rule)
     if rule.skips_nan:
@@ -157,14 +157,14 @@ def _statistic(
     if q.dtype.kind != "f":  # just 0 and 1, which need no interpolation
         q, method = q.astype(float), "lower" if method == "linear" else method
     rule = QuantileRule(method, name.startswith("nan") and x.dtype.kind in "fcmM", is_weak, sample.dtype)
-    lanes = _Lanes.of(x, axes)
+    fibers = _Fibers.of(x, axes)
     if weights is not None:
         each = stretched(aligned_weights(as_array(weights), x.shape, axis), x.shape)
-        result = _by_weight(lanes, _Lanes.of(as_node(each), axes), rule, q)
+        result = _by_weight(fibers, _Fibers.of(as_node(each), axes), rule, q)
     else:
         q = as_array(q)
-        described = ResultType.of(_in_one_pass(lanes, rule, q))
-        result = as_node(_Quantiles(rule, len(axes))([wrap(lanes.node), q], described)[0])
+        described = ResultType.of(_in_one_pass(fibers, rule, q))
+        result = as_node(_Quantiles(rule, len(axes))([wrap(fibers.node), q], described)[0])
     return deliver(build.reshape(result, shape), out)
 
 

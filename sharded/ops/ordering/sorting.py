@@ -12,7 +12,7 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import BITCAST
-from sharded.ops.base.array_steps import as_lanes, flipped, with_axis
+from sharded.ops.base.array_steps import as_fibers, flipped, with_axis
 from sharded.ops.base.operands import ArrayLike, as_node
 from sharded.ops.indexing.indexing import take_along_axis
 
@@ -21,7 +21,7 @@ __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_comp
 Fields = str | Sequence[str] | None
 
 
-def take_in_lanes(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:
+def take_in_fibers(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:
     """Clips the indices into range, so that no check need run."""
     return take_along_axis(x, indices, axis, mode="clip")
 
@@ -54,8 +54,8 @@ def sort(
     descending: bool = False,
 ) -> Array:
     """A sorted copy. NaN counts as the largest value, and equal elements keep their order."""
-    lanes, axis = with_axis(a, axis)
-    x = flipped(as_node(lanes), axis) if descending else as_node(lanes)
+    fibers, axis = with_axis(a, axis)
+    x = flipped(as_node(fibers), axis) if descending else as_node(fibers)
     (result,) = sorted_by(wrap(_keys(x, kind, order, stable)), axis, wrap(x))
     return wrap(flipped(as_node(result), axis)) if descending else result
 
@@ -70,7 +70,7 @@ def argsort(
     descending: bool = False,
 ) -> Array:
     """The indices that `sort` takes the elements from."""
-    x, axis = as_lanes(a, axis)
+    x, axis = as_fibers(a, axis)
     keys = _keys(as_node(x), kind, order, stable)
     if not descending:
         return wrap(build.sort(keys, axis, indices=True))
@@ -90,7 +90,7 @@ def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
     first, *others = map(wrap, columns)
     order, *carried = sorted_by(first, axis, None, *others[:1])  # to carry them all would move each at every sort
     for key in others:
-        (order,) = sorted_by(carried.pop() if carried else take_in_lanes(key, order, axis), axis, order)
+        (order,) = sorted_by(carried.pop() if carried else take_in_fibers(key, order, axis), axis, order)
     return order
 
 

@@ -29,7 +29,7 @@ from sharded.ops.base.operands import (
 from sharded.ops.base.ufunc_reduce import (
     UNSET,
     deliver_reduced,
-    lane_length,
+    fiber_length,
     reduce_by,
     reduce_nodes,
     reduced_axes,
@@ -131,7 +131,7 @@ def count_nonzero(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) ->
 
 
 def _count(x: Node, axes: tuple[int, ...], mask: Node | None) -> ArrayLike:
-    return np.intp(lane_length(x, axes)) if mask is None else sum(wrap(mask), axes)
+    return np.intp(fiber_length(x, axes)) if mask is None else sum(wrap(mask), axes)
 
 
 def _mean(x: Node, axes: tuple[int, ...], dtype: DTypeLike, mask: Node | None) -> Node:
@@ -154,7 +154,7 @@ def mean(
     """The arithmetic mean over the given axes."""
     x = as_node(a)
     axes = tuple(sorted(as_axes(axis, x.ndim)))
-    if not lane_length(x, axes):
+    if not fiber_length(x, axes):
         warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
     return deliver_reduced(_mean(x, axes, dtype, where_mask(where, x)), axes, keepdims, out)
 
@@ -168,7 +168,7 @@ def lost_degrees(ddof: float, correction: float) -> float:
 
 def _variance(x: Node, axes: tuple[int, ...], dtype: np.dtype, ddof: float, mask: Node | None) -> Node:
     real = np.finfo(dtype).dtype
-    if not lane_length(x, axes):
+    if not fiber_length(x, axes):
         return reduced_to(0 if ddof < 0 else np.nan, x, axes, real)
     x = x if x.dtype.kind in "fc" else build.cast(x, np.dtype(float))
     return reduce_nodes(Variance(x.dtype, real, ddof), [x] if mask is None else [x, mask], axes)
@@ -200,7 +200,7 @@ def var(
     axes, mask = tuple(sorted(as_axes(axis, x.ndim))), where_mask(where, x)
     if x.dtype.kind not in "biufc":
         raise TypeError(f"the variance needs numbers, not dtype {x.dtype}")
-    if lane_length(x, axes) <= ddof:
+    if fiber_length(x, axes) <= ddof:
         warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=2)
     if dtype is None and x.dtype.kind in "biu":
         dtype = np.float64
@@ -235,7 +235,7 @@ def std(
 
 def arg_extremum(largest: bool, x: Node, axes: tuple[int, ...]) -> Node:
     """The row-major index, within `axes`, of the first extreme element."""
-    if not lane_length(x, axes):
+    if not fiber_length(x, axes):
         raise ValueError(f"attempt to get {'argmax' if largest else 'argmin'} of an empty sequence")
     return reduce_nodes(ArgExtremum(largest, x.dtype), [x], axes)
 

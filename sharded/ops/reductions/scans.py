@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, wrap
 from sharded.graph import build
-from sharded.ops.base.array_steps import as_lanes, with_length
+from sharded.ops.base.array_steps import as_fibers, with_length
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_node, deliver
 from sharded.ops.base.ufunc_reduce import accumulate_by, filled
 from sharded.ops.reductions.skip_nan import replace_nan
@@ -18,7 +18,7 @@ __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "nancumprod
 
 
 def _running(ufunc: np.ufunc, a: ArrayLike, axis: int | None, dtype: DTypeLike, out: Any) -> Array:
-    return accumulate_by(ufunc, *as_lanes(a, axis), dtype, out)
+    return accumulate_by(ufunc, *as_fibers(a, axis), dtype, out)
 
 
 def _cumulative(

@@ -143,10 +143,10 @@ def _locate(largest: bool, a: ArrayLike, axis: int | None, out: Any, keepdims: b
 
 
 def nanargmax(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Array:
-    """The index of the greatest element that is not NaN. A lane of only NaN raises `ValueError` when it is computed."""
+    """The index of the greatest element that is not NaN. A fiber of only NaN raises `ValueError` when computed."""
     return _locate(True, a, axis, out, keepdims)
 
 
 def nanargmin(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Array:
-    """The index of the least element that is not NaN. A lane of only NaN raises `ValueError` when it is computed."""
+    """The index of the least element that is not NaN. A fiber of only NaN raises `ValueError` when computed."""
     return _locate(False, a, axis, out, keepdims)

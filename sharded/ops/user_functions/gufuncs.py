@@ -1,4 +1,4 @@
-"""Running a user's NumPy function on lanes and other core dimensions, and looping over the rest."""
+"""Running a user's NumPy function on fibers and other core dimensions, and looping over the rest."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType, blockwise
-from sharded.kernels.user_functions import AlongLanes, Shipped
+from sharded.kernels.user_functions import AlongFibers, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
 from sharded.ops.user_functions.mapping import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
 
@@ -173,9 +173,9 @@ def apply_along_axis(
     shape: Any = None,
     **kwargs: Any,
 ) -> Array:
-    """Calls `func1d` on the devices on each lane along an axis, and puts its results in that axis's place.
+    """Calls `func1d` on the devices on each fiber along an axis, and puts its results in that axis's place.
 
-    Unless the `dtype` and `shape` of one result are given, it is first called on a sample lane.
+    Unless the `dtype` and `shape` of one result are given, it is first called on a sample fiber.
     """
     x = as_node(arr)
     axis = normalize_axis_index(axis, x.ndim)
@@ -186,8 +186,8 @@ def apply_along_axis(
         result = np.asarray(trial(function, [((x.shape[axis],), x.dtype)], "dtype= and shape="))
         dtype, shape = result.dtype if dtype is None else dtype, result.shape if shape is None else shape
     sizes = {f"n{at}": length for at, length in enumerate(as_shape(shape))}
-    lanes, lane = build.transpose(x, _core_last(x.ndim, [axis])), {"lane": x.shape[axis]}
-    (node,) = _record(AlongLanes(function), [lanes], [tuple(lane)], [tuple(sizes)], [as_dtype(dtype)], sizes | lane)
+    fibers, fiber = build.transpose(x, _core_last(x.ndim, [axis])), {"fiber": x.shape[axis]}
+    (node,) = _record(AlongFibers(function), [fibers], [tuple(fiber)], [tuple(sizes)], [as_dtype(dtype)], sizes | fiber)
     order = np.argsort(_core_last(node.ndim, range(axis, axis + len(sizes))))
     return wrap(build.transpose(node, order.tolist()), is_value=False)
 

@@ -33,13 +33,13 @@ def reduces_across(value: Value) -> bool:
     """Whether it reduces a large input along a slow axis, so that a part of the result needs a bit of every block."""
     x, own = max(zip(value.inputs, value.maps), key=lambda each: each[0].nbytes)
     is_reduced = [own[axis].axis is None for axis in x.order if x.shape[axis] > 1]
-    return is_reduced != sorted(is_reduced) and x.nbytes > value.limits.lane_bytes
+    return is_reduced != sorted(is_reduced) and x.nbytes > value.limits.fiber_bytes
 
 
 def is_local(value: Value) -> bool:
     """Whether a small block of a reduction or kernel needs only small boxes, all from one shard."""
     parallel = {axis for own in value.maps for axis in own.axes}
-    lane = value.dtype.itemsize * math.prod(n for axis, n in enumerate(value.shape) if axis not in parallel)
+    fiber = value.dtype.itemsize * math.prod(n for axis, n in enumerate(value.shape) if axis not in parallel)
     long_axes = {axis for axis in parallel if value.shape[axis] > 1}
     largest = max(value.inputs, key=lambda x: x.nbytes)
     for x, own in zip(value.inputs, value.maps):
@@ -47,5 +47,5 @@ def is_local(value: Value) -> bool:
         if any(x.placement.grid[axis] > 1 for axis in entire):
             return False
         reused = x is not largest and not long_axes <= own.axes
-        lane = max(lane, x.nbytes if reused else x.dtype.itemsize * math.prod(x.shape[axis] for axis in entire))
-    return lane <= value.limits.lane_bytes
+        fiber = max(fiber, x.nbytes if reused else x.dtype.itemsize * math.prod(x.shape[axis] for axis in entire))
+    return fiber <= value.limits.fiber_bytes

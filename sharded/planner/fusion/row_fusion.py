@@ -14,7 +14,7 @@ def row_axis(value: Value, space: Space) -> int | None:
     """The reduced axis of a space that can be the only one that is cut, if there is one."""
     if not space.reduced or space.whole or value.partial or value.reblocked:
         return None
-    layout, limit, fewest = space.layout, value.limits.lane_bytes, value.limits.tuning.fewest_rows
+    layout, limit, fewest = space.layout, value.limits.fiber_bytes, value.limits.tuning.fewest_rows
     axis = max(space.reduced, key=layout.shape.__getitem__)
     if math.prod(layout.grid) > layout.grid[axis] or layout.shape[axis] < 2 or value.nbytes > limit:
         return None

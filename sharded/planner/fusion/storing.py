@@ -59,12 +59,12 @@ def _parallel_axes(value: Value) -> set[int]:
 def _runs_in_place(value: Value, group: Group, access: IndexMap) -> bool:
     """Whether the loop can evaluate a heavy value once, on the devices that have its inputs."""
     whole, limits = uncut_axes(value, group, access), value.limits
-    lane = math.prod(group.shape[axis] for axis in whole | group.whole)
+    fiber = math.prod(group.shape[axis] for axis in whole | group.whole)
     is_split = any(group.layout.grid[axis] > 1 for axis in whole)
-    if whole and (lane * 8 > limits.lane_bytes or is_split or group.first.has_own_stage):
+    if whole and (fiber * 8 > limits.fiber_bytes or is_split or group.first.has_own_stage):
         return False
     is_large = any(x.nbytes > limits.block_bytes for x in value.inputs)
-    if is_large and _takes_all_lanes(value, access, whole | group.whole):
+    if is_large and _takes_all_fibers(value, access, whole | group.whole):
         return False
     if not value.on_devices or not any(x.placement.is_split for x in value.inputs):
         return True
@@ -72,8 +72,8 @@ def _runs_in_place(value: Value, group: Group, access: IndexMap) -> bool:
     return (needed.grid, needed.owners) == (value.layout.grid, value.layout.owners)
 
 
-def _takes_all_lanes(value: Value, access: IndexMap, uncut: set[int]) -> bool:
-    """Whether one block of the loop would need a kernel on whole lanes all along one of its parallel axes."""
+def _takes_all_fibers(value: Value, access: IndexMap, uncut: set[int]) -> bool:
+    """Whether one block of the loop would need a kernel on whole fibers all along one of its parallel axes."""
     if not isinstance(value.op, p.Blockwise) or not value.op.whole:
         return False
     parallel = [access[axis] for axis in _parallel_axes(value) if value.shape[axis] > 1]

@@ -15,7 +15,7 @@ from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.indexing import CombineRows
 from sharded.kernels.magnitudes import BoundedTotal, scan_monoid
 from sharded.kernels.monoids import UfuncMonoid, without_axes
-from sharded.kernels.sorting import SortLanes
+from sharded.kernels.sorting import SortFibers
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.collectives import parts_layout
 from sharded.planner.lowering.lowering import Lowering
@@ -150,18 +150,18 @@ SCATTER = replace(
 )
 
 
-def _by_lanes(node: Any, limits: Limits) -> list[Node] | None:
-    """A kernel sorts whole lanes, if they fit and there are enough of them for the devices that share them now."""
+def _by_fibers(node: Any, limits: Limits) -> list[Node] | None:
+    """A kernel sorts whole fibers, if they fit and there are enough of them for the devices that share them now."""
     op, x = node.op, node.inputs[0]
     others, labels = without_axes(tuple(range(x.ndim)), (op.axis,)), tuple(range(x.ndim))
     go_round = max((x.shape[axis] for axis in others), default=1) >= math.prod(x.placement.grid)
-    lane_bytes = x.shape[op.axis] * sum(max(8, each.dtype.itemsize) for each in node.inputs)
-    if 6 * lane_bytes * len(op.gives) > limits.scratch or not (x.placement.grid[op.axis] == 1 or go_round):
+    fiber_bytes = x.shape[op.axis] * sum(max(8, each.dtype.itemsize) for each in node.inputs)
+    if 6 * fiber_bytes * len(op.gives) > limits.scratch or not (x.placement.grid[op.axis] == 1 or go_round):
         return None
-    lanes = p.Blockwise(
-        SortLanes(op.axis, op.gives), (labels,) * len(node.inputs), labels, frozenset([op.axis]), None, 3
+    fibers = p.Blockwise(
+        SortFibers(op.axis, op.gives), (labels,) * len(node.inputs), labels, frozenset([op.axis]), None, 3
     )
-    return results.blockwise(lanes, node.inputs, results.types_of(node), others)
+    return results.blockwise(fibers, node.inputs, results.types_of(node), others)
 
 
 def _sort_spaces(value: Any) -> list[Space]:
@@ -205,4 +205,4 @@ def _lower_sort(lowering: Lowering, value: Any, blocking: Blocking) -> SortStage
     )
 
 
-SORT = replace(_OWN_STAGE, rewrite=_by_lanes, spaces=_sort_spaces, sink_bytes=_sort_bytes, lower=_lower_sort)
+SORT = replace(_OWN_STAGE, rewrite=_by_fibers, spaces=_sort_spaces, sink_bytes=_sort_bytes, lower=_lower_sort)

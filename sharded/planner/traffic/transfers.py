@@ -103,8 +103,8 @@ def _merge_transfers(stage: MergeStage) -> list[Transfer]:
     device, start, length, _ = shards_of(target)
     groups = np.array([(group.start, len(group)) for group in stage.groups])
     own = groups[start[:, 0] if partial else np.zeros_like(device)]
-    lanes = slice(int(partial), None)
-    requests = unstrided(device, np.c_[own[:, 0], start[:, lanes]], np.c_[own[:, 1], length[:, lanes]])
+    fibers = slice(int(partial), None)
+    requests = unstrided(device, np.c_[own[:, 0], start[:, fibers]], np.c_[own[:, 1], length[:, fibers]])
     scatters = not partial and target.grid != stage.sources[0].layout.grid[1:] and len(target.owners) > 1
     kind = "reduce_scatter" if scatters else "tree_reduce"
     return [_state_transfer(stage.sources, stage.sink.monoid, requests, stage.origin, kind)]

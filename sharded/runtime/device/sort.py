@@ -59,8 +59,8 @@ class _Sorter:
         everyones = execution.notes(stage.pieces[0][0])
         readers = [functools.partial(execution.read, source, dtype) for source, dtype in stage.pieces]
         outputs = [Output(execution, *each) for each in stage.results]
-        for lanes, boxes in itertools.groupby(self.evaluator.blocks(), self._lanes):
-            merger = _Merger(self.axis, [run for notes in everyones for run in notes[lanes]], stage.spacing, readers)
+        for fibers, boxes in itertools.groupby(self.evaluator.blocks(), self._fibers):
+            merger = _Merger(self.axis, [run for notes in everyones for run in notes[fibers]], stage.spacing, readers)
             for box in boxes:
                 merged = dict(zip(self._columns, merger.merged(box)))
                 for own, output in zip(stage.op.gives, outputs):
@@ -69,7 +69,7 @@ class _Sorter:
         for output in outputs:
             output.publish()
 
-    def _lanes(self, box: Box) -> Box:
+    def _fibers(self, box: Box) -> Box:
         return box[: self.axis] + box[self.axis + 1 :]
 
     def _new_columns(self) -> list[Shard]:
@@ -95,7 +95,7 @@ class _Sorter:
                 arrays = [sort_values(inputs[0], self.axis, self.execution.empty(inputs[0].shape, inputs[0].dtype))]
             else:
                 arrays = sort_columns(inputs, self.axis, self._columns, box[self.axis].start)
-            runs[self._lanes(box)].append((box[self.axis], self._store(columns, box, arrays, box[self.axis])))
+            runs[self._fibers(box)].append((box[self.axis], self._store(columns, box, arrays, box[self.axis])))
         return columns, dict(runs)
 
     def _merge_own_runs(
@@ -106,16 +106,16 @@ class _Sorter:
             column.seal()
         readers = [functools.partial(store.read, column) for column in old]
         columns, longer = self._new_columns(), defaultdict(list)
-        for lanes, own in runs.items():
+        for fibers, own in runs.items():
             for first in range(0, len(own), stage.fan_in):
                 group = own[first : first + stage.fan_in]
                 merger = _Merger(self.axis, group, stage.spacing, readers)
                 span = range(group[0][0].start, group[-1][0].stop)
                 samples = []
-                for box in blocks(interleave([self.axis], [span], lanes), stage.loop.block):
+                for box in blocks(interleave([self.axis], [span], fibers), stage.loop.block):
                     self.execution.check()
                     samples.append(self._store(columns, box, merger.merged(box), span))
-                longer[lanes].append((span, np.concatenate(samples, axis=-1)))
+                longer[fibers].append((span, np.concatenate(samples, axis=-1)))
         for column in old:
             store.free(column)
         return columns, dict(longer)
@@ -129,24 +129,24 @@ class _Merger:
         self._spans = [span for span, _ in runs]
         lengths = list(map(len, self._spans))
         self._finder = functools.lru_cache(maxsize=1)(
-            lambda lane: RankFinder([samples[lane] for _, samples in runs], lengths, spacing)
+            lambda fiber: RankFinder([samples[fiber] for _, samples in runs], lengths, spacing)
         )
 
     def merged(self, box: Box) -> list[np.ndarray]:
         """An array for each column."""
         axis = self._axis
-        lanes = box[:axis] + box[axis + 1 :]
+        fibers = box[:axis] + box[axis + 1 :]
         results = [
-            self._merged_lane(lane, tuple(span[i : i + 1] for span, i in zip(lanes, lane)), box[axis])
-            for lane in np.ndindex(shape_of(lanes))
+            self._merged_fiber(fiber, tuple(span[i : i + 1] for span, i in zip(fibers, fiber)), box[axis])
+            for fiber in np.ndindex(shape_of(fibers))
         ]
-        shape = (*shape_of(lanes), len(box[axis]))
+        shape = (*shape_of(fibers), len(box[axis]))
         stacked = results[0] if len(results) == 1 else map(np.stack, zip(*results))
         return [np.moveaxis(column.reshape(shape), -1, axis) for column in stacked]
 
-    def _merged_lane(self, lane: tuple[int, ...], where: Box, span: range) -> list[np.ndarray]:
+    def _merged_fiber(self, fiber: tuple[int, ...], where: Box, span: range) -> list[np.ndarray]:
         start = span.start - self._spans[0].start
-        firsts, lasts = self._finder(lane).ranges(start, start + len(span))
+        firsts, lasts = self._finder(fiber).ranges(start, start + len(span))
         boxes = [interleave([self._axis], [run[a:b]], where) for run, a, b in zip(self._spans, firsts, lasts) if a < b]
         wanted = slice(start - firsts.sum(), start - firsts.sum() + len(span))
         return merge_runs([[read(box).reshape(-1) for read in self._readers] for box in boxes], wanted)

@@ -1,4 +1,4 @@
-"""One transform along one axis. A lane that one device should not take whole is cut into shorter transforms."""
+"""One transform along one axis. A fiber that one device should not take whole is cut into shorter transforms."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ from sharded.stages.limits import Limits
 from sharded.transforms.custom import linear_map
 
 ALWAYS_WHOLE = 32
-"""Lanes up to this long are never cut, however small blocks are."""
-LANES_IN_MEMORY = 32
-"""A whole lane takes no more than one part in this many of a device's memory."""
+"""Fibers up to this long are never cut, however small blocks are."""
+FIBERS_IN_MEMORY = 32
+"""A whole fiber takes no more than one part in this many of a device's memory."""
 
 
 @dataclass(frozen=True)
 class Transform(Operation):
-    """One transform of every lane, which the limits of the plan may cut into shorter ones."""
+    """One transform of every fiber, which the limits of the plan may cut into shorter ones."""
 
     op: Fourier
 
@@ -65,14 +65,14 @@ def resized(x: Array, axis: int, length: int) -> Array:
 
 
 def _forward(limits: Limits, op: Fourier, x: Array) -> Array:
-    if not x.size or _takes_whole_lanes(limits, op, x):
+    if not x.size or _takes_whole_fibers(limits, op, x):
         result = _by_kernel(op, x)
     elif op.kind == "rfft":
         full = _forward(limits, replace(op, kind="fft"), converted(x, np.result_type(x.dtype, 1j)))
         result = resized(full, op.axis, op.length // 2 + 1)
     elif op.kind == "irfft":
         result = _forward(limits, replace(op, kind="ifft"), resized(_doubled(op, x), op.axis, op.length)).real
-    elif (factor := _factor(op.length, _longest_lane(limits, x))) > 1:
+    elif (factor := _factor(op.length, _longest_fiber(limits, x))) > 1:
         result = _four_step(limits, op, x, factor)
     else:
         result = _bluestein(limits, op, x)
@@ -87,15 +87,15 @@ def _transposed(op: Fourier, cotangent: Array) -> Array:
     return transform(op, cotangent)  # its matrix is symmetric
 
 
-def _longest_lane(limits: Limits, x: Array) -> int:
-    return max(ALWAYS_WHOLE, limits.memory // LANES_IN_MEMORY // np.result_type(x.dtype, 1j).itemsize)
+def _longest_fiber(limits: Limits, x: Array) -> int:
+    return max(ALWAYS_WHOLE, limits.memory // FIBERS_IN_MEMORY // np.result_type(x.dtype, 1j).itemsize)
 
 
-def _takes_whole_lanes(limits: Limits, op: Fourier, x: Array) -> bool:
+def _takes_whole_fibers(limits: Limits, op: Fourier, x: Array) -> bool:
     """They must fit, and be either small or enough to go round the devices that share them now."""
     is_small = op.length <= max(ALWAYS_WHOLE, limits.elements(x.itemsize))
     go_round = x.size // x.shape[op.axis] >= node_of(x).placement.grid[op.axis]
-    return op.length <= _longest_lane(limits, x) and (is_small or go_round)
+    return op.length <= _longest_fiber(limits, x) and (is_small or go_round)
 
 
 def _by_kernel(op: Fourier, x: Array) -> Array:
@@ -129,7 +129,7 @@ def _factor(length: int, most: int) -> int:
 
 
 def _four_step(limits: Limits, op: Fourier, x: Array, rows: int) -> Array:
-    """Folds each lane into a matrix, transforms its columns, turns each element, and transforms its rows."""
+    """Folds each fiber into a matrix, transforms its columns, turns each element, and transforms its rows."""
     axis, columns = op.axis, op.length // rows
     matrix = _forward(limits, replace(op, length=rows), reshaped(x, with_length(x.shape, axis, rows, columns)))
     exponents = _counting(rows, axis, matrix.ndim) * _counting(columns, axis + 1, matrix.ndim)
