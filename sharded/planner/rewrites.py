@@ -38,6 +38,7 @@ class _Rewriter:
         """The final form of the results of one primitive, whose inputs have theirs."""
         call, _ = call_of(own[0])
         if any(x.size for x in own) and (better := rules_of(call.op).rewrite(call, self.limits)) is not None:
+            assert [(x.shape, x.dtype) for x in better] == [(x.shape, x.dtype) for x in own], call.op
             self.has_changed = True
             own = [self._settled(build.placed(x, each.placement), origin) for x, each in zip(better, own, strict=True)]
         for x in own:

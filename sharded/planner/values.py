@@ -119,6 +119,8 @@ class Value:
         self.is_view, self.monoid = rules.is_view(self.op), rules.monoid(self.op)
         self.partial = isinstance(self.op, PartialReduce)
         self.maps = tuple(rules.maps(self))
+        if len(self.maps) != len(inputs) and not self.has_own_stage:
+            raise NotImplementedError(f"the record of {type(self.op).__name__} needs an index map for each input")
         for x in rules.stores_inputs(self):
             x.stored = True
         self.on_devices, self.reads_file, self.grain, self.order, self.home = rules.locate(self)

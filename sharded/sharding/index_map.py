@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ WHOLE = Index(None, 0, 0, ())
 
 def irregular(axes: tuple[int, ...], key: object, along: int | None = None) -> Index:
     """An index that depends on `axes` by no formula. It may still run `along` one of them, in the same order."""
-    return Index(along, hash(key), 0, axes)
+    return Index(along, zlib.crc32(repr(key).encode()), 0, axes)  # `hash` takes -1 for -2
 
 
 class IndexMap(tuple[Index, ...]):

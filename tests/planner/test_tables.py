@@ -69,6 +69,12 @@ def test_a_primitive_without_a_record_is_refused(put):
         wrap(rotate(node_of(put(normal(6, 4))), 1)).block_until_ready()
 
 
+def test_a_record_without_index_maps_is_refused(put, monkeypatch):
+    monkeypatch.setitem(RULES, Rotate, STEP)
+    with pytest.raises(NotImplementedError, match="Rotate needs an index map"):
+        wrap(rotate(node_of(put(normal(6, 4))), 1)).block_until_ready()
+
+
 def test_a_new_primitive_needs_only_the_tables(put, monkeypatch):
     def maps(value):
         return [IndexMap([*map(Index, range(value.ndim - 1)), WHOLE])]

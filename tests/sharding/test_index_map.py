@@ -30,3 +30,8 @@ def test_constants_halos_and_irregular_indices():
     assert own.of_box((range(3, 6), range(1)), (9, 8, 12, 7)) == (range(4, 5), range(8), range(3, 8), range(7))
     assert own.of_extent((3, 1), (9, 8, 12, 7)) == (1, 8, 5, 7)
     assert [index.axes for index in own.compose(IndexMap.following((2, None)))] == [(), (), (2,), (2,)]
+
+
+def test_irregular_indices_of_different_shifts_differ():
+    shifted = {irregular((0,), "key").compose(IndexMap([Index(0, start)])) for start in range(-3, 3)}
+    assert len(shifted) == 6
