@@ -131,6 +131,13 @@ def _text(attribute: Any) -> str:
     return attribute if isinstance(attribute, str) else ""
 
 
+def _label(attributes: Attributes, key: str) -> str:
+    try:
+        return _text(attributes.get(key))
+    except (TypeError, OSError):  # HDF5 has types that NumPy lacks
+        return ""
+
+
 class Quantity(NamedTuple):
     """What a variable measures, in one spelling. What its file leaves unsaid is empty."""
 
@@ -142,9 +149,9 @@ class Quantity(NamedTuple):
 def quantity_of(dimensions: Iterable[Any], attributes: Attributes) -> Quantity:
     # NetCDF, xarray and sh.save make up numbered names for axes that have none.
     names = tuple(re.sub(r"^(.+_)?dim_\d+$", "", _text(name)) for name in dimensions)
-    units, calendar = " ".join(_text(attributes.get("units")).split()), ""
+    units, calendar = " ".join(_label(attributes, "units").split()), ""
     if " since " in units:
-        calendar = _text(attributes.get("calendar")).lower() or "standard"
+        calendar = _label(attributes, "calendar").lower() or "standard"
         calendar = CALENDAR_ALIASES.get(calendar, calendar)
     if epoch := EPOCH.fullmatch(units):
         year, *rest = (int(number or 0) for number in epoch.groups()[1:])
@@ -159,7 +166,7 @@ def bounds_attributes(variables: Mapping[str, Attributes]) -> dict[str, Attribut
     return {
         "".join(name.rpartition("/")[:2]) + bounds: {key: attributes.get(key) for key in ("units", "calendar")}
         for name, attributes in variables.items()
-        if (bounds := _text(attributes.get("bounds")))
+        if (bounds := _label(attributes, "bounds"))
     }
 
 
@@ -171,5 +178,5 @@ def coordinate_names(variables: Iterable[tuple[str, Iterable[str | None], Attrib
         if leaf in dimensions:
             names.add(name)
         for key in ("coordinates", "bounds", "grid_mapping"):
-            names.update(group + slash + other for other in _text(attributes.get(key)).split())
+            names.update(group + slash + other for other in _label(attributes, key).split())
     return names

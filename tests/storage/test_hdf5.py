@@ -332,3 +332,11 @@ def test_raw_storage_in_another_file():
         read(stored)
     with pytest.raises(OSError, match=r"frames\.raw, which is truncated"):
         open_array("a.h5")
+
+
+@pytest.mark.parametrize("key", [b"units", b"coordinates"])
+def test_a_label_of_a_type_that_numpy_lacks_is_ignored(key):
+    with h5py.File("a.h5", "w") as file:
+        dataset = file.create_dataset("x", data=FRAMES)
+        h5py.h5a.create(dataset.id, key, h5py.h5t.UNIX_D32LE, h5py.h5s.create(h5py.h5s.SCALAR))
+    assert_reads_as(open_array("a.h5"), FRAMES)
