@@ -16,7 +16,7 @@ CASES = [
     case("rfftn", lambda xp, x: (xp.fft.rfftn(x, axes=(2, 0)), xp.fft.irfftn(x, axes=(1, 0))), normal(4, 3, 2)),
     case("single_precision", lambda xp, x: xp.fft.irfft(xp.fft.rfft(x, axis=0)), normal(7, 4, dtype="f4")),
     case("integers", lambda xp, n: xp.fft.fft(n, axis=0), integers(5, 2, dtype="i1")),
-    case("no_lanes", lambda xp, x: (xp.fft.rfft(x), xp.fft.irfft(x)), normal(0, 4)),
+    case("no_fibers", lambda xp, x: (xp.fft.rfft(x), xp.fft.irfft(x)), normal(0, 4)),
     case("long", lambda xp, z: xp.fft.ifft(z), normal(36, dtype="c16")),
     case("long_real", lambda xp, x: xp.fft.irfft(xp.fft.rfft(x, norm="ortho") * 1j, 35), normal(35)),
     case("prime", lambda xp, x: xp.fft.fft(x, axis=0, norm="ortho"), normal(37, 1)),

@@ -82,7 +82,7 @@ OPERATIONS = {
     "differentiate": lambda d: d.differentiate("lat") + d.differentiate("time", datetime_unit="D"),
     "integrate": lambda d: d.u.integrate("lat"),
     "polyfit_with_gaps": lambda d: d.polyfit("lat", 1, skipna=True, cov=True),
-    "polyfit_of_one_lane": lambda d: d.t[:, 0, 0].polyfit("time", 1, skipna=True),
+    "polyfit_of_one_series": lambda d: d.t[:, 0, 0].polyfit("time", 1, skipna=True),
     "shifts": lambda d: d.shift(time=2) + d.roll(lon=3) + d.cumsum("time") + d.diff("time"),
     "parallelized": lambda d: parallelized(np.sort, d.u, input_core_dims=[["time"]], output_core_dims=[["time"]]),
     "vectorized": lambda d: parallelized(np.dot, d.u, d.lon, input_core_dims=[["lon"]] * 2, vectorize=True),

@@ -48,7 +48,7 @@ class Evaluator:
         self._kernels: dict[int, FusedKernel] = {}
         self._assembled: np.ndarray | None = None
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
-        self._lookahead = Prefetcher(loop, execution) if loop.looks_ahead and self.shard else None
+        self._prefetcher = Prefetcher(loop, execution) if loop.looks_ahead and self.shard else None
         self._fetches: Fetches = {}
 
     def blocks(self) -> Iterator[Box]:
@@ -60,8 +60,8 @@ class Evaluator:
     def operands(self, box: Box) -> Blocks:
         """None of them may be written to."""
         steps = self.steps
-        if self._lookahead:
-            self._fetches = self._lookahead.reach(box)
+        if self._prefetcher:
+            self._fetches = self._prefetcher.reach(box)
         return self.evaluate([(i, own.of_box(box, steps[i].shape)) for i, own in self.loop.operands])
 
     def unchanged_block(self, box: Box) -> Block | None:
