@@ -96,7 +96,12 @@ def test_work_that_kills_every_device_spares_a_checkpointed_array(on_ray):
 
 
 def test_ctrl_c_gives_up_a_stuck_function(on_both, backend, interrupt_after, monkeypatch, caplog):
+    driver = os.getpid()
+
     def stuck(block):
+        if not block[0]:  # from here, since a device that has not begun would only be aborted
+            time.sleep(0.1)
+            os.kill(driver, signal.SIGALRM)
         if backend == "ray":
             ctypes.PyDLL(None).sleep(1000)  # which keeps the GIL
         time.sleep(1000)
@@ -105,7 +110,6 @@ def test_ctrl_c_gives_up_a_stuck_function(on_both, backend, interrupt_after, mon
     kept = sh.arange(1000).block_until_ready()
     before = sh.stats()
     with pytest.raises(KeyboardInterrupt):
-        interrupt_after(1)
         sh.map_blocks(stuck, kept, dtype=int).block_until_ready()
     assert int(kept.sum()) == 499500 and "stuck" in caplog.text
     assert (sh.stats().bytes_held, sh.stats().recoveries) == (before.bytes_held, before.recoveries + (backend == "ray"))
@@ -159,6 +163,7 @@ def test_threads_share_a_runtime(on_both):
 def test_a_local_function_that_never_ends_is_stopped_and_leaves_no_files(stopped, interrupt_after, tmp_path):
     def spin(block):
         try:
+            interrupt_after(0.1)
             while True:
                 time.sleep(0.01)
         finally:
@@ -167,7 +172,6 @@ def test_a_local_function_that_never_ends_is_stopped_and_leaves_no_files(stopped
     sh.init(1, backend="local", memory_limit="2MiB", spill_dir=tmp_path / "spill")
     spilled = sh.arange(2**20).block_until_ready()
     with pytest.raises(KeyboardInterrupt):
-        interrupt_after(1)
         sh.map_blocks(spin, spilled, dtype=int).block_until_ready()
     sh.shutdown()
     for _ in range(3000):
@@ -181,6 +185,7 @@ def test_a_local_function_that_was_given_up_stores_nothing(stopped, interrupt_af
     def stubborn(block):
         threading.current_thread().name = "stubborn"
         with contextlib.suppress(SystemExit):
+            interrupt_after(0.1)
             while True:
                 time.sleep(0.01)
         while not (tmp_path / "return").exists():
@@ -191,7 +196,6 @@ def test_a_local_function_that_was_given_up_stores_nothing(stopped, interrupt_af
     sh.init(1, backend="local")
     x = sh.arange(1000).block_until_ready()
     with pytest.raises(KeyboardInterrupt):
-        interrupt_after(1)
         sh.map_blocks(stubborn, x, dtype=int).block_until_ready()
     assert sh.stats().bytes_held == x.nbytes
     (thread,) = [each for each in threading.enumerate() if each.name == "stubborn"]
