@@ -99,7 +99,7 @@ class Reply:
 
 
 class FromDriver(Protocol):
-    """What the driver asks of a device. `abort` and `progress` are safe beside the compute thread."""
+    """What the driver asks of a device. `abort`, `progress` and `check_spill_dir` are safe during a run."""
 
     def run(self, order: Order) -> Reply: ...
     def upload(self, name: Name, box: Box, data: np.ndarray, block: Shape, last: bool) -> Reply: ...

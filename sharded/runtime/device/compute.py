@@ -35,7 +35,7 @@ class Output:
 
     def __init__(self, execution: Execution, target: Read, dtype: np.dtype) -> None:
         self.execution, self.target = execution, target
-        self.shard = execution.new_shard(target, dtype)
+        self.shard = execution.state.begin(execution.name(target.slot), dtype)
 
     def put(self, box: Box, data: np.ndarray) -> None:
         self.execution.store.put(self.shard, box, data, self.target.block)
@@ -50,7 +50,7 @@ class Output:
 
     def publish(self, notes: object = None) -> None:
         self.shard.notes = notes
-        self.execution.publish(self.target)
+        self.execution.state.publish(self.execution.name(self.target.slot))
 
 
 class _Folding:

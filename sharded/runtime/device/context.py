@@ -13,7 +13,7 @@ from sharded.kernels.points import take_by_cells
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.timeline import Timeline
-from sharded.runtime.memory.block_store import Block, Shard
+from sharded.runtime.memory.block_store import Block
 from sharded.runtime.protocol import FromPeer, Message, Name, Order, R, message
 from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
 from sharded.stages.ir import Read
@@ -49,12 +49,6 @@ class Execution:
         """Called before each block."""
         self.check()
         self.state.blocks_done += 1
-
-    def new_shard(self, target: Read, dtype: np.dtype) -> Shard:
-        return self.state.begin(self.name(target.slot), dtype)
-
-    def publish(self, target: Read) -> None:
-        self.state.publish(self.name(target.slot))
 
     def own_block(self, source: Read, box: Box) -> Block | None:
         shard = self.state.shards.get(self.name(source.slot))
