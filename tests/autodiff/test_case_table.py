@@ -1,4 +1,4 @@
-"""Every differentiable row of the case table: against finite differences, and on every layout."""
+"""Every differentiable row of the case table: against finite differences, and on one other layout."""
 
 import functools
 import warnings
