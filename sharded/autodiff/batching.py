@@ -172,7 +172,7 @@ def _blockwise(node: Node, op: p.Blockwise, inputs: list[Batch], shape: Shape) -
     mapped, halo = tuple(x.mapped for x in inputs), op.halo and (0, *op.halo)
     op = replace(op, inputs=labels, output=output, halo=halo)
     if not (isinstance(op.kernel, Lapack) and all(mapped)):  # which takes stacks as it is
-        op = replace(op, kernel=Looped(op.kernel, mapped), workspace=op.workspace + 1)
+        op = replace(op, kernel=Looped(op.kernel, mapped, bool(op.results)), workspace=op.workspace + 1)
     if isinstance(node, Call):
         return record(op, [x.node for x in inputs], _stacked_types(node, inputs), (0, *_shifted(node.shared)))
     sizes = {own: n + extra for own, n, extra in zip(output, shape, halo or [0] * len(shape))}

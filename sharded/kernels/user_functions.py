@@ -128,6 +128,7 @@ class Looped:
 
     kernel: Callable[..., Any]
     batched: tuple[bool, ...]
+    has_several_results: bool
 
     @property
     def __name__(self) -> str:
@@ -137,7 +138,9 @@ class Looped:
         count = len(blocks[self.batched.index(True)])
         calls = ([x[i, ...] if own else x for x, own in zip(blocks, self.batched)] for i in range(count))
         results = [self.kernel(*each) for each in calls]
-        return tuple(map(np.stack, zip(*results))) if isinstance(results[0], tuple | list) else np.stack(results)
+        if self.has_several_results and isinstance(results[0], tuple | list):
+            return tuple(map(np.stack, zip(*results)))
+        return np.stack(results)
 
 
 def sample(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -134,3 +134,14 @@ def test_misuse_is_explained(call, error, message):
     use(2)
     with pytest.raises(error, match=message):
         np.asarray(call(sh.asarray(M)))
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+@pytest.mark.parametrize("rows", [2, 7])
+def test_one_result_may_be_a_sequence_under_vmap(kind, rows):
+    def ends(row):
+        options = {"output_dtypes": float, "output_sizes": {"k": 2}}
+        return sh.apply_gufunc(lambda block: kind([block.min(), block.max()]), "(n)->(k)", row, **options)
+
+    use(1)
+    assert_same(sh.vmap(ends)(sh.asarray(M[:rows])), np.sort(M[:rows])[:, [0, -1]])
