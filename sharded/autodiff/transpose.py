@@ -12,7 +12,7 @@ import numpy as np
 
 from sharded.autodiff import axes
 from sharded.autodiff.jvp import push_forward
-from sharded.autodiff.moving import flattened, flip, positions, rows
+from sharded.autodiff.moving import flattened, flip, positions, rows, take_along
 from sharded.autodiff.terms import Term, call, complex_from, where, zeros_like
 from sharded.autodiff.tracing import STOP, Linear, Trace
 from sharded.graph import build
@@ -48,9 +48,7 @@ class Linearization:
         while pending:
             if (node := pending.pop()) not in sums or node in seeds:
                 continue
-            step, index = call_of(node)
-            if isinstance(step.op, p.Composite):  # a rule of the user's has applied it to tangents
-                defined = step.op.operation.define(*step.inputs)[index]
+            if defined := self._spelled_out(node):
                 below = topological([defined], lambda x: x in seen or self._trace not in x.traces)
                 pending += [x for x in below if x not in seen and self._trace in x.traces]
                 self._add(sums, [(defined, sums.pop(node))])
@@ -62,6 +60,16 @@ class Linearization:
                 own = [i for i, x in enumerate(node.inputs) if linear[i] and x.size]
                 self._add(sums, [(node.inputs[i], rule(node, node.op, cotangent, i, linear)) for i in own])
         return [sums.get(seed) for seed in self._seeds]
+
+    def _spelled_out(self, node: Node) -> Node | None:
+        """From primitives that have transposes, for what only a user's rule applies to tangents."""
+        step, index = call_of(node)
+        if isinstance(op := step.op, p.Composite):
+            return op.operation.define(*step.inputs)[index]
+        if isinstance(op, p.Sort) and self._trace not in step.inputs[0].traces:  # it is linear in its payloads
+            order = build.sort(step.inputs[0], op.axis, indices=True)
+            return take_along(step.inputs[op.gives[index] or 0], order, op.axis)
+        return None
 
     def _add(self, sums: dict[Node, Node], pairs: Iterable[tuple[Node | None, Node | None]]) -> None:
         for x, cotangent in pairs:

@@ -40,7 +40,7 @@ class Planner:
 def _lowered(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) -> Lowering:
     values: list[Value] = []
     for index, entry in enumerate(rewritten.structure.entries):
-        if not math.prod(entry.shape) and not entry.several and not isinstance(entry.op, Read):
+        if not math.prod(entry.shape) and not isinstance(entry.op, Read):
             entry = entry._replace(op=p.Iota(), inputs=())  # any source will do for no elements
         inputs = [values[own] for own in entry.inputs]
         values.append(Value(index, rewritten.origins[index], entry, inputs, limits, index in reblocked))

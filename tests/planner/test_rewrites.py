@@ -16,7 +16,7 @@ FAST = {
     "interpolate": lambda x: sh.interp(x, KNOTS, KNOTS**2),
     "slidingdot": lambda x: sh.convolve(x[:, 0], X[0, :5]),
     "bintotals": lambda x: sh.segment_sum(x, IDS, 3),
-    "runtotals": lambda x: sh.add.reduceat(x, [0, 7, 30]),
+    "segmenttotals": lambda x: sh.add.reduceat(x, [0, 7, 30]),
     "combinerows": lambda x: sh.zeros((3, 24)).at[IDS].add(x),
 }
 
@@ -99,3 +99,36 @@ def test_a_rule_may_apply_such_a_function_to_tangents():
 
     totals.defjvp(lambda primals, tangents: (totals(*primals), 2 * FAST["bintotals"](*tangents)))
     assert_same(sh.grad(lambda x: (totals(x) * X[:3]).sum())(sh.asarray(X)), 2 * X[IDS])
+
+
+def test_a_rule_may_carry_tangents_through_a_sort():
+    use(2)
+
+    def shuffle(x):
+        return sh.random.default_rng(0).permutation(x)
+
+    shuffled = sh.custom_jvp(shuffle)
+    shuffled.defjvp(lambda primals, tangents: (shuffled(*primals), 2 * shuffle(*tangents)))
+    gradient = sh.grad(lambda x: (shuffled(x) * X[1]).sum())(sh.asarray(X[0]))
+    assert_same(shuffle(gradient), 2 * X[1])
+
+
+@pytest.mark.parametrize("width", [9, 100])
+def test_the_gradient_of_a_filter_reads_the_signal_through_a_view(width):
+    use(2)
+    signal, weights = X.ravel(), RNG.normal(size=width)
+    gradient = sh.grad(lambda w: sh.correlate(sh.asarray(signal), w).sum())(sh.asarray(weights))
+    assert {"gather", "assemble"}.isdisjoint(operations(gradient))
+    assert_same(gradient, np.lib.stride_tricks.sliding_window_view(signal, width).sum(0))
+
+
+def test_a_users_ufunc_may_call_sinc():
+    use(2)
+    assert_same(sh.frompyfunc(sh.sinc, 1, 1)(sh.asarray(X)), np.sinc(X))
+
+
+def test_an_operation_whose_results_are_all_empty_is_planned():
+    use(2)
+    stack = sh.zeros((0, 3, 3))
+    assert_same(sh.linalg.slogdet(stack).sign, np.zeros(0))
+    assert_same(sh.linalg.lu(stack)[1], np.zeros((0, 3, 3)))

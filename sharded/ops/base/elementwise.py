@@ -175,6 +175,8 @@ def _sine_over(x: Array) -> Array:
 def sinc(x: ArrayLike) -> Array:
     """`sin(pi x) / (pi x)`, which is 1 at zero."""
     phase = np.pi * as_array(x)
+    if not phase.ndim:  # a user's ufunc is traced on 0-d arrays, and can hold only elementwise steps
+        return wrap(as_node(_Sinc().definition(phase)))
     return _Sinc()([phase], ResultType.of(as_node(ufuncs.sin(phase))))[0]
 
 

@@ -40,17 +40,16 @@ def _composed_windows(x: Array, window: Shape, axes: tuple[int, ...]) -> Array:
         count = x.shape[axis] - width + 1
         if width <= MOST_SHIFTS:
             shape = with_length(x.shape, axis, 1, count)
-            x, position = (
-                joined([reshaped(along(x, axis, slice(i, i + count)), shape) for i in range(width)], axis),
-                axis,
-            )
+            shifts = [reshaped(along(x, axis, slice(i, i + count)), shape) for i in range(width)]
+            x, position = joined(shifts, axis), axis
         else:
             x, position = along(x, axis, reshaped(counting(count, x), (count, 1)) + counting(width, x)), axis + 1
         x = wrap(to_back(node_of(x), [position]))
     return x
 
 
-def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
+def _windows(x: Node, window: Shape, axes: tuple[int, ...], block_bytes: int = 0) -> Node:
+    """A view, wherever a block may have `block_bytes`."""
     halo = [sum(width - 1 for width, own in zip(window, axes) if own == axis) for axis in range(x.ndim)]
     if 0 in window:
         shape = (*map(operator.sub, x.shape, halo), *window)
@@ -61,9 +60,8 @@ def _windows(x: Node, window: Shape, axes: tuple[int, ...]) -> Node:
     axes = tuple(axis - x.ndim for axis in axes)
     kernel, whole = Windows(window, axes), frozenset(widths)
     op = Blockwise(kernel, (labels[: x.ndim],), labels, whole, workspace=0, halo=tuple(halo), is_view=True)
-    return node_of(
-        shortcut(build.blockwise(op, [x], x.dtype, widths), 0, _composed_windows, window, axes, stacks=(True,))
-    )
+    view = build.blockwise(op, [x], x.dtype, widths)
+    return node_of(shortcut(view, block_bytes, _composed_windows, window, axes, stacks=(True,)))
 
 
 @dataclass(frozen=True)
@@ -126,9 +124,11 @@ class _Correlation(Operation):
 
     def definition(self, x: Array, weights: Array) -> Array:  # type: ignore[override]
         x, width = self._padded(x), len(weights)
-        if (count := len(x) - width + 1) < width:
-            return (_composed_windows(x, (count,), (0,)) * reshaped(weights, (width, 1))).sum(axis=0, dtype=x.dtype)
-        return (_composed_windows(x, (width,), (0,)) * weights).sum(axis=1, dtype=x.dtype)
+        shorter = min(width, len(x) - width + 1)
+        windows = wrap(_windows(node_of(x), (shorter,), (0,), 8 * shorter * x.itemsize))
+        if shorter < width:
+            return (windows * reshaped(weights, (width, 1))).sum(axis=0, dtype=x.dtype)
+        return (windows * weights).sum(axis=1, dtype=x.dtype)
 
     def fast_form(self, limits: Limits, x: Array, weights: Array) -> Array:  # type: ignore[override]
         most = max(FEWEST_WEIGHTS, limits.elements(x.itemsize) // 8)
