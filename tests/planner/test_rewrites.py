@@ -132,3 +132,10 @@ def test_an_operation_whose_results_are_all_empty_is_planned():
     stack = sh.zeros((0, 3, 3))
     assert_same(sh.linalg.slogdet(stack).sign, np.zeros(0))
     assert_same(sh.linalg.lu(stack)[1], np.zeros((0, 3, 3)))
+
+
+def test_the_ends_of_a_convolution_need_no_copy_of_the_signal():
+    use(2)
+    signal = sh.zeros(10**8, device=sh.NamedSharding(sh.make_mesh((2,), ("i",)), sh.PartitionSpec("i")))
+    plan = sh.explain(sh.convolve(signal, np.ones(9), "same"), cluster=sh.ClusterModel(1, 2))
+    assert [stage.shape for stage in plan.stages].count(signal.shape) == 1

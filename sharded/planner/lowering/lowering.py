@@ -9,7 +9,7 @@ import numpy as np
 
 from sharded.kernels.monoids import without_axes
 from sharded.planner.blocking.block_shape import Blocking
-from sharded.planner.blocking.materialize import badly_read, reblocked_reads
+from sharded.planner.blocking.materialize import Extents, badly_read, reblocked_reads
 from sharded.planner.blocking.reblocking import pieces_for, rounds
 from sharded.planner.fusion.group import Group
 from sharded.planner.fusion.loop_body import LoopBody
@@ -91,6 +91,8 @@ class Lowering(StageList):
             return None
         result, shard = None, source.layout.largest_shard
         for block, pieces in rounds(source.block, shard, blocking.extents[index], value.dtype, self.limits):
+            if 2 * math.prod(Extents(blocking).largest(index)[-1]) <= value.size:
+                break  # a kernel takes a short slice whole, which its access does not show
             result = self.recut(result or source, value.dtype, block, pieces, group.first.origin)
         return result
 
