@@ -89,10 +89,6 @@ def along(x: Array, axis: int, index: Any) -> Array:
     return x[(*[slice(None)] * axis, index)]
 
 
-def flipped(x: Node, axis: int) -> Node:
-    return build.take_box(x, [range(n)[::-1] if own == axis else range(n) for own, n in enumerate(x.shape)])
-
-
 def _others(x: Node, axes: Sequence[int]) -> list[int]:
     return [axis for axis in range(x.ndim) if axis not in axes]
 

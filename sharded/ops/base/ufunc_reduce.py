@@ -195,11 +195,10 @@ def reduce_in_order(combine: Any, x: Node, axes: tuple[int, ...], start: Node | 
 
 
 def _pick(fibers: Node, position: Node) -> Node:
-    """Each fiber runs down axis 0, and gives its elements at its own positions."""
-    first = position.ndim - fibers.ndim + 1
+    """Each fiber runs down axis 0, and gives the element at its own position."""
     others = [
         build.view(build.iota(length, fibers.placement.fleet), [(axis, 0, 1)], position.shape)
-        for axis, length in enumerate(fibers.shape[1:], first)
+        for axis, length in enumerate(position.shape)
     ]
     return build.gather(fibers, [position, *others], range(fibers.ndim))
 

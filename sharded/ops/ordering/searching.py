@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, wrap
+from sharded.autodiff.moving import flip
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
 from sharded.kernels.lookups import SearchSorted, Side, interpolate
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.ops.base.array_steps import flipped, rows_at
+from sharded.ops.base.array_steps import rows_at
 from sharded.ops.base.composite import Operation, shortcut
 from sharded.ops.base.elementwise import clip, complex_parts, from_parts, where
 from sharded.ops.base.joining import concatenate
@@ -126,7 +127,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
         raise ValueError(f"bins must be 1-d, not of shape {edges.shape}")
     side: Side = "left" if right else "right"
     if _descends(edges, np.promote_types(edges.dtype, values.dtype)):
-        return edges.size - searchsorted(wrap(flipped(edges, 0)), values, side)
+        return edges.size - searchsorted(wrap(flip(edges, 0)), values, side)
     return searchsorted(wrap(edges), values, side)
 
 

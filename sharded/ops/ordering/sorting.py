@@ -9,10 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, wrap
+from sharded.autodiff.moving import flip
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import BITCAST
-from sharded.ops.base.array_steps import as_fibers, flipped, with_axis
+from sharded.ops.base.array_steps import as_fibers, with_axis
 from sharded.ops.base.operands import ArrayLike, as_node
 from sharded.ops.indexing.indexing import take_along_axis
 
@@ -55,9 +56,9 @@ def sort(
 ) -> Array:
     """A sorted copy. NaN counts as the largest value, and equal elements keep their order."""
     fibers, axis = with_axis(a, axis)
-    x = flipped(as_node(fibers), axis) if descending else as_node(fibers)
+    x = flip(as_node(fibers), axis) if descending else as_node(fibers)
     (result,) = sorted_by(wrap(_keys(x, kind, order, stable)), axis, wrap(x))
-    return wrap(flipped(as_node(result), axis)) if descending else result
+    return wrap(flip(as_node(result), axis)) if descending else result
 
 
 def argsort(
@@ -74,7 +75,7 @@ def argsort(
     keys = _keys(as_node(x), kind, order, stable)
     if not descending:
         return wrap(build.sort(keys, axis, indices=True))
-    return keys.shape[axis] - 1 - wrap(flipped(build.sort(flipped(keys, axis), axis, indices=True), axis))
+    return keys.shape[axis] - 1 - wrap(flip(build.sort(flip(keys, axis), axis, indices=True), axis))
 
 
 def lexsort(keys: ArrayLike, axis: int = -1) -> Array:
