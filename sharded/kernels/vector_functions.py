@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sharded.kernels.compiled.loop import CompiledLoop
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.elementwise import VECTOR_MATH, Kernel
 from sharded.kernels.program import Instruction, Program
+from sharded.kernels.tiles import Runner
 from sharded.sharding.box import whole
 
 VECTOR_MATH_ABOVE = 1 << 18
@@ -36,7 +36,7 @@ class _VectorFunction:
 
     def __call__(self, *operands: np.ndarray, out: np.ndarray) -> None:
         if can_compile():
-            _vector_loop(self.name, len(operands), out.dtype).run(operands, [out], whole(out.shape), out.shape)
+            _vector_loop(self.name, len(operands), out.dtype)(operands, [out], whole(out.shape), out.shape)
             return
         # Flat copies hold NumPy to one loop: others, for scalars and odd strides, round differently.
         flat = [np.broadcast_to(x, out.shape).flatten() for x in operands]
@@ -45,9 +45,12 @@ class _VectorFunction:
 
 
 @functools.cache
-def _vector_loop(name: str, arity: int, dtype: np.dtype) -> CompiledLoop:
+def _vector_loop(name: str, arity: int, dtype: np.dtype) -> Runner:
+    from sharded.kernels.compiled.loop import CompiledLoop  # here, so that `import sharded` loads no compiler
+
     kernel = Kernel(name, _VectorFunction(name), vector=True)
-    return CompiledLoop(Program((dtype,) * arity, (Instruction(kernel, tuple(range(arity)), dtype),), stores=(arity,)))
+    program = Program((dtype,) * arity, (Instruction(kernel, tuple(range(arity)), dtype),), stores=(arity,))
+    return CompiledLoop(program).run
 
 
 CUBE = Kernel("cube", _VectorFunction("cube"), vector=True)
