@@ -44,6 +44,8 @@ class Iota(Primitive):
 
 @dataclass(frozen=True)
 class File(Primitive):
+    """An array in a file, read when it is needed."""
+
     stored: StoredArray
 
 

@@ -11,6 +11,8 @@ from sharded.stages.tuning import Tuning
 
 
 class Work(NamedTuple):
+    """Amounts of each kind of work."""
+
     additions: float = 0
     """Elementwise arithmetic, in the units of `Kernel.cost`."""
     flops: float = 0

@@ -137,6 +137,8 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopStage(Stage):
+    """A stage that goes over the blocks of one loop."""
+
     loop: Loop
 
     @property
