@@ -36,6 +36,8 @@ def shared_functions(ours: ModuleType, homes: tuple[ModuleType, ...]) -> list[st
 
 
 def summary(function: object) -> str:
+    if function is getattr(np, getattr(function, "__name__", ""), None):  # whose text changes with its version
+        return "NumPy's own function."
     return " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split()).replace("|", r"\|")
 
 

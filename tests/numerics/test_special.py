@@ -50,13 +50,17 @@ def test_xlogy_is_flat_where_x_is_zero(put):
         (integers(5, 2), {}),
         (normal(0, 2), {"axis": 0}),
         (normal(), {}),
-        (normal(5, 2, dtype="f4"), {"axis": 0, "b": 2.0, "keepdims": True}),
+        (normal(5, 2, dtype="f4"), {"axis": 0, "b": np.float32(2), "keepdims": True}),
         (normal(5, 2, dtype="c16"), {"axis": 0}),
         (EXTREME[:, :2], {"axis": 0, "b": np.array([[0], [-2], [1], [1]]), "return_sign": True}),
     ],
 )
 def test_logsumexp(put, x, options):
     assert_same(sh.special.logsumexp(put(x), **options), scipy.special.logsumexp(x, **options))
+
+
+def test_a_python_weight_keeps_the_precision_of_logsumexp(put):
+    assert sh.special.logsumexp(put(normal(5, dtype="f4")), b=2.0).dtype == "f4"
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
