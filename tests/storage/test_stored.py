@@ -37,7 +37,7 @@ def write_numpy(path, array, function):
 
 
 def write_zarr(path, array, **options):
-    # With data=, zarr 3.1.2 loses some chunks of a shard.
+    # With data=, some versions of zarr lose some chunks of a shard.
     zarr.create_array(path, shape=array.shape, dtype=array.dtype, overwrite=True, **options)[...] = array
 
 
