@@ -9,7 +9,7 @@ import numpy as np
 
 from sharded.kernels.monoids import without_axes
 from sharded.planner.blocking.block_shape import Blocking
-from sharded.planner.blocking.materialize import Extents, badly_read, reblocked_reads
+from sharded.planner.blocking.materialize import badly_read, reblocked_reads
 from sharded.planner.blocking.reblocking import pieces_for, rounds
 from sharded.planner.fusion.group import Group
 from sharded.planner.fusion.loop_body import LoopBody
@@ -20,6 +20,7 @@ from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Read, Write
 from sharded.stages.limits import Limits
+from sharded.stages.needs import extents_needed
 
 
 class Lowering(StageList):
@@ -82,19 +83,20 @@ class Lowering(StageList):
         return self.move(source, value.dtype, layout, blocking.body.causes.get(value, group.first.origin))
 
     def _reblock_first(self, index: int, blocking: Blocking) -> Read | None:
-        """A copy in other blocks, where the loop would read a whole array across the grain of its own."""
-        group, step, value = blocking.group, blocking.body.steps[index], blocking.body.values[index]
-        source, (access, *others) = step.op, group.members[value]
-        if not isinstance(source, Read) or others or group.coverage(access, value.shape) <= 0.5:
+        """A copy in other blocks, where the loop would read most of an array across the grain of its own."""
+        group, body = blocking.group, blocking.body
+        source, value = body.steps[index].op, body.values[index]
+        if not isinstance(source, Read) or len(group.members[value]) > 1:
             return None
-        if any(each.needs.tables for each in blocking.body.steps):
+        shard = source.layout.largest_shard
+        needed = list(rounds(source.block, shard, blocking.extents[index], value.dtype, self.limits))
+        if not needed or any(step.needs.tables for step in body.steps):
             return None
-        result, shard = None, source.layout.largest_shard
-        for block, pieces in rounds(source.block, shard, blocking.extents[index], value.dtype, self.limits):
-            if 2 * math.prod(Extents(blocking).largest(index)[-1]) <= value.size:
-                break  # a kernel takes a short slice whole, which its access does not show
-            result = self.recut(result or source, value.dtype, block, pieces, group.first.origin)
-        return result
+        if 2 * math.prod(extents_needed(body.steps, body.operands, group.shape)[0][index]) <= value.size:
+            return None
+        for block, pieces in needed:
+            source = self.recut(source, value.dtype, block, pieces, group.first.origin)
+        return source
 
     def _compute(self, blocking: Blocking) -> None:
         folds: dict[Value, FoldSink] = {}
