@@ -164,18 +164,15 @@ def _elementwise(node: Node, op: p.Elementwise, inputs: list[Batch], shape: Shap
 
 
 def _blockwise(node: Node, op: p.Blockwise, inputs: list[Batch], shape: Shape) -> Node | list[Node]:
-    label = ("batch", node.ndim + 1)
-    labels = tuple((label, *own) if x.mapped else own for x, own in zip(inputs, op.inputs))
-    output = (label, *op.output)
+    mapped = tuple(x.mapped for x in inputs)
+    op = op.stacked(mapped)
     if isinstance(op.kernel, Contraction):
-        return contract(inputs[0].node, labels[0], inputs[1].node, labels[1], output)
-    mapped, halo = tuple(x.mapped for x in inputs), op.halo and (0, *op.halo)
-    op = replace(op, inputs=labels, output=output, halo=halo)
+        return contract(inputs[0].node, op.inputs[0], inputs[1].node, op.inputs[1], op.output)
     if not (isinstance(op.kernel, Lapack) and all(mapped)):  # which takes stacks as it is
         op = replace(op, kernel=Looped(op.kernel, mapped, bool(op.results)), workspace=op.workspace + 1)
     if isinstance(node, Call):
         return record(op, [x.node for x in inputs], _stacked_types(node, inputs), (0, *_shifted(node.shared)))
-    sizes = {own: n + extra for own, n, extra in zip(output, shape, halo or [0] * len(shape))}
+    sizes = {own: n + extra for own, n, extra in zip(op.output, shape, op.halo or [0] * len(shape))}
     return build.blockwise(op, [x.node for x in inputs], node.dtype, sizes)
 
 

@@ -6,7 +6,7 @@ A primitive earns its place by a new pattern of data movement; new arithmetic is
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -121,6 +121,12 @@ class Blockwise(Primitive):
         labels = dict.fromkeys(label for labels in self.inputs for label in labels)
         skipped = {None, *self.output, *self.whole}
         return tuple(label for label in labels if label not in skipped)
+
+    def stacked(self, mapped: Sequence[bool]) -> Blockwise:
+        """The same signature with a new first axis on the output, and on the inputs that are `mapped`."""
+        label = ("batch", len(self.output))
+        inputs = tuple((label, *labels) if own else labels for labels, own in zip(self.inputs, mapped))
+        return replace(self, inputs=inputs, output=(label, *self.output), halo=self.halo and (0, *self.halo))
 
 
 # Static movement.

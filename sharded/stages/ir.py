@@ -248,6 +248,11 @@ class ScanStage(ProducingStage):
     relay: Read | None
 
     @property
+    def carries(self) -> Read | None:
+        """An array whose layout numbers the parts of a split axis."""
+        return self.totals[0] if self.totals else self.relay
+
+    @property
     def monoid(self) -> Monoid:
         """Of the totals."""
         return scan_monoid(self.op.ufunc, self.dtype)

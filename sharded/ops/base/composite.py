@@ -70,11 +70,7 @@ class Shortcut(Operation):
         return wrap(build.blockwise(self.op, list(map(node_of, inputs)), self.dtype, dict(self.new_sizes)))
 
     def batched(self, mapped: tuple[bool, ...]) -> Shortcut | None:
-        if mapped != self.stacks:
-            return None
-        op, label = self.op, ("batch", len(self.op.output))
-        inputs = tuple((label, *labels) if own else labels for labels, own in zip(op.inputs, mapped))
-        return replace(self, op=replace(op, inputs=inputs, output=(label, *op.output), halo=op.halo and (0, *op.halo)))
+        return replace(self, op=self.op.stacked(mapped)) if mapped == self.stacks else None
 
 
 def shortcut(

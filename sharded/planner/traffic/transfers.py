@@ -115,7 +115,7 @@ def _state_transfer(state: Sequence[Read], monoid: Monoid, requests: BoxTable, o
 
 
 def _carry_transfers(stage: ScanStage) -> list[Transfer]:
-    if (carries := stage.totals[0] if stage.totals else stage.relay) is None:
+    if (carries := stage.carries) is None:
         return []
     requests = shards_of(carries.layout)
     requests = requests.rows(requests.start[:, 0] > 0)

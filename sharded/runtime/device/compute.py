@@ -208,7 +208,7 @@ class _Carry:
         self.last: np.ndarray | None = None
         """The result just before the next block."""
         self._end: tuple[np.ndarray, np.ndarray] | None = None
-        if (carries := stage.totals[0] if stage.totals else stage.relay) is None:
+        if (carries := stage.carries) is None:
             return
         part = carries.layout.boxes[execution.device][0].start
 
