@@ -181,7 +181,7 @@ def isin(
         return wrap(as_node(~found if invert else found), is_value=False)
     if needles.dtype.kind != table.dtype.kind and {needles.dtype.kind, table.dtype.kind} & {"S", "U"}:
         # Text equals no other kind. NumPy converts both only if it sorts, which the sizes of blocks must not decide.
-        if table.size < 10 * needles.size**0.145:
+        if table.size < 10 * needles.size**0.145:  # NumPy's own rule for comparing rather than sorting
             return wrap(build.full(invert, needles.shape, BOOL, needles.placement), is_value=False)
         needles, table = (build.cast(x, np.result_type(needles.dtype, table.dtype)) for x in (needles, table))
     workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
