@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.monoids import Monoid
-from sharded.planner.cost import Work
 from sharded.planner.snapshot import Entry
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.sharding.placement import layout_of
+from sharded.stages.cost import Work
 from sharded.stages.ir import Argument, Stage
 from sharded.stages.limits import Limits
 from sharded.stages.needs import Needs, Step

@@ -10,6 +10,7 @@ import numpy as np
 
 from sharded.sharding.box import Shape, fit_block
 from sharded.stages import tuning
+from sharded.stages.cost import Work
 from sharded.stages.tuning import Tuning
 
 BLOCK_BYTES = 8 << 20
@@ -49,6 +50,10 @@ class Limits:
     def fiber_bytes(self) -> int:
         """The most that a block may have to take whole for the sake of fusion."""
         return min(self.block_bytes, self.scratch // 32)
+
+    def cost(self, work: Work) -> float:
+        """In nanoseconds."""
+        return work.cost(self.tuning.prices)
 
     def sender(self, owners: Sequence[int], receiver: int) -> int:
         """The owner of a shard that a device reads from: itself, else one on its host. Readers spread over them."""

@@ -4,10 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from sharded.stages.cost import Work
+
+_CPU_PRICES = Work(
+    additions=0.25,
+    flops=0.025,
+    memory_bytes=0.125,
+    misses=10,
+    file_bytes=1,
+    spilled_bytes=1,
+    seeks=16_000,
+    moved_bytes=0.4,
+    messages=150_000,
+    pieces=15_000,
+    blocks=100_000,
+)
+
 
 @dataclass(frozen=True)
 class Tuning:
     """The planner's constants, for CPUs with a local disk. Costs are in additions per element, as in `Kernel.cost`."""
+
+    prices: Work = _CPU_PRICES
+    """In nanoseconds."""
 
     # Arithmetic.
     opaque_cost: int = 30

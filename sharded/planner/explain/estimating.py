@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from sharded.planner.cost import Work
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.routes import Routes
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
 

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from sharded.planner.cost import Work, kernel_work
+from sharded.planner.cost import kernel_work
 from sharded.planner.values import rules_of
 from sharded.stages import ir
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 from sharded.stages.needs import extents_needed
 from sharded.stages.tuning import Tuning

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sharded.graph import primitives as p
-from sharded.planner.rules import arithmetic, common, movement, shuffles, sources
+from sharded.planner.rules import arithmetic, common, gather, movement, scan, shuffles, sort, sources
 from sharded.planner.values import RULES, PartialReduce
 from sharded.stages import ir
 
@@ -23,13 +23,13 @@ RULES.update(
         p.View: movement.VIEW,
         p.Assemble: movement.ASSEMBLE,
         p.Reshape: movement.RESHAPE,
-        p.Gather: movement.GATHER,
+        p.Gather: gather.GATHER,
         p.Pin: movement.PIN,
         p.Result: movement.RESULT,
-        p.Scan: shuffles.SCAN,
+        p.Scan: scan.SCAN,
         p.Select: shuffles.SELECT,
         p.Scatter: shuffles.SCATTER,
-        p.Sort: shuffles.SORT,
+        p.Sort: sort.SORT,
         # These never become values: a rewrite spells out the first, and a snapshot takes out the others.
         p.Composite: common.COMPOSITE,
         p.Known: common.STEP,

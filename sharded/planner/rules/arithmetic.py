@@ -10,7 +10,7 @@ from typing import Any
 from sharded.graph.build import broadcast_axes, label_sizes
 from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Monoid
-from sharded.planner.cost import Work, kernel_work
+from sharded.planner.cost import kernel_work
 from sharded.planner.fusion.analysis import inherited_locality, is_local, reduces_across
 from sharded.planner.fusion.iteration_space import blockwise_space, in_place
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio, stored_block_bytes
@@ -18,6 +18,7 @@ from sharded.planner.rules.masked_reduce import under_mask
 from sharded.planner.values import Locality, Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import WHOLE, Index, IndexMap
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 from sharded.stages.needs import Step
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from sharded.graph.node import Node
-from sharded.planner.cost import Work
 from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.fusion.iteration_space import own_space
 from sharded.planner.values import Rules, Value
 from sharded.sharding.box import Shape
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 from sharded.stages.needs import BY_MAPS, Step
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from sharded.planner.blocking.materialize import is_reread
-from sharded.planner.cost import Work
 from sharded.planner.fusion.iteration_space import on_grain, own_space
 from sharded.planner.rules.common import STEP, always, box_bytes, opaque_work, own_name
 from sharded.planner.values import Locality, Space
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.reshape import count_runs
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
 IOTA = STEP
