@@ -4,7 +4,7 @@
 import numpy as np
 from collections.abc import Callable, Collection, Iterator
 from sharded.array import Array
-from sharded.kernels.lookups import Side
+from sharded.kernels.ordering.lookups import Side
 from sharded.lifetime import scope as _scope
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike
 from sharded.ops.base.strides import Strides

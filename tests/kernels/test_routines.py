@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.kernels import scanning, sorting
+from sharded.kernels import scanning
 from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
+from sharded.kernels.ordering import sorting
 from tests.harness import assert_same, integers, normal, use
 
 AWKWARD = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1.5, -2.25, 1.5, 7])

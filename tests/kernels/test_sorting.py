@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sharded.kernels.sorting import RankFinder, sort_order, sort_values
+from sharded.kernels.ordering.sorting import RankFinder, sort_order, sort_values
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "u4", "i2"])

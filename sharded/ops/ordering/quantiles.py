@@ -16,7 +16,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
 from sharded.kernels.monoids import without_axes
-from sharded.kernels.quantiles import MEDIAN, FiberQuantiles, QuantileRule
+from sharded.kernels.ordering.quantiles import MEDIAN, FiberQuantiles, QuantileRule
 from sharded.ops.base.array_steps import from_front, stretched, to_back, to_front
 from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import where

@@ -14,8 +14,8 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
-from sharded.kernels.lookups import SearchSorted, Side, interpolate
 from sharded.kernels.monoids import UfuncMonoid
+from sharded.kernels.ordering.lookups import SearchSorted, Side, interpolate
 from sharded.ops.base.array_steps import rows_at
 from sharded.ops.base.composite import Operation, shortcut
 from sharded.ops.base.elementwise import clip, complex_parts, from_parts, where

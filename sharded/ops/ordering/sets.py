@@ -13,8 +13,8 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.kernels.indexing import JoinItems
-from sharded.kernels.lookups import DIFFERS, IsIn
 from sharded.kernels.monoids import UfuncMonoid
+from sharded.kernels.ordering.lookups import DIFFERS, IsIn
 from sharded.ops.base.array_steps import along, counting, flattened, rows_at, to_front, with_length
 from sharded.ops.base.elementwise import clip
 from sharded.ops.base.joining import concatenate

@@ -12,7 +12,7 @@ from sharded.graph import build, results
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.monoids import without_axes
-from sharded.kernels.sorting import SortFibers
+from sharded.kernels.ordering.sorting import SortFibers
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES

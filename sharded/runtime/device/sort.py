@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from sharded.kernels.ordering.sorting import RankFinder, merge_runs, sort_columns, sort_values
 from sharded.kernels.points import interleave
-from sharded.kernels.sorting import RankFinder, merge_runs, sort_columns, sort_values
 from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator

@@ -1,0 +1,1 @@
+"""Kernels that sort, search and select."""
