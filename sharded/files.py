@@ -40,9 +40,9 @@ def load(
     """
     files = storage.open_arrays(path, name, decode=decode)
     shape = storage.joined_shape(files, axis)
+    if len(files) > 1:
+        files = storage.join(files, axis % len(shape), is_stacked=not files[0].shape)
     parts = [wrap(file_node(file), is_value=False) for file in files]
-    if len(shape) > parts[0].ndim:
-        parts = [part[None] for part in parts]
     x = concatenate(parts, axis) if len(parts) > 1 else parts[0]
     return x if device is None else device_put(x, device)
 

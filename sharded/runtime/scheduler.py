@@ -141,7 +141,8 @@ class Runtime:
         resolve = functools.cache(os.path.realpath)
 
         def is_replaced(stored: StoredArray) -> bool:
-            return (resolve(f"{stored.path}/{stored.name or ''}") + os.sep).startswith(folders)
+            places = (resolve(f"{each.path}/{each.name or ''}") + os.sep for each in stored.members)
+            return any(place.startswith(folders) for place in places)
 
         self.dispatcher.preserve(is_replaced)
         readers: set[Node] = set()

@@ -3,6 +3,7 @@
 from sharded.storage.cache import ChunkCache
 from sharded.storage.draft import Draft
 from sharded.storage.flat import from_memmap
+from sharded.storage.joined import join
 from sharded.storage.opening import list_arrays, open_array, open_arrays
 from sharded.storage.saving import begin_save
 from sharded.storage.stored import StoredArray
@@ -14,6 +15,7 @@ __all__ = [
     "StoredArray",
     "begin_save",
     "from_memmap",
+    "join",
     "joined_shape",
     "list_arrays",
     "open_array",

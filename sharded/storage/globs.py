@@ -26,7 +26,7 @@ SIGNED_NUMBER = re.compile(rf"((?:(?<!\d)[-+])?(?:{_UNSIGNED}))")
 def matches(path: Any) -> list[str]:
     """The path itself, unless it is a glob. A file whose name only looks like one comes first."""
     pattern = path_text(path)
-    if is_url(pattern) or os.path.lexists(pattern) or not re.search(r"[*?\[]", pattern):
+    if is_url(pattern) or not re.search(r"[*?\[]", pattern) or os.path.lexists(pattern):
         return [pattern]
     found = [name.split(os.sep) for name in set(glob.glob(pattern, recursive=True))]
     if not found:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import os
@@ -53,13 +54,19 @@ def read_header(file: IO[bytes]) -> Header:
     text = file.read(length)
     if not text or len(text) < length:
         raise ValueError("it is truncated within its header")
+    return Header(*_parse_header(text, major), file.tell())
+
+
+@functools.lru_cache(maxsize=16)
+def _parse_header(text: bytes, major: int) -> tuple[Shape, bool, np.dtype]:
+    """The files of a series mostly have one header, and parsing it is the dearest part of opening them."""
     if major == 3:  # the same as version 2 but for the encoding; NumPy has no public reader for it
         text = text.decode().encode("latin1", "backslashreplace")
     as_version_2 = io.BytesIO(len(text).to_bytes(4, "little") + text)
     shape, fortran, dtype = npy_format.read_array_header_2_0(as_version_2, max_header_size=len(text))
     if min(shape, default=0) < 0 or dtype.shape:
         raise ValueError(f"its header claims the shape {shape} and the type {dtype}")
-    return Header(shape, fortran and len(shape) > 1, dtype, file.tell())
+    return shape, fortran and len(shape) > 1, dtype
 
 
 def list_npy(stamp: Stamp) -> list[StoredArray]:

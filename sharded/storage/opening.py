@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import errno
+import functools
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from sharded.storage.sniff import file_kind, is_url, path_text, resolve, zarr_me
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
 from sharded.storage.variables import Unreadable
-from sharded.storage.zarr.read import list_zarr
+from sharded.storage.zarr.metadata import metadata_of
+from sharded.storage.zarr.read import ZarrArray, list_zarr
 from sharded.storage.zarr.zipped import zipped_root
 
 MAX_CHUNK_BYTES = 1 << 40
@@ -30,16 +32,7 @@ MAX_LISTED_NAMES = 30
 
 def open_array(path: str | os.PathLike[str], name: str | None = None, *, decode: bool = True) -> StoredArray:
     """Reads only metadata. A file with one variable besides its coordinates needs no `name`."""
-    if not isinstance(name, str | None):
-        raise TypeError(f"name must be a string or None, not {name!r}")
-    name = name and name.strip("/")
-    array = _pick(resolve(path), _arrays_in(path, name), name)
-    if not decode:
-        if isinstance(array, NetcdfArray):
-            array = array.characters or array
-        array = replace(array, decoding=None)
-    _check_readable(array)
-    return array
+    return _open(path, resolve(path), _checked_name(name), decode)
 
 
 def open_arrays(paths: Any, name: str | None = None, *, decode: bool = True) -> list[StoredArray]:
@@ -48,17 +41,44 @@ def open_arrays(paths: Any, name: str | None = None, *, decode: bool = True) -> 
     files = [file for path in ([paths] if is_one else paths) for file in matches(path)]
     if not files:
         raise ValueError("load needs at least one file")
-    return [open_array(file, name, decode=decode) for file in files]
+    name, real_folder = _checked_name(name), functools.cache(os.path.realpath)
+    described: dict[Hashable, ZarrArray] = {}
+    arrays: list[StoredArray] = []
+    for file in files:
+        path = resolve(file, real_folder)
+        metadata = metadata_of(path, name) if len(files) > 1 else None
+        if metadata in described:  # zarr would take ten times as long to say the same
+            arrays.append(described[metadata].twin_at(path))
+        else:
+            arrays.append(array := _open(file, path, name, decode))
+            if metadata and isinstance(array, ZarrArray):
+                described[metadata] = array
+    return arrays
 
 
 def list_arrays(path: str | os.PathLike[str]) -> list[StoredArray]:
     """Every variable of a file, including those that `open_array` refuses."""
-    return _arrays_in(path, None)
+    return _arrays_in(path, resolve(path), None)
 
 
-def _arrays_in(given: str | os.PathLike[str], name: str | None) -> list[StoredArray]:
-    """A format may leave out the others when it has the array called `name`."""
-    path = resolve(given)
+def _checked_name(name: str | None) -> str | None:
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, not {name!r}")
+    return name and name.strip("/")
+
+
+def _open(given: str | os.PathLike[str], path: str, name: str | None, decode: bool) -> StoredArray:
+    array = _pick(path, _arrays_in(given, path, name), name)
+    if not decode:
+        if isinstance(array, NetcdfArray):
+            array = array.characters or array
+        array = replace(array, decoding=None)
+    _check_readable(array)
+    return array
+
+
+def _arrays_in(given: str | os.PathLike[str], path: str, name: str | None) -> list[StoredArray]:
+    """`path` is the `given` one, resolved. A format may leave out the others when it has the array called `name`."""
     if is_url(path) or zarr_metadata_file(path):
         return list_zarr(path, name)
     if not os.path.exists(path):

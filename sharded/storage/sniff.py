@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -39,6 +40,8 @@ def file_kind(path: str) -> FileKind | None:
 
 
 def zarr_metadata_file(folder: str) -> str | None:
+    if not os.path.isdir(folder):
+        return None
     return next(filter(os.path.isfile, (os.path.join(folder, name) for name in ZARR_METADATA)), None)
 
 
@@ -73,7 +76,11 @@ def path_text(path: Any) -> str:
     return os.path.expanduser(text)
 
 
-def resolve(path: str | os.PathLike[str]) -> str:
-    """A remote URL as it is; anything else as an absolute path without links."""
+def resolve(path: str | os.PathLike[str], real_folder: Callable[[str], str] = os.path.realpath) -> str:
+    """A remote URL as it is; anything else as an absolute path without links. `real_folder` may have a cache."""
     text = path_text(path)
-    return text if is_url(text) else os.path.realpath(text)
+    if is_url(text):
+        return text
+    folder, name = os.path.split(text)
+    is_plain = name not in ("", ".", "..") and not os.path.islink(text)
+    return os.path.join(real_folder(folder), name) if is_plain else os.path.realpath(text)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import time
 from typing import NamedTuple
 
@@ -13,16 +14,17 @@ CLOCK_TICK_NS = 11_000_000
 """Kernels take file times from a clock that advances at least this often."""
 
 
-def outlast_tick(file_time_ns: int) -> None:
-    """Waits until any new write would be given a later time than this one."""
+def outlast_tick(file_time_ns: int) -> bool:
+    """Waits until any new write would be given a later time than this one. Returns whether it had to."""
     age = time.time_ns() - file_time_ns
-    if 0 <= age < CLOCK_TICK_NS:
+    if is_recent := 0 <= age < CLOCK_TICK_NS:
         time.sleep((CLOCK_TICK_NS - age) / 1e9)
+    return is_recent
 
 
 def inode_scope(status: os.stat_result) -> tuple[str, int]:
     """Where a file's inode number holds. Another host may see a copy, or number the same file in its own way."""
-    return socket.gethostname(), status.st_dev
+    return sys.intern(socket.gethostname()), status.st_dev
 
 
 class Stamp(NamedTuple):
@@ -36,8 +38,9 @@ class Stamp(NamedTuple):
 
     @classmethod
     def take(cls, file: str) -> Stamp:
-        outlast_tick(os.stat(file).st_mtime_ns)
         status = os.stat(file)
+        if outlast_tick(status.st_mtime_ns):
+            status = os.stat(file)
         return cls(file, status.st_ino, status.st_size, status.st_mtime_ns, inode_scope(status))
 
     def check(self, path: str) -> None:

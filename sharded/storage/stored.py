@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -77,6 +78,21 @@ class StoredArray(ABC):
     @property
     def label(self) -> str:
         return self.path if self.name is None else f"{self.name!r} in {self.path}"
+
+    @property
+    def title(self) -> str:
+        """What a plan calls it."""
+        return os.path.basename(self.path)
+
+    @property
+    def members(self) -> Sequence[StoredArray]:
+        """The arrays of single files that it consists of."""
+        return (self,)
+
+    @property
+    def file_shape(self) -> Shape:
+        """The most of it that one file has."""
+        return self.shape
 
     @property
     def scratch_bytes(self) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -39,7 +38,7 @@ READ = replace(STEP, locate=_locate_held, scratch=_read_scratch, cuts=_block_cut
 
 def _locate_file(value: Any) -> Locality:
     stored = value.op.stored
-    grain = stored.chunks or value.limits.disk_grain(value.shape, value.dtype, stored.order)
+    grain = stored.chunks or value.limits.disk_grain(stored.file_shape, value.dtype, stored.order)
     return Locality(False, True, grain, stored.order)
 
 
@@ -55,7 +54,7 @@ FILE = replace(
     scratch=_file_scratch,
     is_read_badly=is_reread,
     work=lambda step, steps, elements, limits: Work(file_bytes=elements * step.dtype.itemsize),
-    names=lambda op: [f"read {os.path.basename(op.stored.path)}"],
+    names=lambda op: [f"read {op.stored.title}"],
 )
 
 CALLBACK = replace(

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,15 @@ class ZarrArray(StoredArray):
     def location(self) -> str:
         return _location(self.path, self.name)
 
+    def twin_at(self, path: str) -> ZarrArray:
+        """The array of another folder that has the same metadata."""
+        return replace(self, path=path, **self._bound_to(_location(path, self.name)))
+
+    def _bound_to(self, location: str) -> dict[str, Any]:
+        assert self.stamp is not None
+        stamp = Stamp.take(os.path.join(location, os.path.basename(self.stamp.file)))
+        return {"stamp": stamp, "chunk_stamps": ChunkStamps.take(location)}
+
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
         yield functools.partial(self._fetch_box, _zarr_handle(self))
@@ -85,6 +94,9 @@ class PlainZarrArray(ZarrArray):
         # The encoded chunk, the decoded one, and a padded or streamed copy.
         chunk_bytes = math.prod(self.files.chunks) * self.stored_dtype.itemsize
         return 3 * chunk_bytes + (3 * self.files.index.nbytes if self.files.index else 0)
+
+    def _bound_to(self, location: str) -> dict[str, Any]:
+        return super()._bound_to(location) | {"files": replace(self.files, folder=location)}
 
     def _chunks_per_fetch(self) -> Shape:
         return self.files.chunks
