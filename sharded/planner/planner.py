@@ -89,15 +89,16 @@ def _releases(stages: tuple[Stage, ...], kept: set[int], limits: Limits) -> tupl
 
     releases: list[Release] = []
     waiting: list[int] = []
+    waiting_bytes = 0
     for number in range(len(stages)):
         private = [slot for slot in ending[number] if not readers[slot]]
-        waiting += [slot for slot in ending[number] if readers[slot]]
-        if number + 1 < len(stages) and sum(sizes[slot] for slot in waiting) > min(
-            limits.memory // 8, limits.tuning.release_bytes
-        ):
+        shared = [slot for slot in ending[number] if readers[slot]]
+        waiting += shared
+        waiting_bytes += sum(sizes[slot] for slot in shared)
+        if number + 1 < len(stages) and waiting_bytes > min(limits.memory // 8, limits.tuning.release_bytes):
             peers = sorted(set().union(*(readers[slot] for slot in waiting)))
             releases.append(Release((*private, *waiting), tuple(peers)))
-            waiting = []
+            waiting, waiting_bytes = [], 0
         else:
             releases.append(Release(tuple(private)))
     return tuple(releases), tuple(waiting)

@@ -54,6 +54,7 @@ class Snapshot:
         numbers: dict[Node, int] = {}
         pending: list[Node] = []
         order = topological([*roots, *(node for node, _ in writes)], attrgetter("is_known"))
+        asked, listed = set(roots), set(order)
         for node in order:
             if node.is_known:
                 entry = Entry(self._source(node), (), node.shape, node.dtype, node.placement)
@@ -63,7 +64,7 @@ class Snapshot:
                 pending.append(node)
                 op, inputs = node.op, tuple([numbers[x] for x in node.inputs])
                 if isinstance(op, p.Mark):  # it is its input, unless it is a root and so needs an entry to be kept
-                    if node not in roots or not self.nodes[inputs[0]][0].is_known:
+                    if node not in asked or not self.nodes[inputs[0]][0].is_known:
                         numbers[node] = inputs[0]
                         self.nodes[inputs[0]].append(node)
                         continue
@@ -71,7 +72,7 @@ class Snapshot:
                 entry = Entry(op, inputs, node.shape, node.dtype, node.placement)
                 if type(node) is Call:  # the run may as well keep those of its results that it was not asked for
                     entry = entry._replace(several=(node.types, node.shared))
-                    order += [x for x in node.live_results() if not x.is_known and x not in order]
+                    order += [x for x in node.live_results() if not x.is_known and x not in listed]
             numbers[node] = number = entries.setdefault(entry, len(entries))
             if number == len(self.nodes):
                 self.nodes.append([])

@@ -136,10 +136,15 @@ class Value:
             x.ends_work or x.stored or (x.rules.is_heavy and not x.is_view) for x in inputs if x.origin == origin
         )
         """Whether it ends a rewrite that has costly steps, which no later run could start from."""
-        self.sources: int = 0 if inputs or isinstance(self.op, Argument) else 1 << index
+        self.sources: int = 0 if inputs or isinstance(self.op, Argument) else self.bit
         """A bit for each source or stored value that evaluating it reads."""
         for x in inputs:
-            self.sources |= 1 << x.index if x.stored else x.sources
+            self.sources |= x.bit if x.stored else x.sources
+
+    @property
+    def bit(self) -> int:
+        """Bits repeat in a huge graph, or their masks would take its size squared. Loops then only merge needlessly."""
+        return 1 << self.index % 4093
 
     @cached_property
     def layout(self) -> Layout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from bisect import bisect_right
 from collections import defaultdict
@@ -81,7 +82,9 @@ class AssembleNeeds(Needs):
         return needs
 
     def extents(self, step: Step, steps: Sequence[Step], extent: Shape) -> list[tuple[int, Shape, float]]:
-        extents = [tuple(map(min, extent, steps[i].shape)) for i in step.inputs]
+        shapes = [steps[i].shape for i in step.inputs]
+        clipped = {shape: tuple(map(min, extent, shape)) for shape in set(shapes)}
+        extents = list(map(clipped.__getitem__, shapes))
         weight = min(1, 2 * math.prod(extent) / max(1, sum(map(math.prod, extents))))
         return [(i, own, weight) for i, own in zip(step.inputs, extents)]
 
@@ -130,28 +133,39 @@ def boxes_needed(steps: Sequence[Step], operands: Operands, box: Box, wanted: Co
     boxes: dict[int, dict[Box, None]] = defaultdict(dict)
     for index, own in operands if all(box) else ():
         boxes[index][own.of_box(box, steps[index].shape)] = None
-    found = []
-    for index in reversed(range(min(wanted), len(steps))):
-        for part in filter(all, boxes.get(index, ())):
+    waiting, found = sorted(-index for index in boxes), []
+    while waiting:  # only the steps that the box reaches, which may be few of a long stack
+        index = -heapq.heappop(waiting)
+        for part in filter(all, boxes[index]):
             if index in wanted:
                 found.append((index, part))
             for source, needed in steps[index].needs.boxes(steps[index], steps, part):
+                if source not in boxes:
+                    heapq.heappush(waiting, -source)
                 boxes[source][needed] = None
     return found
 
 
 def extents_needed(steps: Sequence[Step], operands: Operands, extent: Shape) -> tuple[list[Shape], list[float]]:
     """For a block of this extent: each step's largest box, and how many of that size would hold all of its boxes."""
-    boxes: list[dict[Shape, float]] = [defaultdict(float) for _ in steps]
+    boxes: list[dict[Shape, float]] = [{} for _ in steps]
     for index, operand in operands:
-        boxes[index][operand.of_extent(extent, steps[index].shape)] += 1
+        needed = operand.of_extent(extent, steps[index].shape)
+        boxes[index][needed] = boxes[index].get(needed, 0) + 1
     extents, copies = [], []
     for step, own in zip(reversed(steps), reversed(boxes)):
-        largest = sorted(own, key=math.prod, reverse=True)[: step.accesses]
-        for each in largest:
+        accesses = step.accesses
+        if len(own) == 1:
+            ((first, count),) = largest = list(own.items())
+            count = count if 0 not in first else 0
+        else:
+            largest = sorted(own.items(), key=lambda each: math.prod(each[0]), reverse=True)[:accesses]
+            first = largest[0][0]
+            count = sum(times * math.prod(each) for each, times in largest) / max(1, math.prod(first))
+        for each, times in largest if step.inputs else ():
+            times = min(times, accesses)
             for source, needed, weight in step.needs.extents(step, steps, each):
-                boxes[source][needed] += weight * min(own[each], step.accesses)
-        extents.append(largest[0])
-        elements = sum(own[each] * math.prod(each) for each in largest)
-        copies.append(min(step.accesses, elements / max(1, math.prod(largest[0]))))
+                boxes[source][needed] = boxes[source].get(needed, 0) + weight * times
+        extents.append(first)
+        copies.append(min(accesses, count))
     return extents[::-1], copies[::-1]

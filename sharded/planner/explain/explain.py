@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from sharded.graph.node import Node, Site
 from sharded.planner.explain.cost_model import ClusterModel
@@ -17,6 +20,7 @@ from sharded.planner.rules.arithmetic import monoid_name
 from sharded.planner.snapshot import Snapshot
 from sharded.planner.traffic.transfers import Transfer, transfers_of
 from sharded.planner.values import rules_of
+from sharded.sharding.mesh import Mesh
 from sharded.stages.ir import ComputeStage, MergeStage, Read, Schedule, SortStage, Stage, Write, count_blocks
 from sharded.stages.limits import Limits
 
@@ -40,20 +44,23 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
 
 def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
     stages = []
-    peak, spilled, respilled = 0, {}, 0
-    for stage, stored in zip(schedule.stages, _stored(schedule, snapshot)):
-        total, room = sum(stored.values()), max(0, limits.room(stage.scratch))
+    peak = spilled = 0
+    stored = _Stored(snapshot)
+    meshes = functools.cache(functools.partial(_meshes_of, snapshot))
+    for stage, release in zip(schedule.stages, schedule.releases):
+        stored.add(stage.outputs)
+        total, room = stored.total, max(0, limits.room(stage.scratch))
         rounds, run_bytes = _rewritten_runs(stage)
         if rounds:  # a round has the old runs and the new, but not yet the result
-            total += max(0, run_bytes - stored[stage.outputs[0][0].slot])
+            total += max(0, run_bytes - stored.sizes[stage.outputs[0][0].slot])
         peak = max(peak, min(limits.memory, total + stage.scratch))
         if total > room:
-            spilled.update(stored)  # any block may be pushed out, but none is written twice
-            respilled += rounds * run_bytes
-        collectives = tuple(_collective(each, snapshot, estimator) for each in transfers_of(stage) if each.received)
+            spilled += stored.spill() + rounds * run_bytes
+        transfers = [each for each in transfers_of(stage) if each.received]
+        collectives = tuple(_collective(each, snapshot, meshes(each.origin), estimator) for each in transfers)
         seconds = None
         if estimator:
-            touched = sum(stored[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
+            touched = sum(stored.sizes[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
             touched += 2 * rounds * run_bytes
             seconds = estimator.compute_seconds(work_of(stage, limits), touched * max(0, total - room) / max(1, total))
             seconds += sum(each.seconds or 0 for each in collectives)
@@ -72,10 +79,11 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
                 layout=loop.layout,
             )
         )
+        stored.release(release.slots)
     seconds = None
     if estimator:
         seconds = len(schedule.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
-    return Plan(tuple(stages), peak, sum(spilled.values()) + respilled, seconds)
+    return Plan(tuple(stages), peak, spilled, seconds)
 
 
 def _rewritten_runs(stage: Stage) -> tuple[int, int]:
@@ -89,10 +97,13 @@ def line_of(entry: int, snapshot: Snapshot) -> str:
     return describe_site(snapshot.nodes[entry][0].site)
 
 
-def _collective(transfer: Transfer, snapshot: Snapshot, estimator: Estimator | None) -> Collective:
-    entries, routes = snapshot.structure.entries, routes_of(transfer)
-    cause = entries[transfer.origin]
-    meshes = [each.placement.mesh for each in (cause, *(entries[index] for index in cause.inputs))]
+def _meshes_of(snapshot: Snapshot, entry: int) -> list[Mesh]:
+    entries = snapshot.structure.entries
+    return list(dict.fromkeys(entries[index].placement.mesh for index in (entry, *entries[entry].inputs)))
+
+
+def _collective(transfer: Transfer, snapshot: Snapshot, meshes: list[Mesh], estimator: Estimator | None) -> Collective:
+    routes = routes_of(transfer)
     return Collective(
         transfer.kind,
         sum(transfer.received.values()),
@@ -103,18 +114,30 @@ def _collective(transfer: Transfer, snapshot: Snapshot, estimator: Estimator | N
     )
 
 
-def _stored(schedule: Schedule, snapshot: Snapshot) -> Iterator[dict[int, int]]:
-    """For each stage, the bytes of the largest shard of every array that exists by its end."""
-    stored = {
-        entry.op.slot: entry.op.layout.shard_size * entry.dtype.itemsize
-        for entry in snapshot.structure.entries
-        if isinstance(entry.op, Read)
-    }
-    for stage, release in zip(schedule.stages, schedule.releases):
-        stored.update((read.slot, read.layout.shard_size * dtype.itemsize) for read, dtype in stage.outputs)
-        yield stored
-        for slot in release.slots:
-            del stored[slot]
+class _Stored:
+    """The arrays that exist as a run goes on, each with the bytes of its largest shard."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.sizes: dict[int, int] = {}
+        self.total = 0
+        self._unspilled: set[int] = set()
+        self.add((entry.op, entry.dtype) for entry in snapshot.structure.entries if isinstance(entry.op, Read))
+
+    def add(self, arrays: Iterable[tuple[Read, np.dtype]]) -> None:
+        for read, dtype in arrays:
+            if read.slot not in self.sizes:
+                self.sizes[read.slot] = read.layout.shard_size * dtype.itemsize
+                self.total += self.sizes[read.slot]
+                self._unspilled.add(read.slot)
+
+    def release(self, slots: Sequence[int]) -> None:
+        self.total -= sum(map(self.sizes.pop, slots))
+        self._unspilled.difference_update(slots)
+
+    def spill(self) -> int:
+        """The most that spilling now can write: any block may be pushed out, but none is written twice."""
+        slots, self._unspilled = self._unspilled, set()
+        return sum(self.sizes[slot] for slot in slots)
 
 
 def operations_of(stage: Stage) -> tuple[str, ...]:

@@ -39,13 +39,15 @@ def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage,
     while start < len(stages):
         batch: list[MergeStage] = []
         nbytes = 0
-        for stage in stages[start:]:
-            if not isinstance(stage, MergeStage) or any(stage.sources == earlier.sink.targets for earlier in batch):
+        made: set[tuple[Read, ...]] = set()
+        for stage in map(stages.__getitem__, range(start, len(stages))):
+            if not isinstance(stage, MergeStage) or stage.sources in made:
                 break
             own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * stage.sink.monoid.state_itemsize
             if nbytes + own > min(limits.tuning.batched_bytes, limits.memory // 64):
                 break
             batch.append(stage)
+            made.add(stage.sink.targets)
             nbytes += own
         if len(batch) > 1:
             result[start] = replace(batch[0], batch=tuple(batch))

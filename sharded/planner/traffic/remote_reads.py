@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
+from functools import cached_property
 
 import numpy as np
 
 from sharded.planner.traffic.box_table import BoxTable, from_boxes, joined, shards_of
 from sharded.sharding.box import Box, regular_cuts
 from sharded.sharding.index_map import WHOLE, IndexMap
+from sharded.sharding.layout import Layout
 from sharded.stages.ir import Loop, Read, seam_cuts
 from sharded.stages.needs import Step, boxes_needed
 
 MOST_PROBES = 10_000
-"""How many boxes, beyond the shards themselves, an exact count may follow through a loop's steps."""
+"""How many boxes, beyond the shards themselves, an exact count may follow for each of a loop's first few sources."""
 
 
 class LoopReads:
@@ -22,9 +24,11 @@ class LoopReads:
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self.seams = loop, loop.seams
-        self.sources = {index: read for index, read in loop.reads.items() if not _is_everywhere(read, loop)}
+        is_everywhere = {layout: _is_everywhere(layout, loop) for layout in {x.layout for x in loop.reads.values()}}
+        self.sources = {index: read for index, read in loop.reads.items() if not is_everywhere[read.layout]}
         self._paths = _paths(loop) if self.sources else {}
 
+    @cached_property
     def by_shard(self) -> dict[int, BoxTable]:
         """What each device would ask for if its shard were one block. No block asks for anything outside that."""
         loop, asked = self.loop, {}
@@ -34,36 +38,53 @@ class LoopReads:
             if (paths := self._paths[index]) is None:
                 irregular[index] = []
             elif paths and not (paths == in_place and source.layout == loop.layout):
-                shards = shards_of(loop.layout)
-                asked[index] = joined([_along(path, shards, source) for path in paths])
+                asked[index] = joined([_along(path, self._shards, source) for path in paths])
         for cell, owners in loop.layout.cells() if irregular else ():
             for index, box in boxes_needed(loop.steps, loop.operands, loop.layout.cell_box(cell), irregular):
                 irregular[index] += [(device, box) for device in owners]
         return asked | {index: from_boxes(boxes, len(loop.steps[index].shape)) for index, boxes in irregular.items()}
 
-    def fetched(self, index: int, by_shard: BoxTable) -> Counter[int] | None:
+    @cached_property
+    def _shards(self) -> BoxTable:
+        return shards_of(self.loop.layout)
+
+    def fetched(self, index: int) -> Counter[int] | None:
         """The elements that each device really fetches; None if there are too many blocks to tell."""
-        paths, layout = self._paths[index], self.sources[index].layout
+        if not self._has_formula(index):
+            return None if self._probed is None else self._probed[index]
         counts: Counter[int] = Counter()
-        if paths is not None and not any(itertools.starmap(_may_coincide, itertools.combinations(paths, 2))):
-            shards = shards_of(self.loop.layout)
-            for path in paths:
-                elements = _along(path, shards, self.sources[index]).elsewhere(layout) * self._repeats(path, shards)
-                counts.update(dict(zip(shards.device.tolist(), elements.tolist())))
-            return +counts
-        readers = np.unique(by_shard.device[by_shard.elsewhere(layout) > 0]).tolist()
-        waiting = [(device, self.loop.layout.boxes[device]) for device in readers]
-        for _ in range(len(readers) + MOST_PROBES):
+        source, shards = self.sources[index], self._shards
+        for path in self._paths[index] or ():
+            elements = _along(path, shards, source).elsewhere(source.layout) * self._repeats(path, shards)
+            counts.update(dict(zip(shards.device.tolist(), elements.tolist())))
+        return +counts
+
+    def _has_formula(self, index: int) -> bool:
+        paths = self._paths[index]
+        return paths is not None and not any(itertools.starmap(_may_coincide, itertools.combinations(paths, 2)))
+
+    @cached_property
+    def _probed(self) -> dict[int, Counter[int]] | None:
+        """`fetched` for all the reads that have no formula, by one walk over the blocks."""
+        counts: dict[int, Counter[int]] = {index: Counter() for index in self.by_shard if not self._has_formula(index)}
+        readers: set[int] = set()
+        for index in counts:
+            requests = self.by_shard[index]
+            readers.update(requests.device[requests.elsewhere(self.sources[index].layout) > 0].tolist())
+        loop = self.loop
+        waiting = [(device, loop.layout.boxes[device]) for device in readers]
+        left = MOST_PROBES * min(len(counts), 4) + sum(len(self.by_shard[index].device) for index in counts)
+        while waiting and left >= 0:
             device, box = waiting.pop()
-            needed = boxes_needed(self.loop.steps, self.loop.operands, box, [index])
-            count = sum(layout.count_elsewhere(own, device) for _, own in needed)
-            if count and len(parts := self._parts(box)) > 1:  # parts that are all local are never looked into
+            needed = boxes_needed(loop.steps, loop.operands, box, counts)
+            left -= max(1, len(needed))
+            remote = [(i, n) for i, own in needed if (n := self.sources[i].layout.count_elsewhere(own, device))]
+            if remote and len(parts := self._parts(box)) > 1:  # parts that are all local are never looked into
                 waiting += [(device, part) for part in parts]
             else:
-                counts[device] += count
-            if not waiting:
-                return +counts
-        return None
+                for index, count in remote:
+                    counts[index][device] += count
+        return None if waiting else counts
 
     def _parts(self, box: Box) -> list[Box]:
         """Two halves made of whole blocks, or else the subblocks of one block."""
@@ -89,8 +110,8 @@ class LoopReads:
         return repeats
 
 
-def _is_everywhere(source: Read, loop: Loop) -> bool:
-    return len(source.layout.owners) == 1 and set(source.layout.owners[0]).issuperset(loop.layout.devices)
+def _is_everywhere(layout: Layout, loop: Loop) -> bool:
+    return len(layout.owners) == 1 and set(layout.owners[0]).issuperset(loop.layout.devices)
 
 
 def _paths(loop: Loop) -> dict[int, set[IndexMap] | None]:

@@ -41,7 +41,7 @@ class Transfer:
     known_kind: str | None = None
     share: float | None = None
     """Where the data decides: the part of its box that a device takes, if indices are evenly spread."""
-    recount: Callable[[BoxTable], Counter[int] | None] | None = None
+    recount: Callable[[], Counter[int] | None] | None = None
     """Gives the elements that each device fetches, where its blocks may ask for some of them twice."""
     companions: Sequence[Read] = ()
     """The other arrays of a reduction's state, of which the same boxes travel. `itemsize` includes them."""
@@ -57,7 +57,7 @@ class Transfer:
 
     @cached_property
     def _recounted(self) -> Counter[int] | None:
-        return self.recount(self.requests) if self.recount else None
+        return self.recount() if self.recount else None
 
     @property
     def exact(self) -> bool:
@@ -144,23 +144,24 @@ def _loop_transfers(loop: Loop) -> list[Transfer]:
     if not reads.sources:
         return []
     transfers = []
-    for index, requests in sorted(reads.by_shard().items()):
+    for index, requests in sorted(reads.by_shard.items()):
         step, recount = steps[index], functools.partial(reads.fetched, index)
         transfers.append(Transfer(reads.sources[index], step.dtype.itemsize, requests, step.origin, recount=recount))
     for step in steps:
         for table in step.inputs[: step.needs.tables]:
             elements = math.prod(step.shape) / len(loop.layout.owners)
-            for index in sorted(_sources_of(loop, table).intersection(reads.sources)):
+            for index in sorted(_sources_of(loop, table) & reads.sources.keys()):
                 source, dtype = reads.sources[index], steps[index].dtype
                 transfers.append(_evenly(source, dtype, loop.layout.devices, elements, step.origin))
     return transfers
 
 
 def _sources_of(loop: Loop, index: int) -> set[int]:
-    below = {index}
-    for later in range(index, -1, -1):
-        if later in below:
-            below.update(loop.steps[later].inputs)
+    below, stack = {index}, [index]
+    while stack:
+        fresh = set(loop.steps[stack.pop()].inputs) - below
+        below |= fresh
+        stack += fresh
     return below
 
 
