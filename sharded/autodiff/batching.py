@@ -19,7 +19,7 @@ from sharded.graph.node import Node
 from sharded.graph.results import Call, ResultType, again, record, types_of
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import Contraction
-from sharded.kernels.lapack import Lapack
+from sharded.kernels.libraries.lapack import Lapack
 from sharded.kernels.user_functions import Looped
 from sharded.sharding.box import Shape
 

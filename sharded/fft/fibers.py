@@ -13,7 +13,7 @@ from sharded.graph.build import placed
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
-from sharded.kernels.fourier import Fourier
+from sharded.kernels.libraries.fourier import Fourier
 from sharded.ops.base.array_steps import along, converted, joined, reshaped, with_length
 from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import from_parts

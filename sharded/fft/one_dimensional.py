@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, node_of
 from sharded.fft.fibers import resized, transform
-from sharded.kernels.fourier import Fourier, Kind
+from sharded.kernels.libraries.fourier import Fourier, Kind
 from sharded.ops.base.array_steps import converted
 from sharded.ops.base.operands import ArrayLike, as_array, deliver
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
-from sharded.kernels import lapack
+from sharded.kernels.libraries import lapack
 from sharded.linalg.local import is_small, per_column, per_matrix
 from sharded.linalg.stacks import above, adjoint, beside, diagonals, identities, upper_blocks
 from sharded.ops.base.array_steps import converted, joined, positions, stretched

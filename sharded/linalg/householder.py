@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded.array import Array, node_of
-from sharded.kernels import lapack
+from sharded.kernels.libraries import lapack
 from sharded.linalg.local import factorised, is_small, per_column, per_matrix
 from sharded.linalg.stacks import above, adjoint, beside, filled, identities, upper_blocks
 from sharded.ops.base.array_steps import reshaped

@@ -13,7 +13,7 @@ from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType, blockwise
 from sharded.graph.sharding_rules import place_result
-from sharded.kernels.lapack import Lapack
+from sharded.kernels.libraries.lapack import Lapack
 from sharded.linalg.declaring import constant
 from sharded.linalg.stacks import filled
 from sharded.ops.base.array_steps import stretched
