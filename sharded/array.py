@@ -264,8 +264,16 @@ def _bind(x: Array, node: Node | None) -> None:
         node.add_handle(x)
         if DRY_RUN.get():
             node.depth = 0
-        elif node.depth > MOST_PENDING and not is_abstract(node):
+        elif (node.depth > MOST_PENDING or (node.backlog and _keeps_too_much(node))) and not is_abstract(node):
             compute_nodes([node])
+
+
+def _keeps_too_much(node: Node) -> bool:
+    """Whether running it now would free uploads and closures that no longer fit. A transform would keep them."""
+    if node.backlog is None or (node.traces and any(trace.active for trace in node.traces)):
+        return False
+    freed = node.backlog.assess()
+    return freed > 0 and not session.runtime_of(node).limits.fits(freed)
 
 
 def is_abstract(node: Node) -> bool:

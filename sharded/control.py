@@ -167,4 +167,4 @@ def dry_run() -> Iterator[None]:
 
 def stats() -> Stats:
     """Running totals of what the devices have really done."""
-    return session.current().dispatcher.stats()
+    return session.current().stats()

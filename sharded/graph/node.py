@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sharded.graph.ancestors import Descendant
+from sharded.graph.backlog import Backlog
 from sharded.graph.primitives import Primitive
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
@@ -33,7 +34,8 @@ class Node(Descendant):
     """The result of a primitive. Computing it changes how it is known, never what it is."""
 
     __slots__ = (
-        "__weakref__", "depth", "dtype", "held", "op", "placement", "shape", "site", "streamed", "traces", "value",
+        "__weakref__", "backlog", "depth", "dtype", "held", "op", "placement", "shape", "site", "streamed", "traces",
+        "value",
     )  # fmt: skip
     inputs: tuple[Node, ...]
 
@@ -55,12 +57,18 @@ class Node(Descendant):
         self.streamed = False
         """Whether some run has already computed it without keeping it."""
         depth, traces = 0, NO_TRACES
+        backlogs = {Backlog.of(self, op.carried_bytes): None} if op.carried_bytes else {}
         for node in inputs:
             node.references += 1
             if node.depth >= depth:
                 depth = node.depth + 1
             if node.traces:
                 traces = traces | node.traces
+            if node.backlog is not None:
+                backlogs[node.backlog] = None
+        self.backlog: Backlog | None = None
+        if backlogs:
+            self.backlog = Backlog.meeting_at(self, backlogs) if len(backlogs) > 1 else next(iter(backlogs))
         self.depth: int = depth
         """The longest chain of pending nodes below, at the time of the call."""
         self.traces: frozenset[Any] = traces
@@ -80,13 +88,17 @@ class Node(Descendant):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def shard_bytes(self) -> int:
+        return self.nbytes // math.prod(self.placement.grid)
+
+    @property
     def is_known(self) -> bool:
         """Whether a run can use it as it is, without looking at its inputs."""
         return self.held is not None or self.value is not None
 
     def resolve(self, held: Any, op: Primitive) -> None:
         """Records that the devices hold this node, and lets go of how it was made."""
-        self.held, self.depth = held, 0
+        self.held, self.depth, self.backlog = held, 0, None
         if not any(trace.active for trace in self.traces):
             self.op, self.traces = op, NO_TRACES
             self.drop_inputs()

@@ -17,6 +17,9 @@ from sharded.sharding.box import Box
 from sharded.sharding.index_map import IndexMap
 from sharded.storage import StoredArray
 
+NEGLIGIBLE_BYTES = 16 << 10
+"""A function or a constant up to this size counts as code, which the memory limit does not cover."""
+
 
 class Primitive:
     """What a node does to its inputs. Each pass has a table with a rule for each subclass."""
@@ -24,6 +27,16 @@ class Primitive:
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
+
+    @property
+    def carried_bytes(self) -> int:
+        """The data that is part of it: the closure of a user's function."""
+        return 0
+
+
+def _closure_bytes(function: Callable[..., Any]) -> int:
+    nbytes = getattr(function, "nbytes", 0)
+    return nbytes if nbytes > NEGLIGIBLE_BYTES else 0
 
 
 # Sources produce any box that is asked of them.
@@ -54,6 +67,10 @@ class Callback(Primitive):
     """A user's function from an index to the data there. It is asked for whole shards, if they fit."""
 
     function: Callable[[tuple[slice, ...]], Any]
+
+    @property
+    def carried_bytes(self) -> int:
+        return _closure_bytes(self.function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +132,10 @@ class Blockwise(Primitive):
     @property
     def name(self) -> str:
         return getattr(self.kernel, "__name__", type(self.kernel).__name__.lower())
+
+    @property
+    def carried_bytes(self) -> int:
+        return _closure_bytes(self.kernel)
 
     @property
     def reduced(self) -> tuple[Label, ...]:

@@ -27,6 +27,11 @@ class Shipped:
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(f"{self.__name__} cannot be sent to the devices: {error}") from error
 
+    @property
+    def nbytes(self) -> int:
+        """About what it takes where it runs: the pickle, and the variables in that."""
+        return 2 * len(self._pickled)
+
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
         return pickle.loads(self._pickled)
@@ -75,6 +80,10 @@ class _Adapter:
     @property
     def __name__(self) -> str:
         return self.function.__name__
+
+    @property
+    def nbytes(self) -> int:
+        return getattr(self.function, "nbytes", 0)
 
 
 @dataclass(frozen=True)
@@ -133,6 +142,10 @@ class Looped:
     @property
     def __name__(self) -> str:
         return getattr(self.kernel, "__name__", type(self.kernel).__name__.lower())
+
+    @property
+    def nbytes(self) -> int:
+        return getattr(self.kernel, "nbytes", 0)
 
     def __call__(self, *blocks: np.ndarray) -> Any:
         count = len(blocks[self.batched.index(True)])

@@ -132,6 +132,10 @@ class _PickledDtype:
     callback: Shipped
     bounds: tuple[tuple[int | None, int | None], ...]
 
+    @property
+    def nbytes(self) -> int:
+        return self.callback.nbytes
+
     def __call__(self, _: Index) -> np.ndarray:
         dtype = np.asarray(self.callback(tuple(slice(*each) for each in self.bounds))).dtype
         return np.frombuffer(pickle.dumps(dtype).ljust(_DTYPE_BYTES), np.uint8)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
+from collections.abc import Set
 
 import sharded.planner.rules  # noqa: F401
 from sharded.graph import primitives as p
@@ -12,11 +13,12 @@ from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rewrites import Rewritten, rewrite
+from sharded.planner.schedule_cache import ScheduleCache
 from sharded.planner.snapshot import Structure
 from sharded.planner.traffic.transfers import transfers_of
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import CACHED_SCHEDULES, Read, Release, Schedule, Stage
+from sharded.stages.ir import Read, Release, Schedule, Stage
 from sharded.stages.limits import Limits
 
 _numbers = itertools.count()
@@ -27,13 +29,17 @@ class Planner:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._cache: OrderedDict[Structure, Schedule] = OrderedDict()
+        self._cache = ScheduleCache(limits)
+        self.cached: Set[int] = self._cache.numbers
+        """The numbers of the schedules that it remembers, kept up to date."""
+
+    @property
+    def carried_bytes(self) -> int:
+        return self._cache.carried_bytes
 
     def schedule(self, structure: Structure) -> Schedule:
-        schedule = self._cache.pop(structure, None) or _plan(structure, self.limits)
-        self._cache[structure] = schedule
-        if len(self._cache) > CACHED_SCHEDULES:
-            self._cache.popitem(last=False)
+        if (schedule := self._cache.get(structure)) is None:
+            self._cache.put(structure, schedule := _plan(structure, self.limits))
         return schedule
 
 
@@ -67,7 +73,9 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     kept = {rewritten.originals[x.index]: read for x, read in lowering.reads.items() if x in lowering.kept}
     releases, leftovers = _releases(stages, {read.slot for read in kept.values()}, limits)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
-    return Schedule(next(_numbers), stages, releases, tuple(rewritten.constants), devices, kept, leftovers)
+    carried = sum(op.carried_bytes for op in {entry.op for entry in structure.entries if entry.op.carried_bytes})
+    carried += sum(constant.nbytes for constant in rewritten.constants if constant.nbytes > p.NEGLIGIBLE_BYTES)
+    return Schedule(next(_numbers), stages, releases, tuple(rewritten.constants), devices, kept, leftovers, carried)
 
 
 def _releases(stages: tuple[Stage, ...], kept: set[int], limits: Limits) -> tuple[tuple[Release, ...], tuple[int, ...]]:

@@ -42,7 +42,7 @@ class _Rewriter:
             self.has_changed = True
             own = [self._settled(build.placed(x, each.placement), origin) for x, each in zip(better, own, strict=True)]
         for x in own:
-            self._done[x], x.depth = [x], 0
+            self._done[x], x.depth, x.backlog = [x], 0, None
             self.origins.setdefault(x, origin)
             self.origins.setdefault(call_of(x)[0], origin)
         return own

@@ -69,6 +69,8 @@ class Snapshot:
                         self.nodes[inputs[0]].append(node)
                         continue
                     op, inputs = p.Pin(), inputs[:1]
+                elif op.carried_bytes:  # each call has pickled the closure anew, but one copy will do
+                    op = self._sources.setdefault(op, op)
                 entry = Entry(op, inputs, node.shape, node.dtype, node.placement)
                 if type(node) is Call:  # the run may as well keep those of its results that it was not asked for
                     entry = entry._replace(several=(node.types, node.shared))

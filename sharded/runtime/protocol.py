@@ -59,8 +59,8 @@ class Order:
     fetch: Sequence[tuple[int, Box]] = ()
     """Slots and boxes to send back with the reply."""
     free: Sequence[Place] = ()
-    forget: Sequence[int] = ()
-    """Schedules that the device need not remember."""
+    remember: Sequence[int] = ()
+    """If a schedule comes: all those that the device is to have after the run."""
     profiled: bool = False
 
 
@@ -96,6 +96,7 @@ class Reply:
     held_bytes: int = 0
     fetched: Sequence[np.ndarray] = ()
     spans: Sequence[Span] = ()
+    cached_bytes: int = 0
 
 
 class FromDriver(Protocol):

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from sharded.graph.backlog import Backlog
 from sharded.graph.node import Node, topological
 from sharded.graph.primitives import KNOWN, File
 from sharded.graph.sharding_rules import StaleArrayError
@@ -30,6 +31,7 @@ from sharded.runtime.memory.spill import require_writable
 from sharded.runtime.protocol import Span
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
+from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.stages.ir import Write
@@ -74,6 +76,7 @@ class Runtime:
             else Dispatcher(backend)
         )
         self._planner = Planner(self.limits)
+        self.dispatcher.cached_schedules = self._planner.cached
         try:
             self.dispatcher.open(settings)
         except BaseException:
@@ -83,6 +86,9 @@ class Runtime:
     def close(self) -> None:
         self.dispatcher.close()
 
+    def stats(self) -> Stats:
+        return self.dispatcher.stats(self._planner.carried_bytes)
+
     def upload(self, value: np.ndarray, placement: Placement) -> Node:
         node = Node(KNOWN, (), value.shape, value.dtype, placement)
         self._check([node])
@@ -90,6 +96,7 @@ class Runtime:
         with dispatcher.lock:
             node.held = dispatcher.attempt(lambda: host_transfer.upload(dispatcher, self.limits, value, layout))
             dispatcher.record_upload(node.held, value)
+        node.backlog = Backlog.of(node, node.shard_bytes)
         return node
 
     def explain(self, nodes: Sequence[Node], cluster: ClusterModel | None = None) -> Plan:

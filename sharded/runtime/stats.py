@@ -21,9 +21,11 @@ class Stats:
     recoveries: int = 0
     """How often lost devices have been replaced."""
     peak_bytes_per_device: int = 0
-    """The most that any device has had in memory: its stored blocks, plus the scratch reserved for a stage."""
+    """The most that any device has had in memory: stored blocks, a stage's scratch, and its plans' closures."""
     bytes_held: int = 0
     """What the live arrays take now, in memory or spilled."""
+    bytes_cached: int = 0
+    """What the driver and the devices have in memory besides: the closures of plans, and copies for recovery."""
 
     def __getitem__(self, name: str) -> int:
         return vars(self)[name]

@@ -20,9 +20,6 @@ from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.needs import Step
 
-CACHED_SCHEDULES = 128
-"""How many the planner remembers, and each device."""
-
 
 @dataclass(frozen=True)
 class Read(p.Primitive):
@@ -343,3 +340,5 @@ class Schedule:
     """Where the run leaves the entries that it keeps."""
     leftovers: tuple[int, ...]
     """Slots that peers may read until the run ends, which the driver must then free."""
+    carried_bytes: int = 0
+    """The data in its functions and constants, which each device has for as long as it remembers the schedule."""

@@ -35,6 +35,10 @@ class JoinedArray(StoredArray):
         return self.parts
 
     @property
+    def metadata_bytes(self) -> int:
+        return sum(part.metadata_bytes for part in self.parts)
+
+    @property
     def file_shape(self) -> Shape:
         return (*self.shape[: self.axis], self.longest, *self.shape[self.axis + 1 :])
 

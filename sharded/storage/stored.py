@@ -90,6 +90,11 @@ class StoredArray(ABC):
         return (self,)
 
     @property
+    def metadata_bytes(self) -> int:
+        """About what this record takes in memory."""
+        return 1024
+
+    @property
     def file_shape(self) -> Shape:
         """The most of it that one file has."""
         return self.shape

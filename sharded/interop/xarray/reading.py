@@ -31,6 +31,10 @@ class LazyVariable(StoredArray):
     pickled: bytes = field(repr=False)
     """xarray's lazy array, which decodes what it reads."""
 
+    @property
+    def metadata_bytes(self) -> int:
+        return super().metadata_bytes + len(self.pickled)
+
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
         if self.stamp is None or self.stamp.file != self.path:

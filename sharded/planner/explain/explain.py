@@ -49,7 +49,7 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
     meshes = functools.cache(functools.partial(_meshes_of, snapshot))
     for stage, release in zip(schedule.stages, schedule.releases):
         stored.add(stage.outputs)
-        total, room = stored.total, max(0, limits.room(stage.scratch))
+        total, room = stored.total + schedule.carried_bytes, max(0, limits.room(stage.scratch))
         rounds, run_bytes = _rewritten_runs(stage)
         if rounds:  # a round has the old runs and the new, but not yet the result
             total += max(0, run_bytes - stored.sizes[stage.outputs[0][0].slot])

@@ -40,17 +40,14 @@ class Worker(DeviceState, FromDriver, FromPeer):
         super().__init__(device, limits, peers, spill_dir)
         self._checkpoints = CheckpointFiles(self)
         self._schedules: dict[int, tuple[Schedule, list[bool]]] = {}
+        self._cached_bytes = 0
         self._running = -1
         self._sweeps = False
 
     def run(self, order: Order) -> Reply:
         self._drop(order.free)
-        for number in order.forget:
-            self._schedules.pop(number, None)
-        if order.schedule is not None:
-            own = [self.device in stage.devices for stage in order.schedule.stages]
-            self._schedules[order.number] = (order.schedule, own)
-        schedule, own = self._schedules[order.number]
+        schedule, own = self._schedules[order.number] if order.schedule is None else self._learn(order, order.schedule)
+        carried = self._cached_bytes + (0 if order.number in self._schedules else schedule.carried_bytes)
         execution = Execution(self, order, schedule.constants)
         self.blocks_done, self._running = 0, order.run
         self._released.clear()
@@ -58,7 +55,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
             for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
                 if own[number]:
                     with execution.timeline.stage(number) if execution.timeline else contextlib.nullcontext():
-                        self._run_stage(stage, execution)
+                        self._run_stage(stage, execution, carried)
                 with self._changed:
                     self._passed = (order.run, number)
                     self._changed.notify_all()
@@ -77,19 +74,27 @@ class Worker(DeviceState, FromDriver, FromPeer):
             reply.spans = execution.timeline.spans
         return reply
 
-    def _run_stage(self, stage: Any, execution: Execution) -> None:
+    def _learn(self, order: Order, schedule: Schedule) -> tuple[Schedule, list[bool]]:
+        """A schedule, with whether this device takes part in each stage."""
+        learnt = schedule, [self.device in stage.devices for stage in schedule.stages]
+        known = self._schedules | {order.number: learnt}
+        self._schedules = {number: known[number] for number in order.remember}
+        self._cached_bytes = sum(each.carried_bytes for each, _ in self._schedules.values())
+        return learnt
+
+    def _run_stage(self, stage: Any, execution: Execution, carried: int) -> None:
         try:
-            self._reserve_for(stage)
+            self._reserve_for(stage, carried)
             with np.errstate(all="ignore"):
                 STAGES[type(stage)](stage, execution)
         except Exception as error:
             error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
             raise
 
-    def _reserve_for(self, stage: Any) -> None:
+    def _reserve_for(self, stage: Any, carried: int) -> None:
         """A stage that only saves may pass the limit when the spill disk is full: it is how data is rescued."""
         try:
-            self.store.reserve(stage.scratch)
+            self.store.reserve(stage.scratch + carried)
         except OSError as error:
             if stage.outputs or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -97,7 +102,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
 
     def upload(self, name: Name, box: Box, data: np.ndarray, block: Shape, last: bool) -> Reply:
         shard = self._unfinished.get(name) or self.begin(name, data.dtype)
-        self.store.reserve(data.nbytes)
+        self.store.reserve(data.nbytes + self._cached_bytes)
         self.store.put(shard, box, data, block)
         self.store.reserve(0)
         if last:
@@ -148,7 +153,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
     def _reply(self, fetched: Sequence[np.ndarray] = ()) -> Reply:
         counts, self.counts = self.counts, Counter()
         counts["bytes_spilled"], self.store.spilled_bytes = self.store.spilled_bytes, 0
-        return Reply(counts, self.store.peak_bytes, self.store.held_bytes, fetched)
+        return Reply(counts, self.store.peak_bytes, self.store.held_bytes, fetched, cached_bytes=self._cached_bytes)
 
     def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return self._checkpoints.read(file, offset, shape, dtype)

@@ -9,8 +9,8 @@ import math
 import queue
 import threading
 import time
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -81,12 +81,15 @@ class Dispatcher:
         self.closed = False
         self.losses: list[int] = []
         """The devices that have been replaced, in order."""
-        self.schedules: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        self.schedules: dict[int, set[int]] = defaultdict(set)
         """Those that each device remembers."""
+        self.cached_schedules: Set[int] = frozenset()
+        """Those that the planner remembers, and so may be run again."""
         self._stuck_at: float | None = None
         """Set while devices may be busy with work that was aborted: when they are to be given up."""
         self._peak_bytes = 0
         self._held_bytes = [0] * len(backend.devices)
+        self._cached_bytes = [0] * len(backend.devices)
         # Finalizers run anywhere, even under a lock, so they touch only these two, which are reentrant.
         self._dead: deque[tuple[Sequence[Place], Sequence[int]]] = deque()
         self._deaths: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -241,7 +244,7 @@ class Dispatcher:
         if counted and reply.fetched:
             self.totals["bytes_to_driver"] += sum(array.nbytes for array in reply.fetched)
         self._peak_bytes = max(self._peak_bytes, reply.peak_bytes)
-        self._held_bytes[device] = reply.held_bytes
+        self._held_bytes[device], self._cached_bytes[device] = reply.held_bytes, reply.cached_bytes
         return reply
 
     def _abort(self, run: int, pending: dict[Ticket, Any]) -> None:
@@ -257,10 +260,11 @@ class Dispatcher:
             for ticket in self.backend.wait(list(pending), left):
                 del pending[ticket]
 
-    def stats(self) -> Stats:
+    def stats(self, cached_on_driver: int) -> Stats:
         with self.lock:
             self.attempt(lambda: self.free_now(self.devices))
-            return Stats(**self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=sum(self._held_bytes))
+            held, cached = sum(self._held_bytes), sum(self._cached_bytes) + cached_on_driver
+            return Stats(**self.totals, peak_bytes_per_device=self._peak_bytes, bytes_held=held, bytes_cached=cached)
 
     def close(self) -> None:
         self.closed = True

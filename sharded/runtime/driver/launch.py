@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,7 +12,7 @@ from sharded.runtime.driver.host_transfer import first_owners
 from sharded.runtime.driver.progress import watching
 from sharded.runtime.protocol import FromDriver, Order, Span, message
 from sharded.sharding.box import Box, part_of
-from sharded.stages.ir import CACHED_SCHEDULES, Schedule
+from sharded.stages.ir import Schedule
 from sharded.storage.draft import Destination
 
 
@@ -40,7 +40,10 @@ def launch(
             fetch = [(held[entry].name[1], box) for entry, box in riding[device]]
             orders[device] = order = Order(run, schedule.number, None, names, arguments, drafts, fetch, free)
             order.profiled = timelines is not None
-            _attach_schedule(order, dispatcher.schedules[device], schedule)
+            if schedule.number not in (known := dispatcher.schedules[device]):
+                known.add(schedule.number)
+                known &= dispatcher.cached_schedules
+                order.schedule, order.remember = schedule, tuple(known)
         calls = [(device, message(FromDriver.run, order)) for device, order in orders.items()]
         with watching(dispatcher.backend, schedule) as watch:
             for (device, _), reply in dispatcher.replies(calls, run=run, watch=watch):
@@ -56,17 +59,9 @@ def launch(
     return held
 
 
-def _attach_schedule(order: Order, sent: OrderedDict[int, None], schedule: Schedule) -> None:
-    if schedule.number not in sent:
-        order.schedule, sent[schedule.number] = schedule, None
-    sent.move_to_end(schedule.number)
-    if len(sent) > CACHED_SCHEDULES:
-        order.forget = [sent.popitem(last=False)[0]]
-
-
 def _clean_up(dispatcher: Dispatcher, run: int, schedule: Schedule, orders: Mapping[int, Order]) -> None:
     """It is not known which devices got their order, or how far they came."""
     made = [(run, read.slot) for stage in schedule.stages for read, _ in stage.outputs]
     for device, order in orders.items():
-        dispatcher.schedules[device].pop(schedule.number, None)
+        dispatcher.schedules[device].discard(schedule.number)
         dispatcher.discard([*made, *order.free], [device])

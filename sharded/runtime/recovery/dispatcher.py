@@ -7,6 +7,7 @@ import functools
 import gc
 import logging
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -17,13 +18,13 @@ from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.explain.explain import describe_site
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
-from sharded.runtime.driver.dispatcher import Dispatcher, Held
+from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
 from sharded.runtime.recovery.checkpoint_policy import CheckpointPolicy
 from sharded.runtime.recovery.checkpoints import Checkpoints
 from sharded.runtime.recovery.lineage import RECORD_BYTES, Ledger, Lineage, Retained, RunRecord, first_readers
 from sharded.runtime.recovery.replay import Replay
 from sharded.runtime.settings import Settings
-from sharded.sharding.box import part_of
+from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Fleet
 from sharded.stages.ir import Schedule
 from sharded.stages.limits import Limits
@@ -53,6 +54,7 @@ class RecoveringDispatcher(Dispatcher):
         self._policy = CheckpointPolicy(self._ledger, moves_uploads=not self._checkpoints.on_driver)
         self._began = 0.0
         self._newest_schedule = -1
+        self._retained_schedules: weakref.WeakKeyDictionary[Schedule, Retained] = weakref.WeakKeyDictionary()
 
     def open(self, settings: Settings) -> None:
         super().open(settings)
@@ -87,7 +89,7 @@ class RecoveringDispatcher(Dispatcher):
 
     def record_upload(self, held: Held, value: np.ndarray) -> None:
         try:
-            source: Retained | str = self._retain(value)
+            source: Retained | str = self._ledger.retain(value, held)
         except OSError as error:
             source = f"its upload could not be retained ({error})"
             _log.warning("an array of shape %s would not survive the loss of a device: %s", value.shape, source)
@@ -96,18 +98,22 @@ class RecoveringDispatcher(Dispatcher):
         self._policy.add_work(seconds, [held.lineage.held])
 
     def record_value(self, held: Held, value: np.ndarray) -> None:
-        held.lineage.cut(self._retain(value))
+        held.lineage.cut(self._ledger.retain(value, held))
 
     def record_run(self, snapshot: Snapshot, schedule: Schedule, drafts: int, made: Mapping[int, Held]) -> None:
         seconds = time.perf_counter() - self._began
-        records = 1 + len(made)
+        if not made:  # nothing will refer to the record
+            self._policy.add_work(seconds, [])
+            return
+        files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
+        packed, records, nbytes = self._packed(schedule), 1 + len(made), 0
         if schedule.number > self._newest_schedule:  # lineages keep it alive after the planner has dropped it
             self._newest_schedule = schedule.number
             records += 8 * len(schedule.stages) + len(snapshot.nodes)
-        nbytes = RECORD_BYTES * records + sum([_ARGUMENT_BYTES + value.nbytes for value in snapshot.arguments])
+            nbytes = sum(file.metadata_bytes for file in files) + (schedule.carried_bytes if packed is schedule else 0)
+        nbytes += RECORD_BYTES * records + sum([_ARGUMENT_BYTES + value.nbytes for value in snapshot.arguments])
         inputs = [held.lineage for held in snapshot.held]
-        run = RunRecord(self._ledger, nbytes, next(self.serials), schedule, inputs, snapshot.arguments, drafts)
-        run.files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
+        run = RunRecord(self._ledger, nbytes, next(self.serials), packed, inputs, snapshot.arguments, drafts, files)
         earlier, depth = 0.0, 0
         for lineage in inputs:
             earlier, depth = max(earlier, lineage.seconds), max(depth, lineage.depth)
@@ -123,8 +129,18 @@ class RecoveringDispatcher(Dispatcher):
                 with contextlib.suppress(DataLostError):  # its next use will say so
                     self._try_to_checkpoint(functools.partial(self.attempt, take, [held]))
 
-    def _retain(self, value: np.ndarray) -> Retained:
-        return Retained(self._ledger, value.shape, value.dtype, lambda box: part_of(value, box))
+    def stats(self, cached_on_driver: int) -> Stats:
+        with self.lock:
+            return super().stats(cached_on_driver + self._ledger.retained_bytes)
+
+    def _packed(self, schedule: Schedule) -> Schedule | Retained:
+        """As records keep it. Closures are retained as uploads are, since a loop may bring a new one in each step."""
+        if schedule.carried_bytes <= 2 * RIDES_ON_REPLY:
+            return schedule
+        if schedule not in self._retained_schedules:
+            with contextlib.suppress(OSError):  # the disk is full
+                self._retained_schedules[schedule] = self._ledger.retain_schedule(schedule)
+        return self._retained_schedules.get(schedule, schedule)
 
     def _prepare(self, needs: Sequence[Held], checkpoint: bool) -> None:
         if self.closed:

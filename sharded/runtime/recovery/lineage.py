@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import pickle
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+import cloudpickle
 import numpy as np
 
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
 from sharded.runtime.memory.spill import SpillFile, SpillFolder
-from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
+from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of, whole
 from sharded.stages.ir import Schedule
 from sharded.storage.stored import StoredArray
 
@@ -27,8 +29,25 @@ class Ledger:
 
     def __init__(self, spill_dir: str | None, piece_bytes: int) -> None:
         self.record_bytes = self.retained_bytes = 0
+        self.copied_bytes = 0
+        """Of all the copies above the size of a record, in memory or on disk."""
+        self.copies: weakref.WeakKeyDictionary[Retained, weakref.ref] = weakref.WeakKeyDictionary()
+        """Those of uploads and schedules, each with its original."""
         self.folder, self.piece_bytes = SpillFolder(spill_dir), piece_bytes
         self.closed = False
+
+    def retain(self, value: np.ndarray, original: Held | Schedule) -> Retained:
+        copy = Retained(self, value.shape, value.dtype, lambda box: part_of(value, box))
+        if copy.nbytes > RIDES_ON_REPLY:
+            self.copies[copy] = weakref.ref(original)
+        return copy
+
+    def retain_schedule(self, schedule: Schedule) -> Retained:
+        return self.retain(np.frombuffer(cloudpickle.dumps(schedule), np.uint8), schedule)
+
+    def orphaned_bytes(self) -> int:
+        """Of the copies that only a replay still needs."""
+        return sum(copy.nbytes for copy, original in self.copies.items() if original() is None)
 
     def close(self) -> None:
         self.closed = True
@@ -60,7 +79,8 @@ class RunRecord:
     ledger: Ledger
     nbytes: int
     number: int
-    schedule: Schedule
+    schedule: Schedule | Retained
+    """Pickled, if it carries data."""
     inputs: Sequence[Lineage]
     arguments: Sequence[np.ndarray]
     drafts: int
@@ -72,6 +92,9 @@ class RunRecord:
 
     def __del__(self) -> None:
         self.ledger.record_bytes -= self.nbytes
+
+    def unpacked_schedule(self) -> Schedule:
+        return pickle.loads(self.schedule.value().data) if isinstance(self.schedule, Retained) else self.schedule
 
 
 def first_readers(arrays: Sequence[Held], is_wanted: Callable[[StoredArray], bool]) -> list[Held]:
@@ -93,7 +116,7 @@ class Retained:
     """The driver's copy of an array. `read` is asked for its boxes in row-major order."""
 
     _file: SpillFile | None = None
-    _record_bytes = _retained_bytes = 0
+    _record_bytes = _retained_bytes = _copied_bytes = 0
 
     def __init__(self, ledger: Ledger, shape: Shape, dtype: np.dtype, read: Callable[[Box], np.ndarray]) -> None:
         self._ledger, self._shape, self._dtype = ledger, shape, dtype
@@ -107,6 +130,8 @@ class Retained:
             self._file = ledger.folder.new_file()
             for box in blocks(whole(shape), fit_block(shape, ledger.piece_bytes // dtype.itemsize)):
                 self._file.append(np.ascontiguousarray(read(box)))
+        self._copied_bytes = 0 if self._record_bytes else nbytes
+        ledger.copied_bytes += self._copied_bytes
         ledger.record_bytes += self._record_bytes
         ledger.retained_bytes += self._retained_bytes
 
@@ -114,6 +139,7 @@ class Retained:
         return self._value if self._file is None else self._file.mapped(0, self._shape, self._dtype, self.nbytes)
 
     def __del__(self) -> None:
+        self._ledger.copied_bytes -= self._copied_bytes
         self._ledger.record_bytes -= self._record_bytes
         self._ledger.retained_bytes -= self._retained_bytes
         if self._file is not None and not self._ledger.closed:

@@ -51,6 +51,10 @@ class ZarrArray(StoredArray):
     def location(self) -> str:
         return _location(self.path, self.name)
 
+    @property
+    def metadata_bytes(self) -> int:
+        return super().metadata_bytes + (2 * len(self.chunk_stamps.versions) if self.chunk_stamps else 0)
+
     def twin_at(self, path: str) -> ZarrArray:
         """The array of another folder that has the same metadata."""
         return replace(self, path=path, **self._bound_to(_location(path, self.name)))
