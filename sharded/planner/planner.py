@@ -15,6 +15,7 @@ from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.schedule_cache import ScheduleCache
 from sharded.planner.snapshot import Structure
+from sharded.planner.spill_space import least_spill
 from sharded.planner.traffic.transfers import transfers_of
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
@@ -75,7 +76,9 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
     carried = sum(op.carried_bytes for op in {entry.op for entry in structure.entries if entry.op.carried_bytes})
     carried += sum(constant.nbytes for constant in rewritten.constants if constant.nbytes > p.NEGLIGIBLE_BYTES)
-    return Schedule(next(_numbers), stages, releases, tuple(rewritten.constants), devices, kept, leftovers, carried)
+    spill = least_spill(stages, releases, limits)
+    constants = tuple(rewritten.constants)
+    return Schedule(next(_numbers), stages, releases, constants, devices, kept, leftovers, carried, spill)
 
 
 def _releases(stages: tuple[Stage, ...], kept: set[int], limits: Limits) -> tuple[tuple[Release, ...], tuple[int, ...]]:

@@ -24,9 +24,10 @@ from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, 
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.device.worker import Worker
 from sharded.runtime.driver import host_transfer
-from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher
+from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
 from sharded.runtime.driver.launch import launch
 from sharded.runtime.driver.profiling import RECORDINGS
+from sharded.runtime.driver.spill_check import require_spill_space
 from sharded.runtime.memory.spill import require_writable
 from sharded.runtime.protocol import Span
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
@@ -174,9 +175,11 @@ class Runtime:
         schedule = self._planner.schedule(structure)
         roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
-        start_run = functools.partial(
-            launch, dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines
-        )
+
+        def start_run() -> dict[int, Held]:
+            require_spill_space(dispatcher, schedule)
+            return launch(dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines)
+
         try:
             held = dispatcher.attempt(start_run, snapshot.held, snapshot)
         except BaseException as error:

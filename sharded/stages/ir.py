@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -342,3 +342,5 @@ class Schedule:
     """Slots that peers may read until the run ends, which the driver must then free."""
     carried_bytes: int = 0
     """The data in its functions and constants, which each device has for as long as it remembers the schedule."""
+    least_spill: dict[int, int] = field(default_factory=dict)
+    """The bytes that each device is sure to have on disk at one time, if any."""

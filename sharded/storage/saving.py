@@ -102,6 +102,10 @@ def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any, memory: int | None) 
     if len(lengths) != len(shape) or any(length < 1 and length != -1 for length in lengths):
         raise problem
     lengths = [max(1, extent) if length == -1 else length for length, extent in zip(lengths, shape)]
-    if math.prod(lengths) * dtype.itemsize > MAX_PADDED_BYTES:
-        return tuple(max(1, min(pair)) for pair in zip(lengths, shape))
-    return tuple(lengths)
+    return without_absurd_padding(tuple(lengths), shape, dtype)
+
+
+def without_absurd_padding(chunks: Shape, shape: Shape, dtype: np.dtype) -> Shape:
+    if math.prod(chunks) * dtype.itemsize > MAX_PADDED_BYTES:
+        return tuple(max(1, min(pair)) for pair in zip(chunks, shape))
+    return chunks

@@ -87,6 +87,12 @@ class Workspace:
         if usage.total and nbytes > usage.free:
             raise OSError(errno.ENOSPC, f"it needs {nbytes:,} bytes, and the disk has {usage.free:,} free")
 
+    def check_room_for_chunks(self, count: int) -> None:
+        status = os.statvfs(self.folder)
+        if status.f_files and count > status.f_favail:
+            room = f"the disk has room for {status.f_favail:,} more files"
+            raise OSError(errno.ENOSPC, f"it needs {count:,} chunk files, and {room}: choose larger chunks")
+
     def swap(self, source: str, destination: str) -> None:
         """Moves `source` to `destination`. What was there stays whole until the workspace is removed."""
         if not os.path.lexists(destination):

@@ -127,12 +127,11 @@ def test_what_a_run_would_not_free_stays_lazy(start, plans):
 @pytest.mark.parametrize(
     "step", [lambda x, value: x + sh.sum(np.full(2**16, value / 2**16)), lambda x, value: look_up(x, value, MIB // 2)]
 )
-def test_copies_for_recovery_are_bounded_and_enough(start, step):
+def test_copies_for_recovery_are_bounded_and_enough(start, step, tmp_path):
     backend = start(4 * MIB, mortal=True)
     x = sh.zeros(1000)
     for number in range(40):
         x = step(x, number).block_until_ready()
-        assert sh.stats().bytes_cached <= 12 * MIB
-    assert sh.stats().bytes_cached >= MIB
+        assert sh.stats().bytes_cached + sum(path.stat().st_size for path in tmp_path.rglob("*")) <= 10 * MIB
     backend.lose(0, 1)
     assert x.max() == x.min() == 780

@@ -16,7 +16,7 @@ from sharded.interop.xarray import internals
 from sharded.interop.xarray.grouping import reduce_together
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.user_functions.gufuncs import apply_gufunc
-from sharded.storage.saving import default_chunks
+from sharded.storage.saving import default_chunks, without_absurd_padding
 from sharded.storage.zarr.write import default_compressors
 
 
@@ -93,6 +93,8 @@ def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **op
             variable.shape, variable.dtype, current_limits().memory
         )
     encoding = original(variable, *args, **options)
+    if _holds_sharded(variable) and isinstance(chunks := encoding.get("chunks"), tuple) and not encoding.get("shards"):
+        encoding["chunks"] = without_absurd_padding(chunks, variable.shape, variable.dtype)
     if _holds_sharded(variable) and encoding.get("compressors", "auto") == "auto":
         encoding["compressors"] = default_compressors(options["zarr_format"])
     return encoding

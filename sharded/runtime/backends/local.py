@@ -19,6 +19,8 @@ from sharded.runtime.protocol import FromDriver, Message, Parts, R
 
 _HOUSEKEEPING = {each.__name__ for each in (FromDriver.free, FromDriver.close, FromDriver.progress, FromDriver.sweep)}
 """Not worth a thread, for a device that has never run anything."""
+MOST_DEVICES = 1 << 16
+"""Each takes some KiB and a share of every step, even if it never runs."""
 
 
 class _Call(Ticket):
@@ -42,6 +44,11 @@ class LocalBackend:
     def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
         cores = usable_cores()
         count = devices or cores
+        if count > MOST_DEVICES:
+            raise ValueError(
+                f"devices={count:,} is more than the {MOST_DEVICES:,} that the local backend simulates: "
+                f"this machine has {cores} core(s), and one device for each is the fastest"
+            )
         info = DeviceInfo(
             socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count)
         )

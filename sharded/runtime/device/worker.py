@@ -120,6 +120,9 @@ class Worker(DeviceState, FromDriver, FromPeer):
     def check_spill_dir(self, is_chosen: bool) -> str | None:
         return self.store.folder.check(is_chosen)
 
+    def spill_space(self) -> tuple[str, int | None]:
+        return self.store.folder.space()
+
     def can_write_in(self, folder: str) -> bool:
         return os.access(folder, os.W_OK | os.X_OK)
 

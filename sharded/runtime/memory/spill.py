@@ -153,6 +153,16 @@ class SpillFolder:
             require_writable(self._parent, "spill_dir")
         return self._parent if is_in_memory(self._parent) else None
 
+    def space(self) -> tuple[str, int | None]:
+        """The spill_dir and the bytes that are free there; None if its file system does not tell."""
+        folder = self._parent
+        while not os.path.exists(folder):  # it is made on first use
+            folder = os.path.dirname(folder)
+        with contextlib.suppress(OSError):
+            if (usage := shutil.disk_usage(folder)).total:
+                return self._parent, usage.free
+        return self._parent, None
+
     def new_file(self) -> SpillFile:
         return SpillFile(os.path.join(self.path(), str(next(self._numbers))))
 

@@ -17,6 +17,7 @@ from sharded.sharding.box import Box, Shape, as_slices, blocks, index_within
 from sharded.storage import errors, page_cache
 from sharded.storage.draft import Draft, check_replaceable, check_writable
 from sharded.storage.sniff import ZARR_METADATA, zarr_kind
+from sharded.storage.stored import PAGE_BYTES
 from sharded.storage.workspace import Workspace
 from sharded.storage.zarr.chunks import ChunkFiles
 from sharded.storage.zarr.codecs import RegisteredCodecs
@@ -125,6 +126,8 @@ class ZarrDraft(Draft):
             raise ValueError(f"cannot save {workspace.target} as Zarr: {errors.cause_of(error)}") from None
         if not array.compressors:
             workspace.check_room(array.nbytes)
+        if math.prod(options.chunks) * dtype.itemsize < PAGE_BYTES:  # larger ones may be sparse, and mostly absent
+            workspace.check_room_for_chunks(math.prod(-(-n // length) for n, length in zip(shape, options.chunks)))
         if options.name is not None:
             _consolidate(workspace.new)
         files = ChunkFiles.of(array, folder)

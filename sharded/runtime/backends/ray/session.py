@@ -22,12 +22,14 @@ from pathlib import Path
 import psutil
 import ray
 
+from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backends.ray import compat
 from sharded.runtime.net.liveness import why_unresponsive
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts: no array goes through it
 _LONGEST_TEMP_DIR = 12  # Ray's socket paths below it must fit in 107 bytes
 _JOIN_SECONDS = 8
+_WORKER_BYTES = 48 * 2**20  # less than an idle actor has to itself
 
 _EMBEDDED_CONFIG = {
     # Nothing reads these records.
@@ -65,6 +67,11 @@ class RaySession:
             )
         if joined:
             return
+        if address in (None, "", "local") and workers > (most := max(usable_cores(), usable_memory() // _WORKER_BYTES)):
+            raise ValueError(
+                f"devices={workers:,} would each be a process, and this machine has the memory for {most:,} at most: "
+                f"start one for each of its {usable_cores()} core(s), or simulate more with backend='local'"
+            )
         try:
             self._undo.enter_context(_process_state_kept())
             if address in (None, "", "local"):
