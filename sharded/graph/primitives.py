@@ -13,6 +13,7 @@ import numpy as np
 
 from sharded.kernels.elementwise import Kernel
 from sharded.kernels.monoids import Monoid
+from sharded.kernels.ordering.lookups import TableKernel
 from sharded.sharding.box import Box
 from sharded.sharding.index_map import IndexMap
 from sharded.storage import StoredArray
@@ -221,6 +222,20 @@ class Sort(Primitive):
     axis: int
     gives: tuple[int | None, ...]
     """For each result, the input that it has in sorted order; None for the indices that sort."""
+
+
+# Only rewrites make these, so the transforms never see them.
+
+
+@dataclass(frozen=True)
+class LookUp(Primitive):
+    """A kernel on the needles, its first input. The others are the columns of a table, which each device takes once."""
+
+    kernel: TableKernel
+
+    @property
+    def name(self) -> str:
+        return type(self.kernel).__name__.lower()
 
 
 # Operations that others make up.

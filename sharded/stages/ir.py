@@ -318,6 +318,20 @@ class ScatterStage(ShuffleStage):
         return self.loop, self.base
 
 
+@dataclass(frozen=True, kw_only=True)
+class LookUpStage(ShuffleStage):
+    """`loop` runs over the table, whose columns are the pieces, and then `needles` over the needles."""
+
+    op: p.LookUp
+    needles: Loop
+    room: int
+    """The bytes that an index of the table may take."""
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return self.loop, self.needles
+
+
 class Release(NamedTuple):
     """Slots to free after a stage. If peers may still be reading them, first wait for those `readers`."""
 

@@ -39,8 +39,9 @@ def test_any_keys_sort_in_balance_and_stay_off_the_driver(keys, name):
     assert_same(getattr(sh, name)(x), getattr(np, name)(keys, stable=True))
 
 
-def test_unique_tells_the_driver_only_a_count():
-    keys = integers(LENGTH, high=LENGTH)
+@pytest.mark.parametrize("step", [1, 99])
+def test_unique_tells_the_driver_only_lengths(step):
+    keys = integers(LENGTH, high=LENGTH) * step
     x = spread(keys)
     assert counted(lambda: sh.block_until_ready(tuple(sh.unique_all(x)))).bytes_to_driver <= 8
     assert_same(sh.unique_all(x), np.unique_all(keys))
@@ -138,9 +139,18 @@ def test_what_follows_the_keys_is_carried_and_not_gathered(function, sorts):
 
 def test_unique_sorts_once_for_its_values_and_its_indices():
     use(2)
-    parts = sh.unique_all(sh.arange(90) % 7)
+    parts = sh.unique_all(sh.arange(90.0) % 7)
     assert not any("sort" in stage.operations for stage in sh.explain(*parts).stages)
-    assert_same(parts, np.unique_all(np.arange(90) % 7))
+    assert_same(parts, np.unique_all(np.arange(90.0) % 7))
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i8", "u8"])
+def test_unique_of_integers_at_the_ends_of_their_range(dtype):
+    use(2)
+    low, high = (0, 1) if dtype == "?" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for choices in [low, low + 1], [high - 1, high], [low, high], [high // 2, high // 2 + 1]:
+        keys = np.array(choices, dtype)[integers(300, high=2)]
+        assert_same(sh.unique_all(sh.asarray(keys)), np.unique_all(keys))
 
 
 def test_a_split_payload_stays_split_under_replicated_keys():

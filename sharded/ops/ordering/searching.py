@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +11,18 @@ from sharded.array import Array, wrap
 from sharded.autodiff.moving import flip
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Blockwise
-from sharded.graph.results import ResultType
 from sharded.kernels.monoids import UfuncMonoid
-from sharded.kernels.ordering.lookups import SearchSorted, Side, interpolate
-from sharded.ops.base.array_steps import rows_at
-from sharded.ops.base.composite import Operation, shortcut
+from sharded.kernels.ordering.lookups import Interpolate, SearchSorted, Side
+from sharded.ops.base.array_steps import flattened, joined, reshaped, rows_at
 from sharded.ops.base.elementwise import clip, complex_parts, from_parts, where
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.base.ufunc_reduce import refuse_where
 from sharded.ops.base.ufuncs import isfinite, isnan
+from sharded.ops.ordering import costs
 from sharded.ops.ordering.sorting import argsort
+from sharded.ops.ordering.tables import Search, parts_of, sorting_together, unsorted
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
 __all__ = ["digitize", "interp", "searchsorted"]
@@ -32,56 +31,23 @@ _FLOAT, _COMPLEX = np.dtype(float), np.dtype(complex)
 
 
 @dataclass(frozen=True)
-class LookUp(Operation):
-    """Looks needles up in a table, by sending whichever fits in a block to each block of the other."""
+class _SearchSorted(Search):
+    kernel: SearchSorted
 
-    kernel: Callable[..., np.ndarray]
-    combine: UfuncMonoid
-    """Merges the answers from the blocks of a table."""
-    workspace: int
-    by_sorting: Callable[[Any, Node, Node], Node]
-    """From the kernel, the table and the needles, if neither fits."""
+    def definition(self, needles: Array, table: Array) -> Array:  # type: ignore[override]
+        """In a stable sort of both, the entries before a needle are counted by a scan."""
+        flat, is_left = flattened(needles), self.kernel.side == "left"
+        order = argsort(joined([flat, table] if is_left else [table, flat], 0))
+        is_entry = order >= flat.size if is_left else order < table.size
+        found = wrap(unsorted(build.scan(np.add, as_node(is_entry, INDEX), 0), as_node(order)))
+        return reshaped(found[: flat.size] if is_left else found[table.size :], needles.shape)
 
-    def apply(self, table: Node, needles: Node) -> Array:
-        if not table.size or not needles.size:
-            return wrap(build.full(0, needles.shape, self.combine.dtype, needles.placement))
-        inputs = wrap(table), wrap(needles)
-        return self(inputs, ResultType.of(as_node(self.definition(*inputs))))[0]
-
-    def _sending(self, table: Array, needles: Array, sends_table: bool) -> Array:
-        labels = tuple(range(needles.ndim))
-        whole, combine = (["table"], None) if sends_table else (labels, self.combine)
-        op = Blockwise(self.kernel, (("table",), labels), labels, frozenset(whole), combine, self.workspace)
-        return wrap(build.blockwise(op, [as_node(table), as_node(needles)], self.combine.dtype))
-
-    def definition(self, table: Array, needles: Array) -> Array:  # type: ignore[override]
-        return self._sending(table, needles, table.size <= needles.size)
-
-    def fast_form(self, limits: Limits, table: Array, needles: Array) -> Array:  # type: ignore[override]
-        sends_table = table.size <= min(limits.elements(table.itemsize), needles.size)
-        if sends_table or needles.size <= limits.elements(needles.itemsize):
-            return self._sending(table, needles, sends_table)
-        return wrap(self.by_sorting(self.kernel, as_node(table), as_node(needles)))
-
-    def batched(self, mapped: tuple[bool, ...]) -> LookUp | None:
-        return self if mapped == (False, True) else None
+    def defined_work(self, limits: Limits, needles: Array, *table: Array) -> Work:
+        return sorting_together(limits, needles, *table)
 
 
-def unsorted(values: Node, order: Node) -> Node:
-    """Sends `values[i]` back to place `order[i]`, where `order` is a permutation."""
-    return build.scatter(None, build.full(0, values.shape, values.dtype, values.placement), values, [order])
-
-
-def _search_by_sorting(kernel: SearchSorted, table: Node, needles: Node) -> Node:
-    """In a stable sort of both, a needle's place less the needles before it is the entries before it."""
-    flat, count, fleet = build.reshape(needles, (needles.size,)), needles.size, needles.placement.fleet
-    order = argsort(wrap(build.concatenate([flat, table] if kernel.side == "left" else [table, flat], 0)))
-    which = order if kernel.side == "left" else order - table.size
-    is_needle = as_node((which >= 0) & (which < count))
-    places = build.select(build.iota(order.size, fleet), is_needle, count)
-    entries_before = as_node(wrap(places) - wrap(build.iota(count, fleet)))
-    found = unsorted(entries_before, build.select(as_node(which), is_needle, count))
-    return build.reshape(found, needles.shape)
+def _search_sorted(side: Side) -> _SearchSorted:
+    return _SearchSorted(SearchSorted(side), UfuncMonoid(np.add, INDEX))
 
 
 def _in_order(table: Node, sorter: Node) -> Node:
@@ -106,7 +72,7 @@ def searchsorted(
         table = _in_order(table, as_node(sorter))
     dtype = np.promote_types(table.dtype, needles.dtype)
     table, needles = build.cast(table, dtype), build.cast(needles, dtype)
-    return LookUp(SearchSorted(side), UfuncMonoid(np.add, INDEX), 1, _search_by_sorting).apply(table, needles)
+    return _search_sorted(side).apply(needles, table)
 
 
 def _descends(edges: Node, compared_as: np.dtype) -> bool:
@@ -148,17 +114,26 @@ def _between_knots(x: Array, xp: Array, fp: Array, segment: Array) -> Array:
     return where(x == x1, f1, inside)
 
 
-def _interpolate(x: Array, xp: Array, segment: Array | None, fp: Array, left: Array, right: Array) -> Array:
+def _interpolated(x: Array, xp: Array, segment: Array | None, fp: Array) -> Array:
     inside = fp[0] if segment is None else _between_knots(x, xp, fp, segment)
-    return where(x > xp[-1], right, where(x < xp[0], left, inside))
+    return where(x > xp[-1], fp[-1], where(x < xp[0], fp[0], inside))
 
 
-def _interpolated(x: Array, xp: Array, *values: Array) -> Array:
-    """`values` are those at the knots, to their left and to their right."""
-    segment = clip(searchsorted(xp, x, "right") - 1, 0, xp.size - 2) if xp.size > 1 else None
-    if values[0].dtype == _FLOAT:
-        return wrap(as_node(_interpolate(x, xp, segment, *values)))
-    return from_parts(*(_interpolate(x, xp, segment, *parts) for parts in zip(*map(complex_parts, values))))
+@dataclass(frozen=True)
+class _Interpolate(Search):
+    def definition(self, x: Array, xp: Array, fp: Array) -> Array:  # type: ignore[override]
+        segment = clip(searchsorted(xp, x, "right") - 1, 0, xp.size - 2) if xp.size > 1 else None
+        if fp.dtype == _FLOAT:
+            return wrap(as_node(_interpolated(x, xp, segment, fp)))
+        return from_parts(*(_interpolated(x, xp, segment, part) for part in complex_parts(fp)))
+
+    def defined_work(self, limits: Limits, needles: Array, *table: Array) -> Work:
+        search = min(
+            (work for work, _ in _search_sorted("right").algorithms(limits, needles, table[0])), key=limits.cost
+        )
+        own = needles.size / parts_of(needles)
+        gather = costs.shuffling(limits, own, table[1].itemsize, parts_of(table[1]))
+        return search.plus(gather.plus(Work(own * limits.tuning.opaque_cost, misses=own)).times(4))
 
 
 def interp(
@@ -177,12 +152,10 @@ def interp(
         order = argsort(xp)
         xp, fp = rows_at(xp, order), rows_at(fp, order)
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
-    values = [fp, *(fp[end] if given is None else _safely(given, fp.dtype) for end, given in ((0, left), (-1, right)))]
-    if shapes := [end.shape for end in values[1:] if end.ndim]:
+    ends = {end: _safely(given, fp.dtype) for end, given in ((0, left), (-1, right)) if given is not None}
+    if shapes := [value.shape for value in ends.values() if value.ndim]:
         raise TypeError(f"left and right must be scalars, not of shape {shapes[0]}")
-    if fp.size > x.size:  # sending the knots to every block would cost more than looking them up
-        return _interpolated(x, xp, *values)
-    labels = tuple(range(x.ndim))
-    op = Blockwise(interpolate, (labels, ("knot",), ("knot",), (), ()), labels, frozenset(["knot"]))
-    fast = build.blockwise(op, list(map(as_node, [x, xp, *values])), fp.dtype)
-    return shortcut(fast, fp.nbytes, _interpolated, stacks=(True, False, False, False, False))
+    result = _Interpolate(Interpolate()).apply(*map(as_node, (x, xp, fp)))
+    for end, value in ends.items():
+        result = wrap(as_node(where(x > xp[end] if end else x < xp[end], value, result)))
+    return result

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +17,15 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.indexing import JoinItems
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.kernels.ordering.lookups import DIFFERS, IsIn
-from sharded.ops.base.array_steps import along, counting, flattened, rows_at, to_front, with_length
-from sharded.ops.base.elementwise import clip
+from sharded.ops.base.array_steps import along, counting, flattened, joined, reshaped, rows_at, to_front, with_length
+from sharded.ops.base.elementwise import where
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import BOOL, INDEX, ArrayLike, as_array, as_node
-from sharded.ops.ordering.searching import LookUp, searchsorted, unsorted
 from sharded.ops.ordering.sorting import argsort, sort, sorted_by
+from sharded.ops.ordering.tables import Search, sorting_together, unsorted
+from sharded.ops.reductions.segments import binned
+from sharded.stages.cost import Work
+from sharded.stages.limits import Limits
 
 __all__ = [
     "intersect1d",
@@ -34,9 +39,6 @@ __all__ = [
     "unique_inverse",
     "unique_values",
 ]
-
-_ISIN_BYTES = 48
-"""What `np.isin` may allocate for each element, besides a few copies of it."""
 
 
 class UniqueAllResult(NamedTuple):
@@ -65,36 +67,94 @@ def _sorted_and_order(keys: Array, is_order_used: bool) -> list[Array]:
     return sorted_by(keys, 0, keys, None) if is_order_used else [sort(keys), argsort(keys)]
 
 
-class _Groups:
-    """The groups of equal keys in their sorted order."""
+def _length(x: Array, most: int) -> int:
+    """Brings a length to the driver."""
+    return int(x.astype(np.min_scalar_type(most)))
+
+
+class _Groups(ABC):
+    """The groups of equal keys, in their sorted order. Each has one true element of a mask."""
+
+    def __init__(self, mask: Array) -> None:
+        self._mask, self._count = mask, _length(mask.sum(), mask.size)
+
+    def _chosen(self, x: Array) -> Array:
+        return wrap(build.select(as_node(x), as_node(self._mask), self._count)) if self._count else x
+
+    def _numbers(self) -> Array:
+        return wrap(build.scan(np.add, as_node(self._mask, INDEX), 0)) - 1
+
+    @abstractmethod
+    def values(self) -> Array: ...
+
+    @abstractmethod
+    def indices(self) -> Array: ...
+
+    @abstractmethod
+    def inverse(self) -> Node: ...
+
+    @abstractmethod
+    def counts(self) -> Array: ...
+
+
+class _SortedGroups(_Groups):
+    """The mask has the first of each, among the sorted keys."""
 
     def __init__(self, keys: Array, equal_nan: bool, with_order: bool) -> None:
-        self._keys = keys
         self._sorted, self._order = _sorted_and_order(keys, with_order)
         earlier, later = self._sorted[:-1], self._sorted[1:]
         changes = _differs(earlier, later)
         if equal_nan and keys.dtype.kind in "fcmM":
             changes = changes & (earlier == earlier)  # only NaN follows NaN
-        self._is_first = concatenate([np.ones(min(keys.size, 1), bool), changes])
-        self._count = int(self._is_first.sum())
-
-    def _firsts(self, x: Array) -> Array:
-        return wrap(build.select(as_node(x), as_node(self._is_first), self._count)) if self._count else x
+        super().__init__(concatenate([np.ones(min(keys.size, 1), bool), changes]))
 
     def values(self) -> Array:
-        return self._firsts(self._sorted)
+        return self._chosen(self._sorted)
 
     def indices(self) -> Array:
-        return self._firsts(self._order)
+        return self._chosen(self._order)
 
     def inverse(self) -> Node:
-        numbers = wrap(build.scan(np.add, as_node(self._is_first, INDEX), 0)) - 1
-        return unsorted(as_node(numbers), as_node(self._order))
+        return unsorted(as_node(self._numbers()), as_node(self._order))
 
     def counts(self) -> Array:
-        length = self._keys.size
-        bounds = concatenate([self._firsts(counting(length, self._keys)), [length]])
+        length = self._sorted.size
+        bounds = concatenate([self._chosen(counting(length, self._sorted)), [length]])
         return bounds[1:] - bounds[:-1]
+
+
+class _BinnedGroups(_Groups):
+    """For integers, with a bin for each from the least on. The mask has the bins that are not empty."""
+
+    def __init__(self, keys: Array, least: Array, bins: int) -> None:
+        self._keys, self._least = keys, least
+        self._sizes = binned(self._bins(), bins)
+        super().__init__(self._sizes > 0)
+
+    def _bins(self) -> Array:
+        return self._keys.astype(INDEX) - self._least
+
+    def values(self) -> Array:
+        return self._chosen((counting(self._mask.size, self._keys) + self._least).astype(self._keys.dtype))
+
+    def indices(self) -> Array:
+        return self._chosen(binned(self._bins(), self._mask.size, counting(self._keys.size, self._keys), np.minimum))
+
+    def inverse(self) -> Node:
+        return as_node(rows_at(self._numbers(), self._bins()))
+
+    def counts(self) -> Array:
+        return self._chosen(self._sizes)
+
+
+def _groups(keys: Array, equal_nan: bool, with_order: bool) -> _Groups:
+    """Integers need no sort if there are more of them than bins in their range."""
+    if keys.dtype.kind in "biu" and keys.size:
+        least = keys.min().astype(INDEX)
+        span = (keys.max().astype(INDEX) - least).astype(np.uint64)  # right even where the difference wraps around
+        if (bins := _length(span.clip(max=keys.size), keys.size) + 1) <= keys.size:
+            return _BinnedGroups(keys, least, bins)
+    return _SortedGroups(keys, equal_nan, with_order)
 
 
 def _records(x: Node, axis: int) -> Array:
@@ -122,10 +182,10 @@ def unique(
     x = as_node(ar)
     axis = None if axis is None else normalize_axis_index(axis, x.ndim)
     if axis is None or x.ndim == 1:
-        groups = _Groups(flattened(wrap(x)), equal_nan, return_index or return_inverse)
+        groups = _groups(flattened(wrap(x)), equal_nan, return_index or return_inverse)
         results, shape = [groups.values()], x.shape
     else:
-        groups = _Groups(_records(x, axis), equal_nan, True)
+        groups = _groups(_records(x, axis), equal_nan, True)
         results, shape = [along(wrap(x), axis, groups.indices())], (x.shape[axis],)
     if return_index:
         results.append(groups.indices())
@@ -156,10 +216,32 @@ def unique_all(x: ArrayLike, /) -> UniqueAllResult:
     return UniqueAllResult(*unique(x, return_index=True, return_inverse=True, return_counts=True, equal_nan=False))
 
 
-def _is_in_sorted(kernel: IsIn, table: Node, needles: Node) -> Node:
-    ordered = sort(wrap(table))
-    places = clip(searchsorted(ordered, wrap(needles)), 0, table.size - 1)
-    return as_node(~_differs(rows_at(ordered, places), wrap(needles)))
+@dataclass(frozen=True)
+class _IsIn(Search):
+    def definition(self, needles: Array, table: Array) -> Array:  # type: ignore[override]
+        """In a stable sort of both, a needle is found if the first of its equals is an entry."""
+        both = joined([table, flattened(needles)], 0)
+        keys, order = sorted_by(both, 0, both, None)
+        is_first = concatenate([[True], _differs(keys[:-1], keys[1:])])
+        marks = where(is_first, 2 * counting(both.size, both) + (order < table.size), 0)
+        is_found = wrap(build.scan(np.maximum, as_node(marks), 0)) & 1 == 1
+        return reshaped(wrap(unsorted(as_node(is_found), as_node(order)))[table.size :], needles.shape)
+
+    def defined_work(self, limits: Limits, needles: Array, *table: Array) -> Work:
+        return sorting_together(limits, needles, *table)
+
+
+def _compared_as(needles: Node, table: Node) -> np.dtype | None:
+    """None if the two can have nothing in common."""
+    kinds = {needles.dtype.kind, table.dtype.kind}
+    # Text equals no other kind, but NumPy converts both if it sorts, which it does by this rule.
+    if len(kinds) > 1 and kinds & {"S", "U"} and table.size < 10 * needles.size**0.145:
+        return None
+    try:
+        dtype = np.result_type(needles.dtype, table.dtype)
+    except TypeError:
+        return None
+    return None if kinds == {"m", "M"} else dtype
 
 
 def isin(
@@ -179,13 +261,9 @@ def isin(
         is_shared = (values >= 0) & (values <= np.iinfo(np.int64).max)
         found = isin(as_array(values, np.uint64), wrapped) & is_shared
         return wrap(as_node(~found if invert else found), is_value=False)
-    if needles.dtype.kind != table.dtype.kind and {needles.dtype.kind, table.dtype.kind} & {"S", "U"}:
-        # Text equals no other kind. NumPy converts both only if it sorts, which the sizes of blocks must not decide.
-        if table.size < 10 * needles.size**0.145:  # NumPy's own rule for comparing rather than sorting
-            return wrap(build.full(invert, needles.shape, BOOL, needles.placement), is_value=False)
-        needles, table = (build.cast(x, np.result_type(needles.dtype, table.dtype)) for x in (needles, table))
-    workspace = 4 + _ISIN_BYTES // max(min(needles.dtype.itemsize, table.dtype.itemsize), 1)
-    found = LookUp(IsIn(), UfuncMonoid(np.logical_or, BOOL), workspace, _is_in_sorted).apply(table, needles)
+    if (dtype := _compared_as(needles, table)) is None:
+        return wrap(build.full(invert, needles.shape, BOOL, needles.placement), is_value=False)
+    found = _IsIn(IsIn(), UfuncMonoid(np.logical_or, BOOL)).apply(build.cast(needles, dtype), build.cast(table, dtype))
     return wrap(as_node(~found if invert else found), is_value=False)
 
 

@@ -49,6 +49,12 @@ def _sort(stage: ir.SortStage, tuning: Tuning) -> Work:
     return Work(layout.shard_size * (tuning.opaque_cost + tuning.sort_cost * math.log2(layout.shape[stage.op.axis])))
 
 
+def _look_up(stage: ir.LookUpStage, tuning: Tuning) -> Work:
+    (length,) = stage.loop.layout.shape
+    halved = stage.needles.layout.shard_size + length * stage.op.kernel.index_copies
+    return Work(halved * tuning.sort_cost * math.log2(1 + length))
+
+
 OWN_WORK: dict[type, Callable[[Any, Tuning], Work]] = {
     ir.ComputeStage: _compute,
     ir.MergeStage: _merge,
@@ -56,5 +62,6 @@ OWN_WORK: dict[type, Callable[[Any, Tuning], Work]] = {
     ir.SelectStage: _shuffle,
     ir.ScatterStage: _shuffle,
     ir.SortStage: _sort,
+    ir.LookUpStage: _look_up,
 }
 """What each kind of stage does besides evaluating the operands of its loops."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sharded.graph import primitives as p
-from sharded.planner.rules import arithmetic, common, gather, movement, scan, shuffles, sort, sources
+from sharded.planner.rules import arithmetic, common, gather, look_up, movement, scan, shuffles, sort, sources
 from sharded.planner.values import RULES, PartialReduce
 from sharded.stages import ir
 
@@ -30,6 +30,7 @@ RULES.update(
         p.Select: shuffles.SELECT,
         p.Scatter: shuffles.SCATTER,
         p.Sort: sort.SORT,
+        p.LookUp: look_up.LOOK_UP,
         # These never become values: a rewrite spells out the first, and a snapshot takes out the others.
         p.Composite: common.COMPOSITE,
         p.Known: common.STEP,

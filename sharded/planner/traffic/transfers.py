@@ -17,6 +17,7 @@ from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
 from sharded.stages.ir import (
     ComputeStage,
+    LookUpStage,
     Loop,
     MergeStage,
     Read,
@@ -90,6 +91,11 @@ def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:
     ]
 
 
+def _table_transfers(stage: LookUpStage) -> list[Transfer]:
+    devices, (length,) = stage.target.layout.devices, stage.loop.layout.shape
+    return [_evenly(source, dtype, devices, length, stage.origin) for source, dtype in stage.pieces]
+
+
 def _evenly(source: Read, dtype: np.dtype, devices: tuple[int, ...], elements: float, origin: int) -> Transfer:
     """Each device takes this many elements, from anywhere."""
     length = np.broadcast_to(np.array(source.layout.shape, np.int64), (len(devices), len(source.layout.shape)))
@@ -134,6 +140,7 @@ OWN_TRANSFERS: dict[type, Callable[[Any], list[Transfer]]] = {
     ComputeStage: lambda stage: [],
     MergeStage: _merge_transfers,
     ScanStage: _carry_transfers,
+    LookUpStage: _table_transfers,
     **dict.fromkeys([SelectStage, ScatterStage, SortStage], _shuffle_transfers),
 }
 """What each kind of stage fetches besides the operands of its loops."""

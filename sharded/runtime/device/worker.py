@@ -15,12 +15,22 @@ from sharded.runtime.backend import Peers
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.device.compute import run_compute, run_merge, run_scan
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.look_up import run_look_up
 from sharded.runtime.device.shuffle import run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
 from sharded.runtime.device.state import DeviceState
 from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
 from sharded.sharding.box import Box, Shape
-from sharded.stages.ir import ComputeStage, MergeStage, ScanStage, ScatterStage, Schedule, SelectStage, SortStage
+from sharded.stages.ir import (
+    ComputeStage,
+    LookUpStage,
+    MergeStage,
+    ScanStage,
+    ScatterStage,
+    Schedule,
+    SelectStage,
+    SortStage,
+)
 from sharded.stages.limits import Limits
 
 STAGES: dict[type, Callable[[Any, Execution], None]] = {
@@ -30,6 +40,7 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
     SelectStage: run_select,
     ScatterStage: run_scatter,
     SortStage: run_sort,
+    LookUpStage: run_look_up,
 }
 
 

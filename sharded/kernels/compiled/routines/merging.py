@@ -24,7 +24,7 @@ def merge_two(first: Columns, second: Columns) -> list[np.ndarray]:
     return outs
 
 
-def _sorts_before(x: Lanes, y: Lanes) -> Lanes:
+def sorts_before(x: Lanes, y: Lanes) -> Lanes:
     return ~(x >= y) & x.equals(x) if x.dtype.kind == "f" else x < y
 
 
@@ -51,8 +51,8 @@ def _compiled(dtypes: tuple[np.dtype, ...]) -> Callable[..., None]:
         # From both ends at once, since each step must wait for the comparison before it.
         def step(place: Lanes, carried: Sequence[Lanes]) -> list[Lanes]:
             i, j, last_i, last_j = carried
-            low = (i >= one) | ((j < other) & _sorts_before(load(0, 1, j), load(0, 0, i)))
-            high = (last_i < 0) | ((last_j >= 0) & ~_sorts_before(load(0, 1, last_j), load(0, 0, last_i)))
+            low = (i >= one) | ((j < other) & sorts_before(load(0, 1, j), load(0, 0, i)))
+            high = (last_i < 0) | ((last_j >= 0) & ~sorts_before(load(0, 1, last_j), load(0, 0, last_i)))
             move(place, i, j, low)
             move(total - place - 1, last_i, last_j, high)
             steps = [taken.astype(place.dtype) for taken in (~low, low, ~high, high)]

@@ -1,0 +1,119 @@
+"""Looking needles up in a table: the algorithms that `searchsorted`, `isin` and `interp` share."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sharded.array import Array, wrap
+from sharded.graph import build
+from sharded.graph import primitives as p
+from sharded.graph.node import Node
+from sharded.graph.results import ResultType
+from sharded.kernels.monoids import UfuncMonoid
+from sharded.kernels.ordering.lookups import TableKernel
+from sharded.ops.base.composite import Operation
+from sharded.ops.base.operands import INDEX, as_node
+from sharded.ops.ordering import costs
+from sharded.stages.cost import Work
+from sharded.stages.limits import Limits
+
+_WORKSPACE = 3
+"""Contiguous needles, a tile's temporaries, and the table's index."""
+
+
+def unsorted(values: Node, order: Node) -> Node:
+    """Sends `values[i]` back to place `order[i]`, where `order` is a permutation."""
+    return build.scatter(None, build.full(0, values.shape, values.dtype, values.placement), values, [order])
+
+
+@dataclass(frozen=True)
+class Search(Operation):
+    """A kernel on needles and the columns of a table. Its definition is for when neither fits on a device."""
+
+    kernel: TableKernel
+    combine: UfuncMonoid | None = None
+    """Merges the answers from the blocks of a table, if that can be done."""
+
+    @abstractmethod
+    def defined_work(self, limits: Limits, needles: Array, *table: Array) -> Work: ...
+
+    def apply(self, needles: Node, *table: Node) -> Array:
+        inputs = list(map(wrap, (needles, *table)))
+        described = as_node(self._by_blocks(not self.combine or table[0].size <= needles.size, *inputs))
+        if not table[0].size or not needles.size:
+            return wrap(build.full(0, needles.shape, described.dtype, needles.placement))
+        return self(inputs, ResultType.of(described))[0]
+
+    def fast_form(self, limits: Limits, *inputs: Array) -> Array | None:
+        return costs.cheapest(limits, self.algorithms(limits, *inputs))
+
+    def algorithms(self, limits: Limits, needles: Array, *table: Array) -> Iterator[costs.Algorithm[Array | None]]:
+        length, row_bytes = table[0].size, sum(x.itemsize for x in table)
+        nbytes, result_bytes = length * row_bytes, self.kernel.dtype(*(x.dtype for x in table)).itemsize
+        own, entries = needles.size / parts_of(needles), length / parts_of(table[0])
+        fetching = Work(moved_bytes=(length - entries) * row_bytes, messages=parts_of(table[0]) - 1)
+        finding = self._finding(limits, own, length, row_bytes).plus(
+            fetching, costs.in_blocks(limits, length, row_bytes)
+        )
+        preparing = self._preparing(limits, length, row_bytes)
+        room = limits.scratch // 2  # the rest is for the blocks
+
+        if nbytes <= limits.block_bytes:
+            loop = costs.in_blocks(limits, own, needles.itemsize)
+            yield finding.plus(loop, preparing.times(loop.blocks)), lambda: self._by_blocks(True, needles, *table)
+        if (1 + self.kernel.index_copies) * nbytes <= room:
+            stored = costs.storing(limits, own, result_bytes), costs.shuffling(limits, entries, row_bytes, 1)
+            exchange = Work(messages=2 * (parts_of(needles) - 1))
+            work = finding.plus(costs.in_blocks(limits, own, needles.itemsize), preparing, exchange, *stored)
+            yield work, lambda: self._prepared_once(needles, *table)
+        if self.combine and (1 + _WORKSPACE) * needles.size * (needles.itemsize + result_bytes) <= room:
+            loop, block = costs.in_blocks(limits, entries, row_bytes), min(entries, limits.elements(row_bytes))
+            sums = Work(memory_bytes=needles.size * (needles.itemsize + 3 * result_bytes))
+            each = self._finding(limits, needles.size, block, row_bytes).plus(sums)
+            moved = (needles.size - own) * needles.itemsize + needles.size * result_bytes * (entries < length)
+            exchange = Work(moved_bytes=moved, messages=parts_of(needles) + parts_of(table[0]) - 2)
+            work = loop.plus(each.plus(self._preparing(limits, block, row_bytes)).times(loop.blocks), exchange)
+            yield work, lambda: self._by_blocks(False, needles, *table)
+        yield self.defined_work(limits, needles, *table), lambda: None
+
+    def _preparing(self, limits: Limits, length: float, row_bytes: int) -> Work:
+        sorting = costs.halving(limits, length * self.kernel.index_copies, length)
+        return sorting.plus(Work(memory_bytes=2 * length * row_bytes))
+
+    def _finding(self, limits: Limits, needles: float, length: float, row_bytes: int) -> Work:
+        """The steps of a search that lie further apart than a block is long miss the cache."""
+        misses = needles * math.log2(1 + length / limits.elements(row_bytes))
+        return costs.halving(limits, needles, length).plus(Work(misses=misses))
+
+    def _by_blocks(self, sends_table: bool, needles: Array, *table: Array) -> Array:
+        """Sends all of the one to each block of the other."""
+        labels = tuple(range(needles.ndim))
+        whole, combine = (["entry"], None) if sends_table else (labels, self.combine)
+        op = p.Blockwise(
+            self.kernel, (labels, *[("entry",)] * len(table)), labels, frozenset(whole), combine, _WORKSPACE
+        )
+        dtype = self.kernel.dtype(*(x.dtype for x in table))
+        return wrap(build.blockwise(op, list(map(as_node, (needles, *table))), dtype))
+
+    def _prepared_once(self, needles: Array, *table: Array) -> Array:
+        described = ResultType.of(as_node(self._by_blocks(True, needles, *table)))
+        return wrap(Node(p.LookUp(self.kernel), tuple(map(as_node, (needles, *table))), *described))
+
+    def batched(self, mapped: tuple[bool, ...]) -> Search | None:
+        return None if any(mapped[1:]) else self
+
+
+def parts_of(x: Array) -> int:
+    return math.prod(as_node(x).placement.grid)
+
+
+def sorting_together(limits: Limits, needles: Array, table: Array) -> Work:
+    """The work of sorting both with their indices, a scan along the result, and sending its values back."""
+    devices, total = max(parts_of(needles), parts_of(table)), needles.size + table.size
+    own, itemsize = total / devices, table.itemsize + INDEX.itemsize
+    shuffles = costs.shuffling(limits, own, itemsize, devices).times(2)
+    passes = costs.storing(limits, own, INDEX.itemsize), Work(2 * own * limits.tuning.opaque_cost, misses=2 * own)
+    return costs.halving(limits, 2 * own, total).plus(shuffles, *passes)
