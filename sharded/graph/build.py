@@ -245,12 +245,12 @@ def scan(ufunc: np.ufunc, x: Node, axis: int, associative: bool = True) -> Node:
     return Node(p.Scan(ufunc, axis, associative), (x,), x.shape, x.dtype, x.placement)
 
 
-def gather(table: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
+def gather(table: Node, indices: Sequence[Node], axes: Sequence[int], ordered: bool = False) -> Node:
     rest = [axis for axis in range(table.ndim) if axis not in axes]
     shape = indices[0].shape + tuple(table.shape[axis] for axis in rest)
     labels = [None if axis in axes else indices[0].ndim + rest.index(axis) for axis in range(table.ndim)]
     operands = [_operand(table, labels), *map(_operand, indices)]
-    return _record(p.Gather(tuple(axes)), [table, *indices], shape, table.dtype, operands)
+    return _record(p.Gather(tuple(axes), ordered), [table, *indices], shape, table.dtype, operands)
 
 
 def scatter(combine: np.ufunc | None, base: Node, updates: Node, indices: Sequence[Node]) -> Node:

@@ -197,6 +197,10 @@ class Gather(Primitive):
     """
 
     axes: tuple[int, ...]
+    ordered: bool = False
+    """A hint that the indices ascend or descend, so that a block of them needs only a stretch of the table."""
+    at_points: bool = False
+    """Set by the rewrite pass: a table that is not held is evaluated at the points alone, rather than stored first."""
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def rewrite(structure: Structure, limits: Limits) -> Rewritten:
             continue
         operands = [made[own][0] for own in inputs]
         own = record(op, operands, *several) if several else [Node(op, tuple(operands), shape, dtype, placement)]
+        own[0].streamed = index in structure.streamed
         made.append(rewriter.rewritten(own, index))
     if not rewriter.has_changed:
         return Rewritten(structure, range(len(entries)), {index: index for index in range(len(entries))}, ())

@@ -62,8 +62,9 @@ class GatherNeeds(Needs):
     def extents(self, step: Step, steps: Sequence[Step], extent: Shape) -> list[tuple[int, Shape, float]]:
         (table, bound, _), *indices = super().extents(step, steps, extent)
         axes = [axis for axis, index in enumerate(step.maps[0]) if not index.step]
-        spans = [1 if axis in axes else length for axis, length in enumerate(bound)]
-        spans[axes[-1]] = min(math.prod(indices[0][1]), bound[axes[-1]])
+        spans, points = list(bound), math.prod(indices[0][1])
+        for axis in reversed(axes):
+            spans[axis], points = min(points, bound[axis]), -(-points // bound[axis])
         return [(table, tuple(spans), 1), *indices]
 
 
@@ -126,6 +127,15 @@ def shows_through(step: Step) -> int | None:
     """The input that a step equals wherever it has no piece of its own."""
     has_base = isinstance(step.op, p.Assemble) and len(step.inputs) > len(step.op.boxes)
     return step.inputs[-1] if has_base or isinstance(step.op, p.Pin) else None
+
+
+def read_at_points(steps: Sequence[Step], operands: Operands) -> set[int]:
+    """The steps that a loop evaluates only at the points of its gathers, and never box by box."""
+    boxed = {index for index, _ in operands}
+    for index in reversed(range(len(steps))):
+        if index in boxed:
+            boxed.update(steps[index].inputs[steps[index].needs.tables :])
+    return set(range(len(steps))) - boxed
 
 
 def boxes_needed(steps: Sequence[Step], operands: Operands, box: Box, wanted: Collection[int]) -> list[tuple[int, Box]]:

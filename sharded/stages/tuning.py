@@ -42,8 +42,6 @@ class Tuning:
     keep_on_first_use: int = 24
     """The cost from which a value that is needed after the run is kept."""
     keep_on_second_use: int = 4
-    few_points: int = 4096
-    """For more points than this, a gather's table is stored rather than evaluated around them."""
     updates_per_row: int = 8
     """With this many updates for each row of a small target, a table for each block costs less than a shuffle."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import itertools
 import math
 import mmap
 import os
@@ -11,6 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from sharded.kernels.points import group_starts
 from sharded.sharding.box import Box, Shape, shape_of
 from sharded.storage.page_cache import read_ahead
 from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, bytes_of
@@ -41,6 +43,50 @@ def read_box(fd: int, offset: int, shape: Shape, box: Box, out: np.ndarray) -> N
             rows = min(taken, counts[axis] - first)
             read_exactly(fd, window.data[: extent - (taken - rows) * steps[axis]], position + first * steps[axis])
             target[first : first + rows] = source[:rows]
+
+
+def read_rows(fd: int, offset: int, shape: Shape, rows: np.ndarray, rest: Box, out: np.ndarray) -> bool:
+    """Fills the C-contiguous `out` with a box of each of some rows, which have `shape`.
+
+    Returns False, having read nothing, if that box has long gaps.
+    """
+    start, counts, steps, length = _ranges(shape, rest, out.itemsize)
+    span = length + sum((count - 1) * step for count, step in zip(counts, steps))
+    if counts and span > GAP_BYTES:
+        return False
+    start, pitch, memory = start + offset, math.prod(shape) * out.itemsize, bytes_of(out)
+    if span > GAP_BYTES:
+        for number, row in enumerate(rows):
+            read_exactly(fd, memory[number * length : (number + 1) * length], start + int(row) * pitch)
+        return True
+    unit = np.dtype(f"u{length}" if length in (1, 2, 4, 8) else f"V{length}")
+    targets, order = np.frombuffer(memory, unit).reshape(-1, *counts), np.argsort(rows)
+    limit = min(WINDOW_BYTES, max(PAGE_BYTES, out.nbytes // 3))
+    batch = limit // 32  # the bookkeeping for a point takes several times those bytes
+    for members in (order[first : first + batch] for first in range(0, len(order), batch)):
+        for own, data, places in _pieces(fd, start + rows[members] * pitch, span, limit):
+            source = np.ndarray((len(data) - span + 1, *counts), unit, data, strides=(1, *steps))
+            targets[members[own]] = source[places]
+    return True
+
+
+def _pieces(fd: int, starts: np.ndarray, length: int, limit: int) -> Iterator[tuple[slice, bytes, np.ndarray]]:
+    """For some ascending ranges at a time: which they are, about `limit` bytes that hold them, and where in those."""
+    is_first = np.r_[True, (np.diff(starts) > length + GAP_BYTES) | (np.diff(starts // limit) != 0), True]
+    firsts = np.flatnonzero(is_first)
+    begins = starts[firsts[:-1]]
+    sizes = starts[firsts[1:] - 1] + length - begins
+    packed = np.cumsum(sizes) - sizes
+    places = starts - np.repeat(begins - packed, np.diff(firsts))
+    for first, last in itertools.pairwise(group_starts(packed // limit).tolist()):
+        own = sizes[first:last].tolist()
+        data = b"".join(map(os.pread, itertools.repeat(fd), own, begins[first:last].tolist()))
+        if len(data) < sum(own):  # a read may stop short
+            memory = memoryview(data := bytearray(sum(own)))  # type: ignore[assignment]
+            for at, size, position in zip(itertools.accumulate(own, initial=0), own, begins[first:last].tolist()):
+                read_exactly(fd, memory[at : at + size], position)
+        members = slice(firsts[first], firsts[last])
+        yield members, data, places[members] - packed[first]
 
 
 def lock_box(fd: int, offset: int, shape: Shape, box: Box, itemsize: int) -> None:

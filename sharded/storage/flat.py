@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from sharded.sharding.box import Box
-from sharded.storage.byte_ranges import read_box
+from sharded.storage import errors
+from sharded.storage.byte_ranges import read_box, read_rows
+from sharded.storage.grid import Indices
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
 
@@ -38,6 +40,19 @@ class FlatArray(StoredArray):
 
         with open(self.path, "rb", buffering=0) as file:
             yield fetch
+
+    def _take_windows(self, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray) -> None:
+        """Points along the leading axes name ranges of bytes, which need no box each."""
+        rank, is_plain = len(axes), out.nbytes and self.decoding is None and out.flags.c_contiguous
+        if is_plain and not self.fortran and axes[-1] == rank - 1:
+            rows = np.ravel_multi_index(tuple(indices), self.shape[:rank]) if rank > 1 else indices[0]
+            with open(self.path, "rb", buffering=0) as file:
+                try:
+                    if read_rows(file.fileno(), self.offset, self.shape[rank:], rows, rest, out):
+                        return make_native(out, self.file_dtype)
+                except (OSError, EOFError) as error:
+                    raise OSError(f"{self.label} cannot be read: {errors.cause_of(error)}") from None
+        return super()._take_windows(axes, indices, rest, out)
 
 
 def make_native(array: np.ndarray, written_as: np.dtype) -> None:

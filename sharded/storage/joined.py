@@ -10,8 +10,10 @@ from typing import NoReturn
 
 import numpy as np
 
+from sharded.kernels.points import group_points, intervals_of
 from sharded.sharding.box import Box, Shape, index_within, span_within, split_span
 from sharded.storage.cache import ChunkCache
+from sharded.storage.grid import Indices
 from sharded.storage.stored import StoredArray
 
 
@@ -59,6 +61,31 @@ class JoinedArray(StoredArray):
             else:
                 own = span_within(span, range(*self.cuts[number : number + 2]))
                 nbytes += self.parts[number].read((*before, own, *after), target, cache)
+        return nbytes
+
+    def take(self, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache) -> int:
+        own_axes = [axis - (self.is_stacked and axis > self.axis) for axis in axes]
+        nbytes = 0
+        if self.axis not in axes:
+            at = self.axis - sum(axis < self.axis for axis in axes)
+            for number, span in split_span(rest[at], self.cuts):
+                target = out[:, *index_within((*rest[:at], span, *rest[at + 1 :]), rest)]
+                spans = [] if self.is_stacked else [span_within(span, range(*self.cuts[number : number + 2]))]
+                target = target.squeeze(1 + at) if self.is_stacked else target
+                nbytes += self.parts[number].take(
+                    own_axes, indices, (*rest[:at], *spans, *rest[at + 1 :]), target, cache
+                )
+            return nbytes
+        at = axes.index(self.axis)
+        if self.is_stacked:
+            del own_axes[at]
+        for members, (number,) in group_points([intervals_of(indices[at], self.cuts)]):
+            own = [index[members] for index in indices]
+            own[at : at + 1] = [] if self.is_stacked else [own[at] - self.cuts[number]]
+            taken = np.empty((len(own[0]) if own else 1, *out.shape[1:]), out.dtype)
+            part = self.parts[number]
+            nbytes += part.take(own_axes, own, rest, taken, cache) if own else part.read(rest, taken[0, ...], cache)
+            out[members] = taken
         return nbytes
 
     def _open(self) -> NoReturn:

@@ -20,7 +20,6 @@ import numpy as np
 
 from sharded.sharding.box import Box, fit_block
 from sharded.storage import errors
-from sharded.storage.cache import ChunkCache
 from sharded.storage.flat import FlatArray, make_native
 from sharded.storage.npy import read_header
 from sharded.storage.stamp import Stamp
@@ -97,8 +96,10 @@ class Member(StoredArray):
     size: int
     crc: int
 
-    def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
-        count = super().read(box, out, cache)
+    @contextmanager
+    def _reading(self, box: Box) -> Iterator[None]:
+        with super()._reading(box):
+            yield
         if self.size <= SMALL_MEMBER_BYTES or all(span[-1] == extent - 1 for span, extent in zip(box, self.shape)):
             check = _check_of(self)
             with check.lock:
@@ -106,7 +107,6 @@ class Member(StoredArray):
                     check.crc = self._found_crc(box)
             if check.crc != self.crc:
                 raise OSError(f"{self.label} is corrupt: its checksum is wrong")
-        return count
 
     def _found_crc(self, box: Box) -> int:
         try:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
+from sharded.kernels.points import group_points, interleave, take_points
 from sharded.sharding.box import (
     Box,
     Shape,
+    as_slices,
     blocks,
     clip,
     fit_block,
@@ -23,11 +25,12 @@ from sharded.sharding.box import (
     shape_of,
     size_of,
     whole,
+    within,
 )
 from sharded.storage import errors
 from sharded.storage.cache import ChunkCache
 from sharded.storage.conventions import Decoding, Quantity
-from sharded.storage.grid import chunk_boxes, chunk_coordinates, covered_span
+from sharded.storage.grid import Indices, chunk_boxes, chunk_coordinates, covered_span, hull_of, neighbours
 from sharded.storage.stamp import Stamp
 
 Fetch = Callable[[Box, np.ndarray], None]
@@ -36,6 +39,8 @@ Fetch = Callable[[Box, np.ndarray], None]
 WINDOW_BYTES = 1 << 20
 """How much is fetched at once where the format leaves the choice to us."""
 PAGE_BYTES = 4096
+SKIPPED_BYTES = 64 << 10
+"""Reading through a gap this long costs about as much as one more call to a library."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,16 +115,31 @@ class StoredArray(ABC):
 
     def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
         """Fills `out` with a non-empty box, and returns the bytes read, as uncompressed stored bytes."""
+        with self._reading(box), self._open() as fetch:
+            if self.chunks is None:
+                elements = self._read_windows(fetch, box, out)
+            else:
+                elements = self._read_chunks(fetch, self.chunks, box, out, cache)
+        return elements * self.stored_dtype.itemsize
+
+    def take(self, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache) -> int:
+        """As `read`, for points along some axes and a box over the rest. `out` has a row for each point."""
+        with self._reading(hull_of(axes, indices, rest)):
+            if self.chunks is None:
+                self._take_windows(axes, indices, rest, out)
+                elements = out.size
+            else:
+                elements = self._take_chunks(self.chunks, axes, indices, rest, out, cache)
+        return elements * self.stored_dtype.itemsize
+
+    @contextmanager
+    def _reading(self, box: Box) -> Iterator[None]:
+        """Makes the checks around a read within a box."""
         self._check_unchanged(box)
         try:
-            with self._open() as fetch:
-                if self.chunks is None:
-                    elements = self._read_windows(fetch, box, out)
-                else:
-                    elements = self._read_chunks(fetch, self.chunks, box, out, cache)
+            yield
         finally:
             self._check_unchanged(box)  # also the true cause of any error that a change brought about
-        return elements * self.stored_dtype.itemsize
 
     @abstractmethod
     def _open(self) -> AbstractContextManager[Fetch]:
@@ -174,6 +194,43 @@ class StoredArray(ABC):
             cache.put((self, chunk), stored)
             del stored  # or it would outlive the next allocation
         return size_of(covered) + sum(map(size_of, absent))
+
+    def _take_windows(self, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray) -> None:
+        itemsize = max(1, out.itemsize)
+        elements = min(WINDOW_BYTES, max(PAGE_BYTES, out.nbytes // 3)) // itemsize
+        with self._open() as fetch:
+            for members in neighbours(self.shape, self.order, axes, indices, rest, elements, SKIPPED_BYTES // itemsize):
+                own = [index[members] for index in indices]
+                around = hull_of(axes, own, rest)
+                window = fit_block(shape_of(rest), elements * size_of(rest) // size_of(around))
+                for positions in blocks(whole(shape_of(rest)), window):
+                    part = tuple(span[at.start : at.stop] for span, at in zip(rest, positions))
+                    box = interleave(axes, [around[axis] for axis in axes], part)
+                    taken = take_points(self._fetch_new(fetch, box), box, axes, own, part)
+                    out[(members, *as_slices(positions))] = self._decoded(taken)
+
+    def _take_chunks(
+        self, chunks: Shape, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache
+    ) -> int:
+        elements = 0
+        with self._open() as fetch:
+            for members, _ in group_points([index // chunks[axis] for axis, index in zip(axes, indices)]):
+                own = [index[members] for index in indices]
+                for chunk in chunk_boxes(hull_of(axes, [index[:1] for index in own], rest), chunks, self.shape):
+                    if (stored := cache.get((self, chunk))) is None:
+                        cache.put((self, chunk), stored := self._fetch_new(fetch, chunk))
+                        elements += stored.size
+                    part = intersect(rest, tuple(span for axis, span in enumerate(chunk) if axis not in axes))
+                    taken = take_points(stored, chunk, axes, own, part)
+                    out[(members, *as_slices(within(part, rest)))] = self._decoded(taken)
+                    del stored, taken  # or they would outlive the next allocation
+        return elements
+
+    def _decoded(self, stored: np.ndarray) -> np.ndarray:
+        if self.decoding is None:
+            return stored
+        self.decoding.apply(stored, out := np.empty(stored.shape, self.dtype))
+        return out
 
     def _can_fetch_into(self, out: np.ndarray) -> bool:
         return self.decoding is None and (out.flags.f_contiguous if self.fortran else out.flags.c_contiguous)

@@ -144,9 +144,17 @@ class Points:
     def _nodes(self) -> list[Node]:
         return [build.broadcast(as_node(index), self.shape) for index in self.indices]
 
+    def _ascend(self) -> bool:
+        """Whether the host can see that they do, along the first axis. A sample tells enough for a hint."""
+        first = self.indices[0]
+        if not isinstance(first, np.ndarray) or first.size < 2:
+            return False
+        sample = first.flat[:: 1 + first.size // 1024]
+        return bool((sample[1:] >= sample[:-1]).all())
+
     def read(self, table: Node) -> Node:
         shape = self.shape + self._rest(table)
-        taken = _zeros(shape, table) if 0 in shape else build.gather(table, self._nodes(), self.axes)
+        taken = _zeros(shape, table) if 0 in shape else build.gather(table, self._nodes(), self.axes, self._ascend())
         return from_front(taken, self._own_axes)
 
     def rows(self, base: Node, value: Node) -> Node:

@@ -12,13 +12,15 @@ from sharded.planner.values import rules_of
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.reshape import axis_groups, count_runs
-from sharded.stages.needs import extents_needed
+from sharded.stages.needs import extents_needed, read_at_points
 
 
 def badly_read(blocking: Blocking) -> dict[int, Shape]:
     """The entries to store first, each with the extent in which this loop reads it."""
     body = blocking.body
     tests = {index: test for index, step in enumerate(body.steps) if (test := rules_of(step.op).is_read_badly)}
+    for index in read_at_points(body.steps, body.operands) if tests and blocking.fits else ():
+        tests.pop(index, None)  # the gather's rewrite has weighed that
     if not tests:
         return {}
     extents, narrowing = Extents(blocking), Narrowing(body)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from sharded.graph import primitives as p
+from sharded.graph.build import INDEX
+from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.rules.common import SHUFFLE_COPIES, STEP, box_bytes, opaque_work, own_name
-from sharded.planner.values import Value
+from sharded.planner.rules.gather_tables import by_cheapest_reading
+from sharded.planner.values import Locality, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import Index, IndexMap, irregular
 from sharded.stages.ir import Argument, Read
 from sharded.stages.limits import Limits
-from sharded.stages.needs import GatherNeeds, Step
+from sharded.stages.needs import GatherNeeds
 
 
 def _gather_maps(value: Any) -> list[IndexMap]:
@@ -22,24 +26,46 @@ def _gather_maps(value: Any) -> list[IndexMap]:
     return [IndexMap(own), *[IndexMap.following(points)] * len(indices)]
 
 
-def _costly_table(value: Value) -> list[Value]:
-    """A table is evaluated anew around each block's points, which pays only for a few points of a light one."""
-    table, points = value.inputs[0], value.inputs[1].size
-    base = table.inputs[0] if isinstance(table.op, p.View) else table
-    if base.stored or isinstance(base.op, Read | Argument):
-        return []
-    is_costly = base.has_heavy or points > value.limits.tuning.few_points
-    return [base if base.size <= table.size else table] if is_costly else []
+def _locate_gather(value: Any) -> Locality:
+    """The points take the place of the slowest axis that they index."""
+    table, rank = value.inputs[0], value.inputs[1].ndim
+    if not value.op.at_points:
+        return inherited_locality(value)
+    axes = (range(rank) if own in value.op.axes else value.maps[0][own].axes for own in table.order)
+    return inherited_locality(value)._replace(order=tuple(dict.fromkeys(axis for own in axes for axis in own)))
 
 
-def _gather_scratch(step: Step, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
-    return box_bytes(step, extent), 2 * box_bytes(step, extent) + SHUFFLE_COPIES * input_bytes
+def _stored_for_gather(value: Any) -> list[Value]:
+    """The table, or if that is evaluated at the points, its costly parts."""
+    table = value.inputs[0]
+    if not value.op.at_points:
+        base = table.inputs[0] if isinstance(table.op, p.View) else table
+        return [] if base.stored or isinstance(base.op, Read | Argument) else [min(base, table, key=lambda x: x.size)]
+    heavy, waiting, seen = [], [table], {table}
+    while waiting:
+        if (x := waiting.pop()).stored or not x.has_heavy:
+            continue
+        if x.rules.is_heavy and not x.is_view:
+            heavy.append(x)
+        else:
+            waiting += set(x.inputs) - seen
+            seen.update(x.inputs)
+    return heavy
+
+
+def _gather_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
+    """Through a reshape, each element of the result may need an index of its own."""
+    size = box_bytes(step, extent)
+    passing = max(size, 2 * step.op.at_points * math.prod(extent) * INDEX.itemsize)
+    return size, 2 * passing + SHUFFLE_COPIES * input_bytes
 
 
 GATHER = replace(
     STEP,
+    rewrite=by_cheapest_reading,
     maps=_gather_maps,
-    stores_inputs=_costly_table,
+    locate=_locate_gather,
+    stores_inputs=_stored_for_gather,
     is_heavy=True,
     needs=GatherNeeds(),
     scratch=_gather_scratch,

@@ -6,14 +6,15 @@ from typing import Any
 
 from sharded.graph import build
 from sharded.graph import primitives as p
-from sharded.graph.node import Node
+from sharded.graph.node import Node, topological
 from sharded.kernels.elementwise import WHERE
 from sharded.kernels.monoids import UfuncMonoid, Variance, neutral
+from sharded.planner.rules.gather_tables import is_made_whole
 from sharded.stages.limits import Limits
 
 _MOST_OPERATIONS = 32
 _DENSE = 4
-"""A costly function runs on the whole source only if one row in this many is selected."""
+"""A costly function runs on the whole source, and a file is read whole, only if one row in this many is selected."""
 
 
 class _MustSelectError(Exception):
@@ -29,10 +30,10 @@ def under_mask(node: Any, limits: Limits) -> list[Node] | None:
         source = undoing.source_of(x)
     except _MustSelectError:
         return None
-    if undoing.is_costly and _DENSE * x.size < source.size:
-        return None
     keep = undoing.keep
     assert keep is not None
+    if _DENSE * x.size < source.size and (undoing.is_costly or _files_of(source) - _files_of(keep)):
+        return None
     axes = (*range(keep.ndim), *(axis + keep.ndim - 1 for axis in axes if axis))
     mask = build.view(keep, [(axis, 0, 1) for axis in range(keep.ndim)], source.shape)
     if isinstance(monoid, Variance):
@@ -72,6 +73,10 @@ class _Undoing:
             if self._operations <= _MOST_OPERATIONS and all(each.dtype.kind in "biufc" for each in inputs):
                 return build.elementwise(op.kernel, [self.source_of(each) for each in inputs], x.dtype)
         raise _MustSelectError
+
+
+def _files_of(x: Node) -> set[Node]:
+    return {node for node in topological([x], is_made_whole) if isinstance(node.op, p.File)}
 
 
 def _unflattened(x: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import math
@@ -12,8 +13,9 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.kernels.fused.runner import FusedKernel
-from sharded.kernels.points import group_points, interleave, take_points
+from sharded.kernels.points import interleave
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.point_reader import PointReader, arrange
 from sharded.runtime.device.prefetch import Fetches, Prefetcher
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import (
@@ -21,17 +23,15 @@ from sharded.sharding.box import (
     Shape,
     as_slices,
     blocks,
-    fit_block,
     index_within,
     intersect,
     part_of,
     shape_of,
     size_of,
 )
-from sharded.sharding.index_map import Index, IndexMap
 from sharded.sharding.reshape import axis_groups, source_pieces
 from sharded.stages.ir import Argument, Fused, Loop, Read
-from sharded.stages.needs import Step, overlapping_pieces, shows_through
+from sharded.stages.needs import Step, boxes_needed, overlapping_pieces, shows_through
 from sharded.storage import ChunkCache
 
 Need = tuple[int, Box]
@@ -63,6 +63,29 @@ class Evaluator:
         if self._prefetcher:
             self._fetches = self._prefetcher.reach(box)
         return self.evaluate([(i, own.of_box(box, steps[i].shape)) for i, own in self.loop.operands])
+
+    def masked(self, box: Box) -> Sequence[np.ndarray]:
+        """The operands of a selection, an array and a mask, without rows that the mask saves evaluating."""
+        if not self._mask_saves_work:
+            return self.operands(box)
+        (table, _), (mask, _) = self.loop.operands
+        return self._points().masked(table, box, self.evaluate([(mask, box[:1])])[0])
+
+    @functools.cached_property
+    def _mask_saves_work(self) -> bool:
+        """Whether the rows come from files or from nothing, and not mostly from what the mask reads anyway."""
+        sources = {index for index, step in enumerate(self.steps) if isinstance(step.op, p.File | p.Iota)}
+        if not sources or self.shard is None:
+            return False
+        rows, mask = (boxes_needed(self.steps, [own], self.shard, sources) for own in self.loop.operands)
+        needed, shared = {index for index, _ in rows}, 0
+        for index, box in mask:
+            step, grain = self.steps[index], shape_of(box)
+            if isinstance(step.op, p.File):
+                stored = step.op.stored
+                grain = stored.chunks or self.execution.limits.disk_grain(stored.file_shape, step.dtype, stored.order)
+            shared += (index in needed) * math.prod(map(max, grain, shape_of(box)))
+        return sum(size_of(box) for _, box in rows) > 2 * shared
 
     def unchanged_block(self, box: Box) -> Block | None:
         """The stored block that the only operand equals in this box, if there is one."""
@@ -152,11 +175,10 @@ class Evaluator:
         return inputs[0]
 
     def _view(self, step: Step, op: p.View, box: Box, inputs: Blocks) -> np.ndarray:
-        return _arrange(inputs[0], op.map, shape_of(box))
+        return arrange(inputs[0], op.map, shape_of(box))
 
     def _fused(self, step: Step, op: Fused, box: Box, inputs: Blocks) -> np.ndarray:
-        if (kernel := self._kernels.get(id(op))) is None:
-            kernel = self._kernels[id(op)] = FusedKernel(op.program, op.large)
+        kernel = self._kernel(op)
         if not op.program.folds:
             out = self.execution.empty(shape_of(box), step.dtype)
             kernel.run(inputs, [out], box, op.space)
@@ -210,40 +232,17 @@ class Evaluator:
 
     def _gather(self, step: Step, op: p.Gather, box: Box, inputs: Blocks) -> np.ndarray:
         indices = [index.reshape(-1) for index in inputs]
-        return self._take(step.inputs[0], op.axes, indices, box[inputs[0].ndim :]).reshape(shape_of(box))
+        return self._points().take(step.inputs[0], op.axes, indices, box[inputs[0].ndim :]).reshape(shape_of(box))
 
-    def _take(self, table: int, axes: Sequence[int], indices: Blocks, rest: Box) -> np.ndarray:
-        step = self.steps[table]
-        if isinstance(step.op, Read):
-            return self.execution.take(step.op, step.dtype, axes, indices, rest)
-        if isinstance(step.op, p.View) and step.op.map.axes.intersection(axes):
-            return self._take_from_view(step, step.op, axes, indices, rest)
-        # Any other table is evaluated in boxes around the points, each about as large as the result.
-        out = np.empty((len(indices[0]), *shape_of(rest)), step.dtype)
-        elements = max(len(out), min(2048, self.execution.limits.elements(out.itemsize)) // size_of(rest))
-        period = fit_block(tuple(step.shape[axis] for axis in axes), elements)
-        for members, _ in group_points([index // length for index, length in zip(indices, period)]):
-            own = [index[members] for index in indices]
-            around = interleave(axes, [range(index.min(), index.max() + 1) for index in own], rest)
-            out[members] = take_points(self.evaluate([(table, around)])[0], around, axes, own, rest)
-        return out
+    def _points(self) -> PointReader:
+        return PointReader(
+            self.steps, self.execution, self._chunks, lambda *need: self.evaluate([need])[0], self._kernel
+        )
 
-    def _take_from_view(self, step: Step, op: p.View, axes: Sequence[int], indices: Blocks, rest: Box) -> np.ndarray:
-        others = [axis for axis in range(len(step.shape)) if axis not in axes]
-        points: dict[int, np.ndarray] = {}
-        spans: list[range] = []
-        arrangement = [Index(0)]
-        for own, (axis, start, stride, *_) in enumerate(op.map):
-            if axis is None:
-                spans.append(range(start, start + 1))
-                arrangement.append(Index(None))
-            elif axis in axes:
-                points[own] = start + stride * indices[axes.index(axis)]
-            else:
-                spans.append(Index(others.index(axis), start, stride).of_box(rest, 0))
-                arrangement.append(Index(1 + others.index(axis), 0, stride))
-        taken = self._take(step.inputs[0], list(points), list(points.values()), tuple(spans))
-        return _arrange(taken, IndexMap(arrangement), (len(taken), *shape_of(rest)))
+    def _kernel(self, op: Fused) -> FusedKernel:
+        if (kernel := self._kernels.get(id(op))) is None:
+            kernel = self._kernels[id(op)] = FusedKernel(op.program, op.large)
+        return kernel
 
 
 RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
@@ -261,16 +260,6 @@ RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
     p.Reshape: Evaluator._reshape,
     p.Gather: Evaluator._gather,
 }
-
-
-def _arrange(block: np.ndarray, axes: IndexMap, shape: Shape) -> np.ndarray:
-    """Flips, transposes and broadcasts a block that holds just the elements of a view, in ascending order."""
-    index: list[Any] = [0 if own.axis is None else slice(None, None, 1 if own.step > 0 else -1) for own in axes]
-    followed = [own.axis for own in axes if own.axis is not None]
-    block = block[(*index, ...)].transpose(sorted(range(len(followed)), key=followed.__getitem__))
-    if len(followed) < len(shape):
-        block = block[tuple(slice(None) if axis in followed else None for axis in range(len(shape)))]
-    return block if block.shape == shape else np.broadcast_to(block, shape)
 
 
 def run_kernel(op: p.Blockwise, inputs: Blocks) -> Any:

@@ -24,7 +24,7 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     pieces = Output(execution, *stage.pieces[0])
     counts: dict[int, int] = {}
     for box in evaluator.blocks():
-        x, mask = evaluator.operands(box)
+        x, mask = evaluator.masked(box)
         chosen = np.compress(mask, x, axis=0)
         counts[box[0].start] = len(chosen)
         pieces.put((box[0][: len(chosen)], *box[1:]), chosen)

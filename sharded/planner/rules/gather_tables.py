@@ -1,0 +1,217 @@
+"""The rewrite that decides how a gather reads a table that is not held: at its points, in order, or once stored."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sharded.graph import build
+from sharded.graph import primitives as p
+from sharded.graph.node import Node
+from sharded.graph.results import call_of
+from sharded.kernels.elementwise import ufunc_kernel
+from sharded.kernels.indexing import CheckIndex
+from sharded.planner.values import rules_of
+from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.placement import Placement, split_axes
+from sharded.stages.cost import Work
+from sharded.stages.ir import Argument, Read
+from sharded.stages.limits import Limits
+
+_FOR_A_STAGE = Work(blocks=2, messages=2)
+_MONOTONIC = frozenset(["add", "subtract", "multiply", "floor_divide", "negative", "cast", "minimum", "maximum"])
+
+
+class _Source(NamedTuple):
+    """An array behind a table that is read in units: chunks, pages or blocks. A cell is a unit's indexed axes."""
+
+    share: float
+    """Of the points, that lead to it."""
+    cells: int
+    across: int
+    """The units in which one point's elements lie."""
+    row: int
+    """The elements for each point that a block should have, to use all of a unit."""
+    unit: Work
+    grain: dict[int, int]
+    """A unit's length along the table's indexed axes, where it has one."""
+    is_held: bool
+
+
+class _Table:
+    """What evaluating a table takes, down to the arrays that are read or that will be stored."""
+
+    def __init__(self, gather: Any, limits: Limits) -> None:
+        self.gather, self.node, self.limits = gather, gather.inputs[0], limits
+        self.sources: list[_Source] = []
+        self.additions = 0.0
+        start = self.node, self.node.shape, tuple(a if a in gather.op.axes else None for a in range(self.node.ndim))
+        waiting, seen = [(*start, 1.0)], {start}
+        while waiting:
+            x, extent, follows, share = waiting.pop()
+            rules, op = rules_of(x.op), x.op
+            if isinstance(op, Argument) or not x.size or all(axis is None for axis in follows):
+                continue
+            if isinstance(op, Read) or is_made_whole(x):
+                self._add_held(x, extent, follows, share)
+                continue
+            if isinstance(op, p.File):
+                self._add_file(x, extent, follows, share)
+            elif isinstance(op, p.Callback | p.Blockwise):  # it is evaluated in a box around each few points
+                self._add(fit_block(x.shape, 2048), Work(pieces=4), extent, follows, share)
+            self.additions += share * rules.cost(op)
+            for own, index_map in zip(x.inputs, rules.maps(x)):
+                indexed = ([follows[a] for a in index.axes if follows[a] is not None] for index in index_map)
+                needed = tuple(map(min, index_map.of_extent(extent, own.shape), own.shape))
+                if (state := (own, needed, tuple(axes[0] if axes else None for axes in indexed))) not in seen:
+                    seen.add(state)
+                    waiting.append((*state, share * own.size / x.size if isinstance(op, p.Assemble) else share))
+
+    def _add_file(self, x: Any, extent: Shape, follows: tuple[int | None, ...], share: float) -> None:
+        stored, itemsize = x.op.stored, max(1, x.dtype.itemsize)
+        pages = fit_block(stored.file_shape, self.limits.tuning.disk_read_bytes // itemsize, order=stored.order)
+        unit = Work(file_bytes=math.prod(stored.chunks or pages) * itemsize, pieces=2 * bool(stored.chunks))
+        self._add(stored.chunks or pages, unit, extent, follows, share, stored.order)
+
+    def _add_held(self, x: Node, extent: Shape, follows: tuple[int | None, ...], share: float) -> None:
+        limits = self.limits
+        if limits.fits(x.nbytes // math.prod(x.placement.grid)):
+            grain, unit = fit_block(x.shape, limits.elements(x.dtype.itemsize)), Work(pieces=1)
+        else:
+            grain = fit_block(x.shape, limits.tuning.disk_read_bytes // max(1, x.dtype.itemsize))
+            unit = Work(spilled_bytes=math.prod(grain) * x.dtype.itemsize)
+        self._add(grain, unit, extent, follows, share, is_held=True)
+
+    def _add(
+        self,
+        grain: Shape,
+        unit: Work,
+        extent: Shape,
+        follows: tuple[int | None, ...],
+        share: float,
+        order: tuple[int, ...] | None = None,
+        is_held: bool = False,
+    ) -> None:
+        cells = across = row = 1
+        is_inside = False
+        for axis in order or range(len(extent)):
+            count = -(-extent[axis] // grain[axis])
+            if follows[axis] is None:
+                across, row = across * count, row * (extent[axis] if is_inside else min(extent[axis], grain[axis]))
+            else:
+                cells, is_inside = cells * count, True
+        lengths = {axis: length for axis, length in zip(follows, grain) if axis is not None}
+        self.sources.append(_Source(share, cells, across, row, unit, lengths, is_held))
+
+    def at_points(self, placement: Placement, ordered: bool) -> Work:
+        """Each block of shuffled indices comes to the units again. Ordered ones come to each about once."""
+        gather, rank = self.gather, self.gather.inputs[1].ndim
+        parts, slices = math.prod(placement.grid[:rank]), math.prod(placement.grid[rank:])
+        points, elements = gather.inputs[1].size / parts, gather.size / (parts * slices)
+        work, block = Work(additions=self.additions * elements), self.limits.elements(gather.dtype.itemsize)
+        for source in self.sources:
+            cells = source.cells / parts + 1 if ordered else source.cells * math.ceil(points * source.row / block)
+            visits = min(cells, math.ceil(points * source.share)) * -(-source.across // slices)
+            work = work.plus(
+                source.unit.times(visits), self._taking(parts * slices).times(source.is_held * source.share)
+            )
+        return work
+
+    def stored_first(self, parts: int) -> Work:
+        """Storing all of it, and then taking from that."""
+        x, own = self.node, math.prod(self.node.placement.grid)
+        units = (source.unit.times(source.cells * source.across) for source in self.sources)
+        making = Work(additions=self.additions * x.size).plus(*units).times(1 / own)
+        if x.streamed and self.limits.fits(x.nbytes // own):  # it is used again and again, and will be kept
+            making = making.times(1 / 4)
+        return making.plus(self._storing(x.nbytes / own), _FOR_A_STAGE, self._taking(parts))
+
+    def sorting(self, placement: Placement) -> Work:
+        """Putting the indices in order, and the rows back in theirs."""
+        parts, points, tuning = math.prod(placement.grid), self.gather.inputs[1].size, self.limits.tuning
+        sorting = Work(additions=points / parts * (tuning.opaque_cost + tuning.sort_cost * math.log2(points)) * 4)
+        routing = self._storing(self.gather.nbytes / parts).plus(self._taking(parts), _FOR_A_STAGE.times(2))
+        return sorting.plus(routing)
+
+    def _storing(self, nbytes: float) -> Work:
+        work = Work(memory_bytes=2 * nbytes, blocks=nbytes / self.limits.block_bytes)
+        return work if self.limits.fits(int(nbytes)) else work._replace(spilled_bytes=2 * nbytes)
+
+    def _taking(self, parts: int) -> Work:
+        return Work(misses=2 * self.gather.inputs[1].size / parts, moved_bytes=self.gather.nbytes / parts)
+
+
+def is_made_whole(x: Node) -> bool:
+    """Whether it is stored for a gather's sake, or in any case."""
+    op = call_of(x)[0].op
+    rules = rules_of(op)
+    return rules.lower is not None or (rules.is_heavy and not rules.is_view(op))
+
+
+def by_cheapest_reading(node: Any, limits: Limits) -> list[Node] | None:
+    op, (table, *indices) = node.op, node.inputs
+    base = table.inputs[0] if isinstance(table.op, p.View) else table
+    if op.at_points or isinstance(base.op, Read | Argument) or is_made_whole(base):
+        return None
+    costs, ordered = _Table(node, limits), op.ordered or _is_monotonic(indices[0])
+    op, own, rank = replace(op, ordered=ordered, at_points=True), node.placement, indices[0].ndim
+    by_points, by_rest = (
+        own.with_axes(split_axes(own.mesh, node.shape, axes)) for axes in (range(rank), range(rank, node.ndim))
+    )
+    # One device would do all the reading for a small result, unless that is split and then shared.
+    prices = {each: limits.cost(costs.at_points(each, ordered).plus(_FOR_A_STAGE)) for each in (by_points, by_rest)}
+    prices = {**({} if own.is_split else prices), own: limits.cost(costs.at_points(own, ordered))}
+    placement = min(prices, key=prices.__getitem__)
+    if not ordered:
+        reading, sorting = limits.cost(costs.at_points(by_points, ordered=True)), limits.cost(costs.sorting(by_points))
+        # Those are bounds for points that lie everywhere. They often cluster, which saves nothing if all is stored.
+        if limits.cost(costs.stored_first(math.prod(own.grid))) < min(prices[placement], sorting + reading / 2):
+            return None
+        if costs.sources and sorting + reading < prices[placement]:
+            return [_in_order(node, op, costs)]
+    return [build.pin(Node(op, node.inputs, node.shape, node.dtype, placement), own)]
+
+
+def _is_monotonic(index: Node) -> bool:
+    """Whether it is plainly made from a range or by a sort. A mistake costs only time."""
+    while not isinstance(op := call_of(index)[0].op, p.Iota | p.Sort):
+        arrays = [x for x in index.inputs if x.size > 1]
+        if isinstance(op, p.Select):
+            arrays = arrays[:1]
+        elif isinstance(op, p.Elementwise):
+            arrays = arrays if op.kernel.name in _MONOTONIC else []
+        elif not (isinstance(op, p.View | p.Pin) or isinstance(getattr(op, "kernel", None), CheckIndex)):
+            return False
+        if len(arrays) != 1 or arrays[0].size != max(arrays[0].shape) or index.size > arrays[0].size:
+            return False
+        index = arrays[0]
+    return isinstance(op, p.Iota) or op.gives[call_of(index)[1]] == 0
+
+
+def _in_order(node: Node, op: p.Gather, costs: _Table) -> Node:
+    """Sorts the points by the unit that they lie in, so that each device reads a stretch of the table once."""
+    table, *indices = node.inputs
+    count, mesh = indices[0].size, node.placement.mesh
+    shape = (count, *node.shape[indices[0].ndim :])
+    line, rows = (node.placement.with_axes(split_axes(mesh, own, [0])) for own in ((count,), shape))
+    indices = [build.placed(build.reshape(index, (count,)), line) for index in indices]
+
+    def applied(ufunc: np.ufunc, x: Node, y: Node | int) -> Node:
+        y = y if isinstance(y, Node) else build.scalar(y, build.INDEX, node.placement.fleet)
+        return build.elementwise(ufunc_kernel(ufunc), [x, y], build.INDEX)
+
+    keys = indices[0]
+    if len(indices) == 1:
+        *indices, places = build.sort_by(keys, [], 0, [0, None])
+    else:
+        grain = max(costs.sources, key=lambda source: source.share * costs.limits.cost(source.unit)).grain
+        for number, (axis, length) in enumerate(grain.items()):
+            cell = applied(np.floor_divide, indices[op.axes.index(axis)], length)
+            keys = applied(np.add, applied(np.multiply, keys, table.shape[axis]), cell) if number else cell
+        *indices, places = build.sort_by(keys, indices, 0, [*range(1, len(indices) + 1), None])
+    taken = Node(replace(op, ordered=True), (table, *indices), shape, node.dtype, rows)
+    blank = build.full(np.zeros((), node.dtype), shape, node.dtype, rows)
+    return build.reshape(build.scatter(None, blank, taken, [places]), node.shape)
