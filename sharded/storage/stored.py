@@ -25,7 +25,6 @@ from sharded.sharding.box import (
     shape_of,
     size_of,
     whole,
-    within,
 )
 from sharded.storage import errors
 from sharded.storage.cache import ChunkCache
@@ -222,7 +221,7 @@ class StoredArray(ABC):
                         elements += stored.size
                     part = intersect(rest, tuple(span for axis, span in enumerate(chunk) if axis not in axes))
                     taken = take_points(stored, chunk, axes, own, part)
-                    out[(members, *as_slices(within(part, rest)))] = self._decoded(taken)
+                    out[members, *index_within(part, rest)] = self._decoded(taken)
                     del stored, taken  # or they would outlive the next allocation
         return elements
 
