@@ -32,6 +32,11 @@ def tune(monkeypatch, **numbers):
     monkeypatch.setattr(tuning, "TUNING", replace(tuning.TUNING, **numbers))
 
 
+def without_overheads(monkeypatch):
+    """Makes the planner cut tiny blocks along seams, as it does large ones."""
+    tune(monkeypatch, prices=tuning.TUNING.prices._replace(blocks=0, pieces=0, messages=0, misses=0))
+
+
 class NoRoom(Limits):
     """The cases are smaller than any limit that a stage can run in, so the store is told that it has no room."""
 

@@ -29,6 +29,10 @@ def contract(
     if a.dtype == np.float16:  # partial results would be rounded, and might overflow
         wide = np.dtype(np.float32)
         return build.cast(contract(build.cast(a, wide), left, build.cast(b, wide), right, output), a.dtype)
+    for own, other in ((left, right), (right, left)):
+        if _sums_inside_first(own, other, output):
+            kept = tuple(label for label in own if label in output or label not in other)
+            return sum_to_labels(contract(a, left, b, right, kept), kept, output)
     a, left = _sum_others(a, left, right + output)
     b, right = _sum_others(b, right, left + output)
     if set(left) <= set(output):
@@ -60,6 +64,15 @@ def _zeros(terms: Sequence[tuple[Node, Labels]], output: Labels) -> Node:
     shape, dtype = tuple(sizes[label] for label in output), terms[0][0].dtype
     operands = tuple((x.placement, x.nbytes, labels) for x, labels in terms)
     return build.full(0, shape, dtype, place_result(operands, output, shape, dtype.itemsize))
+
+
+def _sums_inside_first(own: Labels, other: Labels, output: Labels) -> bool:
+    """Whether an operand's own sums are along slower axes than those that the other only weighs.
+
+    Either order then takes the same arithmetic, but a sum along the slower axes would have to be stored.
+    """
+    is_weighed = [label in other for label in own if label not in output]
+    return set(other) <= set(own) and len(set(is_weighed)) == 2 and is_weighed == sorted(is_weighed)
 
 
 def _sum_others(x: Node, labels: Labels, kept: Labels) -> tuple[Node, Labels]:

@@ -9,6 +9,8 @@ from collections.abc import Set
 
 import sharded.planner.rules  # noqa: F401
 from sharded.graph import primitives as p
+from sharded.planner.blocking.refusal import refusal
+from sharded.planner.cost.stages import work_of
 from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
@@ -58,18 +60,29 @@ def _lowered(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) 
     return lowering
 
 
-def _plan(structure: Structure, limits: Limits) -> Schedule:
-    rewritten = rewrite(structure, limits)
-    reblocked: dict[int, Shape] = {}
-    while True:  # only once blocks are chosen can it be seen which inputs they would read badly
-        lowering = _lowered(rewritten, limits, reblocked)
-        if lowering.badly_read.keys() <= reblocked.keys():
-            break
+def _settled(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) -> Lowering:
+    """With these entries stored, and all that a loop would read badly, which shows only once its blocks are chosen."""
+    while not (lowering := _lowered(rewritten, limits, reblocked)).badly_read.keys() <= reblocked.keys():
         reblocked = lowering.badly_read | reblocked
     if not lowering.reblocked_reads.items() <= reblocked.items():  # free of the file's grain, a reader took others
-        lowering = _lowered(rewritten, limits, reblocked | lowering.reblocked_reads)
+        return _lowered(rewritten, limits, reblocked | lowering.reblocked_reads)
+    return lowering
+
+
+def _cost(lowering: Lowering) -> float:
+    return sum(lowering.limits.cost(work_of(stage, lowering.limits)) for stage in lowering.stages)
+
+
+def _plan(structure: Structure, limits: Limits) -> Schedule:
+    rewritten = rewrite(structure, limits)
+    lowering = _settled(rewritten, limits, {})
+    while not lowering.worth_trying.keys() <= lowering.reblocked.keys():
+        other = _settled(rewritten, limits, lowering.worth_trying | lowering.reblocked)
+        if not lowering.too_large and (other.too_large or _cost(other) >= _cost(lowering)):
+            break
+        lowering = other
     if lowering.too_large:
-        raise max(lowering.too_large, key=lambda blocking: blocking.scratch).refusal()
+        raise refusal(max(lowering.too_large, key=lambda blocking: blocking.scratch))
     stages = with_batched_merges(lowering.stages, limits)
     kept = {rewritten.originals[x.index]: read for x, read in lowering.reads.items() if x in lowering.kept}
     releases, leftovers = _releases(stages, {read.slot for read in kept.values()}, limits)

@@ -68,8 +68,8 @@ class Rules:
     """How much of an input all of the step uses. Infinite if a slice cannot be pushed through it."""
     is_read_badly: Callable[[Any, int], bool] | None
     """Whether the step of this number should be stored first, given the `Extents` of a loop. None if never."""
-    work: Callable[[Step, Sequence[Step], float, Limits], Work]
-    """For this many of its elements."""
+    work: Callable[[Step, Sequence[Step], Shape, Any, Limits], Work]
+    """For one box of this extent. A source is also given the `Walk` of the loop over it."""
     names: Callable[[Any], Sequence[str]]
     """What `explain` calls the op."""
 
@@ -124,6 +124,8 @@ class Value:
         for x in rules.stores_inputs(self):
             x.stored = True
         self.on_devices, self.reads_file, self.grain, self.order, self.home = rules.locate(self)
+        self.source_bytes: int = max((x.nbytes if x.stored else x.source_bytes for x in inputs), default=self.nbytes)
+        """The size of the largest source or stored value that evaluating it reads."""
         self.reblocked = reblocked
         """Whether it is stored in blocks that suit its user, which would read it badly in place."""
         self.stored: bool = reblocked or rules.must_store(self)
@@ -186,7 +188,7 @@ class Space:
     order: tuple[int, ...] | None = None
     """The axes from slowest to fastest in a block, if its sources have no say in that."""
     grain: Shape | None = None
-    """What blocks must be multiples of."""
+    """What blocks must be multiples of. They may still be evaluated in smaller parts."""
     preferred_grain: Shape | None = None
     """What they should be multiples of, before any grain of a source."""
     elements: int | None = None

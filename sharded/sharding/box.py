@@ -61,6 +61,14 @@ def intersect(a: Box, b: Box) -> Box:
     return tuple(map(intersect_spans, a, b))
 
 
+def union(a: Box, b: Box) -> Box | None:
+    """A box that holds two non-empty ones, if there is one that is smaller than they are together."""
+    if intersect(a, b) == a:
+        return b
+    both = tuple(x if x == y else range(min(x.start, y.start), max(x[-1], y[-1]) + 1) for x, y in zip(a, b))
+    return both if size_of(both) < size_of(a) + size_of(b) else None
+
+
 def span_within(part: range, outer: range) -> range:
     """The positions that the indices of `part` have in `outer`, which must hold them all."""
     if outer.step == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -18,7 +19,9 @@ class Work(NamedTuple):
     misses: float = 0
     """Jumps to a place in memory that no cache has: a shuffled index, or the start of a short row."""
     file_bytes: float = 0
-    """Read and decoded, or encoded and written."""
+    """Read or written."""
+    coded_bytes: float = 0
+    """Of chunks that are decoded or encoded."""
     spilled_bytes: float = 0
     """Written to spill files, or read back."""
     seeks: float = 0
@@ -32,7 +35,7 @@ class Work(NamedTuple):
     blocks: float = 0
 
     def plus(self, *others: Work) -> Work:
-        return Work(*map(sum, zip(self, *others)))
+        return total([self, *others])
 
     def times(self, factor: float) -> Work:
         return Work(*[amount * factor for amount in self])
@@ -40,3 +43,7 @@ class Work(NamedTuple):
     def cost(self, prices: Work) -> float:
         """In nanoseconds."""
         return sum(map(operator.mul, self, prices))
+
+
+def total(works: Sequence[Work]) -> Work:
+    return works[0] if len(works) == 1 else Work(*map(sum, zip(*works)))

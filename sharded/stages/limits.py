@@ -76,6 +76,14 @@ class Limits:
         """Whether this much can be expected to stay in a device's memory beside other data."""
         return nbytes <= self.memory // 4
 
+    def share_spilled(self, nbytes: float) -> float:
+        """How much of a shard of this size can be expected to be on disk."""
+        return max(0, 1 - self.memory // 4 / max(1, nbytes))
+
+    def storing(self, nbytes: float) -> Work:
+        """The work of storing a shard and reading it back once, apart from that for each block."""
+        return Work(memory_bytes=2 * nbytes, spilled_bytes=2 * nbytes * self.share_spilled(nbytes))
+
     def disk_grain(self, shape: Shape, dtype: np.dtype, order: tuple[int, ...] | None = None) -> Shape:
         """The smallest box that is worth a read or write of its own, in data stored without chunks."""
         nbytes = min(self.tuning.disk_read_bytes, self.block_bytes // 256)

@@ -12,6 +12,7 @@ _CPU_PRICES = Work(
     memory_bytes=0.125,
     misses=10,
     file_bytes=1,
+    coded_bytes=1.5,
     spilled_bytes=1,
     seeks=16_000,
     moved_bytes=0.4,
@@ -27,6 +28,8 @@ class Tuning:
 
     prices: Work = _CPU_PRICES
     """In nanoseconds."""
+    margin: float = 0.05
+    """The share of the cost that a candidate must save to replace the usual choice."""
 
     # Arithmetic.
     opaque_cost: int = 30
@@ -36,12 +39,9 @@ class Tuning:
     """For each halving of a fiber."""
 
     # Storing or recomputing.
-    recompute_in_memory: int = 8
-    """What storing an element and reading it back costs."""
-    recompute_on_disk: int = 64
-    keep_on_first_use: int = 24
-    """The cost from which a value that is needed after the run is kept."""
-    keep_on_second_use: int = 4
+    uses_after_one: float = 1 / 3
+    """How many more runs are expected to use a value that a variable still holds, after the first that does."""
+    uses_after_two: float = 2
     updates_per_row: int = 8
     """With this many updates for each row of a small target, a table for each block costs less than a shuffle."""
 
@@ -56,29 +56,16 @@ class Tuning:
     # Blocks.
     blocks_in_cache: int = 8
     """A loop prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""
-    smallest_subblock: int = 8192
-    """Seams that would cut blocks into fewer elements than this cost more than the copy that they save."""
-    most_seams: int = 16
-    fold_depth: int = 16
-    """A block reduces at least this many elements into each state, since merging states costs more."""
-    panel_side: int = 256
-    """A product with three sides this long is bound by arithmetic, and wants blocks of up to `panel_bytes`."""
-    panel_bytes: int = 384 << 20
     sorted_run_blocks: int = 4
+    shortest_sorted_run: int = 8192
     most_intervals: int = 64
     """The most separate intervals in which one box of a reshape may be read."""
-    most_slivers: int = 1 << 16
-    """In memory, reading fewer slivers of blocks than this costs less than a second copy of the array does."""
     piece_bytes: int = 32 << 10
     """Below this, the work for each piece of a reblocked array outweighs the work on its data."""
 
     # Disks.
     disk_read_bytes: int = 16 << 10
     """Reading less than this from one place on a disk costs about as much as reading all of it."""
-    most_visits: int = 4
-    """How many blocks of a loop may come to the same place on a disk."""
-    most_decodes: float = 1.5
-    """How often a loop may decode each chunk of a file."""
     imbalance: float = 1.25
     """How much larger a shard may become so that no cut goes through a chunk."""
 

@@ -77,8 +77,8 @@ def test_many_wide_products_keep_long_blocks_and_fit(limit):
 
 
 def test_a_row_reduction_reads_stored_blocks_in_place(monkeypatch):
-    use(2, block_bytes=1 << 18)
-    x = (sh.ones((512, 1024)) * 2).block_until_ready()
+    use(2, block_bytes=1 << 20)
+    x = (sh.ones((2048, 1024)) * 2).block_until_ready()
     monkeypatch.setattr(BlockStore, "parts", lambda *args: pytest.fail("a box was put together from several blocks"))
     assert_same((sh.exp(x) * x).mean(axis=1).block_until_ready()[:1], np.array([2 * np.exp(2)]))
 

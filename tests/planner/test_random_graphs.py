@@ -13,7 +13,7 @@ from sharded.kernels.monoids import UfuncMonoid
 from sharded.runtime import scheduler
 from sharded.runtime.device import context
 from sharded.runtime.memory import buffer_pool
-from tests.harness import tune
+from tests.harness import tune, without_overheads
 from tests.runtime.mortal_backend import OnNodesOfTwo
 
 ROUNDS = int(os.environ.get("SHARDED_TEST_ROUNDS", "60"))
@@ -188,7 +188,7 @@ class Programs:
 @pytest.mark.parametrize("seed", range(ROUNDS))
 def test_random_graphs_agree_with_numpy(seed, tmp_path, monkeypatch):
     if seed % 2:  # so that small arrays have their blocks cut at seams too
-        tune(monkeypatch, smallest_subblock=2)
+        without_overheads(monkeypatch)
     if seed % 3 == 0:  # and take the paths of large ones
         monkeypatch.setattr(buffer_pool, "POOLED_FROM", 16)
         monkeypatch.setattr(context, "BORROWED_FROM", 16)

@@ -10,7 +10,7 @@ from sharded.array import node_of, wrap
 from sharded.autodiff import axes, batching, jvp, transpose
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
-from sharded.planner.explain import work
+from sharded.planner.cost import stages as work
 from sharded.planner.rules.common import STEP, own_name
 from sharded.planner.traffic import transfers
 from sharded.planner.values import RULES, PartialReduce

@@ -8,7 +8,7 @@ import pytest
 
 import sharded as sh
 from sharded.planner.traffic import remote_reads
-from tests.harness import counted, normal, tune, use
+from tests.harness import counted, normal, use, without_overheads
 from tests.planner.test_random_graphs import Programs
 
 ROUNDS = int(os.environ.get("SHARDED_TEST_ROUNDS", "20"))
@@ -35,7 +35,7 @@ def test_random_graphs_move_what_their_plans_say(seed, tmp_path, monkeypatch, st
     shape = [(2,), (3,), (2, 2), (2, 3), (7,)][rng.integers(5)]
     options = {"block_bytes": int(rng.choice([40, 200, 1 << 20])), "split_above": int(rng.choice([0, 300]))}
     if seed % 2:
-        tune(monkeypatch, smallest_subblock=2)  # so that even these blocks are cut along seams
+        without_overheads(monkeypatch)
     sh.init(devices=int(np.prod(shape)), backend="local", **options)
     plans, fetch = [], sh.device_get
     monkeypatch.setattr(sh, "device_get", lambda arrays: plans.append(check_bytes(*arrays)) or fetch(arrays))

@@ -4,31 +4,17 @@ from __future__ import annotations
 
 import math
 
-from sharded.graph import primitives as p
 from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Accumulator, without_axes
 from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.values import rules_of
 from sharded.sharding.box import Shape
 from sharded.stages.ir import Fused, Read
-from sharded.stages.needs import Step, extents_needed
+from sharded.stages.needs import extents_needed
 
 
-def _chunks(step: Step) -> Shape | None:
-    return step.op.stored.chunks if isinstance(step.op, p.File) else None
-
-
-def chunk_bytes(step: Step) -> int:
-    return math.prod(chunks) * step.dtype.itemsize if (chunks := _chunks(step)) else 0
-
-
-def hull_bytes(step: Step, extent: Shape) -> int:
-    """The size of the chunks that one box of a file can touch."""
-    return chunk_bytes(step) * math.prod(-(-length // chunk) for length, chunk in zip(extent, _chunks(step) or ()))
-
-
-def footprint(body: LoopBody, extent: Shape, small_folds: bool) -> int:
-    """The most bytes that a block of this extent takes at once. Small folds keep the state of all their blocks."""
+def footprint(body: LoopBody, extent: Shape, block: Shape, small_folds: bool) -> int:
+    """The most bytes that a block takes at once, in subblocks of this extent. Small folds keep all their states."""
     steps = body.steps
     extents, copies = extents_needed(steps, body.operands, extent)
     sizes = [math.prod(own) * step.dtype.itemsize for step, own in zip(steps, extents)]
@@ -50,7 +36,8 @@ def footprint(body: LoopBody, extent: Shape, small_folds: bool) -> int:
         peak = max(peak, live + passing)
         released[last_use[index]] += held * copies[index]
         live -= released[index]
-    persistent, passing = _sink_bytes(body, extent, sum(sizes[index] for index, _ in body.operands), small_folds)
+    operand_bytes = sum(sizes[index] for index, _ in body.operands)
+    persistent, passing = _sink_bytes(body, block, operand_bytes, small_folds, body.only_copies and block == extent)
     return math.ceil(max(peak, live + passing)) + persistent
 
 
@@ -65,7 +52,9 @@ def bytes_fetched(body: LoopBody, extent: Shape) -> int:
     return math.ceil(total)
 
 
-def _sink_bytes(body: LoopBody, extent: Shape, operand_bytes: int, small_folds: bool) -> tuple[int, int]:
+def _sink_bytes(
+    body: LoopBody, extent: Shape, operand_bytes: int, small_folds: bool, only_copies: bool
+) -> tuple[int, int]:
     """What the results of a loop hold throughout a block, and what its kernels need meanwhile."""
     group = body.group
     persistent = passing = 0
@@ -76,7 +65,7 @@ def _sink_bytes(body: LoopBody, extent: Shape, operand_bytes: int, small_folds: 
             merges = math.prod(-(-shard[axis] // own[axis]) for axis in space.reduced)
             own = without_axes(shard if small_folds else own, space.reduced)
             persistent += math.prod(own) * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
-        held, meanwhile = value.rules.sink_bytes(value, own, operand_bytes, body.only_copies)
+        held, meanwhile = value.rules.sink_bytes(value, own, operand_bytes, only_copies)
         persistent, passing = persistent + held, max(passing, meanwhile)
     for call, _ in body.calls:
         if isinstance(call.kernel, Fused) and not call.is_copy:

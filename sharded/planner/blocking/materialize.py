@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 
+from sharded.graph import primitives as p
 from sharded.planner.blocking.block_shape import Blocking
-from sharded.planner.blocking.footprint import chunk_bytes, hull_bytes
 from sharded.planner.blocking.narrowing import Narrowing
-from sharded.planner.blocking.reblocking import visits
-from sharded.planner.values import rules_of
+from sharded.planner.cost.loops import chunks_of
+from sharded.planner.cost.reading import LEAST_READ
+from sharded.planner.values import Value, rules_of
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.reshape import axis_groups, count_runs
+from sharded.stages.cost import Work
 from sharded.stages.needs import extents_needed, read_at_points
 
 
@@ -23,9 +25,15 @@ def badly_read(blocking: Blocking) -> dict[int, Shape]:
         tests.pop(index, None)  # the gather's rewrite has weighed that
     if not tests:
         return {}
-    extents, narrowing = Extents(blocking), Narrowing(body)
+    extents, narrowing = Extents(blocking, blocking.extent), Narrowing(body)
     chosen = [own for index, test in tests.items() if test(extents, index) for own in narrowing.in_place_of(index)]
-    return {body.values[index].index: extents.common(index) for index in chosen}
+    return _as_plainly_read(blocking, chosen)
+
+
+def _as_plainly_read(blocking: Blocking, indices: list[int]) -> dict[int, Shape]:
+    """Its present blocks may be odd ones, which make the best of inputs that are about to be stored."""
+    extents = Extents(blocking, blocking.plain_extent) if indices else None
+    return {blocking.body.values[index].index: extents.common(index) for index in indices if extents}
 
 
 def reblocked_reads(blocking: Blocking) -> dict[int, Shape]:
@@ -34,16 +42,16 @@ def reblocked_reads(blocking: Blocking) -> dict[int, Shape]:
     reblocked = [index for index, x in enumerate(body.values) if x.reblocked and x in body.group.stored_inputs]
     if not reblocked:
         return {}
-    extents = Extents(blocking)
+    extents = Extents(blocking, blocking.extent)
     return {body.values[index].index: extents.common(index) for index in reblocked}
 
 
 class Extents:
     """What a block, a shard and the whole loop each take of a step."""
 
-    def __init__(self, blocking: Blocking) -> None:
+    def __init__(self, blocking: Blocking, extent: Shape) -> None:
         self.blocking, self._body = blocking, blocking.body
-        self._loops = blocking.extent, blocking.shard, blocking.group.shape
+        self._loops = extent, blocking.shard, blocking.group.shape
         self._largest = [extents_needed(self._body.steps, self._body.operands, loop)[0] for loop in self._loops]
 
     def largest(self, index: int) -> list[Shape]:
@@ -84,24 +92,55 @@ def is_scattered(extents: Extents, index: int) -> bool:
 
 
 def is_reread(extents: Extents, index: int) -> bool:
-    """Whether a file would be read many times over, or in chunks that leave its loop no room."""
-    blocking, body = extents.blocking, extents.blocking.body
-    if (chunk_bytes(body.steps[index]) and not blocking.fits) or blocking.repeats(body.values[index]) > 2:
-        return True
-    return any(_cuts_grains(blocking, index, *own) for own in extents.by_access(index))
+    """Whether reading a file once and storing it costs less than the loop's own reads, or leaves the loop room."""
+    blocking = extents.blocking
+    step, limits, devices = blocking.body.steps[index], blocking.limits, len(blocking.group.layout.owners)
+    if not blocking.fits:
+        return chunks_of(step) is not None
+    whole = _whole_space(blocking)
+    once = blocking.work.step_work(index, whole).times(1 / blocking.work.count(whole))
+    nbytes = min(once.memory_bytes, blocking.body.values[index].nbytes)
+    once = once.times(nbytes / max(1, once.memory_bytes) / devices)
+    # Small blocks are no reason to store a file: they would be as small afterwards.
+    calls = LEAST_READ.times(
+        blocking.work.count(blocking.extent) * sum(blocking.work.boxes(blocking.extent)[index].values())
+    )
+    stored = once.plus(calls, _storing_first(nbytes / devices, blocking))
+    return limits.cost(stored) < limits.cost(blocking.step_works[index])
 
 
-def _cuts_grains(blocking: Blocking, index: int, in_block: Shape, in_shard: Shape, in_space: Shape) -> bool:
-    """Whether the blocks or the shards cut through a file's grains, so that each is read many times."""
-    value, tuning = blocking.body.values[index], blocking.tuning
+def worth_trying(blocking: Blocking) -> dict[int, Shape]:
+    """Heavy entries that might be better off in blocks of their own: the loop does not fit, or repeats much work."""
+    body, group, limits = blocking.body, blocking.group, blocking.limits
+    heavy = [
+        index
+        for index, (step, x) in enumerate(zip(body.steps, body.values))
+        if step.inputs and _is_computed_once(x) and x not in group.sinks and x not in group.results
+    ]
+    if heavy and blocking.fits:
+        if blocking.extent == blocking.shard:
+            return {}
+        whole = _whole_space(blocking)
+        least = blocking.work.of(whole, 0).times(1 / blocking.work.count(whole) / len(group.layout.owners))
+        waste = sum(
+            sign * limits.cost(work._replace(blocks=0, pieces=0, seeks=0, messages=0))
+            for sign, work in ((1, blocking.work.of(blocking.extent, blocking.chunk_cache)), (-1, least))
+        )
+        heavy = [i for i in heavy if limits.cost(_storing_first(body.values[i].shard_bytes, blocking)) < waste]
+    return _as_plainly_read(blocking, heavy)
 
-    def passes(part: Shape, total: Shape) -> float:
-        return visits(tuple(map(min, value.grain or (), total)), part)
 
-    hull = hull_bytes(blocking.body.steps[index], in_block)
-    if hull and value.nbytes > blocking.limits.block_bytes and passes(in_shard, in_space) > tuning.most_decodes:
-        return True
-    cut_axes = sum(own < shard for own, shard in zip(blocking.extent, blocking.shard))
-    if hull and cut_axes <= 1 and hull <= blocking.chunk_cache:  # neighbouring blocks share the cached chunks
-        return False
-    return passes(in_block, in_shard) > (tuning.most_decodes if hull else tuning.most_visits)
+def _is_computed_once(x: Value) -> bool:
+    """Of a kernel with several results, it is those that are stored."""
+    return isinstance(x.op, p.Result) or (x.rules.is_heavy and not x.is_view and not getattr(x.op, "results", 0))
+
+
+def _whole_space(blocking: Blocking) -> Shape:
+    return tuple(max(1, length) for length in blocking.group.shape)
+
+
+def _storing_first(nbytes: float, blocking: Blocking) -> Work:
+    """What a stage that stores a shard of this size adds, with the loop's reads of it from any device."""
+    blocks, devices = blocking.work.count(blocking.extent), len(blocking.group.layout.owners)
+    stage = Work(moved_bytes=nbytes * (1 - 1 / devices), blocks=1 + nbytes / blocking.limits.block_bytes, pieces=blocks)
+    return blocking.limits.storing(nbytes).plus(stage)

@@ -7,17 +7,16 @@ whole blocks, as many as fit, and stores them as pieces that are longer and narr
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 
 import numpy as np
 
+from sharded.planner.cost.reading import Walk, reading_blocks
 from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.layout import Layout
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
-
-
-def visits(unit: Shape, extent: Shape) -> float:
-    """How many boxes of this extent share one unit."""
-    return math.prod(max(1, own / max(1, length)) for own, length in zip(unit, extent))
 
 
 def piece_elements(dtype: np.dtype, limits: Limits) -> int:
@@ -32,19 +31,23 @@ def pieces_for(block: Shape, wanted: Shape, dtype: np.dtype, limits: Limits) -> 
     return fit_block(block, piece_elements(dtype, limits), tuple(map(min, block, wanted)))
 
 
-def rounds(block: Shape, shard: Shape, wanted: Shape, dtype: np.dtype, limits: Limits) -> Iterator[tuple[Shape, Shape]]:
-    """For each round that is worth its pass: the block that it reads, and the pieces that it stores."""
-    on_disk, most = not limits.fits(math.prod(shard) * dtype.itemsize), limits.tuning.most_visits
+def rounds(
+    block: Shape, layout: Layout, wanted: Shape, dtype: np.dtype, limits: Limits
+) -> Iterator[tuple[Shape, Shape]]:
+    """For each round that costs less than it saves: the block that it reads, and the pieces that it stores."""
+    shard, walk = layout.largest_shard, Walk.aligned(len(block))
     block, wanted = tuple(map(min, block, shard)), tuple(map(min, wanted, shard))
-    while visits(block, wanted) > most:
-        sliver = math.prod(map(min, block, wanted))
-        are_many = on_disk or math.prod(shard) > limits.tuning.most_slivers * sliver
-        slivers = are_many and 4 * sliver < piece_elements(dtype, limits)
-        if not slivers and not (on_disk and visits(limits.disk_grain(block, dtype), wanted) > most):
-            return
+
+    def reading(extent: Shape, stored: Shape) -> float:
+        work = reading_blocks(extent, stored, layout, dtype, walk, limits)
+        return limits.cost(work) * layout.shard_size / math.prod(extent)
+
+    while all(wanted) and any(map(operator.lt, wanted, block)):
         longer = fit_block(tuple(map(max, block, wanted)), limits.scratch // 3 // dtype.itemsize, block)
         pieces = pieces_for(longer, wanted, dtype, limits)
-        if visits(pieces, wanted) > visits(block, wanted) / 2:
+        count = layout.shard_size / math.prod(pieces)
+        copy = limits.storing(layout.shard_size * dtype.itemsize).plus(Work(pieces=2 * count, blocks=1))
+        if limits.cost(copy) + reading(wanted, pieces) >= reading(wanted, block):
             return
         yield longer, pieces
         block = pieces

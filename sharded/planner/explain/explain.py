@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from sharded.graph.node import Node, Site
+from sharded.planner.cost.stages import work_of
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.estimating import Estimator
 from sharded.planner.explain.report import Collective, Plan, PlanStage
 from sharded.planner.explain.resident import with_resident_inputs
 from sharded.planner.explain.routes import routes_of
-from sharded.planner.explain.work import work_of
 from sharded.planner.planner import Planner
 from sharded.planner.rules.arithmetic import monoid_name
 from sharded.planner.snapshot import Snapshot

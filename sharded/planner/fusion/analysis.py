@@ -30,10 +30,14 @@ def inherited_locality(value: Value) -> Locality:
 
 
 def reduces_across(value: Value) -> bool:
-    """Whether it reduces a large input along a slow axis, so that a part of the result needs a bit of every block."""
+    """Whether it reduces a large input along a slow axis, so that a part of the result needs a bit of every block.
+
+    Storing the result avoids that. One that is larger than its sources, as of windows, costs more than recutting them.
+    """
     x, own = max(zip(value.inputs, value.maps), key=lambda each: each[0].nbytes)
     is_reduced = [own[axis].axis is None for axis in x.order if x.shape[axis] > 1]
-    return is_reduced != sorted(is_reduced) and x.nbytes > value.limits.fiber_bytes
+    is_across = is_reduced != sorted(is_reduced) and x.nbytes > value.limits.fiber_bytes
+    return is_across and value.nbytes <= value.source_bytes
 
 
 def is_local(value: Value) -> bool:

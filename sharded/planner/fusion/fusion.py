@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from graphlib import TopologicalSorter
@@ -167,6 +168,12 @@ def _same_order(sinks: dict[Value, Space]) -> bool:
     """Large reductions dictate the order of the blocks, and the chunks of a file dictate their shape."""
     if len({space.grain for space in sinks.values() if space.grain or space.preferred_grain}) > 1:
         return False
+    limits = next(iter(sinks)).limits
+    if (
+        sum(math.prod(space.grain) * x.dtype.itemsize for x, space in sinks.items() if space.grain)
+        > limits.scratch // 2
+    ):
+        return False  # a block holds a chunk of each
     folds = {x: space.reduced for x, space in sinks.items() if space.reduced}
     return len(set(folds.values())) <= 1 or all(16 * x.nbytes <= x.limits.block_bytes for x in folds)
 

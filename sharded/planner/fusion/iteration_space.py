@@ -8,11 +8,13 @@ from dataclasses import replace
 from sharded.graph import primitives as p
 from sharded.graph.build import label_sizes
 from sharded.graph.sharding_rules import assign_axes, by_precedence
+from sharded.planner.cost.kernels import opaque_cost
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout, even_cuts, spread
 from sharded.sharding.placement import MeshAxes, layout_of
+from sharded.stages.cost import Work
 
 
 def spaces_of(value: Value) -> list[Space]:
@@ -81,6 +83,10 @@ def blockwise_space(value: Value, op: p.Blockwise) -> Space:
             assigned[longest] = assigned.get(longest, ()) + idle
 
     best = min(candidates, key=lambda assigned: _bytes_to_move(value, op, assigned))
+    if any(op.halo) and splitting:  # thin shards would be mostly halo
+        names = tuple(name for own in best.values() for name in own)
+        others = [{label: names} for label in parallel]
+        best = min([best, *others], key=lambda assigned: _cost_with_halos(value, op, assigned, assigned is not best))
     layout = layout_of(value.placement.with_axes([best.get(label, ()) for label in labels]), shape)
     if splitting and not parallel:
         layout = layout.without_replicas()
@@ -109,3 +115,14 @@ def _bytes_to_move(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAx
     parts = math.prod(_parts(value, assigned.get(label, ())) for label in op.reduced)
     in_place = all(names == assigned.get(label, ()) for names, label in zip(value.placement.axes, op.output))
     return moved + value.shard_bytes * (parts - 1 if parts > 1 else 0 if in_place else 0.5)
+
+
+def _cost_with_halos(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAxes], is_resharded: bool) -> float:
+    parts = [_parts(value, assigned.get(label, ())) for label in op.output]
+    points = math.prod(-(-length // own) + halo for length, own, halo in zip(value.shape, parts, op.halo))
+    work = Work(
+        additions=points * opaque_cost(op, value.limits.tuning),
+        moved_bytes=_bytes_to_move(value, op, assigned),
+        messages=2 * math.prod(parts) * is_resharded,
+    )
+    return value.limits.cost(work)

@@ -8,6 +8,7 @@ from sharded.graph import primitives as p
 from sharded.planner.fusion.group import Group
 from sharded.planner.values import Value
 from sharded.sharding.index_map import WHOLE, IndexMap
+from sharded.stages.cost import Work
 
 Uses = list[tuple[Group, IndexMap]]
 """The loops that use a value, each with an access."""
@@ -25,9 +26,13 @@ def is_worth_keeping(value: Value, uses: Uses, was_streamed: bool) -> bool:
         return False
     if value.rules.is_heavy or value.ends_work:
         return is_used or all(limits.fits(x.shard_bytes) for x in (value, *value.inputs))
-    if not limits.fits(value.shard_bytes):
-        return is_used and value.cost > tuning.recompute_on_disk
-    return is_used and value.cost >= (tuning.keep_on_second_use if was_streamed else tuning.keep_on_first_use)
+    return is_used and _costs_more_again(value, tuning.uses_after_two if was_streamed else tuning.uses_after_one)
+
+
+def _costs_more_again(value: Value, times: float) -> bool:
+    """Whether evaluating a light value so many more times costs at least as much as storing it."""
+    limits, elements = value.limits, value.size / math.prod(value.placement.grid)
+    return limits.cost(Work(additions=times * value.cost * elements)) >= limits.cost(limits.storing(value.shard_bytes))
 
 
 def is_worth_fusing(value: Value, uses: Uses) -> bool:
@@ -42,8 +47,7 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
     is_moved = any(isinstance(x.op, p.Pin) and x.stored and x.inputs[0] is value for x in (g.first for g, _ in uses))
     if is_moved and value.on_devices and isinstance(value.op, p.Elementwise):
         return False  # send the result, not each of its operands
-    fits = value.limits.fits(value.shard_bytes)
-    return value.cost * (share - 1) <= (tuning.recompute_in_memory if fits else tuning.recompute_on_disk)
+    return share <= 1 or not _costs_more_again(value, share - 1)
 
 
 def uncut_axes(value: Value, group: Group, access: IndexMap) -> set[int]:

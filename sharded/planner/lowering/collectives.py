@@ -12,9 +12,11 @@ import numpy as np
 
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.program import Program
-from sharded.sharding.box import Shape
+from sharded.planner.cost.reading import Walk, reading_blocks
+from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
+from sharded.stages.cost import Work
 from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, MergeStage, Read, Stage
 from sharded.stages.limits import Limits
 from sharded.stages.needs import BY_MAPS, Step
@@ -88,7 +90,19 @@ class StageList:
         return None
 
     def _copy(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
-        block = layout.standard_block(self.limits.elements(dtype.itemsize))
+        """In standard blocks, unless those would each take a sliver of many of the source's."""
+        limits, shard, elements = self.limits, layout.largest_shard, self.limits.elements(dtype.itemsize)
+
+        def cost(extent: Shape) -> float:
+            work = reading_blocks(extent, source.block, source.layout, dtype, Walk.aligned(len(extent)), limits)
+            return limits.cost(work.plus(Work(memory_bytes=work.memory_bytes, blocks=1))) / math.prod(extent)
+
+        extent = fit_block(shard, elements)
+        if layout.shard_size > elements:
+            along = fit_block(shard, elements, tuple(map(min, source.block, source.layout.largest_shard)))
+            if math.prod(along) <= elements and cost(along) < cost(extent) / 2:
+                extent = along
+        block = layout.as_period(extent)
         return self._add_copy(source, dtype, self.new_array(layout, block), block, origin)
 
     def recut(self, source: Read, dtype: np.dtype, block: Shape, pieces: Shape, origin: int) -> Read:

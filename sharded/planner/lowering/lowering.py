@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from sharded.kernels.monoids import without_axes
 from sharded.planner.blocking.block_shape import Blocking
-from sharded.planner.blocking.materialize import badly_read, reblocked_reads
+from sharded.planner.blocking.materialize import badly_read, reblocked_reads, worth_trying
 from sharded.planner.blocking.reblocking import pieces_for, rounds
 from sharded.planner.fusion.group import Group
 from sharded.planner.fusion.loop_body import LoopBody
@@ -26,12 +25,14 @@ from sharded.stages.needs import extents_needed
 class Lowering(StageList):
     """The stages of the groups so far, with the stored array that each value is read from."""
 
-    def __init__(self, limits: Limits, values: list[Value], kept: set[Value], reblocked: Mapping[int, Shape]) -> None:
+    def __init__(self, limits: Limits, values: list[Value], kept: set[Value], reblocked: dict[int, Shape]) -> None:
         self.reads = {value: value.op for value in values if isinstance(value.op, Read)}
         super().__init__(limits, max((read.slot + 1 for read in self.reads.values()), default=0))
-        self.kept, self._reblocked = kept, reblocked
+        self.kept, self.reblocked = kept, reblocked
         self.badly_read: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
+        self.worth_trying: dict[int, Shape] = {}
+        """Entries that may be better stored, which only a plan that does so can tell."""
         self.reblocked_reads: dict[int, Shape] = {}
         self.too_large: list[Blocking] = []
         self.states: dict[Value, tuple[Read, ...]] = {}
@@ -58,6 +59,7 @@ class Lowering(StageList):
         if copies:
             blocking = Blocking(LoopBody(group, self.reads | copies))
         self.badly_read |= badly_read(blocking)
+        self.worth_trying |= worth_trying(blocking)
         self.reblocked_reads |= reblocked_reads(blocking)
         if not blocking.fits:
             self.too_large.append(blocking)
@@ -88,8 +90,7 @@ class Lowering(StageList):
         source, value = body.steps[index].op, body.values[index]
         if not isinstance(source, Read) or len(group.members[value]) > 1:
             return None
-        shard = source.layout.largest_shard
-        needed = list(rounds(source.block, shard, blocking.extents[index], value.dtype, self.limits))
+        needed = list(rounds(source.block, source.layout, blocking.extents[index], value.dtype, self.limits))
         if not needed or any(step.needs.tables for step in body.steps):
             return None
         if 2 * math.prod(extents_needed(body.steps, body.operands, group.shape)[0][index]) <= value.size:
@@ -142,8 +143,8 @@ class Lowering(StageList):
 
     def _stored_block(self, value: Value, block: Shape) -> Shape:
         """A reblocked array is stored in the pieces that its reader will ask for, each in one place on disk."""
-        if value.index in self._reblocked:
-            block = pieces_for(block, self._reblocked[value.index], value.dtype, self.limits)
+        if value.index in self.reblocked:
+            block = pieces_for(block, self.reblocked[value.index], value.dtype, self.limits)
         return self.capped(block, value)
 
 

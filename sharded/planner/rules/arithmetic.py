@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from sharded.graph.build import broadcast_axes, label_sizes
+from sharded.graph.build import broadcast_axes
 from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Monoid
-from sharded.planner.cost import kernel_work
+from sharded.planner.cost.kernels import blockwise_work, program_work
 from sharded.planner.fusion.analysis import inherited_locality, is_local, reduces_across
 from sharded.planner.fusion.iteration_space import blockwise_space, in_place
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio, stored_block_bytes
@@ -76,9 +76,9 @@ def _fused_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -
     return box_bytes(step, extent), scratch_bytes(program, space)
 
 
-def _fused_work(step: Any, steps: Sequence[Step], elements: float, limits: Limits) -> Work:
-    points = elements * math.prod(step.op.space) / max(1, math.prod(step.shape))
-    return kernel_work(step.op, points, limits.tuning)._replace(memory_bytes=elements * step.dtype.itemsize)
+def _fused_work(step: Any, steps: Sequence[Step], extent: Shape, *_: Any) -> Work:
+    points = math.prod(extent) * math.prod(step.op.space) / max(1, math.prod(step.shape))
+    return program_work(step.op, points)._replace(memory_bytes=box_bytes(step, extent))
 
 
 def _fused_share(step: Any, source: Step) -> float:
@@ -116,19 +116,20 @@ def _blockwise_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies:
 
 
 def _blockwise_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
-    op = step.op
+    if (op := step.op).is_view:
+        return 0, 0
     size = box_bytes(
         step, tuple(n if label in op.whole else own for label, own, n in zip(op.output, extent, step.shape))
     )
     return size, op.workspace * max(size, input_bytes)
 
 
-def _blockwise_work(step: Any, steps: Sequence[Step], elements: float, limits: Limits) -> Work:
-    if (op := step.op).is_view:
-        return Work()
-    sizes = label_sizes(op, [steps[index].shape for index in step.inputs])
-    points = elements * math.prod(length for label, length in sizes.items() if label not in op.output)
-    return kernel_work(op, points, limits.tuning)._replace(memory_bytes=elements * step.dtype.itemsize)
+def _blockwise_work(step: Any, steps: Sequence[Step], extent: Shape, walk: Any, limits: Limits) -> Work:
+    if step.op.is_view:
+        return Work(pieces=1)
+    inputs = [own.of_extent(extent, steps[index].shape) for index, own in zip(step.inputs, step.maps)]
+    work = blockwise_work(step.op, inputs, math.prod(extent), limits.tuning)
+    return work._replace(memory_bytes=box_bytes(step, extent))
 
 
 def _blockwise_spaces(value: Any) -> list[Space]:

@@ -33,12 +33,12 @@ def box_bytes(step: Step, extent: Shape) -> int:
     return math.prod(extent) * step.dtype.itemsize
 
 
-def written_once(step: Step, steps: Sequence[Step], elements: float, limits: Limits) -> Work:
-    return Work(memory_bytes=elements * step.dtype.itemsize)
+def written_once(step: Step, steps: Sequence[Step], extent: Shape, *_: Any) -> Work:
+    return Work(memory_bytes=box_bytes(step, extent), pieces=1)
 
 
-def opaque_work(step: Step, steps: Sequence[Step], elements: float, limits: Limits) -> Work:
-    return Work(elements * limits.tuning.opaque_cost, memory_bytes=elements * step.dtype.itemsize)
+def opaque_work(step: Step, steps: Sequence[Step], extent: Shape, walk: Any, limits: Limits) -> Work:
+    return written_once(step, steps, extent)._replace(additions=math.prod(extent) * limits.tuning.opaque_cost)
 
 
 def size_ratio(step: Step, source: Step) -> float:

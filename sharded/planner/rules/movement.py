@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from sharded.planner.blocking.materialize import is_scattered
 from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.fusion.iteration_space import own_space
-from sharded.planner.rules.common import STEP, always, own_name, size_ratio
+from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio
 from sharded.planner.values import Locality, Space, Value
+from sharded.sharding.box import Shape
 from sharded.sharding.index_map import WHOLE, Index, IndexMap, irregular
 from sharded.sharding.layout import spread
 from sharded.sharding.reshape import axis_groups, count_runs
 from sharded.stages.cost import Work
-from sharded.stages.needs import AssembleNeeds, ReshapeNeeds
+from sharded.stages.needs import AssembleNeeds, ReshapeNeeds, Step
 
 _ALIAS = replace(STEP, scratch=always((0, 0)), share_used=size_ratio, work=always(Work()))
 
@@ -101,6 +103,13 @@ def _reshape_spaces(value: Value) -> list[Space]:
     return [replace(space, layout=spread(value.shape, value.layout.devices, [outs[0] for outs in groups]))]
 
 
+def _reshape_work(step: Step, steps: Sequence[Step], extent: Shape, *_: Any) -> Work:
+    """Each run is up to three boxes of the input, which are evaluated one by one."""
+    groups = [outs for ins, outs in axis_groups(steps[step.inputs[0]].shape, step.shape) if len(ins) + len(outs) > 2]
+    runs = math.prod(count_runs(*zip(*((extent[a], step.shape[a]) for a in outs))) for outs in groups)
+    return Work() if runs == 1 else Work(memory_bytes=box_bytes(step, extent), pieces=3 * runs)
+
+
 RESHAPE = replace(
     STEP,
     maps=_reshape_maps,
@@ -109,6 +118,6 @@ RESHAPE = replace(
     needs=ReshapeNeeds(),
     share_used=size_ratio,
     is_read_badly=is_scattered,
-    work=always(Work()),
+    work=_reshape_work,
     names=own_name,
 )

@@ -42,7 +42,7 @@ def _by_fibers(node: Any, limits: Limits) -> list[Node] | None:
 def _sort_spaces(value: Any) -> list[Space]:
     axis, keys, limits = value.op.axis, value.inputs[0], value.limits
     itemsize = max(dtype.itemsize for dtype in _given_dtypes(value))
-    longest = max(limits.tuning.sorted_run_blocks * limits.elements(itemsize), limits.tuning.smallest_subblock)
+    longest = max(limits.tuning.sorted_run_blocks * limits.elements(itemsize), limits.tuning.shortest_sorted_run)
     order = tuple(sorted(range(keys.ndim), key=lambda own: own == axis))
     elements = min(keys.shape[axis], longest)  # long runs leave less to merge
     return [Space.over(split_along(keys, axis), *value.inputs, along=axis, order=order, elements=elements)]

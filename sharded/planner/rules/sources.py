@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from sharded.planner.blocking.materialize import is_reread
+from sharded.planner.cost.reading import Walk, reading_blocks, reading_file, writing_file
 from sharded.planner.fusion.iteration_space import on_grain, own_space
 from sharded.planner.rules.common import STEP, always, box_bytes, opaque_work, own_name
 from sharded.planner.values import Locality, Space
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
-from sharded.sharding.reshape import count_runs
 from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
+from sharded.stages.needs import Step
 
 IOTA = STEP
-ARGUMENT = replace(STEP, scratch=always((0, 0)))
+ARGUMENT = replace(STEP, scratch=always((0, 0)), work=always(Work()))
 
 
 def _locate_held(value: Any) -> Locality:
@@ -33,7 +35,11 @@ def _block_cuts(step: Any) -> list[tuple[int, tuple[int, ...]]]:
     return list(zip(step.op.block, step.op.layout.cuts))
 
 
-READ = replace(STEP, locate=_locate_held, scratch=_read_scratch, cuts=_block_cuts)
+def _read_work(step: Any, steps: Sequence[Step], extent: Shape, walk: Walk, limits: Limits) -> Work:
+    return reading_blocks(extent, step.op.block, step.op.layout, step.dtype, walk, limits)
+
+
+READ = replace(STEP, locate=_locate_held, scratch=_read_scratch, cuts=_block_cuts, work=_read_work)
 
 
 def _locate_file(value: Any) -> Locality:
@@ -47,13 +53,17 @@ def _file_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) ->
     return size, step.op.stored.scratch_bytes if step.op.stored.chunks else size
 
 
+def _file_work(step: Any, steps: Sequence[Step], extent: Shape, walk: Walk, limits: Limits) -> Work:
+    return reading_file(extent, step.op.stored, walk, limits)
+
+
 FILE = replace(
     STEP,
     fills=always(False),
     locate=_locate_file,
     scratch=_file_scratch,
     is_read_badly=is_reread,
-    work=lambda step, steps, elements, limits: Work(file_bytes=elements * step.dtype.itemsize),
+    work=_file_work,
     names=lambda op: [f"read {op.stored.title}"],
 )
 
@@ -74,8 +84,12 @@ def _writers(value: Any) -> list[Space]:
     (x,), chunks = value.inputs, value.op.chunks
     layout = on_grain(value, chunks or (None if value.on_devices else x.grain))
     run = None if chunks else value.limits.disk_grain(value.shape, value.dtype)
-    if run and count_runs(tuple(map(min, run, layout.largest_shard)), value.shape) > value.limits.tuning.most_visits:
-        layout = on_grain(value, run)
+    if run:  # in short runs where it is, or in long ones after moving
+        here, there = (
+            writing_file(own.largest_shard, x.shape, None, x.dtype) for own in (layout, on_grain(value, run))
+        )
+        if value.limits.cost(there._replace(moved_bytes=there.file_bytes)) < value.limits.cost(here):
+            layout = on_grain(value, run)
     return [Space.over(layout.without_replicas(), x, grain=chunks, preferred_grain=run)]
 
 

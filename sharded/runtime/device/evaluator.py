@@ -24,10 +24,10 @@ from sharded.sharding.box import (
     as_slices,
     blocks,
     index_within,
-    intersect,
     part_of,
     shape_of,
     size_of,
+    union,
 )
 from sharded.sharding.reshape import axis_groups, source_pieces
 from sharded.stages.ir import Argument, Fused, Loop, Read
@@ -113,11 +113,9 @@ class Evaluator:
             index, _, _, box = heapq.heappop(waiting)
             step = self.steps[-index]
             needs = step.needs.boxes(step, self.steps, box) if step.inputs and all(box) else ()
-            if (
-                step.accesses > 1 and isinstance(step.op, p.File) and all(box)
-            ):  # a part of another box is not read again
-                larger = (own for at, _, _, own in waiting if at == index and intersect(box, own) == box)
-                needs = [(-index, own) for own in itertools.islice(larger, 1)]
+            if step.accesses > 1 and isinstance(step.op, p.File) and all(box):  # boxes that overlap are read as one
+                unions = (union(box, own) for at, _, _, own in waiting if at == index and all(own))
+                needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
             tasks.append(((-index, box), needs))
 
         values: dict[Need, np.ndarray] = {}

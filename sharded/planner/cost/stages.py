@@ -6,32 +6,29 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from sharded.planner.cost import kernel_work
-from sharded.planner.values import rules_of
+from sharded.planner.cost.loops import LoopWork, mean_subblock
 from sharded.stages import ir
-from sharded.stages.cost import Work
+from sharded.stages.cost import Work, total
 from sharded.stages.limits import Limits
-from sharded.stages.needs import extents_needed
 from sharded.stages.tuning import Tuning
 
 
 def work_of(stage: ir.Stage, limits: Limits) -> Work:
-    work = Work(memory_bytes=sum(read.layout.shard_size * dtype.itemsize for read, dtype in stage.outputs))
+    calls = stage.calls if isinstance(stage, ir.ComputeStage) else ()
+    writes = [(target, dtype) for call in calls for target, dtype in call.stores if isinstance(target, ir.Write)]
+    stored = [read.layout.shard_size * dtype.itemsize for read, dtype in stage.outputs]
+    works = [
+        OWN_WORK[type(stage)](stage, limits.tuning),
+        Work(spilled_bytes=limits.share_spilled(sum(stored)) * sum(stored)),
+    ]
+    works += [Work(pieces=ir.count_blocks(read)) for read, _ in stage.outputs]
+    if not calls:
+        works.append(Work(memory_bytes=sum(stored)))
     for loop in stage.loops:
-        extent = tuple(max(1, min(each)) for each in zip(loop.block, loop.layout.largest_shard))
-        blocks = loop.layout.shard_size / math.prod(extent)
-        for step, own, copies in zip(loop.steps, *extents_needed(loop.steps, loop.operands, extent)):
-            work = work.plus(rules_of(step.op).work(step, loop.steps, copies * blocks * math.prod(own), limits))
-        work = work.plus(Work(blocks=ir.count_blocks(loop)))
-    return work.plus(OWN_WORK[type(stage)](stage, limits.tuning))
-
-
-def _compute(stage: ir.ComputeStage, tuning: Tuning) -> Work:
-    layout = stage.loop.layout
-    points = [math.prod(call.map.of_extent(layout.largest_shard, call.shape)) for call in stage.calls]
-    written = [dtype.itemsize for target, dtype in stage.calls[0].stores if isinstance(target, ir.Write)]
-    kernels = (kernel_work(call.kernel, own, tuning) for call, own in zip(stage.calls, points))
-    return Work(file_bytes=layout.shard_size * sum(written)).plus(*kernels)
+        block = tuple(max(1, min(each)) for each in zip(loop.block, loop.layout.largest_shard))
+        counter = LoopWork(loop.layout, loop.order, loop.steps, loop.operands, calls, writes, limits)
+        works.append(counter.of(mean_subblock(block, loop.seams), loop.chunk_cache, block))
+    return total(works)
 
 
 def _merge(stage: ir.MergeStage, tuning: Tuning) -> Work:
@@ -56,7 +53,7 @@ def _look_up(stage: ir.LookUpStage, tuning: Tuning) -> Work:
 
 
 OWN_WORK: dict[type, Callable[[Any, Tuning], Work]] = {
-    ir.ComputeStage: _compute,
+    ir.ComputeStage: lambda stage, tuning: Work(),
     ir.MergeStage: _merge,
     ir.ScanStage: lambda stage, tuning: Work(stage.loop.layout.shard_size * tuning.scan_cost),
     ir.SelectStage: _shuffle,
@@ -64,4 +61,4 @@ OWN_WORK: dict[type, Callable[[Any, Tuning], Work]] = {
     ir.SortStage: _sort,
     ir.LookUpStage: _look_up,
 }
-"""What each kind of stage does besides evaluating the operands of its loops."""
+"""What each kind of stage does besides its loops."""
