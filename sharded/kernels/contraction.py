@@ -1,14 +1,21 @@
-"""Multiplying two blocks and summing over the labels that they share: on BLAS, unless the product is thin."""
+"""Multiplying two blocks and summing over the labels that they share: on BLAS, unless the product is thin or small."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from sharded.kernels.compiled.routines.routine import can_compile
+from sharded.kernels.compiled.routines.small_products import are_small, small_products
 from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
+from sharded.kernels.compiled.routines.vector_products import column_dots, has_rows, row_dots
+from sharded.kernels.libraries import resources
+from sharded.sharding.box import Shape
 
 Labels = tuple[Hashable, ...]
 
@@ -20,6 +27,10 @@ _WORTH_A_CALL = 64
 """The length from which a BLAS call for each dot product of a batch pays."""
 _KEEPS_THE_GIL = 500
 """`np.matmul` blocks other threads unless its result has more elements than this."""
+_WORTH_COMPILING = 1 << 17
+"""The elements in an operand."""
+_DOT_ROW = 4096
+"""A long dot product is summed in rows of this length."""
 
 
 @dataclass(frozen=True)
@@ -31,25 +42,52 @@ class Contraction:
     output: Labels
 
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        sizes = dict(zip(self.left + self.right, a.shape + b.shape))
-        batch = [label for label in self.output if label in self.left and label in self.right]
-        rows = [label for label in self.output if label not in self.right]
-        columns = [label for label in self.output if label not in self.left]
-        # Summed axes go in the larger block's own order, so that merging them needs no copy.
-        strides = dict(zip(self.left, a.strides) if a.size >= b.size else zip(self.right, b.strides))
-        summed = sorted((label for label in strides if label not in self.output), key=lambda label: -strides[label])
+        is_swapped, first, second, result = _as_matrices(self, a.shape, b.shape, (a if a.size >= b.size else b).strides)
+        a, b = (b, a) if is_swapped else (a, b)
+        product = _multiply(
+            a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
+        )
+        return product.reshape(result.shape).transpose(result.axes)
 
-        def matrices(x: np.ndarray, labels: Labels, first: list, second: list) -> np.ndarray:
-            x = x.transpose([labels.index(label) for label in batch + first + second])
-            return x.reshape(*x.shape[: len(batch)], *(math.prod(map(sizes.__getitem__, g)) for g in (first, second)))
 
-        if rows and columns and self.output[-1] in rows:  # the other way round, the result is row-major
-            order = batch + columns + rows
-            product = _multiply(matrices(b, self.right, columns, summed), matrices(a, self.left, summed, rows))
-        else:
-            order = batch + rows + columns
-            product = _multiply(matrices(a, self.left, rows, summed), matrices(b, self.right, summed, columns))
-        return product.reshape([sizes[label] for label in order]).transpose(list(map(order.index, self.output)))
+@dataclass(frozen=True)
+class ConjugateDots(Contraction):
+    """With the first block conjugated, which takes no copy. Both have the same labels."""
+
+    def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        _, first, second, result = _as_matrices(self, a.shape, b.shape, a.strides)
+        a, b = a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
+        with resources.BLAS_THREADS:
+            return np.vecdot(a, b.mT).reshape(result.shape).transpose(result.axes)
+
+
+class _Arrangement(NamedTuple):
+    axes: list[int]
+    shape: list[int]
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_matrices(
+    op: Contraction, a: Shape, b: Shape, larger_strides: Shape
+) -> tuple[bool, _Arrangement, _Arrangement, _Arrangement]:
+    """Whether the blocks change places, how they then become stacks of matrices, and how the product goes back."""
+    left, right, sizes = op.left, op.right, dict(zip(op.left + op.right, a + b))
+    # Summed axes go in the larger block's own order, so that merging them needs no copy.
+    strides = dict(zip(left if math.prod(a) >= math.prod(b) else right, larger_strides))
+    summed = sorted((label for label in strides if label not in op.output), key=lambda label: -strides[label])
+    batch = [label for label in op.output if label in left and label in right]
+    rows = [label for label in op.output if label not in right]
+    columns = [label for label in op.output if label not in left]
+    if is_swapped := bool(rows and columns and op.output[-1] in rows):  # so that the result is row-major
+        left, right, rows, columns = right, left, columns, rows
+
+    def matrices(labels: Labels, *groups: list) -> _Arrangement:
+        shape = [sizes[label] for label in batch] + [math.prod(map(sizes.__getitem__, own)) for own in groups]
+        return _Arrangement([labels.index(label) for own in (batch, *groups) for label in own], shape)
+
+    order = batch + rows + columns
+    result = _Arrangement(list(map(order.index, op.output)), [sizes[label] for label in order])
+    return is_swapped, matrices(left, rows, summed), matrices(right, summed, columns), result
 
 
 def contraction_workspace(dtype: np.dtype) -> int:
@@ -58,8 +96,13 @@ def contraction_workspace(dtype: np.dtype) -> int:
 
 
 def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a @ b` for stacks of matrices."""
+    """The elements of `a @ b`, in any shape, for stacks of matrices."""
     rows, columns, dtype = a.shape[-2], b.shape[-1], a.dtype
+    is_compilable = dtype.char in "fd" and dtype.isnative and dtype == b.dtype and a.shape[-1] == b.shape[-2]
+    if is_compilable and max(a.size, b.size) >= _WORTH_COMPILING and can_compile():
+        product = _vector_product(a, b) if a.ndim == 2 else _stacked_products(a, b)
+        if product is not None:
+            return product
     if dtype.char in "fdFD":
         if a.ndim > 2 and rows == columns == 1 and not _has_long_contiguous_rows(a, b.mT):
             return np.einsum("...ik,...kj->...ij", a, b)
@@ -74,6 +117,38 @@ def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("...ik,...kj->...ij", a, b)
 
 
+def _vector_product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    """By a compiled kernel, if one of the two is a vector and the other has a contiguous axis."""
+    if 1 not in (len(a), b.shape[1]):
+        return None
+    matrix, vector = (a, b[:, 0]) if b.shape[1] == 1 else (b.T, a[0])
+    if len(matrix) == 1:
+        return _long_dot(matrix[0], vector) if has_rows(matrix) and has_rows(vector) else None
+    if has_rows(matrix):
+        return row_dots(matrix, np.ascontiguousarray(vector))
+    return column_dots(matrix.T, vector) if has_rows(matrix.T) else None
+
+
+def _long_dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    end = len(a) - len(a) % _DOT_ROW
+    return row_dots(a[:end].reshape(-1, _DOT_ROW), b[:end].reshape(-1, _DOT_ROW)).sum() + (a[end:] * b[end:]).sum()
+
+
+def _stacked_products(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    """By a compiled kernel, if the matrices are small, or are vectors in stacks with a contiguous axis."""
+    if a.shape[:-2] != b.shape[:-2]:
+        return None
+    if are_small(a, b):
+        return small_products(a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]))
+    if a.ndim == 3 and a.shape[1] == b.shape[2] == 1:
+        a, b = a[:, 0], b[:, :, 0]
+        if has_rows(a) and has_rows(b):
+            return row_dots(a, b)
+        if has_rows(a.T) and has_rows(b.T):
+            return column_dots(a.T, b.T)
+    return None
+
+
 def _has_long_contiguous_rows(*stacks: np.ndarray) -> bool:
     return all(x.shape[-1] >= _WORTH_A_CALL and x.strides[-1] == x.itemsize for x in stacks)
 
@@ -86,9 +161,10 @@ def _float_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if is_thin(a, b):
         return thin_product(a, b)
     a, b = _for_blas(a), _for_blas(b)
-    if a.ndim == 2 and len(a) * b.shape[1] <= _KEEPS_THE_GIL and a.flags.forc and b.flags.forc and a.shape[1] > 1:
-        return np.dot(a, b)
-    return np.matmul(a, b)
+    with resources.BLAS_THREADS:
+        if a.ndim == 2 and len(a) * b.shape[1] <= _KEEPS_THE_GIL and a.flags.forc and b.flags.forc and a.shape[1] > 1:
+            return np.dot(a, b)
+        return np.matmul(a, b, out=resources.empty((*a.shape[:-1], b.shape[-1]), a.dtype))
 
 
 def _for_blas(x: np.ndarray) -> np.ndarray:

@@ -7,6 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from sharded.kernels.compiled.routines.sliding_dot import can_slide, sliding_dot
+from sharded.kernels.libraries.resources import BLAS_THREADS
+
+_OVERHANGS = 1024
+"""How many overhanging windows share the zeros that they are padded with."""
+
 
 @dataclass(frozen=True)
 class Windows:
@@ -24,7 +30,10 @@ class SlidingDot:
     """The dot product of the weights with each window, with no conjugate."""
 
     def __call__(self, block: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.convolve(block, weights[::-1], "valid")
+        if can_slide(block, weights):
+            return sliding_dot(block, weights)
+        with BLAS_THREADS:
+            return np.convolve(block, weights[::-1], "valid")
 
 
 @dataclass(frozen=True)
@@ -34,4 +43,14 @@ class OverhangingDot:
     count: int
 
     def __call__(self, block: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.convolve(block, weights[::-1])[len(weights) - 1 - self.count : len(weights) - 1]
+        width = len(weights)
+        if not np.isfinite(weights).all():  # such a weight times a zero is not zero
+            with BLAS_THREADS:
+                return np.convolve(block, weights[::-1])[width - 1 - self.count : width - 1]
+        out = np.empty(self.count, block.dtype)
+        for start in range(0, self.count, _OVERHANGS):
+            part = out[start : start + _OVERHANGS]
+            least = self.count - start - len(part) + 1
+            padded = np.concatenate([np.zeros(len(part) - 1, block.dtype), block[: width - least]])
+            part[...] = SlidingDot()(padded, weights[least:])
+        return out

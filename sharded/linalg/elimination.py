@@ -35,7 +35,7 @@ def cholesky_factor(limits: Limits, a: Array) -> Array:
     """The lower factor, from the lower triangle."""
     n, half = a.shape[-1], a.shape[-1] // 2
     if is_small(limits, a):
-        return per_matrix(np.linalg.cholesky, a, [(n, n)])[0]
+        return per_matrix(lapack.cholesky, a, [(n, n)])[0]
     first = cholesky_factor(limits, a[..., :half, :half])
     corner = adjoint(substituted(limits, first, adjoint(a[..., half:, :half]), lower=True))
     last = cholesky_factor(limits, a[..., half:, half:] - corner @ adjoint(corner))
@@ -100,7 +100,7 @@ def eliminated(limits: Limits, a: Array, b: Array) -> Array:
 
 def inverted(limits: Limits, a: Array) -> Array:
     if is_small(limits, a):
-        return per_matrix(np.linalg.inv, a, [a.shape[-2:]])[0]
+        return per_matrix(lapack.inv, a, [a.shape[-2:]])[0]
     return eliminated(limits, a, identities(a, *a.shape[-2:]))
 
 

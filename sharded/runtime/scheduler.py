@@ -50,7 +50,7 @@ class _WorkerFactory:
 
     def __call__(self, device: int, infos: Sequence[DeviceInfo], peers: Peers) -> Worker:
         self._limits = self._limits or self._settings.limits(infos)
-        return Worker(device, self._limits, peers, self._settings.spill_dir)
+        return Worker(device, self._limits, peers, self._settings.spill_dir, infos[device].cores)
 
 
 def _start_backend(settings: Settings) -> Backend:

@@ -113,6 +113,8 @@ class Stage:
     scratch: int = 0
     """A bound on the bytes that a device needs for it, besides stored blocks."""
     origin: int = 0
+    idle: frozenset[int] = frozenset()
+    """The devices of its mesh that have no work in it, and whose cores its kernels may use."""
 
     @property
     def loops(self) -> tuple[Loop, ...]:

@@ -1,4 +1,4 @@
-"""The compiled kernels that are no fused program: thin products, merges and scans."""
+"""The compiled kernels that are no fused program: products, sliding dots, merges and scans."""
 
 import itertools
 
@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.kernels import scanning
+from sharded.kernels import contraction, scanning, windows
+from sharded.kernels.compiled.routines import sliding_dot
 from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
 from sharded.kernels.ordering import sorting
 from tests.harness import assert_same, integers, normal, use
@@ -21,6 +22,42 @@ def test_a_thin_product_takes_any_strides(shape, dtype):
     a, b = integers(rows, depth, dtype=dtype), integers(depth, columns, dtype=dtype)
     for x, y in itertools.product(*([z, np.asfortranarray(z), z[::-1], np.repeat(z, 2, 1)[:, ::2]] for z in (a, b))):
         np.testing.assert_array_equal(thin_product(x, y), x @ y, strict=True)
+
+
+def laid_out(x):
+    return [x, np.asfortranarray(x), x[::-1].copy()[::-1], np.repeat(x, 2, -1)[..., ::2]]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    "subscripts", ["ik,k->i", "k,ik->i", "ik,i->k", "ik,ik->i", "ik,ik->k", "l,l->", "isu,iut->ist", "isu,iu->si"]
+)
+def test_vector_and_small_products_take_any_strides(subscripts, dtype, monkeypatch):
+    monkeypatch.setattr(contraction, "_WORTH_COMPILING", 0)
+    left, right, output = map(tuple, subscripts.replace("->", ",").split(","))
+    for lengths in (19, 35, 9000, 3, 5, 3), (3, 3, 4096, 1, 8, 1), (16, 32, 5, 2, 1, 4):
+        sizes = dict(zip("iklsut", lengths))
+        a, b = (integers(*map(sizes.get, own), dtype=dtype, seed=n) for n, own in enumerate([left, right]))
+        for x, y in itertools.product(laid_out(a), laid_out(b)):
+            product = contraction.Contraction(left, right, output)(x, y)
+            np.testing.assert_array_equal(product, np.einsum(subscripts, a, b), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u8", "c16"])
+@pytest.mark.parametrize("width", [1, 7, 128, 129, 700])
+def test_sliding_dots_are_numpys(width, dtype, monkeypatch):
+    monkeypatch.setattr(sliding_dot, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(windows, "_OVERHANGS", 400)
+    x, weights = integers(1301, dtype=dtype)[::-1], integers(width, dtype=dtype)
+    parts = windows.OverhangingDot(width - 1)(x[:width], weights), windows.SlidingDot()(x, weights)
+    np.testing.assert_array_equal(np.concatenate(parts), np.correlate(x, weights, "full")[: len(x)], strict=True)
+
+
+def test_timedeltas_correlate():
+    use(2)
+    x, weights = integers(9).astype("m8[s]"), integers(3).astype("m8[s]")
+    for mode in "valid", "full":
+        assert_same(sh.correlate(x, weights, mode), np.correlate(x, weights, mode))
 
 
 def test_only_large_thin_products_leave_blas():

@@ -7,6 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from sharded.kernels.libraries import resources
+
 Kind = Literal["fft", "ifft", "rfft", "irfft"]
 
 
@@ -36,4 +38,9 @@ class Fourier:
         import scipy.fft
 
         norm = {0: "backward", 0.5: "ortho", 1: "forward"}[self.power if self.sign < 0 else 1 - self.power]
-        return getattr(scipy.fft, self.kind)(block, self.length, self.axis, norm)
+        if in_place := self.kind in ("fft", "ifft"):
+            block, given = resources.empty(block.shape, block.dtype), block
+            block[...] = given
+        function = getattr(scipy.fft, self.kind)
+        result = function(block, self.length, self.axis, norm, overwrite_x=in_place, workers=resources.cores())
+        return block if in_place and np.may_share_memory(result, block) else result

@@ -8,6 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.libraries import fortran, resources
+
+_WORTH_A_CALL = 128
+"""The side from which a matrix gains from a call of its own, in place. NumPy's loop over a stack copies each twice."""
+
 
 @dataclass(frozen=True)
 class Lapack:
@@ -21,7 +26,8 @@ class Lapack:
         return self.function.__name__
 
     def __call__(self, *matrices: np.ndarray) -> Any:
-        return self.function(*matrices, *self.options)
+        with resources.BLAS_THREADS:
+            return self.function(*matrices, *self.options)
 
 
 def _adjoint(a: np.ndarray) -> np.ndarray:
@@ -64,30 +70,81 @@ def cofactors(a: np.ndarray) -> np.ndarray:
     return (np.linalg.det(u) * np.linalg.det(vh))[..., None, None] * ((u * others[..., None, :]) @ vh).conj()
 
 
-def solve_triangular(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) -> np.ndarray:
-    import scipy.linalg
+def _copied(a: np.ndarray) -> np.ndarray:
+    out = resources.empty(a.shape, a.dtype)
+    out[...] = a
+    return out
 
-    a, x = np.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:])), np.empty(b.shape, b.dtype)
-    for at in np.ndindex(b.shape[:-2]):
-        if not unit_diagonal and not a[at].diagonal().all():
-            raise np.linalg.LinAlgError("Singular matrix")
-        x[at] = scipy.linalg.solve_triangular(
-            a[at], b[at], lower=lower, unit_diagonal=unit_diagonal, check_finite=False
-        )
+
+def _check(status: np.ndarray, message: str = "Singular matrix") -> None:
+    if status.any():
+        raise np.linalg.LinAlgError(message)
+
+
+def cholesky(a: np.ndarray) -> np.ndarray:
+    if (n := a.shape[-1]) < _WORTH_A_CALL:
+        return np.linalg.cholesky(a)
+    out, status = _copied(a), fortran.integers(1)
+    for x in out.reshape(-1, n, n):
+        fortran.call("potrf", a.dtype, "U", n, x, n, status)
+        _check(status, "Matrix is not positive definite")
+        fortran.call("laset", a.dtype, "L", n - 1, n - 1, 0.0, 0.0, x[:, 1:], n)
+    return out
+
+
+def inv(a: np.ndarray) -> np.ndarray:
+    """LAPACK inverts the transpose, so it is `a @ inv(a)` that is nearest to the identity, as with NumPy."""
+    if (n := a.shape[-1]) < _WORTH_A_CALL:
+        return np.linalg.inv(a)
+    out, pivots, status, work = _copied(a), fortran.integers(n), fortran.integers(1), np.empty(64 * n, a.dtype)
+    for x in out.reshape(-1, n, n):
+        fortran.call("getrf", a.dtype, n, n, x, n, pivots, status)
+        _check(status)
+        fortran.call("getri", a.dtype, n, x, n, pivots, work, len(work), status)
+    return out
+
+
+def _substitute(a: np.ndarray, x: np.ndarray, lower: bool, unit_diagonal: bool) -> np.ndarray:
+    """In place, in a row-major `x`."""
+    if not unit_diagonal:
+        _check(a.diagonal(0, -2, -1) == 0)
+    a, (n, columns) = np.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:])), x.shape[-2:]
+    if n * n * n < a.size // n // n:  # a stack of many small ones goes quicker row by row
+        for i in range(n) if lower else reversed(range(n)):
+            row, known = slice(i, i + 1), slice(i) if lower else slice(i + 1, n)
+            x[..., row, :] -= a[..., row, known] @ x[..., known, :]
+            x[..., row, :] /= 1 if unit_diagonal else a[..., row, row]
+        return x
+    for at in np.ndindex(x.shape[:-2]):
+        is_fortran = a[at].flags.f_contiguous
+        options = "R", "UL"[bool(lower) == is_fortran], "NT"[is_fortran], "NU"[bool(unit_diagonal)]
+        matrix = a[at] if is_fortran else np.ascontiguousarray(a[at])
+        fortran.call("trsm", x.dtype, *options, columns, n, 1.0, matrix, n, x[at], columns)
     return x
+
+
+def solve_triangular(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) -> np.ndarray:
+    return _substitute(a, _copied(b), lower, unit_diagonal)
 
 
 def lu(a: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """L below U; the row of `a` that each of their rows stands for; and that order's sign."""
-    import scipy.linalg
-
-    (getrf,) = scipy.linalg.get_lapack_funcs(["getrf"], [a])
-    batch, m = a.shape[:-2], a.shape[-2]
-    mixed, orders, signs = np.empty(a.shape, a.dtype), np.empty((*batch, m), np.intp), np.empty(batch)
+    batch, (m, n) = a.shape[:-2], a.shape[-2:]
+    mixed, orders, signs = _copied(a.mT).mT, np.empty((*batch, m), np.intp), np.empty(batch)
+    pivots, status = fortran.integers(min(m, n)), fortran.integers(1)
     for at in np.ndindex(batch):
-        mixed[at], pivots, _ = getrf(a[at])
-        order = np.arange(m)
-        for row, pivot in enumerate(pivots):
+        fortran.call("getrf", a.dtype, m, n, mixed[at], m, pivots, status)
+        order = orders[at]
+        order[:] = np.arange(m)
+        for row, pivot in enumerate((pivots - 1).tolist()):
             order[row], order[pivot] = order[pivot], order[row]
-        orders[at], signs[at] = order, (-1) ** np.count_nonzero(pivots != np.arange(len(pivots)))
+        signs[at] = (-1) ** np.count_nonzero(pivots - 1 != np.arange(len(pivots)))
     return mixed, orders, signs
+
+
+def lu_solve(mixed: np.ndarray, order: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """With the results of `lu`, its order as a column."""
+    x, order = resources.empty(b.shape, b.dtype), np.broadcast_to(order[..., 0], b.shape[:-1])
+    for at in np.ndindex(b.shape[:-2]):
+        np.take(b[at], order[at], axis=0, out=x[at], mode="clip")
+    return _substitute(mixed, _substitute(mixed, x, True, True), False, False)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from sharded.array import Array, wrap
+from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.contract import contract
 from sharded.graph.node import Node
-from sharded.graph.primitives import Label
+from sharded.graph.primitives import Blockwise, Label
+from sharded.graph.results import ResultType
+from sharded.kernels.contraction import ConjugateDots
 from sharded.ops.base.array_steps import to_back
+from sharded.ops.base.composite import shortcut
 from sharded.ops.base.joining import stack
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_dtype, as_node, check_out, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
@@ -51,6 +55,22 @@ def _factors(x1: ArrayLike, x2: ArrayLike, dtype: DTypeLike = None, casting: Any
 
 def _conjugate(x: Node) -> Node:
     return apply_ufunc(np.conjugate, [wrap(x)])[0] if x.dtype.kind == "c" else x
+
+
+def _conjugate_dots(a: Node, b: Node, product: Callable[[Node, Node], Node]) -> Node:
+    """`product(conj(a), b)`, which only sums along axes that the two share."""
+    if a.dtype.kind == "c" and a.shape == b.shape:
+        plain = product(a, b)
+        if isinstance(op := plain.op, Blockwise) and op.inputs[0] == op.inputs[1]:
+            labels = op.inputs[0]
+            fast = replace(op, kernel=ConjugateDots(labels, labels, op.output))
+            node = Node(fast, plain.inputs, *ResultType.of(plain))
+            return node_of(shortcut(node, 0, _conjugated_first, labels, op.output))
+    return product(_conjugate(a), b)
+
+
+def _conjugated_first(a: Array, b: Array, labels: Sequence[Label], output: Sequence[Label]) -> Array:
+    return wrap(contract(_conjugate(node_of(a)), labels, node_of(b), labels, output))
 
 
 def _flat(x: Node) -> Node:
@@ -168,7 +188,8 @@ def vecdot(
         raise TypeError("cannot specify both 'axis' and 'axes'")
     a, b = _factors(x1, x2, dtype, casting)
     axes = [axis] * (3 if keepdims else 2) if axes is None else axes
-    return deliver(_along("vecdot", _conjugate(a), "k", b, "k", axes, keepdims), only_out(out), casting)
+    product = _conjugate_dots(a, b, lambda a, b: _along("vecdot", a, "k", b, "k", axes, keepdims))
+    return deliver(product, only_out(out), casting)
 
 
 def _over_axes(a: Node, a_axes: Sequence[int], b: Node, b_axes: Sequence[int]) -> Node:
@@ -210,7 +231,7 @@ def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     if left.shape != right.shape:
         left, right = _flat(left), _flat(right)
     axes = list(range(left.ndim))
-    return wrap(_over_axes(_conjugate(left), axes, right, axes))
+    return wrap(_conjugate_dots(left, right, lambda a, b: _over_axes(a, axes, b, axes)))
 
 
 @takes_out_sharding

@@ -170,7 +170,7 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
     """The cross-correlation of two vectors."""
     x, weights = _vectors(a, v, ndmin=0)
-    weights = weights.conj()
+    weights = weights.conj() if weights.dtype.kind == "c" else weights
     if len(x) >= len(weights):
         return _correlation(x, weights, mode)
     return array(_correlation(weights, x, mode)[::-1])

@@ -108,7 +108,8 @@ def cov(
     else:
         total = reductions.sum(weights)
         freedom = total - (ddof if aweights is None else ddof * reductions.sum(weights * aweights) / total)
-    centered = as_array(x - average(x, 1, weights, keepdims=True), x.dtype)
+    mean = average(x, 1, weights, keepdims=True)
+    centered = as_array(x - mean, x.dtype) if rowvar else as_array(x.T - mean.T, x.dtype).T  # in the data's own order
     weighted = centered if weights is None else centered * weights
     products = centered @ weighted.conj().T
     return as_array(products / ufuncs.maximum(freedom, 0), products.dtype).squeeze()

@@ -102,8 +102,8 @@ class Lowering(StageList):
     def _compute(self, blocking: Blocking) -> None:
         folds: dict[Value, FoldSink] = {}
         calls = tuple(self._with_targets(call, sinks, blocking, folds) for call, sinks in blocking.body.calls)
-        origin = blocking.group.first.origin
-        self.stages.append(ComputeStage(loop=blocking.loop(), calls=calls, scratch=blocking.scratch, origin=origin))
+        loop, origin, idle = blocking.loop(), blocking.group.first.origin, _idle_devices(blocking.group)
+        self.stages.append(ComputeStage(loop=loop, calls=calls, scratch=blocking.scratch, origin=origin, idle=idle))
         for value, sink in folds.items():
             if value.partial:
                 self.states[value] = sink.targets
@@ -146,6 +146,15 @@ class Lowering(StageList):
         if value.index in self.reblocked:
             block = pieces_for(block, self.reblocked[value.index], value.dtype, self.limits)
         return self.capped(block, value)
+
+
+def _idle_devices(group: Group) -> frozenset[int]:
+    """Those of the mesh that get nothing to do, because a kernel needs some axes whole."""
+    mesh, layout = group.first.placement.mesh, group.layout
+    busy = layout.filled_owners if group.whole else layout.owners
+    if sum(map(len, busy)) >= mesh.size:
+        return frozenset()
+    return frozenset(device.id for device in mesh.device_set).difference(*busy)
 
 
 def _is_local(needed: Layout, held: Layout) -> bool:

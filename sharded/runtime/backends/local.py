@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
+from sharded.kernels.libraries.resources import Counts, restore_blas_threads, set_blas_threads
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceInfo, Ticket, WorkerFactory
 from sharded.runtime.protocol import FromDriver, Message, Parts, R
@@ -60,8 +60,7 @@ class LocalBackend:
         self._lock = threading.RLock()
         self._finished = threading.Condition(self._lock)
         self._running = 0
-        self._blas = ThreadpoolController().select(user_api="blas") if count > 1 else None
-        self._blas_limit: Any = None
+        self._blas_before: Counts = []
 
     def request(self, device: int, message: Message[R]) -> R:
         return message.deliver(self._workers[device])
@@ -79,8 +78,8 @@ class LocalBackend:
         call = _Call(self._workers[device], message)
         with self._finished:
             # BLAS has one setting for the process, so the user's own calls get all cores back between runs.
-            if not self._running and self._blas:
-                self._blas_limit = self._blas.limit(limits=self.devices[0].cores)
+            if not self._running and len(self.devices) > 1:
+                self._blas_before = set_blas_threads(self.devices[0].cores)
             self._running += 1
             self._queues[device].put(call)
         return call
@@ -103,8 +102,8 @@ class LocalBackend:
     def _finish(self, device: int) -> None:
         self._current.pop(device)[1].done = True
         self._running -= 1
-        if not self._running and self._blas:
-            self._blas_limit.restore_original_limits()
+        if not self._running:
+            restore_blas_threads(self._blas_before)
         self._finished.notify_all()
 
     def give_up(self, device: int) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.libraries.resources import lending
+from sharded.machine import usable_cores
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.device.compute import run_compute, run_merge, run_scan
@@ -47,8 +49,9 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
 class Worker(DeviceState, FromDriver, FromPeer):
     """A device: it holds shards, runs its part of each schedule, and answers the messages of the protocol."""
 
-    def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None) -> None:
+    def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None, cores: int = 1) -> None:
         super().__init__(device, limits, peers, spill_dir)
+        self._cores, self._most_cores = cores, usable_cores()
         self._checkpoints = CheckpointFiles(self)
         self._schedules: dict[int, tuple[Schedule, list[bool]]] = {}
         self._cached_bytes = 0
@@ -96,11 +99,22 @@ class Worker(DeviceState, FromDriver, FromPeer):
     def _run_stage(self, stage: Any, execution: Execution, carried: int) -> None:
         try:
             self._reserve_for(stage, carried)
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), lending(self._cores_for(stage), execution.empty):
                 STAGES[type(stage)](stage, execution)
         except Exception as error:
             error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
             raise
+
+    def _cores_for(self, stage: Any) -> int:
+        """Its own, and its share of those that the stage leaves idle on this host."""
+        if not stage.idle:
+            return self._cores
+        hosts = self.limits.hosts
+        idle, busy = (
+            sum(hosts[device] == hosts[self.device] for device in own)
+            for own in (stage.idle, stage.devices - stage.idle)
+        )
+        return max(self._cores, min(self._cores * (idle + busy), self._most_cores) // max(1, busy))
 
     def _reserve_for(self, stage: Any, carried: int) -> None:
         """A stage that only saves may pass the limit when the spill disk is full: it is how data is rescued."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from sharded.kernels.compiled.ir import SCALAR, Lanes, fma
 from sharded.kernels.compiled.routines.routine import can_compile, routine
+from sharded.kernels.libraries import resources
 
 _TILE_ROWS, _TILE_BYTES = 6, 64
 """The part of the result that is summed in registers: twelve of the sixteen that AVX2 has."""
@@ -36,7 +37,7 @@ def thin_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         raise ValueError(f"cannot multiply blocks of shapes {a.shape} and {b.shape}")
     b = b if b.strides[1] == b.itemsize else np.ascontiguousarray(b)
     adds = depth > _DEPTH
-    out = (np.zeros if adds else np.empty)((rows, columns), a.dtype)
+    out = (np.zeros if adds else resources.empty)((rows, columns), a.dtype)
     width = _TILE_BYTES // a.itemsize
     multiply = _compiled(a.dtype, _tiles(rows, _TILE_ROWS), _tiles(columns, width, powers_of_two=True), adds)
     rounds, rest = divmod(depth, _DEPTH)

@@ -26,6 +26,8 @@ class DeviceActor:
 
     def __init__(self) -> None:
         self._infos: list[DeviceInfo] = []
+        # OpenBLAS reads it on loading. Its threads would spin for 2**28 cycles on cores that were only lent to a call.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
     def adopt_import_path(self, driver_hostname: str, path: Sequence[str]) -> None:
         """On the driver's machine its modules win; elsewhere they only add to the host's own."""
