@@ -48,6 +48,8 @@ class Tuning:
     # Fusion.
     most_uses: int = 64
     most_sinks: int = 16
+    most_operands: int = 64
+    """A program holds a block of each at once, so a sum of thousands of terms would have tiny blocks."""
     recent_groups: int = 8
     """How many of the latest loops a value tries to join."""
     fewest_rows: int = 64

@@ -35,6 +35,9 @@ class NetcdfArray(StoredArray):
     needs_plugin: bool = field(default=False, compare=False)
     """Whether it has a filter that netCDF4 comes with, and h5py may lack."""
 
+    def twin(self, path: str, stamp: Stamp) -> NetcdfArray:
+        return replace(self, path=path, stamp=stamp, characters=self.characters and self.characters.twin(path, stamp))
+
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
         def fetch(box: Box, out: np.ndarray) -> None:
@@ -140,6 +143,12 @@ def _holds_strings(variable: Any) -> bool:
     last, others = variable.dimensions[-1], variable.group().variables
     users = [other for other in others.values() if last in other.dimensions]
     return last not in others and all(other.dtype == "S1" and other.dimensions[-1] == last for other in users)
+
+
+def classic_header_size(path: str) -> int:
+    with errors.parsing(path, "NetCDF-3"), open(path, "rb") as file:
+        _classic_size(file)
+        return file.tell()
 
 
 def _classic_size(file: IO[bytes]) -> int:

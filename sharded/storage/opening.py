@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,12 @@ from sharded.storage.hdf5.read import list_hdf5
 from sharded.storage.netcdf import NetcdfArray, list_netcdf
 from sharded.storage.npy import list_npy
 from sharded.storage.npz import list_npz
+from sharded.storage.series import Series
 from sharded.storage.sniff import file_kind, is_url, path_text, resolve, zarr_metadata_file
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
 from sharded.storage.variables import Unreadable
-from sharded.storage.zarr.metadata import metadata_of
-from sharded.storage.zarr.read import ZarrArray, list_zarr
+from sharded.storage.zarr.read import list_zarr
 from sharded.storage.zarr.zipped import zipped_root
 
 MAX_CHUNK_BYTES = 1 << 40
@@ -42,17 +42,10 @@ def open_arrays(paths: Any, name: str | None = None, *, decode: bool = True) -> 
     if not files:
         raise ValueError("load needs at least one file")
     name, real_folder = _checked_name(name), functools.cache(os.path.realpath)
-    described: dict[Hashable, ZarrArray] = {}
-    arrays: list[StoredArray] = []
+    series, arrays = Series(name), []
     for file in files:
-        path = resolve(file, real_folder)
-        metadata = metadata_of(path, name) if len(files) > 1 else None
-        if metadata in described:  # zarr would take ten times as long to say the same
-            arrays.append(described[metadata].twin_at(path))
-        else:
-            arrays.append(array := _open(file, path, name, decode))
-            if metadata and isinstance(array, ZarrArray):
-                described[metadata] = array
+        open_it = functools.partial(_open, file, path := resolve(file, real_folder), name, decode)
+        arrays.append(series.array_at(path, open_it) if len(files) > 1 else open_it())
     return arrays
 
 

@@ -7,8 +7,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -111,6 +111,10 @@ class StoredArray(ABC):
         elements = math.ceil(math.prod(self._chunks_per_fetch()) * self._padding)
         # Ours, and the library's copies along its chain of codecs.
         return 6 * elements * self.stored_dtype.itemsize
+
+    def twin(self, path: str, stamp: Stamp) -> Self:
+        """The array of another file that has the same metadata."""
+        return replace(self, path=path, stamp=stamp)
 
     def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
         """Fills `out` with a non-empty box, and returns the bytes read, as uncompressed stored bytes."""

@@ -86,6 +86,7 @@ class LoopBody:
         for number, kernel in enumerate(kernels):
             for x, _ in kernel.operands:
                 users[x].add((number, None if kernel.contraction else kernel.layout.shape))
+        operands: dict[Value | int, set[Value]] = defaultdict(set)
         for value in reversed(members):
             if value in self._reads:
                 continue
@@ -93,8 +94,10 @@ class LoopBody:
             space = _program_space(value)
             if len(users[value]) == 1 and not value.monoid and space is not None:
                 ((user, own),) = users[value]
-                if own == space:
+                if own == space and len(operands[user]) < self.limits.tuning.most_operands:
                     home = regions[value] = user
+            operands[home].discard(value)
+            operands[home].update(x for x in value.inputs if x.size > 1)
             for x in value.inputs:
                 users[x].add((home, space))
         return regions

@@ -11,6 +11,7 @@ from sharded.planner.blocking.materialize import is_scattered
 from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.fusion.iteration_space import own_space
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio
+from sharded.planner.rules.joined_files import as_one_file
 from sharded.planner.values import Locality, Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import WHOLE, Index, IndexMap, irregular
@@ -75,6 +76,7 @@ def _assemble_cuts(step: Any) -> list[tuple[int, tuple[int, ...]]]:
 
 ASSEMBLE = replace(
     STEP,
+    rewrite=as_one_file,
     maps=_assemble_maps,
     cost=always(1),
     spaces=_edit_of,

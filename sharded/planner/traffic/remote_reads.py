@@ -60,8 +60,13 @@ class LoopReads:
         return +counts
 
     def _has_formula(self, index: int) -> bool:
-        paths = self._paths[index]
-        return paths is not None and not any(itertools.starmap(_may_coincide, itertools.combinations(paths, 2)))
+        if (paths := self._paths[index]) is None:
+            return False
+        shifts = defaultdict(list)  # of one path, which never coincide
+        for path in paths:
+            shifts[tuple(own._replace(start=0) for own in path)].append(path)
+        pairs = (pair for kinds in itertools.combinations(shifts.values(), 2) for pair in itertools.product(*kinds))
+        return not any(itertools.starmap(_may_coincide, pairs))
 
     @cached_property
     def _probed(self) -> dict[int, Counter[int]] | None:

@@ -37,6 +37,9 @@ class Hdf5Array(StoredArray):
 
     fetches_in_place = True
 
+    def twin(self, path: str, stamp: Stamp) -> Hdf5Array:
+        return replace(self, path=path, stamp=stamp, opened_as=path)
+
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
         with errors.parsing(self.path, self.format):
@@ -57,6 +60,28 @@ class Hdf5Array(StoredArray):
 
 def _open_file(path: str) -> Any:
     return errors.import_extra("h5py", "hdf5", path).File(path, "r")
+
+
+def data_ranges(path: str) -> list[range] | None:
+    """Where a file has the elements of its datasets, in order. None if it refers to other files, or cannot tell."""
+    import h5py
+
+    def add(key: bytes, info: Any) -> bool | None:
+        if info.type != h5py.h5o.TYPE_DATASET:
+            return None
+        dataset = file[key]
+        if dataset.chunks:
+            dataset.id.chunk_iter(lambda chunk: spans.append(range(chunk.byte_offset, chunk.byte_offset + chunk.size)))
+        elif (start := dataset.id.get_offset()) is not None:
+            spans.append(range(start, start + dataset.id.get_storage_size()))
+        return bool(dataset.is_virtual or dataset.external) or None  # which ends the visit
+
+    spans: list[range] = []
+    with suppress(Exception), _open_file(path) as file:
+        has_links = file.id.links.visit(lambda _, info: info.type == h5py.h5l.TYPE_EXTERNAL or None, info=True)
+        if not (has_links or file.userblock_size or h5py.h5o.visit(file.id, add, info=True)):
+            return sorted(spans, key=lambda span: span.start)
+    return None
 
 
 def list_hdf5(stamp: Stamp, name: str | None, opened_as: str) -> list[StoredArray]:

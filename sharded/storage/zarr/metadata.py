@@ -30,6 +30,8 @@ def _files(folder: str) -> tuple[tuple[str, bytes], ...]:
         if os.access(path := f"{folder}/{name}", os.F_OK):
             with open(path, "rb", buffering=0) as file:
                 found.append((name, file.readall()))
+            if name == "zarr.json":  # version 3 goes first
+                break
     return tuple(found)
 
 

@@ -55,7 +55,7 @@ class ZarrArray(StoredArray):
     def metadata_bytes(self) -> int:
         return super().metadata_bytes + (2 * len(self.chunk_stamps.versions) if self.chunk_stamps else 0)
 
-    def twin_at(self, path: str) -> ZarrArray:
+    def twin_store(self, path: str) -> ZarrArray:
         """The array of another folder that has the same metadata."""
         return replace(self, path=path, **self._bound_to(_location(path, self.name)))
 
