@@ -242,6 +242,15 @@ class LookUp(Primitive):
         return type(self.kernel).__name__.lower()
 
 
+@dataclass(frozen=True)
+class Ranked(Primitive):
+    """Parts of what a `Sort` of a vector would give, one after another. A last input has the rank where each starts."""
+
+    gives: tuple[int | None]
+    width: int
+    """The length of each part."""
+
+
 # Operations that others make up.
 
 

@@ -286,10 +286,12 @@ class SelectStage(ShuffleStage):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SortStage(ShuffleStage):
+class RunsStage(ShuffleStage):
     """Its pieces are sorted runs: of the keys, and of whatever else it gives."""
 
-    op: p.Sort
+    axis: int
+    columns: tuple[int | None, ...]
+    """What each piece has, numbered as in `Sort.gives`."""
     fan_in: int
     """The most runs that are merged at once."""
     spacing: int
@@ -297,12 +299,39 @@ class SortStage(ShuffleStage):
 
     def merge_rounds(self, span: range | None = None) -> int:
         """How often the device with this span of the axis, or else the busiest, merges its own runs to have fewer."""
-        layout, axis, rounds = self.loop.layout, self.op.axis, 0
+        layout, axis, rounds = self.loop.layout, self.axis, 0
         spans = [range(*ends) for ends in pairwise(layout.cuts[axis])] if span is None else [span]
         runs = max(len(regular_cuts(own, self.loop.block[axis])) - 1 for own in spans)
         while runs * layout.grid[axis] > self.fan_in:
             runs, rounds = -(-runs // self.fan_in), rounds + 1
         return rounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortStage(RunsStage):
+    """Each block of its loop becomes a run."""
+
+    op: p.Sort
+    merged_block: Shape
+    """How much of the result one merge makes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankedStage(RunsStage):
+    """It goes over its loop twice: for a sample, and for the elements that this shows to be near the ranks."""
+
+    op: p.Ranked
+    samples: int
+    notes: tuple[Read, Read]
+    """Arrays without blocks, by which the devices exchange their samples and then their counts."""
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return self.loop, self.loop
+
+    @property
+    def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
+        return super().outputs + tuple((each, np.dtype(bool)) for each in self.notes)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,8 +58,6 @@ class Tuning:
     # Blocks.
     blocks_in_cache: int = 8
     """A loop prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""
-    sorted_run_blocks: int = 4
-    shortest_sorted_run: int = 8192
     most_intervals: int = 64
     """The most separate intervals in which one box of a reshape may be read."""
     piece_bytes: int = 32 << 10

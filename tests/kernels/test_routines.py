@@ -9,7 +9,7 @@ import sharded as sh
 from sharded.kernels import contraction, scanning, windows
 from sharded.kernels.compiled.routines import sliding_dot
 from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
-from sharded.kernels.ordering import sorting
+from sharded.kernels.ordering import runs as merging
 from tests.harness import assert_same, integers, normal, use
 
 AWKWARD = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1.5, -2.25, 1.5, 7])
@@ -69,14 +69,15 @@ def test_only_large_thin_products_leave_blas():
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u8"])
 @pytest.mark.parametrize("lengths", [(1, 1), (1, 40), (41, 2), (9,), (30, 7, 1, 22, 5)])
 def test_a_merge_is_stable(lengths, dtype, monkeypatch):
-    monkeypatch.setattr(sorting, "COMPILED_FROM", 0)
+    monkeypatch.setattr(merging, "COMPILED_FROM", 0)
     choices = AWKWARD.astype(dtype) if dtype[0] == "f" else np.array([-128, -1, 0, 5, 127]).astype(dtype)
     runs = [np.sort(np.random.default_rng(n).choice(choices, n), stable=True) for n in lengths]
     keys = np.concatenate(runs)
     positions = np.split(np.arange(len(keys)), np.cumsum(lengths[:-1], dtype=int))
-    merged, order = sorting.merge_runs(list(zip(runs, positions)), slice(1, None))
-    np.testing.assert_array_equal(order, np.argsort(keys, stable=True)[1:])
-    assert merged.tobytes() == keys[order].tobytes()
+    for ranks in range(1, len(keys)), range(len(keys) // 3, len(keys) // 2 + 1):
+        merged, order = merging.merge_runs(list(zip(runs, positions)), ranks)
+        np.testing.assert_array_equal(order, np.argsort(keys, stable=True)[ranks])
+        assert merged.tobytes() == keys[order].tobytes()
 
 
 @pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.maximum, np.minimum])

@@ -1,20 +1,38 @@
 import numpy as np
 import pytest
 
-from sharded.kernels.ordering.sorting import RankFinder, sort_order, sort_values
+from sharded.kernels.ordering import sorting
+from sharded.kernels.ordering.runs import RankFinder
 
 
-@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "u4", "i2"])
-@pytest.mark.parametrize("axis", [0, 1])
-def test_fast_sorts_are_stable(dtype, axis):
-    rng = np.random.default_rng(0)
-    x = rng.integers(0, 9, (300, 70)).astype(dtype)
-    if x.dtype.kind == "f":
-        x = np.where(x == 8, np.nan, x * rng.choice([-1, 1], x.shape)).astype(dtype)
-    np.testing.assert_array_equal(sort_order(x, axis), np.argsort(x, axis, stable=True))
-    values, expected = sort_values(x, axis), np.sort(x, axis, stable=True)
-    np.testing.assert_array_equal(values, expected)
-    np.testing.assert_array_equal(np.signbit(values[values == 0]), np.signbit(expected[expected == 0]))
+def keys_of(dtype, shape):
+    """With ties, the ends of the range, and neighbours that differ only in their last bits."""
+    rng, dtype = np.random.default_rng(0), np.dtype(dtype)
+    small = rng.integers(0, 60, shape)
+    if dtype.kind == "f":
+        near = (1 + small * np.finfo(dtype).eps) * rng.choice([-1, 1, 3], shape)
+        awkward = rng.choice([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf], shape)
+        return [x.astype(dtype) for x in (rng.random(shape), near, np.where(small < 9, awkward, near), small * np.nan)]
+    limits = np.iinfo(dtype if dtype.kind in "iu" else "i8")
+    ends = rng.choice(np.array([limits.min, limits.max - 60], limits.dtype), shape)
+    return [small.astype(dtype), (ends + small.astype(limits.dtype)).astype(dtype)]
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "i8", "u8", "u4", "i2", "i1", "m8[s]"])
+@pytest.mark.parametrize(("shape", "axis"), [((300, 7), 0), ((2, 150, 3), 1), ((300, 7), 1), ((900,), 0), ((1,), 0)])
+def test_fast_sorts_are_stable(dtype, shape, axis, monkeypatch):
+    monkeypatch.setattr(sorting, "_TILE", 200)
+    length = shape[axis]
+    for x in keys_of(dtype, shape):
+        order = np.argsort(x, axis, stable=True)
+        for ranks in range(length), range(1), range(length - 1, length), range(length // 3, length // 3 * 2 + 1):
+            expected = order.take(ranks, axis)
+            keys = np.take_along_axis(x, expected, axis)
+            for gives in (0,), (None,), (1, None, 0):
+                for own, found in zip(gives, sorting.sort_columns([x, x], axis, gives, ranks)):
+                    np.testing.assert_array_equal(found, expected if own is None else keys, strict=True)
+                    if own is not None and x.dtype.kind == "f":
+                        np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(keys[keys == 0]))
 
 
 @pytest.mark.parametrize("distinct", [1, 3, 10_000])

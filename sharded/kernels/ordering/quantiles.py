@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.sharding.box import as_slices, blocks, fit_block, part_of, whole
+from sharded.kernels.ordering.sorting import WORTH_SELECTING, as_rows, fiber_tiles
 
 MEDIAN = "median"
 """As a method: the mean of the middle two, which rounds differently from interpolating between them."""
@@ -36,9 +36,6 @@ _DISCRETE: dict[str, Callable[[Any, Any], Any]] = {
 }
 """The rank that each method without interpolation takes."""
 
-_TILE_BYTES = 1 << 20
-_WORTH_SELECTING = 128
-"""The length of fiber from which finding two neighbouring ranks is faster than sorting."""
 _TEMPORARY_BYTES = 96
 """What interpolation holds for each result: ranks, weights and values."""
 
@@ -76,15 +73,15 @@ class QuantileRule:
             return result
         return np.where(np.isnan(last), last.astype(self.dtype, copy=False), result)
 
-    def upper_rank(self, count: int, q: np.floating) -> int:
-        """One quantile depends on this rank and the one before it alone."""
+    def first_ranks(self, count: int, q: np.ndarray) -> np.ndarray:
+        """Each quantile depends on this rank and the next alone."""
         if self.method == MEDIAN:
-            return count // 2
-        if self.method in _DISCRETE:
-            rank = _DISCRETE[self.method](count, q)
+            ranks = np.array([(count - 1) // 2])
+        elif self.method in _DISCRETE:
+            ranks = _DISCRETE[self.method](count, q)
         else:
-            rank = np.floor(_fractional_rank(self.method, count, q)) + 1
-        return min(max(int(rank), 1), count - 1)
+            ranks = np.floor(_fractional_rank(self.method, count, q))
+        return np.maximum(np.minimum(ranks.astype(np.intp), count - 2), 0)
 
     def _median(self, at: Callable[[Any], Any], count: Any) -> Any:
         wide = np.float32 if self.dtype == np.float16 else self.dtype
@@ -123,20 +120,9 @@ class FiberQuantiles:
 
     def __call__(self, x: np.ndarray, q: np.ndarray) -> np.ndarray:
         kept = x.shape[: x.ndim - self.fiber_axes]
-        length = math.prod(x.shape[len(kept) :])
         out = np.empty((len(q), *kept), self.rule.dtype)
-        extent = fit_block(kept, max(1, _TILE_BYTES // (length * x.itemsize)))
-        buffer = np.empty((math.prod(extent), length), x.dtype)
-        # Fibers that lie across memory are transposed in cache, at an odd pitch so that rows do not evict each other.
-        lies_across = kept and self.fiber_axes and abs(x.strides[-1]) > abs(x.strides[len(kept) - 1])
-        staging = np.empty((length, len(buffer) | 1), x.dtype).T if lies_across else None
-        for box in blocks(whole(kept), extent):
-            part, target = part_of(x, box), out[(slice(None), *as_slices(box))]
-            tile = buffer[: part.size // length]
-            landing = tile if staging is None else staging[: len(tile)]
-            landing.reshape(part.shape)[...] = part
-            if landing is not tile:
-                tile[...] = landing
+        for index in fiber_tiles(x, self.fiber_axes):
+            tile, target = as_rows(x[(*index, ...)], self.fiber_axes), out[(slice(None), *index)]
             self._order(tile, q)
             with np.errstate(all="ignore"):
                 target[...] = self.rule(functools.partial(_take, tile), self._count(tile), q).T.reshape(target.shape)
@@ -145,10 +131,10 @@ class FiberQuantiles:
     def _order(self, tile: np.ndarray, q: np.ndarray) -> None:
         """Puts the ranks that the rule reads in place. NumPy has SIMD for a sort and for one rank, not for several."""
         length = tile.shape[1]
-        if len(q) > 1 or length < _WORTH_SELECTING or tile.dtype.kind not in "iuf" or np.isnan(tile.max()):
+        if len(q) > 1 or length < WORTH_SELECTING or tile.dtype.kind not in "iuf" or np.isnan(tile.max()):
             tile.sort()
             return
-        rank = self.rule.upper_rank(length, q[0])
+        rank = self.rule.first_ranks(length, q)[0] + 1
         tile.partition(rank)
         tile[:, rank - 1] = tile[:, :rank].max(axis=1)
 
@@ -161,3 +147,30 @@ class FiberQuantiles:
 
 def _take(tile: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     return tile.take(ranks, axis=1) if ranks.ndim == 1 else np.take_along_axis(tile, ranks, axis=1)
+
+
+@dataclass(frozen=True)
+class PairStarts:
+    """Where the pairs of ranks start that some quantiles of one fiber need, given its count of elements."""
+
+    rule: QuantileRule
+    with_last: bool
+    """Whether the last is needed too, to see if it is NaN."""
+
+    def __call__(self, count: np.ndarray, q: np.ndarray) -> np.ndarray:
+        starts = self.rule.first_ranks(int(count), q)
+        return np.append(starts, count - 2) if self.with_last else starts
+
+
+@dataclass(frozen=True)
+class FromPairs:
+    """The quantiles, from the elements at those ranks."""
+
+    rule: QuantileRule
+
+    __name__ = "quantile"
+
+    def __call__(self, count: np.ndarray, q: np.ndarray, starts: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        known, places = np.unique(starts[:, None] + np.arange(2), return_index=True)
+        with np.errstate(all="ignore"):
+            return self.rule(lambda ranks: pairs[places.take(known.searchsorted(ranks), mode="clip")], int(count), q)

@@ -1,85 +1,207 @@
-"""Sorting within a block, and finding which parts of sorted runs hold a range of ranks."""
+"""Stable sorts within a block, of all ranks or of a range of them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.kernels.compiled.ir import is_representable
-from sharded.kernels.compiled.routines.merging import Columns, merge_two
-from sharded.kernels.compiled.routines.routine import can_compile
+from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
 
-COMPILED_FROM = 1 << 18
-_MOST_MERGED = 8
-"""More runs than this are quicker to sort afresh than to merge in pairs."""
+Allocator = Callable[[Shape, np.dtype], np.ndarray]
+
+WORTH_SELECTING = 128
+"""The length of fiber from which finding a few neighbouring ranks is faster than sorting."""
+_TILE = 1 << 15
+"""The elements that stay in cache with their indices."""
+_ACROSS_BYTES = 1 << 20
+"""A tile of fibers that lie across memory is larger, so that it takes whole cache lines."""
+_INDEX = np.dtype(np.intp)
 
 
-def sort_values(x: np.ndarray, axis: int = -1, out: np.ndarray | None = None) -> np.ndarray:
-    """A stable sort, into `out`, which may be `x`.
+def _lies_across(x: np.ndarray, fiber_axes: int) -> bool:
+    return 0 < fiber_axes < x.ndim and abs(x.strides[-1]) > abs(x.strides[-1 - fiber_axes])
 
-    Equal numbers are mostly indistinguishable, and NumPy's unstable sort is far faster.
+
+def fiber_tiles(x: np.ndarray, fiber_axes: int = 1) -> Iterator[tuple]:
+    """Indices that cut a block into tiles of whole fibers, which lie along its last axes."""
+    kept = x.shape[: x.ndim - fiber_axes]
+    elements = _ACROSS_BYTES // max(1, x.itemsize) if _lies_across(x, fiber_axes) else _TILE
+    extent = fit_block(kept, max(1, elements // math.prod(x.shape[len(kept) :])))
+    return (as_slices(box)[: len(kept)] for box in blocks(whole(kept), extent))
+
+
+def as_rows(tile: np.ndarray, fiber_axes: int = 1, out: np.ndarray | None = None) -> np.ndarray:
+    """A copy with a row for each fiber."""
+    length = math.prod(tile.shape[tile.ndim - fiber_axes :])
+    rows = (np.empty(tile.shape, tile.dtype) if out is None else out).reshape(-1, length)
+    if len(rows) > 1 and _lies_across(tile, fiber_axes):
+        # They are transposed in cache, at an odd pitch so that rows do not evict each other.
+        staging = np.empty((length, len(rows) | 1), tile.dtype).T[: len(rows)]
+        staging.reshape(tile.shape)[...] = tile
+        rows[...] = staging
+    else:
+        rows.reshape(tile.shape)[...] = tile
+    return rows
+
+
+def _sort_ranks(rows: np.ndarray, ranks: range) -> None:
+    """An unstable sort in place, after which at least these ranks are right."""
+    length = rows.shape[1]
+    if length < WORTH_SELECTING or 2 * len(ranks) > length:
+        rows.sort()
+        return
+    if ranks.stop < length:
+        rows.partition(ranks.stop - 1)
+    if ranks.start:
+        rows[:, : ranks.stop].partition(ranks.start)
+    rows[:, ranks.start : ranks.stop].sort()
+
+
+def _sort_numbers(rows: np.ndarray, ranks: range) -> None:
+    """Equal numbers are mostly indistinguishable, and NumPy's unstable sort is far faster."""
+    bits = rows.view(f"i{rows.itemsize}")
+    if rows.dtype.kind == "f" and bits.min() == np.iinfo(bits.dtype).min:  # -0.0, which equals 0.0
+        zeros = rows[rows == 0]
+        rows.sort()
+        rows[rows == 0] = zeros
+    else:
+        _sort_ranks(rows, ranks)
+
+
+def _ordinals(x: np.ndarray, has_negative: bool = True, has_nan: bool = True) -> np.ndarray:
+    """New 64-bit words that, but for wrapping around, ascend and tie as the elements do in a sort."""
+    if x.dtype.kind in "mM":
+        return x.view(np.uint64) - np.uint64(1)  # NaT goes from first to last
+    if x.dtype.kind != "f":
+        return x.astype(np.uint64)
+    with np.errstate(invalid="ignore"):
+        bits = (x + 0).view(f"i{x.itemsize}")  # -0.0 becomes 0.0
+    largest = np.iinfo(bits.dtype).max
+    if has_negative:
+        bits ^= (bits >> (8 * x.itemsize - 1)) & largest
+    if has_nan:
+        np.putmask(bits, x != x, largest)
+    return bits.astype(np.int64, copy=False).view(np.uint64)
+
+
+class _PackedKeys:
+    """Sorts rows of numbers with their indices, as words that have the key above the index.
+
+    That is stable, and several times faster than NumPy's argsort. Where both do not fit, a key loses its last bits,
+    and the few that then tie are put right afterwards.
     """
-    out = np.empty_like(x) if out is None else out
-    if out is not x:
-        out[...] = x
-    if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4:
-        out.sort(axis, stable=True)
-        return out
-    fibers = np.moveaxis(out, axis, -1)
-    zeros = fibers[is_zero] if x.dtype.kind == "f" and (is_zero := fibers == 0).any() else None
-    fibers.sort()
-    if zeros is not None:  # both signs of zero compare equal: put them back in their order
-        fibers[fibers == 0] = zeros
-    return out
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self._rows, length = rows, rows.shape[1]
+        least, greatest = ends = np.array([np.fmin.reduce(rows, None), rows.max()])
+        self._origin, span = _ordinals(ends)[:1], np.diff(_ordinals(ends))
+        self._shift = (length - 1).bit_length()
+        bits = int(span[0]).bit_length() + self._shift
+        self._lost = max(0, bits - 64)
+        self._words = np.empty(rows.shape, np.uint32 if bits <= 32 else np.uint64)
+        for start in range(0, length, _TILE):
+            words = _ordinals(
+                rows[:, start : start + _TILE], rows.dtype.kind == "f" and least < 0, greatest != greatest
+            )
+            words -= self._origin
+            if self._lost:
+                words >>= self._lost
+            words <<= self._shift
+            indices = np.arange(start, start + words.shape[1], dtype=np.uint64)
+            np.bitwise_or(words, indices, out=self._words[:, start : start + _TILE], casting="unsafe")
+
+    def sorted(self, ranks: range, with_keys: bool) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+        """Parts that cover these ranks: the first rank of each, its indices, and its keys if they are asked for."""
+        words, length = self._words, self._rows.shape[1]
+        _sort_ranks(words, range(max(0, ranks.start - 1), min(length, ranks.stop + 1)))
+        if self._lost and (self._ties(ranks.start) or self._ties(ranks.stop)):
+            words.sort()
+            ranks = range(length)
+        start = ranks.start
+        while start < ranks.stop:
+            stop = ranks.stop if len(words) > 1 else min(ranks.stop, start + _TILE)
+            if self._lost and self._ties(stop):
+                last_equal = words[0, stop] | np.uint64((1 << self._shift) - 1)
+                stop += int(words[0, stop : ranks.stop].searchsorted(last_equal, "right"))
+            yield start, *self._unpacked(words[:, start:stop], with_keys)
+            start = stop
+
+    def _ties(self, rank: int) -> bool:
+        """Whether what is left of the key at this rank equals that before it, in any row."""
+        words = self._words
+        return 0 < rank < words.shape[1] and not ((words[:, rank - 1] ^ words[:, rank]) >> self._shift).all()
+
+    def _unpacked(self, words: np.ndarray, with_keys: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        order = np.bitwise_and(words, (1 << self._shift) - 1, dtype=np.uint64).view(np.int64)
+        if not self._lost and not with_keys:
+            return order, None
+        if not self._lost and self._rows.dtype.kind in "iu":
+            return order, ((words >> self._shift) + self._origin).astype(self._rows.dtype)
+        keys = _take(self._rows, order)
+        if self._lost and (is_wrong := ~(keys[:, :-1] <= keys[:, 1:]) & (keys[:, 1:] == keys[:, 1:])).any():
+            rows = np.flatnonzero(is_wrong.any(axis=1))
+            right = np.argsort(keys[rows], stable=True)
+            order[rows], keys[rows] = _take(order[rows], right), _take(keys[rows], right)
+        return order, keys
 
 
-def sort_order(x: np.ndarray, axis: int = -1) -> np.ndarray:
-    """A stable argsort, from NumPy's far faster unstable one: ties are then put in order by a sort of integers."""
-    if x.dtype.kind not in "iuf" or x.dtype.itemsize < 4 or not 64 < x.shape[axis] < 1 << 31:
-        return np.argsort(x, axis, stable=True)
-    fibers = np.moveaxis(x, axis, -1)
-    order = np.argsort(fibers)
-    keys = np.take_along_axis(fibers, order, -1)
-    rises = (keys[..., 1:] != keys[..., :-1]) & (keys[..., :-1] == keys[..., :-1])  # NaNs come last, and tie
-    del keys
-    if not rises.all():
-        ties = np.cumsum(rises, -1)
-        ties <<= 32
-        order[..., 1:] |= ties
-        order.sort()
-        order &= (1 << 32) - 1
-    return np.moveaxis(order, -1, axis)
+def _take(rows: np.ndarray, order: np.ndarray) -> np.ndarray:
+    starts = np.arange(0, rows.size, rows.shape[1])[:, None]
+    return rows.reshape(-1).take(order + starts if len(rows) > 1 else order)
+
+
+def _contiguous_rows(tile: np.ndarray) -> np.ndarray:
+    return tile.reshape(-1, tile.shape[-1]) if tile.flags.c_contiguous else as_rows(tile)
 
 
 def sort_columns(
-    blocks: Sequence[np.ndarray], axis: int, gives: Sequence[int | None], start: int = 0
+    columns: Sequence[np.ndarray],
+    axis: int,
+    gives: Sequence[int | None],
+    ranks: range | None = None,
+    empty: Allocator = np.empty,
 ) -> list[np.ndarray]:
-    """The blocks of these numbers, sorted by the first block; for None, the indices, counted from `start`."""
-    order = sort_order(blocks[0], axis)
-    columns = [order if own is None else np.take_along_axis(blocks[own], order, axis) for own in gives]
-    if start:
-        order += start
-    return columns
+    """The columns of these numbers, sorted by the first; for None, the indices. They are cut to `ranks`."""
+    keys, dtype = columns[0], columns[0].dtype
+    ranks = range(keys.shape[axis]) if ranks is None else ranks
+    shape = (*keys.shape[:axis], len(ranks), *keys.shape[axis + 1 :])
+    results = [empty(shape, _INDEX if own is None else columns[own].dtype) for own in gives]
+    inputs, outs = ([np.moveaxis(x, axis, -1) for x in arrays] for arrays in (columns, results))
+    is_packed = dtype.kind in "iufmM" and 1 < dtype.itemsize <= 8 and dtype.isnative
+    for index in fiber_tiles(inputs[0]) if keys.size else ():
+        tiles, targets = [x[index] for x in inputs], [x[index] for x in outs]
+        if tuple(gives) == (0,) and not (is_packed and dtype.char in "emM"):
+            _sort_values(tiles[0], ranks, targets[0], is_packed and dtype.itemsize >= 4)
+            continue
+        rows = list(map(_contiguous_rows, tiles))
+        plain = () if is_packed else [(0, np.argsort(rows[0], stable=True), None)]
+        for start, order, ordered in plain or _PackedKeys(rows[0]).sorted(ranks, 0 in gives):
+            first, stop = max(start, ranks.start), min(start + order.shape[1], ranks.stop)
+            own_ranks = slice(first - start, stop - start)
+            for own, target in zip(gives, targets) if first < stop else ():
+                known = order if own is None else ordered if own == 0 else None
+                part = _take(rows[own or 0], order[:, own_ranks]) if known is None else known[:, own_ranks]
+                target[..., first - ranks.start : stop - ranks.start] = part.reshape(*target.shape[:-1], -1)
+    return results
 
 
-def merge_runs(runs: Sequence[Columns], wanted: slice) -> list[np.ndarray]:
-    """A part of the stable merge of non-empty sorted runs. Each is its keys, and any arrays that move with them."""
-    total = sum(len(run[0]) for run in runs)
-    is_worthwhile = total >= COMPILED_FROM and len(runs) <= _MOST_MERGED
-    if is_worthwhile and all(x.dtype.kind != "b" and is_representable(x.dtype) for x in runs[0]) and can_compile():
-        while len(runs) > 1:
-            runs = [merge_two(*runs[at : at + 2]) if at + 1 < len(runs) else runs[at] for at in range(0, len(runs), 2)]
-        return [column[wanted] for column in runs[0]]
-    keys, *payloads = map(np.concatenate, zip(*runs))
-    few = len(runs) <= 4  # NumPy's stable sort merges those in linear time
-    if payloads:
-        order = (np.argsort(keys, stable=True) if few else sort_order(keys))[wanted]
-        return [column[order] for column in (keys, *payloads)]
-    if few:
-        keys.sort(stable=True)
-    return [(keys if few else sort_values(keys, out=keys))[wanted]]
+def _sort_values(tile: np.ndarray, ranks: range, out: np.ndarray, has_simd: bool) -> None:
+    is_in_place = out.shape == tile.shape and out.flags.c_contiguous
+    rows = as_rows(tile, out=out if is_in_place else None)
+    if has_simd:
+        _sort_numbers(rows, ranks)
+    else:
+        rows.sort(stable=True)
+    if not is_in_place:
+        out[...] = rows[:, ranks.start : ranks.stop].reshape(out.shape)
+
+
+def sort_values(x: np.ndarray) -> np.ndarray:
+    """Of a vector."""
+    return sort_columns([x], 0, [0])[0]
 
 
 @dataclass(frozen=True)
@@ -88,36 +210,10 @@ class SortFibers:
 
     axis: int
     gives: tuple[int | None, ...]
+    ranks: range | None = None
 
     __name__ = "sort"
 
-    def __call__(self, *blocks: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
-        if self.gives == (0,):
-            return sort_values(blocks[0], self.axis)
-        results = sort_columns(blocks, self.axis, self.gives)
+    def __call__(self, *columns: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
+        results = sort_columns(columns, self.axis, self.gives, self.ranks)
         return tuple(results) if len(results) > 1 else results[0]
-
-
-def _segment_ends(length: int, spacing: int) -> np.ndarray:
-    """Where the segments of a run end. The last element of each is its sample."""
-    return np.append(np.arange(spacing, length, spacing), length)
-
-
-class RankFinder:
-    """Bounds the ranks in the stable merge of some sorted runs, from their regular samples alone."""
-
-    def __init__(self, samples: Sequence[np.ndarray], lengths: Sequence[int], spacing: int) -> None:
-        self._lengths, self._spacing = np.array(lengths), spacing
-        order = np.argsort(np.concatenate(samples), stable=True)
-        self._runs = np.repeat(np.arange(len(samples)), list(map(len, samples)))[order]
-        sizes = np.concatenate([np.diff(_segment_ends(length, spacing), prepend=0) for length in lengths])
-        # At least this many elements come no later than each sample; each other run may add part of a segment.
-        self._at_least = np.cumsum(sizes[order])
-        self._slack = (len(samples) - 1) * (spacing - 1)
-
-    def ranges(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each run, a range outside which every element ranks before `start` or from `stop` on."""
-        before = int(np.searchsorted(self._at_least, start - self._slack, "right"))
-        through = int(np.searchsorted(self._at_least, stop, "left"))
-        first, last = (np.bincount(self._runs[:end], minlength=len(self._lengths)) for end in (before, through))
-        return np.minimum(first * self._spacing, self._lengths), np.minimum((last + 1) * self._spacing, self._lengths)

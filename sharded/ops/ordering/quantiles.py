@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,25 +13,25 @@ import numpy as np
 from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Blockwise
+from sharded.graph.primitives import Blockwise, Ranked
 from sharded.graph.results import ResultType
 from sharded.kernels.monoids import without_axes
-from sharded.kernels.ordering.quantiles import MEDIAN, FiberQuantiles, QuantileRule
-from sharded.ops.base.array_steps import from_front, stretched, to_back, to_front
+from sharded.kernels.ordering import sieve
+from sharded.kernels.ordering.quantiles import MEDIAN, FiberQuantiles, FromPairs, PairStarts, QuantileRule
+from sharded.ops.base.array_steps import flattened, from_front, stretched, to_back, to_front
 from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import where
-from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes, as_node, deliver
+from sharded.ops.base.operands import INDEX, ArrayLike, Axes, as_array, as_axes, as_node, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.ufunc_reduce import stand_in
+from sharded.ops.ordering import costs
 from sharded.ops.ordering.sorting import sort, sorted_by, take_in_fibers
 from sharded.ops.reductions.statistics import aligned_weights
 from sharded.sharding.box import Shape
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
-
-_FIBERS_IN_MEMORY = 32
-"""A fiber is short if a device's memory holds this many."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class _Fibers:
     def flat(self) -> Array:
         return wrap(build.reshape(self.node, (*self.kept, self.length)))
 
-    def can_stay_whole(self, limits: Limits) -> bool:
-        """Whether each is short, and keeping it on one device leaves the work spread as well as it was."""
+    def can_stay_whole(self, limits: Limits, workspace: int) -> bool:
+        """Whether each fits, and keeping it on one device leaves the work spread as well as it was."""
         x = self.node
-        if self.length * x.dtype.itemsize * _FIBERS_IN_MEMORY > limits.memory:
+        if self.length * x.dtype.itemsize * (1 + workspace) > limits.scratch // 2:
             return False
         is_cut = math.prod(x.placement.grid[len(self.kept) :]) > 1
         return not is_cut or x.nbytes <= limits.block_bytes or math.prod(self.kept) >= math.prod(x.placement.grid)
@@ -68,6 +68,18 @@ def _in_one_pass(fibers: _Fibers, rule: QuantileRule, q: ArrayLike) -> Node:
     workspace = kernel.workspace(fibers.length * x.dtype.itemsize, len(q))
     op = Blockwise(kernel, (labels, ("q",)), ("q", *labels[:kept]), frozenset(["q", *labels[kept:]]), None, workspace)
     return build.blockwise(op, [x, as_node(q)], rule.dtype)
+
+
+def _by_sieving(fibers: _Fibers, rule: QuantileRule, q: Array) -> Node:
+    """For one fiber."""
+    x = as_node(flattened(wrap(fibers.node)))
+    count = as_node((wrap(fibers.node) == wrap(fibers.node)).sum() if rule.skips_nan else x.size, INDEX)
+    with_last, whole = not rule.skips_nan and x.dtype.kind in "fmM", frozenset(["q", "pair", "rank"])
+    op = Blockwise(PairStarts(rule, with_last), ((), ("q",)), ("pair",), whole)
+    starts = build.blockwise(op, [count, as_node(q)], INDEX, {"pair": q.size + with_last})
+    pairs = Node(Ranked((0,), 2), (x, starts), (2 * starts.size,), x.dtype, x.placement.with_axes([()]))
+    op = Blockwise(FromPairs(rule), ((), ("q",), ("pair",), ("rank",)), ("q",), whole)
+    return build.reshape(build.blockwise(op, [count, as_node(q), starts, pairs], rule.dtype), (q.size, *fibers.kept))
 
 
 def _take(x: Array, ranks: ArrayLike) -> Array:
@@ -101,9 +113,24 @@ class _Quantiles(Operation):
         return wrap(from_front(_last_axis_first(found), [self.position]))
 
     def fast_form(self, limits: Limits, x: Array, q: Array) -> Array | None:  # type: ignore[override]
-        if not (fibers := self._fibers(x)).can_stay_whole(limits):
-            return None
-        return wrap(from_front(_in_one_pass(fibers, self.rule, q), [self.position]))
+        found = costs.cheapest(limits, self._algorithms(limits, self._fibers(x), q))
+        return None if found is None else wrap(from_front(found, [self.position]))
+
+    def _algorithms(self, limits: Limits, fibers: _Fibers, q: Array) -> Iterator[costs.Algorithm[Node | None]]:
+        x, length, count = fibers.node, fibers.length, math.prod(fibers.kept)
+        devices, itemsize = math.prod(x.placement.grid), x.dtype.itemsize
+        own, parts = x.size / devices, math.prod(x.placement.grid[len(fibers.kept) :])
+        reading = costs.in_blocks(limits, own, itemsize)
+        if fibers.can_stay_whole(limits, FiberQuantiles(self.rule, 1).workspace(length * itemsize, q.size)):
+            busiest = math.ceil(count / devices) * length
+            fetching = Work(moved_bytes=busiest * itemsize * (1 - 1 / parts), messages=parts - 1)
+            work = costs.in_blocks(limits, busiest, itemsize).plus(fetching, costs.halving(limits, busiest, length))
+            yield work, lambda: _in_one_pass(fibers, self.rule, q)
+        if count == 1 and length > 1 and x.dtype.kind in sieve.KINDS:
+            sieving = Work(additions=4 * own * (q.size + 1), messages=(3 + q.size) * (parts - 1), blocks=2)
+            yield reading.times(2).plus(sieving), lambda: _by_sieving(fibers, self.rule, q)
+        sorting = costs.halving(limits, own, length).plus(costs.shuffling(limits, own, itemsize, parts))
+        yield reading.plus(sorting, Work(messages=3 * (parts - 1), blocks=3)), lambda: None
 
     def batched(self, mapped: tuple[bool, ...]) -> _Quantiles | None:
         return replace(self, position=self.position + 1) if mapped == (True, False) else None

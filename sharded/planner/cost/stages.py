@@ -46,6 +46,12 @@ def _sort(stage: ir.SortStage, tuning: Tuning) -> Work:
     return Work(layout.shard_size * (tuning.opaque_cost + tuning.sort_cost * math.log2(layout.shape[stage.op.axis])))
 
 
+def _ranked(stage: ir.RankedStage, tuning: Tuning) -> Work:
+    ordered = stage.samples + stage.target.layout.shape[0] / stage.loop.layout.grid[0]
+    comparisons = 4 * stage.loop.layout.shard_size * stage.target.layout.shape[0] // stage.op.width
+    return Work(comparisons + ordered * (tuning.opaque_cost + tuning.sort_cost * math.log2(1 + ordered)))
+
+
 def _look_up(stage: ir.LookUpStage, tuning: Tuning) -> Work:
     (length,) = stage.loop.layout.shape
     halved = stage.needles.layout.shard_size + length * stage.op.kernel.index_copies
@@ -59,6 +65,7 @@ OWN_WORK: dict[type, Callable[[Any, Tuning], Work]] = {
     ir.SelectStage: _shuffle,
     ir.ScatterStage: _shuffle,
     ir.SortStage: _sort,
+    ir.RankedStage: _ranked,
     ir.LookUpStage: _look_up,
 }
 """What each kind of stage does besides its loops."""

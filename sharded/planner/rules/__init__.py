@@ -30,6 +30,7 @@ RULES.update(
         p.Select: shuffles.SELECT,
         p.Scatter: shuffles.SCATTER,
         p.Sort: sort.SORT,
+        p.Ranked: sort.RANKED,
         p.LookUp: look_up.LOOK_UP,
         # These never become values: a rewrite spells out the first, and a snapshot takes out the others.
         p.Composite: common.COMPOSITE,

@@ -20,6 +20,7 @@ from sharded.stages.ir import (
     LookUpStage,
     Loop,
     MergeStage,
+    RankedStage,
     Read,
     ScanStage,
     ScatterStage,
@@ -91,6 +92,11 @@ def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:
     ]
 
 
+def _ranked_transfers(stage: RankedStage) -> list[Transfer]:
+    target = stage.target.layout
+    return [_evenly(source, dtype, target.devices, target.shard_size, stage.origin) for source, dtype in stage.pieces]
+
+
 def _table_transfers(stage: LookUpStage) -> list[Transfer]:
     devices, (length,) = stage.target.layout.devices, stage.loop.layout.shape
     return [_evenly(source, dtype, devices, length, stage.origin) for source, dtype in stage.pieces]
@@ -140,6 +146,7 @@ OWN_TRANSFERS: dict[type, Callable[[Any], list[Transfer]]] = {
     ComputeStage: lambda stage: [],
     MergeStage: _merge_transfers,
     ScanStage: _carry_transfers,
+    RankedStage: _ranked_transfers,
     LookUpStage: _table_transfers,
     **dict.fromkeys([SelectStage, ScatterStage, SortStage], _shuffle_transfers),
 }

@@ -9,18 +9,19 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from sharded.kernels.ordering.sorting import RankFinder, merge_runs, sort_columns, sort_values
+from sharded.kernels.ordering.runs import RankFinder, merge_runs
+from sharded.kernels.ordering.sorting import Allocator, sort_columns
 from sharded.kernels.points import interleave
 from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
-from sharded.runtime.device.evaluator import Evaluator
+from sharded.runtime.device.evaluator import Blocks, Evaluator
 from sharded.runtime.memory.block_store import Shard
 from sharded.sharding.box import Box, blocks, shape_of
-from sharded.stages.ir import SortStage
+from sharded.stages.ir import RunsStage, SortStage
 
 Reader = Callable[[Box], np.ndarray]
 SortedRun = tuple[range, np.ndarray]
@@ -28,53 +29,81 @@ SortedRun = tuple[range, np.ndarray]
 
 
 def run_sort(stage: SortStage, execution: Execution) -> None:
-    sorter = _Sorter(stage, execution)
-    try:
-        sorter.run()
-    finally:
-        for shard in sorter.private:
-            execution.store.free(shard)
+    axis, loop = stage.axis, stage.loop
+    evaluator = Evaluator(loop, execution)
+
+    def sorted_run(box: Box) -> tuple[Box, Blocks]:
+        columns = sort_columns(evaluator.operands(box), axis, stage.columns, empty=execution.empty)
+        if None in stage.columns and box[axis].start:
+            columns[stage.columns.index(None)] += box[axis].start
+        return box, columns
+
+    with Runs(stage, execution) as runs:
+        runs.make(map(sorted_run, evaluator.blocks()))
+        merger_of = runs.share()
+    outputs = [Output(execution, *each) for each in stage.results]
+    own_boxes = blocks(evaluator.shard, stage.merged_block, loop.order) if evaluator.shard else ()
+    for fibers, boxes in itertools.groupby(own_boxes, runs.fibers):
+        merger = merger_of(fibers)
+        for box in boxes:
+            execution.tick()
+            merged = dict(zip(stage.columns, merger.of_box(box)))
+            for own, output in zip(stage.op.gives, outputs):
+                output.put(box, merged.pop(own))
+            del merged
+    for output in outputs:
+        output.publish()
 
 
-class _Sorter:
-    """One device's part in a sort. A column is the keys, a payload or the indices, which all move together."""
+class Runs:
+    """One device's sorted runs. A column is the keys, a payload or the indices, which all move together."""
 
-    def __init__(self, stage: SortStage, execution: Execution) -> None:
-        self.stage, self.execution, self.axis = stage, execution, stage.op.axis
-        self.evaluator = Evaluator(stage.loop, execution)
-        self.private: list[Shard] = []
-        """Columns of sorted runs that peers never see."""
-        self._columns = tuple(dict.fromkeys((0, *stage.op.gives)))
+    def __init__(self, stage: RunsStage, execution: Execution) -> None:
+        self.stage, self.execution, self.axis = stage, execution, stage.axis
+        self._private: list[Shard] = []
+        """Columns that peers never see."""
+        self._columns: list[Shard] = []
+        self._runs: dict[Box, list[SortedRun]] = {}
 
-    def run(self) -> None:
+    def __enter__(self) -> Runs:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for shard in self._private:
+            self.execution.store.free(shard)
+
+    def make(self, sorted_blocks: Iterable[tuple[Box, Blocks]]) -> None:
+        """Takes these in place of any earlier ones. Along the axis, they adjoin."""
+        self.__exit__()
+        self._columns, self._runs = self._new_columns(), {}
+        for box, arrays in sorted_blocks:
+            span = box[self.axis]
+            self._runs.setdefault(self.fibers(box), []).append((span, self._store(self._columns, box, arrays, span)))
+            del arrays
+
+    def share(self) -> Callable[[Box], Merger]:
+        """Publishes them, once they are few enough. Returns what merges everyone's runs of some fibers."""
         stage, execution = self.stage, self.execution
-        columns, runs = self._sort_blocks()
-        for _ in range(stage.merge_rounds(self.evaluator.shard[self.axis]) if runs and self.evaluator.shard else 0):
-            columns, runs = self._merge_own_runs(columns, runs)
-        for column, (target, dtype) in zip(columns, stage.pieces):
+        own = next(iter(self._runs.values()), None)
+        for _ in range(stage.merge_rounds(range(own[0][0].start, own[-1][0].stop)) if own else 0):
+            self._columns, self._runs = self._merge_own_runs(self._columns, self._runs)
+        for column, (target, dtype) in zip(self._columns, stage.pieces):
             shared = Output(execution, target, dtype)
             execution.store.move(column, shared.shard)
-            shared.publish(runs)
-
+            shared.publish(self._runs)
         everyones = execution.notes(stage.pieces[0][0])
         readers = [functools.partial(execution.read, source, dtype) for source, dtype in stage.pieces]
-        outputs = [Output(execution, *each) for each in stage.results]
-        for fibers, boxes in itertools.groupby(self.evaluator.blocks(), self._fibers):
-            merger = _Merger(self.axis, [run for notes in everyones for run in notes[fibers]], stage.spacing, readers)
-            for box in boxes:
-                merged = dict(zip(self._columns, merger.merged(box)))
-                for own, output in zip(stage.op.gives, outputs):
-                    output.put(box, merged.pop(own))
-                del merged
-        for output in outputs:
-            output.publish()
+        return lambda fibers: self._merger([run for notes in everyones for run in notes.get(fibers, ())], readers)
 
-    def _fibers(self, box: Box) -> Box:
+    def _merger(self, runs: Sequence[SortedRun], readers: Sequence[Reader]) -> Merger:
+        return Merger(self.axis, runs, self.stage.spacing, readers, self.execution.empty)
+
+    def fibers(self, box: Box) -> Box:
         return box[: self.axis] + box[self.axis + 1 :]
 
     def _new_columns(self) -> list[Shard]:
         columns = [Shard(dtype) for _, dtype in self.stage.pieces]
-        self.private += columns
+        self._private += columns
         return columns
 
     def _store(self, columns: Sequence[Shard], box: Box, arrays: Sequence[np.ndarray], run: range) -> np.ndarray:
@@ -87,17 +116,6 @@ class _Sorter:
             ends = np.append(ends, len(span) - 1)
         return np.moveaxis(arrays[0], self.axis, -1)[..., ends]
 
-    def _sort_blocks(self) -> tuple[list[Shard], dict[Box, list[SortedRun]]]:
-        columns, runs = self._new_columns(), defaultdict(list)
-        for box in self.evaluator.blocks():
-            inputs = self.evaluator.operands(box)
-            if self._columns == (0,):
-                arrays = [sort_values(inputs[0], self.axis, self.execution.empty(inputs[0].shape, inputs[0].dtype))]
-            else:
-                arrays = sort_columns(inputs, self.axis, self._columns, box[self.axis].start)
-            runs[self._fibers(box)].append((box[self.axis], self._store(columns, box, arrays, box[self.axis])))
-        return columns, dict(runs)
-
     def _merge_own_runs(
         self, old: list[Shard], runs: dict[Box, list[SortedRun]]
     ) -> tuple[list[Shard], dict[Box, list[SortedRun]]]:
@@ -109,44 +127,44 @@ class _Sorter:
         for fibers, own in runs.items():
             for first in range(0, len(own), stage.fan_in):
                 group = own[first : first + stage.fan_in]
-                merger = _Merger(self.axis, group, stage.spacing, readers)
+                merger = self._merger(group, readers)
                 span = range(group[0][0].start, group[-1][0].stop)
                 samples = []
                 for box in blocks(interleave([self.axis], [span], fibers), stage.loop.block):
                     self.execution.check()
-                    samples.append(self._store(columns, box, merger.merged(box), span))
+                    samples.append(self._store(columns, box, merger.of_box(box), span))
                 longer[fibers].append((span, np.concatenate(samples, axis=-1)))
         for column in old:
             store.free(column)
         return columns, dict(longer)
 
 
-class _Merger:
-    """Computes any box of the stable merge of some adjacent runs."""
+class Merger:
+    """Computes any part of the stable merge of some runs."""
 
-    def __init__(self, axis: int, runs: Sequence[SortedRun], spacing: int, readers: Sequence[Reader]) -> None:
-        self._axis, self._readers = axis, readers
+    def __init__(
+        self, axis: int, runs: Sequence[SortedRun], spacing: int, readers: Sequence[Reader], empty: Allocator
+    ) -> None:
+        self._axis, self._readers, self._empty = axis, readers, empty
         self._spans = [span for span, _ in runs]
         lengths = list(map(len, self._spans))
         self._finder = functools.lru_cache(maxsize=1)(
             lambda fiber: RankFinder([samples[fiber] for _, samples in runs], lengths, spacing)
         )
 
-    def merged(self, box: Box) -> list[np.ndarray]:
-        """An array for each column."""
-        axis = self._axis
-        fibers = box[:axis] + box[axis + 1 :]
+    def of_box(self, box: Box) -> Blocks:
+        """An array for each column, where the merge takes the place of runs that adjoin."""
+        axis, first = self._axis, self._spans[0].start
+        fibers, ranks = box[:axis] + box[axis + 1 :], range(box[axis].start - first, box[axis].stop - first)
         results = [
-            self._merged_fiber(fiber, tuple(span[i : i + 1] for span, i in zip(fibers, fiber)), box[axis])
+            self.of_fiber(fiber, tuple(span[i : i + 1] for span, i in zip(fibers, fiber)), ranks)
             for fiber in np.ndindex(shape_of(fibers))
         ]
-        shape = (*shape_of(fibers), len(box[axis]))
         stacked = results[0] if len(results) == 1 else map(np.stack, zip(*results))
-        return [np.moveaxis(column.reshape(shape), -1, axis) for column in stacked]
+        return [np.moveaxis(column.reshape(*shape_of(fibers), len(ranks)), -1, axis) for column in stacked]
 
-    def _merged_fiber(self, fiber: tuple[int, ...], where: Box, span: range) -> list[np.ndarray]:
-        start = span.start - self._spans[0].start
-        firsts, lasts = self._finder(fiber).ranges(start, start + len(span))
+    def of_fiber(self, fiber: tuple[int, ...], where: Box, ranks: range) -> Blocks:
+        firsts, lasts = self._finder(fiber).ranges(ranks.start, ranks.stop)
         boxes = [interleave([self._axis], [run[a:b]], where) for run, a, b in zip(self._spans, firsts, lasts) if a < b]
-        wanted = slice(start - firsts.sum(), start - firsts.sum() + len(span))
-        return merge_runs([[read(box).reshape(-1) for read in self._readers] for box in boxes], wanted)
+        wanted = range(ranks.start - firsts.sum(), ranks.stop - firsts.sum())
+        return merge_runs([[read(box).reshape(-1) for read in self._readers] for box in boxes], wanted, self._empty)

@@ -18,6 +18,7 @@ from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.device.compute import run_compute, run_merge, run_scan
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.look_up import run_look_up
+from sharded.runtime.device.ranked import run_ranked
 from sharded.runtime.device.shuffle import run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
 from sharded.runtime.device.state import DeviceState
@@ -27,6 +28,7 @@ from sharded.stages.ir import (
     ComputeStage,
     LookUpStage,
     MergeStage,
+    RankedStage,
     ScanStage,
     ScatterStage,
     Schedule,
@@ -42,6 +44,7 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
     SelectStage: run_select,
     ScatterStage: run_scatter,
     SortStage: run_sort,
+    RankedStage: run_ranked,
     LookUpStage: run_look_up,
 }
 

@@ -14,14 +14,12 @@ Columns = Sequence[np.ndarray]
 """The keys of a run, and then any arrays that move with them. All are flat, and of types that can be compiled."""
 
 
-def merge_two(first: Columns, second: Columns) -> list[np.ndarray]:
-    """Neither run may be empty."""
+def merge_two(first: Columns, second: Columns, outs: Columns) -> None:
+    """Neither run may be empty, and the `outs` are contiguous."""
     runs = [[np.ascontiguousarray(x, own.dtype) for x, own in zip(run, first, strict=True)] for run in (first, second)]
     (one,), (other,) = ({len(x) for x in run} for run in runs)
-    outs = [np.empty(one + other, x.dtype) for x in first]
     addresses = [x.ctypes.data for arrays in zip(*runs, outs) for x in arrays]
     _compiled(tuple(x.dtype for x in first))(one, other, *addresses)
-    return outs
 
 
 def sorts_before(x: Lanes, y: Lanes) -> Lanes:
