@@ -12,6 +12,7 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.graph.results import again, call_of, record
 from sharded.planner.snapshot import Snapshot, Structure
+from sharded.planner.sorted_parts import SortedParts
 from sharded.planner.values import rules_of
 from sharded.stages.ir import Argument
 from sharded.stages.limits import Limits
@@ -38,14 +39,17 @@ class _Rewriter:
         """The final form of the results of one primitive, whose inputs have theirs."""
         call, _ = call_of(own[0])
         if any(x.size for x in own) and (better := rules_of(call.op).rewrite(call, self.limits)) is not None:
-            assert [(x.shape, x.dtype) for x in better] == [(x.shape, x.dtype) for x in own], call.op
-            self.has_changed = True
-            own = [self._settled(build.placed(x, each.placement), origin) for x, each in zip(better, own, strict=True)]
+            own = self.replaced(own, better, origin)
         for x in own:
             self._done[x], x.depth, x.backlog = [x], 0, None
             self.origins.setdefault(x, origin)
             self.origins.setdefault(call_of(x)[0], origin)
         return own
+
+    def replaced(self, own: Sequence[Node], better: Sequence[Node], origin: int) -> Sequence[Node]:
+        assert [(x.shape, x.dtype) for x in better] == [(x.shape, x.dtype) for x in own], own[0].op
+        self.has_changed = True
+        return [self._settled(build.placed(x, each.placement), origin) for x, each in zip(better, own, strict=True)]
 
     def _settled(self, root: Node, origin: int) -> Node:
         """Rewrites what a rule has built, in its turn."""
@@ -65,6 +69,7 @@ class _Rewriter:
 
 def rewrite(structure: Structure, limits: Limits) -> Rewritten:
     rewriter, entries = _Rewriter(limits), structure.entries
+    sorted_parts = SortedParts(structure, limits)
     made: list[Sequence[Node]] = []
     for index, (op, inputs, shape, dtype, placement, several) in enumerate(entries):
         if isinstance(op, p.Result):
@@ -73,7 +78,8 @@ def rewrite(structure: Structure, limits: Limits) -> Rewritten:
         operands = [made[own][0] for own in inputs]
         own = record(op, operands, *several) if several else [Node(op, tuple(operands), shape, dtype, placement)]
         own[0].streamed = index in structure.streamed
-        made.append(rewriter.rewritten(own, index))
+        part = sorted_parts.selected(index, made)
+        made.append(rewriter.replaced(own, [part], index) if part else rewriter.rewritten(own, index))
     if not rewriter.has_changed:
         return Rewritten(structure, range(len(entries)), {index: index for index in range(len(entries))}, ())
     return _flattened(structure, made, rewriter.origins)

@@ -13,6 +13,7 @@ from sharded.graph import build, results
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.monoids import without_axes
+from sharded.kernels.ordering import sieve
 from sharded.kernels.ordering.sorting import SortFibers
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.collectives import parts_layout
@@ -20,26 +21,53 @@ from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
 from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields, split_along
 from sharded.planner.values import Space, Value
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.index_map import WHOLE, IndexMap
+from sharded.sharding.placement import default_placement
 from sharded.stages.ir import RankedStage, SortStage
 from sharded.stages.limits import Limits
 
 SAMPLES_PER_MERGED_RUN = 4
+_SELECTING_HALVINGS = 4
+"""A selection costs as much as this many of a sort's halvings, whatever the length."""
+
+
+def _keeps_fibers(node: Any, limits: Limits) -> bool:
+    """A kernel sorts whole fibers, if they fit and there are enough of them for the devices that share them now."""
+    op, x = node.op, node.inputs[0]
+    go_round = max(without_axes(x.shape, (op.axis,)), default=1) >= math.prod(x.placement.grid)
+    fiber_bytes = x.shape[op.axis] * sum(max(8, each.dtype.itemsize) for each in node.inputs)
+    return 6 * fiber_bytes * len(op.gives) <= limits.scratch and (x.placement.grid[op.axis] == 1 or go_round)
+
+
+def _fiber_kernel(node: Any, ranks: range | None = None) -> p.Blockwise:
+    op, labels = node.op, tuple(range(node.inputs[0].ndim))
+    output = tuple("rank" if ranks and axis == op.axis else axis for axis in labels)
+    kernel, whole = SortFibers(op.axis, op.gives, ranks), frozenset([op.axis, output[op.axis]])
+    return p.Blockwise(kernel, (labels,) * len(node.inputs), output, whole, None, 3)
 
 
 def _by_fibers(node: Any, limits: Limits) -> list[Node] | None:
-    """A kernel sorts whole fibers, if they fit and there are enough of them for the devices that share them now."""
-    op, x = node.op, node.inputs[0]
-    others, labels = without_axes(tuple(range(x.ndim)), (op.axis,)), tuple(range(x.ndim))
-    go_round = max((x.shape[axis] for axis in others), default=1) >= math.prod(x.placement.grid)
-    fiber_bytes = x.shape[op.axis] * sum(max(8, each.dtype.itemsize) for each in node.inputs)
-    if 6 * fiber_bytes * len(op.gives) > limits.scratch or not (x.placement.grid[op.axis] == 1 or go_round):
+    if not _keeps_fibers(node, limits):
         return None
-    fibers = p.Blockwise(
-        SortFibers(op.axis, op.gives), (labels,) * len(node.inputs), labels, frozenset([op.axis]), None, 3
-    )
-    return results.blockwise(fibers, node.inputs, results.types_of(node), others)
+    others = without_axes(tuple(range(node.inputs[0].ndim)), (node.op.axis,))
+    return results.blockwise(_fiber_kernel(node), node.inputs, results.types_of(node), others)
+
+
+def ranks_of(sort: Any, ranks: range, uses: int, limits: Limits) -> Node | None:
+    """Part of a sort with one result, if this many such parts cost less than the whole."""
+    op, keys, length = sort.op, sort.inputs[0], sort.shape[sort.op.axis]
+    if uses * (_SELECTING_HALVINGS / math.log2(1 + length) + len(ranks) / length) >= 1:
+        return None
+    is_long = keys.placement.is_split or keys.nbytes > limits.block_bytes
+    if keys.ndim == 1 and is_long and keys.dtype.kind in sieve.KINDS:
+        mesh, committed = sort.placement.mesh, sort.placement.committed
+        start = build.full(ranks.start, (1,), build.INDEX, sort.placement.with_axes([()]))
+        placement = default_placement(mesh, (len(ranks),), sort.dtype.itemsize, committed)
+        return Node(p.Ranked(op.gives, len(ranks)), (*sort.inputs, start), (len(ranks),), sort.dtype, placement)
+    if _keeps_fibers(sort, limits):
+        return build.blockwise(_fiber_kernel(sort, ranks), sort.inputs, sort.dtype, {"rank": len(ranks)})
+    return None
 
 
 def _sort_spaces(value: Any) -> list[Space]:
@@ -109,8 +137,11 @@ SORT = replace(OWN_STAGE, rewrite=_by_fibers, spaces=_sort_spaces, sink_bytes=_s
 
 
 def _ranked_spaces(value: Value) -> list[Space]:
+    """A block of a flattened array is one of the array itself, so that neither pass has to copy it."""
     *columns, starts = value.inputs
-    space = Space.over(split_along(columns[0], 0), *columns)
+    source = columns[0].inputs[0] if isinstance(columns[0].op, p.Reshape) else columns[0]
+    elements = math.prod(fit_block(source.shape, value.limits.elements(source.dtype.itemsize), source.grain))
+    space = Space.over(split_along(columns[0], 0), *columns, elements=elements)
     return [replace(space, operands=(*space.operands, (starts, IndexMap([WHOLE]))))]
 
 
