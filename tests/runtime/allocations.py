@@ -67,10 +67,10 @@ class Meter:
         finally:
             self._begin_turn(device)
 
-    def stage(self, method, worker, stage, execution):
+    def stage(self, method, worker, stage, *others):
         self._charge()
         before = self._highest[worker.device] = self._held[worker.device]
-        method(worker, stage, execution)
+        method(worker, stage, *others)
         self._charge()
         self.stages.append((stage, self._highest[worker.device] - before))
 

@@ -29,6 +29,7 @@ def fiber_tiles(x: np.ndarray, fiber_axes: int = 1) -> Iterator[tuple]:
     """Indices that cut a block into tiles of whole fibers, which lie along its last axes."""
     kept = x.shape[: x.ndim - fiber_axes]
     elements = _ACROSS_BYTES // max(1, x.itemsize) if _lies_across(x, fiber_axes) else _TILE
+    elements = min(elements, max(x.size // 4, 1024))  # its temporaries take a few times its size
     extent = fit_block(kept, max(1, elements // math.prod(x.shape[len(kept) :])))
     return (as_slices(box)[: len(kept)] for box in blocks(whole(kept), extent))
 
@@ -142,9 +143,10 @@ class _PackedKeys:
             return order, ((words >> self._shift) + self._origin).astype(self._rows.dtype)
         keys = _take(self._rows, order)
         if self._lost and (is_wrong := ~(keys[:, :-1] <= keys[:, 1:]) & (keys[:, 1:] == keys[:, 1:])).any():
-            rows = np.flatnonzero(is_wrong.any(axis=1))
+            rows = np.flatnonzero(is_wrong.any(axis=1)) if len(keys) > 1 else slice(None)
             right = np.argsort(keys[rows], stable=True)
-            order[rows], keys[rows] = _take(order[rows], right), _take(keys[rows], right)
+            for column in order, keys:
+                column[rows] = _take(column[rows], right)
         return order, keys
 
 
@@ -173,8 +175,8 @@ def sort_columns(
     is_packed = dtype.kind in "iufmM" and 1 < dtype.itemsize <= 8 and dtype.isnative
     for index in fiber_tiles(inputs[0]) if keys.size else ():
         tiles, targets = [x[index] for x in inputs], [x[index] for x in outs]
-        if tuple(gives) == (0,) and not (is_packed and dtype.char in "emM"):
-            _sort_values(tiles[0], ranks, targets[0], is_packed and dtype.itemsize >= 4)
+        if tuple(gives) == (0,) and not (is_packed and dtype.kind in "mM"):
+            _sort_values(tiles[0], ranks, targets[0], is_packed)
             continue
         rows = list(map(_contiguous_rows, tiles))
         plain = () if is_packed else [(0, np.argsort(rows[0], stable=True), None)]
@@ -188,10 +190,10 @@ def sort_columns(
     return results
 
 
-def _sort_values(tile: np.ndarray, ranks: range, out: np.ndarray, has_simd: bool) -> None:
+def _sort_values(tile: np.ndarray, ranks: range, out: np.ndarray, is_number: bool) -> None:
     is_in_place = out.shape == tile.shape and out.flags.c_contiguous
     rows = as_rows(tile, out=out if is_in_place else None)
-    if has_simd:
+    if is_number:
         _sort_numbers(rows, ranks)
     else:
         rows.sort(stable=True)
@@ -213,6 +215,11 @@ class SortFibers:
     ranks: range | None = None
 
     __name__ = "sort"
+
+    @property
+    def workspace(self) -> int:
+        """A copy of a fiber, or its packed keys with what puts their ties right."""
+        return 3 if self.gives == (0,) else 5
 
     def __call__(self, *columns: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
         results = sort_columns(columns, self.axis, self.gives, self.ranks)

@@ -37,14 +37,16 @@ def _keeps_fibers(node: Any, limits: Limits) -> bool:
     op, x = node.op, node.inputs[0]
     go_round = max(without_axes(x.shape, (op.axis,)), default=1) >= math.prod(x.placement.grid)
     fiber_bytes = x.shape[op.axis] * sum(max(8, each.dtype.itemsize) for each in node.inputs)
-    return 6 * fiber_bytes * len(op.gives) <= limits.scratch and (x.placement.grid[op.axis] == 1 or go_round)
+    return (3 + SortFibers(op.axis, op.gives).workspace) * fiber_bytes * len(op.gives) <= limits.scratch and (
+        x.placement.grid[op.axis] == 1 or go_round
+    )
 
 
 def _fiber_kernel(node: Any, ranks: range | None = None) -> p.Blockwise:
     op, labels = node.op, tuple(range(node.inputs[0].ndim))
     output = tuple("rank" if ranks and axis == op.axis else axis for axis in labels)
     kernel, whole = SortFibers(op.axis, op.gives, ranks), frozenset([op.axis, output[op.axis]])
-    return p.Blockwise(kernel, (labels,) * len(node.inputs), output, whole, None, 3)
+    return p.Blockwise(kernel, (labels,) * len(node.inputs), output, whole, None, kernel.workspace)
 
 
 def _by_fibers(node: Any, limits: Limits) -> list[Node] | None:
