@@ -142,8 +142,9 @@ class Blocking:
         is_written = bool(self.group.space.grain or self.group.space.preferred_grain)
         if body.only_copies and (is_written or not any(isinstance(step.op, Fused) for step in body.steps)):
             return seams
-        for step, value, extent in zip(body.steps, body.values, self.extents):
-            copy = self.limits.cost(Work(memory_bytes=2 * math.prod(extent) * step.dtype.itemsize))
+        for step, value, extent, boxes in zip(body.steps, body.values, self.extents, self.work.boxes(self.extent)):
+            share = min(1, sum(boxes.values()))  # every block looks at a seam, though few may read a piece of a stack
+            copy = self.limits.cost(Work(memory_bytes=2 * share * math.prod(extent) * step.dtype.itemsize))
             if copy < self.tuning.prices.blocks or not (grid := rules_of(step.op).cuts(step)):
                 continue
             for access in self.group.members[value]:

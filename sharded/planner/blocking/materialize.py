@@ -16,6 +16,9 @@ from sharded.sharding.reshape import axis_groups, count_runs
 from sharded.stages.cost import Work
 from sharded.stages.needs import extents_needed, read_at_points
 
+_CALLS_FOR_A_PIECE = 3
+"""Finding it, reading it, and copying it into place."""
+
 
 def badly_read(blocking: Blocking) -> dict[int, Shape]:
     """The entries to store first, each with the extent in which this loop reads it."""
@@ -26,8 +29,9 @@ def badly_read(blocking: Blocking) -> dict[int, Shape]:
     if not tests:
         return {}
     extents, narrowing = Extents(blocking, blocking.extent), Narrowing(body)
-    chosen = [own for index, test in tests.items() if test(extents, index) for own in narrowing.in_place_of(index)]
-    return _as_plainly_read(blocking, chosen)
+    bad = [index for index, test in tests.items() if test(extents, index)]
+    joined = [index for index in bad if isinstance(body.steps[index].op, p.Assemble)]  # their pieces may then be fine
+    return _as_plainly_read(blocking, [own for index in joined or bad for own in narrowing.in_place_of(index)])
 
 
 def _as_plainly_read(blocking: Blocking, indices: list[int]) -> dict[int, Shape]:
@@ -107,6 +111,21 @@ def is_reread(extents: Extents, index: int) -> bool:
     )
     stored = once.plus(calls, _storing_first(nbytes / devices, blocking))
     return limits.cost(stored) < limits.cost(blocking.step_works[index])
+
+
+def is_slivered(extents: Extents, index: int) -> bool:
+    """Whether joining many small arrays first costs less than each block's taking a little from each of them."""
+    blocking = extents.blocking
+    step, value, limits = blocking.body.steps[index], blocking.body.values[index], blocking.limits
+    if len(step.inputs) <= 2 or value in blocking.group.sinks:
+        return False
+    boxes, blocks = blocking.work.boxes(blocking.extent), blocking.work.count(blocking.extent)
+    asked = sum(often * math.prod(own) for own, often in boxes[index].items()) * blocks * step.dtype.itemsize
+    visits = blocks * sum(sum(boxes[piece].values()) for piece in set(step.inputs))
+    # Joined, it is still read in a part for each stored block.
+    spared = visits * (1 - value.shard_bytes / len(step.inputs) / limits.block_bytes) - len(step.inputs) - 2 * blocks
+    storing = _storing_first(min(asked, value.shard_bytes), blocking)
+    return limits.cost(Work(pieces=_CALLS_FOR_A_PIECE * spared)) > limits.cost(storing)
 
 
 def worth_trying(blocking: Blocking) -> dict[int, Shape]:

@@ -85,7 +85,7 @@ class Fusion:
         runs_once = value.rules.is_heavy and not value.is_view and share_of(value, uses) > 0.5
         for group, access in uses:
             if runs_once:
-                group.whole |= uncut_axes(value, group, access)
+                group.whole |= uncut_axes(value, group, access) - {axis for axis, _ in group.layers.get(value, ())}
             self._use_inputs(value, group, access)
 
     def _record_uses(self, value: Value, uses: Uses) -> None:
@@ -93,8 +93,10 @@ class Fusion:
             group.members.setdefault(value, []).append(access)
 
     def _use_inputs(self, value: Value, group: Group, access: IndexMap) -> None:
-        for x, own in zip(value.inputs, value.maps):
+        layers, axis = group.layers.get(value, frozenset()), _stacking_axis(value, access)
+        for number, (x, own) in enumerate(zip(value.inputs, value.maps)):
             self._uses[x].append((group, own.compose(access)))
+            group.note_use(x, layers if axis is None else layers | {(axis, number)})
 
     def _store(self, value: Value, uses: Uses, results: list[Value]) -> None:
         if not results:
@@ -131,6 +133,7 @@ class Fusion:
                 self._use_inputs(value, group, access)
             else:
                 self._uses[x].append((group, access))
+                group.note_use(x)
 
     def _sibling(self, value: Value, space: Space, uses: Uses, users: set[Group]) -> tuple[Group, Space] | None:
         """A group over the same space and inputs that can compute this value too."""
@@ -158,6 +161,14 @@ class Fusion:
                 group.whole |= group.identity.axes - shared.at.axes
                 return group, shared
         return None, space
+
+
+def _stacking_axis(value: Value, access: IndexMap) -> int | None:
+    """The loop's axis along which a value is a stack of more layers than a block should hold at once."""
+    op, count = value.op, len(value.inputs)
+    if not isinstance(op, p.Assemble) or count <= value.limits.tuning.most_operands or value.shape[op.axis] != count:
+        return None
+    return access[op.axis].axis if access[op.axis].step else None
 
 
 def _shares_loops(value: Value) -> bool:

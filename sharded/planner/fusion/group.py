@@ -29,6 +29,8 @@ class Group:
         """Every value that the loop evaluates or reads, with its accesses."""
         self.stored_inputs: set[Value] = set()
         """The members that other groups store."""
+        self.layers: dict[Value, frozenset[tuple[int, int]]] = {}
+        """For a member that only one layer of a long stack needs: that axis of the loop, and the layer's number."""
         self.downstream: set[Group] = set()
         self.prelude: Group | None = None
         """A loop that prepares for this one, in the same stage."""
@@ -66,6 +68,9 @@ class Group:
             if index != WHOLE and not (index.is_identity and self.shape[index.axes[0]] == length):
                 return None
         return self.layout.select_axes(access.follows, shape)
+
+    def note_use(self, x: Value, layers: frozenset[tuple[int, int]] = frozenset()) -> None:
+        self.layers[x] = self.layers.get(x, layers) & layers
 
     def repeated_axes(self, access: IndexMap) -> set[int]:
         """The axes along which blocks would ask for the same box again."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from sharded.graph import primitives as p
@@ -17,7 +18,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import Fused, KernelCall, Read
-from sharded.stages.needs import Step
+from sharded.stages.needs import Step, extents_needed
 
 Operand = tuple[Value, IndexMap]
 
@@ -57,6 +58,15 @@ class LoopBody:
             self.calls.append((KernelCall(op, len(own), kernel.layout.shape, kernel.at), kernel.sinks))
             operands += [(x, access.compose(kernel.at)) for x, access in own]
         self.operands = tuple((self._numbers[x], access) for x, access in operands)
+
+    @cached_property
+    def reads_tables(self) -> bool:
+        return any(step.needs.tables for step in self.steps)
+
+    @cached_property
+    def whole_extents(self) -> list[Shape]:
+        """What the whole loop takes of each step."""
+        return extents_needed(self.steps, self.operands, self.group.shape)[0]
 
     @property
     def contracts(self) -> bool:

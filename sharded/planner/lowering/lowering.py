@@ -19,7 +19,6 @@ from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Read, Write
 from sharded.stages.limits import Limits
-from sharded.stages.needs import extents_needed
 
 
 class Lowering(StageList):
@@ -91,9 +90,7 @@ class Lowering(StageList):
         if not isinstance(source, Read) or len(group.members[value]) > 1:
             return None
         needed = list(rounds(source.block, source.layout, blocking.extents[index], value.dtype, self.limits))
-        if not needed or any(step.needs.tables for step in body.steps):
-            return None
-        if 2 * math.prod(extents_needed(body.steps, body.operands, group.shape)[0][index]) <= value.size:
+        if not needed or body.reads_tables or 2 * math.prod(body.whole_extents[index]) <= value.size:
             return None
         for block, pieces in needed:
             source = self.recut(source, value.dtype, block, pieces, group.first.origin)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from sharded.planner.blocking.materialize import is_scattered
+from sharded.planner.blocking.materialize import is_scattered, is_slivered
 from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.fusion.iteration_space import own_space
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio
@@ -83,6 +83,7 @@ ASSEMBLE = replace(
     needs=AssembleNeeds(),
     cuts=_assemble_cuts,
     share_used=always(1),
+    is_read_badly=is_slivered,
     names=own_name,
 )
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from sharded.planner.traffic.box_table import BoxTable, from_boxes, joined, shards_of
-from sharded.sharding.box import Box, regular_cuts
+from sharded.sharding.box import Box, blocks, regular_cuts
 from sharded.sharding.index_map import WHOLE, IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import Loop, Read, seam_cuts
@@ -84,15 +84,17 @@ class LoopReads:
             needed = boxes_needed(loop.steps, loop.operands, box, counts)
             left -= max(1, len(needed))
             remote = [(i, n) for i, own in needed if (n := self.sources[i].layout.count_elsewhere(own, device))]
-            if remote and len(parts := self._parts(box)) > 1:  # parts that are all local are never looked into
+            if remote and len(parts := self._parts(box, len(remote))) > 1:  # no all-local part is looked into
                 waiting += [(device, part) for part in parts]
             else:
                 for index, count in remote:
                     counts[index][device] += count
         return None if waiting else counts
 
-    def _parts(self, box: Box) -> list[Box]:
-        """Two halves made of whole blocks, or else the subblocks of one block."""
+    def _parts(self, box: Box, remote: int) -> list[Box]:
+        """Two halves made of whole blocks; all its blocks, if it has about as many `remote` boxes; or its subblocks."""
+        if 1 < len(few := list(itertools.islice(blocks(box, self.loop.block), 8 * remote))) < 8 * remote:
+            return few
         for axis, (span, block) in enumerate(zip(box, self.loop.block)):
             first, last = span.start // block, span[-1] // block
             if first < last:

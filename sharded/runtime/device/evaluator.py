@@ -114,7 +114,8 @@ class Evaluator:
             step = self.steps[-index]
             needs = step.needs.boxes(step, self.steps, box) if step.inputs and all(box) else ()
             if step.accesses > 1 and isinstance(step.op, p.File) and all(box):  # boxes that overlap are read as one
-                unions = (union(box, own) for at, _, _, own in waiting if at == index and all(own))
+                nearest = waiting[:32]  # of what may be thousands, in a stack of slices
+                unions = (union(box, own) for at, _, _, own in nearest if at == index and all(own))
                 needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
             tasks.append(((-index, box), needs))
 
