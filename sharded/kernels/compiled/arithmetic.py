@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sharded.kernels.compiled.ir import BOOL, INT32, INT64, Code, Lanes, fma, is_representable, where
+from sharded.kernels.compiled.ir import BOOL, FLOAT64, INT32, INT64, Code, Lanes, fma, is_representable, where
 from sharded.kernels.compiled.math.vector_math import FUNCTIONS
 from sharded.kernels.elementwise import Kernel
 
@@ -36,16 +36,27 @@ def _shift_fits(amount: Lanes) -> Lanes:
     return amount.bits() < 8 * amount.dtype.itemsize
 
 
+def _unsigned_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    """Processors divide vectors only of floats. Each estimate of the quotient is low, the last by 0 or 1."""
+    real = FLOAT64 if x.dtype.itemsize > 2 else np.dtype(np.float32)
+    inverse = (1 - 4 * float(np.finfo(real).eps)) / y.astype(real)  # low by more than four roundings add
+    quotient, rest = x.like(0), x
+    for _ in range(1 + (x.dtype.itemsize == 8)):
+        estimate = (rest.astype(real) * inverse).astype(x.dtype)
+        quotient, rest = quotient + estimate, rest - estimate * y
+    return where(rest >= y, quotient + 1, quotient), where(rest >= y, rest - y, rest)
+
+
 def _integer_divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
-    """The divisors on which the processor may trap, 0 and -1, never reach it."""
-    sign = "s" if x.dtype.kind == "i" else "u"
-    negates = (y < 0) & y.equals(-1)
-    divisor = where(y.differs(0) & ~negates, y, 1)
-    quotient = x.binary(f"{sign}div", divisor)
-    remainder = x - quotient * divisor
-    rounded_up = remainder.differs(0) & ((remainder ^ y) < 0)
-    quotient = where(negates, -x, quotient - rounded_up.astype(x.dtype))
-    return where(y.differs(0), quotient, 0), where(rounded_up, remainder + y, remainder)
+    divisor = where(y.differs(0), y, 1)
+    quotient, rest = (own.view(x.dtype) for own in _unsigned_divmod(abs(x).bits(), abs(divisor).bits()))
+    if x.dtype.kind == "i":
+        is_negative = (x ^ divisor) < 0
+        rounds_down = is_negative & rest.differs(0)
+        quotient = where(rounds_down, ~quotient, where(is_negative, -quotient, quotient))
+        rest = where(x < 0, -rest, rest)
+        rest = where(rounds_down, rest + y, rest)
+    return where(y.differs(0), quotient, 0), rest
 
 
 def _fmod(x: Lanes, y: Lanes) -> Lanes:

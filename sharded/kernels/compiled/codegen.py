@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from sharded.kernels.compiled.access import CACHE_LINE, Access, load, prefetch_sweep, store
 from sharded.kernels.compiled.arithmetic import apply
 from sharded.kernels.compiled.folds import LaneFold, lane_fold
-from sharded.kernels.compiled.ir import BOOL, BYTE, FLOAT64, INT64, SCALAR, Code, Lanes
+from sharded.kernels.compiled.ir import BOOL, BYTE, FLOAT64, INT64, SCALAR, Code, Lanes, where
+from sharded.kernels.compiled.nest import ALONG
 from sharded.kernels.program import Program
-
-_START_ROW, _LANE_ROW, _STRIP_ROW, _MIDDLE_ROW, _OUTER_ROWS = range(5)
-"""The rows of `Nest.table`."""
-
-
-class Access(enum.Enum):
-    """Where the lanes of a stream lie."""
-
-    CONTIGUOUS = enum.auto()
-    STRIDED = enum.auto()
-    BROADCAST = enum.auto()
-    CONSTANT = enum.auto()
-    """One element for the whole block."""
 
 
 @dataclass(frozen=True)
 class Variant:
-    """What a function is specialised for. Extents, strides and the values of scalars are its arguments."""
+    """What a function is specialised for. Extents, long strides and the values of scalars are its arguments."""
 
     width: int
+    """Of the vectors that the arithmetic is done in."""
     accesses: tuple[Access, ...]
+    constants: tuple[int, ...]
+    """The operands that have one element for the whole block."""
+    sweeps: tuple[int, ...]
+    """For each operand, its `Nest.sweep`."""
     merges_lanes: bool
     """The lanes lie along a reduced axis."""
     single_strip: bool
     """One strip covers the reduced axes, so states are only written, and have no residual."""
+    streams: bool
+    """The outs are written past the caches."""
 
 
 def lane_folds(program: Program) -> list[LaneFold]:
@@ -60,20 +56,21 @@ class _Generator:
         self._folds = lane_folds(program)
         self._arrays = len(program.operands) + len(program.stores)
         self._table = Lanes(self.code, "%table", INT64, SCALAR)
-        self._rows, starts = self._row(_START_ROW)
-        _, self._lane_strides = self._row(_LANE_ROW)
-        self._strip_steps, self._strip_strides = self._row(_STRIP_ROW)
-        self._middle_steps, self._middle_strides = self._row(_MIDDLE_ROW)
+        self._shape = variant.accesses[0].shape
+        rows, starts = self._row(0)  # as in `Nest.table`
+        *lanes, strip, middle = [self._row(1 + at) for at in range(len(self._shape) + 2)]
+        self._lane_strides = list(zip(*(strides for _, strides in lanes)))
+        (self._strip_steps, self._strip_strides), (self._middle_steps, self._middle_strides) = strip, middle
+        self._outer_row = len(lanes) + 3
+        self._depth = rows - self._outer_row
         addresses = Lanes(self.code, "%addresses", INT64, SCALAR)
         self._starts = [start + (addresses + 8 * at).load(INT64, SCALAR) for at, start in enumerate(starts)]
-        self._constants = {
-            stream: self._load(stream, self._starts[stream], dtype, variant.width)
-            for stream, dtype in enumerate(program.operands)
-            if variant.accesses[stream] is Access.CONSTANT
-        }
-        depth = self._rows - _OUTER_ROWS
-        (count,) = self.code.loop(depth, [depth.like(1)], lambda at, n: [n[0] * self._row(at + _OUTER_ROWS)[0]])
+        self._constants = {at: self._load(at, self._starts[at], program.operands[at]) for at in variant.constants}
+        one = self._depth.like(1)
+        (count,) = self.code.loop(self._depth, [one], lambda at, n: [n[0] * self._row(at + self._outer_row)[0]])
         self.code.loop(count, [], self._outer_step)
+        if variant.streams:
+            self.code.fence()
 
     def _row(self, row: Lanes | int) -> tuple[Lanes, list[Lanes]]:
         columns = len(self._variant.accesses) + 1
@@ -86,15 +83,42 @@ class _Generator:
 
         def move_by_digit(level: Lanes, carried: list[Lanes]) -> list[Lanes]:
             rest, *addresses = carried
-            extent, strides = self._row(level + _OUTER_ROWS)
+            extent, strides = self._row(level + self._outer_row)
             digit = rest.binary("urem", extent)
             return [rest.binary("udiv", extent), *(at + digit * step for at, step in zip(addresses, strides))]
 
-        _rest, *addresses = self.code.loop(self._rows - _OUTER_ROWS, [counter, *self._starts], move_by_digit)
+        _rest, *addresses = self.code.loop(self._depth, [counter, *self._starts], move_by_digit)
         self.code.loop(self._middle_steps, addresses, self._middle_step)
         return []
 
     def _middle_step(self, _: Lanes, addresses: list[Lanes]) -> list[Lanes]:
+        (self._fold_strip if self._folds else self._elementwise_strip)(addresses)
+        return [at + stride for at, stride in zip(addresses, self._middle_strides)]
+
+    def _elementwise_strip(self, addresses: list[Lanes]) -> None:
+        """The first and the last step may overlap their neighbours, so that all others are whole and aligned."""
+        length = self._shape[ALONG]
+        early, last = self._early_start(addresses[-1]), self._strip_steps - length
+
+        def step(counter: Lanes, _: list[Lanes]) -> list[Lanes]:
+            position = counter * length - early
+            position = where(position < last, where(position > 0, position, 0), last)
+            self._evaluate([at + position * stride for at, stride in zip(addresses, self._strip_strides)])
+            return []
+
+        self.code.loop((self._strip_steps + early + (length - 1)).binary("udiv", length), [], step)
+
+    def _early_start(self, address: Lanes) -> Lanes:
+        """How far before this address of the last out a strip would have to start for it to write whole lines."""
+        step = self._variant.accesses[-1].steps[ALONG]
+        if not (self._variant.streams and step):
+            return address.like(0)
+        pitch = step * self._program.dtype_of(self._program.stores[-1]).itemsize
+        unit = math.gcd(pitch, CACHE_LINE)
+        period = CACHE_LINE // unit
+        return address.binary("udiv", unit) * pow(pitch // unit, -1, period) & period - 1
+
+    def _fold_strip(self, addresses: list[Lanes]) -> None:
         empty = [fold.begin(self.code, self._variant.width) for fold in self._folds]
 
         def regroup(carried: Sequence[Lanes]) -> list[list[Lanes]]:
@@ -102,7 +126,7 @@ class _Generator:
             return [[next(parts) for _ in strip] for strip in empty]
 
         def step(counter: Lanes, carried: list[Lanes]) -> list[Lanes]:
-            values = self._evaluate(carried[: self._arrays])
+            (values,) = self._evaluate(carried[: self._arrays])
             following = [at + stride for at, stride in zip(carried[: self._arrays], self._strip_strides)]
             for fold, strip, spec in zip(self._folds, regroup(carried), self._program.folds):
                 following += fold.step(strip, [values[value] for value in spec.arguments], counter)
@@ -110,28 +134,42 @@ class _Generator:
 
         initial = [*addresses[: self._arrays], *(part for strip in empty for part in strip)]
         self._merge_strips(regroup(self.code.loop(self._strip_steps, initial, step)), addresses)
-        return [at + stride for at, stride in zip(addresses, self._middle_strides)]
 
-    def _evaluate(self, addresses: Sequence[Lanes]) -> list[Lanes]:
-        program = self._program
-        values = [
-            self._constants.get(stream) or self._load(stream, addresses[stream], dtype, self._variant.width)
-            for stream, dtype in enumerate(program.operands)
-        ]
-        for instruction in program.instructions:
-            result = apply(instruction.kernel, [values[at] for at in instruction.arguments], instruction.dtype)
-            assert result is not None
-            values.append(result)
+    def _evaluate(self, addresses: Sequence[Lanes]) -> list[list[Lanes]]:
+        """All the program's values, for each vector of the lanes."""
+        program, operands = self._program, []
+        for stream, dtype in enumerate(program.operands):
+            if stream not in self._constants:
+                self._prefetch(stream, addresses[stream], dtype.itemsize)
+            operands.append(self._constants.get(stream) or self._load(stream, addresses[stream], dtype))
+        vectors = list(map(list, zip(*operands)))
+        for values in vectors:
+            for instruction in program.instructions:
+                result = apply(instruction.kernel, [values[at] for at in instruction.arguments], instruction.dtype)
+                assert result is not None
+                values.append(result)
         for stream, value in enumerate(program.stores, len(program.operands)):
-            self._store(stream, addresses[stream], values[value])
-        return values
+            self._store(stream, addresses[stream], [values[value] for values in vectors])
+        return vectors
+
+    def _prefetch(self, stream: int, address: Lanes, itemsize: int) -> None:
+        access, direction = self._variant.accesses[stream], self._variant.sweeps[stream]
+        across = math.prod(n for n, step in zip(access.shape, access.steps) if step) * itemsize
+        if direction:
+            prefetch_sweep(access, address, itemsize, direction)
+        elif self._variant.streams and access.steps[0] and access.steps[ALONG] is None and 2 * across >= CACHE_LINE:
+            # Each row of a transposed array is a stream, and they are more than the processor follows by itself.
+            ahead = address + self._middle_strides[stream] * max(1, 2 * CACHE_LINE // across)
+            for start, _ in access.segments(ahead, self._lane_strides[stream]):
+                start.prefetch()
 
     def _merge_strips(self, strips: Sequence[Sequence[Lanes]], addresses: Sequence[Lanes]) -> None:
         variant, stream = self._variant, self._arrays
         index = []
         if any(fold.is_indexed for fold in self._folds):
             lanes = self.code.pack([self._table.like(lane) for lane in range(variant.width)])
-            first = addresses[stream].splat(variant.width) + lanes * self._lane_strides[stream].splat(variant.width)
+            offsets = lanes * self._lane_strides[stream][ALONG].splat(variant.width)
+            first = addresses[stream].splat(variant.width) + offsets
             index = [first, self._strip_strides[stream].splat(variant.width)]
             stream += 1
         for fold, strip in zip(self._folds, strips):
@@ -140,32 +178,16 @@ class _Generator:
                 state = fold.merge(*([part.take(range(at, at + half)) for part in state] for at in (0, half)))
             parts = list(enumerate(state_dtypes(fold, variant.single_strip), stream))
             if not variant.single_strip:
-                held = [self._load(at, addresses[at], dtype, state[0].width) for at, dtype in parts]
+                held = [self._load(at, addresses[at], dtype)[0] for at, dtype in parts]
                 state = fold.merge(held, state)
             for (at, _), part in zip(parts, state):
-                self._store(at, addresses[at], part)
+                self._store(at, addresses[at], [part])
             stream += len(parts)
 
-    def _lane_addresses(self, stream: int, address: Lanes, width: int) -> list[Lanes]:
-        addresses = [address]
-        while len(addresses) < width:
-            addresses.append(addresses[-1] + self._lane_strides[stream])
-        return addresses
+    def _load(self, stream: int, address: Lanes, dtype: np.dtype) -> list[Lanes]:
+        access, stored = self._variant.accesses[stream], BYTE if dtype == BOOL else dtype
+        return [x.astype(dtype) for x in load(access, address, self._lane_strides[stream], stored, self._variant.width)]
 
-    def _load(self, stream: int, address: Lanes, dtype: np.dtype, width: int) -> Lanes:
-        stored, access = BYTE if dtype == BOOL else dtype, self._variant.accesses[stream]
-        if access is Access.CONTIGUOUS:
-            value = address.load(stored, width)
-        elif access is Access.STRIDED:
-            value = self.code.pack([at.load(stored, SCALAR) for at in self._lane_addresses(stream, address, width)])
-        else:
-            value = address.load(stored, SCALAR).splat(width)
-        return value.astype(dtype)
-
-    def _store(self, stream: int, address: Lanes, value: Lanes) -> None:
-        value = value.astype(BYTE) if value.dtype == BOOL else value
-        if self._variant.accesses[stream] is Access.CONTIGUOUS:
-            address.store(value)
-            return
-        for lane, at in enumerate(self._lane_addresses(stream, address, value.width)):
-            at.store(value.lane(lane))
+    def _store(self, stream: int, address: Lanes, vectors: Sequence[Lanes]) -> None:
+        vectors = [x.astype(BYTE) if x.dtype == BOOL else x for x in vectors]
+        store(self._variant.accesses[stream], address, self._lane_strides[stream], vectors, self._variant.streams)

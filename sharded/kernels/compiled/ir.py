@@ -88,6 +88,18 @@ class Code:
         self._enter(after)
         return results
 
+    def branch(self, condition: Lanes, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        first, second, after = self._name(), self._name(), self._name()
+        self.lines.append(f"br {condition}, label %{first}, label %{second}")
+        for block, write in (first, then), (second, otherwise):
+            self._enter(block)
+            write()
+            self.lines.append(f"br label %{after}")
+        self._enter(after)
+
+    def fence(self) -> None:
+        self.lines.append("fence seq_cst")
+
     def if_any(self, condition: Lanes, then: Callable[[], Lanes], otherwise: Callable[[], Lanes]) -> Lanes:
         """`then()` if the condition holds in some lane. The two must agree in the lanes where it does not."""
         rare, usual, after = self._name(), self._name(), self._name()
@@ -247,9 +259,11 @@ class Lanes:
     def lane(self, position: int) -> Lanes:
         return self.code.value(f"extractelement {self}, i32 {position}", self.dtype, SCALAR)
 
-    def take(self, positions: Sequence[int]) -> Lanes:
-        mask = f"<{len(positions)} x i32> <{', '.join(f'i32 {at}' for at in positions)}>"
-        return self.code.value(f"shufflevector {self}, {self.type} poison, {mask}", self.dtype, len(positions))
+    def take(self, positions: Sequence[int | None], other: Lanes | None = None) -> Lanes:
+        """Positions go on into `other`, of the same type. None leaves a lane undefined."""
+        mask = ", ".join(f"i32 {'poison' if at is None else at}" for at in positions)
+        operands = f"{self}, {other or f'{self.type} poison'}, <{len(positions)} x i32> <{mask}>"
+        return self.code.value(f"shufflevector {operands}", self.dtype, len(positions))
 
     def splat(self, width: int) -> Lanes:
         return self.code.pack([self]).take([0] * width)
@@ -263,12 +277,39 @@ class Lanes:
         pointer = self.code.emit(f"inttoptr {self} to ptr")
         self.code.lines.append(f"store {value}, ptr {pointer}, align 1")
 
+    def stream(self, value: Lanes, alignment: int) -> None:
+        """Stores past the caches if the address is aligned. Other threads are sure to see it only after a `fence`."""
+        code, pointer = self.code, self.code.emit(f"inttoptr {self} to ptr")
+        past = f"store {value}, ptr {pointer}, align {alignment}, !nontemporal !{{i32 1}}"
+        code.branch((self & alignment - 1).equals(0), lambda: code.lines.append(past), lambda: self.store(value))
+
+    def prefetch(self) -> None:
+        """Asks for the line at this address, which need not be valid, to come into the second cache."""
+        self.code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        pointer = self.code.emit(f"inttoptr {self} to ptr")
+        self.code.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+
 
 Operand = Lanes | float
 
 
 def where(condition: Lanes, x: Lanes, y: Operand) -> Lanes:
     return x.derive(f"select {condition}, {x}, {x.like(y)}")
+
+
+def shuffled(picks: Sequence[tuple[Lanes, int]]) -> Lanes:
+    """A vector of these lanes of other vectors."""
+
+    def part(sources: list[Lanes]) -> Lanes:
+        first, *rest = sources
+        if len(rest) < 2 and first.width == sources[-1].width:
+            positions = [at + first.width * (x is not first) if x in sources else None for x, at in picks]
+            return first if positions == list(range(first.width)) else first.take(positions, *rest)
+        left, right = sources[: -(len(sources) // 2)], sources[-(len(sources) // 2) :]
+        blend = [at + len(picks) * (x in right) if x in sources else None for at, (x, _) in enumerate(picks)]
+        return part(left).take(blend, part(right))
+
+    return part(list(dict.fromkeys(x for x, _ in picks)))
 
 
 def fma(x: Lanes, y: Operand, z: Operand) -> Lanes:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.kernels.compiled.codegen import Access, Variant, generate, lane_folds, state_dtypes
-from sharded.kernels.compiled.nest import Loop, Nest, NestBuilder
+from sharded.kernels.compiled.access import CACHE_LINE, SWEPT_BYTES, Access
+from sharded.kernels.compiled.codegen import Variant, generate, lane_folds, state_dtypes
+from sharded.kernels.compiled.nest import ALONG, FoldNests, Loop, Nest, elementwise_nests
 from sharded.kernels.monoids import State, Variance, index_steps, without_axes
 from sharded.kernels.program import Program
 from sharded.sharding.box import Box, Shape, shape_of
@@ -19,7 +20,11 @@ from sharded.sharding.box import Box, Shape, shape_of
 _VECTOR_BYTES = 64
 """A cache line: enough registers at once to hide the latency of their arithmetic."""
 _MOST_LANES = 32
-_LAUNCHES_KEPT = 256
+_MOST_VECTORS, _UNROLLED_COST = 8, 96
+"""A step takes several vectors if the lanes are to cover short axes, while all their arithmetic costs no more."""
+_SHORTEST_STREAM = 1024
+"""In bytes. The lines at both ends of a row go through the caches."""
+_LAUNCHES_KEPT = 1024
 
 _Geometry = tuple[Shape, tuple[int, ...], np.dtype]
 """The shape, strides and dtype of an array."""
@@ -57,19 +62,14 @@ def _state_strides(block: Shape, axes: tuple[int, ...], dtype: np.dtype) -> tupl
     return tuple(dtype.itemsize * math.prod(kept[axis + 1 :]) * (n > 1) for axis, n in enumerate(kept))
 
 
-def _access(nest: Nest, stream: int, strides: tuple[int, ...], itemsize: int) -> Access:
-    if nest.lanes.extent == 1:
-        return Access.CONTIGUOUS
-    if nest.lanes.strides[stream] == 0:
-        return Access.BROADCAST if any(strides) else Access.CONSTANT
-    return Access.CONTIGUOUS if nest.lanes.strides[stream] == itemsize else Access.STRIDED
-
-
 class CompiledLoop:
-    """A program as machine code, compiled for each geometry of block that it meets. Threads may share it."""
+    """A program as machine code, compiled for each geometry of block that it meets. Threads may share it.
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    If it `streams`, its outs are written past the caches where that is quicker.
+    """
+
+    def __init__(self, program: Program, streams: bool = False) -> None:
+        self._program, self._streams, self._width = program, streams, _width(program)
         self._folds = lane_folds(program)
         self._axes = program.folds[0].axes if program.folds else ()
         self._is_indexed = any(fold.is_indexed for fold in self._folds)
@@ -119,17 +119,44 @@ class CompiledLoop:
                 Loop(extent, tuple(strides[axis] for strides, _ in every), axis in self._axes)
                 for axis, extent in enumerate(block)
             ]
-            nests = NestBuilder(len(every), len(arrays), bool(self._folds)).build(axes, _width(program))
+            nests = self._nests(axes, len(every), len(arrays))
             if all(nest.reduced_in_strip == reduced for nest in nests):
                 break
         tables = [nest.table() for nest in nests]
-        calls = []
-        for nest, table in zip(nests, tables):
-            accesses = tuple(_access(nest, at, *stream) for at, stream in enumerate(every))
-            width = nest.lanes.extent
-            variant = Variant(width, accesses, nest.lanes.reduced and width > 1, single_strip)
-            calls.append((self._function(variant), table.ctypes.data))
+        variants = [self._variant(nest, every, single_strip) for nest in nests]
+        calls = [(self._function(variant), table.ctypes.data) for variant, table in zip(variants, tables)]
         return _Launch(calls, tables, without_axes(block, self._axes), single_strip)
+
+    def _nests(self, axes: Sequence[Loop], streams: int, arrays: int) -> list[Nest]:
+        program, width = self._program, self._width
+        if self._folds:
+            is_exact = not self._is_indexed and all(fold.monoid.exact for fold in program.folds)
+            return FoldNests(streams, arrays, is_exact).build(axes, width)
+        cost = sum(instruction.kernel.cost for instruction in program.instructions)
+        most_lanes = width * max(1, min(_MOST_VECTORS, _UNROLLED_COST // max(1, cost)))
+        line = CACHE_LINE // program.dtype_of(program.stores[-1]).itemsize
+        return elementwise_nests(axes, streams, line if width < line <= most_lanes // 2 else width, most_lanes)
+
+    def _variant(self, nest: Nest, streams: Sequence[tuple[tuple[int, ...], int]], single_strip: bool) -> Variant:
+        operands, arrays = len(self._program.operands), len(self._program.operands) + len(self._program.stores)
+        shape = tuple(loop.extent for loop in nest.lanes)
+        merges_lanes = nest.lanes[ALONG].reduced and shape[ALONG] > 1
+        accesses = [
+            Access.of(
+                (1, 1) if at >= arrays and (merges_lanes or (at == arrays and self._is_indexed)) else shape,
+                [loop.strides[at] for loop in nest.lanes],
+                itemsize,
+                is_written=at >= operands,
+            )
+            for at, (_, itemsize) in enumerate(streams)
+        ]
+        constants = tuple(at for at in range(operands) if not any(streams[at][0]))
+        sweeps = tuple(nest.sweep(at, SWEPT_BYTES) for at in range(operands))
+        pitch = nest.strip.strides[-1]
+        is_lined = pitch * shape[ALONG] % CACHE_LINE == 0 and pitch * nest.strip.extent >= _SHORTEST_STREAM
+        is_streamed = self._streams and not self._folds and is_lined and accesses[-1].steps[ALONG] is not None
+        width = min(self._width, math.prod(shape))
+        return Variant(width, tuple(accesses), constants, sweeps, merges_lanes, single_strip, is_streamed)
 
 
 compiled_loop = functools.lru_cache(maxsize=256)(CompiledLoop)

@@ -21,12 +21,15 @@ _RESIDUAL_BYTES = 8
 
 
 class FusedKernel:
-    """A program with its scratch, for one thread at a time. `large` says that compiling is worth its cost."""
+    """A program with its scratch, for one thread at a time. `large` says that compiling is worth its cost.
 
-    def __init__(self, program: Program, large: bool) -> None:
+    One that `streams` has outs that will have left the caches before they are read.
+    """
+
+    def __init__(self, program: Program, large: bool, streams: bool = False) -> None:
         prepared = _prepare(program)
         division = prepared.division if large and can_compile() else None
-        self._run: Runner = _DividedRunner(division).run if division else Interpreter(prepared.code).run
+        self._run: Runner = _DividedRunner(division, streams).run if division else Interpreter(prepared.code).run
         if division is None or division.interpreted is not None:
             self._run = functools.partial(run_in_tiles, self._run, program.folds, prepared.tile_size)
 
@@ -44,10 +47,10 @@ def scratch_bytes(program: Program, block: Shape) -> int:
 
 
 class _DividedRunner:
-    def __init__(self, division: Division) -> None:
+    def __init__(self, division: Division, streams: bool) -> None:
         self._scratch = Scratch(division.scratch)
         self._subprograms: list[tuple[Subprogram, Runner]] = [
-            (p, compiled_loop(p.program).run) for p in division.compiled
+            (p, compiled_loop(p.program, streams).run) for p in division.compiled
         ]
         if division.interpreted is not None:
             self._subprograms.insert(
