@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, runtime_checkable
 
 import numpy as np
 
+from sharded.kernels.fused.copying import Copier
 from sharded.runtime.protocol import Message, Parts, R
 
 COMPUTE_THREAD_PREFIX = "sharded-device-"
@@ -54,7 +55,7 @@ class Peers(Protocol):
         Arrays in the result must not be written to.
         """
 
-    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier) -> bool:
         """Fills `out` from the memory of a device on this host, or returns False if only `request` can reach it."""
 
 

@@ -56,6 +56,8 @@ class Tuning:
     """A block must have room for this many, or a product would do too little work for each state that it merges."""
 
     # Blocks.
+    cached_bytes: int = 8 << 20
+    """A larger shard has left the caches before it is read again, so it is written past them."""
     blocks_in_cache: int = 8
     """A loop prefers to hold no more than this many blocks' worth, so that its temporaries stay in cache."""
     most_intervals: int = 64

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.fused.copying import Copier
 from sharded.kernels.libraries.resources import Counts, restore_blas_threads, set_blas_threads
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceInfo, Ticket, WorkerFactory
@@ -65,7 +66,7 @@ class LocalBackend:
     def request(self, device: int, message: Message[R]) -> R:
         return message.deliver(self._workers[device])
 
-    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier) -> bool:
         return False  # a request gives views already
 
     def submit(self, device: int, message: Message) -> _Call:

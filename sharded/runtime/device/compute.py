@@ -15,6 +15,7 @@ from sharded.kernels.monoids import Accumulator, Monoid, State
 from sharded.kernels.scanning import hold_within, scan_block
 from sharded.runtime.device.context import BORROWED_FROM, Execution
 from sharded.runtime.device.evaluator import Blocks, Evaluator, checked_block, run_kernel
+from sharded.runtime.device.places import is_in
 from sharded.runtime.memory.buffer_pool import is_pooled
 from sharded.sharding.box import Box, blocks, index_within, shape_of, size_of
 from sharded.stages.ir import (
@@ -99,12 +100,23 @@ def _stored_state(execution: Execution, sources: Sequence[Read], monoid: Monoid,
     return tuple(np.array(execution.read(*each)[0, ...]) for each in wanted)
 
 
+def _streams(call: KernelCall, loop: Loop, execution: Execution) -> bool:
+    """Whether a kernel's outs are stored as they are, and too many to be in a cache when they are next read."""
+    block, nbytes = call.stores and call.map.of_extent(loop.block, call.shape), 0
+    for target, dtype in call.stores:
+        if isinstance(target, Write) or target.block != block:
+            return False
+        nbytes += target.layout.shard_size * dtype.itemsize
+    return nbytes > execution.limits.tuning.cached_bytes
+
+
 class _Call:
     """One of a loop's kernels, with the arrays, files and folds that its results go to."""
 
     def __init__(self, call: KernelCall, execution: Execution, loop: Loop) -> None:
-        self.call, self._execution, self.is_copy = call, execution, call.is_copy
-        self._fused = FusedKernel(op.program, op.large) if isinstance(op := call.kernel, Fused) else None
+        self.call, self._execution = call, execution
+        self.streams = _streams(call, loop, execution)
+        self._fused = FusedKernel(op.program, op.large, self.streams) if isinstance(op := call.kernel, Fused) else None
         self.outputs = [
             execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
             for target, dtype in call.stores
@@ -119,9 +131,36 @@ class _Call:
             == set(loop.order[len(loop.order) - len(axes) :])
         ]
 
+    def _places(self, block: Box, subblock: Box) -> Blocks:
+        """Where a subblock lies in the outs of its block."""
+        call = self.call
+        own = call.map.of_box(block, call.shape)
+        self._outs = self._outs or [self._execution.empty(shape_of(own), dtype) for _, dtype in call.stores]
+        if subblock is block:
+            return self._outs
+        return [out[index_within(call.map.of_box(subblock, call.shape), own)] for out in self._outs]
+
+    def copy(self, evaluator: Evaluator, block: Box) -> None:
+        """For a loop that stores its one operand, which is made right in the block unless it is one already."""
+        output = self.outputs[0]
+        if isinstance(output, Output) and output.share_unchanged(evaluator, block):
+            return
+        for subblock in evaluator.loop.subblocks(block):
+            if subblock is block and not isinstance(output, Output):
+                self._outs = evaluator.operands(block)
+                continue
+            (place,) = self._places(block, subblock)
+            (operand,) = evaluator.operands(subblock, place)
+            if subblock is block and is_pooled(operand) and not is_in(place, operand):
+                self._outs = [operand]
+            else:
+                evaluator.fill(place, operand)
+            del place, operand
+        self.end_block(block, block)
+
     def run(self, operands: Blocks, block: Box, subblock: Box) -> None:
-        call, is_whole = self.call, subblock is block
-        if self.is_copy and is_whole and (is_pooled(operands[0]) or not isinstance(self.outputs[0], Output)):
+        call = self.call
+        if call.is_copy and subblock is block and (is_pooled(operands[0]) or not isinstance(self.outputs[0], Output)):
             self._outs = operands
             return
         box = call.map.of_box(subblock, call.shape)
@@ -133,10 +172,7 @@ class _Call:
             states: list[State] = [(result.astype(dtype, copy=False),)]
         else:
             assert self._fused is not None
-            own = box if is_whole else call.map.of_box(block, call.shape)
-            self._outs = outs = self._outs or [self._execution.empty(shape_of(own), dtype) for _, dtype in call.stores]
-            outs = outs if is_whole else [out[index_within(box, own)] for out in outs]
-            states = self._fused.run(operands, outs, box, call.shape)
+            states = self._fused.run(operands, self._places(block, subblock) if call.stores else (), box, call.shape)
         for fold, state in zip(self._folds, states):
             fold.add(fold.kept(box), state)
 
@@ -158,12 +194,13 @@ class _Call:
 
 def run_compute(stage: ComputeStage, execution: Execution) -> None:
     loop = stage.loop
-    evaluator = Evaluator(loop, execution)
     calls = [_Call(call, execution, loop) for call in stage.calls]
-    copy = calls[0].outputs[0] if len(calls) == 1 and calls[0].is_copy else None
+    evaluator = Evaluator(loop, execution, calls[0].streams)
+    only_copies = len(calls) == 1 and stage.calls[0].is_copy
     for block in evaluator.blocks():
         assert evaluator.shard is not None
-        if isinstance(copy, Output) and copy.share_unchanged(evaluator, block):
+        if only_copies:
+            calls[0].copy(evaluator, block)
             continue
         for subblock in loop.subblocks(block):
             operands = evaluator.operands(subblock)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.points import take_by_cells
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.state import DeviceState
@@ -54,25 +55,27 @@ class Execution:
         shard = self.state.shards.get(self.name(source.slot))
         return None if shard is None else shard.blocks.get(box)
 
-    def read(self, source: Read, dtype: np.dtype, box: Box) -> np.ndarray:
-        """A non-empty box, which must not be written to."""
+    def read(
+        self, source: Read, dtype: np.dtype, box: Box, out: np.ndarray | None = None, copy: Copier = plain_copy
+    ) -> np.ndarray:
+        """A non-empty box, which must not be written to. If it has to be put together or fetched, that is in `out`."""
         name = self.name(source.slot)
         if self._preloaded and (data := self._preloaded.pop((name, box), None)) is not None:
             return data
         own = source.layout.boxes.get(self.device)
         if own is not None and contains(own, box):
-            return self.store.read(self.state.shards[name], box)
+            return self.store.read(self.state.shards[name], box, out, copy)
         elements = self.limits.transfer_bytes // max(1, dtype.itemsize)
         parts = list(source.layout.locate(box))
-        if len(parts) == 1 and size_of(box) <= elements:
-            return np.asarray(self._fetch(parts[0][1], name, box, dtype), order="C")  # as it is off a wire
-        out = self.empty(shape_of(box), dtype)
+        if out is None and len(parts) == 1 and size_of(box) <= elements:
+            return np.asarray(self._fetch(parts[0][1], name, box, dtype, None, copy), order="C")  # as it is off a wire
+        out = self.empty(shape_of(box), dtype) if out is None else out
         for part, owners in parts:
             for positions in blocks(whole(shape_of(part)), fit_block(shape_of(part), elements)):
                 piece = tuple(span[own.start : own.stop] for span, own in zip(part, positions))
                 target = out[index_within(piece, box)]
-                if (data := self._fetch(owners, name, piece, dtype, target)) is not target:
-                    target[...] = data
+                if (data := self._fetch(owners, name, piece, dtype, target, copy)) is not target:
+                    copy(target, data)
         return out
 
     def preload(self, wanted: Iterable[tuple[Read, np.dtype, Box]]) -> None:
@@ -91,15 +94,15 @@ class Execution:
                 offset += data.nbytes
 
     def _fetch(
-        self, owners: Sequence[int], name: Name, box: Box, dtype: np.dtype, out: np.ndarray | None = None
+        self, owners: Sequence[int], name: Name, box: Box, dtype: np.dtype, out: np.ndarray | None, copy: Copier
     ) -> np.ndarray:
         """A box that one device has all of. It arrives in `out` where that spares a copy."""
         owner, hosts = self.limits.sender(owners, self.device), self.limits.hosts
         if size_of(box) * dtype.itemsize >= BORROWED_FROM and hosts[owner] == hosts[self.device]:
             out = self.empty(shape_of(box), dtype) if out is None else out
             if owner == self.device:
-                return self.store.read_into(self.state.shards[name], box, out)
-            if self.peers.borrow(owner, out, message(FromPeer.parts, self.order.run, name, box)):
+                return self.store.read_into(self.state.shards[name], box, out, copy)
+            if self.peers.borrow(owner, out, message(FromPeer.parts, self.order.run, name, box), copy):
                 self._count(out)
                 return out
         return self._ask(owner, message(FromPeer.read, self.order.run, name, box))

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 
 from sharded.graph import primitives as p
+from sharded.kernels.fused.copying import Copier, compiled_copy, plain_copy
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.points import interleave
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.places import PLACES, around, is_in, reshaped_pieces, reshaped_view
 from sharded.runtime.device.point_reader import PointReader, arrange
 from sharded.runtime.device.prefetch import Fetches, Prefetcher
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import (
     Box,
     Shape,
-    as_slices,
     blocks,
     index_within,
     part_of,
@@ -29,23 +30,33 @@ from sharded.sharding.box import (
     size_of,
     union,
 )
-from sharded.sharding.reshape import axis_groups, source_pieces
 from sharded.stages.ir import Argument, Fused, Loop, Read
 from sharded.stages.needs import Step, boxes_needed, overlapping_pieces, shows_through
 from sharded.storage import ChunkCache
 
 Need = tuple[int, Box]
 Blocks = list[np.ndarray]
+_COPY_OPERATIONS = 4
+"""What NumPy takes to copy an element between strides, in the units of `Limits.compile_above`."""
 
 
 class Evaluator:
-    """Goes through a device's blocks of a loop, and computes the operands for each."""
+    """Goes through a device's blocks of a loop, and computes the operands for each.
 
-    def __init__(self, loop: Loop, execution: Execution) -> None:
+    If it `streams`, the places that it is given are written past the caches.
+    """
+
+    def __init__(self, loop: Loop, execution: Execution, streams: bool = False) -> None:
         self.loop, self.steps, self.execution = loop, loop.steps, execution
         self.shard: Box | None = loop.layout.boxes.get(execution.device)
         self._chunks = ChunkCache(loop.chunk_cache)
-        self._kernels: dict[int, FusedKernel] = {}
+        self._kernels: dict[tuple[int, bool], FusedKernel] = {}
+        is_large = _COPY_OPERATIONS * loop.layout.shard_size > execution.limits.compile_above
+        self._streams = streams and is_large
+        self.copy: Copier = compiled_copy if is_large else plain_copy
+        self._copy_to_place: Copier = functools.partial(compiled_copy, streams=True) if self._streams else self.copy
+        self._place: np.ndarray | None = None
+        """That of the step being computed."""
         self._assembled: np.ndarray | None = None
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
         self._prefetcher = Prefetcher(loop, execution) if loop.looks_ahead and self.shard else None
@@ -57,12 +68,16 @@ class Evaluator:
                 self.execution.tick()
                 yield box
 
-    def operands(self, box: Box) -> Blocks:
-        """None of them may be written to."""
+    def operands(self, box: Box, place: np.ndarray | None = None) -> Blocks:
+        """None of them may be written to. A lone operand may be made in its `place`."""
         steps = self.steps
         if self._prefetcher:
             self._fetches = self._prefetcher.reach(box)
-        return self.evaluate([(i, own.of_box(box, steps[i].shape)) for i, own in self.loop.operands])
+        return self.evaluate([(i, own.of_box(box, steps[i].shape)) for i, own in self.loop.operands], place)
+
+    def fill(self, place: np.ndarray, block: np.ndarray) -> None:
+        if not is_in(place, block):
+            self._copy_to_place(place, block)
 
     def masked(self, box: Box) -> Sequence[np.ndarray]:
         """The operands of a selection, an array and a mask, without rows that the mask saves evaluating."""
@@ -96,7 +111,7 @@ class Evaluator:
             step = self.steps[base]
         return self.execution.own_block(step.op, box) if isinstance(step.op, Read) else None
 
-    def evaluate(self, wanted: Sequence[Need]) -> Blocks:
+    def evaluate(self, wanted: Sequence[Need], place: np.ndarray | None = None) -> Blocks:
         """Finds every box that is needed, users first, and then computes each once, inputs first."""
         uses: dict[Need, int] = {}
         waiting: list[tuple[int, int, int, Box]] = []
@@ -119,8 +134,10 @@ class Evaluator:
                 needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
             tasks.append(((-index, box), needs))
 
+        places = {} if place is None else self._places(tasks, uses, place)
         values: dict[Need, np.ndarray] = {}
         for task, needs in reversed(tasks):
+            self._place = places.get(task) if places else None
             if needs and needs[0][0] == task[0]:
                 values[task] = values[needs[0]][index_within(task[1], needs[0][1])]
             else:
@@ -131,9 +148,22 @@ class Evaluator:
                 uses[need] -= 1
                 if not uses[need]:
                     del values[need]
-        self._assembled = None
+        self._assembled = self._place = None
         self.execution.check()  # a function that was given up may still return, when another thread has the store
         return [values[need] for need in wanted]
+
+    def _places(
+        self, tasks: Sequence[tuple[Need, Sequence[Need]]], uses: dict[Need, int], place: np.ndarray
+    ) -> dict[Need, np.ndarray]:
+        """Hands the first task's place down to the boxes that nothing else needs."""
+        places, steps = {tasks[0][0]: place}, self.steps
+        for task, needs in tasks:
+            step = steps[task[0]]
+            if needs and task in places and (divide := PLACES.get(type(step.op))):
+                for need, own in zip(needs, divide(step, step.op, steps[step.inputs[0]].shape, task[1], places[task])):
+                    if own is not None and uses[need] == 1 and steps[need[0]].dtype == own.dtype:
+                        places[need] = own
+        return places
 
     def _compute(self, step: Step, box: Box, inputs: Blocks) -> np.ndarray:
         if not all(box):
@@ -148,7 +178,8 @@ class Evaluator:
     def _read(self, step: Step, op: Read, box: Box, inputs: Blocks) -> np.ndarray:
         if self._fetches and (fetch := self._fetches.pop((op, box), None)):
             return fetch.result()
-        return self.execution.read(op, step.dtype, box)
+        copy = self.copy if self._place is None else self._copy_to_place
+        return self.execution.read(op, step.dtype, box, self._place, copy)
 
     def _argument(self, step: Step, op: Argument, box: Box, inputs: Blocks) -> np.ndarray:
         return part_of(self.execution.arguments[op.number], box)
@@ -157,7 +188,8 @@ class Evaluator:
         return np.arange(box[0].start, box[0].stop, box[0].step, dtype=step.dtype)
 
     def _file(self, step: Step, op: p.File, box: Box, inputs: Blocks) -> np.ndarray:
-        out = self.execution.empty(shape_of(box), step.dtype)
+        out = self._place
+        out = out if out is not None and out.flags.c_contiguous else self.execution.empty(shape_of(box), step.dtype)
         self.execution.state.counts["bytes_read"] += op.stored.read(box, out, self._chunks)
         return out
 
@@ -177,9 +209,9 @@ class Evaluator:
         return arrange(inputs[0], op.map, shape_of(box))
 
     def _fused(self, step: Step, op: Fused, box: Box, inputs: Blocks) -> np.ndarray:
-        kernel = self._kernel(op)
+        kernel = self._kernel(op, self._streams and self._place is not None)
         if not op.program.folds:
-            out = self.execution.empty(shape_of(box), step.dtype)
+            out = self.execution.empty(shape_of(box), step.dtype) if self._place is None else self._place
             kernel.run(inputs, [out], box, op.space)
             return out
         (fold,) = op.program.folds
@@ -210,24 +242,30 @@ class Evaluator:
             return inputs[0]
         parts = overlapping_pieces(op, box)
         base = inputs[-1] if len(inputs) > len(parts) else None
-        if base is None or base is not self._assembled:
-            self._assembled = self.execution.empty(shape_of(box), step.dtype)
-            if base is not None:
-                self._assembled[...] = base
-        out = self._assembled
+        out = self._place
+        fill: Copier = self.fill
+        if out is None:
+            if base is None or base is not self._assembled:
+                self._assembled = self.execution.empty(shape_of(box), step.dtype)
+            out, fill = self._assembled, self.copy
+        if base is not None and base is not out:
+            for index in around(parts[0][1], box) if is_in(self._place, inputs[0]) else [...]:
+                fill(out[index], base[index])
         for (_, part), piece in zip(parts, inputs):
-            out[index_within(part, box)] = piece
+            fill(out[index_within(part, box)], piece)
         return out
 
     def _reshape(self, step: Step, op: p.Reshape, box: Box, inputs: Blocks) -> np.ndarray:
-        if len(inputs) == 1:
-            return inputs[0].reshape(shape_of(box))
-        source = self.steps[step.inputs[0]].shape
-        grouped = tuple(math.prod(len(box[axis]) for axis in outs) for _, outs in axis_groups(source, step.shape))
-        out = self.execution.empty(grouped, step.dtype)
-        for (_, place), piece in zip(source_pieces(box, source, step.shape), inputs):
-            out[as_slices(place)] = piece.reshape(shape_of(place))
-        return out.reshape(shape_of(box))
+        if len(inputs) == 1 and (view := reshaped_view(inputs[0], shape_of(box))) is not None:
+            return view
+        source, out = self.steps[step.inputs[0]].shape, self._place
+        fill: Copier = self.fill
+        if out is None or (pieces := reshaped_pieces(step, source, box, out)) is None:
+            out, fill = self.execution.empty(shape_of(box), step.dtype), self.copy
+            pieces = reshaped_pieces(step, source, box, out) or []
+        for place, piece in zip(pieces, inputs, strict=True):
+            fill(place, piece)
+        return out
 
     def _gather(self, step: Step, op: p.Gather, box: Box, inputs: Blocks) -> np.ndarray:
         indices = [index.reshape(-1) for index in inputs]
@@ -238,9 +276,9 @@ class Evaluator:
             self.steps, self.execution, self._chunks, lambda *need: self.evaluate([need])[0], self._kernel
         )
 
-    def _kernel(self, op: Fused) -> FusedKernel:
-        if (kernel := self._kernels.get(id(op))) is None:
-            kernel = self._kernels[id(op)] = FusedKernel(op.program, op.large)
+    def _kernel(self, op: Fused, streams: bool = False) -> FusedKernel:
+        if (kernel := self._kernels.get((id(op), streams))) is None:
+            kernel = self._kernels[id(op), streams] = FusedKernel(op.program, op.large, streams)
         return kernel
 
 

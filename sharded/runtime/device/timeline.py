@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from sharded.kernels.fused.copying import Copier
 from sharded.runtime.backend import Peers
 from sharded.runtime.protocol import Message, Parts, R, Span
 
@@ -38,9 +39,9 @@ class Timeline:
         self._note_wait(start, device, getattr(answer, "nbytes", 0))
         return answer
 
-    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier) -> bool:
         start = time.time_ns()
-        if filled := self._peers.borrow(device, out, message):
+        if filled := self._peers.borrow(device, out, message, copy):
             self._note_wait(start, device, out.nbytes)
         return filled
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.points import take_by_cells, take_points
 from sharded.runtime.memory import malloc
 from sharded.runtime.memory.buffer_pool import BufferPool, is_pooled
@@ -115,18 +116,18 @@ class BlockStore:
                     block.file.release()
         shard.blocks = {}
 
-    def read(self, shard: Shard, box: Box) -> np.ndarray:
-        """A non-empty box, as a view where it lies in one block that is in memory."""
+    def read(self, shard: Shard, box: Box, out: np.ndarray | None = None, copy: Copier = plain_copy) -> np.ndarray:
+        """A non-empty box: a view where it lies in one block that is in memory. Several are joined in `out`."""
         if box in shard.blocks:
             return self._read_part(shard, box, box)
         place, first = next(split(box, shard.cuts))
         if first == box:
             return self._read_part(shard, shard.block_box(place), box)
-        return self.read_into(shard, box, self.pool.empty(shape_of(box), shard.dtype))
+        return self.read_into(shard, box, self.pool.empty(shape_of(box), shard.dtype) if out is None else out, copy)
 
-    def read_into(self, shard: Shard, box: Box, out: np.ndarray) -> np.ndarray:
+    def read_into(self, shard: Shard, box: Box, out: np.ndarray, copy: Copier) -> np.ndarray:
         for index, part in self.parts(shard, box):
-            out[index] = part
+            copy(out[index], part)
         return out
 
     def parts(self, shard: Shard, box: Box) -> Iterator[tuple[tuple, np.ndarray]]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceLostError, Served
 from sharded.runtime.net import liveness
 from sharded.runtime.net.channel import Channel, LinkError, raiser
@@ -99,14 +100,14 @@ class TcpPeers:
             reply = channel.receive(self._worker.allocate)
         return decode_outcome(reply())
 
-    def borrow(self, device: int, out: np.ndarray, message: Message[Parts]) -> bool:
+    def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier = plain_copy) -> bool:
         peer = self._peers[device]
         if not peer.lends:
             return False
         with self._channel_to(device) as channel:
             channel.send(encode_call(message, borrows=True))
             indices, loan = decode_outcome(channel.receive(self._worker.allocate)())
-            peer.lends = copied = copy_loan(loan, [out[index] for index in indices])
+            peer.lends = copied = copy_loan(loan, [out[index] for index in indices], copy)
             channel.send(encode(None))  # the lender may let go
         return copied
 

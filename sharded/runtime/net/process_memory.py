@@ -6,41 +6,34 @@ Linux allows it between processes of one user, unless the machine's policy forbi
 from __future__ import annotations
 
 import ctypes
-import math
+import functools
 import os
 import secrets
+import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sharded.sharding.box import Shape
+from sharded.kernels.fused.copying import Copier
+from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
 
 _MOST_SEGMENTS = 1024
 """In one system call."""
-_SHORTEST_SEGMENT = 8192
+_SHORTEST_SEGMENT = 2048
 """Shorter segments cost more than a copy that packs them."""
+_STAGED_BYTES = 512 << 10
+"""What goes to a place with short segments passes through a buffer that stays in cache."""
 
 _TOKEN = np.frombuffer(secrets.token_bytes(16), np.uint8)
 _read_memory = getattr(ctypes.CDLL(None), "process_vm_readv", None)
 if _read_memory is not None:
-    _read_memory.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+    _read_memory.argtypes = [ctypes.c_int, *[ctypes.c_char_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
     _read_memory.restype = ctypes.c_ssize_t
 
 
-class Location(NamedTuple):
-    """Where a non-empty array lies in its process: segments of bytes along its last axes, on a grid of the others."""
-
-    address: int
-    strides: Shape
-    """Of the grid."""
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> Location:
-        axis, segment = array.ndim, array.itemsize
-        while axis and (array.shape[axis - 1] == 1 or array.strides[axis - 1] == segment):
-            axis, segment = axis - 1, segment * array.shape[axis - 1]
-        return cls(array.ctypes.data, array.strides[:axis])
+Location = tuple[int, Shape]
+"""The address and the strides of a non-empty array in its process."""
 
 
 class Loan(NamedTuple):
@@ -52,12 +45,20 @@ class Loan(NamedTuple):
     locations: list[Location]
 
 
-def _segment_bytes(array: np.ndarray, first_axis: int) -> int:
-    return math.prod(array.shape[first_axis:]) * array.itemsize
+def _segment(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """An array is contiguous segments on a grid of its first axes: the number of those, and the bytes in a segment."""
+    axes, nbytes = len(shape), itemsize
+    while axes and (shape[axes - 1] == 1 or strides[axes - 1] == nbytes):
+        axes, nbytes = axes - 1, nbytes * shape[axes - 1]
+    return axes, nbytes
 
 
 def _has_long_segments(array: np.ndarray) -> bool:
-    return array.flags.c_contiguous or _segment_bytes(array, len(Location.of(array).strides)) >= _SHORTEST_SEGMENT
+    return array.flags.c_contiguous or _segment(array.shape, array.strides, array.itemsize)[1] >= _SHORTEST_SEGMENT
+
+
+def _location(array: np.ndarray) -> Location:
+    return array.ctypes.data, array.strides
 
 
 def lend(arrays: Sequence[np.ndarray], allocate: Callable[[int], np.ndarray]) -> tuple[Loan, list[np.ndarray]]:
@@ -69,44 +70,54 @@ def lend(arrays: Sequence[np.ndarray], allocate: Callable[[int], np.ndarray]) ->
         kept[at] = np.ndarray(arrays[at].shape, arrays[at].dtype, room, offset)
         kept[at][...] = arrays[at]
         offset += kept[at].nbytes
-    return Loan(os.getpid(), (_TOKEN.ctypes.data, _TOKEN.tobytes()), list(map(Location.of, kept))), kept
+    return Loan(os.getpid(), (_TOKEN.ctypes.data, _TOKEN.tobytes()), list(map(_location, kept))), kept
 
 
-def copy_loan(loan: Loan, outs: Sequence[np.ndarray]) -> bool:
+def copy_loan(loan: Loan, outs: Sequence[np.ndarray], copy: Copier) -> bool:
     """Fills arrays of the same shapes and types as those lent. Returns False if the system does not allow it."""
     address, expected = loan.token
     token = np.empty(len(expected), np.uint8)
-    if not _copy(loan.pid, [Location(address, ())], [token]) or token.tobytes() != expected:
+    if _read_memory is None or not _read(loan.pid, (address, (1,)), token) or token.tobytes() != expected:
         return False
-    targets = [out if _has_long_segments(out) else np.empty(out.shape, out.dtype) for out in outs]
-    if not _copy(loan.pid, loan.locations, targets):
-        return False
-    for out, target in zip(outs, targets):
-        if target is not out:
-            out[...] = target
+    stage = np.empty(0, np.uint8)
+    for (address, strides), out in zip(loan.locations, outs):
+        is_direct = _has_long_segments(out)
+        most = _MOST_SEGMENTS * _segment(out.shape, out.strides, out.itemsize)[1] if is_direct else _STAGED_BYTES
+        for index, offset in _batches(out.shape, strides, out.itemsize, most):
+            landing = target = out[index]
+            if not is_direct:
+                stage = stage if stage.nbytes >= target.nbytes else np.empty(target.nbytes, np.uint8)
+                landing = np.ndarray(target.shape, target.dtype, stage)
+            if not _read(loan.pid, (address + offset, strides), landing):
+                return False
+            if not is_direct:
+                copy(target, landing)
     return True
 
 
-def _copy(pid: int, locations: Sequence[Location], outs: Sequence[np.ndarray]) -> bool:
-    if _read_memory is None:
-        return False
-    ours, theirs = np.concatenate([_segments(*pair) for pair in zip(locations, outs)], axis=1)
-    for first in range(0, len(ours), _MOST_SEGMENTS):
-        local, remote = ours[first : first + _MOST_SEGMENTS], theirs[first : first + _MOST_SEGMENTS]
-        if _read_memory(pid, local.ctypes.data, len(local), remote.ctypes.data, len(remote), 0) != local[:, 1].sum():
-            return False
-    return True
+@functools.lru_cache(maxsize=64)
+def _batches(shape: Shape, strides: Shape, itemsize: int, most: int) -> list[tuple[tuple, int]]:
+    """The index and the offset of each part of an array that one system call reads: at most `most` bytes."""
+    most = min(most, _MOST_SEGMENTS * _segment(shape, strides, itemsize)[1])
+    parts = blocks(whole(shape), fit_block(shape, most // itemsize))
+    return [((*as_slices(part), ...), sum(span.start * step for span, step in zip(part, strides))) for part in parts]
 
 
-def _segments(source: Location, out: np.ndarray) -> np.ndarray:
-    """The address and length of each segment that is contiguous on both sides: first here, and then there."""
-    grid = out.shape[: max(len(source.strides), len(Location.of(out).strides))]
-    segments = np.empty((2, *grid, 2), np.intp)
-    segments[..., 1] = length = _segment_bytes(out, len(grid))
-    segments[0, ..., 0], segments[1, ..., 0] = out.ctypes.data, source.address
-    for axis in reversed(range(len(grid))):
-        steps = np.arange(grid[axis]).reshape(-1, *[1] * (len(grid) - axis - 1))
-        segments[0, ..., 0] += steps * out.strides[axis]
-        segments[1, ..., 0] += steps * (source.strides[axis] if axis < len(source.strides) else length)
-        length *= grid[axis]
-    return segments.reshape(2, -1, 2)
+def _read(pid: int, source: Location, out: np.ndarray) -> bool:
+    assert _read_memory is not None
+    ours, theirs = _segments(_location(out), out), _segments(source, out)
+    return _read_memory(pid, *ours, *theirs, 0) == out.nbytes
+
+
+def _segments(location: Location, like: np.ndarray) -> tuple[bytes, int]:
+    """The address and length of each segment, as the system takes them, and their number."""
+    address, strides = location
+    axes, nbytes = _segment(like.shape, strides, like.itemsize)
+    if not axes:
+        return struct.pack("PN", address, nbytes), 1
+    starts = np.arange(len(like)) * strides[0] + address
+    for length, stride in zip(like.shape[1:axes], strides[1:]):
+        starts = np.add.outer(starts, np.arange(length) * stride)
+    segments = np.empty((starts.size, 2), np.intp)
+    segments[:, 0], segments[:, 1] = starts.reshape(-1), nbytes
+    return segments.tobytes(), len(segments)
