@@ -42,12 +42,14 @@ def disk(monkeypatch, tmp_path):
     return disk
 
 
-def test_a_result_larger_than_the_disk(tmp_path):
+def test_a_result_larger_than_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "launch", lambda *_: pytest.fail("the run was started"))
     sh.init(2, backend="local", memory_limit="64MiB", spill_dir=tmp_path)
-    for x in (sh.ones(2**50), sh.sort(sh.random.default_rng(0).random(2**46))[0]):
+    for x in (sh.ones(2**50), sh.diff(sh.sort(sh.random.default_rng(0).random(2**46))).max()):
         with pytest.raises(OSError, match=f"at least .*iB of spill space .* {tmp_path} has .* free: .* spill_dir") as e:
             x.block_until_ready()
         assert e.value.errno == errno.ENOSPC
+    monkeypatch.undo()
     assert sh.stats().driver_calls == 0 and sh.ones(5).sum() == 5
 
 

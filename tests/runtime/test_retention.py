@@ -48,12 +48,13 @@ def test_the_closures_of_finished_runs_are_let_go(start, nbytes):
     start(4 * MIB)
     x = sh.zeros(1000).block_until_ready()
     tracemalloc.start()
+    gc.disable()  # it counts objects, not bytes, so nothing may wait for it
     try:
         for step in range(20):
             assert look_up(x, step, nbytes).max() == step
-        gc.collect()
         assert tracemalloc.get_traced_memory()[0] < 3 * MIB
     finally:
+        gc.enable()
         tracemalloc.stop()
     assert sh.stats().bytes_cached <= 3 * MIB and nbytes < sh.stats().peak_bytes_per_device <= 4 * MIB
 

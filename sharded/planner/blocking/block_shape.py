@@ -41,7 +41,9 @@ class Blocking:
         self.shard = self.work.shard
         whole = tuple(length if axis in group.whole else 1 for axis, length in enumerate(self.shard))
         self._grain = _grain_with(whole, [(own.grain, group.identity) for own in group.spaces.values() if own.grain])
-        needed = functools.cache(lambda extent: footprint(body, extent, self._enclosing(extent), small_folds))
+        # No method: in a cycle, the closures in the steps would outlive the plan until the next garbage collection.
+        self._enclosing = enclosing = functools.partial(_enclosing, self._grain, self.shard)
+        needed = functools.cache(lambda extent: footprint(body, extent, enclosing(extent), small_folds))
         self._search = search = Search(self.work, self._wishes(whole), needed, self._enclosing)
         shared = self._shared_block()
         self.extent = shared if shared and needed(shared) <= self.limits.scratch else search.best()
@@ -58,9 +60,6 @@ class Blocking:
             return 0
         nbytes = bytes_fetched(self.body, self.extent)
         return nbytes if self.scratch + nbytes <= self.limits.scratch else 0
-
-    def _enclosing(self, extent: Shape) -> Shape:
-        return tuple(min(most, -(-own // unit) * unit) for own, unit, most in zip(extent, self._grain, self.shard))
 
     @property
     def block(self) -> Shape:
@@ -175,6 +174,10 @@ class Blocking:
             math.prod(-(-self.shard[axis] // self.extent[axis]) for axis in self.group.repeated_axes(access))
             for access in self.group.members[value]
         )
+
+
+def _enclosing(grain: Shape, shard: Shape, extent: Shape) -> Shape:
+    return tuple(min(most, -(-own // unit) * unit) for own, unit, most in zip(extent, grain, shard))
 
 
 def _grain_with(required: Shape, wanted: Sequence[Preference]) -> Shape:
