@@ -1,6 +1,8 @@
 import pytest
 
 import sharded as sh
+from sharded.fft import fibers
+from sharded.linalg import local
 from tests.harness import SETTINGS
 
 
@@ -16,3 +18,10 @@ def stopped():
     sh.shutdown()
     yield
     sh.shutdown()
+
+
+@pytest.fixture
+def cut_up(stopped, monkeypatch):
+    """No device takes whole a matrix of more than 48 doubles, or a fiber of more than 32 elements."""
+    monkeypatch.setattr(local, "largest_matrix", lambda limits: 384)
+    monkeypatch.setattr(fibers, "FIBERS_IN_MEMORY", 1 << 60)

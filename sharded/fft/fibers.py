@@ -1,4 +1,4 @@
-"""One transform along one axis. A fiber that one device should not take whole is cut into shorter transforms."""
+"""One transform along one axis. A fiber is cut into shorter transforms if it must be, or if that costs less."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sharded.graph.build import placed
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
-from sharded.kernels.libraries.fourier import Fourier
+from sharded.kernels.libraries.fourier import Fourier, transform_additions
 from sharded.ops.base.array_steps import along, converted, joined, reshaped, with_length
 from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import from_parts
@@ -21,11 +21,12 @@ from sharded.ops.base.operands import INDEX
 from sharded.ops.base.ufuncs import cos, rint, sin
 from sharded.ops.creation.arrays import zeros
 from sharded.ops.creation.ranges import arange
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 from sharded.transforms.custom import linear_map
 
 ALWAYS_WHOLE = 32
-"""Fibers up to this long are never cut, however small blocks are."""
+"""Fibers up to this long are never cut, however small memory is."""
 FIBERS_IN_MEMORY = 32
 """A whole fiber takes no more than one part in this many of a device's memory."""
 
@@ -67,13 +68,13 @@ def resized(x: Array, axis: int, length: int) -> Array:
 def _forward(limits: Limits, op: Fourier, x: Array) -> Array:
     if not x.size or _takes_whole_fibers(limits, op, x):
         result = _by_kernel(op, x)
+    elif (rows := _factor(op.length, _longest_fiber(limits, x))) > 1:
+        result = (_four_step_to_real if op.kind == "irfft" else _four_step)(limits, op, x, rows)
     elif op.kind == "rfft":
-        full = _forward(limits, replace(op, kind="fft"), converted(x, np.result_type(x.dtype, 1j)))
+        full = _bluestein(limits, replace(op, kind="fft"), converted(x, np.result_type(x.dtype, 1j)))
         result = resized(full, op.axis, op.length // 2 + 1)
     elif op.kind == "irfft":
-        result = _forward(limits, replace(op, kind="ifft"), resized(_doubled(op, x), op.axis, op.length)).real
-    elif (factor := _factor(op.length, _longest_fiber(limits, x))) > 1:
-        result = _four_step(limits, op, x, factor)
+        result = _bluestein(limits, replace(op, kind="ifft"), resized(_doubled(op, x), op.axis, op.length)).real
     else:
         result = _bluestein(limits, op, x)
     return wrap(placed(node_of(result), node_of(x).placement))
@@ -92,10 +93,22 @@ def _longest_fiber(limits: Limits, x: Array) -> int:
 
 
 def _takes_whole_fibers(limits: Limits, op: Fourier, x: Array) -> bool:
-    """They must fit, and be either small or enough to go round the devices that share them now."""
-    is_small = op.length <= max(ALWAYS_WHOLE, limits.elements(x.itemsize))
-    go_round = x.size // x.shape[op.axis] >= node_of(x).placement.grid[op.axis]
-    return op.length <= _longest_fiber(limits, x) and (is_small or go_round)
+    """They must fit. If they are too few to go round the devices that share them, it must also cost less."""
+    n, fibers, devices = op.length, x.size // x.shape[op.axis], node_of(x).placement.grid[op.axis]
+    if n > _longest_fiber(limits, x):
+        return False
+    if n <= ALWAYS_WHOLE or fibers >= devices:
+        return True
+    itemsize, elements = np.result_type(x.dtype, 1j).itemsize, n / 2 if op.is_real else n
+    speed = math.sqrt(max(1, min(devices, limits.devices_per_host) // fibers))  # its threads share the memory's speed
+    whole = Work(transform_additions(n) / speed, memory_bytes=6 * itemsize, moved_bytes=2 * itemsize).times(elements)
+    if (rows := _factor(n, n)) > 1:
+        additions, transforms = transform_additions(rows) + transform_additions(n // rows), 1
+    else:  # as a convolution, of twice the length
+        additions, transforms, elements = 2 * transform_additions(1 << n.bit_length() // 2), 3, 2 * n
+    each = Work(additions, memory_bytes=20 * itemsize, moved_bytes=3 * itemsize)
+    cut = each.times(elements * fibers / devices).plus(Work(messages=devices - 1, blocks=2).times(4))
+    return limits.cost(whole) <= transforms * limits.cost(cut)
 
 
 def _by_kernel(op: Fourier, x: Array) -> Array:
@@ -128,15 +141,43 @@ def _factor(length: int, most: int) -> int:
     return next(each for each in range(min(math.isqrt(length), most), 0, -1) if length % each == 0)
 
 
-def _four_step(limits: Limits, op: Fourier, x: Array, rows: int) -> Array:
-    """Folds each fiber into a matrix, transforms its columns, turns each element, and transforms its rows."""
-    axis, columns = op.axis, op.length // rows
-    matrix = _forward(limits, replace(op, length=rows), reshaped(x, with_length(x.shape, axis, rows, columns)))
-    exponents = _counting(rows, axis, matrix.ndim) * _counting(columns, axis + 1, matrix.ndim)
-    turned = matrix * _roots_of_unity(op.sign, exponents, op.length, x.dtype)
-    return reshaped(
-        _forward(limits, replace(op, length=columns, axis=axis + 1), turned).swapaxes(axis, axis + 1), x.shape
+def _turned(op: Fourier, matrix: Array) -> Array:
+    """Each element times the root of unity to the power of its row times its column.
+
+    Those are products of two short tables for each row, which take far fewer sines.
+    """
+    axis, ndim, columns = op.axis, matrix.ndim + 1, matrix.shape[op.axis + 1]
+    rows, short = _counting(matrix.shape[axis], axis, ndim), _factor(columns, columns)
+    coarse, fine = (
+        _roots_of_unity(op.sign, rows * own, op.length, matrix.dtype)
+        for own in (_counting(columns // short, axis + 1, ndim) * short, _counting(short, axis + 2, ndim))
     )
+    return matrix * reshaped(coarse * fine, (len(rows), columns, *rows.shape[3:]))
+
+
+def _four_step(limits: Limits, op: Fourier, x: Array, rows: int) -> Array:
+    """Folds each fiber into a matrix, transforms its columns, turns each element, and transforms its rows.
+
+    Real columns give only the upper rows, of which the others are mirror images.
+    """
+    axis, columns, length = op.axis, op.length // rows, _result_type(op, x).shape[op.axis]
+    matrix = _forward(limits, replace(op, length=rows), reshaped(x, with_length(x.shape, axis, rows, columns)))
+    along_rows = Fourier("fft" if op.is_real else op.kind, columns, axis + 1, op.power)
+    matrix = _forward(limits, along_rows, _turned(op, matrix))
+    if op.is_real:
+        columns = -(-length // rows)
+        lower = along(along(matrix, axis, slice((rows - 1) // 2, 0, -1)), axis + 1, slice(None, None, -1)).conj()
+        matrix = joined([resized(own, axis + 1, columns) for own in (matrix, lower)], axis)
+    return resized(reshaped(matrix.swapaxes(axis, axis + 1), with_length(x.shape, axis, rows * columns)), axis, length)
+
+
+def _four_step_to_real(limits: Limits, op: Fourier, x: Array, rows: int) -> Array:
+    """The steps of a real `_four_step`, backwards."""
+    axis, columns = op.axis, op.length // rows
+    spectrum = joined([x, along(x, axis, slice((op.length - 1) // 2, 0, -1)).conj()], axis)
+    matrix = reshaped(spectrum, with_length(x.shape, axis, columns, rows)).swapaxes(axis, axis + 1)
+    matrix = _forward(limits, Fourier("ifft", columns, axis + 1, op.power), resized(matrix, axis, rows // 2 + 1))
+    return reshaped(_forward(limits, replace(op, length=rows), _turned(op, matrix)), spectrum.shape)
 
 
 def square_residues(k: Array, modulus: int) -> Array:

@@ -1,4 +1,4 @@
-"""Cholesky, LU, solves and determinants. Each halves its matrix until LAPACK can take the parts."""
+"""Cholesky, LU, solves and determinants. Each halves its matrix until the parts are best left to LAPACK."""
 
 from __future__ import annotations
 
@@ -10,13 +10,20 @@ import numpy as np
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.kernels.libraries import lapack
-from sharded.linalg.local import is_small, per_column, per_matrix
+from sharded.linalg.local import is_leaf, is_small, per_column, per_matrix, sharing
 from sharded.linalg.stacks import above, adjoint, beside, diagonals, identities, upper_blocks
 from sharded.ops.base.array_steps import converted, joined, positions, stretched
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import INDEX
 from sharded.ops.base.ufuncs import exp, log
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
+
+
+def _lu_flops(a: Array) -> float:
+    """For each matrix. Cholesky takes half as many, and an inverse three times."""
+    short, long = sorted(a.shape[-2:])
+    return short * short * (long - short / 3) * (4 if a.dtype.kind == "c" else 1)
 
 
 def substituted(limits: Limits, a: Array, b: Array, lower: bool, unit_diagonal: bool = False) -> Array:
@@ -34,7 +41,7 @@ def substituted(limits: Limits, a: Array, b: Array, lower: bool, unit_diagonal: 
 def cholesky_factor(limits: Limits, a: Array) -> Array:
     """The lower factor, from the lower triangle."""
     n, half = a.shape[-1], a.shape[-1] // 2
-    if is_small(limits, a):
+    if is_leaf(limits, a, _lu_flops(a) / 2):
         return per_matrix(lapack.cholesky, a, [(n, n)])[0]
     first = cholesky_factor(limits, a[..., :half, :half])
     corner = adjoint(substituted(limits, first, adjoint(a[..., half:, :half]), lower=True))
@@ -62,7 +69,7 @@ def permuted(a: Array, order: Array) -> Array:
 def lu_factor(limits: Limits, a: Array) -> Pivoted:
     """With partial pivoting over whole columns, so the pivots are those of LAPACK."""
     m, n = a.shape[-2:]
-    if is_small(limits, a):
+    if is_leaf(limits, a, _lu_flops(a)):
         return Pivoted(*per_matrix(lapack.lu, a, [(m, n), (m,), ()], dtypes=[a.dtype, INDEX, a.dtype]))
     if n == 1:
         return _long_column(a)
@@ -89,24 +96,36 @@ def _long_column(a: Array) -> Pivoted:
     return Pivoted(mixed, order, converted(where(best[..., 0] == 0, 1, -1), a.dtype))
 
 
+def _repeats_cheaply(limits: Limits, a: Array, b: Array) -> bool:
+    """Whether factorising `a` again for each block of the columns of `b` costs less than doing so once, beforehand."""
+    (devices, near), (n, columns), count = sharing(limits, b), b.shape[-2:], math.prod(b.shape[:-2])
+    busy = min(devices, columns)
+    blocks = -(-columns // busy // max(1, limits.elements(b.itemsize) // n))
+    repeated = Work(flops=_lu_flops(a) * blocks * min(busy, near) / near)
+    once = Work(flops=_lu_flops(a) / near, moved_bytes=2 * n * n * a.itemsize, pieces=4)
+    return limits.cost(repeated) <= limits.cost(once.plus(Work(messages=3, blocks=3).times(1 / count)))
+
+
 def eliminated(limits: Limits, a: Array, b: Array) -> Array:
     """Solves a general system. The operands have one dtype, and the batch of `a` broadcasts to that of `b`."""
-    if is_small(limits, a):
+    if not b.size or (is_leaf(limits, a, _lu_flops(a)) and _repeats_cheaply(limits, a, b)):
         return per_column(np.linalg.solve, [a], b)
     mixed, order, _ = lu_factor(limits, a)
+    if is_small(limits, a):
+        return per_column(lapack.lu_solve, [mixed, order[..., None]], b)
     halfway = substituted(limits, mixed, permuted(b, stretched(order, b.shape[:-1])), lower=True, unit_diagonal=True)
     return substituted(limits, mixed, halfway, lower=False)
 
 
 def inverted(limits: Limits, a: Array) -> Array:
-    if is_small(limits, a):
+    if is_leaf(limits, a, 3 * _lu_flops(a)):
         return per_matrix(lapack.inv, a, [a.shape[-2:]])[0]
     return eliminated(limits, a, identities(a, *a.shape[-2:]))
 
 
 def signed_log(limits: Limits, a: Array) -> list[Array]:
     """The sign of each determinant, and the logarithm of its magnitude."""
-    if a.size and is_small(limits, a):
+    if a.size and is_leaf(limits, a, _lu_flops(a)):
         return per_matrix(np.linalg.slogdet, a, [(), ()], dtypes=[a.dtype, float])
     mixed, _, parity = lu_factor(limits, a)
     pivots = diagonals(mixed)
@@ -116,7 +135,7 @@ def signed_log(limits: Limits, a: Array) -> list[Array]:
 
 
 def determinants(limits: Limits, a: Array) -> Array:
-    if a.size and is_small(limits, a):
+    if a.size and is_leaf(limits, a, _lu_flops(a)):
         return per_matrix(np.linalg.det, a, [()])[0]
     sign, size = signed_log(limits, a)
     return sign * exp(size)

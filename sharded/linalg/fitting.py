@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from sharded.array import Array, compute_nodes, is_abstract, node_of
+from sharded.array import Array, compute_nodes, current_limits, is_abstract, node_of
+from sharded.kernels.libraries import lapack
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.householder import r_factor
-from sharded.linalg.local import require_one_device
+from sharded.linalg.local import is_small, per_matrix, require_one_device
 from sharded.linalg.singular import reciprocal_where, svd_operand, svdvals, thin_svd, values_tangent
 from sharded.linalg.stacks import adjoint, beside, filled, finished, in_double, real_dtype, result_dtype
 from sharded.linalg.systems import inv
@@ -61,11 +63,16 @@ def _squared_lengths(columns: Array) -> Array:
     return (columns.conj() * columns).real.sum(axis=0)
 
 
-def _fitted(a: Array, b: Array, cutoff: float) -> tuple[Array, Array, Array, Array]:
+def _fitted(a: Array, b: Array, cutoff: float) -> Sequence[Array]:
     (m, n), k = a.shape, b.shape[1]
-    if m > n + k and k <= max(n, FEW_COLUMNS):  # the same problem in n + k rows, after one pass
-        r = r_factor(beside(a, b))
-        a, b = r[:, :n], r[:, n:]
+    if k <= max(n, FEW_COLUMNS):
+        joined = beside(a, b)
+        if m > n + k:  # the same problem in n + k rows, after one pass
+            joined = r_factor(joined)
+            a, b = joined[:, :n], joined[:, n:]
+        if a.size and k and is_small(current_limits(), joined):
+            shapes, dtypes = [(n, k), (k,), (), (min(m, n),)], [a.dtype, float, np.intp, float]
+            return per_matrix(lapack.least_squares, joined, shapes, n, cutoff, dtypes=dtypes)
     u, s, vh = thin_svd(a)
     inverses = _inverted(s, cutoff)
     x = adjoint(vh) @ (inverses * (adjoint(u) @ b))

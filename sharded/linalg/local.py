@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,19 +21,44 @@ from sharded.ops.base.array_steps import stretched
 from sharded.ops.base.composite import Arrays, Operation
 from sharded.sharding.box import Shape
 from sharded.sizes import format_bytes
+from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
 COPIES = 16
 """A device needs this many times a matrix's size to factorise it: operands, results and workspace."""
 WORKSPACE = 3
-BLOCKS_IN_LEAF = 16
 ALWAYS_SETTLED_BYTES = 1 << 30
+_STAGES_TO_HALVE = 8
+"""About as many as it takes to join the factors of two halves."""
+
+
+def largest_matrix(limits: Limits) -> int:
+    """The most bytes that one device factorises whole."""
+    return limits.memory // COPIES
 
 
 def is_small(limits: Limits, a: Array, rows: int | None = None, columns: int | None = None) -> bool:
-    """Whether one matrix of `a`, or one with other lengths, is left to LAPACK rather than cut up."""
+    """Whether one matrix of `a`, or one with other lengths, can be left to LAPACK rather than cut up."""
     size = (a.shape[-2] if rows is None else rows) * (a.shape[-1] if columns is None else columns)
-    return size <= 1 or size * a.itemsize <= min(limits.memory // COPIES, BLOCKS_IN_LEAF * limits.block_bytes)
+    return size <= 1 or size * a.itemsize <= largest_matrix(limits)
+
+
+def sharing(limits: Limits, a: Array) -> tuple[int, int]:
+    """The devices that there are for each matrix of `a`, and those of them whose cores one call of LAPACK has."""
+    devices = max(1, node_of(a).placement.mesh.size // max(1, math.prod(a.shape[:-2])))
+    return devices, min(devices, limits.devices_per_host)
+
+
+def is_leaf(limits: Limits, a: Array, flops: float) -> bool:
+    """Whether a factorisation of so many `flops` for each matrix fits LAPACK, and costs less there than in halves.
+
+    Halving turns about half of the work into products, which the devices of other hosts share.
+    """
+    (devices, near), nbytes = sharing(limits, a), math.prod(a.shape[-2:]) * a.itemsize
+    whole = Work(flops=flops / near, moved_bytes=2 * nbytes)
+    stages = Work(messages=devices - 1, blocks=1).times(_STAGES_TO_HALVE)
+    halved = stages.plus(Work(flops=flops / 2 / near + flops / 2 / devices, moved_bytes=3 * nbytes))
+    return is_small(limits, a) and limits.cost(whole) <= limits.cost(halved)
 
 
 def require_one_device(name: str, a: Array, remedy: str = "") -> None:

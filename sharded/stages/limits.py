@@ -41,6 +41,11 @@ class Limits:
     def spans_hosts(self) -> bool:
         return len(set(self.hosts)) > 1
 
+    @cached_property
+    def devices_per_host(self) -> int:
+        """Those whose cores a device has for a kernel that they all wait for."""
+        return self.hosts.count(self.hosts[0])
+
     @property
     def transfer_bytes(self) -> int:
         """The most that one message carries."""

@@ -1,4 +1,4 @@
-"""Fourier transforms. Fibers longer than 32 are cut on the layouts with tiny blocks."""
+"""Fourier transforms. tests/linalg/test_cut.py runs those with long fibers again, cut."""
 
 from tests.harness import case, integers, normal
 

@@ -66,7 +66,7 @@ def test_a_square_of_any_size_has_a_qr_within_the_limit(n):
     assert_same(sh.linalg.qr(sh.asarray(normal(n, n))), np.linalg.qr(normal(n, n)))
 
 
-def test_lu_pivots_over_columns_too_long_for_a_device(put):
+def test_lu_pivots_over_columns_too_long_for_a_device(cut_up, put):
     a = normal(2, 50, 2, dtype="c16")
     order, lower, upper = sh.device_get(sh.linalg.lu(put(a), p_indices=True))
     for at in range(2):

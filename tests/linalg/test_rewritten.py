@@ -34,13 +34,13 @@ def test_a_cluster_is_planned_by_its_own_limits(name):
 
 @pytest.mark.parametrize("setting", ["uneven", "empty_shards"])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_maps_of_any_depth(name, setting):
+def test_maps_of_any_depth(name, setting, cut_up):
     put, stack = SETTINGS[setting].start(), positive(3, 2, 8, 8)
     assert_same(sh.vmap(sh.vmap(lambda a: FUNCTIONS[name](sh, a)))(put(stack)), FUNCTIONS[name](np, stack))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_device_of_a_shard_map_cuts_up_its_own_matrix(name):
+def test_each_device_of_a_shard_map_cuts_up_its_own_matrix(name, cut_up):
     use(2, block_bytes=24)
     mesh, stack = sh.make_mesh((2,), ("a",)), positive(2, 8, 8)
     mapped = sh.shard_map(lambda a: FUNCTIONS[name](sh, a[0])[None], mesh=mesh, in_specs=sh.P("a"), out_specs=sh.P("a"))
@@ -58,14 +58,14 @@ def test_vmap_gives_lapack_the_whole_stack(name):
 
 @pytest.mark.parametrize("setting", ["uneven", "empty_shards"])
 @pytest.mark.parametrize("solve", [sh.linalg.solve, sh.linalg.solve_triangular])
-def test_each_operand_of_a_solve_may_have_a_map_of_its_own(solve, setting):
+def test_each_operand_of_a_solve_may_have_a_map_of_its_own(solve, setting, cut_up):
     put, a, b = SETTINGS[setting].start(), np.triu(positive(2, 8, 8)), normal(3, 8, 2)
     expected = np.linalg.solve(a[:, None], b)
     assert_same(sh.vmap(sh.vmap(solve, (None, 0)), (0, None))(put(a), put(b)), expected)
     assert_same(sh.vmap(sh.vmap(solve, (0, None)), (None, 0))(put(a), put(b)), expected.swapaxes(0, 1))
 
 
-def test_a_run_for_the_pivots_keeps_the_factors():
+def test_a_run_for_the_pivots_keeps_the_factors(cut_up):
     use(2, block_bytes=64)
     order, lower, upper = sh.linalg.lu(sh.asarray(a := normal(12, 12)), p_indices=True)
     order.block_until_ready()

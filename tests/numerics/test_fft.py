@@ -15,7 +15,7 @@ def test_dtypes_are_numpys(put, dtype):
 
 @pytest.mark.parametrize(("length", "dtype"), [(4096, "c16"), (2 * 1009, "c16"), (4099, "c16"), (4099, "c8")])
 def test_a_cut_fiber_is_accurate_to_rounding(length, dtype):
-    use(3, block_bytes=8192)
+    use(3, block_bytes=8192, memory_limit="256KiB")
     z = normal(length, dtype=dtype)
     x, expected = sh.asarray(z), np.fft.fft(z.astype("G"))
     spectrum = sh.fft.fft(x)

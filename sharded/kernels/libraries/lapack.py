@@ -70,6 +70,17 @@ def cofactors(a: np.ndarray) -> np.ndarray:
     return (np.linalg.det(u) * np.linalg.det(vh))[..., None, None] * ((u * others[..., None, :]) @ vh).conj()
 
 
+def least_squares(joined: np.ndarray, n: int, cutoff: float) -> tuple[np.ndarray, ...]:
+    """For `n` columns of a matrix, then its right-hand sides: x, the squared residuals, rank and singular values."""
+    batch, a, b = joined.shape[:-2], joined[..., :n], joined[..., n:]
+    _check(~np.isfinite(a), "SVD did not converge in Linear Least Squares")  # LAPACK would print as well
+    x, rank = np.empty((*batch, n, b.shape[-1]), a.dtype), np.empty(batch, np.intp)
+    s = np.empty((*batch, min(a.shape[-2:])))
+    for at in np.ndindex(batch):
+        x[at], _, rank[at], s[at] = np.linalg.lstsq(a[at], b[at], cutoff)
+    return x, (abs(b - a @ x) ** 2).sum(axis=-2), rank, s
+
+
 def _copied(a: np.ndarray) -> np.ndarray:
     out = resources.empty(a.shape, a.dtype)
     out[...] = a
