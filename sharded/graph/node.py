@@ -54,8 +54,8 @@ class Node(Descendant):
         self.held: Any = None
         """The runtime's claim on the blocks, once computed. They are freed when it dies."""
         self.references, self.handles, self._ancestry = 0, None, None
-        self.streamed = False
-        """Whether some run has already computed it without keeping it."""
+        self.streamed = 0.0
+        """How many times over runs have computed it without keeping it. A part counts by its cost."""
         depth, traces = 0, NO_TRACES
         backlogs = {Backlog.of(self, op.carried_bytes): None} if op.carried_bytes else {}
         for node in inputs:

@@ -91,7 +91,9 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     carried += sum(constant.nbytes for constant in rewritten.constants if constant.nbytes > p.NEGLIGIBLE_BYTES)
     spill = least_spill(stages, releases, limits)
     constants = tuple(rewritten.constants)
-    return Schedule(next(_numbers), stages, releases, constants, devices, kept, leftovers, carried, spill)
+    return Schedule(
+        next(_numbers), stages, releases, constants, devices, kept, leftovers, carried, spill, rewritten.shares
+    )
 
 
 def _releases(stages: tuple[Stage, ...], kept: set[int], limits: Limits) -> tuple[tuple[Release, ...], tuple[int, ...]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,11 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.graph.results import again, call_of, record
+from sharded.planner.pushdown.pushdown import Pushdown, may_push_down
 from sharded.planner.snapshot import Snapshot, Structure
 from sharded.planner.sorted_parts import SortedParts
 from sharded.planner.values import rules_of
-from sharded.stages.ir import Argument
+from sharded.stages.ir import Argument, Write
 from sharded.stages.limits import Limits
 
 
@@ -27,31 +29,53 @@ class Rewritten(NamedTuple):
     originals: dict[int, int]
     """For those that stand for an original, and so can be kept: that one."""
     constants: Sequence[np.ndarray]
+    shares: dict[int, float]
+    """For the originals that are made only in part: the share of their cost."""
 
 
 class _Rewriter:
-    def __init__(self, limits: Limits) -> None:
-        self.limits, self.has_changed = limits, False
+    """Applies the rules of the primitives of one `kind`. `known` has the origins of nodes from an earlier pass."""
+
+    def __init__(
+        self, structure: Structure, limits: Limits, kind: type = p.Primitive, known: dict[Node, int] | None = None
+    ) -> None:
+        self.structure, self.limits, self.has_changed = structure, limits, False
         self.origins: dict[Node, int] = {}
+        self._kind, self._known = kind, known or {}
         self._done: dict[Node, Sequence[Node]] = {}
 
-    def rewritten(self, own: Sequence[Node], origin: int) -> Sequence[Node]:
+    def made(self) -> list[Sequence[Node]]:
+        """The results of each entry."""
+        made: list[Sequence[Node]] = []
+        sorted_parts = SortedParts(self.structure, self.limits)
+        for index, (op, inputs, shape, dtype, placement, several) in enumerate(self.structure.entries):
+            if isinstance(op, p.Result):
+                made.append([made[inputs[0]][op.index]])
+                continue
+            operands = [made[own][0] for own in inputs]
+            own = record(op, operands, *several) if several else [Node(op, tuple(operands), shape, dtype, placement)]
+            part = sorted_parts.selected(index, made)
+            made.append(self._replaced(own, [part], index) if part else self._rewritten(own, index))
+        return made
+
+    def _rewritten(self, own: Sequence[Node], origin: int) -> Sequence[Node]:
         """The final form of the results of one primitive, whose inputs have theirs."""
         call, _ = call_of(own[0])
-        if any(x.size for x in own) and (better := rules_of(call.op).rewrite(call, self.limits)) is not None:
-            own = self.replaced(own, better, origin)
+        has_rule = isinstance(call.op, self._kind) and any(x.size for x in own)
+        if has_rule and (better := rules_of(call.op).rewrite(call, self.limits)) is not None:
+            own = self._replaced(own, better, origin)
         for x in own:
             self._done[x], x.depth, x.backlog = [x], 0, None
-            self.origins.setdefault(x, origin)
+            x.streamed = self.origins.setdefault(x, origin) in self.structure.streamed
             self.origins.setdefault(call_of(x)[0], origin)
         return own
 
-    def replaced(self, own: Sequence[Node], better: Sequence[Node], origin: int) -> Sequence[Node]:
+    def _replaced(self, own: Sequence[Node], better: Sequence[Node], origin: int) -> Sequence[Node]:
         assert [(x.shape, x.dtype) for x in better] == [(x.shape, x.dtype) for x in own], own[0].op
         self.has_changed = True
-        return [self._settled(build.placed(x, each.placement), origin) for x, each in zip(better, own, strict=True)]
+        return [self.settled(build.placed(x, each.placement), origin) for x, each in zip(better, own, strict=True)]
 
-    def _settled(self, root: Node, origin: int) -> Node:
+    def settled(self, root: Node, origin: int) -> Node:
         """Rewrites what a rule has built, in its turn."""
         done = self._done
         for node in topological([root], done.__contains__):
@@ -63,26 +87,36 @@ class _Rewriter:
                 done[node] = done[node.inputs[0]]
             else:
                 inputs = [done[x][0] for x in node.inputs]
-                done[node] = self.rewritten(again(node, inputs) if inputs else [node], origin)
+                done[node] = self._rewritten(again(node, inputs) if inputs else [node], self._known.get(node, origin))
         return done[root][0]
 
 
 def rewrite(structure: Structure, limits: Limits) -> Rewritten:
-    rewriter, entries = _Rewriter(limits), structure.entries
-    sorted_parts = SortedParts(structure, limits)
-    made: list[Sequence[Node]] = []
-    for index, (op, inputs, shape, dtype, placement, several) in enumerate(entries):
-        if isinstance(op, p.Result):
-            made.append([made[inputs[0]][op.index]])
-            continue
-        operands = [made[own][0] for own in inputs]
-        own = record(op, operands, *several) if several else [Node(op, tuple(operands), shape, dtype, placement)]
-        own[0].streamed = index in structure.streamed
-        part = sorted_parts.selected(index, made)
-        made.append(rewriter.replaced(own, [part], index) if part else rewriter.rewritten(own, index))
+    count = len(structure.entries)
+    if may_push_down(structure.entries, limits):
+        return _pushed_down(structure, limits)
+    rewriter = _Rewriter(structure, limits)
+    made = rewriter.made()
     if not rewriter.has_changed:
-        return Rewritten(structure, range(len(entries)), {index: index for index in range(len(entries))}, ())
+        return Rewritten(structure, range(count), {index: index for index in range(count)}, (), {})
     return _flattened(structure, made, rewriter.origins)
+
+
+def _pushed_down(structure: Structure, limits: Limits) -> Rewritten:
+    """Parts pass through what composite operations are made of, and the other rules then see the smaller nodes."""
+    spelling = _Rewriter(structure, limits, p.Composite)
+    made, origins = spelling.made(), spelling.origins
+    writes = [index for index, entry in enumerate(structure.entries) if isinstance(entry.op, Write)]
+    roots = [made[index][0] for index in (*sorted(structure.roots), *writes)]
+    pushdown = Pushdown(roots, [made[index][0] for index in structure.wanted], bool(structure.roots), limits)
+    if structure.roots:  # a part that is used again must keep its last bits, though the whole be computed by then
+        kept = {index for index, own in enumerate(made) if own[0] in pushdown.changed and own[0] in pushdown.wanted}
+        structure = structure._replace(roots=structure.roots | kept)
+    known = {new: origins[old] for new, old in pushdown.models.items()} | origins
+    rewriter = _Rewriter(structure, limits, known=known)
+    made = [[rewriter.settled(x, index) for x in own] for index, own in enumerate(made)]
+    shares = {origins[x]: share for x, share in sorted(pushdown.shares.items(), key=itemgetter(1))}
+    return _flattened(structure, made, rewriter.origins)._replace(shares=shares)
 
 
 def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[Node, int]) -> Rewritten:
@@ -122,4 +156,4 @@ def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[N
 
     streamed = frozenset(number for number, origin in enumerate(new_origins) if origin in structure.streamed)
     result = Structure(tuple(new), among(structure.roots), among(wanted), streamed)
-    return Rewritten(result, new_origins, originals, snapshot.arguments)
+    return Rewritten(result, new_origins, originals, snapshot.arguments, {})

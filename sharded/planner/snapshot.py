@@ -87,7 +87,7 @@ class Snapshot:
             tuple(entries),
             frozenset(numbers[node] for node in roots if not node.is_known),
             frozenset(numbers[node] for node in pending if node.references > edges[node]),
-            frozenset(numbers[node] for node in pending if node.streamed),
+            frozenset(numbers[node] for node in pending if node.streamed >= 1),
         )
 
     def _source(self, node: Node) -> p.Primitive:

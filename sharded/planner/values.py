@@ -73,6 +73,10 @@ class Rules:
     names: Callable[[Any], Sequence[str]]
     """What `explain` calls the op."""
 
+    def is_costly(self, op: p.Primitive) -> bool:
+        """Whether it is heavy, or has a stage of its own."""
+        return self.lower is not None or (self.is_heavy and not self.is_view(op))
+
 
 RULES: dict[type, Rules] = {}
 

@@ -193,7 +193,7 @@ class Runtime:
 
         for entry, nodes in enumerate(snapshot.nodes):
             for node in nodes:
-                node.streamed = True
+                node.streamed += schedule.shares.get(entry, 1)
                 if entry in held:
                     node.resolve(held[entry], KNOWN)
                     node.value = values.get(entry)

@@ -389,3 +389,5 @@ class Schedule:
     """The data in its functions and constants, which each device has for as long as it remembers the schedule."""
     least_spill: dict[int, int] = field(default_factory=dict)
     """The bytes that each device is sure to have on disk at one time, if any."""
+    shares: dict[int, float] = field(default_factory=dict)
+    """For the entries that it makes only a part of: that part's share of their cost."""

@@ -225,7 +225,7 @@ class StoredArray(ABC):
                         elements += stored.size
                     part = intersect(rest, tuple(span for axis, span in enumerate(chunk) if axis not in axes))
                     taken = take_points(stored, chunk, axes, own, part)
-                    out[members, *index_within(part, rest)] = self._decoded(taken)
+                    out[:, *index_within(part, rest)][members] = self._decoded(taken)
                     del stored, taken  # or they would outlive the next allocation
         return elements
 

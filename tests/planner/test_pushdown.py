@@ -1,5 +1,8 @@
 """Indices, slices and masks evaluate and read about what they return."""
 
+import inspect
+import math
+
 import h5py
 import netCDF4
 import numpy as np
@@ -118,3 +121,85 @@ def test_arrays_made_from_nothing_are_evaluated_at_the_points():
         assert sh.explain(taken).peak_bytes_per_device <= 16 << 20
         assert sh.explain(taken).spill_bytes_per_device == 0
     assert float(noise[rows, columns][77]) == float(noise[rows[77], columns[77]])
+
+
+N = 20_000
+ROWS, COLUMNS = RNG.integers(N, size=(2, 50))
+THROUGH_WORK = {
+    "rows of a product": lambda xp, a, b, n: (a @ b)[:10],
+    "indexed rows": lambda xp, a, b, n: xp.exp((a @ b) / n + 1)[ROWS % n],
+    "masked rows": lambda xp, a, b, n: (a @ b)[xp.arange(n) % (n // 4) == 0],
+    "one element": lambda xp, a, b, n: (a @ b)[3, 7],
+    "points": lambda xp, a, b, n: (a @ b - b[0])[ROWS % n, COLUMNS % n],
+    "both ends": lambda xp, a, b, n: (y := a @ b)[:2] + y[-2:],
+    "a chain": lambda xp, a, b, n: (a @ b @ a).T[:, :3],
+    "flattened": lambda xp, a, b, n: (a @ b).ravel()[5:90],
+    "joined": lambda xp, a, b, n: xp.concatenate([a @ b, xp.cumsum(a, 0)])[:3],
+    "column sums": lambda xp, a, b, n: a.sum(0)[:5],
+    "a prefix": lambda xp, a, b, n: xp.cumsum(a)[:100],
+    "a column of a scan": lambda xp, a, b, n: xp.cumsum(a, 0)[:, 3],
+    "sorted rows": lambda xp, a, b, n: xp.sort(a, 1)[:3],
+    "a sorted column": lambda xp, a, b, n: xp.argsort(a, 0)[:, 3],
+    "a spectrum": lambda xp, a, b, n: xp.fft.fft(a, axis=1)[7],
+    "medians": lambda xp, a, b, n: xp.median(a, 0)[[4, 2]],
+    "several results": lambda xp, a, b, n: xp.linalg.slogdet(a.reshape(-1, 4, 4))[1][:6],
+    "a shuffle": lambda xp, a, b, n: a[xp.argsort(b[0])][:4],
+}
+
+
+@pytest.mark.parametrize("name", [*THROUGH_WORK, "trace"])
+def test_a_part_of_costly_work_stores_no_matrix(name):
+    use(2, memory_limit="16MiB", split_above=1 << 20)
+    function, rng = THROUGH_WORK.get(name, lambda xp, a, b, n: xp.trace(a @ b)), sh.random.default_rng(0)
+    plan = sh.explain(function(sh, rng.uniform(size=(N, N)), rng.uniform(size=(N, N)), N))
+    assert plan.spill_bytes_per_device <= (16 << 20) * (name in ("indexed rows", "points"))
+    for stage in plan.stages:
+        assert math.prod(stage.shape) <= 100 * N * (N if "contraction" in stage.operations else 1)
+    a, b = normal(400, 400), normal(400, 400, seed=1)
+    assert_same(function(sh, sh.asarray(a), sh.asarray(b), 400), function(np, a, b, 400))
+
+
+def test_a_part_of_costly_work_reads_a_part_of_a_file(load):
+    weights = normal(8, 8)
+    assert read_for((load("x.npy") @ weights)[:10], X[:10] @ weights) == X[:10].nbytes
+    assert read_for((load("x.npy") @ weights)[CLUSTERED], X[CLUSTERED] @ weights) == X[CLUSTERED].nbytes
+    assert read_for(sh.cumsum(load("x.zarr"), 0)[:100], X[:100].cumsum(0)) <= 2 * CHUNK_BYTES
+    assert read_for(load("x.npy").sum(0)[:2], X.sum(0)[:2]) == X.nbytes // 4
+
+
+@pytest.mark.parametrize("limit", ["2MiB", "64MiB"])
+def test_an_array_that_is_sliced_in_a_loop_is_computed_about_once(folder, limit):
+    use(2, memory_limit=limit, split_above=1024)
+    totals, expected = sh.cumsum(sh.load(folder / "x.npy"), 0), X.cumsum(0)
+    stats = counted(lambda: [assert_same(totals[row], expected[row]) for row in range(2000, 20_000, 400)])
+    assert stats.bytes_read <= 2 * 2 * X.nbytes  # the whole scan takes two passes
+    assert not sh.explain(totals).stages
+
+
+def test_an_array_that_is_also_needed_whole_is_computed_once(load):
+    totals = sh.cumsum(load("x.npy"), 0)
+    assert counted(lambda: sh.compute(totals[:5], totals.max())).bytes_read == 2 * X.nbytes
+    assert not sh.explain(totals).stages
+
+
+def test_a_part_that_is_used_again_keeps_its_bits(load):
+    sums = sh.sqrt(abs(load("x.npy").sum(0)))[:2]
+    assert sums[sums == sums.max()].shape == (1,)
+    assert counted(lambda: np.asarray(sums)).bytes_read == 0
+
+
+def test_an_error_in_a_part_names_the_line_of_its_function(load):
+    def refuse(block):
+        raise ValueError("refused")
+
+    line = inspect.currentframe().f_lineno + 1
+    mapped = sh.map_blocks(refuse, load("x.npy"), dtype=float)
+    with pytest.raises(ValueError, match=f"test_pushdown.py:{line}"):
+        np.asarray(mapped[CLUSTERED])
+
+
+def test_gradients_pass_through_a_part():
+    use(2)
+    a, b = normal(300, 300), normal(300, 300, seed=1)
+    value, gradient = sh.value_and_grad(lambda a: sh.trace(a @ b))(sh.asarray(a))
+    assert_same((value, gradient), (np.trace(a @ b), b.T))

@@ -73,7 +73,8 @@ class _Table:
     def _add_file(self, x: Any, extent: Shape, follows: tuple[int | None, ...], share: float) -> None:
         stored, itemsize = x.op.stored, max(1, x.dtype.itemsize)
         pages = fit_block(stored.file_shape, self.limits.tuning.disk_read_bytes // itemsize, order=stored.order)
-        unit = Work(file_bytes=math.prod(stored.chunks or pages) * itemsize, pieces=2 * bool(stored.chunks))
+        nbytes = math.prod(stored.chunks or pages) * itemsize
+        unit = Work(file_bytes=nbytes, coded_bytes=nbytes, pieces=2) if stored.chunks else Work(file_bytes=nbytes)
         self._add(stored.chunks or pages, unit, extent, follows, share, stored.order)
 
     def _add_held(self, x: Node, extent: Shape, follows: tuple[int | None, ...], share: float) -> None:
@@ -126,7 +127,7 @@ class _Table:
         units = (source.unit.times(source.cells * source.across) for source in self.sources)
         making = Work(additions=self.additions * x.size).plus(*units).times(1 / own)
         if x.streamed and self.limits.fits(x.nbytes // own):  # it is used again and again, and will be kept
-            making = making.times(1 / 4)
+            making = making.times(1 / (1 + self.limits.tuning.uses_after_two))
         return making.plus(self._storing(x.nbytes / own), _FOR_A_STAGE, self._taking(parts))
 
     def sorting(self, placement: Placement) -> Work:
@@ -137,8 +138,7 @@ class _Table:
         return sorting.plus(routing)
 
     def _storing(self, nbytes: float) -> Work:
-        work = Work(memory_bytes=2 * nbytes, blocks=nbytes / self.limits.block_bytes)
-        return work if self.limits.fits(int(nbytes)) else work._replace(spilled_bytes=2 * nbytes)
+        return self.limits.storing(nbytes)._replace(blocks=nbytes / self.limits.block_bytes)
 
     def _taking(self, parts: int) -> Work:
         return Work(misses=2 * self.gather.inputs[1].size / parts, moved_bytes=self.gather.nbytes / parts)
@@ -147,8 +147,7 @@ class _Table:
 def is_made_whole(x: Node) -> bool:
     """Whether it is stored for a gather's sake, or in any case."""
     op = call_of(x)[0].op
-    rules = rules_of(op)
-    return rules.lower is not None or (rules.is_heavy and not rules.is_view(op))
+    return rules_of(op).is_costly(op)
 
 
 def by_cheapest_reading(node: Any, limits: Limits) -> list[Node] | None:
