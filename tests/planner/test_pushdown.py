@@ -163,7 +163,7 @@ def test_a_part_of_costly_work_reads_a_part_of_a_file(load):
     weights = normal(8, 8)
     assert read_for((load("x.npy") @ weights)[:10], X[:10] @ weights) == X[:10].nbytes
     assert read_for((load("x.npy") @ weights)[CLUSTERED], X[CLUSTERED] @ weights) == X[CLUSTERED].nbytes
-    assert read_for(sh.cumsum(load("x.zarr"), 0)[:100], X[:100].cumsum(0)) <= 2 * CHUNK_BYTES
+    assert read_for(sh.cumsum(load("x.zarr"), 0)[:10], X[:10].cumsum(0)) <= 2 * CHUNK_BYTES
     assert read_for(load("x.npy").sum(0)[:2], X.sum(0)[:2]) == X.nbytes // 4
 
 

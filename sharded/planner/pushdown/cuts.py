@@ -142,7 +142,10 @@ def _scan(x: Any, part: Part) -> Cut:
     if isinstance(part[axis], Picks):
         part = without_picks(part, x.shape)
     part = (*part[:axis], range(part[axis][-1] + 1), *part[axis + 1 :])
-    return Cut(part, [(x.inputs[0], part)], lambda own: _again(x, part, [own]))
+    placement = x.placement
+    if part_size(part) * x.dtype.itemsize <= placement.fleet.split_above:  # a short start needs no carries
+        placement = placement.with_axes([() if own == axis else names for own, names in enumerate(placement.axes)])
+    return Cut(part, [(x.inputs[0], part)], lambda own: Node(x.op, (own,), own.shape, x.dtype, placement))
 
 
 def _view(x: Any, part: Part) -> Cut:
