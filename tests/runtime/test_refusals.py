@@ -116,8 +116,9 @@ def test_an_absurd_number_of_devices(backend, monkeypatch):
 def test_absurd_chunks(tmp_path, monkeypatch):
     sh.init(2, backend="local")
     dataset = xr.Dataset({"u": (("t", "x"), sh.ones((20, 30)))})
-    dataset.to_zarr(tmp_path / "large", encoding={"u": {"chunks": (10**6, 10**6)}})
-    assert sh.load(tmp_path / "large").sum() == 600
+    for encoding in ({"chunks": (10**6, 10**6)}, {"chunks": (8, 8), "shards": (10**6, 10**6)}):
+        dataset.to_zarr(tmp_path / "large", mode="w", encoding={"u": encoding})
+        assert sh.load(tmp_path / "large").sum() == 600
     monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result((4096, 4096, 9, 9, 9, 1000, 500, 500, 0, 255)))
     with pytest.raises(OSError, match=r"600 chunk files, .* 500 more files: choose larger chunks"):
         sh.save(tmp_path / "tiny", dataset.u.data, chunks=1)

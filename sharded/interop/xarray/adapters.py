@@ -93,8 +93,13 @@ def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **op
             variable.shape, variable.dtype, current_limits().memory
         )
     encoding = original(variable, *args, **options)
-    if _holds_sharded(variable) and isinstance(chunks := encoding.get("chunks"), tuple) and not encoding.get("shards"):
-        encoding["chunks"] = without_absurd_padding(chunks, variable.shape, variable.dtype)
+    if _holds_sharded(variable) and isinstance(chunks := encoding.get("chunks"), tuple):
+        encoding["chunks"] = chunks = without_absurd_padding(chunks, variable.shape, variable.dtype)
+        if isinstance(shards := encoding.get("shards"), tuple):
+            cut = without_absurd_padding(shards, variable.shape, variable.dtype)
+            encoding["shards"] = (
+                shards if cut == shards else tuple(-(-n // unit) * unit for n, unit in zip(cut, chunks))
+            )
     if _holds_sharded(variable) and encoding.get("compressors", "auto") == "auto":
         encoding["compressors"] = default_compressors(options["zarr_format"])
     return encoding
