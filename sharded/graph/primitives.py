@@ -204,6 +204,11 @@ class Gather(Primitive):
 
 
 @dataclass(frozen=True)
+class RoutedGather(Primitive):
+    """A `Gather` by 1-d indices along the first axes, as a stage that reads the table once. Only a rewrite makes it."""
+
+
+@dataclass(frozen=True)
 class Scatter(Primitive):
     """`combine.at(base, (i0, i1, ...), updates)` on a copy, or assignment if `combine` is None.
 

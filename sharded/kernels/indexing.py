@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from sharded.kernels.monoids import neutral
+from sharded.kernels.points import update_points
+from sharded.sharding.box import whole
 
 
 def check_range(lowest: int, highest: int, length: int, axis: int) -> None:
@@ -25,9 +26,11 @@ class CheckIndex:
     axis: int
 
     def __call__(self, index: np.ndarray) -> np.ndarray:
+        if index.view(np.uintp).max(initial=0) < self.length:  # as unsigned, a negative one is too large
+            return index
         lowest = int(index.min(initial=0))
         check_range(lowest, int(index.max(initial=-1)), self.length, self.axis)
-        return np.where(index < 0, index + self.length, index) if lowest < 0 else index.copy()
+        return index + (index >> 63 & self.length)
 
 
 def take_in_rows(x: np.ndarray, index: np.ndarray) -> np.ndarray:
@@ -46,9 +49,7 @@ class CombineRows:
     def __call__(self, updates: np.ndarray, index: np.ndarray) -> np.ndarray:
         start = -0.0 if self.ufunc is np.add else neutral(self.ufunc, updates.dtype)  # -0.0 keeps the sign of a zero
         table = np.full((self.rows, *updates.shape[1:]), start, updates.dtype)
-        if (width := math.prod(updates.shape[1:])) > 1:  # `at` is many times faster in one dimension
-            index = index[:, None] * width + np.arange(width)
-        self.ufunc.at(table.reshape(-1), index.reshape(-1), updates.reshape(-1))
+        update_points(table, whole(table.shape), [index], updates, self.ufunc)
         return table
 
 

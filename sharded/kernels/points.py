@@ -1,4 +1,4 @@
-"""Reading an array at computed indices, when it lies in separate cells.
+"""Reading and updating an array at computed indices, when it lies in separate cells.
 
 A selection has an array of indices for each of some `axes`, all of one length, and a box `rest` over the
 other axes. Its result has the points along the first axis, and then the other axes in order.
@@ -6,13 +6,19 @@ other axes. Its result has the points along the first axis, and then the other a
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from sharded.sharding.box import Box, Cuts, as_slices, shape_of, split, within
+from sharded.kernels.compiled.routines import rows as compiled
+from sharded.kernels.compiled.routines.routine import can_compile
+from sharded.sharding.box import Box, Cuts, Shape, as_slices, shape_of, split, within
 
+COMPILED_FROM = 1 << 14
 FEW_CUTS = 8
+Allocate = Callable[[Shape, np.dtype], np.ndarray]
 Members = np.ndarray | slice
 
 
@@ -62,15 +68,90 @@ def interleave(axes: Sequence[int], indexed: Sequence, rest: Sequence) -> tuple:
     return tuple(items)
 
 
+def _is_compiled(rows: np.ndarray) -> bool:
+    return rows.size >= COMPILED_FROM and compiled.has_plain_rows(rows) and can_compile()
+
+
+class Grouping:
+    """Points by the cell of a grid that each lies in. Cells are numbered in row-major order."""
+
+    def __init__(self, indices: Sequence[np.ndarray], cuts: Sequence[Cuts]) -> None:
+        self._grid = tuple(len(points) - 1 for points in cuts)
+        counts = np.zeros(math.prod(self._grid), np.intp)
+        self.keys = np.zeros(len(indices[0]), np.min_scalar_type(len(counts)))
+        """The cell of each point."""
+        cut = [(index, points) for index, points in zip(indices, cuts) if len(points) > 2]
+        if not cut:
+            counts[0] = len(self.keys)
+        elif _is_compiled(self.keys):
+            compiled.number_cells([index for index, _ in cut], [points for _, points in cut], self.keys, counts)
+        else:
+            for index, points in cut:
+                self.keys *= len(points) - 1
+                np.add(self.keys, intervals_of(index, points), out=self.keys, casting="unsafe")
+            counts = np.bincount(self.keys, minlength=len(counts))
+        self.starts = np.concatenate([[0], counts.cumsum()])
+        """Of each cell's points, once they are grouped, and the end of the last."""
+        self.filled = counts.nonzero()[0]
+
+    def cells(self) -> Iterator[tuple[tuple[int, ...], slice]]:
+        """The coordinates of each cell that has points, and where those lie once they are grouped."""
+        coordinates = zip(*(along.tolist() for along in np.unravel_index(self.filled, self._grid)))
+        return zip(coordinates, map(slice, self.starts[self.filled].tolist(), self.starts[self.filled + 1].tolist()))
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        return self.keys.argsort(stable=True)
+
+    def group(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Fills a contiguous array with a row for each point, cell by cell and otherwise in order."""
+        if len(self.filled) == 1:
+            out[...] = rows
+        elif rows.dtype == out.dtype and _is_compiled(rows):
+            compiled.regroup(self.keys, self.starts, rows, out, back=False)
+        else:
+            rows.astype(out.dtype, copy=False).take(self._order, 0, out, "clip")
+        return out
+
+    def ungroup(self, grouped: np.ndarray, out: np.ndarray) -> None:
+        if _is_compiled(out):
+            compiled.regroup(self.keys, self.starts, out, grouped, back=True)
+        else:
+            out[self._order] = grouped
+
+
+def _local(box: Box, axes: Sequence[int], indices: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    return tuple(index - box[axis].start if box[axis].start else index for axis, index in zip(axes, indices))
+
+
+def empty_selection(empty: Allocate, axes: Sequence[int], count: int, rest: Box, dtype: np.dtype) -> np.ndarray:
+    """In memory, the points lie where a single indexed axis does, as most users of the result want them."""
+    place, shape = axes[0] if len(axes) == 1 else 0, shape_of(rest)
+    out = empty((*shape[:place], count, *shape[place:]), dtype)
+    return np.moveaxis(out, place, 0) if place else out
+
+
 def take_points(
-    data: np.ndarray, box: Box, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box
+    data: np.ndarray,
+    box: Box,
+    axes: Sequence[int],
+    indices: Sequence[np.ndarray],
+    rest: Box,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Selects from the array that holds `box`."""
+    out = empty_selection(np.empty, axes, len(indices[0]), rest, data.dtype) if out is None else out
     others = tuple(span for axis, span in enumerate(box) if axis not in axes)
-    local = tuple(index - box[axis].start if box[axis].start else index for axis, index in zip(axes, indices))
-    if tuple(axes) == (0,) and rest == others and data.flags.c_contiguous:
-        return data.take(local[0], axis=0)
-    return np.moveaxis(data, axes, range(len(axes)))[(*local, *as_slices(within(rest, others)))]
+    if rest != others:
+        data = data[interleave(axes, [slice(None)] * len(axes), as_slices(within(rest, others)))]
+    is_plain = data.flags.c_contiguous and data.dtype == out.dtype
+    if is_plain and axes[-1] == len(axes) - 1 and _is_compiled(out):
+        compiled.visit({0: (data, box)}, None, indices, out, "take")
+    elif is_plain and len(axes) == 1:
+        data.take(_local(box, axes, indices)[0], axes[0], np.moveaxis(out, 0, axes[0]) if axes[0] else out, "clip")
+    else:
+        out[...] = np.moveaxis(data, axes, range(len(axes)))[_local(box, axes, indices)]
+    return out
 
 
 def take_by_cells(
@@ -78,17 +159,56 @@ def take_by_cells(
     axes: Sequence[int],
     indices: Sequence[np.ndarray],
     rest: Box,
-    dtype: np.dtype,
-    take: Callable[[Sequence[int], Sequence[np.ndarray], Box], np.ndarray],
+    out: np.ndarray,
+    take: Callable[[Sequence[int], Sequence[np.ndarray], Box, np.ndarray], object],
+    empty: Allocate = np.empty,
+    at_hand: Callable[[Sequence[int]], tuple[np.ndarray | None, Box]] | None = None,
 ) -> np.ndarray:
-    """Selects from a grid, by calling `take(cell, indices, rest)` for the part of the selection in each cell."""
+    """Selects from a grid, by calling `take(cell, indices, rest, out)` for the part of the selection in each cell.
+
+    `at_hand` gives a cell's array, if that is in memory, and its box. Points in such cells need no grouping.
+    """
     parts = list(split(rest, [points for axis, points in enumerate(cuts) if axis not in axes]))
-    if len(parts) == 1 and all(len(cuts[axis]) == 2 for axis in axes):
-        return take(interleave(axes, [0] * len(axes), parts[0][0]), indices, rest)
-    out = np.empty((len(indices[0]), *shape_of(rest)), dtype)
-    coordinates = [intervals_of(index, cuts[axis]) for axis, index in zip(axes, indices)]
-    for members, cell in group_points(coordinates):
-        own = [index[members] if isinstance(members, slice) else index.take(members) for index in indices]
+
+    def take_parts(cell: Sequence[int], own: Sequence[np.ndarray], into: np.ndarray) -> np.ndarray:
         for others, part in parts:
-            out[(members, *as_slices(within(part, rest)))] = take(interleave(axes, cell, others), own, part)
+            place = into if len(parts) == 1 else into[:, *as_slices(within(part, rest))]
+            take(interleave(axes, cell, others), own, part, place)
+        return into
+
+    if all(len(cuts[axis]) == 2 for axis in axes):
+        return take_parts([0] * len(axes), indices, out)
+    grouping = Grouping(indices, [cuts[axis] for axis in axes])
+    cells = list(grouping.cells())
+    if len(cells) == 1:
+        return take_parts(cells[0][0], indices, out)
+    if at_hand and axes[-1] == len(axes) - 1 and _is_compiled(out):
+        held = (at_hand((*cell, *parts[0][0])) for cell, _ in cells)
+        whole = [(data, box) for data, box in held if data is not None and box[len(axes) :] == rest]
+        if len(whole) == len(cells):
+            compiled.visit(dict(zip(grouping.filled.tolist(), whole)), grouping.keys, indices, out, "take")
+            return out
+    indices = [grouping.group(index, empty(index.shape, index.dtype)) for index in indices]
+    grouped = empty(out.shape, out.dtype)
+    for cell, members in cells:
+        take_parts(cell, [index[members] for index in indices], grouped[members])
+    grouping.ungroup(grouped, out)
     return out
+
+
+def update_points(
+    data: np.ndarray, box: Box, indices: Sequence[np.ndarray], rows: np.ndarray, combine: np.ufunc | None
+) -> None:
+    """Assigns rows, or combines them, in order, along the first axes of the array that holds `box`."""
+    is_plain = data.flags.c_contiguous and data.dtype == rows.dtype
+    if is_plain and (combine is None or compiled.can_combine(combine, data.dtype)) and _is_compiled(rows):
+        return compiled.visit({0: (data, box)}, None, indices, rows, combine or "put")
+    local = _local(box, range(len(indices)), indices)
+    if combine is None:
+        data[local] = rows
+    elif is_plain and data.ndim > 1 and rows.size < COMPILED_FROM:  # `at` is many times faster in one dimension
+        width = rows.size // len(rows)
+        flat = np.ravel_multi_index(local, data.shape[: len(local)])[:, None] * width + np.arange(width)
+        combine.at(data.reshape(-1), flat.reshape(-1), rows.reshape(-1))
+    else:
+        combine.at(data, local, rows)

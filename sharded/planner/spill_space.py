@@ -7,7 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from sharded.planner.traffic.box_table import holdings
-from sharded.stages.ir import ComputeStage, Loop, Read, Release, ScatterStage, ShuffleStage, SortStage, Stage
+from sharded.stages.ir import (
+    ComputeStage,
+    GatherStage,
+    Loop,
+    Read,
+    Release,
+    ScatterStage,
+    ShuffleStage,
+    SortStage,
+    Stage,
+)
 from sharded.stages.limits import Limits
 from sharded.stages.needs import shows_through
 
@@ -42,7 +52,9 @@ def _new_arrays(stage: Stage) -> Sequence[tuple[Read, np.dtype]]:
         return () if len(stage.calls) == 1 and stage.calls[0].is_copy and _may_share(stage.loop) else stage.outputs
     if isinstance(stage, ScatterStage):
         return () if _may_share(stage.base) else stage.results
-    return stage.results if isinstance(stage, ShuffleStage) and not isinstance(stage, SortStage) else stage.outputs
+    if isinstance(stage, ShuffleStage | GatherStage) and not isinstance(stage, SortStage):
+        return stage.results
+    return stage.outputs
 
 
 def _may_share(loop: Loop) -> bool:

@@ -19,6 +19,7 @@ from sharded.sharding.box import Box, Shape, regular_cuts, split
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.needs import Step
+from sharded.stages.routes import Rounds
 
 
 @dataclass(frozen=True)
@@ -334,12 +335,42 @@ class RankedStage(RunsStage):
         return super().outputs + tuple((each, np.dtype(bool)) for each in self.notes)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScatterStage(ShuffleStage):
-    """`loop` runs over the updates and their indices, and then `base` over the array to be changed.
+class Route(NamedTuple):
+    """How records get to the `block`s of a `layout`, by their indices along its first `rank` axes."""
 
-    Its pieces are the updates and their flat positions.
-    """
+    layout: Layout
+    block: Shape
+    rank: int
+    pieces: tuple[tuple[Read, np.dtype], ...]
+    """The records' columns, as they would lie if evenly spread over the senders."""
+    batch: int
+    """The most records that are handled at once."""
+    rounds: Rounds
+
+    @property
+    def records(self) -> Read:
+        """All columns are stored together, in the slot of the last."""
+        return self.pieces[-1][0]
+
+    @property
+    def shard_bytes(self) -> int:
+        return sum(read.layout.shard_size * dtype.itemsize for read, dtype in self.pieces)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutingStage(ProducingStage):
+    """A stage that sends records along routes."""
+
+    routes: tuple[Route, ...]
+
+    @property
+    def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
+        return (*self.results, *(each for route in self.routes for each in route.pieces))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScatterStage(RoutingStage):
+    """`loop` runs over the updates and their indices, and then `base` over the array to be changed."""
 
     op: p.Scatter
     base: Loop
@@ -361,6 +392,21 @@ class LookUpStage(ShuffleStage):
     @property
     def loops(self) -> tuple[Loop, ...]:
         return self.loop, self.needles
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatherStage(RoutingStage):
+    """`loop` runs over the result and gives the indices. One route leads to the blocks of `table`, and one back."""
+
+    table: Loop
+    reach: float
+    """A block whose points span no more than this many rows of the table for each of them reads those itself."""
+    nearby_batch: int
+    """For this many points at a time."""
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return self.loop, self.table
 
 
 class Release(NamedTuple):

@@ -42,8 +42,6 @@ class Tuning:
     uses_after_one: float = 1 / 3
     """How many more runs are expected to use a value that a variable still holds, after the first that does."""
     uses_after_two: float = 2
-    updates_per_row: int = 8
-    """With this many updates for each row of a small target, a table for each block costs less than a shuffle."""
 
     # Fusion.
     most_uses: int = 64

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from dataclasses import dataclass
 
 import numpy as np
 
 from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
+from sharded.graph.node import Node
+from sharded.graph.results import ResultType
 from sharded.graph.sharding_rules import common_mesh
 from sharded.kernels.binning import BinCounts, BinTotals
 from sharded.kernels.magnitudes import is_float_product
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.base import ufuncs
-from sharded.ops.base.composite import shortcut
+from sharded.ops.base.composite import Operation
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.ufunc_reduce import extremes, filled
 from sharded.ops.reductions import reductions
 from sharded.sharding.placement import default_placement
+from sharded.stages.limits import Limits
+from sharded.stages.routes import are_tables_cheaper
 
 __all__ = ["bincount", "segment_max", "segment_mean", "segment_min", "segment_prod", "segment_sum"]
 
@@ -38,17 +44,38 @@ def binned(index: Array, length: int, values: Array | None = None, ufunc: np.ufu
     # A block's own product may be out of range.
     if not (length and terms.size and bins.ndim) or is_float_product(ufunc, wide):
         return as_array(_scattered(wrap(bins), wrap(terms), length, ufunc), monoid.dtype)
-    inputs = [bins] if values is None else [bins, terms]
-    labels = tuple(tuple(range(x.ndim)) for x in inputs)
-    kernel = BinCounts(length) if values is None else BinTotals(ufunc, length)
-    op = p.Blockwise(kernel, labels, ("bin", *labels[-1][bins.ndim :]), frozenset(["bin"]), UfuncMonoid(ufunc, wide))
-    tables = build.blockwise(op, inputs, wide, {"bin": length})
-    totals = shortcut(tables, tables.nbytes, _counted if values is None else _scattered, length, ufunc)
+    operation, inputs = Binned(length, ufunc), [bins] if values is None else [bins, terms]
+    (totals,) = operation(list(map(wrap, inputs)), ResultType.of(operation.by_tables(*inputs)))
     return as_array(totals, monoid.dtype)
 
 
-def _counted(index: Array, length: int, ufunc: np.ufunc) -> Array:
-    return _scattered(index, wrap(filled(1, index.shape, INDEX, as_node(index))), length, ufunc)
+@dataclass(frozen=True)
+class Binned(Operation):
+    """Its inputs are the index and, unless it counts, the values."""
+
+    length: int
+    ufunc: np.ufunc
+
+    def definition(self, *inputs: Array) -> Array:
+        index, *values = inputs
+        terms = values[0] if values else wrap(filled(1, index.shape, INDEX, as_node(index)))
+        return _scattered(index, terms, self.length, self.ufunc)
+
+    def fast_form(self, limits: Limits, *inputs: Array) -> Array | None:
+        nodes = list(map(as_node, inputs))
+        tables, senders = self.by_tables(*nodes), max(math.prod(x.placement.grid[: nodes[0].ndim]) for x in nodes)
+        is_cheaper = are_tables_cheaper(
+            limits, nodes[0].size, self.length, tables.nbytes // self.length, senders, math.prod(tables.placement.grid)
+        )
+        return wrap(tables) if is_cheaper else None
+
+    def by_tables(self, index: Node, *values: Node) -> Node:
+        """Each block fills a table of its own, and the tables merge."""
+        labels, dtype = tuple(tuple(range(x.ndim)) for x in (index, *values)), (index, *values)[-1].dtype
+        kernel = BinTotals(self.ufunc, self.length) if values else BinCounts(self.length)
+        output, monoid = ("bin", *labels[-1][index.ndim :]), UfuncMonoid(self.ufunc, dtype)
+        op = p.Blockwise(kernel, labels, output, frozenset(["bin"]), monoid)
+        return build.blockwise(op, [index, *values], dtype, {"bin": self.length})
 
 
 def _scattered(index: Array, values: Array, length: int, ufunc: np.ufunc) -> Array:

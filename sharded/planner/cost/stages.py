@@ -41,6 +41,11 @@ def _shuffle(stage: ir.ShuffleStage, tuning: Tuning) -> Work:
     return Work(stage.loop.layout.shard_size * tuning.opaque_cost)
 
 
+def _routing(stage: ir.RoutingStage, tuning: Tuning) -> Work:
+    work = Work().plus(*(route.rounds.work for route in stage.routes))
+    return Work(work.additions, memory_bytes=work.memory_bytes, blocks=work.blocks)
+
+
 def _sort(stage: ir.SortStage, tuning: Tuning) -> Work:
     layout = stage.loop.layout
     return Work(layout.shard_size * (tuning.opaque_cost + tuning.sort_cost * math.log2(layout.shape[stage.op.axis])))
@@ -63,7 +68,8 @@ OWN_WORK: dict[type, Callable[[Any, Tuning], Work]] = {
     ir.MergeStage: _merge,
     ir.ScanStage: lambda stage, tuning: Work(stage.loop.layout.shard_size * tuning.scan_cost),
     ir.SelectStage: _shuffle,
-    ir.ScatterStage: _shuffle,
+    ir.ScatterStage: _routing,
+    ir.GatherStage: _routing,
     ir.SortStage: _sort,
     ir.RankedStage: _ranked,
     ir.LookUpStage: _look_up,

@@ -21,7 +21,17 @@ from sharded.planner.snapshot import Snapshot
 from sharded.planner.traffic.transfers import Transfer, transfers_of
 from sharded.planner.values import rules_of
 from sharded.sharding.mesh import Mesh
-from sharded.stages.ir import ComputeStage, MergeStage, Read, Schedule, SortStage, Stage, Write, count_blocks
+from sharded.stages.ir import (
+    ComputeStage,
+    MergeStage,
+    Read,
+    RoutingStage,
+    Schedule,
+    SortStage,
+    Stage,
+    Write,
+    count_blocks,
+)
 from sharded.stages.limits import Limits
 
 
@@ -53,6 +63,10 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
         rounds, run_bytes = _rewritten_runs(stage)
         if rounds:  # a round has the old runs and the new, but not yet the result
             total += max(0, run_bytes - stored.sizes[stage.outputs[0][0].slot])
+        if isinstance(stage, RoutingStage):  # later rounds hold a bucket of the round before
+            later = [route for route in stage.routes if route.rounds.later]
+            total += sum(2 * route.shard_bytes // route.rounds.first for route in later)
+            rounds, run_bytes = 1, sum(route.rounds.later * route.shard_bytes for route in later)
         peak = max(peak, min(limits.memory, total + stage.scratch))
         if total > room:
             spilled += stored.spill() + rounds * run_bytes

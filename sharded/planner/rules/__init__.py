@@ -3,7 +3,18 @@
 from dataclasses import replace
 
 from sharded.graph import primitives as p
-from sharded.planner.rules import arithmetic, common, gather, look_up, movement, scan, shuffles, sort, sources
+from sharded.planner.rules import (
+    arithmetic,
+    common,
+    gather,
+    look_up,
+    movement,
+    routed_gather,
+    scan,
+    shuffles,
+    sort,
+    sources,
+)
 from sharded.planner.values import RULES, PartialReduce
 from sharded.stages import ir
 
@@ -27,6 +38,7 @@ RULES.update(
         p.Pin: movement.PIN,
         p.Result: movement.RESULT,
         p.Scan: scan.SCAN,
+        p.RoutedGather: routed_gather.ROUTED_GATHER,
         p.Select: shuffles.SELECT,
         p.Scatter: shuffles.SCATTER,
         p.Sort: sort.SORT,

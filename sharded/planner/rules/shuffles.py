@@ -18,11 +18,12 @@ from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
 from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields, split_along
+from sharded.planner.rules.routing import Records, in_any_order, new_route, senders_for, with_tables
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
-from sharded.sharding.layout import Layout, spread
 from sharded.stages.ir import ScatterStage, SelectStage
 from sharded.stages.limits import Limits
+from sharded.stages.routes import are_tables_cheaper
 
 
 def _shuffled_bytes(value: Value, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
@@ -50,8 +51,11 @@ def _by_tables(node: Any, limits: Limits) -> list[Node] | None:
     combine, (base, updates, flat, *others) = node.op.combine, node.inputs
     count = math.prod(base.shape[: 1 + len(others)])
     is_unordered = base.dtype.kind in "iuf" and combine in (np.add, np.minimum, np.maximum)
-    is_crowded = updates.shape[0] >= limits.tuning.updates_per_row * count and 4 * base.nbytes <= limits.block_bytes
-    if not (is_unordered and is_crowded and updates.dtype == base.dtype):
+    if not (is_unordered and updates.dtype == base.dtype):
+        return None
+    senders = math.prod(max((x.placement.grid for x in node.inputs[1:]), key=math.prod)[:1])
+    cells = math.prod(base.placement.grid[: 1 + len(others)])
+    if not are_tables_cheaper(limits, updates.shape[0], count, base.nbytes // count, senders, cells):
         return None
     for index, length in zip(others, base.shape[1:]):
         factors = [flat, build.scalar(length, build.INDEX, flat.placement.fleet)]
@@ -73,30 +77,40 @@ def _by_tables(node: Any, limits: Limits) -> list[Node] | None:
 def _scatter_spaces(value: Value) -> list[Space]:
     """Over the updates, and then over the base."""
     base, updates, *_ = value.inputs
-    layout = Layout([(0, length) for length in updates.shape], [value.layout.devices])
-    if any(x.placement.is_split for x in (value, *value.inputs[1:])):
-        layout = spread(updates.shape, value.layout.devices, [0])
+    is_shared = any(x.placement.is_split for x in value.inputs[1:])
+    layout = senders_for(value.layout, len(value.inputs) - 2, updates.shape[0], is_shared)
+    elements = value.limits.elements(max(value.dtype.itemsize, updates.dtype.itemsize))
     return [
-        Space.over(layout, *value.inputs[1:], order=tuple(range(updates.ndim))),
-        Space.over(value.layout, base, order=tuple(range(base.ndim)), is_edit=True),
+        Space.over(layout, *value.inputs[1:], order=tuple(range(updates.ndim)), elements=elements),
+        Space.over(value.layout, base, order=tuple(range(base.ndim)), elements=elements, is_edit=True),
     ]
+
+
+def _updates(value: Value) -> Records:
+    updates = value.inputs[1]
+    return Records(value, len(value.inputs) - 2, updates.ndim - 1, updates.dtype.itemsize)
 
 
 def _lower_scatter(lowering: Lowering, value: Any, blocking: Blocking) -> ScatterStage:
     assert blocking.group.prelude is not None
-    updates = lowering.blocking(blocking.group.prelude)
-    layout = updates.group.layout
-    positions = lowering.new_array(layout.select_axes([0], layout.shape[:1]), updates.block[:1])
-    shared: dict[str, Any] = shared_fields(value, updates) | {"scratch": max(blocking.scratch, updates.scratch)}
+    updates, (_, rows, *indices) = lowering.blocking(blocking.group.prelude), value.inputs
+    batch, scratch = _updates(value).batch([updates, blocking], rows.shape[0])
+    columns = [x.dtype for x in (*indices, rows)]
+    routes = (new_route(lowering, updates.group.layout, columns, blocking.group.layout, blocking.block, batch),)
+    shared: dict[str, Any] = shared_fields(value, updates) | {"scratch": with_tables(scratch, routes, lowering)}
     return ScatterStage(
         results=(lowering.store(value, blocking.group.layout, blocking.block),),
-        pieces=((lowering.new_array(layout, updates.block), value.inputs[1].dtype), (positions, build.INDEX)),
+        routes=routes,
         op=value.op,
-        base=blocking.loop(),
+        base=in_any_order(blocking),
         **shared,
     )
 
 
 SCATTER = replace(
-    OWN_STAGE, rewrite=_by_tables, spaces=_scatter_spaces, sink_bytes=_shuffled_bytes, lower=_lower_scatter
+    OWN_STAGE,
+    rewrite=_by_tables,
+    spaces=_scatter_spaces,
+    sink_bytes=lambda value, extent, *_: _updates(value).sink_bytes(extent),
+    lower=_lower_scatter,
 )

@@ -17,11 +17,13 @@ from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
 from sharded.stages.ir import (
     ComputeStage,
+    GatherStage,
     LookUpStage,
     Loop,
     MergeStage,
     RankedStage,
     Read,
+    RoutingStage,
     ScanStage,
     ScatterStage,
     SelectStage,
@@ -102,6 +104,26 @@ def _table_transfers(stage: LookUpStage) -> list[Transfer]:
     return [_evenly(source, dtype, devices, length, stage.origin) for source, dtype in stage.pieces]
 
 
+def _route_transfers(stage: RoutingStage) -> list[Transfer]:
+    """Each device takes its share of the records from every sender, and of their rows the part that it owns."""
+    transfers = []
+    for route in stage.routes:
+        device, start, length, _ = shards_of(route.layout)
+        share = 1 / math.prod(route.layout.grid[: route.rank])
+        for source, dtype in route.pieces:
+            axes = slice(route.rank - 1, route.rank - 1 + len(source.layout.shape))
+            requests = unstrided(device, start[:, axes].copy(), length[:, axes].copy())
+            requests.start[:, 0], requests.length[:, 0] = 0, source.layout.shape[0]
+            transfers.append(Transfer(source, dtype.itemsize, requests, stage.origin, "all_to_all", share))
+    return transfers
+
+
+def _gather_transfers(stage: GatherStage) -> list[Transfer]:
+    """Shuffled indices never read the table themselves, but it must not be freed early."""
+    devices, byte = stage.loop.layout.devices, np.dtype(np.uint8)
+    return _route_transfers(stage) + [_evenly(x, byte, devices, 0, stage.origin) for x in stage.table.reads.values()]
+
+
 def _evenly(source: Read, dtype: np.dtype, devices: tuple[int, ...], elements: float, origin: int) -> Transfer:
     """Each device takes this many elements, from anywhere."""
     length = np.broadcast_to(np.array(source.layout.shape, np.int64), (len(devices), len(source.layout.shape)))
@@ -148,7 +170,9 @@ OWN_TRANSFERS: dict[type, Callable[[Any], list[Transfer]]] = {
     ScanStage: _carry_transfers,
     RankedStage: _ranked_transfers,
     LookUpStage: _table_transfers,
-    **dict.fromkeys([SelectStage, ScatterStage, SortStage], _shuffle_transfers),
+    **dict.fromkeys([SelectStage, SortStage], _shuffle_transfers),
+    ScatterStage: _route_transfers,
+    GatherStage: _gather_transfers,
 }
 """What each kind of stage fetches besides the operands of its loops."""
 

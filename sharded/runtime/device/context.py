@@ -10,17 +10,14 @@ from typing import Any
 import numpy as np
 
 from sharded.kernels.fused.copying import Copier, plain_copy
-from sharded.kernels.points import take_by_cells
+from sharded.kernels.points import empty_selection, take_by_cells
 from sharded.runtime.backend import Peers
-from sharded.runtime.device.state import DeviceState
+from sharded.runtime.device.state import BORROWED_FROM, DeviceState
 from sharded.runtime.device.timeline import Timeline
 from sharded.runtime.memory.block_store import Block
-from sharded.runtime.protocol import FromPeer, Message, Name, Order, R, message
+from sharded.runtime.protocol import FromPeer, Message, Name, Order, Parts, R, message
 from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
 from sharded.stages.ir import Read
-
-BORROWED_FROM = 128 << 10
-"""The bytes from which a box is worth taking straight from the memory of a device on the same host."""
 
 
 class Execution:
@@ -88,7 +85,7 @@ class Execution:
             if not others and self.device not in owners:
                 by_owner[self.limits.sender(owners, self.device)].append((key, dtype))
         for owner, own in by_owner.items():
-            packed, offset = self._ask(owner, message(FromPeer.read_packed, self.order.run, [key for key, _ in own])), 0
+            packed, offset = self.ask(owner, message(FromPeer.read_packed, self.order.run, [key for key, _ in own])), 0
             for key, dtype in own:
                 self._preloaded[key] = data = np.ndarray(shape_of(key[1]), dtype, packed, offset)
                 offset += data.nbytes
@@ -105,25 +102,39 @@ class Execution:
             if self.peers.borrow(owner, out, message(FromPeer.parts, self.order.run, name, box), copy):
                 self._count(out)
                 return out
-        return self._ask(owner, message(FromPeer.read, self.order.run, name, box))
+        return self.ask(owner, message(FromPeer.read, self.order.run, name, box))
 
     def take(
         self, source: Read, dtype: np.dtype, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box
     ) -> np.ndarray:
         """The owners do the indexing, so only indices and the elements that they name travel."""
+        name = self.name(source.slot)
 
-        def from_owner(cell: Sequence[int], own: Sequence[np.ndarray], part: Box) -> np.ndarray:
+        def from_owner(cell: Sequence[int], own: Sequence[np.ndarray], part: Box, out: np.ndarray) -> None:
             owner = self.limits.sender(source.layout.cell_owners(cell), self.device)
-            return self._ask(owner, message(FromPeer.take, self.order.run, self.name(source.slot), axes, own, part))
+            if owner == self.device:
+                self.store.take(self.state.shards[name], axes, own, part, out)
+            else:
+                self.fill(owner, out, message(FromPeer.take, self.order.run, name, axes, own, part))
 
-        return take_by_cells(source.layout.cuts, axes, indices, rest, dtype, from_owner)
+        out = empty_selection(self.empty, axes, len(indices[0]), rest, dtype)
+        return take_by_cells(source.layout.cuts, axes, indices, rest, out, from_owner, self.empty)
+
+    def fill(self, owner: int, out: np.ndarray, parts: Message[Parts]) -> np.ndarray:
+        """Puts the parts that another device answers with in their places."""
+        is_near = self.limits.hosts[owner] == self.limits.hosts[self.device]
+        if not (out.nbytes >= BORROWED_FROM and is_near and self.peers.borrow(owner, out, parts, plain_copy)):
+            for index, part in self.peers.request(owner, parts):
+                out[index] = part
+        self._count(out)
+        return out
 
     def notes(self, source: Read) -> list[Any]:
         """The notes on each non-empty shard of an array, in order."""
         ask = message(FromPeer.notes, self.order.run, self.name(source.slot))
-        return [self._ask(self.limits.sender(owners, self.device), ask) for owners in source.layout.filled_owners]
+        return [self.ask(self.limits.sender(owners, self.device), ask) for owners in source.layout.filled_owners]
 
-    def _ask(self, owner: int, message: Message[R]) -> R:
+    def ask(self, owner: int, message: Message[R]) -> R:
         if owner == self.device:
             return message.deliver(self.state)
         answer = self.peers.request(owner, message)

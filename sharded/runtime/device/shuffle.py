@@ -1,21 +1,19 @@
-"""Runs the stages whose data decides where it goes: select and scatter."""
+"""Runs the stages whose data decides where it goes: select, scatter, and a gather that is routed."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.kernels.points import group_starts, intervals_of, stable_order
+from sharded.kernels.points import take_by_cells, take_points, update_points
 from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
-from sharded.sharding.box import blocks, shape_of, split_span
-from sharded.stages.ir import Loop, ScatterStage, SelectStage
-
-INDEX = np.dtype(np.intp)
+from sharded.runtime.device.routing import Arrivals, Router
+from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, size_of, split_span
+from sharded.stages.ir import GatherStage, ScatterStage, SelectStage
 
 
 def run_select(stage: SelectStage, execution: Execution) -> None:
@@ -47,57 +45,71 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     output.publish()
 
 
-def _destinations(base: Loop, indices: Sequence[np.ndarray]) -> np.ndarray:
-    """A number for the block that each point lies in."""
-    numbers = np.zeros(len(indices[0]), INDEX)
-    for index, period, cuts in zip(indices, base.block, base.layout.cuts):
-        numbers *= cuts[-1] // period + len(cuts)
-        numbers += index // period
-        if len(cuts) > 2:
-            numbers += intervals_of(index, cuts)
-    return numbers
-
-
 def run_scatter(stage: ScatterStage, execution: Execution) -> None:
-    """Orders each block of updates by the block that they change, and then applies them block by block."""
-    rank = len(stage.loop.operands) - 1
-    indexed = stage.target.layout.shape[:rank]
-    evaluator = Evaluator(stage.loop, execution)
-    pieces, positions = (Output(execution, *each) for each in stage.pieces)
-    groups = [np.empty((3, 0), INDEX)]
+    """Routes the updates to the blocks that they change, and applies them there."""
+    evaluator, router = Evaluator(stage.loop, execution), Router(stage.routes[0], execution)
     for box in evaluator.blocks():
         updates, *indices = evaluator.operands(box)
-        numbers = _destinations(stage.base, indices)
-        order = stable_order(numbers)
-        pieces.put(box, updates.take(order, axis=0))
-        if not any(span.start for span in box[1:]):
-            positions.put(box[:1], np.ravel_multi_index(tuple(indices), indexed)[order])
-            starts = group_starts(numbers[order])
-            groups.append(
-                np.stack([numbers[order[starts[:-1]]], box[0].start + starts[:-1], box[0].start + starts[1:]])
-            )
-    positions.publish()
-    pieces.publish([np.concatenate(groups, axis=1)])
-
-    table = np.concatenate([notes[0] for notes in execution.notes(pieces.target)], axis=1)
-    destinations, firsts, lasts = table[:, np.argsort(table[0], stable=True)]
-    evaluator = Evaluator(stage.base, execution)
-    output = Output(execution, stage.target, stage.dtype)
-    for box in evaluator.blocks():
-        (number,) = _destinations(stage.base, [np.array([span.start]) for span in box[:rank]])
-        own = range(*np.searchsorted(destinations, [number, number + 1]))
-        if not own and output.share_unchanged(evaluator, box):
-            continue
-        out = execution.empty(shape_of(box), stage.dtype)
-        out[...] = evaluator.operands(box)[0]
-        most = max(out.size, math.prod(stage.loop.block)) // math.prod(out.shape[rank:])
-        for (rows,) in (part for group in own for part in blocks((range(firsts[group], lasts[group]),), (most,))):
-            points = np.unravel_index(execution.read(positions.target, INDEX, (rows,)), indexed)
-            local = tuple(index - span.start for index, span in zip(points, box))
-            updates = execution.read(pieces.target, pieces.shard.dtype, (rows, *box[rank:]))
-            if stage.op.combine is None:
-                out[local] = updates
-            else:
-                stage.op.combine.at(out, local, updates)
-        output.put(box, out)
+        router.send([*indices, updates], box[1:])
+        del updates, indices
+    evaluator, output = Evaluator(stage.base, execution), Output(execution, stage.target, stage.dtype)
+    for box, arrivals in router.receive():
+        execution.tick()
+        if arrivals or not output.share_unchanged(evaluator, box):
+            out = execution.empty(shape_of(box), stage.dtype)
+            out[...] = evaluator.operands(box)[0]
+            output.put(box, _updated(out, box, router, arrivals, stage.op.combine))
+            del out
     output.publish()
+
+
+def _updated(out: np.ndarray, box: Box, router: Router, arrivals: Arrivals, combine: np.ufunc | None) -> np.ndarray:
+    for lane, sources in arrivals.items():
+        part = box[: len(box) - len(lane)] + lane
+        for *indices, rows in router.batches(lane, sources):
+            update_points(out[index_within(part, box)], part, indices, rows, combine)
+            del indices, rows
+    return out
+
+
+def run_gather(stage: GatherStage, execution: Execution) -> None:
+    """Routes the indices to the blocks of the table, and the rows that they name back to the blocks of the result."""
+    there, back = (Router(route, execution) for route in stage.routes)
+    evaluator, table = Evaluator(stage.loop, execution), Evaluator(stage.table, execution)
+    output, rank = Output(execution, stage.target, stage.dtype), stage.routes[0].rank
+    for box in evaluator.blocks():
+        indices = evaluator.operands(box)
+        around = tuple(range(index.min(), index.max() + 1) for index in indices)
+        if size_of(around) <= stage.reach * len(box[0]):
+            output.put(box, _taken_nearby(stage, table, around + box[1:], indices))
+        elif not any(span.start for span in box[1:]):
+            there.send([*indices, np.arange(box[0].start, box[0].stop)])
+        del indices
+    for points, arrivals in there.receive():
+        execution.tick()
+        for rest in blocks(table.shard[rank:], stage.table.block[rank:]) if arrivals and table.shard else ():
+            (data,) = table.operands(points + rest)
+            for *indices, places in there.batches((), arrivals[()]):
+                rows = execution.empty((len(places), *shape_of(rest)), stage.dtype)
+                back.send([places, take_points(data, points + rest, range(rank), indices, rest, rows)], rest)
+                del indices, places, rows
+            del data
+    for box, arrivals in back.receive():
+        if arrivals:
+            output.put(box, _updated(execution.empty(shape_of(box), stage.dtype), box, back, arrivals, None))
+    output.publish()
+
+
+def _taken_nearby(stage: GatherStage, table: Evaluator, around: Box, indices: Sequence[np.ndarray]) -> np.ndarray:
+    """For points that lie so close together that reading all around them is cheaper than routing them."""
+    axes, batch, empty = range(len(indices)), stage.nearby_batch, table.execution.empty
+    cuts = list(map(regular_cuts, around, stage.table.block))
+
+    def from_block(cell: Sequence[int], own: Sequence[np.ndarray], part: Box, into: np.ndarray) -> None:
+        box = tuple(range(points[i], points[i + 1]) for points, i in zip(cuts, cell))
+        take_points(table.operands(box)[0], box, axes, own, part, into)
+
+    out = empty((len(indices[0]), *shape_of(rest := around[len(axes) :])), stage.dtype)
+    for rows in (slice(start, start + batch) for start in range(0, len(out), batch)):
+        take_by_cells(cuts, axes, [index[rows] for index in indices], rest, out[rows], from_block, empty)
+    return out

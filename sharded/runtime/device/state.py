@@ -13,8 +13,11 @@ from sharded.runtime.backend import Peers
 from sharded.runtime.memory.block_store import BlockStore, Shard
 from sharded.runtime.net.serialization import as_bytes
 from sharded.runtime.protocol import Name, Parts
-from sharded.sharding.box import Box
+from sharded.sharding.box import Box, shape_of
 from sharded.stages.limits import Limits
+
+BORROWED_FROM = 128 << 10
+"""The bytes from which a box is worth taking straight from the memory of a device on the same host."""
 
 
 class RunAbortedError(RuntimeError):
@@ -79,8 +82,13 @@ class DeviceState:
     def parts(self, run: int, name: Name, box: Box) -> Parts:
         return list(self.store.parts(self._shard(run, name), box))
 
-    def take(self, run: int, name: Name, axes: Sequence[int], at: Sequence[np.ndarray], rest: Box) -> np.ndarray:
-        return self.store.take(self._shard(run, name), axes, at, rest)
+    def take(self, run: int, name: Name, axes: Sequence[int], at: Sequence[np.ndarray], rest: Box) -> Parts:
+        shard = self._shard(run, name)
+        out = self.store.pool.empty((len(at[0]), *shape_of(rest)), shard.dtype)
+        return [((...,), self.store.take(shard, axes, at, rest, out))]
+
+    def records(self, run: int, name: Name, lane: Box, bucket: int, rows: range) -> Parts:
+        return self._shard(run, name).buckets[lane].parts(bucket, rows, BORROWED_FROM)
 
     def notes(self, run: int, name: Name) -> Any:
         return self._shard(run, name).notes

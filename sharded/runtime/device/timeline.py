@@ -6,12 +6,13 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 
 from sharded.kernels.fused.copying import Copier
 from sharded.runtime.backend import Peers
-from sharded.runtime.protocol import Message, Parts, R, Span
+from sharded.runtime.protocol import FromPeer, Message, Parts, R, Span
 
 MOST_WAITS = 1000
 """For one stage on one device. Later ones count only in the stage's totals."""
@@ -36,7 +37,9 @@ class Timeline:
     def request(self, device: int, message: Message[R]) -> R:
         start = time.time_ns()
         answer = self._peers.request(device, message)
-        self._note_wait(start, device, getattr(answer, "nbytes", 0))
+        is_parts = message.method in (FromPeer.take.__name__, FromPeer.records.__name__)
+        arrays = [part for _, part in cast(Parts, answer)] if is_parts else [answer]
+        self._note_wait(start, device, sum(getattr(each, "nbytes", 0) for each in arrays))
         return answer
 
     def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier) -> bool:

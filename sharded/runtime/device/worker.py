@@ -19,13 +19,14 @@ from sharded.runtime.device.compute import run_compute, run_merge, run_scan
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.look_up import run_look_up
 from sharded.runtime.device.ranked import run_ranked
-from sharded.runtime.device.shuffle import run_scatter, run_select
+from sharded.runtime.device.shuffle import run_gather, run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
 from sharded.runtime.device.state import DeviceState
 from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
 from sharded.sharding.box import Box, Shape
 from sharded.stages.ir import (
     ComputeStage,
+    GatherStage,
     LookUpStage,
     MergeStage,
     RankedStage,
@@ -43,6 +44,7 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
     ScanStage: run_scan,
     SelectStage: run_select,
     ScatterStage: run_scatter,
+    GatherStage: run_gather,
     SortStage: run_sort,
     RankedStage: run_ranked,
     LookUpStage: run_look_up,

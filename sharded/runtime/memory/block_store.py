@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,8 @@ class Shard:
         self.cuts: list[list[int]] = []
         self.notes: Any = None
         """What peers need to know to find their data in it."""
+        self.buckets: dict[Box, Any] = {}
+        """If it holds the records of a route: their `Buckets`, by lane."""
         self.spiller = Spiller()
 
     def seal(self) -> None:
@@ -145,12 +149,29 @@ class BlockStore:
         for own, part in parts:
             yield index_within(part, box), self._read_part(shard, own, part)
 
-    def take(self, shard: Shard, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
-        def from_block(place: Sequence[int], own: Sequence[np.ndarray], part: Box) -> np.ndarray:
+    def take(
+        self, shard: Shard, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box, out: np.ndarray
+    ) -> np.ndarray:
+        def from_block(place: Sequence[int], own: Sequence[np.ndarray], part: Box, into: np.ndarray) -> None:
             box = shard.block_box(place)
-            return take_points(self._contents(shard, box), box, axes, own, part)
+            take_points(self._contents(shard, box), box, axes, own, part, into)
 
-        return take_by_cells(shard.cuts, axes, indices, rest, shard.dtype, from_block)
+        def at_hand(place: Sequence[int]) -> tuple[np.ndarray | None, Box]:
+            box = shard.block_box(place)
+            return shard.blocks[box].data, box
+
+        return take_by_cells(shard.cuts, axes, indices, rest, out, from_block, self.pool.empty, at_hand)
+
+    def read_bytes(self, pieces: Iterable[tuple[Block, int, slice]], out: np.ndarray) -> None:
+        """Fills slices of an array of bytes, each from an offset in a block of bytes."""
+        spilled, memory = [], out.data
+        for block, start, place in pieces:
+            if (data := block.data) is None:
+                spilled.append((block.file, block.offset + start, memory[place]))
+            else:
+                memory[place] = data.data[start : start + place.stop - place.start]
+        for file, own in itertools.groupby(spilled, operator.itemgetter(0)):
+            file.read_ranges([piece[1:] for piece in own])
 
     def _contents(self, shard: Shard, box: Box) -> np.ndarray:
         block = shard.blocks[box]

@@ -100,9 +100,13 @@ class SpillFile:
 
     def read(self, offset: int, out: np.ndarray) -> None:
         """Fills a contiguous array."""
+        self.read_ranges([(offset, bytes_of(out))])
+
+    def read_ranges(self, ranges: list[tuple[int, memoryview]]) -> None:
         with self._open() as file:
             try:
-                read_exactly(file.fileno(), bytes_of(out), offset)
+                for offset, out in ranges:
+                    read_exactly(file.fileno(), out, offset)
             except EOFError:
                 raise OSError(f"the spill file {self.path} was cut short") from None
 

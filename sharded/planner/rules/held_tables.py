@@ -1,0 +1,98 @@
+"""The rewrite that decides how a gather reads a held table: from its owners, from a copy, or along routes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sharded.graph import build
+from sharded.graph import primitives as p
+from sharded.graph.build import INDEX
+from sharded.graph.node import Node
+from sharded.kernels.monoids import without_axes
+from sharded.sharding.box import Shape, fit_block
+from sharded.stages.cost import Work
+from sharded.stages.ir import Read
+from sharded.stages.limits import Limits
+from sharded.stages.routes import GROUPING_COST, cheapest_rounds
+
+
+def by_cheapest_taking(node: Any, limits: Limits) -> list[Node] | None:
+    """Indices are taken to be shuffled, unless they plainly are not."""
+    op, (table, *indices) = node.op, node.inputs
+    if op.ordered or op.at_points:
+        return None
+    base = table.inputs[0] if isinstance(table.op, p.View) else table
+    block, grid = _block_of(table, base, limits), table.placement.grid
+    shuffled = [axis for axis, index in zip(op.axes, indices) if not _is_range(index)]
+    blocks = math.prod(-(-table.shape[axis] // block[axis]) for axis in op.axes)
+    owners = math.prod(grid[axis] for axis in shuffled)
+    on_disk = not limits.fits(base.nbytes // math.prod(base.placement.grid))
+    choices: list[tuple[Work, Callable[[Any], Node] | None]] = [(_asked(node, blocks, owners, on_disk, limits), None)]
+    if owners > 1 and limits.fits(nbytes := table.nbytes // math.prod(without_axes(grid, op.axes))):
+        copying = Work(memory_bytes=2 * nbytes, moved_bytes=nbytes * (1 - 1 / owners), messages=owners, blocks=blocks)
+        choices.append((copying.plus(_asked(node, blocks, 1, False, limits)), _from_copy))
+    if any(table.shape[axis] > block[axis] * grid[axis] for axis in shuffled):
+        choices.append((_routed(node, blocks, on_disk, limits), _along_routes))
+    _, form = min(choices, key=lambda choice: limits.cost(choice[0]))
+    return None if form is None else [form(node)]
+
+
+def _from_copy(node: Any) -> Node:
+    table, *indices = node.inputs
+    copied = table.placement.with_axes([() if a in node.op.axes else own for a, own in enumerate(table.placement.axes)])
+    return Node(node.op, (build.pin(table, copied), *indices), node.shape, node.dtype, node.placement)
+
+
+def _along_routes(node: Any) -> Node:
+    axes, (table, *indices) = node.op.axes, node.inputs
+    count, rest = indices[0].size, node.shape[indices[0].ndim :]
+    table = build.transpose(table, [*axes, *(axis for axis in range(table.ndim) if axis not in axes)])
+    plain = build.gather(table, [build.reshape(index, (count,)) for index in indices], range(len(axes)))
+    placement = node.placement if plain.shape == node.shape else plain.placement
+    return build.reshape(Node(p.RoutedGather(), plain.inputs, (count, *rest), node.dtype, placement), node.shape)
+
+
+def _block_of(table: Node, base: Node, limits: Limits) -> Shape:
+    """How the table is stored, or would be."""
+    if not isinstance(base.op, Read):
+        return fit_block(table.shape, limits.elements(table.dtype.itemsize))
+    follows = table.op.map.follows if isinstance(table.op, p.View) else range(table.ndim)
+    periods = dict(zip(follows, base.op.block))
+    return tuple(periods.get(axis, length) for axis, length in enumerate(table.shape))
+
+
+def _is_range(index: Node) -> bool:
+    while isinstance(index.op, p.View | p.Reshape | p.Pin):
+        index = index.inputs[0]
+    return isinstance(index.op, p.Iota)
+
+
+def _asked(node: Any, blocks: int, owners: int, on_disk: bool, limits: Limits) -> Work:
+    """Each block of the result asks each owner, which visits the table's blocks, and on a disk its pages."""
+    grid, rank = node.placement.grid, node.inputs[1].ndim
+    table, points = node.inputs[0], node.inputs[1].size / math.prod(grid[:rank])
+    row = node.size / node.inputs[1].size / math.prod(grid[rank:])
+    visitors = math.ceil(points * row / limits.elements(node.dtype.itemsize))
+    work = Work(points * GROUPING_COST * (blocks > owners), pieces=min(points, visitors * blocks) / 2)
+    if owners > 1:
+        nbytes = points * (len(node.op.axes) * INDEX.itemsize + row * node.dtype.itemsize)
+        asking = Work(points * GROUPING_COST, memory_bytes=2 * nbytes, moved_bytes=nbytes * (1 - 1 / owners))
+        work = work.plus(asking._replace(messages=min(points, visitors * (owners - 1))))
+    page = max(limits.tuning.disk_read_bytes, row * node.dtype.itemsize)
+    seeks = on_disk * min(points, visitors * table.nbytes / page)
+    return work._replace(seeks=seeks, spilled_bytes=seeks * page)
+
+
+def _routed(node: Any, blocks: int, on_disk: bool, limits: Limits) -> Work:
+    table, *indices = node.inputs
+    cells, elements = len(node.placement.mesh.device_set), limits.elements(node.dtype.itemsize)
+    points, row = indices[0].size / cells, node.size // indices[0].size
+    batch, own = max(1, elements // row), -(-blocks // cells)
+    there = cheapest_rounds(limits, points, (len(indices) + 1) * INDEX.itemsize, batch, cells, own)
+    results = math.ceil(points / batch)
+    back = cheapest_rounds(limits, points, INDEX.itemsize + row * node.dtype.itemsize, batch, cells, results)
+    nbytes = table.nbytes / blocks * min(own, points) + node.nbytes / cells
+    passes = Work(memory_bytes=nbytes, spilled_bytes=on_disk * nbytes, blocks=min(own, points) + results)
+    return passes.plus(there.work, back.work)
