@@ -35,6 +35,16 @@ def test_fast_sorts_are_stable(dtype, shape, axis, monkeypatch):
                         np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(keys[keys == 0]))
 
 
+@pytest.mark.parametrize("dtypes", [["i1", "?", "u4"], ["f8", "f8", "i8"], ["i8", "f4", "m8[s]", "u8"], ["i1", "U1"]])
+def test_records_sort_field_by_field(dtypes):
+    rng = np.random.default_rng(0)
+    pools = [keys_of("i2" if own in "?U1" else own, (99,))[-2 if "f" in own else -1].astype(own) for own in dtypes]
+    for distinct in 4, 99:
+        records = np.rec.fromarrays([rng.choice(pool[:distinct], (2, 300)) for pool in pools])
+        (order,) = sorting.sort_columns([np.asarray(records)], 1, [None])
+        np.testing.assert_array_equal(order, np.argsort(records, stable=True))
+
+
 @pytest.mark.parametrize("distinct", [1, 3, 10_000])
 def test_samples_bound_a_range_of_ranks_tightly(distinct):
     rng, spacing = np.random.default_rng(distinct), 5

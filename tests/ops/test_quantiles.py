@@ -54,6 +54,11 @@ def test_dtypes(columns, dtype):
     assert_identical(sh.quantile(x, [0, 1], 0), np.quantile(a, [0, 1], 0))
 
 
+def test_text_has_quantiles_that_need_no_arithmetic(put):
+    words = np.array(["fig", "ash", "elm", "oak", "yew"])
+    assert_identical(sh.quantile(put(words), 0.3, method="lower"), np.quantile(words, 0.3, method="lower"))
+
+
 @pytest.mark.parametrize("rows", [9, 10])
 def test_infinite_and_huge_values(columns, rows):
     a, x = columns(np.array([-np.inf, 1.7e308, 1.7e308, np.inf])[integers(rows, 6, high=4)])

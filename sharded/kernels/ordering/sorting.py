@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
 
 Allocator = Callable[[Shape, np.dtype], np.ndarray]
+Part = tuple[int, np.ndarray, np.ndarray | None]
+"""Some ranks of sorted rows: the first, the indices at each, and the keys if they are known."""
 
 WORTH_SELECTING = 128
 """The length of fiber from which finding a few neighbouring ranks is faster than sorting."""
@@ -114,8 +116,8 @@ class _PackedKeys:
             indices = np.arange(start, start + words.shape[1], dtype=np.uint64)
             np.bitwise_or(words, indices, out=self._words[:, start : start + _TILE], casting="unsafe")
 
-    def sorted(self, ranks: range, with_keys: bool) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
-        """Parts that cover these ranks: the first rank of each, its indices, and its keys if they are asked for."""
+    def sorted(self, ranks: range, with_keys: bool) -> Iterator[Part]:
+        """Parts that cover these ranks."""
         words, length = self._words, self._rows.shape[1]
         _sort_ranks(words, range(max(0, ranks.start - 1), min(length, ranks.stop + 1)))
         if self._lost and (self._ties(ranks.start) or self._ties(ranks.stop)):
@@ -150,6 +152,44 @@ class _PackedKeys:
         return order, keys
 
 
+def _is_packable(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufmM" and dtype.itemsize <= 8 and dtype.isnative
+
+
+def _dense_ranks(x: np.ndarray) -> np.ndarray:
+    """How many distinct integers are less than each."""
+    ordered, order = sort_columns([x], 0, (0, None))
+    ordered[1:], ordered[0] = np.cumsum(ordered[1:] != ordered[:-1]), 0
+    x[order] = ordered
+    return x
+
+
+def _record_keys(records: np.ndarray) -> np.ndarray:
+    """Integers that sort as a vector of records of numbers does. Each field adds its bits, or those of its ranks."""
+    keys = np.zeros(len(records), np.uint64)
+    for name in records.dtype.names or ():
+        field = records[name]
+        digits = _ordinals(field) - _ordinals(np.fmin.reduce(field, keepdims=True))
+        if int(keys.max()).bit_length() + int(digits.max()).bit_length() > 64:
+            keys = _dense_ranks(keys)
+            if keys.max() == len(keys) - 1:  # no ties are left
+                break
+            digits = _dense_ranks(digits) if digits.max() >> 32 else digits
+        keys <<= int(digits.max()).bit_length()
+        keys |= digits
+    return keys
+
+
+def _orders(rows: np.ndarray, ranks: range, with_keys: bool) -> Iterable[Part]:
+    dtype = rows.dtype
+    if _is_packable(dtype) and dtype.itemsize > 1:  # bytes get NumPy's radix sort
+        return _PackedKeys(rows).sorted(ranks, with_keys)
+    if dtype.names and rows.size <= 1 << 32 and all(_is_packable(dtype[name]) for name in dtype.names):
+        parts = _PackedKeys(_record_keys(rows.ravel()).reshape(rows.shape)).sorted(ranks, False)
+        return ((start, order, None) for start, order, _ in parts)
+    return [(0, np.argsort(rows, stable=True), None)]
+
+
 def _take(rows: np.ndarray, order: np.ndarray) -> np.ndarray:
     starts = np.arange(0, rows.size, rows.shape[1])[:, None]
     return rows.reshape(-1).take(order + starts if len(rows) > 1 else order)
@@ -167,20 +207,18 @@ def sort_columns(
     empty: Allocator = np.empty,
 ) -> list[np.ndarray]:
     """The columns of these numbers, sorted by the first; for None, the indices. They are cut to `ranks`."""
-    keys, dtype = columns[0], columns[0].dtype
+    keys = columns[0]
     ranks = range(keys.shape[axis]) if ranks is None else ranks
     shape = (*keys.shape[:axis], len(ranks), *keys.shape[axis + 1 :])
     results = [empty(shape, _INDEX if own is None else columns[own].dtype) for own in gives]
     inputs, outs = ([np.moveaxis(x, axis, -1) for x in arrays] for arrays in (columns, results))
-    is_packed = dtype.kind in "iufmM" and 1 < dtype.itemsize <= 8 and dtype.isnative
     for index in fiber_tiles(inputs[0]) if keys.size else ():
         tiles, targets = [x[index] for x in inputs], [x[index] for x in outs]
-        if tuple(gives) == (0,) and not (is_packed and dtype.kind in "mM"):
-            _sort_values(tiles[0], ranks, targets[0], is_packed)
+        if tuple(gives) == (0,) and keys.dtype.kind not in "mM":
+            _sort_values(tiles[0], ranks, targets[0])
             continue
         rows = list(map(_contiguous_rows, tiles))
-        plain = () if is_packed else [(0, np.argsort(rows[0], stable=True), None)]
-        for start, order, ordered in plain or _PackedKeys(rows[0]).sorted(ranks, 0 in gives):
+        for start, order, ordered in _orders(rows[0], ranks, 0 in gives):
             first, stop = max(start, ranks.start), min(start + order.shape[1], ranks.stop)
             own_ranks = slice(first - start, stop - start)
             for own, target in zip(gives, targets) if first < stop else ():
@@ -190,10 +228,10 @@ def sort_columns(
     return results
 
 
-def _sort_values(tile: np.ndarray, ranks: range, out: np.ndarray, is_number: bool) -> None:
+def _sort_values(tile: np.ndarray, ranks: range, out: np.ndarray) -> None:
     is_in_place = out.shape == tile.shape and out.flags.c_contiguous
     rows = as_rows(tile, out=out if is_in_place else None)
-    if is_number:
+    if _is_packable(rows.dtype) and rows.itemsize > 1:
         _sort_numbers(rows, ranks)
     else:
         rows.sort(stable=True)

@@ -172,8 +172,8 @@ def _statistic(
     if not name.endswith(MEDIAN):
         known_q = np.zeros(q.shape, q.dtype) if is_traced else q.item() if is_weak else q
         options = {"q": known_q, "method": method, "weights": None if weights is None else np.ones(trial.shape)}
-    sample = np.asarray(reference(trial, axis=axis, keepdims=True, **options))
-    shape = sample.shape[: sample.ndim - x.ndim] + tuple(
+    sample = np.asarray(reference(trial, axis=axis, **options), x.dtype if x.dtype.kind in "SU" else None)
+    shape = sample.shape[: sample.ndim - x.ndim + len(axes)] + tuple(
         1 if own in axes else length for own, length in enumerate(x.shape) if keepdims or own not in axes
     )
     if not x.size or not q.size:
