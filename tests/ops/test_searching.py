@@ -64,6 +64,16 @@ def test_a_table_of_many_blocks_is_prepared_once_on_each_device(monkeypatch):
     assert_same(found, np.isin(needles, table))
 
 
+def test_a_table_of_a_few_times_the_memory_takes_a_few_passes(stopped):
+    use(2, memory_limit="1MiB")
+    needles, table = normal(200_000).round(4), np.sort(normal(70_000).round(4))
+    for call in (lambda xp, x, t: xp.searchsorted(t, x), lambda xp, x, t: xp.isin(x, t)):
+        found = call(sh, sh.asarray(needles), sh.asarray(table))
+        assert not any("sort" in stage.operations for stage in sh.explain(found).stages)
+        assert_same(found, call(np, needles, table))
+    assert sh.stats().peak_bytes_per_device <= 1 << 20
+
+
 @pytest.mark.parametrize("length", [10**3, 10**6, 10**8, 10**11])
 @pytest.mark.parametrize("count", [10**3, 10**6, 10**8, 10**11])
 def test_blocks_grow_in_proportion_to_both_operands(length, count):

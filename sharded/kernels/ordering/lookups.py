@@ -139,7 +139,9 @@ class Interpolate(TableKernel):
         return table[1]
 
     def finder(self, table: Sequence[np.ndarray], needles: int, room: int) -> Finder:
-        xp, fp = table = [np.require(x, requirements="CW") for x in table]  # or NumPy would copy them at each call
+        xp, fp = table = [
+            np.require(x, requirements=["C", "W"]) for x in table
+        ]  # or NumPy would copy them at each call
 
         def plain(tile: np.ndarray, out: np.ndarray) -> None:
             out[...] = np.interp(tile, xp, fp)

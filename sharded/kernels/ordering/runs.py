@@ -27,7 +27,7 @@ def merge_runs(runs: Sequence[Columns], ranks: range, empty: Allocator = np.empt
         return sort_columns(list(map(np.concatenate, zip(*runs))), 0, range(len(runs[0])), ranks, empty)
     while len(runs) > 2:
         pairs = [runs[at : at + 2] for at in range(0, len(runs), 2)]
-        runs = [_merged(*pair, empty) if len(pair) == 2 else pair[0] for pair in pairs]
+        runs = [_merged(pair[0], pair[1], empty) if len(pair) == 2 else pair[0] for pair in pairs]
     first, second = runs
     start, stop = (_from_first(first[0], second[0], rank) for rank in (ranks.start, ranks.stop))
     return _merged([x[start:stop] for x in first], [x[ranks.start - start : ranks.stop - stop] for x in second], empty)

@@ -14,6 +14,16 @@ DEVIATIONS = 5
 _TILE_BYTES = 1 << 19
 
 
+def sample_size(windows: int, shard: float, block: int) -> int:
+    """Four times the samples halve what passes the sieve, but every device sorts all of them."""
+    return max(1, min(int((2 * windows * shard) ** (2 / 3)), block // 2))
+
+
+def share_passed(windows: int, samples: int) -> float:
+    """Of a fiber without ties, by narrow windows."""
+    return min(1, windows * DEVIATIONS / math.sqrt(samples))
+
+
 def sample_of(block: np.ndarray, start: int, length: int, size: int) -> np.ndarray:
     """A block's part in a random sample of `size` from a fiber of this length."""
     count = (start + len(block)) * size // length - start * size // length

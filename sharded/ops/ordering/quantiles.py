@@ -126,10 +126,12 @@ class _Quantiles(Operation):
             fetching = Work(moved_bytes=busiest * itemsize * (1 - 1 / parts), messages=parts - 1)
             work = costs.in_blocks(limits, busiest, itemsize).plus(fetching, costs.halving(limits, busiest, length))
             yield work, lambda: _in_one_pass(fibers, self.rule, q)
+        sorting = costs.halving(limits, own, length).plus(costs.shuffling(limits, own, itemsize, parts))
         if count == 1 and length > 1 and x.dtype.kind in sieve.KINDS:
             sieving = Work(additions=4 * own * (q.size + 1), messages=(3 + q.size) * (parts - 1), blocks=2)
-            yield reading.times(2).plus(sieving), lambda: _by_sieving(fibers, self.rule, q)
-        sorting = costs.halving(limits, own, length).plus(costs.shuffling(limits, own, itemsize, parts))
+            passed = own * sieve.share_passed(q.size, sieve.sample_size(q.size, own, limits.elements(itemsize)))
+            rest = costs.halving(limits, passed, length), costs.storing(limits, passed, itemsize).times(2)
+            yield reading.times(2).plus(sieving, *rest), lambda: _by_sieving(fibers, self.rule, q)
         yield reading.plus(sorting, Work(messages=3 * (parts - 1), blocks=3)), lambda: None
 
     def batched(self, mapped: tuple[bool, ...]) -> _Quantiles | None:

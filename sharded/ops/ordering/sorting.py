@@ -110,7 +110,10 @@ def _check_partition(result: Array, kth: ArrayLike, axis: int | None, kind: Any)
 def partition(
     a: ArrayLike, kth: ArrayLike, axis: int | None = -1, kind: str = "introselect", order: Fields = None
 ) -> Array:
-    """Puts element `kth` where a sort would. The rest is sorted too, so that the layout does not show."""
+    """Puts element `kth` where a sort would. The rest is sorted too, so that the layout does not show.
+
+    A slice of the result, such as the `k` least, is found without sorting the rest.
+    """
     return _check_partition(sort(a, axis, order=order), kth, axis, kind)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from sharded.stages.limits import Limits
 
 _WORKSPACE = 3
 """Contiguous needles, a tile's temporaries, and the table's index."""
+_MOST_PASSES = 16
+"""Each is a stage of its own, and the plan must not grow with the data."""
 
 
 def unsorted(values: Node, order: Node) -> Node:
@@ -52,23 +55,30 @@ class Search(Operation):
 
     def algorithms(self, limits: Limits, needles: Array, *table: Array) -> Iterator[costs.Algorithm[Array | None]]:
         length, row_bytes = table[0].size, sum(x.itemsize for x in table)
-        nbytes, result_bytes = length * row_bytes, self.kernel.dtype(*(x.dtype for x in table)).itemsize
+        result_bytes = self.kernel.dtype(*(x.dtype for x in table)).itemsize
         own, entries = needles.size / parts_of(needles), length / parts_of(table[0])
+        reading = costs.in_blocks(limits, own, needles.itemsize)
         fetching = Work(moved_bytes=(length - entries) * row_bytes, messages=parts_of(table[0]) - 1)
-        finding = self._finding(limits, own, length, row_bytes).plus(
-            fetching, costs.in_blocks(limits, length, row_bytes)
-        )
+        fetching = fetching.plus(costs.in_blocks(limits, length, row_bytes))
         preparing = self._preparing(limits, length, row_bytes)
         room = limits.scratch // 2  # the rest is for the blocks
 
-        if nbytes <= limits.block_bytes:
-            loop = costs.in_blocks(limits, own, needles.itemsize)
-            yield finding.plus(loop, preparing.times(loop.blocks)), lambda: self._by_blocks(True, needles, *table)
-        if (1 + self.kernel.index_copies) * nbytes <= room:
-            stored = costs.storing(limits, own, result_bytes), costs.shuffling(limits, entries, row_bytes, 1)
-            exchange = Work(messages=2 * (parts_of(needles) - 1))
-            work = finding.plus(costs.in_blocks(limits, own, needles.itemsize), preparing, exchange, *stored)
-            yield work, lambda: self._prepared_once(needles, *table)
+        if length * row_bytes <= limits.block_bytes:
+            work = self._finding(limits, own, length, row_bytes).plus(
+                reading, fetching, preparing.times(reading.blocks)
+            )
+            yield work, lambda: self._by_blocks(True, needles, *table)
+
+        passes = max(1, -(-(1 + self.kernel.index_copies) * length * row_bytes // max(1, room)))
+        if passes <= (min(_MOST_PASSES, length // 2 or 1) if self.combine else 1):
+            stored = costs.storing(limits, passes * own, result_bytes), costs.shuffling(limits, entries, row_bytes, 1)
+            each = self._finding(limits, own, length / passes, row_bytes).plus(reading)
+            each = each.plus(Work(messages=2 * (parts_of(needles) - 1)))
+            yield (
+                fetching.plus(preparing, *stored, each.times(passes)),
+                lambda: self._in_passes(passes, needles, *table),
+            )
+
         if self.combine and (1 + _WORKSPACE) * needles.size * (needles.itemsize + result_bytes) <= room:
             loop, block = costs.in_blocks(limits, entries, row_bytes), min(entries, limits.elements(row_bytes))
             sums = Work(memory_bytes=needles.size * (needles.itemsize + 3 * result_bytes))
@@ -77,6 +87,7 @@ class Search(Operation):
             exchange = Work(moved_bytes=moved, messages=parts_of(needles) + parts_of(table[0]) - 2)
             work = loop.plus(each.plus(self._preparing(limits, block, row_bytes)).times(loop.blocks), exchange)
             yield work, lambda: self._by_blocks(False, needles, *table)
+
         yield self.defined_work(limits, needles, *table), lambda: None
 
     def _preparing(self, limits: Limits, length: float, row_bytes: int) -> Work:
@@ -98,9 +109,12 @@ class Search(Operation):
         dtype = self.kernel.dtype(*(x.dtype for x in table))
         return wrap(build.blockwise(op, list(map(as_node, (needles, *table))), dtype))
 
-    def _prepared_once(self, needles: Array, *table: Array) -> Array:
-        described = ResultType.of(as_node(self._by_blocks(True, needles, *table)))
-        return wrap(Node(p.LookUp(self.kernel), tuple(map(as_node, (needles, *table))), *described))
+    def _in_passes(self, passes: int, needles: Array, *table: Array) -> Array:
+        """Each device takes a part of the table once, and goes over its needles."""
+        described, rows = ResultType.of(as_node(self._by_blocks(True, needles, *table))), -(-table[0].size // passes)
+        parts = ([as_node(x[start : start + rows]) for x in table] for start in range(0, table[0].size, rows))
+        found = [wrap(Node(p.LookUp(self.kernel), (as_node(needles), *part), *described)) for part in parts]
+        return functools.reduce(self.combine.ufunc, found) if self.combine else found[0]
 
     def batched(self, mapped: tuple[bool, ...]) -> Search | None:
         return None if any(mapped[1:]) else self

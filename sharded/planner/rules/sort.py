@@ -155,14 +155,12 @@ def _ranked_bytes(value: Value, extent: Shape, operand_bytes: int, only_copies: 
 
 
 def _lower_ranked(lowering: Lowering, value: Any, blocking: Blocking) -> RankedStage:
-    """Four times the samples halve what passes the sieve. Every device sorts all of them."""
     layout, (length,) = blocking.group.layout, blocking.extent
-    samples = int((2 * value.inputs[-1].size * layout.shard_size) ** (2 / 3))
     notes = parts_layout(layout, (0,))
     return RankedStage(
         results=(lowering.store(value, value.layout, value.layout.standard_block(length)),),
         op=value.op,
-        samples=max(1, min(samples, length // 2)),
+        samples=sieve.sample_size(value.inputs[-1].size, layout.shard_size, length),
         notes=(lowering.new_array(notes, (1,)), lowering.new_array(notes, (1,))),
         **_runs_fields(lowering, value, blocking, 0, value.op.gives, length),
     )

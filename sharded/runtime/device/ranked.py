@@ -33,7 +33,7 @@ def run_ranked(stage: RankedStage, execution: Execution) -> None:
     del samples
     with Runs(stage, execution) as runs:
         runs.make(_sorted_runs(stage, execution, sieve))
-        if (ranks := ranks_within(sum(exchanged(stage.notes[1], sieve.ends)), wanted)) is None:
+        if (ranks := ranks_within(np.sum(exchanged(stage.notes[1], sieve.ends), axis=0), wanted)) is None:
             ranks = wanted
             runs.make(_sorted_runs(stage, execution, None))
         merger = runs.share()(())
