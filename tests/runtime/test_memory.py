@@ -49,6 +49,8 @@ MEASURED = PROGRAMS | {
     "isin_of_many": lambda xp, x: xp.isin(x[:256], x[:32]),
     "interp": lambda xp, x: xp.interp(x[:256], xp.arange(8192) / 8192, x[:8].ravel()),
     "gather_of_bytes": lambda xp, x: (x * 9).astype("i1").ravel()[(x[:256] * x.size).astype(int)],
+    "points_of_a_range": lambda xp, x: xp.eye(1 << 20)[(i := (x[:256] * 9e5).astype(int)), i // 3],
+    "rows_of_a_join": lambda xp, x: xp.concatenate([x * 2, -x]).reshape(-1, 4)[(x[:16] * x.size / 2).astype(int)],
     "bincount": lambda xp, x: xp.bincount((x.ravel() * 1000).astype(int), x.ravel()),
     "convolve": lambda xp, x: xp.convolve(x.ravel(), np.ones(9), "same"),
     "product_of_bytes": lambda xp, x: (y := (x[:, :4] * 9).astype("i1")) @ y.T,

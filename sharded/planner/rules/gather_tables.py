@@ -14,6 +14,7 @@ from sharded.graph.node import Node
 from sharded.graph.results import call_of
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.indexing import CheckIndex
+from sharded.planner.rules.common import SHUFFLE_COPIES
 from sharded.planner.values import rules_of
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.placement import Placement, split_axes
@@ -31,13 +32,15 @@ class _Source(NamedTuple):
     share: float
     """Of the points, that lead to it."""
     cells: int
+    stretches: int
+    """The cells along the slowest indexed axis. Indices that ascend come to all the cells of each stretch at once."""
     across: int
     """The units in which one point's elements lie."""
     row: int
     """The elements for each point that a block should have, to use all of a unit."""
     unit: Work
     grain: dict[int, int]
-    """A unit's length along the table's indexed axes, where it has one."""
+    """A unit's length along the table's indexed axes. Empty if they are several of its own, as through a reshape."""
     is_held: bool
 
 
@@ -96,29 +99,34 @@ class _Table:
         order: tuple[int, ...] | None = None,
         is_held: bool = False,
     ) -> None:
-        cells = across = row = 1
-        is_inside = False
+        across = row = 1
+        counts, lengths = [], {}
         for axis in order or range(len(extent)):
             count = -(-extent[axis] // grain[axis])
-            if follows[axis] is None:
-                across, row = across * count, row * (extent[axis] if is_inside else min(extent[axis], grain[axis]))
+            if (own := follows[axis]) is None:
+                across, row = across * count, row * (extent[axis] if counts else min(extent[axis], grain[axis]))
             else:
-                cells, is_inside = cells * count, True
-        lengths = {axis: length for axis, length in zip(follows, grain) if axis is not None}
-        self.sources.append(_Source(share, cells, across, row, unit, lengths, is_held))
+                counts.append(count)
+                lengths[own] = grain[axis]
+        lengths = lengths if len(lengths) == len(counts) else {}
+        self.sources.append(_Source(share, math.prod(counts), counts[0], across, row, unit, lengths, is_held))
 
-    def at_points(self, placement: Placement, ordered: bool) -> Work:
-        """Each block of shuffled indices comes to the units again. Ordered ones come to each about once."""
+    def at_points(self, placement: Placement, ordered: bool, by_cells: bool = False) -> Work:
+        """Each block of shuffled indices comes to the units again. Those sorted `by_cells` come to each about once."""
         gather, rank = self.gather, self.gather.inputs[1].ndim
         parts, slices = math.prod(placement.grid[:rank]), math.prod(placement.grid[rank:])
         points, elements = gather.inputs[1].size / parts, gather.size / (parts * slices)
-        work, block = Work(additions=self.additions * elements), self.limits.elements(gather.dtype.itemsize)
+        work, taking = Work(additions=self.additions * elements), self._taking(parts * slices)
+        block = self.limits.elements(gather.dtype.itemsize) / SHUFFLE_COPIES  # its scratch keeps its blocks small
         for source in self.sources:
-            cells = source.cells / parts + 1 if ordered else source.cells * math.ceil(points * source.row / block)
+            blocks = math.ceil(points * source.row / block)
+            cells: float = source.cells * blocks
+            if (ordered and source.cells == source.stretches) or (by_cells and source.grain):
+                cells = min(source.cells, source.cells / parts + 1)
+            elif ordered:
+                cells = min(cells, (source.stretches / parts + blocks) * source.cells / source.stretches)
             visits = min(cells, math.ceil(points * source.share)) * -(-source.across // slices)
-            work = work.plus(
-                source.unit.times(visits), self._taking(parts * slices).times(source.is_held * source.share)
-            )
+            work = work.plus(source.unit.times(visits), taking.times(source.is_held * source.share))
         return work
 
     def stored_first(self, parts: int) -> Work:
@@ -164,13 +172,13 @@ def by_cheapest_reading(node: Any, limits: Limits) -> list[Node] | None:
     prices = {each: limits.cost(costs.at_points(each, ordered).plus(_FOR_A_STAGE)) for each in (by_points, by_rest)}
     prices = {**({} if own.is_split else prices), own: limits.cost(costs.at_points(own, ordered))}
     placement = min(prices, key=prices.__getitem__)
-    if not ordered:
-        reading, sorting = limits.cost(costs.at_points(by_points, ordered=True)), limits.cost(costs.sorting(by_points))
-        # Those are bounds for points that lie everywhere. They often cluster, which saves nothing if all is stored.
-        if limits.cost(costs.stored_first(math.prod(own.grid))) < min(prices[placement], sorting + reading / 2):
-            return None
-        if costs.sources and sorting + reading < prices[placement]:
-            return [_in_order(node, op, costs)]
+    reading, sorting = limits.cost(costs.at_points(by_points, True, True)), limits.cost(costs.sorting(by_points))
+    # That is for points that lie everywhere. They often cluster, which saves nothing if all is stored.
+    likely = reading * (1 + min(1, node.size / table.size)) / 2 + sorting * (not ordered)
+    if limits.cost(costs.stored_first(math.prod(own.grid))) < min(prices[placement], likely):
+        return None
+    if costs.sources and sorting + reading < prices[placement]:
+        return [_in_order(node, op, costs)]
     return [build.pin(Node(op, node.inputs, node.shape, node.dtype, placement), own)]
 
 
