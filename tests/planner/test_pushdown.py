@@ -120,6 +120,7 @@ def test_arrays_made_from_nothing_are_evaluated_at_the_points():
     for taken in (noise[rows, columns], sh.diagonal(noise)):
         assert sh.explain(taken).peak_bytes_per_device <= 16 << 20
         assert sh.explain(taken).spill_bytes_per_device == 0
+    assert sh.explain(sh.trace(wanted := sh.exp(sh.sin(noise[: 10**5]))), wanted[0]).spill_bytes_per_device == 0
     assert float(noise[rows, columns][77]) == float(noise[rows[77], columns[77]])
 
 
@@ -164,6 +165,7 @@ def test_a_part_of_costly_work_reads_a_part_of_a_file(load):
     assert read_for((load("x.npy") @ weights)[:10], X[:10] @ weights) == X[:10].nbytes
     assert read_for((load("x.npy") @ weights)[CLUSTERED], X[CLUSTERED] @ weights) == X[CLUSTERED].nbytes
     assert read_for(sh.cumsum(load("x.zarr"), 0)[:10], X[:10].cumsum(0)) <= 2 * CHUNK_BYTES
+    assert read_for((load("x.npy") @ load("x.zarr").T)[:4], X[:4] @ X.T) <= 1.05 * X.nbytes
     assert read_for(load("x.npy").sum(0)[:2], X.sum(0)[:2]) == X.nbytes // 4
 
 

@@ -101,6 +101,19 @@ def test_a_program_allocates_no_more_than_the_limit_and_the_plan(name, tmp_path)
     assert used <= stage.scratch + OBJECTS, type(stage).__name__
 
 
+@pytest.mark.parametrize("name", ["x.npy", "x.zarr"])
+@pytest.mark.parametrize("count", [3000, 60_000])
+def test_points_of_a_file_stay_inside_the_scratch(name, count, tmp_path):
+    start(tmp_path, MEASURED_LIMIT)
+    sh.save(tmp_path / name, (VALUE.reshape(-1, 2) * 9).astype("i1"), chunks=(4096, 2) if name == "x.zarr" else None)
+    rows = sh.asarray(np.random.default_rng(0).integers(VALUE.size // 2, size=count)).block_until_ready()
+    for program in (lambda x: x[rows], lambda x: x.T[:, rows], lambda x: (x + 1).ravel()[sh.sort(rows)]):
+        program(sh.load(tmp_path / name)).block_until_ready()
+        with metered(0) as meter:
+            program(sh.load(tmp_path / name)).block_until_ready()
+        assert all(used <= stage.scratch + OBJECTS for stage, used in meter.stages)
+
+
 def test_the_meter_charges_each_device_for_what_it_allocates(tmp_path):
     start(tmp_path, MEASURED_LIMIT)
     x = sh.asarray(VALUE).block_until_ready()

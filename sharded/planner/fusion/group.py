@@ -60,7 +60,9 @@ class Group:
         touched = (
             (math.prod(self.shape[a] for a in index.axes), n) for index, n in zip(access, shape) if index != WHOLE
         )
-        return math.prod(min(1, count / max(length, 1)) for count, length in touched)
+        share = math.prod(min(1, count / max(length, 1)) for count, length in touched)
+        spanned = math.prod(n for index, n in zip(access, shape) if index != WHOLE)
+        return min(share, math.prod(self.shape[a] for a in access.axes) / max(1, spanned))  # as for a diagonal
 
     def layout_read(self, access: IndexMap, shape: Shape) -> Layout | None:
         """The layout in which each device has just what it reads of an array, unless the access shifts or strides."""

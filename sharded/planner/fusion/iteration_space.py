@@ -112,6 +112,8 @@ def _bytes_to_move(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAx
         elif x.on_devices or x.stored:
             elsewhere = [names for names, label in zip(x.placement.axes, labels) if names != assigned.get(label)]
             moved += needed * (1 - 1 / math.prod(_parts(value, names) for names in elsewhere))
+        elif x.reads_file:  # a device reads for itself, and so waits for no other
+            moved += needed / 2
     parts = math.prod(_parts(value, assigned.get(label, ())) for label in op.reduced)
     in_place = all(names == assigned.get(label, ()) for names, label in zip(value.placement.axes, op.output))
     return moved + value.shard_bytes * (parts - 1 if parts > 1 else 0 if in_place else 0.5)
