@@ -88,6 +88,12 @@ class Loop:
     chunk_cache: int = 0
     looks_ahead: bool = False
     """Whether each subblock's boxes on other devices are fetched while the one before it is computed."""
+    fixed: frozenset[tuple[int, IndexMap]] = frozenset()
+    """The reads, by step and map, that give the same box for all subblocks. That is fetched once and kept."""
+
+    def fixed_boxes(self, device: int) -> set[tuple[int, Box]]:
+        shard = self.layout.boxes[device]
+        return {(index, own.of_box(shard, self.steps[index].shape)) for index, own in self.fixed if all(shard)}
 
     @cached_property
     def reads(self) -> dict[int, Read]:

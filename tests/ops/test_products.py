@@ -132,3 +132,11 @@ def test_errors_are_numpys(put, error, call):
     for xp, a in ((np, normal(4, 3)), (sh, put(normal(4, 3)))):
         with pytest.raises(error):
             call(xp, a)
+
+
+def test_a_row_that_every_block_needs_is_fetched_once():
+    use(2, block_bytes=4096)
+    a = sh.asarray(value := normal(400, 16)).block_until_ready()
+    product = a @ a[0]
+    assert sh.explain(product).bytes_moved == counted(product.block_until_ready).bytes_moved == 16 * 8
+    assert_same(product, value @ value[0])

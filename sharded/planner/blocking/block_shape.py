@@ -53,6 +53,25 @@ class Blocking:
         self.scratch = needed(self.extent) + self.chunk_cache
         self.ahead = self._bytes_ahead()
         self.scratch += self.ahead
+        self._fixed: list[tuple[int, IndexMap]] = []
+        for index, access in self._refetched():
+            step = body.steps[index]
+            nbytes = math.prod(access.of_extent(self.extent, step.shape)) * step.dtype.itemsize
+            if nbytes <= min(self.limits.fiber_bytes, self.limits.scratch - self.scratch):
+                self._fixed.append((index, access))
+                self.scratch += nbytes
+
+    def _refetched(self) -> Iterator[tuple[int, IndexMap]]:
+        """The reads of split arrays that are the same for every block."""
+        steps = self.body.steps
+        if self.group.first.has_own_stage or not all(step.needs.by_maps for step in steps if step.inputs):
+            return
+        for index, step in enumerate(steps):
+            if isinstance(step.op, Read) and len(step.op.layout.owners) > 1:
+                for access in sorted(self.work.walks[index].accesses, key=repr):
+                    is_same = all(self.extent[axis] == self.shard[axis] for axis in access.axes)
+                    if is_same and self.group.repeated_axes(access) and not any(own.varies for own in access):
+                        yield index, access
 
     def _bytes_ahead(self) -> int:
         """The room for fetching a block early: none unless that hides a network, and fits."""
@@ -83,10 +102,10 @@ class Blocking:
         spans = enumerate(zip(self.extent, self._enclosing(self.extent), group.shape))
         seams = [Seam(axis, 0, own, (0, length)) for axis, (own, block, length) in spans if own < block]
         seams += () if group.first.has_own_stage else self._seams()
-        steps = tuple(body.steps)
-        return Loop(
-            group.layout, self.block, self.order, steps, body.operands, tuple(seams), self.chunk_cache, self.ahead > 0
-        )
+        steps, cut, looks_ahead = tuple(body.steps), {seam.axis for seam in seams}, self.ahead > 0
+        fixed = frozenset(each for each in self._fixed if cut.isdisjoint(each[1].axes))
+        layout, operands = group.layout, body.operands
+        return Loop(layout, self.block, self.order, steps, operands, tuple(seams), self.chunk_cache, looks_ahead, fixed)
 
     def _operands(self) -> Iterator[tuple[Value, IndexMap]]:
         """What the loop evaluates, unless that is read from a store and so says nothing about its sources."""

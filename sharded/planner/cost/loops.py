@@ -77,7 +77,7 @@ class LoopWork:
     def step_work(self, index: int, extent: Shape) -> Work:
         """With no chunk cached."""
         step, count = self.steps[index], self.count(extent)
-        rule, walk = rules_of(step.op).work, None if step.inputs else self._walks[index]
+        rule, walk = rules_of(step.op).work, None if step.inputs else self.walks[index]
         boxes = self.boxes(extent)[index].items()
         return total([rule(step, self.steps, own, walk, self.limits).times(count * often) for own, often in boxes])
 
@@ -85,7 +85,7 @@ class LoopWork:
         """What the cache of chunks should hold: those that two blocks use only a part of."""
         nbytes = 0.0
         for index in self._chunked:
-            step, walk, chunks = self.steps[index], self._walks[index], chunks_of(self.steps[index])
+            step, walk, chunks = self.steps[index], self.walks[index], chunks_of(self.steps[index])
             assert chunks is not None
             for own, often in self.boxes(extent)[index].items():
                 counts = walk.touched(own, chunks, step.shape)
@@ -126,7 +126,7 @@ class LoopWork:
         return asked
 
     @cached_property
-    def _walks(self) -> dict[int, Walk]:
+    def walks(self) -> dict[int, Walk]:
         accesses: list[set[IndexMap]] = [set() for _ in self.steps]
         for index, operand in self.operands:
             accesses[index].add(operand)

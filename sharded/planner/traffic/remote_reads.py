@@ -55,7 +55,8 @@ class LoopReads:
         counts: Counter[int] = Counter()
         source, shards = self.sources[index], self._shards
         for path in self._paths[index] or ():
-            elements = _along(path, shards, source).elsewhere(source.layout) * self._repeats(path, shards)
+            repeats = 1 if (index, path) in self.loop.fixed else self._repeats(path, shards)
+            elements = _along(path, shards, source).elsewhere(source.layout) * repeats
             counts.update(dict(zip(shards.device.tolist(), elements.tolist())))
         return +counts
 
@@ -79,14 +80,18 @@ class LoopReads:
         loop = self.loop
         waiting = [(device, loop.layout.boxes[device]) for device in readers]
         left = MOST_PROBES * min(len(counts), 4) + sum(len(self.by_shard[index].device) for index in counts)
+        fixed = {device: loop.fixed_boxes(device) for device in readers}
+        kept: set[tuple[int, int, Box]] = set()
         while waiting and left >= 0:
             device, box = waiting.pop()
             needed = boxes_needed(loop.steps, loop.operands, box, counts)
             left -= max(1, len(needed))
+            needed = [(i, own) for i, own in needed if (device, i, own) not in kept]
             remote = [(i, n) for i, own in needed if (n := self.sources[i].layout.count_elsewhere(own, device))]
             if remote and len(parts := self._parts(box, len(remote))) > 1:  # no all-local part is looked into
                 waiting += [(device, part) for part in parts]
             else:
+                kept.update((device, *each) for each in fixed[device].intersection(needed))
                 for index, count in remote:
                     counts[index][device] += count
         return None if waiting else counts

@@ -61,6 +61,8 @@ class Evaluator:
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
         self._prefetcher = Prefetcher(loop, execution) if loop.looks_ahead and self.shard else None
         self._fetches: Fetches = {}
+        fixed = loop.fixed_boxes(execution.device) if self.shard else ()
+        self._fixed: dict[tuple[Read, Box], np.ndarray | None] = {(loop.reads[i], box): None for i, box in fixed}
 
     def blocks(self) -> Iterator[Box]:
         if self.shard is not None:
@@ -178,6 +180,10 @@ class Evaluator:
     def _read(self, step: Step, op: Read, box: Box, inputs: Blocks) -> np.ndarray:
         if self._fetches and (fetch := self._fetches.pop((op, box), None)):
             return fetch.result()
+        if self._fixed and (op, box) in self._fixed:
+            if (kept := self._fixed[op, box]) is None:
+                kept = self._fixed[op, box] = self.execution.read(op, step.dtype, box)
+            return kept
         copy = self.copy if self._place is None else self._copy_to_place
         return self.execution.read(op, step.dtype, box, self._place, copy)
 

@@ -24,6 +24,7 @@ class Prefetcher:
         self._thread = ThreadPoolExecutor(1, "sharded-prefetch")  # it ends when this object dies
         self._next_subblock = next(self._subblocks, None)
         self._next: Fetches = {}
+        self._fixed = loop.fixed_boxes(execution.device)
 
     def reach(self, subblock: Box) -> Fetches:
         """What has been asked for on behalf of this subblock. Subblocks come in order, but some may be left out."""
@@ -38,6 +39,6 @@ class Prefetcher:
         execution, fetches = self._execution, {}
         for index, box in boxes_needed(self._loop.steps, self._loop.operands, subblock, self._loop.reads):
             source = self._loop.reads[index]
-            if source.layout.count_elsewhere(box, execution.device):
+            if (index, box) not in self._fixed and source.layout.count_elsewhere(box, execution.device):
                 fetches[source, box] = self._thread.submit(execution.read, source, self._loop.steps[index].dtype, box)
         return fetches
