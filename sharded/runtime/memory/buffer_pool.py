@@ -6,6 +6,7 @@ import contextlib
 import math
 import mmap
 import threading
+import time
 import weakref
 from collections import deque
 
@@ -15,6 +16,9 @@ from sharded.sharding.box import Shape
 
 POOLED_FROM = 128 << 10
 MOST_IDLE = 512 << 20
+IDLE_SECONDS = 5.0
+"""Idle buffers beyond `MOST_IDLE` wait this long for a loop's next step, and then go back to the system."""
+_HUGE_PAGE = 2 << 20
 
 
 def is_pooled(array: np.ndarray) -> bool:
@@ -28,6 +32,19 @@ def is_pooled(array: np.ndarray) -> bool:
 class _Buffer(mmap.mmap):
     """Mapped directly, so that dropping it always gives the memory back to the system."""
 
+    idle_since = 0.0
+
+
+def _mapped(size: int) -> _Buffer:
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return _Buffer(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Linux starts a mapping at a huge page only if its length is whole ones.
+    buffer = _Buffer(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    buffer.resize(size)
+    with contextlib.suppress(OSError):  # a kernel may be built without huge pages
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
+
 
 class BufferPool:
     """A device's large buffers. One comes back by itself when its last view dies, so none is reused too early."""
@@ -38,6 +55,7 @@ class BufferPool:
         self._returned: deque[_Buffer] = deque()  # filled by finalizers, which must not take the lock
         self._idle: list[_Buffer] = []
         self._idle_bytes = self._mapped_bytes = self._small_bytes = 0
+        self._timer: threading.Timer | None = None
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -71,21 +89,30 @@ class BufferPool:
                     self._idle_bytes -= size
                     return self._idle.pop(position)
             self._drop_idle(size)
-            buffer = _Buffer(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            buffer = _mapped(size)
             self._mapped_bytes += size
-        if size >= 2 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # a kernel may be built without huge pages
-                buffer.madvise(mmap.MADV_HUGEPAGE)
         return buffer
 
     def _collect(self) -> None:
         while self._returned:
             self._idle.append(self._returned.popleft())
+            self._idle[-1].idle_since = time.monotonic()
             self._idle_bytes += len(self._idle[-1])
 
     def _drop_idle(self, needed: int) -> None:
         room = self._limit - self._small_bytes - needed
-        while self._idle and (self._mapped_bytes > room or self._idle_bytes > MOST_IDLE):
+        while self._idle and (self._mapped_bytes > room or self._is_hoarding()):
             size = len(self._idle.pop(0))
             self._idle_bytes -= size
             self._mapped_bytes -= size
+        if self._idle_bytes > MOST_IDLE and self._timer is None:
+            self._timer = threading.Timer(IDLE_SECONDS, self._expire)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _is_hoarding(self) -> bool:
+        return self._idle_bytes > MOST_IDLE and time.monotonic() >= self._idle[0].idle_since + IDLE_SECONDS
+
+    def _expire(self) -> None:
+        self._timer = None
+        self.trim()
