@@ -26,7 +26,7 @@ class Variant:
     constants: tuple[int, ...]
     """The operands that have one element for the whole block."""
     sweeps: tuple[int, ...]
-    """For each operand, its `Nest.sweep`."""
+    """For each operand and out, its `Nest.sweep`."""
     merges_lanes: bool
     """The lanes lie along a reduced axis."""
     single_strip: bool
@@ -149,6 +149,9 @@ class _Generator:
                 assert result is not None
                 values.append(result)
         for stream, value in enumerate(program.stores, len(program.operands)):
+            is_dense = self._variant.accesses[stream].steps[ALONG] is not None
+            if is_dense and not (self._variant.streams or self._variant.sweeps[stream] or self._folds):
+                self._prefetch_strip(stream, addresses[stream], 1)
             self._store(stream, addresses[stream], [values[value] for values in vectors])
         return vectors
 
@@ -157,11 +160,15 @@ class _Generator:
         across = math.prod(n for n, step in zip(access.shape, access.steps) if step) * itemsize
         if direction:
             prefetch_sweep(access, address, itemsize, direction)
-        elif self._variant.streams and access.steps[0] and access.steps[ALONG] is None and 2 * across >= CACHE_LINE:
+        elif access.steps[0] and access.steps[ALONG] is None and 2 * across >= CACHE_LINE:
             # Each row of a transposed array is a stream, and they are more than the processor follows by itself.
-            ahead = address + self._middle_strides[stream] * max(1, 2 * CACHE_LINE // across)
-            for start, _ in access.segments(ahead, self._lane_strides[stream]):
-                start.prefetch()
+            self._prefetch_strip(stream, address, max(1, 2 * CACHE_LINE // across))
+
+    def _prefetch_strip(self, stream: int, address: Lanes, ahead: int) -> None:
+        """Asks for the same lanes of a later strip."""
+        later = address + self._middle_strides[stream] * ahead
+        for start, _ in self._variant.accesses[stream].segments(later, self._lane_strides[stream]):
+            start.prefetch()
 
     def _merge_strips(self, strips: Sequence[Sequence[Lanes]], addresses: Sequence[Lanes]) -> None:
         variant, stream = self._variant, self._arrays

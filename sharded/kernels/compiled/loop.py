@@ -22,10 +22,11 @@ _VECTOR_BYTES = 64
 _MOST_LANES = 32
 _MOST_VECTORS, _UNROLLED_COST = 8, 96
 """A step takes several vectors if the lanes are to cover short axes, while all their arithmetic costs no more."""
-_SHORTEST_STREAM = 1024
+_SHORTEST_STREAM = 2048
 """In bytes. The lines at both ends of a row go through the caches."""
 _LAUNCHES_KEPT = 1024
 
+Empty = Callable[[Shape, np.dtype], np.ndarray]
 _Geometry = tuple[Shape, tuple[int, ...], np.dtype]
 """The shape, strides and dtype of an array."""
 
@@ -62,6 +63,14 @@ def _state_strides(block: Shape, axes: tuple[int, ...], dtype: np.dtype) -> tupl
     return tuple(dtype.itemsize * math.prod(kept[axis + 1 :]) * (n > 1) for axis, n in enumerate(kept))
 
 
+def _fills_lines(nest: Nest, access: Access) -> bool:
+    """Whether nearly all that a strip writes to the last out can be whole cache lines."""
+    across, along = nest.lanes[: ALONG + 1]
+    strides = across.strides[-1] * (across.extent > 1), along.strides[-1] * along.extent
+    is_long = along.strides[-1] * nest.strip.extent >= _SHORTEST_STREAM
+    return access.steps[ALONG] is not None and is_long and not any(stride % CACHE_LINE for stride in strides)
+
+
 class CompiledLoop:
     """A program as machine code, compiled for each geometry of block that it meets. Threads may share it.
 
@@ -76,7 +85,15 @@ class CompiledLoop:
         self._launch = functools.lru_cache(_LAUNCHES_KEPT)(self._make_launch)
         self._function = functools.cache(self._compile)
 
-    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
+    def run(
+        self,
+        operands: Sequence[np.ndarray],
+        outs: Sequence[np.ndarray],
+        box: Box,
+        shape: Shape,
+        empty: Empty = np.empty,
+    ) -> list[State]:
+        """The states are arrays from `empty`."""
         arrays = [*map(np.asarray, operands), *outs]
         addresses = [x.ctypes.data for x in arrays]
         steps = None
@@ -86,7 +103,7 @@ class CompiledLoop:
         launch = self._launch(shape_of(box), tuple([(x.shape, x.strides, x.dtype) for x in arrays]), steps)
         states = []
         for fold in self._folds:
-            state = [np.empty(launch.kept, dtype) for dtype in state_dtypes(fold, launch.single_strip)]
+            state = [empty(launch.kept, dtype) for dtype in state_dtypes(fold, launch.single_strip)]
             for part, identity in zip(state, [*fold.identity, 0]):
                 if not launch.single_strip:
                     part.fill(identity)
@@ -151,10 +168,8 @@ class CompiledLoop:
             for at, (_, itemsize) in enumerate(streams)
         ]
         constants = tuple(at for at in range(operands) if not any(streams[at][0]))
-        sweeps = tuple(nest.sweep(at, SWEPT_BYTES) for at in range(operands))
-        pitch = nest.strip.strides[-1]
-        is_lined = pitch * shape[ALONG] % CACHE_LINE == 0 and pitch * nest.strip.extent >= _SHORTEST_STREAM
-        is_streamed = self._streams and not self._folds and is_lined and accesses[-1].steps[ALONG] is not None
+        sweeps = tuple(nest.sweep(at, SWEPT_BYTES) for at in range(arrays))
+        is_streamed = self._streams and not self._folds and _fills_lines(nest, accesses[-1])
         width = min(self._width, math.prod(shape))
         return Variant(width, tuple(accesses), constants, sweeps, merges_lanes, single_strip, is_streamed)
 

@@ -27,7 +27,7 @@ _CACHE_WAY = 4096
 """Addresses this far apart compete for the same few places in the cache."""
 _TRANSPOSED_ROWS, _TRANSPOSED_COLUMNS = 64, 64
 _BAND_COLUMNS, _BAND_DEPTH = 256, 4
-"""Without folds, a transposed array is read in bands of this many of its rows, this many elements of each at a time."""
+"""Without folds, a transposed array is read in bands of about this many rows, this many elements of each at a time."""
 _EXACT_STRIP = 1024
 """For folds that neither round nor count their steps."""
 ALONG = 1
@@ -165,7 +165,8 @@ def elementwise_nests(axes: Sequence[Loop], streams: int, width: int, most_lanes
     lanes = replace(along, extent=_power_of_two(min(width, most_lanes // depth, along.extent)))
     columns = _STRIP * lanes.extent if inner else along.extent
     if across.extent > depth:
-        columns = _BAND_COLUMNS
+        bands = max(1, along.extent // _BAND_COLUMNS)
+        columns = -(-along.extent // bands // lanes.extent) * lanes.extent
     return [
         Nest(
             _added(starts, row.starts, column.starts),

@@ -16,8 +16,6 @@ Copier = Callable[[np.ndarray, np.ndarray], None]
 
 COMPILED_FROM = 64 << 10
 """Fewer bytes than this take NumPy less time than a call of a compiled loop does."""
-_LONG_ROW = 256
-"""NumPy copies rows of this many contiguous bytes as fast as the caches take them."""
 _WORDS = {size: Program((np.dtype(f"u{size}"),), (), (0,)) for size in (1, 2, 4, 8)}
 
 
@@ -27,10 +25,7 @@ def plain_copy(out: np.ndarray, x: np.ndarray) -> None:
 
 def compiled_copy(out: np.ndarray, x: np.ndarray, streams: bool = False) -> None:
     """Any type moves as unsigned integers. With `streams`, they are written past the caches."""
-    if out.nbytes < COMPILED_FROM or x.dtype != out.dtype or x.dtype.hasobject or not x.ndim:
-        return plain_copy(out, x)
-    has_long_rows = x.strides[-1] == out.strides[-1] == x.itemsize and x.shape[-1] * x.itemsize >= _LONG_ROW
-    if (has_long_rows and not streams) or not can_compile():
+    if out.nbytes < COMPILED_FROM or x.dtype != out.dtype or x.dtype.hasobject or not can_compile():
         return plain_copy(out, x)
     program = _WORDS[min(8, x.itemsize & -x.itemsize)]
     x, out = (each[..., None].view(program.operands[0]) for each in (x, out))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.kernels.compiled.loop import compiled_loop
+from sharded.kernels.compiled.loop import Empty, compiled_loop
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.fused.interpreter import Interpreter, RegisterCode
 from sharded.kernels.fused.tiers import Division, Subprogram, divide
@@ -23,13 +23,14 @@ _RESIDUAL_BYTES = 8
 class FusedKernel:
     """A program with its scratch, for one thread at a time. `large` says that compiling is worth its cost.
 
-    One that `streams` has outs that will have left the caches before they are read.
+    One that `streams` has outs that will have left the caches before they are read. States that are likely to be
+    stored as they are come from `empty`.
     """
 
-    def __init__(self, program: Program, large: bool, streams: bool = False) -> None:
+    def __init__(self, program: Program, large: bool, streams: bool = False, empty: Empty = np.empty) -> None:
         prepared = _prepare(program)
         division = prepared.division if large and can_compile() else None
-        self._run: Runner = _DividedRunner(division, streams).run if division else Interpreter(prepared.code).run
+        self._run: Runner = _DividedRunner(division, streams, empty).run if division else Interpreter(prepared.code).run
         if division is None or division.interpreted is not None:
             self._run = functools.partial(run_in_tiles, self._run, program.folds, prepared.tile_size)
 
@@ -47,10 +48,11 @@ def scratch_bytes(program: Program, block: Shape) -> int:
 
 
 class _DividedRunner:
-    def __init__(self, division: Division, streams: bool) -> None:
+    def __init__(self, division: Division, streams: bool, empty: Empty) -> None:
         self._scratch = Scratch(division.scratch)
+        empty = np.empty if division.interpreted else empty  # those of tiles are copied
         self._subprograms: list[tuple[Subprogram, Runner]] = [
-            (p, compiled_loop(p.program, streams).run) for p in division.compiled
+            (p, functools.partial(compiled_loop(p.program, streams).run, empty=empty)) for p in division.compiled
         ]
         if division.interpreted is not None:
             self._subprograms.insert(

@@ -91,13 +91,23 @@ def _state_boxes(sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -
     return [(source, dtype, (range(part, part + 1), *box)) for source, dtype in zip(sources, monoid.state_dtypes)]
 
 
-def _stored_state(execution: Execution, sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -> State:
-    """A copy of a box of one part's state."""
+def _stored_state(
+    execution: Execution, sources: Sequence[Read], monoid: Monoid, part: int, box: Box, writable: bool = True
+) -> State:
+    """A box of one part's state: a copy, or else a read-only view."""
     wanted = _state_boxes(sources, monoid, part, box)
     is_small = size_of(box) * monoid.state_itemsize < len(wanted) * BORROWED_FROM
     if len(wanted) > 1 and is_small and not execution.own_block(sources[0], wanted[0][2]):
         execution.preload(wanted)  # in one call
-    return tuple(np.array(execution.read(*each)[0, ...]) for each in wanted)
+    state = []
+    for source, dtype, own in wanted:
+        out = execution.empty(shape_of(own), dtype) if writable else None
+        data = execution.read(source, dtype, own, out)
+        if out is not None and data is not out:
+            out[...] = data
+        state.append((data if out is None else out)[0, ...])
+        state[-1].flags.writeable = writable
+    return tuple(state)
 
 
 def _streams(call: KernelCall, loop: Loop, execution: Execution) -> bool:
@@ -116,7 +126,10 @@ class _Call:
     def __init__(self, call: KernelCall, execution: Execution, loop: Loop) -> None:
         self.call, self._execution = call, execution
         self.streams = _streams(call, loop, execution)
-        self._fused = FusedKernel(op.program, op.large, self.streams) if isinstance(op := call.kernel, Fused) else None
+        op = call.kernel
+        self._fused = (
+            FusedKernel(op.program, op.large, self.streams, execution.empty) if isinstance(op, Fused) else None
+        )
         self.outputs = [
             execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
             for target, dtype in call.stores
@@ -233,7 +246,7 @@ def run_merge(stage: MergeStage, execution: Execution) -> None:
     for group, box in _merged_boxes(stage, execution.device):
         execution.tick()
         for part in group:
-            fold.add(box, _stored_state(execution, stage.sources, stage.sink.monoid, part, box))
+            fold.add(box, _stored_state(execution, stage.sources, stage.sink.monoid, part, box, part == group[0]))
         fold.flush()
     fold.publish()
 

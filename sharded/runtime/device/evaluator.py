@@ -6,7 +6,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,6 +118,7 @@ class Evaluator:
         uses: dict[Need, int] = {}
         waiting: list[tuple[int, int, int, Box]] = []
         tasks: list[tuple[Need, Sequence[Need]]] = []
+        joined: set[Need] = set()
         needs = wanted
         while True:
             for need in needs:
@@ -134,6 +135,11 @@ class Evaluator:
                 nearest = waiting[:32]  # of what may be thousands, in a stack of slices
                 unions = (union(box, own) for at, _, _, own in nearest if at == index and all(own))
                 needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
+            elif step.accesses > 1 and isinstance(step.op, Read) and all(box) and box and not self._prefetcher:
+                rows = (-index, (*box[:-1], range(step.shape[-1])))
+                if rows not in uses and _has_every_column(rows, uses):  # each would take a pass over the rows
+                    joined.add(rows)
+                needs = [rows] if rows in joined and len(box[-1]) == 1 else ()
             tasks.append(((-index, box), needs))
 
         places = {} if place is None else self._places(tasks, uses, place)
@@ -303,6 +309,11 @@ RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
     p.Reshape: Evaluator._reshape,
     p.Gather: Evaluator._gather,
 }
+
+
+def _has_every_column(rows: Need, needed: Container[Need]) -> bool:
+    index, (*others, columns) = rows
+    return all((index, (*others, range(column, column + 1))) in needed for column in columns)
 
 
 def run_kernel(op: p.Blockwise, inputs: Blocks) -> Any:

@@ -20,7 +20,7 @@ from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
 
 _MOST_SEGMENTS = 1024
 """In one system call."""
-_SHORTEST_SEGMENT = 2048
+_SHORTEST_SEGMENT = 768
 """Shorter segments cost more than a copy that packs them."""
 _STAGED_BYTES = 512 << 10
 """What goes to a place with short segments passes through a buffer that stays in cache."""
