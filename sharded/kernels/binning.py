@@ -15,7 +15,8 @@ class BinCounts:
     length: int
 
     def __call__(self, index: np.ndarray) -> np.ndarray:
-        return np.bincount(index.ravel(), minlength=self.length + 1)[:-1]
+        # `np.bincount` would copy a block that is read-only, and then go over it twice.
+        return BinTotals(np.add, self.length)(index, np.broadcast_to(np.intp(1), index.shape))
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class CombineRows:
     rows: int
 
     def __call__(self, updates: np.ndarray, index: np.ndarray) -> np.ndarray:
-        start = -0.0 if self.ufunc is np.add else neutral(self.ufunc, updates.dtype)  # -0.0 keeps the sign of a zero
+        is_signed = self.ufunc is np.add and updates.dtype.kind in "fc"  # -0.0 keeps the sign of a zero
+        start = -0.0 if is_signed else neutral(self.ufunc, updates.dtype)
         table = np.full((self.rows, *updates.shape[1:]), start, updates.dtype)
         update_points(table, whole(table.shape), [index], updates, self.ufunc)
         return table

@@ -17,6 +17,7 @@ for work in [
     lambda xp, x: xp.cumsum(x),
     lambda xp, x: xp.cumsum(x.reshape(-1, 4), axis=0),
     lambda xp, x: xp.sort(x),
+    lambda xp, x: xp.interp(x[: 1 << 18], [0, 0.5, 1], [1, 3, 2]),
     lambda xp, x: x.reshape(-1, 16) @ x[:64].reshape(16, 4),
 ]:
     np.testing.assert_allclose(sh.device_get(work(sh, x)), work(np, a), rtol=1e-9)

@@ -74,3 +74,8 @@ def test_segment_sums_have_a_gradient():
 def test_bad_input_is_refused(error, call):
     with pytest.raises(error):
         call()
+
+
+def test_durations_as_weights(put):
+    a, weights = np.arange(7.0), np.arange(7).astype("m8[s]")
+    assert_same(sh.histogram(put(a), 3, weights=put(weights)), np.histogram(a, 3, weights=weights))

@@ -18,8 +18,8 @@ WORTH_SELECTING = 128
 """The length of fiber from which finding a few neighbouring ranks is faster than sorting."""
 _TILE = 1 << 15
 """The elements that stay in cache with their indices."""
-_ACROSS_BYTES = 1 << 20
-"""A tile of fibers that lie across memory is larger, so that it takes whole cache lines."""
+_TILE_BYTES = 1 << 20
+"""What stays in cache alone. Fibers that lie across memory need as much, to use whole cache lines."""
 _INDEX = np.dtype(np.intp)
 
 
@@ -27,10 +27,10 @@ def _lies_across(x: np.ndarray, fiber_axes: int) -> bool:
     return 0 < fiber_axes < x.ndim and abs(x.strides[-1]) > abs(x.strides[-1 - fiber_axes])
 
 
-def fiber_tiles(x: np.ndarray, fiber_axes: int = 1) -> Iterator[tuple]:
+def fiber_tiles(x: np.ndarray, fiber_axes: int = 1, with_indices: bool = False) -> Iterator[tuple]:
     """Indices that cut a block into tiles of whole fibers, which lie along its last axes."""
     kept = x.shape[: x.ndim - fiber_axes]
-    elements = _ACROSS_BYTES // max(1, x.itemsize) if _lies_across(x, fiber_axes) else _TILE
+    elements = _TILE if with_indices and not _lies_across(x, fiber_axes) else _TILE_BYTES // max(1, x.itemsize)
     elements = min(elements, max(x.size // 4, 1024))  # its temporaries take a few times its size
     extent = fit_block(kept, max(1, elements // math.prod(x.shape[len(kept) :])))
     return (as_slices(box)[: len(kept)] for box in blocks(whole(kept), extent))
@@ -212,7 +212,7 @@ def sort_columns(
     shape = (*keys.shape[:axis], len(ranks), *keys.shape[axis + 1 :])
     results = [empty(shape, _INDEX if own is None else columns[own].dtype) for own in gives]
     inputs, outs = ([np.moveaxis(x, axis, -1) for x in arrays] for arrays in (columns, results))
-    for index in fiber_tiles(inputs[0]) if keys.size else ():
+    for index in fiber_tiles(inputs[0], with_indices=True) if keys.size else ():
         tiles, targets = [x[index] for x in inputs], [x[index] for x in outs]
         if tuple(gives) == (0,) and keys.dtype.kind not in "mM":
             _sort_values(tiles[0], ranks, targets[0])
