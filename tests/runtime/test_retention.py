@@ -136,3 +136,9 @@ def test_copies_for_recovery_are_bounded_and_enough(start, step, tmp_path):
         assert sh.stats().bytes_cached + sum(path.stat().st_size for path in tmp_path.rglob("*")) <= 10 * MIB
     backend.lose(0, 1)
     assert x.max() == x.min() == 780
+
+
+def test_an_upload_leaves_no_round_of_checkpoints_to_the_next_run(start):
+    start(4 * MIB, mortal=True)
+    sh.asarray(np.ones(MIB)).block_until_ready()
+    assert not session.current().dispatcher._policy.is_due()

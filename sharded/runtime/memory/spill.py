@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import errno
 import fcntl
@@ -175,6 +176,15 @@ class SpillFolder:
         if os.getpid() == self._owner:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file)
+
+    def delete_without_waiting(self, file: str) -> None:
+        """The name goes at once. Freeing the pages, which takes milliseconds, is left to a thread that closes it."""
+        with contextlib.suppress(OSError, RuntimeError):  # no thread starts while Python exits
+            handle = os.open(file, os.O_RDONLY)
+            self.delete(file)
+            _thread.start_new_thread(os.close, (handle,))  # which takes no lock, so finalizers may call it
+            return
+        self.delete(file)
 
     def path(self) -> str:
         """Makes it, and again if it has been deleted."""

@@ -96,6 +96,8 @@ class RecoveringDispatcher(Dispatcher):
         seconds = time.perf_counter() - self._began
         held.lineage = Lineage(held, value.dtype, source, seconds, 0)
         self._policy.add_work(seconds, [held.lineage.held])
+        if value.nbytes > RIDES_ON_REPLY:  # a round that it makes due would else delay the next run, however short
+            self.attempt(self._checkpoint_if_due)
 
     def record_value(self, held: Held, value: np.ndarray) -> None:
         held.lineage.cut(self._ledger.retain(value, held))
@@ -150,7 +152,11 @@ class RecoveringDispatcher(Dispatcher):
         if self.losses and (damaged := [held for held in needs if held.missing]):
             self._rebuild(damaged)
         # Before a run rather than after one: the last step's temporaries are gone, and a final result never pays.
-        if checkpoint and self._policy.is_due():
+        if checkpoint:
+            self._checkpoint_if_due()
+
+    def _checkpoint_if_due(self) -> None:
+        if self._policy.is_due():
             began = time.perf_counter()
             if chosen := self._policy.choose():
                 self._try_to_checkpoint(lambda: self._checkpoints.take(chosen))

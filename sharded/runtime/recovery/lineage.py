@@ -143,7 +143,7 @@ class Retained:
         self._ledger.record_bytes -= self._record_bytes
         self._ledger.retained_bytes -= self._retained_bytes
         if self._file is not None and not self._ledger.closed:
-            self._ledger.folder.delete(self._file.path)
+            self._ledger.folder.delete_without_waiting(self._file.path)
 
 
 @dataclass
