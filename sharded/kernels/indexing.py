@@ -20,14 +20,16 @@ def check_range(lowest: int, highest: int, length: int, axis: int) -> None:
 
 @dataclass(frozen=True)
 class CheckIndex:
-    """Raises for an index that is out of bounds, and counts negative ones from the end."""
+    """Raises for an index that is out of bounds, and counts negative ones from the end. They come out as intp."""
 
     length: int
     axis: int
 
     def __call__(self, index: np.ndarray) -> np.ndarray:
-        if index.view(np.uintp).max(initial=0) < self.length:  # as unsigned, a negative one is too large
-            return index
+        unsigned = index.view(f"u{index.itemsize}")  # in which a negative one is too large
+        if unsigned.max(initial=0) < min(self.length, np.iinfo(index.dtype).max + 1):
+            return index.astype(np.intp, copy=False)
+        index = index.astype(np.intp, copy=False)
         lowest = int(index.min(initial=0))
         check_range(lowest, int(index.max(initial=-1)), self.length, self.axis)
         return index + (index >> 63 & self.length)

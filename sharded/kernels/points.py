@@ -77,22 +77,23 @@ class Grouping:
 
     def __init__(self, indices: Sequence[np.ndarray], cuts: Sequence[Cuts]) -> None:
         self._grid = tuple(len(points) - 1 for points in cuts)
-        counts = np.zeros(math.prod(self._grid), np.intp)
-        self.keys = np.zeros(len(indices[0]), np.min_scalar_type(len(counts)))
+        cells = math.prod(self._grid)
+        self.keys = keys = np.zeros(len(indices[0]), np.min_scalar_type(cells))
         """The cell of each point."""
         cut = [(index, points) for index, points in zip(indices, cuts) if len(points) > 2]
         if not cut:
-            counts[0] = len(self.keys)
-        elif _is_compiled(self.keys):
-            compiled.number_cells([index for index, _ in cut], [points for _, points in cut], self.keys, counts)
+            counts = np.array([len(keys)])
+        elif _is_compiled(keys):
+            counts = compiled.number_cells([index for index, _ in cut], [points for _, points in cut], keys)
         else:
             for index, points in cut:
-                self.keys *= len(points) - 1
-                np.add(self.keys, intervals_of(index, points), out=self.keys, casting="unsafe")
-            counts = np.bincount(self.keys, minlength=len(counts))
+                keys *= len(points) - 1
+                np.add(keys, intervals_of(index, points), out=keys, casting="unsafe")
+            counts = np.bincount(keys, minlength=cells)
         self.starts = np.concatenate([[0], counts.cumsum()])
         """Of each cell's points, once they are grouped, and the end of the last."""
         self.filled = counts.nonzero()[0]
+        self.is_grouped = len(self.filled) == 1 or not (keys[1:] < keys[:-1]).any()
 
     def cells(self) -> Iterator[tuple[tuple[int, ...], slice]]:
         """The coordinates of each cell that has points, and where those lie once they are grouped."""
@@ -105,7 +106,7 @@ class Grouping:
 
     def group(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Fills a contiguous array with a row for each point, cell by cell and otherwise in order."""
-        if len(self.filled) == 1:
+        if self.is_grouped:
             out[...] = rows
         elif rows.dtype == out.dtype and _is_compiled(rows):
             compiled.regroup(self.keys, self.starts, rows, out, back=False)
@@ -180,8 +181,14 @@ def take_by_cells(
         return take_parts([0] * len(axes), indices, out)
     grouping = Grouping(indices, [cuts[axis] for axis in axes])
     cells = list(grouping.cells())
-    if len(cells) == 1:
-        return take_parts(cells[0][0], indices, out)
+
+    def take_grouped(grouped: Sequence[np.ndarray], into: np.ndarray) -> np.ndarray:
+        for cell, members in cells:
+            take_parts(cell, [index[members] for index in grouped], into[members])
+        return into
+
+    if grouping.is_grouped:
+        return take_grouped(indices, out)
     if at_hand and axes[-1] == len(axes) - 1 and _is_compiled(out):
         held = (at_hand((*cell, *parts[0][0])) for cell, _ in cells)
         whole = [(data, box) for data, box in held if data is not None and box[len(axes) :] == rest]
@@ -189,10 +196,7 @@ def take_by_cells(
             compiled.visit(dict(zip(grouping.filled.tolist(), whole)), grouping.keys, indices, out, "take")
             return out
     indices = [grouping.group(index, empty(index.shape, index.dtype)) for index in indices]
-    grouped = empty(out.shape, out.dtype)
-    for cell, members in cells:
-        take_parts(cell, [index[members] for index in indices], grouped[members])
-    grouping.ungroup(grouped, out)
+    grouping.ungroup(take_grouped(indices, empty(out.shape, out.dtype)), out)
     return out
 
 

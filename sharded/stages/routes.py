@@ -19,7 +19,7 @@ from sharded.stages.limits import Limits
 INDEX_BYTES = 8
 GROUPING_COST = 8
 """Of finding a point's cell, in additions."""
-_TABLE_COPIES = 6
+_TABLE_COPIES = 8
 """What a block's own table of results takes, with the wider states that it is merged into."""
 _TABLE_SHARE = 32
 """The tables that say where each batch has each bucket may take one part in this many of the scratch."""
@@ -65,7 +65,7 @@ def cheapest_rounds(limits: Limits, records: float, record_bytes: int, batch: in
 
 def are_tables_cheaper(limits: Limits, updates: int, rows: int, row_bytes: int, senders: int, cells: int) -> bool:
     """Whether each block of updates should fill a table of its own, to be merged, rather than route them to `cells`."""
-    record, table = INDEX_BYTES + row_bytes, rows * max(row_bytes, INDEX_BYTES)
+    record, table = INDEX_BYTES + row_bytes, rows * row_bytes
     batch = max(1, limits.block_bytes // max(row_bytes, INDEX_BYTES))
     blocks, levels = math.ceil(updates / senders / batch), math.ceil(math.log(senders, limits.tuning.fan_in))
     if table * (_TABLE_COPIES + math.log(blocks, 4)) > limits.scratch / 2:

@@ -244,3 +244,20 @@ def test_many_updates_of_a_small_array_are_not_shuffled(large):
     groups, expected = (sh.arange(8192) % 4).block_until_ready(), np.asarray(large).reshape(-1, 4, 64).sum(0)
     cost = counted(lambda: assert_same(sh.zeros((4, 64)).at[groups].add(large), expected))
     assert cost.bytes_moved < large.nbytes / 100
+
+
+def test_one_value_for_many_places_of_a_small_array_is_not_shuffled():
+    use(4, split_above=4096)
+    value, rows, columns = normal(100, 50), integers(1 << 18, high=99), integers(1 << 18, high=40, seed=1)
+    x, *key = sh.block_until_ready(list(map(sh.asarray, (value, rows, columns))))
+    x[*key] = value[rows, columns] = np.nan
+    assert counted(x.block_until_ready).bytes_moved < rows.nbytes / 10
+    assert_same(x, value)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4"])
+def test_narrow_indices_are_checked_and_wrapped(put, dtype):
+    value, index = normal(200), np.array([5, -100, 127, -128]).astype(dtype)
+    assert_same(put(value)[put(index)], value[index])
+    with pytest.raises(IndexError, match="out of bounds for axis 0 with size 3"):
+        np.asarray(put(value[:3]).take(put(index)))

@@ -117,9 +117,10 @@ def test_later_rounds_stay_inside_the_limit_and_the_plan(name, tmp_path):
 
 def test_indices_that_prove_to_be_in_order_are_not_routed(tmp_path, monkeypatch):
     sh.init(2, backend="local", memory_limit="512KiB", spill_dir=tmp_path, split_above=1024)
-    value, index = inputs(1 << 17)
+    value, index = inputs(1 << 18)
     x, ordered = sh.block_until_ready([sh.asarray(value), sh.asarray(np.sort(index))])
     monkeypatch.setattr(Router, "send", None)
+    assert sh.explain(x[ordered]).bytes_moved > value.nbytes  # if they were shuffled
     assert_same(x[ordered], value[np.sort(index)])
 
 
@@ -129,3 +130,11 @@ def test_a_small_table_is_copied_for_many_points_and_asked_for_few():
     assert counted(table[index].block_until_ready).bytes_moved == 3 * table.nbytes
     table = sh.arange(2.0**20).block_until_ready()
     assert counted(table[index[:100]].block_until_ready).bytes_moved < 4096
+
+
+def test_a_slice_of_a_routed_gather_takes_only_its_own_points(tmp_path):
+    sh.init(2, backend="local", memory_limit="512KiB", spill_dir=tmp_path, split_above=1024)
+    value, index = inputs(1 << 18)
+    x, ours = sh.block_until_ready([sh.asarray(value), sh.asarray(index)])
+    assert sh.explain(x[ours]).bytes_moved > value.nbytes
+    assert counted(lambda: assert_same(x[ours][5:9], value[index[5:9]])).bytes_moved < 4096

@@ -11,7 +11,8 @@ import numpy as np
 from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Blockwise
+from sharded.graph.primitives import Blockwise, Elementwise
+from sharded.kernels.elementwise import CAST
 from sharded.kernels.indexing import CheckIndex, check_range
 from sharded.kernels.monoids import without_axes
 from sharded.ops.base.array_steps import from_front, to_front
@@ -34,14 +35,21 @@ def count_true(mask: Index) -> int:
     return int(mask.sum()) if mask.size else 0
 
 
+def _before_widening(index: Node) -> Node:
+    """Narrow integers are quicker to check."""
+    op, inputs = index.op, index.inputs  # read before the test, since another thread may compute it at any moment
+    is_cast = op == Elementwise(CAST) and not index.is_known and inputs[0].placement is index.placement
+    return inputs[0] if is_cast and inputs[0].dtype.kind in "iu" and inputs[0].dtype.itemsize < 8 else index
+
+
 def checked(index: Index, length: int, axis: int, at_once: bool) -> Index:
     """The indices, counted from the start. Sharded ones are checked when they are used, unless `at_once`."""
     index = index.astype(INDEX, copy=False) if isinstance(index, np.ndarray) else wrap(as_node(index, INDEX))
     if not index.size:
         return index
     if isinstance(index, Array) and length and (not at_once or is_abstract(node_of(index))):
-        labels = tuple(range(index.ndim))
-        return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels), [node_of(index)], INDEX))
+        labels, given = tuple(range(index.ndim)), _before_widening(node_of(index))
+        return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels), [given], INDEX))
     lowest, highest = index_range(index)
     check_range(lowest, highest, length, axis)
     if isinstance(index, Array) and lowest == highest and not index.ndim:
@@ -56,6 +64,9 @@ def _zeros(shape: Shape, like: Node) -> Node:
 
 def select(x: Node, mask: Index, axis: int = 0, position: int = 0) -> Node:
     """The slices where a mask, over the axes from `axis`, is true. They lie along the axis at `position`."""
+    if axis and mask.ndim == 1:  # a selection moves whole slices, which here lie across the blocks
+        index = np.flatnonzero(mask) if isinstance(mask, np.ndarray) else flat_positions(mask)
+        return Points([index], [axis], position).read(x)
     count, x = count_true(mask), to_front(x, range(axis, axis + mask.ndim))
     rest = x.shape[mask.ndim :]
     if count and x.size:

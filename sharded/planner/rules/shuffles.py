@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
-from sharded.kernels.elementwise import ufunc_kernel
+from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.indexing import CombineRows
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.planner.blocking.block_shape import Blocking
@@ -20,7 +21,7 @@ from sharded.planner.rules.common import SHUFFLE_COPIES
 from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields, split_along
 from sharded.planner.rules.routing import Records, in_any_order, new_route, senders_for, with_tables
 from sharded.planner.values import Space, Value
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Shape, fit_block
 from sharded.stages.ir import ScatterStage, SelectStage
 from sharded.stages.limits import Limits
 from sharded.stages.routes import are_tables_cheaper
@@ -38,9 +39,21 @@ def _lower_select(lowering: Lowering, value: Value, blocking: Blocking) -> Selec
     return SelectStage(results=(result,), pieces=(pieces,), **shared_fields(value, blocking))
 
 
+def _whole_rows(operands: Sequence[Value], elements: int) -> int:
+    """The elements for a block of the first operand. If one was flattened, its own blocks then need no copy."""
+    source = next((x.inputs[0] for x in operands if isinstance(x.op, p.Reshape) and x.size == operands[0].size), None)
+    return elements if source is None else math.prod(fit_block(source.shape, elements))
+
+
+def _select_spaces(value: Value) -> list[Space]:
+    elements = _whole_rows(value.inputs, value.limits.elements(value.dtype.itemsize))
+    layout = split_along(value.inputs[0], 0)
+    return [Space.over(layout, *value.inputs, order=tuple(range(value.ndim)), elements=elements)]
+
+
 SELECT = replace(
     OWN_STAGE,
-    spaces=lambda value: [Space.over(split_along(value.inputs[0], 0), *value.inputs, order=tuple(range(value.ndim)))],
+    spaces=_select_spaces,
     sink_bytes=_shuffled_bytes,
     lower=_lower_select,
 )
@@ -48,14 +61,26 @@ SELECT = replace(
 
 def _by_tables(node: Any, limits: Limits) -> list[Node] | None:
     """For many updates to a small base, in any order: each block fills a table of its own, and the tables merge."""
-    combine, (base, updates, flat, *others) = node.op.combine, node.inputs
-    count = math.prod(base.shape[: 1 + len(others)])
-    is_unordered = base.dtype.kind in "iuf" and combine in (np.add, np.minimum, np.maximum)
-    if not (is_unordered and updates.dtype == base.dtype):
+    combine, (base, updates, *indices) = node.op.combine, node.inputs
+    if combine is None and base.ndim == len(indices) and isinstance(updates.op, p.View) and not updates.op.map.axes:
+        # One value goes to every place, so it is enough to mark those.
+        ones = build.full(1, updates.shape, np.dtype(np.uint8), updates.placement)
+        if (marks := _table(np.maximum, base, ones, indices, limits)) is None:
+            return None
+        value = build.view(updates, [(None, 0, 0)], ())
+        return [build.elementwise(WHERE, [build.cast(marks, np.dtype(bool)), value, base], base.dtype)]
+    if base.dtype.kind not in "iuf" or combine not in (np.add, np.minimum, np.maximum) or updates.dtype != base.dtype:
         return None
-    senders = math.prod(max((x.placement.grid for x in node.inputs[1:]), key=math.prod)[:1])
-    cells = math.prod(base.placement.grid[: 1 + len(others)])
-    if not are_tables_cheaper(limits, updates.shape[0], count, base.nbytes // count, senders, cells):
+    table = _table(combine, base, updates, indices, limits)
+    return None if table is None else [build.elementwise(ufunc_kernel(combine), [base, table], base.dtype)]
+
+
+def _table(combine: np.ufunc, base: Node, updates: Node, indices: Sequence[Node], limits: Limits) -> Node | None:
+    """All the updates combined, in the shape of the base, unless routing them is cheaper."""
+    (flat, *others), dtype, count = indices, updates.dtype, math.prod(base.shape[: len(indices)])
+    senders = max(x.placement.grid[0] for x in (updates, *indices))
+    cells = math.prod(base.placement.grid[: len(indices)])
+    if not are_tables_cheaper(limits, flat.size, count, updates.nbytes // flat.size, senders, cells):
         return None
     for index, length in zip(others, base.shape[1:]):
         factors = [flat, build.scalar(length, build.INDEX, flat.placement.fleet)]
@@ -67,21 +92,20 @@ def _by_tables(node: Any, limits: Limits) -> list[Node] | None:
         inputs=(("point", *rest), ("point",)),
         output=("row", *rest),
         whole=frozenset(["row"]),
-        combine=UfuncMonoid(combine, base.dtype),
-        workspace=1 + build.INDEX.itemsize // base.dtype.itemsize,
+        combine=UfuncMonoid(combine, dtype),
+        workspace=1 + build.INDEX.itemsize // dtype.itemsize,
     )
-    table = build.reshape(build.blockwise(op, [updates, flat], base.dtype, {"row": count}), base.shape)
-    return [build.elementwise(ufunc_kernel(combine), [base, table], base.dtype)]
+    return build.reshape(build.blockwise(op, [updates, flat], dtype, {"row": count}), base.shape)
 
 
 def _scatter_spaces(value: Value) -> list[Space]:
     """Over the updates, and then over the base."""
-    base, updates, *_ = value.inputs
-    is_shared = any(x.placement.is_split for x in value.inputs[1:])
+    (base, updates, *_), sent = value.inputs, value.inputs[1:]
+    is_shared = any(x.placement.is_split for x in sent)
     layout = senders_for(value.layout, len(value.inputs) - 2, updates.shape[0], is_shared)
     elements = value.limits.elements(max(value.dtype.itemsize, updates.dtype.itemsize))
     return [
-        Space.over(layout, *value.inputs[1:], order=tuple(range(updates.ndim)), elements=elements),
+        Space.over(layout, *sent, order=tuple(range(updates.ndim)), elements=_whole_rows(sent, elements)),
         Space.over(value.layout, base, order=tuple(range(base.ndim)), elements=elements, is_edit=True),
     ]
 

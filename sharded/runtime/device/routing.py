@@ -12,15 +12,16 @@ import numpy as np
 from sharded.kernels.points import Grouping
 from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.state import BORROWED_FROM
 from sharded.runtime.memory.block_store import Shard
 from sharded.runtime.memory.buckets import BYTE, Buckets, Columns, Record
-from sharded.runtime.protocol import FromPeer, message
+from sharded.runtime.protocol import FromPeer, Parts, message
 from sharded.sharding.box import Box, Cuts, as_slices, blocks, intersect, shape_of, split, within
 from sharded.stages.ir import Route
 from sharded.stages.routes import bucket_cuts
 
-Source = tuple[int, Callable[[range], np.ndarray]]
-"""How many records one device has for a bucket, and what reads some of them, packed."""
+Source = tuple[int, Callable[[range, float], Parts]]
+"""How many records one device has for a bucket, and what reads some of them, as `Buckets.parts` does."""
 Arrivals = dict[Box, list[Source]]
 """The records for a box, in order, by their lane: the part of a row, along the other axes, that they carry."""
 
@@ -70,11 +71,11 @@ class Router:
             for lane, counts in execution.ask(sender, message(FromPeer.notes, run, name)):
                 strips[_block_around(lane, route.block[rank:], shard[rank:])].append((lane, sender, counts[numbers]))
 
-        def pull(sender: int, lane: Box, bucket: int, rows: range) -> np.ndarray:
+        def pull(sender: int, lane: Box, bucket: int, rows: range, least: float) -> Parts:
             if sender == execution.device:
-                return self._lanes[lane].read(bucket, rows)
+                return self._lanes[lane].parts(bucket, rows, least)
             out = execution.empty((len(rows) * self._record(lane).nbytes,), BYTE)
-            return execution.fill(sender, out, message(FromPeer.records, run, name, lane, bucket, rows))
+            return [((...,), execution.fill(sender, out, message(FromPeer.records, run, name, lane, bucket, rows)))]
 
         for strip in blocks(shard[rank:], route.block[rank:]):
             for at, (bucket, (_, box)) in enumerate(zip(numbers.tolist(), own)):
@@ -84,12 +85,13 @@ class Router:
                         arrivals[lane].append((count, functools.partial(pull, sender, lane, bucket)))
                 yield from self._divided(box + strip, arrivals)
 
-    def batches(self, lane: Box, sources: Sequence[Source]) -> Iterator[Columns]:
+    def batches(self, lane: Box, sources: Sequence[Source], least: float = BORROWED_FROM) -> Iterator[Columns]:
+        """Pieces of about `least` bytes come one by one, without a copy."""
         record, batch = self._record(lane), self._route.batch
         for count, read in sources:
             for start in range(0, count, batch):
                 self._execution.check()
-                yield record.unpacked(read(range(start, min(count, start + batch))))
+                yield from record.batches(read(range(start, min(count, start + batch)), least))
 
     def _divided(self, box: Box, arrivals: Arrivals) -> Iterator[tuple[Box, Arrivals]]:
         """Depth first, so that few of the later rounds' records exist at once."""
@@ -102,13 +104,13 @@ class Router:
         try:
             lanes = {lane: self._buckets(shard, lane, cuts) for lane in arrivals}
             for lane, buckets in lanes.items():
-                for columns in self.batches(lane, arrivals[lane]):
+                for columns in self.batches(lane, arrivals[lane], math.inf):
                     buckets.add(Grouping(columns[:rank], cuts), columns)
                     del columns
             counts = {lane: buckets.counts().tolist() for lane, buckets in lanes.items()}
             for bucket, (_, part) in enumerate(split(box[:rank], cuts)):
                 own: Arrivals = {
-                    lane: [(counts[lane][bucket], functools.partial(buckets.read, bucket))]
+                    lane: [(counts[lane][bucket], functools.partial(buckets.parts, bucket))]
                     for lane, buckets in lanes.items()
                     if counts[lane][bucket]
                 }

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from sharded.graph import primitives as p
 from sharded.kernels.points import take_by_cells, take_points, update_points
 from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
 from sharded.runtime.device.routing import Arrivals, Router
-from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, size_of, split_span
+from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, size_of, split_span, whole
 from sharded.stages.ir import GatherStage, ScatterStage, SelectStage
 
 
@@ -22,8 +24,7 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     pieces = Output(execution, *stage.pieces[0])
     counts: dict[int, int] = {}
     for box in evaluator.blocks():
-        x, mask = evaluator.masked(box)
-        chosen = np.compress(mask, x, axis=0)
+        chosen = _chosen(evaluator, box, stage.dtype)
         counts[box[0].start] = len(chosen)
         pieces.put((box[0][: len(chosen)], *box[1:]), chosen)
     pieces.publish(list(counts.items()))
@@ -43,6 +44,20 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
             out[rows.start - box[0].start : rows.stop - box[0].start] = piece
         output.put(box, out)
     output.publish()
+
+
+def _chosen(evaluator: Evaluator, box: Box, dtype: np.dtype) -> np.ndarray:
+    (rows, _), (mask, _) = evaluator.loop.operands
+    step, empty = evaluator.steps[rows], evaluator.execution.empty
+    while isinstance(step.op, p.Pin):
+        step = evaluator.steps[step.inputs[0]]
+    if isinstance(step.op, p.Iota):
+        (places,) = evaluator.evaluate([(mask, box)])[0].nonzero()
+        return np.add(places, box[0].start, out=empty(places.shape, dtype))
+    x, is_chosen = evaluator.masked(box)
+    (places,) = is_chosen.nonzero()
+    out = empty((len(places), *x.shape[1:]), dtype)
+    return take_points(x, whole(x.shape), [0], [places], whole(x.shape[1:]), out)
 
 
 def run_scatter(stage: ScatterStage, execution: Execution) -> None:
@@ -89,7 +104,7 @@ def run_gather(stage: GatherStage, execution: Execution) -> None:
         execution.tick()
         for rest in blocks(table.shard[rank:], stage.table.block[rank:]) if arrivals and table.shard else ():
             (data,) = table.operands(points + rest)
-            for *indices, places in there.batches((), arrivals[()]):
+            for *indices, places in there.batches((), arrivals[()], math.inf):
                 rows = execution.empty((len(places), *shape_of(rest)), stage.dtype)
                 back.send([places, take_points(data, points + rest, range(rank), indices, rest, rows)], rest)
                 del indices, places, rows

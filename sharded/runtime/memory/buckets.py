@@ -12,6 +12,7 @@ import numpy as np
 
 from sharded.kernels.points import Grouping
 from sharded.runtime.memory.block_store import Block, BlockStore, Shard
+from sharded.runtime.protocol import Parts
 from sharded.sharding.box import Shape
 
 BYTE = np.dtype(np.uint8)
@@ -27,10 +28,21 @@ class Record:
         self.sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in columns]
         *self.offsets, self.nbytes = itertools.accumulate(self.sizes, initial=0)
 
-    def unpacked(self, packed: np.ndarray) -> list[np.ndarray]:
+    def unpacked(self, packed: np.ndarray) -> Columns:
         count = len(packed) // self.nbytes
         columns = zip(self._columns, self.offsets)
         return [np.ndarray((count, *shape), dtype, packed, count * offset) for (dtype, shape), offset in columns]
+
+    def batches(self, parts: Parts) -> list[Columns]:
+        """From the bytes of each column of each of some pieces, or else of one packed batch."""
+        if len(parts) == 1:
+            return [self.unpacked(parts[0][1])]
+        pieces = zip(*[(data for _, data in parts)] * len(self._columns))
+        counts = (len(data) // self.sizes[0] for _, data in parts[:: len(self._columns)])
+        return [
+            [np.ndarray((count, *shape), dtype, data) for (dtype, shape), data in zip(self._columns, piece)]
+            for count, piece in zip(counts, pieces)
+        ]
 
 
 class Buckets:
@@ -75,17 +87,13 @@ class Buckets:
                     target = len(rows) * offset + (start - rows.start) * size
                     yield block, count * offset + source * size, slice(target, target + (stop - start) * size)
 
-    def read(self, bucket: int, rows: range) -> np.ndarray:
-        """Some of a bucket's records, packed."""
-        out = self._store.pool.empty((len(rows) * self.record.nbytes,), BYTE)
-        self._store.read_bytes(self._pieces(bucket, rows), out)
-        return out
-
-    def parts(self, bucket: int, rows: range, least: int) -> list[tuple[tuple, np.ndarray]]:
-        """The same as views, if it is in memory in pieces of `least` bytes on average."""
-        parts: list[tuple[tuple, np.ndarray]] = []
+    def parts(self, bucket: int, rows: range, least: float) -> Parts:
+        """Some of a bucket's records, packed; or as views, if they are in memory in pieces of about `least` bytes."""
+        parts: Parts = []
         for block, start, place in self._pieces(bucket, rows):
-            if (data := block.data) is None or len(parts) * least >= len(rows) * self.record.nbytes:
-                return [((...,), self.read(bucket, rows))]
+            if (data := block.data) is None or (1 + len(parts)) * least > len(rows) * self.record.nbytes:
+                out = self._store.pool.empty((len(rows) * self.record.nbytes,), BYTE)
+                self._store.read_bytes(self._pieces(bucket, rows), out)
+                return [((...,), out)]
             parts.append(((place,), data[start : start + place.stop - place.start]))
         return parts

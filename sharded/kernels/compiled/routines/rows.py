@@ -20,6 +20,8 @@ _VECTOR_BYTES = 64
 _CACHED_BYTES = 1 << 20
 _AHEAD = 32
 """In a table larger than the cache, a row is asked for this many points early."""
+_COUNTERS = 4
+"""For each cell. Neighbouring points, which often share one, would wait for each other's sum."""
 _COMBINING = (np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin, np.bitwise_or, np.bitwise_and)
 
 
@@ -76,8 +78,9 @@ def _prefetch(address: Lanes) -> None:
     code.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
 
 
-def number_cells(indices: Sequence[np.ndarray], cuts: Sequence[Cuts], keys: np.ndarray, counts: np.ndarray) -> None:
-    """Writes the row-major number of each point's cell to `keys`, and adds 1 to its count."""
+def number_cells(indices: Sequence[np.ndarray], cuts: Sequence[Cuts], keys: np.ndarray) -> np.ndarray:
+    """Writes the row-major number of each point's cell to `keys`, and returns the count for each cell."""
+    counts = np.zeros((math.prod(len(points) - 1 for points in cuts), _COUNTERS), INT64)
     arguments, depths, kept = [], [], []
     for index, points in zip(indices, cuts, strict=True):
         # A table by the high bits of an index leaves only the few cuts that share those to be searched.
@@ -88,6 +91,7 @@ def number_cells(indices: Sequence[np.ndarray], cuts: Sequence[Cuts], keys: np.n
         kept += [np.ascontiguousarray(index, INT64), guesses, np.append(ends, [length] * (1 << depths[-1]))]
         arguments += [*(x.ctypes.data for x in kept[-3:]), points[0], length - 1, shift, len(ends)]
     _numbering(tuple(depths), keys.dtype)(len(keys), keys.ctypes.data, counts.ctypes.data, *arguments)
+    return counts.sum(axis=1)
 
 
 @functools.cache
@@ -103,7 +107,8 @@ def _numbering(depths: tuple[int, ...], dtype: np.dtype) -> Callable[..., None]:
                     cell += (at >= _item(ends, cell + ((1 << bit) - 1))).astype(INT64) << bit
                 key = key * cells + cell
             (keys + point * dtype.itemsize).store(key.astype(dtype))
-            (counts + key * 8).store(_item(counts, key) + 1)
+            counter = counts + (key * _COUNTERS + (point & _COUNTERS - 1)) * 8
+            counter.store(_item(counter, 0) + 1)
             return []
 
         count.code.loop(count, [], step)
