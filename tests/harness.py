@@ -33,7 +33,7 @@ def tune(monkeypatch, **numbers):
 
 
 def without_overheads(monkeypatch):
-    """Makes the planner cut tiny blocks along seams, as it does large ones."""
+    """Makes the planner treat tiny blocks as it does large ones, whose data outweighs the work for each."""
     tune(monkeypatch, prices=tuning.TUNING.prices._replace(blocks=0, pieces=0, messages=0, misses=0))
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from tests.harness import assert_same, counted, integers, normal, use
+from tests.harness import assert_same, counted, integers, normal, use, without_overheads
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -81,7 +81,8 @@ def test_out_keepdims_and_scalars(put):
     assert_same(sh.quantile(put(a), [], 0), np.quantile(a, [], 0))
 
 
-def test_short_fibers_store_no_sorted_copy(stopped):
+def test_short_fibers_store_no_sorted_copy(stopped, monkeypatch):
+    without_overheads(monkeypatch)
     use(2, block_bytes=1 << 16)
     x = sh.device_put(normal(50, 40_000), sh.NamedSharding(sh.make_mesh((2,), ("d",)), sh.P(None, "d")))
     x.block_until_ready()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -32,22 +32,27 @@ def pieces_for(block: Shape, wanted: Shape, dtype: np.dtype, limits: Limits) -> 
 
 
 def rounds(
-    block: Shape, layout: Layout, wanted: Shape, dtype: np.dtype, limits: Limits
+    block: Shape, layout: Layout, asked: Mapping[Shape, float], dtype: np.dtype, limits: Limits
 ) -> Iterator[tuple[Shape, Shape]]:
-    """For each round that costs less than it saves: the block that it reads, and the pieces that it stores."""
+    """For each round that costs less than it saves: the block that it reads, and the pieces that it stores.
+
+    `asked` says how many boxes of each extent a device will read.
+    """
     shard, walk = layout.largest_shard, Walk.aligned(len(block))
-    block, wanted = tuple(map(min, block, shard)), tuple(map(min, wanted, shard))
+    most = max((count * math.prod(extent) for extent, count in asked.items()), default=0)
+    main = [extent for extent, count in asked.items() if 2 * count * math.prod(extent) > most]
+    block, wanted = tuple(map(min, block, shard)), tuple(map(min, shard, shard, *main))
 
-    def reading(extent: Shape, stored: Shape) -> float:
-        work = reading_blocks(extent, stored, layout, dtype, walk, limits)
-        return limits.cost(work) * layout.shard_size / math.prod(extent)
+    def reading(stored: Shape) -> float:
+        works = (reading_blocks(own, stored, layout, dtype, walk, limits).times(count) for own, count in asked.items())
+        return sum(map(limits.cost, works))
 
-    while all(wanted) and any(map(operator.lt, wanted, block)):
+    while any(map(operator.lt, wanted, block)):
         longer = fit_block(tuple(map(max, block, wanted)), limits.scratch // 3 // dtype.itemsize, block)
         pieces = pieces_for(longer, wanted, dtype, limits)
         count = layout.shard_size / math.prod(pieces)
         copy = limits.storing(layout.shard_size * dtype.itemsize).plus(Work(pieces=2 * count, blocks=1))
-        if limits.cost(copy) + reading(wanted, pieces) >= reading(wanted, block):
+        if limits.cost(copy) + reading(pieces) >= reading(block):
             return
         yield longer, pieces
         block = pieces

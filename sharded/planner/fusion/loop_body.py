@@ -18,7 +18,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import Fused, KernelCall, Read
-from sharded.stages.needs import Step, extents_needed
+from sharded.stages.needs import Step
 
 Operand = tuple[Value, IndexMap]
 
@@ -62,11 +62,6 @@ class LoopBody:
     @cached_property
     def reads_tables(self) -> bool:
         return any(step.needs.tables for step in self.steps)
-
-    @cached_property
-    def whole_extents(self) -> list[Shape]:
-        """What the whole loop takes of each step."""
-        return extents_needed(self.steps, self.operands, self.group.shape)[0]
 
     @property
     def contracts(self) -> bool:

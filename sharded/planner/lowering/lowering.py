@@ -84,13 +84,13 @@ class Lowering(StageList):
         return self.move(source, value.dtype, layout, blocking.body.causes.get(value, group.first.origin))
 
     def _reblock_first(self, index: int, blocking: Blocking) -> Read | None:
-        """A copy in other blocks, where the loop would read most of an array across the grain of its own."""
-        group, body = blocking.group, blocking.body
-        source, value = body.steps[index].op, body.values[index]
-        if not isinstance(source, Read) or len(group.members[value]) > 1:
+        """A copy in other blocks, where the loop would read an array across the grain of its own."""
+        group, source = blocking.group, blocking.body.steps[index].op
+        if not isinstance(source, Read) or blocking.extent == blocking.shard or blocking.body.reads_tables:
             return None
-        needed = list(rounds(source.block, source.layout, blocking.extents[index], value.dtype, self.limits))
-        if not needed or body.reads_tables or 2 * math.prod(body.whole_extents[index]) <= value.size:
+        value, count = blocking.body.values[index], blocking.work.count(blocking.extent)
+        asked = {extent: count * often for extent, often in blocking.work.boxes(blocking.extent)[index].items()}
+        if not (needed := list(rounds(source.block, source.layout, asked, value.dtype, self.limits))):
             return None
         for block, pieces in needed:
             source = self.recut(source, value.dtype, block, pieces, group.first.origin)
