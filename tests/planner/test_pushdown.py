@@ -74,6 +74,7 @@ def test_thousands_of_rows_read_only_themselves(load, name, rows):
         (lambda xp, x, y, rows: xp.concatenate([x + 1, y])[rows + len(x) * (rows > 9000)], 1),
         (lambda xp, x, y, rows: xp.broadcast_to(x, (3, *x.shape))[rows % 3, rows], 1),
         (lambda xp, x, y, rows: x[xp.arange(5000)], 1),
+        (lambda xp, x, y, rows: xp.lib.stride_tricks.sliding_window_view(x, (4, 2))[rows[rows % 4 == 0], ::3], 1),
     ],
 )
 def test_indices_pass_through_expressions(load, name, function, times):

@@ -63,7 +63,7 @@ class _Table:
                 continue
             if isinstance(op, p.File):
                 self._add_file(x, extent, follows, share)
-            elif isinstance(op, p.Callback | p.Blockwise):  # it is evaluated in a box around each few points
+            elif isinstance(op, p.Callback):  # it is evaluated in a box around each few points
                 self._add(fit_block(x.shape, 2048), Work(pieces=4), extent, follows, share)
             self.additions += share * rules.cost(op)
             for own, index_map in zip(x.inputs, rules.maps(x)):

@@ -261,6 +261,28 @@ class PointReader:
 
         return [_Selection.of(step.inputs[0], list(indices), list(indices.values()), rest)], make
 
+    def _windows(self, step: Step, op: p.Blockwise, selection: _Selection) -> _Recipe:
+        """Each index in a point's halo becomes a point. The kernel then shows a stack of windows."""
+        axes, (count, *_), source = selection.axes, selection.shape, self._steps[step.inputs[0]].shape
+        box, cost = interleave(axes, [range(1)] * len(axes), selection.rest), self._execution.limits.cost
+        behind = step.maps[0].of_box(box, source)
+        if not op.is_view or axes[-1] >= len(source) or box[len(source) :] != whole(step.shape[len(source) :]):
+            return self._around(step, op, selection)
+        halos = [behind[axis] for axis in axes]
+        if size_of(tuple(halos)) * cost(_FOR_A_POINT) > cost(_FOR_A_BOX):
+            return self._around(step, op, selection)
+        offsets = np.indices(shape_of(tuple(halos))).reshape(len(axes), -1)
+        indices = [np.add.outer(*pair).reshape(-1) for pair in zip(selection.indices(), offsets)]
+        rest: Any = without_axes(behind, axes)
+        picked = [slice(None, None, span.step if halo else 1) for span, halo in zip(box, op.halo)]
+
+        def make(block: np.ndarray) -> np.ndarray:
+            block = block.reshape(count, *map(len, halos), *shape_of(rest))
+            windows = op.kernel(np.moveaxis(block, range(1, 1 + len(axes)), [1 + axis for axis in axes]))
+            return windows[:, *(0 if axis in axes else own for axis, own in enumerate(picked))]
+
+        return [_Selection.of(step.inputs[0], axes, indices, rest)], make
+
 
 _RULES: dict[type, Callable[[PointReader, Step, Any, _Selection], _Recipe]] = {
     Read: PointReader._read,
@@ -269,6 +291,7 @@ _RULES: dict[type, Callable[[PointReader, Step, Any, _Selection], _Recipe]] = {
     p.File: PointReader._file,
     p.Pin: PointReader._view,
     p.View: PointReader._view,
+    p.Blockwise: PointReader._windows,
     p.Assemble: PointReader._assemble,
     p.Reshape: PointReader._reshape,
 }
