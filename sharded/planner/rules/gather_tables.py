@@ -51,6 +51,8 @@ class _Table:
         self.gather, self.node, self.limits = gather, gather.inputs[0], limits
         self.sources: list[_Source] = []
         self.additions = 0.0
+        self.detours = 0.0
+        """How often a point is unravelled for a reshape, or sorted to the pieces of a join."""
         start = self.node, self.node.shape, tuple(a if a in gather.op.axes else None for a in range(self.node.ndim))
         waiting, seen = [(*start, 1.0)], {start}
         while waiting:
@@ -66,6 +68,7 @@ class _Table:
             elif isinstance(op, p.Callback):  # it is evaluated in a box around each few points
                 self._add(fit_block(x.shape, 2048), Work(pieces=4), extent, follows, share)
             self.additions += share * rules.cost(op)
+            self.detours += share * isinstance(op, p.Reshape | p.Assemble)
             for own, index_map in zip(x.inputs, rules.maps(x)):
                 indexed = ([follows[a] for a in index.axes if follows[a] is not None] for index in index_map)
                 needed = tuple(map(min, index_map.of_extent(extent, own.shape), own.shape))
@@ -117,6 +120,7 @@ class _Table:
         parts, slices = math.prod(placement.grid[:rank]), math.prod(placement.grid[rank:])
         points, elements = gather.inputs[1].size / parts, gather.size / (parts * slices)
         work, taking = Work(additions=self.additions * elements), self._taking(parts * slices)
+        work = work.plus(Work(additions=2 * self.limits.tuning.opaque_cost * self.detours * points))
         block = self.limits.elements(gather.dtype.itemsize) / SHUFFLE_COPIES  # its scratch keeps its blocks small
         for source in self.sources:
             blocks = math.ceil(points * source.row / block)
