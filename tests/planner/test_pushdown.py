@@ -111,6 +111,20 @@ def test_a_mask_of_the_file_itself_shares_its_pass(load, name):
     assert read_for(x[x > 2], X[X > 2]) <= 1.05 * X.nbytes
 
 
+@pytest.mark.parametrize("chunks", [None, (100,)])
+def test_points_are_decoded_and_checked_as_boxes_are(tmp_path, chunks):
+    use(2)
+    with netCDF4.Dataset(tmp_path / "packed.nc", "w") as file:
+        variable = file.createVariable("x", "i2", [file.createDimension("i", 9000).name], chunksizes=chunks)
+        variable[:], variable.scale_factor = np.arange(9000), 0.5
+    assert_same(sh.load(tmp_path / "packed.nc")[[8000, 3, 40]], np.array([4000, 1.5, 20]))
+    np.save(tmp_path / "x.npy", X)
+    rows = sh.load(tmp_path / "x.npy")[[50_000, 3]]
+    np.save(tmp_path / "x.npy", X[:9])
+    with pytest.raises(OSError, match="changed"):
+        rows.block_until_ready()
+
+
 def test_arrays_made_from_nothing_are_evaluated_at_the_points():
     use(2, memory_limit="16MiB", split_above=1 << 20)
     trace = sh.trace(sh.eye(100_000))
