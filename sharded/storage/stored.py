@@ -210,7 +210,7 @@ class StoredArray(ABC):
                     part = tuple(span[at.start : at.stop] for span, at in zip(rest, positions))
                     box = interleave(axes, [around[axis] for axis in axes], part)
                     taken = take_points(self._fetch_new(fetch, box), box, axes, own, part)
-                    out[(members, *as_slices(positions))] = self._decoded(taken)
+                    out[:, *as_slices(positions)][members] = self._decoded(taken)
 
     def _take_chunks(
         self, chunks: Shape, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache

@@ -103,7 +103,8 @@ class _Table:
         is_held: bool = False,
     ) -> None:
         across = row = 1
-        counts, lengths = [], {}
+        counts: list[int] = []
+        lengths = {}
         for axis in order or range(len(extent)):
             count = -(-extent[axis] // grain[axis])
             if (own := follows[axis]) is None:
