@@ -63,6 +63,7 @@ class Evaluator:
         self._fetches: Fetches = {}
         fixed = loop.fixed_boxes(execution.device) if self.shard else ()
         self._fixed: dict[tuple[Read, Box], np.ndarray | None] = {(loop.reads[i], box): None for i, box in fixed}
+        self._joins_columns = not (self._prefetcher or fixed)  # which go by the boxes that steps need
 
     def blocks(self) -> Iterator[Box]:
         if self.shard is not None:
@@ -135,7 +136,7 @@ class Evaluator:
                 nearest = waiting[:32]  # of what may be thousands, in a stack of slices
                 unions = (union(box, own) for at, _, _, own in nearest if at == index and all(own))
                 needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
-            elif step.accesses > 1 and isinstance(step.op, Read) and all(box) and box and not self._prefetcher:
+            elif step.accesses > 1 and isinstance(step.op, Read) and box and all(box) and self._joins_columns:
                 rows = (-index, (*box[:-1], range(step.shape[-1])))
                 if rows not in uses and _has_every_column(rows, uses):  # each would take a pass over the rows
                     joined.add(rows)
