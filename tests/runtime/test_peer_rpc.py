@@ -77,6 +77,15 @@ def test_a_neighbours_arrays_are_copied_into_place(workers, name):
     assert workers[0].ask(1, "number") == 1
 
 
+@pytest.mark.parametrize("view", [lambda x: x[::-1, ::-1], np.transpose, lambda x: x[:, 5:105]])
+def test_a_neighbours_rows_reach_a_place_with_any_strides_in_batches(workers, view):
+    out = view(np.zeros((2500, 300)))
+    wider = np.random.default_rng(0).random((len(out), out.shape[1] + 7))
+    if not workers[0].peers.borrow(1, out, message(FakeWorker.run, lambda worker: [((...,), wider[:, 7:])])):
+        pytest.skip("this machine keeps processes out of each other's memory")
+    np.testing.assert_array_equal(out, wider[:, 7:])
+
+
 def test_the_memory_of_another_process_with_the_same_number_is_not_taken(workers, monkeypatch):
     def stranger(*args):
         loan, kept = process_memory.lend(*args)
