@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sharded.graph.primitives import Blockwise
+from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.magnitudes import BoundedTotal, scan_direction
 from sharded.kernels.monoids import Accumulator, Monoid, State
@@ -38,8 +39,8 @@ class Output:
         self.execution, self.target = execution, target
         self.shard = execution.state.begin(execution.name(target.slot), dtype)
 
-    def put(self, box: Box, data: np.ndarray) -> None:
-        self.execution.store.put(self.shard, box, data, self.target.block)
+    def put(self, box: Box, data: np.ndarray, copy: Copier = plain_copy) -> None:
+        self.execution.store.put(self.shard, box, data, self.target.block, copy)
 
     def share_unchanged(self, evaluator: Evaluator, box: Box) -> bool:
         """Takes over the block of the array that this one is a changed copy of, if it is the same here."""
@@ -169,7 +170,7 @@ class _Call:
             else:
                 evaluator.fill(place, operand)
             del place, operand
-        self.end_block(block, block)
+        self.end_block(block, block, evaluator.copy)
 
     def run(self, operands: Blocks, block: Box, subblock: Box) -> None:
         call = self.call
@@ -189,9 +190,9 @@ class _Call:
         for fold, state in zip(self._folds, states):
             fold.add(fold.kept(box), state)
 
-    def end_block(self, block: Box, shard: Box) -> None:
+    def end_block(self, block: Box, shard: Box, copy: Copier) -> None:
         for output in self.outputs:
-            store = output.put if isinstance(output, Output) else output.write
+            store = functools.partial(output.put, copy=copy) if isinstance(output, Output) else output.write
             store(self.call.map.of_box(block, self.call.shape), self._outs.pop(0))
         for fold, axes in self._streaming:
             if all(block[axis].stop == shard[axis].stop for axis in axes):
@@ -222,7 +223,7 @@ def run_compute(stage: ComputeStage, execution: Execution) -> None:
                 each.run(operands[first:], block, subblock)
                 del operands[first:]
         for each in calls:
-            each.end_block(block, evaluator.shard)
+            each.end_block(block, evaluator.shard, evaluator.copy)
     for each in calls:
         each.publish()
 

@@ -82,7 +82,7 @@ class BlockStore:
         self._make_room(0)
         self.pool.trim(self.limits.room(scratch))  # kernels allocate much of their scratch outside the pool
 
-    def put(self, shard: Shard, box: Box, data: np.ndarray, block: Shape) -> None:
+    def put(self, shard: Shard, box: Box, data: np.ndarray, block: Shape, copy: Copier = plain_copy) -> None:
         """Stores `data`, cut at the multiples of `block`. A whole buffer of the pool is taken over.
 
         Anything else is copied into one, or the pool's idle buffers and the blocks could each fill the limit.
@@ -90,9 +90,9 @@ class BlockStore:
         for part in blocks(box, block):
             piece = data[index_within(part, box)] if part != box else data
             if part != box or not is_pooled(data):
-                copy = self.pool.empty(piece.shape, shard.dtype)
-                copy[...] = piece
-                piece = copy
+                own = self.pool.empty(piece.shape, shard.dtype)
+                copy(own, piece)
+                piece = own
             stored = Block(piece, shard.spiller)
             self.share(shard, part, stored)
             self.held_bytes += stored.nbytes
