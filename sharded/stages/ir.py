@@ -350,7 +350,7 @@ class Route(NamedTuple):
     pieces: tuple[tuple[Read, np.dtype], ...]
     """The records' columns, as they would lie if evenly spread over the senders."""
     batch: int
-    """The most records that are handled at once."""
+    """The most records that are received at once."""
     rounds: Rounds
 
     @property

@@ -63,8 +63,13 @@ def cheapest_rounds(limits: Limits, records: float, record_bytes: int, batch: in
     return min(map(in_rounds, range(max(1, (blocks - 1).bit_length()))), key=rank)
 
 
-def are_tables_cheaper(limits: Limits, updates: int, rows: int, row_bytes: int, senders: int, cells: int) -> bool:
-    """Whether each block of updates should fill a table of its own, to be merged, rather than route them to `cells`."""
+def are_tables_cheaper(
+    limits: Limits, updates: int, rows: int, row_bytes: int, senders: int, cells: int, passes: int = 0
+) -> bool:
+    """Whether each block of updates should fill a table of its own, to be merged, rather than route them to `cells`.
+
+    Routing would also take some `passes` over the result.
+    """
     record, table = INDEX_BYTES + row_bytes, rows * row_bytes
     batch = max(1, limits.block_bytes // max(row_bytes, INDEX_BYTES))
     blocks, levels = math.ceil(updates / senders / batch), math.ceil(math.log(senders, limits.tuning.fan_in))
@@ -74,7 +79,8 @@ def are_tables_cheaper(limits: Limits, updates: int, rows: int, row_bytes: int, 
     tables = Work(memory_bytes=4 * table * (blocks + merges + 1), blocks=blocks + levels + 2)
     tables = tables._replace(moved_bytes=table * merges, messages=merges)
     routing = cheapest_rounds(limits, updates / cells, record, batch, max(senders, cells), -(-rows // cells // batch))
-    return limits.cost(tables) < limits.cost(routing.work)
+    besides = Work(memory_bytes=2 * table / cells, blocks=1).times(passes)
+    return limits.cost(tables) < limits.cost(routing.work.plus(besides))
 
 
 def bucket_cuts(cuts: Sequence[Cuts], block: Shape, buckets: int) -> list[list[int]]:

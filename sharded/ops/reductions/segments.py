@@ -64,9 +64,9 @@ class Binned(Operation):
     def fast_form(self, limits: Limits, *inputs: Array) -> Array | None:
         nodes = list(map(as_node, inputs))
         tables, senders = self.by_tables(*nodes), max(math.prod(x.placement.grid[: nodes[0].ndim]) for x in nodes)
-        is_cheaper = are_tables_cheaper(
-            limits, nodes[0].size, self.length, tables.nbytes // self.length, senders, math.prod(tables.placement.grid)
-        )
+        row_bytes, cells = tables.nbytes // self.length, math.prod(tables.placement.grid)
+        # The definition fills a base, and cuts off its last bin.
+        is_cheaper = are_tables_cheaper(limits, nodes[0].size, self.length, row_bytes, senders, cells, passes=2)
         return wrap(tables) if is_cheaper else None
 
     def by_tables(self, index: Node, *values: Node) -> Node:

@@ -31,8 +31,8 @@ def _spaces(value: Value) -> list[Space]:
 
 
 def _records(value: Value) -> Records:
-    """An index for each axis of the table, and one into the result."""
-    return Records(value, len(value.inputs), value.ndim - 1, value.dtype.itemsize)
+    """Indices and a place in the result go there, and the place and a row come back."""
+    return Records(value, len(value.inputs) - 1, value.ndim - 1, value.dtype.itemsize)
 
 
 def _lower(lowering: Lowering, value: Value, blocking: Blocking) -> GatherStage:
@@ -54,7 +54,9 @@ def _lower(lowering: Lowering, value: Value, blocking: Blocking) -> GatherStage:
     )
     routing = sum(limits.cost(route.rounds.work) for route in routes) * len(result.owners)
     reading = limits.cost(Work(spilled_bytes=value.nbytes, moved_bytes=value.nbytes))
-    shared: dict[str, Any] = shared_fields(value, blocking) | {"scratch": with_tables(scratch, routes, lowering)}
+    shared: dict[str, Any] = shared_fields(value, blocking) | {
+        "scratch": with_tables(max(scratch, blocking.scratch), routes, lowering)
+    }
     return GatherStage(
         results=(lowering.store(value, result, blocking.block),),
         routes=routes,

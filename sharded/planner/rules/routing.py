@@ -17,9 +17,7 @@ from sharded.sharding.layout import Layout, even_cuts
 from sharded.stages.ir import Loop, Route
 from sharded.stages.routes import cheapest_rounds
 
-_COPIES = 3
-"""Of a batch: as it arrives, as it is put together, and as it leaves."""
-_GROUPING_BYTES = 20
+_GROUPING_BYTES = 12
 """For a record's cell, and its place in the order."""
 
 
@@ -44,12 +42,14 @@ class Records:
         first = len(extent) - self._rest
         return math.prod(extent[:first]), math.prod(extent[first:])
 
-    def _row_bytes(self, extent: Shape) -> int:
-        return _COPIES * (self._indices * INDEX.itemsize + self._split(extent)[1] * self._itemsize) + _GROUPING_BYTES
+    def _row_bytes(self, extent: Shape, copies: int = 3) -> int:
+        """A batch is there as it arrives, as it is put together, and as it leaves."""
+        row = max(INDEX.itemsize, self._split(extent)[1] * self._itemsize)
+        return copies * (self._indices * INDEX.itemsize + row) + _GROUPING_BYTES
 
     def _reserved(self, extent: Shape) -> int:
-        """For batches of half a block at least."""
-        return -(-self._split(extent)[0] // 2) * self._row_bytes(extent)
+        """For sending a whole block, or for receiving one row at least."""
+        return max(self._split(extent)[0] * self._row_bytes(extent, 2), self._row_bytes(extent))
 
     def sink_bytes(self, extent: Shape) -> tuple[int, int]:
         return math.prod(extent) * self._value.dtype.itemsize + self._reserved(extent), 0

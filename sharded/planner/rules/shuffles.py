@@ -118,7 +118,8 @@ def _updates(value: Value) -> Records:
 def _lower_scatter(lowering: Lowering, value: Any, blocking: Blocking) -> ScatterStage:
     assert blocking.group.prelude is not None
     updates, (_, rows, *indices) = lowering.blocking(blocking.group.prelude), value.inputs
-    batch, scratch = _updates(value).batch([updates, blocking], rows.shape[0])
+    batch, scratch = _updates(value).batch([blocking], rows.shape[0])
+    scratch = max(scratch, updates.scratch)
     columns = [x.dtype for x in (*indices, rows)]
     routes = (new_route(lowering, updates.group.layout, columns, blocking.group.layout, blocking.block, batch),)
     shared: dict[str, Any] = shared_fields(value, updates) | {"scratch": with_tables(scratch, routes, lowering)}

@@ -46,13 +46,11 @@ class Router:
         """The last column has the box `rest` of each row."""
         route, rank = self._route, self._rank
         lanes = [lane for _, part in split(rest, route.layout.cuts[rank:]) for lane in blocks(part, route.block[rank:])]
-        for start in range(0, len(columns[0]), route.batch):
-            *indices, last = (column[start : start + route.batch] for column in columns)
-            grouping = Grouping(indices[:rank], self._cuts)
-            for lane in lanes:
-                if lane not in self._lanes:
-                    self._lanes[lane] = self._buckets(self._output.shard, lane, self._cuts)
-                self._lanes[lane].add(grouping, [*indices, last[:, *as_slices(within(lane, rest))]])
+        (*indices, last), grouping = columns, Grouping(columns[:rank], self._cuts)
+        for lane in lanes:
+            if lane not in self._lanes:
+                self._lanes[lane] = self._buckets(self._output.shard, lane, self._cuts)
+            self._lanes[lane].add(grouping, [*indices, last[:, *as_slices(within(lane, rest))]])
 
     def receive(self) -> Iterator[tuple[Box, Arrivals]]:
         """Ends the sending. Gives each of this device's blocks, with its records."""
