@@ -45,7 +45,7 @@ def test_the_users_own_blas_gets_its_cores_back():
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
 @pytest.mark.parametrize("batch", [(), (2,), (30,)])
 def test_kernels_that_work_in_place_are_numpys(batch, dtype, monkeypatch):
-    monkeypatch.setattr(lapack, "_WORTH_A_CALL", 0)
+    monkeypatch.setattr(lapack, "_WORTH_A_CALL", 1)
     a, b = normal(*batch, 3, 3, dtype=dtype) + 9 * np.eye(3), normal(*batch, 3, 2, dtype=dtype)
     for x in a, a.mT.copy().mT:
         np.testing.assert_allclose(lapack.cholesky(x), np.linalg.cholesky(x), atol=1e-13)

@@ -140,3 +140,10 @@ def test_a_row_that_every_block_needs_is_fetched_once():
     product = a @ a[0]
     assert sh.explain(product).bytes_moved == counted(product.block_until_ready).bytes_moved == 16 * 8
     assert_same(product, value @ value[0])
+
+
+def test_a_gram_matrix_keeps_blocks_that_are_symmetric():
+    use(2)
+    with sh.dry_run():
+        a = sh.zeros((1500, 1500), device=sh.NamedSharding(sh.make_mesh((2,), ("a",)), sh.P("a")))
+        assert "blocks of (1500, 1500, " in str(sh.explain(a.T @ a, cluster=sh.ClusterModel(1, 2)))

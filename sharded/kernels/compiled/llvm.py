@@ -51,6 +51,10 @@ class _Linker:
         return code
 
 
+def has_avx512() -> bool:
+    return bool(llvm.get_host_cpu_features().get("avx512f"))
+
+
 def has_executable_memory() -> bool:
     try:
         llvm.check_jit_execution()

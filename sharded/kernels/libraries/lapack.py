@@ -115,11 +115,26 @@ def inv(a: np.ndarray) -> np.ndarray:
     return out
 
 
+def _substitute_rows(a: np.ndarray, x: np.ndarray, rows: range, lower: bool, unit_diagonal: bool) -> None:
+    """For one contiguous matrix. Halving the rows leaves most of the work to products, at which BLAS is faster."""
+    is_fortran, pitch, columns, n = a.flags.f_contiguous, len(a), x.shape[1], len(rows)
+    triangle, form, diagonal = "UL"[bool(lower) == is_fortran], "NT"[is_fortran], "NU"[bool(unit_diagonal)]
+    if n <= _WORTH_A_CALL or columns < _WORTH_A_CALL:
+        corner, own = a[rows[0] :, rows[0] :], x[rows[0] :]
+        fortran.call("trsm", x.dtype, "R", triangle, form, diagonal, columns, n, 1.0, corner, pitch, own, columns)
+        return
+    first, second = (rows[: n // 2], rows[n // 2 :])[:: 1 if lower else -1]
+    _substitute_rows(a, x, first, lower, unit_diagonal)
+    sizes, factors = (columns, len(second), len(first)), (x[first[0] :], columns, a[second[0] :, first[0] :], pitch)
+    fortran.call("gemm", x.dtype, "N", form, *sizes, -1.0, *factors, 1.0, x[second[0] :], columns)
+    _substitute_rows(a, x, second, lower, unit_diagonal)
+
+
 def _substitute(a: np.ndarray, x: np.ndarray, lower: bool, unit_diagonal: bool) -> np.ndarray:
     """In place, in a row-major `x`."""
     if not unit_diagonal:
         _check(a.diagonal(0, -2, -1) == 0)
-    a, (n, columns) = np.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:])), x.shape[-2:]
+    a, n = np.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:])), x.shape[-2]
     if n * n * n < a.size // n // n:  # a stack of many small ones goes quicker row by row
         for i in range(n) if lower else reversed(range(n)):
             row, known = slice(i, i + 1), slice(i) if lower else slice(i + 1, n)
@@ -127,10 +142,8 @@ def _substitute(a: np.ndarray, x: np.ndarray, lower: bool, unit_diagonal: bool) 
             x[..., row, :] /= 1 if unit_diagonal else a[..., row, row]
         return x
     for at in np.ndindex(x.shape[:-2]):
-        is_fortran = a[at].flags.f_contiguous
-        options = "R", "UL"[bool(lower) == is_fortran], "NT"[is_fortran], "NU"[bool(unit_diagonal)]
-        matrix = a[at] if is_fortran else np.ascontiguousarray(a[at])
-        fortran.call("trsm", x.dtype, *options, columns, n, 1.0, matrix, n, x[at], columns)
+        matrix = a[at] if a[at].flags.forc else np.ascontiguousarray(a[at])
+        _substitute_rows(matrix, x[at], range(n), lower, unit_diagonal)
     return x
 
 

@@ -16,9 +16,11 @@ from sharded.sharding.box import Shape
 
 
 class _Lent(threading.local):
-    cores = 0
-    """Outside a device, none: libraries keep their own settings."""
-    empty: Callable[[Shape, np.dtype], np.ndarray] = staticmethod(np.empty)
+    """Outside a device there are no cores to lend, and libraries keep their own settings."""
+
+    def __init__(self) -> None:
+        self.cores = 0
+        self.empty: Callable[[Shape, np.dtype], np.ndarray] = np.empty
 
 
 _LENT = _Lent()
@@ -26,11 +28,12 @@ _LENT = _Lent()
 
 @contextlib.contextmanager
 def lending(cores: int, empty: Callable[[Shape, np.dtype], np.ndarray]) -> Iterator[None]:
+    before = _LENT.cores, _LENT.empty
     _LENT.cores, _LENT.empty = cores, empty
     try:
         yield
     finally:
-        del _LENT.cores, _LENT.empty
+        _LENT.cores, _LENT.empty = before
 
 
 def cores() -> int:

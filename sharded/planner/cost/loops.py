@@ -156,7 +156,18 @@ class LoopWork:
                 assert kernel.combine is not None
                 kept = len(kernel.output)
                 inputs = [access.of_extent(extent, self.steps[index].shape) for index, access in operands]
-                works.append(blockwise_work(kernel, inputs, math.prod(own[:kept]), self.limits.tuning))
+                work = blockwise_work(kernel, inputs, math.prod(own[:kept]), self.limits.tuning)
+                works.append(work.times(0.5) if self._is_symmetric(operands, extent) else work)
                 works.append(folding_work(kernel.combine, own, shard, tuple(range(kept, len(own)))))
         files = total([writing_file(block, self.layout.shape, op.chunks, dtype) for op, dtype in self.writes])
         return total(works).times(self.count(extent)).plus(files.times(self.count(block)))
+
+    def _is_symmetric(self, operands: Operands, extent: Shape) -> bool:
+        """Whether each block multiplies a box by its own transpose, of which BLAS computes only a triangle."""
+        boxes = set()
+        for index, access in operands:
+            while isinstance(op := self.steps[index].op, p.View):
+                index, access = self.steps[index].inputs[0], op.map.compose(access)
+            is_whole = [all(extent[axis] == self.layout.shape[axis] for axis in own.axes) for own in access]
+            boxes.add((index, *(own._replace(axis=None) if whole else own for own, whole in zip(access, is_whole))))
+        return len(operands) == 2 and len(boxes) == 1

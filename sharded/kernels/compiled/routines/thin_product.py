@@ -11,15 +11,22 @@ from sharded.kernels.compiled.ir import SCALAR, Lanes, fma
 from sharded.kernels.compiled.routines.routine import can_compile, routine
 from sharded.kernels.libraries import resources
 
-_TILE_ROWS, _TILE_BYTES = 6, 64
-"""The part of the result that is summed in registers: twelve of the sixteen that AVX2 has."""
+_TILE_ROWS = 6
 _DEPTH = 128
 """How far along the summed axis all tiles go before any goes further, so that the operands stay in cache."""
-_MOST_COLUMNS, _LARGEST_TOTAL = 32, 256
-"""BLAS is as quick for a wider result, or for a larger one that is summed over the long side."""
+_MOST_COLUMNS, _TOTAL_PER_TILE_BYTE = 32, 4
+"""BLAS is as quick for a wider result, or for one with more elements that is summed over the long side."""
 _FEWEST_PRODUCTS = 1 << 21
 Tiles = tuple[int, ...]
 """Along one axis: the size of the whole tiles, or 0 if there are none, and then the sizes of those that are left."""
+
+
+@functools.cache
+def _tile_bytes() -> int:
+    """The width of the part of the result that is summed in registers, of which it takes three quarters."""
+    from sharded.kernels.compiled.llvm import has_avx512
+
+    return 256 if has_avx512() else 64
 
 
 def is_thin(a: np.ndarray, b: np.ndarray) -> bool:
@@ -28,7 +35,10 @@ def is_thin(a: np.ndarray, b: np.ndarray) -> bool:
     (rows, depth), columns = a.shape, b.shape[1]
     if a.size * columns < _FEWEST_PRODUCTS or min(rows, columns) < 2 or columns > _MOST_COLUMNS:
         return False
-    return (depth <= _DEPTH or (rows * columns <= _LARGEST_TOTAL and b.strides[1] == b.itemsize)) and can_compile()
+    if depth <= _DEPTH:
+        return can_compile()
+    is_candidate = rows <= _DEPTH and b.strides[1] == b.itemsize and can_compile()
+    return is_candidate and rows * columns <= _TOTAL_PER_TILE_BYTE * _tile_bytes()
 
 
 def thin_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -38,7 +48,7 @@ def thin_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     b = b if b.strides[1] == b.itemsize else np.ascontiguousarray(b)
     adds = depth > _DEPTH
     out = (np.zeros if adds else resources.empty)((rows, columns), a.dtype)
-    width = _TILE_BYTES // a.itemsize
+    width = _tile_bytes() // a.itemsize
     multiply = _compiled(a.dtype, _tiles(rows, _TILE_ROWS), _tiles(columns, width, powers_of_two=True), adds)
     rounds, rest = divmod(depth, _DEPTH)
     for start, count, length in (0, rounds, _DEPTH), (depth - rest, 1, rest):
