@@ -31,7 +31,8 @@ def by_cheapest_taking(node: Any, limits: Limits) -> list[Node] | None:
     on_disk = not limits.fits(base.nbytes // math.prod(base.placement.grid))
     choices: list[tuple[Work, Callable[[Any], Node] | None]] = [(_asked(node, blocks, owners, on_disk, limits), None)]
     if owners > 1 and limits.fits(nbytes := table.nbytes // math.prod(without_axes(grid, op.axes))):
-        copying = Work(memory_bytes=2 * nbytes, moved_bytes=nbytes * (1 - 1 / owners), messages=owners, blocks=blocks)
+        own = nbytes / owners
+        copying = Work(memory_bytes=2 * own, moved_bytes=nbytes - own, messages=owners, blocks=blocks)
         choices.append((copying.plus(_asked(node, blocks, 1, False, limits)), _from_copy))
     if any(table.shape[axis] > block[axis] * grid[axis] for axis in shuffled):
         choices.append((_routed(node, blocks, on_disk, limits), _along_routes))
@@ -78,7 +79,8 @@ def _asked(node: Any, blocks: int, owners: int, on_disk: bool, limits: Limits) -
     work = Work(points * GROUPING_COST * (blocks > owners), pieces=min(points, visitors * blocks) / 2)
     if owners > 1:
         nbytes = points * (len(node.op.axes) * INDEX.itemsize + row * node.dtype.itemsize)
-        asking = Work(points * GROUPING_COST, memory_bytes=2 * nbytes, moved_bytes=nbytes * (1 - 1 / owners))
+        # The owner writes its answer, and the asker reads that back into the order of the points.
+        asking = Work(points * GROUPING_COST, memory_bytes=4 * nbytes, moved_bytes=nbytes * (1 - 1 / owners))
         work = work.plus(asking._replace(messages=min(points, visitors * (owners - 1))))
     page = max(limits.tuning.disk_read_bytes, row * node.dtype.itemsize)
     seeks = on_disk * min(points, visitors * table.nbytes / page)
