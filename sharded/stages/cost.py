@@ -16,6 +16,8 @@ class Work(NamedTuple):
     """In matrix products."""
     memory_bytes: float = 0
     """Read from or written to memory in order, beyond the caches."""
+    assembled_bytes: float = 0
+    """Copied only to make one box of the parts of several stored blocks."""
     misses: float = 0
     """Jumps to a place in memory that no cache has: a shuffled index, or the start of a short row."""
     file_bytes: float = 0

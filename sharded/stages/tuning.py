@@ -10,6 +10,7 @@ _CPU_PRICES = Work(
     additions=0.25,
     flops=0.025,
     memory_bytes=0.125,
+    assembled_bytes=0.25,
     misses=10,
     file_bytes=1,
     coded_bytes=1.5,

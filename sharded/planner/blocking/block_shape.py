@@ -89,9 +89,10 @@ class Blocking:
         """The extent that it would take if its sources had no grain."""
         return self._search.slab(self._search.wishes.grains[-2])
 
-    def cost(self, extent: Shape) -> float:
-        """Of evaluating the loop in boxes of this extent, within its blocks."""
-        return self.limits.cost(self.work.of(extent, self.chunk_cache, self._enclosing(self.extent)))
+    def _cost_in_place(self, extent: Shape) -> float:
+        """Of evaluating the blocks in subblocks of this extent, if no box had to be put together."""
+        work = self.work.of(extent, self.chunk_cache, self._enclosing(self.extent))
+        return self.limits.cost(work._replace(assembled_bytes=0))
 
     @functools.cached_property
     def step_works(self) -> list[Work]:
@@ -162,7 +163,7 @@ class Blocking:
             return seams
         for step, value, extent, boxes in zip(body.steps, body.values, self.extents, self.work.boxes(self.extent)):
             share = min(1, sum(boxes.values()))  # every block looks at a seam, though few may read a piece of a stack
-            copy = self.limits.cost(Work(memory_bytes=2 * share * math.prod(extent) * step.dtype.itemsize))
+            copy = self.limits.cost(Work(assembled_bytes=share * math.prod(extent) * step.dtype.itemsize))
             if copy < self.tuning.prices.blocks or not (grid := rules_of(step.op).cuts(step)):
                 continue
             for access in self.group.members[value]:
@@ -175,7 +176,9 @@ class Blocking:
                     continue  # most of it is on peers, and is copied in any case
                 if own := [seam for seam in own if not self._is_cut_already(seam) and seam not in seams]:
                     before, after = (mean_subblock(self.extent, each) for each in (seams, seams + own))
-                    if before == after or self.cost(after) - self.cost(before) < copy * self.work.count(self.extent):
+                    if before == after or self._cost_in_place(after) - self._cost_in_place(
+                        before
+                    ) < copy * self.work.count(self.extent):
                         seams += own
         return seams
 

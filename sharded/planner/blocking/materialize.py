@@ -142,7 +142,7 @@ def worth_trying(blocking: Blocking) -> dict[int, Shape]:
         whole = _whole_space(blocking)
         least = blocking.work.of(whole, 0).times(1 / blocking.work.count(whole) / len(group.layout.owners))
         waste = sum(
-            sign * limits.cost(work._replace(blocks=0, pieces=0, seeks=0, messages=0))
+            sign * limits.cost(work._replace(assembled_bytes=0, blocks=0, pieces=0, seeks=0, messages=0))
             for sign, work in ((1, blocking.work.of(blocking.extent, blocking.chunk_cache)), (-1, least))
         )
         heavy = [i for i in heavy if limits.cost(_storing_first(body.values[i].shard_bytes, blocking)) < waste]

@@ -39,19 +39,20 @@ def rounds(
     `asked` says how many boxes of each extent a device will read.
     """
     shard, walk = layout.largest_shard, Walk.aligned(len(block))
+    nbytes = layout.shard_size * dtype.itemsize
     most = max((count * math.prod(extent) for extent, count in asked.items()), default=0)
     main = [extent for extent, count in asked.items() if 2 * count * math.prod(extent) > most]
     block, wanted = tuple(map(min, block, shard)), tuple(map(min, shard, shard, *main))
 
     def reading(stored: Shape) -> float:
         works = (reading_blocks(own, stored, layout, dtype, walk, limits).times(count) for own, count in asked.items())
-        return sum(map(limits.cost, works))
+        return sum(limits.cost(work._replace(assembled_bytes=0)) for work in works)  # seams may spare that
 
     while any(map(operator.lt, wanted, block)):
         longer = fit_block(tuple(map(max, block, wanted)), limits.scratch // 3 // dtype.itemsize, block)
         pieces = pieces_for(longer, wanted, dtype, limits)
         count = layout.shard_size / math.prod(pieces)
-        copy = limits.storing(layout.shard_size * dtype.itemsize).plus(Work(pieces=2 * count, blocks=1))
+        copy = limits.storing(nbytes).plus(Work(assembled_bytes=nbytes, pieces=2 * count, blocks=1))
         if limits.cost(copy) + reading(pieces) >= reading(block):
             return
         yield longer, pieces

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sharded.planner.cost.loops import LoopWork
 from sharded.sharding.box import Shape, fit_block
 
+_VECTOR = 16
 _CACHE_LOSS = 0.3
 """Memory gets slower as this power of a block's size, beyond the usual one."""
 
@@ -83,7 +84,9 @@ class Search:
         """What so many blocks would cost if nothing were done twice."""
         whole, calls = self.work.of(self.shard, 0), len(self.work.steps) + len(self.work.calls)
         count = self.work.count(extent)
-        return self.limits.cost(whole._replace(blocks=count, pieces=max(whole.pieces, count * calls)))
+        return self.limits.cost(
+            whole._replace(assembled_bytes=0, blocks=count, pieces=max(whole.pieces, count * calls))
+        )
 
     def _is_better(self, cost: float, present: float) -> bool:
         return cost < present * (1 - self.limits.tuning.margin)
@@ -134,6 +137,7 @@ class Search:
         return self._with_length(extent, axis, min([2 * extent[axis], *above]))
 
     def _with_length(self, extent: Shape, axis: int, length: int) -> Shape:
-        """Rounded up to the largest grain that is no longer."""
+        """Rounded up to the largest grain that is no longer, or else to whole vectors."""
         unit = max([self.smallest[axis], *(grain[axis] for grain in self.wishes.grains if grain[axis] <= length)])
+        unit = _VECTOR if unit == 1 and length >= 8 * _VECTOR else unit
         return (*extent[:axis], min(self.shard[axis], -(-length // unit) * unit), *extent[axis + 1 :])

@@ -44,6 +44,10 @@ class Walk(NamedTuple):
         offsets = tuple(math.gcd(*(_offset(index) for index in own)) for own in along)
         return cls(strides, offsets, layout, accesses)
 
+    @property
+    def allows_seams(self) -> bool:
+        return all(index.step == 1 or not index.axes for access in self.accesses for index in access)
+
     def touched(self, extent: Shape, unit: Shape, shape: Shape) -> list[float]:
         """Along each axis, how many cells of a grid a box meets on average."""
         counts = []
@@ -75,20 +79,24 @@ def _offset(index: tuple) -> int:
     return 0 if index == WHOLE else 1 if varies else start + (step < 0)
 
 
-def _in_memory(part: Shape, block: Shape, itemsize: int) -> Work:
-    nbytes, runs = math.prod(part) * itemsize, count_runs(part, block)
-    lines = min(
-        _LINES_UNTIL_PREFETCH * runs, max(runs, nbytes / _LINE_BYTES), math.prod(block) * itemsize / _LINE_BYTES
-    )
-    return Work(memory_bytes=nbytes, misses=lines)
+def _with_gaps(part: Shape, shape: Shape) -> Shape:
+    """The box with what lies between its shortest runs."""
+    cut = max((axis for axis in range(len(shape)) if part[axis] < shape[axis]), default=0)
+    return (*part[:cut], *shape[cut:])
+
+
+def _in_memory(part: Shape, block: Shape, itemsize: int, limits: Limits) -> Work:
+    def reading(box: Shape) -> Work:
+        nbytes, runs = math.prod(box) * itemsize, count_runs(box, block)
+        return Work(memory_bytes=nbytes, misses=min(_LINES_UNTIL_PREFETCH * runs, max(runs, nbytes / _LINE_BYTES)))
+
+    return reading(part) if part == block else min(reading(part), reading(_with_gaps(part, block)), key=limits.cost)
 
 
 def _on_disk(part: Shape, shape: Shape, itemsize: int, limits: Limits) -> tuple[float, float]:
-    """The bytes and the seeks. Runs that lie close together are read with the gaps between them."""
-    prices, nbytes, runs = limits.tuning.prices, math.prod(part) * itemsize, count_runs(part, shape)
-    cut = max((axis for axis in range(len(shape)) if part[axis] < shape[axis]), default=0)
-    spanned = (*part[:cut], *shape[cut:])
-    choices = (nbytes, runs), (math.prod(spanned) * itemsize, count_runs(spanned, shape))
+    """The bytes and the seeks."""
+    prices = limits.tuning.prices
+    choices = ((math.prod(box) * itemsize, count_runs(box, shape)) for box in (part, _with_gaps(part, shape)))
     return min(choices, key=lambda each: each[0] * prices.file_bytes + each[1] * prices.seeks)
 
 
@@ -97,9 +105,13 @@ def reading_blocks(extent: Shape, block: Shape, layout: Layout, dtype: np.dtype,
     shard, elsewhere = layout.largest_shard, walk.share_elsewhere(layout)
     block = tuple(max(1, min(pair)) for pair in zip(block, shard))
     part, nbytes = tuple(map(min, extent, block)), math.prod(extent) * dtype.itemsize
-    counts = walk.touched(extent, block, layout.shape if elsewhere else tuple(map(max, shard, extent)))
+    count = math.prod(walk.touched(extent, block, layout.shape if elsewhere else tuple(map(max, shard, extent))))
     parts = math.prod(extent) / math.prod(part)
-    work = _in_memory(part, block, dtype.itemsize).times(parts)._replace(pieces=math.prod(counts))
+    work = _in_memory(part, block, dtype.itemsize, limits).times(parts)
+    assembled, prices = min(1, count - 1) * (1 - elsewhere) * nbytes, limits.tuning.prices
+    if walk.allows_seams:  # which make a subblock of each part instead
+        assembled = min(assembled, (count - 1) * prices.blocks / prices.assembled_bytes)
+    work = work._replace(pieces=count, assembled_bytes=assembled)
     if spilled := limits.share_spilled(layout.shard_size * dtype.itemsize):
         size, seeks = _on_disk(part, block, dtype.itemsize, limits)
         work = work._replace(spilled_bytes=spilled * parts * size, seeks=spilled * parts * seeks)
