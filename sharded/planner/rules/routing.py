@@ -42,14 +42,18 @@ class Records:
         first = len(extent) - self._rest
         return math.prod(extent[:first]), math.prod(extent[first:])
 
-    def _row_bytes(self, extent: Shape, copies: int = 3) -> int:
+    def _columns(self, extent: Shape) -> tuple[int, int]:
+        """The bytes of a record's indices, and of its last column."""
+        return self._indices * INDEX.itemsize, max(INDEX.itemsize, self._split(extent)[1] * self._itemsize)
+
+    def _row_bytes(self, extent: Shape) -> int:
         """A batch is there as it arrives, as it is put together, and as it leaves."""
-        row = max(INDEX.itemsize, self._split(extent)[1] * self._itemsize)
-        return copies * (self._indices * INDEX.itemsize + row) + _GROUPING_BYTES
+        return 3 * sum(self._columns(extent)) + _GROUPING_BYTES
 
     def _reserved(self, extent: Shape) -> int:
-        """For sending a whole block, or for receiving one row at least."""
-        return max(self._split(extent)[0] * self._row_bytes(extent, 2), self._row_bytes(extent))
+        """For packing a whole block, with a copy of one column if that is strided; or for receiving one row."""
+        indices, last = self._columns(extent)
+        return max(self._split(extent)[0] * (indices + 2 * last + _GROUPING_BYTES), self._row_bytes(extent))
 
     def sink_bytes(self, extent: Shape) -> tuple[int, int]:
         return math.prod(extent) * self._value.dtype.itemsize + self._reserved(extent), 0
