@@ -213,6 +213,6 @@ def update_points(
     elif is_plain and data.ndim > 1 and rows.size < COMPILED_FROM:  # `at` is many times faster in one dimension
         width = rows.size // len(rows)
         flat = np.ravel_multi_index(local, data.shape[: len(local)])[:, None] * width + np.arange(width)
-        combine.at(data.reshape(-1), flat.reshape(-1), rows.reshape(-1))
+        combine.at(data.reshape(-1), (flat.reshape(-1),), rows.reshape(-1))
     else:
         combine.at(data, local, rows)
