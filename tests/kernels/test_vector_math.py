@@ -11,6 +11,7 @@ from sharded.kernels.elementwise import VECTOR_MATH, ufunc_kernel
 from sharded.kernels.program import Instruction, Program
 from sharded.kernels.vector_functions import CUBE, VECTOR_MATH_ABOVE, for_array
 from sharded.sharding.box import whole
+from tests.harness import use
 
 pytestmark = pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str)
 
@@ -178,6 +179,7 @@ def test_compiled_division_gives_the_bits_of_numpy(name, dtype):
 
 @pytest.mark.parametrize("exponent", [3, 4])
 def test_small_whole_powers_of_a_large_array(exponent, dtype):
+    use(2)
     edge = widened(np.finfo(dtype).max) ** (1 / np.longdouble(exponent))
     near_overflow = edge * (1 + np.arange(-8, 9) * widened(np.finfo(dtype).eps) / 2)
     x = np.concatenate([numbers(dtype), special_pairs(dtype)[0], near_overflow], dtype=dtype)
@@ -191,6 +193,7 @@ def test_a_large_expression_and_its_gradient(dtype):
     def function(xp, a):
         return a**3 + a**4 + xp.hypot(a, 2) ** 1.5 + xp.arctan2(a, 2) + 2**a
 
+    use(2)
     sample = np.random.default_rng(3).uniform(-2, 2, 4096).astype(dtype)
     a, x = sh.asarray(np.resize(sample, VECTOR_MATH_ABOVE + 1)), sample.astype("f8")
     slope = 3 * x**2 + 4 * x**3 + 1.5 * x / np.hypot(x, 2) ** 0.5 + 2 / (x * x + 4) + np.log(2) * 2**x

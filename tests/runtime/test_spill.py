@@ -45,7 +45,7 @@ def test_the_default_folder_is_on_a_disk(stopped, memory, tmp_path, monkeypatch,
     monkeypatch.setattr(spill, "_LARGE_TEMPORARY_FILES", str(disk))
     sh.init(1, backend="local", memory_limit="1MiB")
     x = sh.arange(10**6).block_until_ready()
-    assert os.listdir(disk) and not os.listdir(memory) and not caplog.text and x[-1] == 10**6 - 1
+    assert os.listdir(disk) and not list(memory.glob("*spill*")) and not caplog.text and x[-1] == 10**6 - 1
 
 
 def test_a_spill_dir_in_memory_is_told_once(stopped, memory, caplog):

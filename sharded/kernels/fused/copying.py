@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sharded.kernels.compiled.loop import compiled_loop
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.program import Program
 from sharded.sharding.box import whole
@@ -27,6 +26,8 @@ def compiled_copy(out: np.ndarray, x: np.ndarray, streams: bool = False) -> None
     """Any type moves as unsigned integers. With `streams`, they are written past the caches."""
     if out.nbytes < COMPILED_FROM or x.dtype != out.dtype or x.dtype.hasobject or not can_compile():
         return plain_copy(out, x)
+    from sharded.kernels.compiled.loop import compiled_loop  # here, so that `import sharded` loads no compiler
+
     program = _WORDS[min(8, x.itemsize & -x.itemsize)]
     x, out = (each[..., None].view(program.operands[0]) for each in (x, out))
     compiled_loop(program, streams).run([x], [out], whole(out.shape), out.shape)

@@ -109,8 +109,8 @@ def reading_blocks(extent: Shape, block: Shape, layout: Layout, dtype: np.dtype,
     parts = math.prod(extent) / math.prod(part)
     work = _in_memory(part, block, dtype.itemsize, limits).times(parts)
     assembled, prices = min(1, count - 1) * (1 - elsewhere) * nbytes, limits.tuning.prices
-    if walk.allows_seams:  # which make a subblock of each part instead
-        assembled = min(assembled, (count - 1) * prices.blocks / prices.assembled_bytes)
+    if walk.allows_seams and (in_parts := (count - 1) * prices.blocks) < assembled * prices.assembled_bytes:
+        assembled = in_parts / prices.assembled_bytes  # seams make a subblock of each part instead
     work = work._replace(pieces=count, assembled_bytes=assembled)
     if spilled := limits.share_spilled(layout.shard_size * dtype.itemsize):
         size, seeks = _on_disk(part, block, dtype.itemsize, limits)
