@@ -31,6 +31,7 @@ class JoinedArray(StoredArray):
     cuts: tuple[int, ...] = field(repr=False, compare=False)
     longest: int
     most_scratch: int
+    most_chunk_scratch: int
 
     @property
     def members(self) -> Sequence[StoredArray]:
@@ -51,6 +52,10 @@ class JoinedArray(StoredArray):
     @property
     def scratch_bytes(self) -> int:
         return self.most_scratch
+
+    @property
+    def chunk_scratch(self) -> int:
+        return self.most_chunk_scratch
 
     def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
         before, after, nbytes = box[: self.axis], box[self.axis + 1 :], 0
@@ -127,4 +132,5 @@ def _joined(parts: tuple[StoredArray, ...], axis: int, is_stacked: bool) -> Join
         cuts=cuts,
         longest=max(lengths),
         most_scratch=max(part.scratch_bytes for part in parts),
+        most_chunk_scratch=max(part.chunk_scratch for part in parts),
     )

@@ -105,12 +105,22 @@ class StoredArray(ABC):
 
     @property
     def scratch_bytes(self) -> int:
-        """The most that a read allocates. Without chunks it is 0, and a read takes up to `out`'s size."""
-        if self.stored_chunks is None:
+        """The most that any read allocates for chunks."""
+        if self.chunks is None:
             return 0
-        elements = math.ceil(math.prod(self._chunks_per_fetch()) * self._padding)
-        # Ours, and the library's copies along its chain of codecs.
-        return 6 * elements * self.stored_dtype.itemsize
+        return -(-self.chunk_scratch * math.prod(self._chunks_per_fetch()) // math.prod(self.chunks))
+
+    @property
+    def chunk_scratch(self) -> int:
+        """What a fetch allocates for each chunk: our copy, and the library's along its chain of codecs."""
+        return 6 * math.prod(self.stored_chunks or ()) * self.stored_dtype.itemsize
+
+    def scratch_for(self, extent: Shape) -> int:
+        """The most that a read of a box with this shape allocates. It fetches together only chunks that it covers."""
+        if self.chunks is None:
+            return math.prod(extent) * self.dtype.itemsize
+        count = math.prod(-(-length // chunk) for length, chunk in zip(extent, self.chunks))
+        return min(self.scratch_bytes, count * self.chunk_scratch)
 
     def twin(self, path: str, stamp: Stamp) -> Self:
         """The array of another file that has the same metadata."""

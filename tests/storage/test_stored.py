@@ -116,7 +116,7 @@ def test_reads_stay_within_their_scratch(tmp_path, write):
         stored.read(box, out, ChunkCache(0))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak <= (stored.scratch_bytes if stored.chunks else out.nbytes) + 100_000
+        assert peak <= stored.scratch_for(out.shape) + 100_000
 
 
 def test_a_rewritten_file_is_an_error_even_for_cached_chunks(stored, write):

@@ -49,8 +49,7 @@ def _locate_file(value: Any) -> Locality:
 
 
 def _file_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
-    size = box_bytes(step, extent)
-    return size, step.op.stored.scratch_bytes if step.op.stored.chunks else size
+    return box_bytes(step, extent), step.op.stored.scratch_for(extent)
 
 
 def _file_work(step: Any, steps: Sequence[Step], extent: Shape, walk: Walk, limits: Limits) -> Work:

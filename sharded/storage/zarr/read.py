@@ -94,7 +94,7 @@ class PlainZarrArray(ZarrArray):
     files: ChunkFiles
 
     @property
-    def scratch_bytes(self) -> int:
+    def chunk_scratch(self) -> int:
         # The encoded chunk, the decoded one, and a padded or streamed copy.
         chunk_bytes = math.prod(self.files.chunks) * self.stored_dtype.itemsize
         return 3 * chunk_bytes + (3 * self.files.index.nbytes if self.files.index else 0)
@@ -103,7 +103,7 @@ class PlainZarrArray(ZarrArray):
         return super()._bound_to(location) | {"files": replace(self.files, folder=location)}
 
     def _chunks_per_fetch(self) -> Shape:
-        return self.files.chunks
+        return self.chunks or ()
 
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
