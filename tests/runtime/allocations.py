@@ -11,6 +11,7 @@ from collections import Counter, deque
 
 import pytest
 
+import sharded as sh
 from sharded.runtime import session
 from sharded.runtime.device.worker import Worker
 from sharded.runtime.memory.buffer_pool import BufferPool
@@ -90,6 +91,7 @@ def metered(room=None):
     With `room`, the stores keep that many bytes of blocks, whatever the limit, and their pools keep no idle buffers.
     What a peer reads for a device then counts as that device's, as it would once it had come over a wire.
     """
+    sh.stats()  # waits for what the devices are freeing, since this thread is about to change their stores
     stores = {worker.device: worker.store for worker in session.current().dispatcher.backend._workers}
     meter = Meter({store.pool: device for device, store in stores.items() if room is None})
     with pytest.MonkeyPatch.context() as patch:

@@ -5,6 +5,7 @@ import gc
 import os
 import re
 
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -90,7 +91,6 @@ def test_a_program_allocates_no_more_than_the_limit_and_the_plan(name, tmp_path)
     program().block_until_ready()  # loads modules and compiles kernels
 
     def measured(room):
-        sh.stats()  # frees the last result
         with metered(room) as meter:
             program().block_until_ready()
         return meter
@@ -112,6 +112,27 @@ def test_points_of_a_file_stay_inside_the_scratch(name, count, tmp_path):
         with metered(0) as meter:
             program(sh.load(tmp_path / name)).block_until_ready()
         assert all(used <= stage.scratch + OBJECTS for stage, used in meter.stages)
+
+
+@pytest.mark.parametrize("files", [1, 2])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_small_chunks_are_fetched_in_batches_that_fit(compression, files, tmp_path):
+    start(tmp_path, MEASURED_LIMIT // 2)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("u", data=VALUE[:512], chunks=(64, 64), compression=compression)
+    x = sh.load([tmp_path / "x.h5"] * files)
+    assert_same(x.max(axis=0), VALUE[:512].max(axis=0))
+    with metered(0) as meter:
+        (x + 1).sum().block_until_ready()
+    assert all(used <= stage.scratch + OBJECTS for stage, used in meter.stages)
+
+
+def test_the_list_of_many_blocks_takes_the_place_of_their_data(tmp_path):
+    sh.init(1, backend="local", memory_limit=1 << 20, block_bytes=4096, spill_dir=tmp_path)
+    (sh.arange(4096.0) + 1).block_until_ready()  # loads modules
+    with metered() as meter:
+        (sh.arange(2.0**19) + 1).block_until_ready()
+    assert meter.peak <= 1 << 20
 
 
 def test_the_meter_charges_each_device_for_what_it_allocates(tmp_path):

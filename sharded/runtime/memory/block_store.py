@@ -20,6 +20,9 @@ from sharded.sharding.box import Box, Shape, blocks, index_within, shape_of, siz
 from sharded.sharding.reshape import count_runs
 from sharded.stages.limits import Limits
 
+LISTING_BYTES = 512
+"""What the Python objects that describe a block take, also while it is on disk."""
+
 
 class Block:
     """The data of one box, in memory or in a spill file. It is immutable, and shared by the shards that have it."""
@@ -71,7 +74,7 @@ class BlockStore:
         self.folder = SpillFolder(spill_dir)
         self.held_bytes = self.spilled_bytes = self.peak_bytes = 0
         self._resident: OrderedDict[Block, None] = OrderedDict()
-        self._resident_bytes = self._scratch = 0
+        self._resident_bytes = self._listing_bytes = self._scratch = 0
         self._compute_thread = 0
 
     def reserve(self, scratch: int) -> None:
@@ -96,6 +99,7 @@ class BlockStore:
             stored = Block(piece, shard.spiller)
             self.share(shard, part, stored)
             self.held_bytes += stored.nbytes
+            self._add_listing(LISTING_BYTES)
             if self._make_room(stored.nbytes):
                 self._admit(stored)
             else:
@@ -113,12 +117,13 @@ class BlockStore:
             block.users -= 1
             if not block.users:
                 self.held_bytes -= block.nbytes
+                self._add_listing(-LISTING_BYTES)
                 if block in self._resident:
                     self._evict(block)
                 block.data = None
                 if block.file is not None:
                     block.file.release()
-        shard.blocks = {}
+        shard.blocks, shard.buckets = {}, {}  # the buckets refer to the shard
 
     def read(self, shard: Shard, box: Box, out: np.ndarray | None = None, copy: Copier = plain_copy) -> np.ndarray:
         """A non-empty box: a view where it lies in one block that is in memory. Several are joined in `out`."""
@@ -193,7 +198,7 @@ class BlockStore:
         first = np.ravel_multi_index([own.start - span.start for own, span in zip(part, box)], shape) if shape else 0
         block.file.read(block.offset + int(first) * shard.dtype.itemsize, out)
         # Only into free room: pushing other blocks out would make every pass over a large array miss them all.
-        has_room = self._resident_bytes + block.nbytes <= self.limits.room(self._scratch)
+        has_room = self._resident_bytes + block.nbytes <= self._room()
         if out.shape == shape and has_room and threading.get_ident() == self._compute_thread:
             block.data = out
             self._admit(block)
@@ -212,8 +217,16 @@ class BlockStore:
         self._resident_bytes += nbytes
         self.pool.count_if_small(nbytes)
 
+    def _add_listing(self, nbytes: int) -> None:
+        self._listing_bytes += nbytes
+        self.pool.count_if_small(nbytes)
+
+    def _room(self) -> int:
+        """For the data of blocks."""
+        return self.limits.room(self._scratch) - self._listing_bytes
+
     def _make_room(self, nbytes: int) -> bool:
-        room = self.limits.room(self._scratch) - nbytes
+        room = self._room() - nbytes
         while self._resident and self._resident_bytes > room:
             block = next(iter(self._resident))
             self._spill(block)
