@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from sharded.kernels.compiled import loop
+from sharded.kernels.compiled.nest import ALONG, Loop, elementwise_nests
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused import copying
 from sharded.kernels.fused.runner import FusedKernel
@@ -46,6 +47,13 @@ def test_a_copy_writes_its_elements_and_no_other_byte(seed, monkeypatch):
     view(expected).view(raw)[...] = x.view(raw)
     copying.compiled_copy(view(memory), x, streams=seed % 2 == 0)
     np.testing.assert_array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("columns", [65, 100, 130, 255])
+def test_lanes_lie_along_rows_that_are_no_whole_number_of_vectors(columns):
+    rows, row = Loop(1000, (4, columns)), Loop(columns, (0, 1))
+    for nest in elementwise_nests([rows, row], streams=2, width=64, most_lanes=128):
+        assert nest.lanes[ALONG].strides == row.strides
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])

@@ -157,7 +157,8 @@ def elementwise_nests(axes: Sequence[Loop], streams: int, width: int, most_lanes
     while len(loops) > 1 and most_lanes > width and 2 * loops[-1].extent <= most_lanes:
         short.insert(0, loops.pop())
         most_lanes //= short[0].extent
-    position = _lane_axis(loops, min(width, _power_of_two(most_lanes)) if not short else 1)
+    # Only heavy arithmetic loses more by computing elements twice than by lanes that lie far apart.
+    position = len(loops) - 1 if short or most_lanes > width else _lane_axis(loops, width)
     outer, along, inner = loops[:position], loops[position], loops[position + 1 :]
     transposed = _transposed_axis(outer, along, streams)
     across = once if transposed is None else outer.pop(transposed)
