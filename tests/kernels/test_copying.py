@@ -49,6 +49,13 @@ def test_a_copy_writes_its_elements_and_no_other_byte(seed, monkeypatch):
     np.testing.assert_array_equal(memory, expected)
 
 
+@pytest.mark.parametrize("axes", [32, 64])
+def test_a_copy_takes_as_many_axes_as_numpy_has(axes):
+    x = np.arange(2.0**14).reshape((1,) * (axes - 14) + (2,) * 14).T
+    copying.compiled_copy(out := np.zeros(x.shape), x)
+    np.testing.assert_array_equal(out.ravel(), x.ravel())
+
+
 @pytest.mark.parametrize("columns", [65, 100, 130, 255])
 def test_lanes_lie_along_rows_that_are_no_whole_number_of_vectors(columns):
     rows, row = Loop(1000, (4, columns)), Loop(columns, (0, 1))

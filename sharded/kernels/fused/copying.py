@@ -29,6 +29,6 @@ def compiled_copy(out: np.ndarray, x: np.ndarray, streams: bool = False) -> None
     from sharded.kernels.compiled.loop import compiled_loop  # here, so that `import sharded` loads no compiler
 
     program = _WORDS[min(8, x.itemsize & -x.itemsize)]
-    x, out = (each[..., None].view(program.operands[0]) for each in (x, out))
+    x, out = (each.squeeze()[..., None].view(program.operands[0]) for each in (x, out))
     compiled_loop(program, streams).run([x], [out], whole(out.shape), out.shape)
     return None
