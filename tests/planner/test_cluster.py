@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.planner.explain import routes
+from sharded.planner.explain import flows
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.settings import Settings
 from tests.harness import assert_same, counted, normal, use
@@ -64,9 +64,9 @@ def test_an_estimate_changes_nothing():
     np.testing.assert_array_equal(y, 2 + normal(8, 3))
 
 
-@pytest.mark.parametrize("most_routes", [routes.MOST_ROUTES, 16])
-def test_an_exchange_takes_as_long_as_its_slowest_link(most_routes, monkeypatch):
-    monkeypatch.setattr(routes, "MOST_ROUTES", most_routes)
+@pytest.mark.parametrize("most_flows", [flows.MOST_FLOWS, 16])
+def test_an_exchange_takes_as_long_as_its_slowest_link(most_flows, monkeypatch):
+    monkeypatch.setattr(flows, "MOST_FLOWS", most_flows)
     on = mesh_of((8, 1))
     x = sh.zeros((4096, 4096), device=on("data"))
     piece = x.nbytes / 64
@@ -75,7 +75,7 @@ def test_an_exchange_takes_as_long_as_its_slowest_link(most_routes, monkeypatch)
         model = sh.ClusterModel(nodes, 8 // nodes, 1e6, **{**FREE, "local_bandwidth": 1e8, **options})
         return sh.explain(sh.reshard(x, on(None, "data")), cluster=model).collectives[0].seconds
 
-    slack = 1e-9 if most_routes > 64 else 1  # a sample of three receivers may have two on one node
+    slack = 1e-9 if most_flows > 64 else 1  # a sample of three receivers may have two on one node
     assert seconds(1) == pytest.approx(7 * piece / 1e8, rel=slack)
     assert seconds(2) == pytest.approx(4 * 4 * piece / 1e6, rel=slack)
     assert seconds(8, latency=100) == pytest.approx(7 * (100 + piece / 1e6))

@@ -1,11 +1,11 @@
-"""Turns a stage's work and routes into seconds on a model of a cluster."""
+"""Turns a stage's work and flows into seconds on a model of a cluster."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from sharded.planner.explain.cost_model import ClusterModel
-from sharded.planner.explain.routes import Routes
+from sharded.planner.explain.flows import Flows
 from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
@@ -28,14 +28,14 @@ class Estimator:
             + work.blocks * model.block_overhead
         )
 
-    def transfer_seconds(self, routes: Routes) -> float:
+    def transfer_seconds(self, flows: Flows) -> float:
         """Set by the slowest of: a device that fetches, a device that serves its host, and a host's link."""
-        model, hosts, sender = self.model, self.hosts, routes.senders(self.limits)
-        crosses = hosts[sender] != hosts[routes.receiver]
-        messages = np.ceil(routes.bytes / self.limits.block_bytes)
+        model, hosts, sender = self.model, self.hosts, flows.senders(self.limits)
+        crosses = hosts[sender] != hosts[flows.receiver]
+        messages = np.ceil(flows.bytes / self.limits.block_bytes)
         delays = messages * np.where(crosses, model.latency, model.local_latency)
-        seconds = routes.bytes / np.where(crosses, model.bandwidth, model.local_bandwidth)
+        seconds = flows.bytes / np.where(crosses, model.bandwidth, model.local_bandwidth)
         serving = np.bincount(sender, seconds * ~crosses).max()
-        links = max(np.bincount(hosts[end], seconds * crosses).max() for end in (sender, routes.receiver))
-        fetching = np.bincount(routes.receiver, delays + seconds).max()
-        return float(max(fetching, routes.weight * max(serving, links)))
+        links = max(np.bincount(hosts[end], seconds * crosses).max() for end in (sender, flows.receiver))
+        fetching = np.bincount(flows.receiver, delays + seconds).max()
+        return float(max(fetching, flows.weight * max(serving, links)))

@@ -12,9 +12,9 @@ from sharded.graph.node import Node, Site
 from sharded.planner.cost.stages import work_of
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.estimating import Estimator
+from sharded.planner.explain.flows import flows_of
 from sharded.planner.explain.report import Collective, Plan, PlanStage
 from sharded.planner.explain.resident import with_resident_inputs
-from sharded.planner.explain.routes import routes_of
 from sharded.planner.planner import Planner
 from sharded.planner.rules.arithmetic import monoid_name
 from sharded.planner.snapshot import Snapshot
@@ -117,14 +117,14 @@ def _meshes_of(snapshot: Snapshot, entry: int) -> list[Mesh]:
 
 
 def _collective(transfer: Transfer, snapshot: Snapshot, meshes: list[Mesh], estimator: Estimator | None) -> Collective:
-    routes = routes_of(transfer)
+    flows = flows_of(transfer)
     return Collective(
         transfer.kind,
         sum(transfer.received.values()),
         transfer.exact,
         line_of(transfer.origin, snapshot),
-        routes.mesh_axes(meshes),
-        estimator.transfer_seconds(routes) if estimator else None,
+        flows.mesh_axes(meshes),
+        estimator.transfer_seconds(flows) if estimator else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Which device sends to which in a transfer, and so which mesh axes and which links it uses."""
+"""The flows of a transfer: which device sends how much to which, and so the mesh axes and links that it uses."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from sharded.sharding.layout import Layout
 from sharded.sharding.mesh import Mesh
 from sharded.stages.limits import Limits
 
-MOST_ROUTES = 1 << 19
-"""An all-to-all has a route for every pair of devices. Above this many, some of the receivers stand for all."""
+MOST_FLOWS = 1 << 19
+"""An all-to-all has a flow for every pair of devices. Above this many, some of the receivers stand for all."""
 
 
-class Routes(NamedTuple):
+class Flows(NamedTuple):
     """Row `i`: `receiver[i]` fetches `bytes[i]` from one of the owners of a cell of `layout`."""
 
     layout: Layout
@@ -59,12 +59,12 @@ def _device_ids(mesh: Mesh) -> np.ndarray:
     return mesh.device_ids.ravel()
 
 
-def routes_of(transfer: Transfer) -> Routes:
+def flows_of(transfer: Transfer) -> Flows:
     layout, received = transfer.source.layout, transfer.received
     receivers = np.array(list(received))
     requests = transfer.requests.rows(np.isin(transfer.requests.device, receivers))
-    if (total := int(requests.cells_met(layout)[1].prod(axis=1).sum())) > MOST_ROUTES:
-        receivers = np.random.default_rng(0).permutation(receivers)[: 1 + len(receivers) * MOST_ROUTES // total]
+    if (total := int(requests.cells_met(layout)[1].prod(axis=1).sum())) > MOST_FLOWS:
+        receivers = np.random.default_rng(0).permutation(receivers)[: 1 + len(receivers) * MOST_FLOWS // total]
         requests = requests.rows(np.isin(requests.device, receivers))
 
     first, spans = requests.cells_met(layout)
@@ -83,4 +83,4 @@ def routes_of(transfer: Transfer) -> Routes:
     used = (elements > 0) & (own_cell[requests.device] != cell)
     receiver, elements = requests.device[used], elements[used]
     nbytes = elements * wanted[receiver] / np.bincount(receiver, elements)[receiver]
-    return Routes(layout, receiver, cell[used], nbytes, len(received) / len(receivers))
+    return Flows(layout, receiver, cell[used], nbytes, len(received) / len(receivers))
