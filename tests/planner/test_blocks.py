@@ -77,6 +77,15 @@ def test_many_arrays_are_saved_together_though_their_chunks_fill_the_memory(tmp_
     assert_same(sh.load(paths[-1]), value + 15)
 
 
+@pytest.mark.parametrize(("count", "rows"), [(1, 300), (2, 100), (3, 80)])
+def test_expressions_are_saved_in_any_chunks_that_a_copy_could_be(count, rows, tmp_path):
+    use(1, memory_limit="1MiB")
+    value = normal(400, 200)
+    x, paths = sh.asarray(value), [tmp_path / f"{number}.zarr" for number in range(count)]
+    sh.save(paths, [(x - number) * x for number in range(count)], chunks=(rows, 200))
+    np.testing.assert_array_equal(zarr.open_array(paths[-1])[...], (value - (count - 1)) * value)
+
+
 def test_a_sum_of_many_chunked_files_stores_none_of_them(tmp_path):
     use(1, memory_limit="1MiB")
     value = normal(64, 128)

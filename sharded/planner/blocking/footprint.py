@@ -37,7 +37,7 @@ def footprint(body: LoopBody, extent: Shape, block: Shape, small_folds: bool) ->
         released[last_use[index]] += held * copies[index]
         live -= released[index]
     operand_bytes = sum(sizes[index] for index, _ in body.operands)
-    persistent, passing = _sink_bytes(body, block, operand_bytes, small_folds, body.only_copies and block == extent)
+    persistent, passing = _sink_bytes(body, extent, block, operand_bytes, small_folds)
     return math.ceil(max(peak, live + passing)) + persistent
 
 
@@ -52,17 +52,15 @@ def bytes_fetched(body: LoopBody, extent: Shape) -> int:
     return math.ceil(total)
 
 
-def _sink_bytes(
-    body: LoopBody, extent: Shape, operand_bytes: int, small_folds: bool, only_copies: bool
-) -> tuple[int, int]:
-    """What the results of a loop hold throughout a block, and what its kernels need meanwhile."""
-    group = body.group
+def _sink_bytes(body: LoopBody, extent: Shape, block: Shape, operand_bytes: int, small_folds: bool) -> tuple[int, int]:
+    """What the results of a loop hold throughout a block, and what its kernels need for a subblock."""
+    group, only_copies = body.group, body.only_copies and block == extent
     persistent = passing = 0
     for value, space in group.sinks.items():
         at, shape = space.at or group.identity, space.layout.shape
-        own, shard = at.of_extent(extent, shape), at.of_extent(group.layout.largest_shard, shape)
+        own, part, shard = (at.of_extent(each, shape) for each in (block, extent, group.layout.largest_shard))
         if space.reduced and (monoid := value.monoid):
-            merges = math.prod(-(-shard[axis] // own[axis]) for axis in space.reduced)
+            merges = math.prod(-(-shard[axis] // part[axis]) for axis in space.reduced)
             own = without_axes(shard if small_folds else own, space.reduced)
             persistent += math.prod(own) * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
         held, meanwhile = value.rules.sink_bytes(value, own, operand_bytes, only_copies)

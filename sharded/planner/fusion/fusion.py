@@ -139,7 +139,7 @@ class Fusion:
         """A group over the same space and inputs that can compute this value too."""
         tuning = value.limits.tuning
         for group in reversed(self._open[space.layout][-tuning.recent_groups :] if _shares_loops(value) else ()):
-            if len(group.spaces) >= tuning.most_sinks or not _same_order({**group.spaces, value: space}):
+            if len(group.spaces) >= tuning.most_sinks or not _suit_one_loop({**group.spaces, value: space}):
                 continue
             if group in users:
                 own = group.normalised(group.identity, value.shape)
@@ -175,16 +175,15 @@ def _shares_loops(value: Value) -> bool:
     return value.rules.shares_loops and not value.reblocked
 
 
-def _same_order(sinks: dict[Value, Space]) -> bool:
+def _suit_one_loop(sinks: dict[Value, Space]) -> bool:
     """Large reductions dictate the order of the blocks, and the chunks of a file dictate their shape."""
     if len({space.grain for space in sinks.values() if space.grain or space.preferred_grain}) > 1:
         return False
-    limits = next(iter(sinks)).limits
-    if (
-        sum(math.prod(space.grain) * x.dtype.itemsize for x, space in sinks.items() if space.grain)
-        > limits.scratch // 2
-    ):
-        return False  # a block holds a chunk of each
+    for x in sinks:
+        if isinstance(x.op, Write) and x.op.chunks:  # a block holds that much of every sink while this one is encoded
+            held = math.prod(x.op.chunks) * sum(each.dtype.itemsize for each in sinks)
+            if held + x.op.scratch > x.limits.scratch * 4 // 5:
+                return False
     folds = {x: space.reduced for x, space in sinks.items() if space.reduced}
     return len(set(folds.values())) <= 1 or all(16 * x.nbytes <= x.limits.block_bytes for x in folds)
 
