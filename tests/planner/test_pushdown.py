@@ -205,6 +205,12 @@ def test_a_part_that_is_used_again_keeps_its_bits(load):
     assert counted(lambda: np.asarray(sums)).bytes_read == 0
 
 
+def test_parts_that_overlap_agree_within_a_run():
+    use(2, split_above=1 << 20)
+    y, rows = sh.asarray(normal(700, 700)) @ sh.asarray(normal(700, 700, seed=1)), np.arange(0, 700, 70)
+    assert (y[rows].max(axis=1) == y[rows, y[rows].argmax(axis=1)]).all()
+
+
 def test_an_error_in_a_part_names_the_line_of_its_function(load):
     def refuse(block):
         raise ValueError("refused")

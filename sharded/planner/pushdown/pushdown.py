@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -15,7 +16,7 @@ from sharded.planner.pushdown.cuts import Cut, cut_of
 from sharded.planner.pushdown.parts import Part, hull, part_shape, part_size, picked_axes, taken, without_picks
 from sharded.planner.snapshot import Entry
 from sharded.planner.values import rules_of
-from sharded.sharding.box import size_of, whole
+from sharded.sharding.box import intersect, size_of, whole
 from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
@@ -88,6 +89,7 @@ class Pushdown:
         distinct = list({cut.part: cut for cut in cuts.values()}.values())
         if distinct and is_costly:
             is_less = 2 * self._cost(x, distinct) < self._cost(x, [cut_of(x, everything)])
+            is_less &= not (self._fits(x) and _may_disagree(x, distinct))
         else:
             is_less = 0 < sum(part_size(cut.part) for cut in distinct) < x.size
         if not is_less or any(cut.part == everything for cut in distinct):
@@ -97,6 +99,9 @@ class Pushdown:
         for cut in distinct:
             for own, part in (*cut.needs, *((own, whole(own.shape)) for own in cut.indices)):
                 self._asked[own][part] = None
+
+    def _fits(self, x: Node) -> bool:
+        return self.limits.fits(x.shard_bytes)
 
     def _is_due(self, x: Node) -> bool:
         return self._keeps and bool(x.streamed) and x in self.wanted
@@ -110,8 +115,7 @@ class Pushdown:
             cost = self._cost(x, cuts.values()) + len(cuts) * self.limits.cost(_FOR_A_PART)
             share = cost / self._cost(x, [cut_of(x, whole(x.shape))])
             if saves := saves or 2 * share < 1:
-                fits = self.limits.fits(x.nbytes // math.prod(x.placement.grid))
-                self.shares[x] = max(share, 1 / 2) if fits else share
+                self.shares[x] = max(share, 1 / 2) if self._fits(x) else share
         if not saves:
             return
         made = {part: cut.make(*(self._part_of(*need) for need in cut.needs)) for part, cut in cuts.items()}
@@ -161,3 +165,11 @@ def _merged(x: Node, asked: list[Part]) -> dict[Part, Cut]:
     if len(boxes) > 1 and size_of(around := hull(boxes)) <= sum(map(size_of, boxes)):
         distinct.update(dict.fromkeys(boxes, cut_of(x, around)))
     return {part: distinct[cut.part] for part, cut in cuts.items()}
+
+
+def _may_disagree(x: Node, cuts: Sequence[Cut]) -> bool:
+    """Whether two cuts may have an element in common, and round it differently."""
+    if x.dtype.kind not in "fc" or not isinstance(call_of(x)[0].op, p.Blockwise | p.Reduce | p.Scan):
+        return False
+    boxes = [without_picks(cut.part, x.shape) for cut in cuts]
+    return any(all(intersect(a, b)) for a, b in itertools.combinations(boxes, 2))
