@@ -2,7 +2,8 @@
 
     python benchmarks/growth.py DIR [--elements 4000000] [--files 2000] [--limit-mib 32]
 
-A time is that of one run, after a small one that compiles the kernels. Memory is as in out_of_core.py. Two devices.
+A time is that of one run, after one that compiles the kernels. Memory is as in out_of_core.py, for two devices and the
+driver together.
 """
 
 import argparse
@@ -75,9 +76,9 @@ def main():
     print("| work | count | time | ten times the count | times as long | peak above idle |\n|---|--:|--:|--:|--:|--:|")
     for workload, count in counts.items():
         with sh.init(devices=2, memory_limit=args.limit_mib << 20, spill_dir=args.folder):
-            measure(workload, count, args.folder, PeakMemory())
+            sh.ones(10 * count).sum().block_until_ready()
             memory = PeakMemory()
-            (short, _), (long, peak) = (measure(workload, each, args.folder, memory) for each in (count, 10 * count))
+            _, (short, _), (long, peak) = (measure(workload, n * count, args.folder, memory) for n in (1, 1, 10))
         print(f"| `{workload.__name__}` | {count:,} | {short:.2f} s | {long:.2f} s | {long / short:.1f} | {peak} MiB |")
 
 
