@@ -51,11 +51,14 @@ class Contraction:
 
 
 @dataclass(frozen=True)
-class ConjugateDots(Contraction):
-    """With the first block conjugated, which takes no copy. Both have the same labels."""
+class ConjugateDots:
+    """Dot products with the first block conjugated, without a copy. It is no `Contraction`, which passes may remake."""
+
+    plain: Contraction
+    """The same without the conjugate. Both blocks have the same labels."""
 
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        _, first, second, result = _as_matrices(self, a.shape, b.shape, a.strides)
+        _, first, second, result = _as_matrices(self.plain, a.shape, b.shape, a.strides)
         a, b = a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
         with resources.BLAS_THREADS:
             return np.vecdot(a, b.mT).reshape(result.shape).transpose(result.axes)

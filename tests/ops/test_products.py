@@ -147,3 +147,11 @@ def test_a_gram_matrix_keeps_blocks_that_are_symmetric():
     with sh.dry_run():
         a = sh.zeros((1500, 1500), device=sh.NamedSharding(sh.make_mesh((2,), ("a",)), sh.P("a")))
         assert "blocks of (1500, 1500, " in str(sh.explain(a.T @ a, cluster=sh.ClusterModel(1, 2)))
+
+
+def test_points_of_complex_dot_products_keep_the_conjugate():
+    use(2)
+    a, b = normal(300, 300, 4, dtype="c16"), normal(300, 300, 4, dtype="c16", seed=1)
+    x, y = sh.block_until_ready((sh.asarray(a), sh.asarray(b)))
+    assert_same(sh.vecdot(x, y)[[1, 2], [3, 4]], np.vecdot(a, b)[[1, 2], [3, 4]])
+    assert_same(sh.vecdot(x, y).trace(), np.vecdot(a, b).trace())

@@ -17,7 +17,7 @@ from sharded.graph.contract import contract
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.results import ResultType
-from sharded.kernels.contraction import ConjugateDots
+from sharded.kernels.contraction import ConjugateDots, Contraction
 from sharded.ops.base.array_steps import to_back
 from sharded.ops.base.composite import shortcut
 from sharded.ops.base.joining import stack
@@ -63,7 +63,7 @@ def _conjugate_dots(a: Node, b: Node, product: Callable[[Node, Node], Node]) -> 
         plain = product(a, b)
         if isinstance(op := plain.op, Blockwise) and op.inputs[0] == op.inputs[1]:
             labels = op.inputs[0]
-            fast = replace(op, kernel=ConjugateDots(labels, labels, op.output))
+            fast = replace(op, kernel=ConjugateDots(Contraction(labels, labels, op.output)))
             node = Node(fast, plain.inputs, *ResultType.of(plain))
             return node_of(shortcut(node, 0, _conjugated_first, labels, op.output))
     return product(_conjugate(a), b)
