@@ -1,10 +1,13 @@
 """Ranks that are found without a full sort: slices of sorts, and quantiles of one long fiber."""
 
+import time
+
 import numpy as np
 import pytest
 
 import sharded as sh
 from sharded.kernels.ordering import sieve
+from sharded.runtime.device.context import Execution
 from tests.harness import assert_same, counted, integers, normal, use
 
 LENGTH = 6000
@@ -69,3 +72,17 @@ def test_a_selection_from_more_than_the_memory_spills_nothing(stopped):
         growth = counted(result.block_until_ready)
         assert growth.bytes_spilled == 0 and growth.bytes_moved < x.nbytes / 100
         assert_same(result, expected)
+
+
+def test_the_samples_wait_for_a_slow_device_with_an_empty_shard(monkeypatch):
+    def late(execution, source):
+        time.sleep(0.05 * (execution.device == 7))
+        return notes(execution, source)
+
+    notes = Execution.notes
+    monkeypatch.setattr(Execution, "notes", late)
+    use(8)
+    keys = normal(41)
+    least = sh.sort(sh.device_put(keys, sh.NamedSharding(sh.make_mesh((8,), ("a",)), sh.P("a"))))[0]
+    assert "ranked" in operations(least)
+    assert_same(least, keys.min())

@@ -95,8 +95,10 @@ def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:
 
 
 def _ranked_transfers(stage: RankedStage) -> list[Transfer]:
-    target = stage.target.layout
-    return [_evenly(source, dtype, target.devices, target.shard_size, stage.origin) for source, dtype in stage.pieces]
+    """Its notes have no blocks, but they must not be freed early."""
+    devices, count = tuple(sorted(stage.devices)), stage.target.layout.shard_size
+    notes = [_evenly(source, np.dtype(bool), devices, 0, stage.origin) for source in stage.notes]
+    return notes + [_evenly(source, dtype, devices, count, stage.origin) for source, dtype in stage.pieces]
 
 
 def _table_transfers(stage: LookUpStage) -> list[Transfer]:
