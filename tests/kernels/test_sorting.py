@@ -35,7 +35,9 @@ def test_fast_sorts_are_stable(dtype, shape, axis, monkeypatch):
                         np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(keys[keys == 0]))
 
 
-@pytest.mark.parametrize("dtypes", [["i1", "?", "u4"], ["f8", "f8", "i8"], ["i8", "f4", "m8[s]", "u8"], ["i1", "U1"]])
+@pytest.mark.parametrize(
+    "dtypes", [["i1", "?", "u4"], ["f8", "f8", "i8"], ["i8", "f4", "m8[s]", "u8"], ["i1", "U1"], ["f2", "i1"]]
+)
 def test_records_sort_field_by_field(dtypes):
     rng = np.random.default_rng(0)
     pools = [keys_of("i2" if own in "?U1" else own, (99,))[-2 if "f" in own else -1].astype(own) for own in dtypes]

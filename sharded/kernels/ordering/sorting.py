@@ -156,6 +156,13 @@ def _is_packable(dtype: np.dtype) -> bool:
     return dtype.kind in "biufmM" and dtype.itemsize <= 8 and dtype.isnative
 
 
+def _has_packable_fields(dtype: np.dtype) -> bool:
+    """In a record, NumPy puts a NaN of half precision first."""
+    return bool(dtype.names) and all(
+        _is_packable(dtype[name]) and dtype[name].char != "e" for name in dtype.names or ()
+    )
+
+
 def _dense_ranks(x: np.ndarray) -> np.ndarray:
     """How many distinct integers are less than each."""
     ordered, order = sort_columns([x], 0, (0, None))
@@ -184,7 +191,7 @@ def _orders(rows: np.ndarray, ranks: range, with_keys: bool) -> Iterable[Part]:
     dtype = rows.dtype
     if _is_packable(dtype) and dtype.itemsize > 1:  # bytes get NumPy's radix sort
         return _PackedKeys(rows).sorted(ranks, with_keys)
-    if dtype.names and rows.size <= 1 << 32 and all(_is_packable(dtype[name]) for name in dtype.names):
+    if _has_packable_fields(dtype) and rows.size <= 1 << 32:
         parts = _PackedKeys(_record_keys(rows.ravel()).reshape(rows.shape)).sorted(ranks, False)
         return ((start, order, None) for start, order, _ in parts)
     return [(0, np.argsort(rows, stable=True), None)]
@@ -231,7 +238,8 @@ def sort_columns(
 def _sort_values(tile: np.ndarray, ranks: range, out: np.ndarray) -> None:
     is_in_place = out.shape == tile.shape and out.flags.c_contiguous
     rows = as_rows(tile, out=out if is_in_place else None)
-    if _is_packable(rows.dtype) and rows.itemsize > 1:
+    # The stable sort of short integers is by radix. Few CPUs have the instructions that would beat it.
+    if _is_packable(rows.dtype) and (rows.itemsize > 2 or rows.dtype.kind == "f"):
         _sort_numbers(rows, ranks)
     else:
         rows.sort(stable=True)
