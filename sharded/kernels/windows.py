@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from sharded.kernels.compiled.routines.sliding_dot import can_slide, sliding_dot
+from sharded.kernels.compiled.routines.sliding_dot import can_slide, is_worth_compiling, sliding_dot
 from sharded.kernels.libraries.resources import BLAS_THREADS
 
 _OVERHANGS = 1024
@@ -29,8 +29,15 @@ class Windows:
 class SlidingDot:
     """The dot product of the weights with each window, with no conjugate."""
 
+    compiles: bool
+    """Chosen for the whole array, since it changes the last bits."""
+
+    @classmethod
+    def for_windows(cls, count: int, width: int, itemsize: int) -> SlidingDot:
+        return cls(is_worth_compiling(count, width, itemsize))
+
     def __call__(self, block: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        if can_slide(block, weights):
+        if self.compiles and can_slide(block, weights):
             return sliding_dot(block, weights)
         with BLAS_THREADS:
             return np.convolve(block, weights[::-1], "valid")
@@ -52,5 +59,5 @@ class OverhangingDot:
             part = out[start : start + _OVERHANGS]
             least = self.count - start - len(part) + 1
             padded = np.concatenate([np.zeros(len(part) - 1, block.dtype), block[: width - least]])
-            part[...] = SlidingDot()(padded, weights[least:])
+            part[...] = SlidingDot.for_windows(len(part), width - least, block.itemsize)(padded, weights[least:])
         return out

@@ -49,8 +49,16 @@ def test_sliding_dots_are_numpys(width, dtype, monkeypatch):
     monkeypatch.setattr(sliding_dot, "_FEWEST_PRODUCTS", 0)
     monkeypatch.setattr(windows, "_OVERHANGS", 400)
     x, weights = integers(1301, dtype=dtype)[::-1], integers(width, dtype=dtype)
-    parts = windows.OverhangingDot(width - 1)(x[:width], weights), windows.SlidingDot()(x, weights)
+    parts = windows.OverhangingDot(width - 1)(x[:width], weights), windows.SlidingDot(True)(x, weights)
     np.testing.assert_array_equal(np.concatenate(parts), np.correlate(x, weights, "full")[: len(x)], strict=True)
+
+
+def test_a_part_of_a_long_convolution_has_the_bits_of_the_whole():
+    use(2)
+    x, weights = sh.asarray(normal(200_000)).block_until_ready(), normal(9)
+    whole = np.asarray(sh.convolve(x, weights))
+    for part in np.s_[100:200], np.s_[500:520]:
+        np.testing.assert_array_equal(np.asarray(sh.convolve(x, weights)[part]), whole[part])
 
 
 def test_timedeltas_correlate():

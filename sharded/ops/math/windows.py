@@ -99,7 +99,8 @@ def _sliding_dot(x: Array, weights: Array, most: int) -> Array:
     """For each window that lies within `x`. A kernel takes at `most` so many weights."""
     width, count = len(weights), len(x) - len(weights) + 1
     if width <= most:
-        op = Blockwise(SlidingDot(), (("i",), ("k",)), ("i",), frozenset("k"), halo=(width - 1,))
+        kernel = SlidingDot.for_windows(count, width, x.itemsize)
+        op = Blockwise(kernel, (("i",), ("k",)), ("i",), frozenset("k"), halo=(width - 1,))
         return wrap(build.blockwise(op, [node_of(x), node_of(weights)], x.dtype))
     if count <= most:  # few sums over many weights: a reduction, which streams them
         return (sliding_window_view(x, count) * reshaped(weights, (width, 1))).sum(axis=0, dtype=x.dtype)

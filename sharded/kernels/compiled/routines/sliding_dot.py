@@ -18,16 +18,21 @@ _ROUND = 128
 _FEWEST_PRODUCTS = 1 << 19
 
 
+def is_worth_compiling(count: int, width: int, itemsize: int) -> bool:
+    """For this many windows of this width."""
+    return count * itemsize >= _VECTORS * _VECTOR_BYTES and count * width >= _FEWEST_PRODUCTS
+
+
 def can_slide(x: np.ndarray, weights: np.ndarray) -> bool:
-    count = len(x) - len(weights) + 1
-    is_large = count * x.itemsize >= _VECTORS * _VECTOR_BYTES and count * len(weights) >= _FEWEST_PRODUCTS
-    return is_large and x.dtype == weights.dtype and x.dtype.kind != "b" and is_representable(x.dtype) and can_compile()
+    return x.dtype == weights.dtype and x.dtype.kind != "b" and is_representable(x.dtype) and can_compile()
 
 
 def sliding_dot(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    tile, count = _VECTORS * _VECTOR_BYTES, len(x) - len(weights) + 1
+    if (missing := tile // x.itemsize - count) > 0:
+        return sliding_dot(np.concatenate([x, np.zeros(missing, x.dtype)]), weights)[:count].copy()
     x, weights = np.ascontiguousarray(x), np.ascontiguousarray(weights)
-    out = resources.empty((len(x) - len(weights) + 1,), x.dtype)
-    tile, (rounds, first) = _VECTORS * _VECTOR_BYTES, divmod(len(weights) - 1, _ROUND)
+    out, (rounds, first) = resources.empty((count,), x.dtype), divmod(len(weights) - 1, _ROUND)
     for start, tiles in (0, out.nbytes // tile), (out.nbytes - tile, 1):  # the last tile overlaps the one before
         addresses = x.ctypes.data + start, weights.ctypes.data, out.ctypes.data + start
         _compiled(x.dtype)(*addresses, tiles, rounds + 1, first + 1)
