@@ -99,3 +99,13 @@ def test_a_mapped_table_may_exceed_the_memory(function):
 def test_isin_of_other_kinds(put, needles, table):
     a, b = integers(9, high=6).astype(needles), np.array([0, 3, 4]).astype(table)
     assert_same(sh.isin(put(a), put(b)), np.isin(a, b))
+
+
+@pytest.mark.parametrize(("count", "length", "sorts"), [(4, 50_000, False), (5000, 3, True)])
+@pytest.mark.parametrize("axis", [0, None])
+def test_mapped_tables_are_sorted_with_the_needles_only_if_they_are_short(count, length, sorts, axis):
+    use(2)
+    tables, needles = np.sort(normal(count, length)), normal(count, 2)[() if axis == 0 else 0]
+    found = sh.vmap(sh.searchsorted, (0, axis))(sh.asarray(tables), sh.asarray(needles))
+    assert any("sort" in stage.operations for stage in sh.explain(found).stages) == sorts
+    assert_same(found, (tables[:, None] < needles[..., None]).sum(axis=-1))

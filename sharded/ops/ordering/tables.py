@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sharded.array import Array, wrap
+from sharded.autodiff import axes
+from sharded.autodiff.batching import batch
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -116,8 +119,41 @@ class Search(Operation):
         found = [wrap(Node(p.LookUp(self.kernel), (as_node(needles), *part), *described)) for part in parts]
         return functools.reduce(self.combine.ufunc, found) if self.combine else found[0]
 
-    def batched(self, mapped: tuple[bool, ...]) -> Search | None:
-        return None if any(mapped[1:]) else self
+    def batched(self, mapped: tuple[bool, ...]) -> Operation | None:
+        if not any(mapped[1:]):
+            return self
+        return _SearchEach(self, mapped) if self.combine else None
+
+
+@dataclass(frozen=True)
+class _SearchEach(Operation):
+    """A search in each of a stack of tables. They are sorted with the needles, unless a call for each costs less."""
+
+    search: Search
+    mapped: tuple[bool, ...]
+
+    def _for_each(self, function: Callable[..., Any], inputs: Sequence[Array]) -> Array:
+        axis = axes.Axis(None, len(inputs[1]))
+        rows = [wrap(axes.spread(axis, as_node(x))) if own else x for x, own in zip(inputs, self.mapped)]
+        with axes.opened([axis]):
+            result = as_node(function(*rows))
+        return wrap(batch(axis, [result])[0].rows)
+
+    def definition(self, *inputs: Array) -> Array:
+        return self._for_each(self.search.definition, inputs)
+
+    def fast_form(self, limits: Limits, needles: Array, tables: Array) -> Array | None:  # type: ignore[override]
+        (count, length), search = tables.shape, self.search
+        each = needles.size // count if self.mapped[0] else needles.size
+        one = search._finding(limits, each, length, tables.itemsize).plus(
+            search._preparing(limits, length, tables.itemsize), Work(pieces=1)
+        )
+        is_cheaper = limits.cost(one) * count / parts_of(tables) < limits.cost(
+            sorting_together(limits, needles, tables)
+        )
+        if not is_cheaper or min(each, length) > limits.elements(tables.itemsize):
+            return None
+        return self._for_each(functools.partial(search._by_blocks, length <= each), [needles, tables])
 
 
 def parts_of(x: Array) -> int:
