@@ -65,7 +65,8 @@ def test_timedeltas_correlate():
     use(2)
     x, weights = integers(9).astype("m8[s]"), integers(3).astype("m8[s]")
     for mode in "valid", "full":
-        assert_same(sh.correlate(x, weights, mode), np.correlate(x, weights, mode))
+        expected = np.correlate(x, weights, mode).astype(x.dtype)  # NumPy 2.2 drops the unit
+        assert_same(sh.correlate(x, weights, mode), expected)
 
 
 def test_only_large_thin_products_leave_blas():

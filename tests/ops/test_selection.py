@@ -41,7 +41,8 @@ def test_any_sample_gives_the_right_ranks(name, deviations, monkeypatch):
             assert np.asarray(found).tobytes() == expected.tobytes()
     for call in (lambda xp, a: xp.median(a), lambda xp, a: xp.nanquantile(a.reshape(60, 100), [0, 0.3, 0.31])):
         assert "ranked" in operations(call(sh, x))
-        np.testing.assert_array_equal(np.asarray(call(sh, x)), call(np, keys), strict=True)
+        is_typed = name != "all_nan"  # for which the dtype depends on NumPy's version
+        np.testing.assert_array_equal(np.asarray(call(sh, x)), call(np, keys), strict=is_typed)
 
 
 @pytest.mark.parametrize("shape", [(LENGTH,), (4, 300), (300, 4)])
@@ -76,13 +77,15 @@ def test_a_selection_from_more_than_the_memory_spills_nothing(stopped):
 
 def test_the_samples_wait_for_a_slow_device_with_an_empty_shard(monkeypatch):
     def late(execution, source):
-        time.sleep(0.05 * (execution.device == 7))
+        time.sleep(0.05 * (execution.device not in busy))
         return notes(execution, source)
 
     notes = Execution.notes
     monkeypatch.setattr(Execution, "notes", late)
+    monkeypatch.setattr("sharded.planner.rules.sort._SELECTING_HALVINGS", 0)
     use(8)
-    keys = normal(41)
-    least = sh.sort(sh.device_put(keys, sh.NamedSharding(sh.make_mesh((8,), ("a",)), sh.P("a"))))[0]
+    keys = normal(5)
+    x = sh.device_put(keys, sh.NamedSharding(sh.make_mesh((8,), ("a",)), sh.P("a")))
+    least, busy = sh.sort(x)[0], {shard.device.id for shard in x.addressable_shards if shard.data.size}
     assert "ranked" in operations(least)
     assert_same(least, keys.min())
