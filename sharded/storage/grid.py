@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sharded.kernels.points import interleave
-from sharded.sharding.box import Box, Shape, fit_block
+from sharded.sharding.box import Box, Shape, blocks, fit_block
 
 Indices = Sequence[np.ndarray]
 """The coordinates of some points: an array for each of the axes that they index."""
@@ -37,6 +37,17 @@ def covered_span(span: range, length: int, extent: int) -> range:
         return range(0)
     stop = span[-1] + 1
     return range(-(-span.start // length) * length, stop if stop == extent else stop // length * length)
+
+
+def fetch_boxes(box: Box, chunks: Shape, shape: Shape, together: Shape) -> Iterator[Box]:
+    """As `chunk_boxes`, but along each axis the chunks that the box covers are joined, in blocks of `together`."""
+
+    def along(span: range, length: int, extent: int, period: int) -> list[range]:
+        covered = covered_span(span, length, extent)
+        edges = [own for own in _chunk_spans(span, length, extent) if own.start not in covered]
+        return sorted(edges + [own for (own,) in blocks((covered,), (period,))], key=lambda own: own.start)
+
+    return itertools.product(*map(along, box, chunks, shape, together))
 
 
 def hull_of(axes: Sequence[int], indices: Indices, rest: Box) -> Box:

@@ -29,7 +29,7 @@ from sharded.sharding.box import (
 from sharded.storage import errors
 from sharded.storage.cache import ChunkCache
 from sharded.storage.conventions import Decoding, Quantity
-from sharded.storage.grid import Indices, chunk_boxes, chunk_coordinates, covered_span, hull_of, neighbours
+from sharded.storage.grid import Indices, chunk_boxes, chunk_coordinates, covered_span, fetch_boxes, hull_of, neighbours
 from sharded.storage.stamp import Stamp
 
 Fetch = Callable[[Box, np.ndarray], None]
@@ -225,11 +225,12 @@ class StoredArray(ABC):
     def _take_chunks(
         self, chunks: Shape, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache
     ) -> int:
-        elements = 0
+        elements, together = 0, self._chunks_per_fetch()
         with self._open() as fetch:
             for members, _ in group_points([index // chunks[axis] for axis, index in zip(axes, indices)]):
                 own = [index[members] for index in indices]
-                for chunk in chunk_boxes(hull_of(axes, [index[:1] for index in own], rest), chunks, self.shape):
+                first = interleave(axes, [range(index[0], index[0] + 1) for index in own], rest)
+                for chunk in fetch_boxes(first, chunks, self.shape, together):
                     if (stored := cache.get((self, chunk))) is None:
                         cache.put((self, chunk), stored := self._fetch_new(fetch, chunk))
                         elements += stored.size

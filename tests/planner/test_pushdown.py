@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
+from sharded.storage import StoredArray
 from tests.harness import assert_same, counted, normal, use
 
 X = normal(60_000, 8)
@@ -226,3 +227,14 @@ def test_gradients_pass_through_a_part():
     a, b = normal(300, 300), normal(300, 300, seed=1)
     value, gradient = sh.value_and_grad(lambda a: sh.trace(a @ b))(sh.asarray(a))
     assert_same((value, gradient), (np.trace(a @ b), b.T))
+
+
+def test_the_tiny_chunks_of_a_row_are_fetched_together(tmp_path, monkeypatch):
+    use(1)
+    value, fetch, boxes = np.random.default_rng(0).random((400, 200)), StoredArray._fetch, []
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("u", data=value, chunks=(10, 10))
+    monkeypatch.setattr(StoredArray, "_fetch", lambda *given: boxes.append(given[2]) or fetch(*given))
+    rows = sh.load(tmp_path / "x.h5")[[3, 250], 5:]
+    assert counted(lambda: assert_same(rows, value[[3, 250], 5:])).bytes_read == 20 * value[0].nbytes
+    assert len(boxes) == 4
