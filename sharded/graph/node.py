@@ -96,6 +96,17 @@ class Node(Descendant):
         """Whether a run can use it as it is, without looking at its inputs."""
         return self.held is not None or self.value is not None
 
+    @property
+    def is_named(self) -> bool:
+        """Whether a variable shows all of it. The handle of `a @ b` in `(a @ b)[0]` lives on only as a view's base."""
+        for handle in self.handles or ():
+            views = list((handle()._views or {}).values()) if handle() is not None else None  # type: ignore[union-attr]
+            if views is not None and sys.getrefcount(handle()) - 1 > len(views):
+                return True
+            if any(view._node is not None and view._node.size >= self.size for view in views or ()):
+                return True
+        return False
+
     def resolve(self, held: Any, op: Primitive) -> None:
         """Records that the devices hold this node, and lets go of how it was made."""
         self.held, self.depth, self.backlog = held, 0, None

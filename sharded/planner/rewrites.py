@@ -108,7 +108,8 @@ def _pushed_down(structure: Structure, limits: Limits) -> Rewritten:
     made, origins = spelling.made(), spelling.origins
     writes = [index for index, entry in enumerate(structure.entries) if isinstance(entry.op, Write)]
     roots = [made[index][0] for index in (*sorted(structure.roots), *writes)]
-    pushdown = Pushdown(roots, [made[index][0] for index in structure.wanted], bool(structure.roots), limits)
+    wanted, named = ([made[index][0] for index in own] for own in (structure.wanted, structure.named))
+    pushdown = Pushdown(roots, wanted, named, bool(structure.roots), limits)
     if structure.roots:  # a part that is used again must keep its last bits, though the whole be computed by then
         kept = {index for index, own in enumerate(made) if own[0] in pushdown.changed and own[0] in pushdown.wanted}
         structure = structure._replace(roots=structure.roots | kept)

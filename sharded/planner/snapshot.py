@@ -37,6 +37,8 @@ class Structure(NamedTuple):
     wanted: frozenset[int]
     """Entries that a live handle or a pending node outside this run still needs."""
     streamed: frozenset[int]
+    named: frozenset[int] = frozenset()
+    """Those of the wanted ones that the user can look at again."""
 
 
 class Snapshot:
@@ -83,11 +85,13 @@ class Snapshot:
             entries[Entry(write, (numbers[node],), node.shape, node.dtype, node.placement)] = len(entries)
             self.nodes.append([node])
         edges = Counter([x for node in pending for x in node.inputs])
+        wanted = [node for node in pending if node.references > edges[node]]
         self.structure = Structure(
             tuple(entries),
             frozenset(numbers[node] for node in roots if not node.is_known),
-            frozenset(numbers[node] for node in pending if node.references > edges[node]),
+            frozenset(numbers[node] for node in wanted),
             frozenset(numbers[node] for node in pending if node.streamed >= 1),
+            frozenset(numbers[node] for node in wanted if node not in asked and node.is_named),
         )
 
     def _source(self, node: Node) -> p.Primitive:

@@ -238,3 +238,15 @@ def test_the_tiny_chunks_of_a_row_are_fetched_together(tmp_path, monkeypatch):
     rows = sh.load(tmp_path / "x.h5")[[3, 250], 5:]
     assert counted(lambda: assert_same(rows, value[[3, 250], 5:])).bytes_read == 20 * value[0].nbytes
     assert len(boxes) == 4
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y + 1, lambda y: y.T])
+def test_a_product_that_a_variable_holds_shows_the_same_bits_each_time(finish):
+    use(2)
+    a, b = sh.asarray(normal(600, 500)), sh.asarray(normal(500, 700))
+    y = finish(a @ b)
+    row = y[500]
+    assert (y == float(row.max())).any()
+    np.testing.assert_array_equal(row, np.asarray(y)[500])
+    alone = finish(a @ b)[500]
+    assert all(math.prod(stage.shape) <= 500 * 700 for stage in sh.explain(alone).stages)

@@ -51,11 +51,15 @@ def may_push_down(entries: Sequence[Entry], limits: Limits) -> bool:
 class Pushdown:
     """Changes a graph in place: a node that takes a part of costly work becomes a `Mark` of that part, made alone.
 
-    Work that is `wanted` after the run and has been `streamed` is left whole, if the run `keeps` anything.
+    Work that is `wanted` after the run and has been `streamed` is left whole, if the run `keeps` anything. So is
+    rounded work behind a `named` array, if it fits: a part might not have the bits that the whole shows later.
     """
 
-    def __init__(self, roots: Sequence[Node], wanted: Collection[Node], keeps: bool, limits: Limits) -> None:
+    def __init__(
+        self, roots: Sequence[Node], wanted: Collection[Node], named: Collection[Node], keeps: bool, limits: Limits
+    ) -> None:
         self.limits, self.wanted, self._keeps = limits, set(wanted), keeps
+        self._named = set(named)
         self.changed: set[Node] = set()
         self.models: dict[Node, Node] = {}
         """For each new node, the one that it is a part of."""
@@ -75,6 +79,8 @@ class Pushdown:
         for x in reversed(self._after_work):
             if x in self.wanted and not is_root(x):
                 self.wanted.update(x.inputs)
+            if x in self._named and not _selects(x):
+                self._named.update(x.inputs)
             if self._asked[x]:
                 self._choose(x)
         for x in self._after_work:
@@ -104,7 +110,8 @@ class Pushdown:
         return self.limits.fits(x.shard_bytes)
 
     def _is_due(self, x: Node) -> bool:
-        return self._keeps and bool(x.streamed) and x in self.wanted
+        is_seen_again = x in self._named and _rounds(x) and all(map(self._fits, (x, *x.inputs)))
+        return self._keeps and (is_seen_again or (bool(x.streamed) and x in self.wanted))
 
     def _make(self, x: Node) -> None:
         """Makes the parts, if that saves work here or below."""
@@ -167,9 +174,16 @@ def _merged(x: Node, asked: list[Part]) -> dict[Part, Cut]:
     return {part: distinct[cut.part] for part, cut in cuts.items()}
 
 
+def _selects(x: Node) -> bool:
+    return isinstance(x.op, p.View | p.Gather | p.Select) and x.size < x.inputs[0].size
+
+
+def _rounds(x: Node) -> bool:
+    """Whether an element's last bits can depend on the box that it is computed in."""
+    return x.dtype.kind in "fc" and isinstance(call_of(x)[0].op, p.Blockwise | p.Reduce | p.Scan)
+
+
 def _may_disagree(x: Node, cuts: Sequence[Cut]) -> bool:
     """Whether two cuts may have an element in common, and round it differently."""
-    if x.dtype.kind not in "fc" or not isinstance(call_of(x)[0].op, p.Blockwise | p.Reduce | p.Scan):
-        return False
     boxes = [without_picks(cut.part, x.shape) for cut in cuts]
-    return any(all(intersect(a, b)) for a, b in itertools.combinations(boxes, 2))
+    return _rounds(x) and any(all(intersect(a, b)) for a, b in itertools.combinations(boxes, 2))
