@@ -139,7 +139,8 @@ class Blocking:
         grains = [self._grain, _grain_with(self._grain, own_grains), _grain_with(self._grain, own_grains + of_sources)]
         if not first.has_own_stage:  # which has no subblocks
             grains.insert(0, whole)
-        return Wishes(grains, order, elements, scratch, first.has_own_stage and group.space.order is not None)
+        has_own_blocks = first.has_own_stage and bool(group.space.order or group.space.elements)
+        return Wishes(grains, order, elements, scratch, has_own_blocks)
 
     def _shared_block(self) -> Shape | None:
         """The block of the stored array that this one is a changed copy of, whose other blocks it can share."""
