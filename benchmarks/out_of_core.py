@@ -166,7 +166,8 @@ def is_right(folder, steps, key):
     u, v = (zarr.open_array(folder / f"{x}{steps}.zarr") for x in "uv")
     out = zarr.open_array(folder / "work/out.zarr")
     same_chunks = np.array_equal(np.minimum(out.chunks, out.shape), np.minimum(chunks(steps), out.shape))
-    if not same_chunks or (out.dtype, out.compressors) != (u.dtype, u.compressors):
+    codecs = [[(type(codec), codec.level) for codec in x.compressors] for x in (out, u)]  # ours also have a checksum
+    if not same_chunks or (out.dtype, codecs[0]) != (u.dtype, codecs[1]):
         return False
     expected = function(np, *(x.oindex[..., columns].astype("f8") for x in (u, v)))
     actual = out.oindex[..., columns]
