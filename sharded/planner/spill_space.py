@@ -19,7 +19,7 @@ from sharded.stages.ir import (
     Stage,
 )
 from sharded.stages.limits import Limits
-from sharded.stages.needs import shows_through
+from sharded.stages.needs import edited_step
 
 
 def least_spill(stages: Sequence[Stage], releases: Sequence[Release], limits: Limits) -> dict[int, int]:
@@ -59,7 +59,4 @@ def _new_arrays(stage: Stage) -> Sequence[tuple[Read, np.dtype]]:
 
 def _may_share(loop: Loop) -> bool:
     """Whether its result can take over blocks of a stored array."""
-    step = loop.steps[loop.operands[0][0]]
-    while (base := shows_through(step)) is not None:
-        step = loop.steps[base]
-    return isinstance(step.op, Read)
+    return isinstance(edited_step(loop.steps, loop.operands[0][0]).op, Read)

@@ -129,6 +129,13 @@ def shows_through(step: Step) -> int | None:
     return step.inputs[-1] if has_base or isinstance(step.op, p.Pin) else None
 
 
+def edited_step(steps: Sequence[Step], index: int) -> Step:
+    """The step that this one is a changed copy of, or else itself."""
+    while (base := shows_through(steps[index])) is not None:
+        index = base
+    return steps[index]
+
+
 def read_at_points(steps: Sequence[Step], operands: Operands) -> set[int]:
     """The steps that a loop evaluates only at the points of its gathers, and never box by box."""
     boxed = {index for index, _ in operands}

@@ -15,7 +15,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.stages.cost import Work
 from sharded.stages.ir import Fused, Loop, Read, Seam, Write
-from sharded.stages.needs import extents_needed, shows_through
+from sharded.stages.needs import edited_step, extents_needed
 
 Preference = tuple[Shape, IndexMap]
 """A box that blocks should be multiples of, and the map to its axes from the loop's."""
@@ -147,9 +147,7 @@ class Blocking:
         steps = self.body.steps
         if len(self.body.operands) != 1 or self.reduced or not self.group.space.is_edit:
             return None
-        step = steps[self.body.operands[0][0]]
-        while (base := shows_through(step)) is not None:
-            step = steps[base]
+        step = edited_step(steps, self.body.operands[0][0])
         if not isinstance(step.op, Read) or step.op.layout != self.group.layout:
             return None
         block = tuple(map(min, step.op.block, self.shard))

@@ -36,8 +36,10 @@ def badly_read(blocking: Blocking) -> dict[int, Shape]:
 
 def _as_plainly_read(blocking: Blocking, indices: list[int]) -> dict[int, Shape]:
     """Its present blocks may be odd ones, which make the best of inputs that are about to be stored."""
-    extents = Extents(blocking, blocking.plain_extent) if indices else None
-    return {blocking.body.values[index].index: extents.common(index) for index in indices if extents}
+    if not indices:
+        return {}
+    extents = Extents(blocking, blocking.plain_extent)
+    return {blocking.body.values[index].index: extents.common(index) for index in indices}
 
 
 def reblocked_reads(blocking: Blocking) -> dict[int, Shape]:

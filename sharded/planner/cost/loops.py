@@ -91,8 +91,8 @@ class LoopWork:
                 counts = walk.touched(own, chunks, step.shape)
                 spans = zip(counts, chunks, own, step.shape)
                 if any(min(count * chunk, whole) > length for count, chunk, length, whole in spans):
-                    nbytes += often * math.prod(map(math.ceil, counts)) * math.prod(chunks) * step.dtype.itemsize
-                    nbytes = max(nbytes, math.prod(map(math.ceil, counts)) * math.prod(chunks) * step.dtype.itemsize)
+                    touched = math.prod(map(math.ceil, counts)) * math.prod(chunks) * step.dtype.itemsize
+                    nbytes = max(nbytes + often * touched, touched)
         return 2 * math.ceil(nbytes)
 
     def count(self, extent: Shape) -> float:

@@ -85,7 +85,7 @@ class _Table:
 
     def _add_held(self, x: Node, extent: Shape, follows: tuple[int | None, ...], share: float) -> None:
         limits = self.limits
-        if limits.fits(x.nbytes // math.prod(x.placement.grid)):
+        if limits.fits(x.shard_bytes):
             grain, unit = fit_block(x.shape, limits.elements(x.dtype.itemsize)), Work(pieces=1)
         else:
             grain = fit_block(x.shape, limits.tuning.disk_read_bytes // max(1, x.dtype.itemsize))
@@ -139,7 +139,7 @@ class _Table:
         x, own = self.node, math.prod(self.node.placement.grid)
         units = (source.unit.times(source.cells * source.across) for source in self.sources)
         making = Work(additions=self.additions * x.size).plus(*units).times(1 / own)
-        if x.streamed and self.limits.fits(x.nbytes // own):  # it is used again and again, and will be kept
+        if x.streamed and self.limits.fits(x.shard_bytes):  # it is used again and again, and will be kept
             making = making.times(1 / (1 + self.limits.tuning.uses_after_two))
         return making.plus(self._storing(x.nbytes / own), _FOR_A_STAGE, self._taking(parts))
 

@@ -28,7 +28,7 @@ def by_cheapest_taking(node: Any, limits: Limits) -> list[Node] | None:
     shuffled = [axis for axis, index in zip(op.axes, indices) if not _is_range(index)]
     blocks = math.prod(-(-table.shape[axis] // block[axis]) for axis in op.axes)
     owners = math.prod(grid[axis] for axis in shuffled)
-    on_disk = not limits.fits(base.nbytes // math.prod(base.placement.grid))
+    on_disk = not limits.fits(base.shard_bytes)
     choices: list[tuple[Work, Callable[[Any], Node] | None]] = [(_asked(node, blocks, owners, on_disk, limits), None)]
     if owners > 1 and limits.fits(nbytes := table.nbytes // math.prod(without_axes(grid, op.axes))):
         own = nbytes / owners

@@ -71,13 +71,6 @@ def _at_most(x: Lanes, highest: Lanes) -> Lanes:
     return where(x.bits() < highest.bits(), x, highest)
 
 
-def _prefetch(address: Lanes) -> None:
-    code = address.code
-    code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
-    pointer = code.emit(f"inttoptr {address} to ptr")
-    code.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
-
-
 def number_cells(indices: Sequence[np.ndarray], cuts: Sequence[Cuts], keys: np.ndarray) -> np.ndarray:
     """Writes the row-major number of each point's cell to `keys`, and returns the count for each cell."""
     counts = np.zeros((math.prod(len(points) - 1 for points in cuts), _COUNTERS), INT64)
@@ -133,7 +126,7 @@ def _regrouping(dtype: np.dtype, row: tuple[np.dtype, bool, int], back: bool) ->
             cursor, own = cursors + _item(keys, point, dtype) * 8, rows + point * stride
             place = _item(cursor, 0)
             cursor.store(place + pitch)
-            _prefetch(place + 4 * _VECTOR_BYTES)  # the processor follows only a few streams by itself
+            (place + 4 * _VECTOR_BYTES).prefetch()  # the processor follows only a few streams by itself
             _move(row, vectors, *((own, place) if back else (place, own)))
             return []
 
@@ -187,7 +180,7 @@ def _visiting(
             if is_large:
                 block, offset, _ = locate(_at_most(point + _AHEAD, count - 1))
                 for line in range(4 if row[1] else 1):
-                    _prefetch(block + offset + line * _VECTOR_BYTES)
+                    (block + offset + line * _VECTOR_BYTES).prefetch()
             block, offset, last = locate(point)
             inside = _at_most(offset, last)
             ends = block + inside, rows + point * stride
