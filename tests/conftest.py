@@ -4,6 +4,7 @@ import sharded as sh
 from sharded.fft import fibers
 from sharded.linalg import local
 from tests.harness import SETTINGS
+from tests.s3 import Bucket, server
 
 
 @pytest.fixture
@@ -25,3 +26,17 @@ def cut_up(stopped, monkeypatch):
     """No device takes whole a matrix of more than 48 doubles, or a fiber of more than 32 elements."""
     monkeypatch.setattr(local, "largest_matrix", lambda limits: 384)
     monkeypatch.setattr(fibers, "FIBERS_IN_MEMORY", 1 << 60)
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    with server() as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port):
+    """An empty bucket on loopback, whose requests can be counted, delayed and spoilt."""
+    bucket = Bucket(s3_port)
+    yield bucket
+    bucket.close()
