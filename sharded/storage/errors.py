@@ -28,10 +28,10 @@ def not_visible(path: str) -> FileNotFoundError:
     )
 
 
-def cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException, longest: int = 200) -> str:
     """A library's message on one line."""
     text = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
-    return text if len(text) <= 200 else text[:200] + "..."
+    return text if len(text) <= longest else text[:longest] + "..."
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Objects at a URL or in a store."""
