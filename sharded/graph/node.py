@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,13 +22,25 @@ Site = tuple[str, int]
 
 NO_TRACES: frozenset[Any] = frozenset()
 _INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+_PYTHONS_OWN = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep, "<frozen ")
+_INSTALLED = {"site-packages", "dist-packages"}
+_IS_LIBRARY: dict[str, bool] = {}
 
 
 def user_site() -> Site:
-    frame = sys._getframe(2)
+    """The innermost line that is in no installed library; where the whole program is installed, the one that called."""
+    frame: Any = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    caller = frame
+    while frame is not None:
+        if (is_library := _IS_LIBRARY.get(file := frame.f_code.co_filename)) is None:
+            is_installed = not _INSTALLED.isdisjoint(file.split(os.sep))
+            is_library = _IS_LIBRARY[file] = is_installed or file.startswith(_INTERNAL + _PYTHONS_OWN)
+        if not is_library:
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return caller.f_code.co_filename, caller.f_lineno
 
 
 class Node(Descendant):

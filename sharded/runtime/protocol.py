@@ -99,6 +99,19 @@ class Reply:
     cached_bytes: int = 0
 
 
+class Progress(NamedTuple):
+    """How far a device has come in its latest run."""
+
+    run: int
+    stage: int
+    blocks: int
+    """Those that it has finished in that stage."""
+    bytes_read: int
+    bytes_spilled: int
+    memory: int
+    """What it has in memory now."""
+
+
 class FromDriver(Protocol):
     """What the driver asks of a device. `abort`, `progress` and `check_spill_dir` are safe during a run."""
 
@@ -112,7 +125,7 @@ class FromDriver(Protocol):
     def spill_space(self) -> tuple[str, int | None]: ...
     def can_write_in(self, folder: str) -> bool: ...
     def abort(self, run: int) -> None: ...
-    def progress(self) -> int: ...
+    def progress(self) -> Progress: ...
     def close(self) -> None: ...
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from sharded.runtime.backend import Peers
 from sharded.runtime.memory.block_store import BlockStore, Shard
 from sharded.runtime.net.serialization import as_bytes
-from sharded.runtime.protocol import Name, Parts
+from sharded.runtime.protocol import Name, Parts, Progress
 from sharded.sharding.box import Box, shape_of
 from sharded.stages.limits import Limits
 
@@ -38,6 +38,8 @@ class DeviceState:
         """What the latest run has made and freed again."""
         self._changed = threading.Condition()
         self._aborted = -1
+        self._began = (-1, 0, 0)
+        """The last run and stage that this device has begun, and its `blocks_done` by then."""
         self._passed = (-1, 0)
         """The last run and stage that this device has finished."""
 
@@ -67,8 +69,10 @@ class DeviceState:
             self._aborted = max(self._aborted, run)
             self._changed.notify_all()
 
-    def progress(self) -> int:
-        return self.blocks_done
+    def progress(self) -> Progress:
+        run, stage, before = self._began
+        blocks = max(0, self.blocks_done - before - 1)  # a block is counted as it begins
+        return Progress(run, stage, blocks, self.counts["bytes_read"], self.store.spilled_bytes, self.store.used_bytes)
 
     def allocate(self, nbytes: int) -> np.ndarray:
         return self.store.pool.empty((nbytes,), np.dtype(np.uint8))

@@ -72,6 +72,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
         self._released.clear()
         try:
             for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
+                self._began = (order.run, number, self.blocks_done)
                 if own[number]:
                     with execution.timeline.stage(number) if execution.timeline else contextlib.nullcontext():
                         self._run_stage(stage, execution, carried)

@@ -45,8 +45,10 @@ def launch(
                 known &= dispatcher.cached_schedules
                 order.schedule, order.remember = schedule, tuple(known)
         calls = [(device, message(FromDriver.run, order)) for device, order in orders.items()]
-        with watching(dispatcher.backend, schedule) as watch:
-            for (device, _), reply in dispatcher.replies(calls, run=run, watch=watch):
+        with watching(dispatcher.backend, schedule, run) as bar:
+            for (device, _), reply in dispatcher.replies(calls, run=run, watch=bar.update if bar else None):
+                if bar:
+                    bar.note_reply(device, reply)
                 if timelines is not None:
                     timelines[device] = reply.spans
                 for (entry, box), data in zip(riding[device], reply.fetched):

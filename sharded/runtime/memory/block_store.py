@@ -77,6 +77,11 @@ class BlockStore:
         self._resident_bytes = self._listing_bytes = self._scratch = 0
         self._compute_thread = 0
 
+    @property
+    def used_bytes(self) -> int:
+        """Of memory: the blocks that are in it, and the scratch of the stage."""
+        return self._resident_bytes + self._scratch
+
     def reserve(self, scratch: int) -> None:
         """Makes room for a stage's scratch, until the next call."""
         if self._scratch > max(scratch, self.limits.memory // 8):  # blocks are about to take its place
@@ -207,7 +212,7 @@ class BlockStore:
     def _admit(self, block: Block) -> None:
         self._resident[block] = None
         self._add_resident(block.nbytes)
-        self.peak_bytes = max(self.peak_bytes, self._resident_bytes + self._scratch)
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
 
     def _evict(self, block: Block) -> None:
         del self._resident[block]
@@ -231,7 +236,7 @@ class BlockStore:
             block = next(iter(self._resident))
             self._spill(block)
             self._evict(block)
-        self.peak_bytes = max(self.peak_bytes, self._resident_bytes + self._scratch)
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         return room >= 0
 
     def _spill(self, block: Block) -> None:
