@@ -156,6 +156,18 @@ class Looped:
         return np.stack(results)
 
 
+def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) -> np.ndarray:
+    block = np.asarray(result)
+    if block.shape != shape:
+        raise ValueError(f"{source} returned a block of shape {block.shape}, where {shape} was expected")
+    if not np.can_cast(block.dtype, dtype, "same_kind"):
+        raise TypeError(f"{source} returned a block of dtype {block.dtype}, where {dtype} was expected")
+    converted = block.astype(dtype, copy=False)
+    if block.dtype.kind == dtype.kind in "SU" and block.itemsize > dtype.itemsize and (converted != block).any():
+        raise ValueError(f"{source} returned strings too long for {dtype}: ask for a dtype such as {block.dtype}")
+    return converted
+
+
 def sample(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """A stand-in for a block. Floats differ, so that matrices have inverses and fibers have a spread."""
     if dtype.kind not in "fc":

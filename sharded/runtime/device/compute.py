@@ -14,8 +14,9 @@ from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.magnitudes import BoundedTotal, scan_direction
 from sharded.kernels.monoids import Accumulator, Monoid, State
 from sharded.kernels.scanning import hold_within, scan_block
+from sharded.kernels.user_functions import checked_block
 from sharded.runtime.device.context import BORROWED_FROM, Execution
-from sharded.runtime.device.evaluator import Blocks, Evaluator, checked_block, run_kernel
+from sharded.runtime.device.evaluator import Blocks, Evaluator, run_kernel
 from sharded.runtime.device.places import is_in
 from sharded.runtime.memory.buffer_pool import is_pooled
 from sharded.sharding.box import Box, blocks, index_within, shape_of, size_of

@@ -15,6 +15,7 @@ from sharded.graph import primitives as p
 from sharded.kernels.fused.copying import Copier, compiled_copy, plain_copy
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.points import interleave
+from sharded.kernels.user_functions import checked_block
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.places import PLACES, around, is_in, reshaped_pieces, reshaped_view
 from sharded.runtime.device.point_reader import PointReader, arrange
@@ -22,7 +23,6 @@ from sharded.runtime.device.prefetch import Fetches, Prefetcher
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import (
     Box,
-    Shape,
     blocks,
     index_within,
     part_of,
@@ -323,15 +323,3 @@ def run_kernel(op: p.Blockwise, inputs: Blocks) -> Any:
     for view in views:
         view.flags.writeable = False
     return op.kernel(*views)
-
-
-def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) -> np.ndarray:
-    block = np.asarray(result)
-    if block.shape != shape:
-        raise ValueError(f"{source} returned a block of shape {block.shape}, where {shape} was expected")
-    if not np.can_cast(block.dtype, dtype, "same_kind"):
-        raise TypeError(f"{source} returned a block of dtype {block.dtype}, where {dtype} was expected")
-    converted = block.astype(dtype, copy=False)
-    if block.dtype.kind == dtype.kind in "SU" and block.itemsize > dtype.itemsize and (converted != block).any():
-        raise ValueError(f"{source} returned strings too long for {dtype}: ask for a dtype such as {block.dtype}")
-    return converted
