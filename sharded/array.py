@@ -341,7 +341,9 @@ def rebind(x: Array, node: Node) -> None:
     if not x._writeable:
         raise ValueError("assignment destination is read-only")
     base = base_of(x)
-    node = write_through(x, node_of(base), node)
+    node = write_through(x, before := node_of(base), node)
+    if before.chunks:
+        node = build.declare(node, before.chunks)
     for view in views_of(base):
         _bind(view, None)
     _bind(base, node if base._leaf is None else base._leaf.track(node))

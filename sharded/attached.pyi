@@ -132,7 +132,7 @@ class AttachedMembers:
         """Each element from the array among `choices` that the matching element of `a` names."""
     @property
     def chunks(self) -> tuple[tuple[int, ...], ...]:
-        """One chunk along each axis, which tells xarray that the array is lazy and that any axis may be used whole."""
+        """The lengths of the declared chunks along each axis. An axis for which none are declared is one chunk."""
     def clip(self, min: ArrayLike = None, max: ArrayLike = None, out: Any = None, **options: Any) -> Array:
         """Limits the values to an interval. A bound of None is no bound."""
     def compress(self, condition: ArrayLike, axis: int | None = None, out: Any = None, **options: Any) -> Array:
@@ -217,6 +217,8 @@ class AttachedMembers:
         """The real part, as a view."""
     @real.setter
     def real(self, value: ArrayLike) -> None: ...
+    def rechunk(self, chunks: Any = 'auto') -> Array:
+        """The same values with other declared chunks, given as to Dask. Nothing is moved."""
     def repeat(self, repeats: ArrayLike, axis: int | None = None, *, total_repeat_length: int | None = None, out_sharding: Any = None) -> Array:
         """Repeats each element. With `total_repeat_length`, the result is cut short or ends with the last element."""
     @property

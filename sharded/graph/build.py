@@ -19,6 +19,7 @@ from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.vector_functions import for_array
 from sharded.sharding.box import Box, Shape, shape_of, size_of
+from sharded.sharding.chunking import Chunks
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, default_placement
@@ -85,6 +86,20 @@ def placed(x: Node, placement: Placement) -> Node:
 
 def mark(rule: object, x: Node, *others: Node) -> Node:
     return Node(p.Mark(rule), (x, *others), x.shape, x.dtype, x.placement)
+
+
+def declare(x: Node, chunks: Chunks | None) -> Node:
+    """`x` with other declared chunks."""
+    if x.chunks == chunks:
+        return x
+    if x.is_known and not x.traces:  # it shares the blocks, so that no run is needed to make it known
+        node = Node(p.KNOWN, (), x.shape, x.dtype, x.placement, x.value)
+        node.held, node.backlog = x.held, x.backlog
+        node.descend_from([x])
+    else:
+        node = mark(None, x)
+    node.chunks = chunks
+    return node
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:

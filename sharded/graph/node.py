@@ -13,8 +13,10 @@ import numpy as np
 
 from sharded.graph.ancestors import Descendant
 from sharded.graph.backlog import Backlog
+from sharded.graph.chunk_rules import derive
 from sharded.graph.primitives import Primitive
 from sharded.sharding.box import Shape
+from sharded.sharding.chunking import Chunks
 from sharded.sharding.placement import Placement
 
 Site = tuple[str, int]
@@ -47,8 +49,8 @@ class Node(Descendant):
     """The result of a primitive. Computing it changes how it is known, never what it is."""
 
     __slots__ = (
-        "__weakref__", "backlog", "depth", "dtype", "held", "op", "placement", "shape", "site", "streamed", "traces",
-        "value",
+        "__weakref__", "backlog", "chunks", "depth", "dtype", "held", "op", "placement", "shape", "site", "streamed",
+        "traces", "value",
     )  # fmt: skip
     inputs: tuple[Node, ...]
 
@@ -69,7 +71,7 @@ class Node(Descendant):
         self.references, self.handles, self._ancestry = 0, None, None
         self.streamed = 0.0
         """How many times over runs have computed it without keeping it. A part counts by its cost."""
-        depth, traces = 0, NO_TRACES
+        depth, traces, has_chunks = 0, NO_TRACES, False
         backlogs = {Backlog.of(self, op.carried_bytes): None} if op.carried_bytes else {}
         for node in inputs:
             node.references += 1
@@ -79,6 +81,10 @@ class Node(Descendant):
                 traces = traces | node.traces
             if node.backlog is not None:
                 backlogs[node.backlog] = None
+            if node.chunks:
+                has_chunks = True
+        self.chunks: Chunks | None = derive(op, inputs, shape) if has_chunks else None
+        """Those that were declared for it, or follow from its inputs'. No plan depends on them."""
         self.backlog: Backlog | None = None
         if backlogs:
             self.backlog = Backlog.meeting_at(self, backlogs) if len(backlogs) > 1 else next(iter(backlogs))

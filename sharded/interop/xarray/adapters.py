@@ -12,7 +12,7 @@ import xarray as xr
 from xarray.core import indexing, nputils
 
 from sharded.array import Array, current_limits
-from sharded.interop.xarray import internals
+from sharded.interop.xarray import chunk_adapters, internals
 from sharded.interop.xarray.grouping import reduce_together
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.user_functions.gufuncs import apply_gufunc
@@ -106,6 +106,7 @@ def _zarr_encoding(original: Callable[..., Any], variable: Any, *args: Any, **op
 
 
 _ADAPTERS: dict[str, Callable[..., Any]] = {
+    **chunk_adapters.ADAPTERS,
     "xarray.core.indexing.ArrayApiIndexingAdapter._vindex_get": _get_points,
     "xarray.core.indexing.ArrayApiIndexingAdapter._vindex_set": _set_points,
     "xarray.core.indexing.ArrayApiIndexingAdapter._oindex_set": _set_outer,

@@ -11,6 +11,7 @@ from typing import Any
 
 from sharded.array import Array, extends_array
 from sharded.interop import numpy_protocols  # noqa: F401 (attaches the method that is wrapped below)
+from sharded.interop.xarray.chunks import declared, rechunk
 
 OLDEST_XARRAY = (2026, 9)
 _REMEDY = "install 'xarray>={}.{},<2027'".format(*OLDEST_XARRAY)
@@ -62,8 +63,12 @@ Array.__array_function__ = _AdaptsXarray(vars(Array)["__array_function__"])  # t
 class _Chunked:
     @property
     def chunks(self: Any) -> tuple[tuple[int, ...], ...]:
-        """One chunk along each axis, which tells xarray that the array is lazy and that any axis may be used whole."""
-        return tuple((length,) for length in self.shape)
+        """The lengths of the declared chunks along each axis. An axis for which none are declared is one chunk."""
+        return tuple([own.lengths(length) for own, length in zip(declared(self), self.shape)])
+
+    def rechunk(self: Any, chunks: Any = "auto") -> Array:
+        """The same values with other declared chunks, given as to Dask. Nothing is moved."""
+        return rechunk(self, chunks)
 
     def _repr_inline_(self: Any, max_width: int | None) -> str:
         """Without values, so that nothing runs."""

@@ -13,27 +13,55 @@ from xarray.core import indexing
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint, list_chunkmanagers
 
 from _sharded_xarray import OptInGuard
-from sharded.array import Array, gather_limit, node_of
+from sharded.array import Array, current_limits, gather_limit, node_of
 from sharded.control import block_until_ready
 from sharded.interop.xarray import reading, writing
+from sharded.interop.xarray.chunks import along_axis, common_chunks, per_axis, rechunk, requested, with_chunks
 from sharded.ops.base.shapes import expand_dims
 from sharded.ops.creation.arrays import asarray, full
 from sharded.ops.indexing.indexing import take
-from sharded.ops.user_functions.gufuncs import apply_gufunc
+from sharded.ops.user_functions.gufuncs import call_gufunc
 from sharded.ops.user_functions.mapping import map_blocks
+from sharded.ops.user_functions.whole_axes import BLOCKS_IN_SCRATCH
+from sharded.sharding.chunking import Chunked, Standing
 from sharded.storage.saving import DEFAULT_CHUNK_BYTES
+
+_GUFUNC_OPTIONS = ("output_sizes", "vectorize", "axes", "axis", "keepdims")
 
 
 def _full(shape: Any, fill_value: Any, *, dtype: Any = None, chunks: Any = None) -> Any:
-    return np.full(shape, fill_value, dtype) if np.dtype(dtype).hasobject else full(shape, fill_value, dtype)
+    if np.dtype(dtype).hasobject:
+        return np.full(shape, fill_value, dtype)
+    return _newly_chunked(full(shape, fill_value, dtype), chunks, None)
 
 
 def _first_length(chunks: Any) -> Any:
     return chunks[0] if isinstance(chunks, tuple | list) else chunks
 
 
+class _Stored(tuple[int, ...]):
+    """The lengths of a file's chunks along an axis, on their way from `normalize_chunks` to `from_array`.
+
+    The devices read those whatever is declared, so xarray has no cause to warn of requests that cut across them.
+    """
+
+    declared: Chunked
+
+
+def _newly_chunked(x: Array, request: Any, own: Any) -> Array:
+    """`own` are the chunks that the source has, if any. xarray gives an axis's length where none were asked for."""
+    requests, previous = per_axis(request, x.ndim), []
+    for axis, (length, asked) in enumerate(zip(x.shape, requests)):
+        previous.append(along_axis(own[axis] if own else -1, length, Standing.FOUND))
+        if isinstance(asked, _Stored):
+            previous[axis], requests[axis] = asked.declared, None
+        elif np.array_equal(asked, length) or np.array_equal(asked, [length]):
+            requests[axis] = None
+    return with_chunks(x, requested(requests, x.shape, x.dtype, previous))
+
+
 class ShardedManager(ChunkManagerEntrypoint[Any]):
-    """xarray's interface to sharded arrays. The planner chooses the blocks, so requests for chunks change nothing."""
+    """xarray's interface to sharded arrays. Chunks are only declared: the planner chooses the blocks."""
 
     def __init__(self) -> None:
         self.array_cls = Array
@@ -48,22 +76,25 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
     def normalize_chunks(
         self, chunks: Any, shape: Any = None, limit: Any = None, dtype: Any = None, previous_chunks: Any = None
     ) -> Any:
-        """The file's own chunks, whatever was asked for."""
-        normal = []
-        for length, own in zip(shape, previous_chunks or shape):
-            count, rest = divmod(length, unit := max(1, _first_length(own)))
-            normal.append((unit,) * count + ((rest,) if rest or not count else ()))
+        previous = previous_chunks or shape
+        stored = [along_axis(own, length, Standing.FOUND) for own, length in zip(previous, shape)]
+        requests = [None if np.array_equal(*pair) else pair[0] for pair in zip(per_axis(chunks, len(shape)), previous)]
+        normal = [_Stored(own.lengths(length)) for own, length in zip(stored, shape)]
+        for lengths, own in zip(normal, requested(requests, shape, np.dtype(dtype), stored)):
+            lengths.declared = own
         return tuple(normal)
 
     def get_auto_chunk_size(self) -> int:
         return DEFAULT_CHUNK_BYTES
 
     def rechunk(self, data: Any, chunks: Any, **options: Any) -> Any:
-        return data
+        return rechunk(data, chunks)
 
     def unify_chunks(self, *args: Any, **options: Any) -> Any:
-        arrays, dims = args[::2], args[1::2]
-        return {dim: own for x, names in zip(arrays, dims) for dim, own in zip(names, x.chunks)}, list(arrays)
+        pairs = list(zip(args[::2], args[1::2]))
+        common = common_chunks(pairs)
+        arrays = [with_chunks(x, [common[dim] for dim in dims]) for x, dims in pairs]
+        return {dim: own for x, (_, dims) in zip(arrays, pairs) for dim, own in zip(dims, x.chunks)}, arrays
 
     def from_array(self, data: Any, chunks: Any, **options: Any) -> Any:
         """Python objects, such as strings of any length and cftime dates, stay with xarray."""
@@ -71,9 +102,11 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
         if not isinstance(data.dtype, np.dtype) or data.dtype.hasobject:
             return data.array if is_lazy else data
         if not is_lazy:
-            return asarray(data)
-        from_file = isinstance(chunks, tuple) and all(isinstance(own, tuple) for own in chunks)
-        return reading.from_lazy(data, tuple(map(_first_length, chunks)) if from_file else data.shape)
+            own = getattr(data, "chunks", None)
+            return _newly_chunked(asarray(data), chunks, own if isinstance(own, tuple) else None)
+        from_file = isinstance(chunks, tuple) and all(isinstance(own, _Stored) for own in chunks)
+        x = reading.from_lazy(data, tuple(map(_first_length, chunks)) if from_file else data.shape)
+        return _newly_chunked(x, chunks, None)
 
     def compute(self, *data: Any, **options: Any) -> tuple[Any, ...]:
         for x in data:
@@ -89,7 +122,14 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
         return data
 
     def shuffle(self, x: Any, indexer: list[list[int]], axis: int, chunks: Any) -> Any:
-        return take(x, np.concatenate(indexer), axis=axis)
+        """No group is cut."""
+        result, usual = take(x, np.concatenate(indexer), axis=axis), x.shape[axis] // len(x.chunks[axis])
+        lengths = [0]
+        for group in indexer:
+            if lengths[-1] + len(group) > usual:
+                lengths.append(0)
+            lengths[-1] += len(group)
+        return rechunk(result, {axis: lengths})
 
     def reduction(
         self,
@@ -127,7 +167,9 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
             return func(*args)
         if output_dtypes is None and meta is not None:
             output_dtypes = [each.dtype for each in (meta if isinstance(meta, tuple) else [meta])]
-        return apply_gufunc(func, signature, *args, output_dtypes=output_dtypes, **options)
+        own = {name: options.pop(name) for name in _GUFUNC_OPTIONS if name in options}
+        own["block_bytes"] = current_limits().scratch // BLOCKS_IN_SCRATCH
+        return call_gufunc(func, signature, args, options, output_dtypes=output_dtypes, passes_scalars=True, **own)
 
     def store(self, sources: Any, targets: Any, **options: Any) -> Any:
         if not isinstance(sources, Sequence):

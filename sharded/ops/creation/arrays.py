@@ -214,7 +214,9 @@ def full_like(
     model = _model(a)
     shape = model.shape if shape is None else as_shape(shape)
     filler = _filler(fill_value, model.dtype if dtype is None else dtype)
-    return _new(_filled(filler, shape, _like_placement(model, shape, filler.dtype, device)), order, model)
+    chunks = node_of(model).chunks if isinstance(model, Array) and shape == model.shape else None
+    filled = _filled(filler, shape, _like_placement(model, shape, filler.dtype, device))
+    return _new(build.declare(filled, chunks), order, model)
 
 
 @takes_out_sharding

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ from sharded.graph.results import ResultType, blockwise
 from sharded.kernels.user_functions import AlongFibers, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
 from sharded.ops.user_functions.mapping import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
+from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements
+from sharded.sharding.box import Shape
+from sharded.sharding.chunking import Standing
 
 __all__ = ["apply_along_axis", "apply_gufunc", "apply_over_axes", "vectorize"]
 
@@ -76,13 +81,40 @@ def _core_last(ndim: int, positions: Sequence[int]) -> list[int]:
     return [*(axis for axis in range(ndim) if axis not in core), *core]
 
 
-def _tried(function: Callable[..., Any], nodes: Sequence[Node], cores: Sequence[Core], remedy: str) -> Any:
+def _tried(
+    function: Callable[..., Any], nodes: Sequence[Node], cores: Sequence[Core], whole: Collection[int], remedy: str
+) -> Any:
     inputs = []
-    for x, core in zip(nodes, cores):
-        loop = x.ndim - len(core)
-        lengths = [1 if length == 1 else SAMPLE_LENGTH for length in x.shape[:loop]]
-        inputs.append(((*lengths, *x.shape[loop:]), x.dtype))
+    for x, core, labels in zip(nodes, cores, _loops(nodes, cores)[1]):
+        lengths = [n if n == 1 or label in whole else SAMPLE_LENGTH for label, n in zip(labels, x.shape)]
+        inputs.append(((*lengths, *x.shape[x.ndim - len(core) :]), x.dtype))
     return trial(function, inputs, remedy)
+
+
+def _loops(nodes: Sequence[Node], cores: Sequence[Core]) -> tuple[Shape, list[tuple[int | None, ...]]]:
+    """The shape of the loop, and the axes of it that each input's leading ones follow."""
+    loops = [x.shape[: x.ndim - len(core)] for x, core in zip(nodes, cores)]
+    shape = build.broadcast_shape(loops)
+    return shape, [build.broadcast_axes(own, shape) for own in loops]
+
+
+def _whole_loop_axes(nodes: Sequence[Node], cores: Sequence[Core], output_bytes: int, block_bytes: int) -> set[int]:
+    """Those that were asked for as one chunk. Others that are one chunk follow, last first, while a block has room.
+
+    `output_bytes` are those of the results at one index of the loop.
+    """
+    shape, labels = _loops(nodes, cores)
+    whole = declared_whole(nodes, labels)
+
+    def needed(axes: set[int]) -> int:
+        shares = [math.prod(shape[axis] for axis in own if axis is not None and axis not in axes) for own in labels]
+        given = sum(x.nbytes // max(1, share) for x, share in zip(nodes, shares))
+        return given + output_bytes * math.prod(shape[axis] for axis in axes)
+
+    for axis in sorted(declared_whole(nodes, labels, Standing.FOUND), reverse=True):
+        if needed(whole | {axis}) <= block_bytes:
+            whole.add(axis)
+    return whole
 
 
 def _labelled(core: Core, sizes: Mapping[str, int]) -> dict[Any, int]:
@@ -97,14 +129,16 @@ def _record(
     outputs: Sequence[Core],
     dtypes: Sequence[np.dtype],
     sizes: Mapping[Any, int],
+    whole_loops: Iterable[int] = (),
 ) -> list[Node]:
     """Core dimensions come last, in the inputs and in the results."""
-    loops = [x.shape[: x.ndim - len(core)] for x, core in zip(nodes, inputs)]
-    shape = build.broadcast_shape(loops)
+    shape, loops = _loops(nodes, inputs)
     loop = tuple(range(len(shape)))
-    labels = [(*build.broadcast_axes(own, shape), *_labelled(core, sizes)) for own, core in zip(loops, inputs)]
+    labels = [(*own, *_labelled(core, sizes)) for own, core in zip(loops, inputs)]
     cores = [_labelled(core, sizes) for core in outputs]
-    whole = frozenset(label for own in (*labels, *cores) for label in own if isinstance(label, tuple))
+    whole = frozenset(
+        [*whole_loops, *(label for own in (*labels, *cores) for label in own if isinstance(label, tuple))]
+    )
     ops = [Blockwise(function, tuple(labels), (*loop, *core), whole, workspace=USER_WORKSPACE) for core in cores]
     types = [ResultType.of(build.blockwise(op, nodes, dtype, core)) for op, dtype, core in zip(ops, dtypes, cores)]
     return blockwise(ops[0], nodes, types, loop)
@@ -135,30 +169,71 @@ def apply_gufunc(
 
     Core dimensions come last and whole. `func` must broadcast over the leading ones, unless `vectorize` is set.
     Output dtypes, and the lengths of dimensions that only outputs have, come from a call on small samples if they
-    are not given. Several outputs come from one call, as a tuple.
+    are not given. Several outputs come from one call, as a tuple. An argument that is no array, such as None, is
+    passed as it is.
     """
+    options = {"output_dtypes": output_dtypes, "output_sizes": output_sizes, "axes": axes, "axis": axis}
+    return call_gufunc(func, signature, args, kwargs, vectorize=vectorize, keepdims=keepdims, **options)
+
+
+def _is_constant(x: Any, core: Core, scalars_too: bool) -> bool:
+    """Whether every call gets it as it is. Arrays of objects cannot be cut, but may have core dimensions."""
+    if isinstance(x, np.ndarray):
+        return x.dtype.hasobject and x.ndim == len(core)
+    if isinstance(x, numbers.Number | str | bytes | np.generic):
+        return scalars_too and not core
+    return not (core or isinstance(x, Sequence) or hasattr(x, "shape") or hasattr(x, "__array__"))
+
+
+def call_gufunc(
+    func: Callable[..., Any],
+    signature: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    output_dtypes: Any = None,
+    output_sizes: Mapping[str, int] | None = None,
+    vectorize: bool = False,
+    axes: Any = None,
+    axis: int | None = None,
+    keepdims: bool = False,
+    passes_scalars: bool = False,
+    block_bytes: int = 0,
+) -> Any:
+    """`apply_gufunc`. An axis that is one chunk without having been asked for stays whole within `block_bytes`."""
     inputs, outputs = _parse(signature)
     if len(args) != len(inputs):
         raise ValueError(f"signature {signature!r} has {len(inputs)} inputs, but {len(args)} arrays were given")
     positions = _core_positions(inputs, outputs, axes, axis, keepdims)
-    nodes = [build.transpose(x, _core_last(x.ndim, own)) for x, own in zip(map(as_node, args), positions)]
-    sizes = _core_sizes(nodes, inputs, output_sizes or {})
+    constants = {at: x for at, (x, core) in enumerate(zip(args, inputs)) if _is_constant(x, core, passes_scalars)}
+    if len(constants) == len(args):
+        raise TypeError(f"there is no array among the arguments for {getattr(func, '__name__', func)}")
+    known = {name: n for at, x in constants.items() for name, n in zip(inputs[at], getattr(x, "shape", ()))}
+    given = {at: as_node(x) for at, x in enumerate(args) if at not in constants}
+    nodes = [build.transpose(x, _core_last(x.ndim, positions[at])) for at, x in given.items()]
+    inputs = [inputs[at] for at in given]
+    sizes = _core_sizes(nodes, inputs, {**known, **(output_sizes or {})})
     sizes |= {name: int(name) for core in outputs for name in core if name.isdigit()}
     dtypes = _output_dtypes(output_dtypes, len(outputs))
-    function: Any = bound(func, {}, kwargs)
+    function: Any = bound(func, constants, kwargs)
     if vectorize:
-        function = np.vectorize(function, otypes=dtypes, signature=signature if any(inputs + outputs) else None)
+        own = "->".join(",".join(f"({','.join(core)})" for core in side) for side in (inputs, outputs))
+        function = np.vectorize(function, otypes=dtypes, signature=own if any(inputs + outputs) else None)
+    sees_blocks = not vectorize and may_mix_elements(func) and any(x.chunks for x in nodes)
     function = Shipped(function)
     if dtypes is None or any(name not in sizes for core in outputs for name in core):
-        results = _tried(function, nodes, inputs, "output_dtypes= and, for new dimensions, output_sizes=")
+        whole = _whole_loop_axes(nodes, inputs, 0, 0) if sees_blocks else set()
+        results = _tried(function, nodes, inputs, whole, "output_dtypes= and, for new dimensions, output_sizes=")
         results = list(map(np.asarray, results if isinstance(results, tuple) else [results]))
         if len(results) != len(outputs) or any(x.ndim < len(core) for x, core in zip(results, outputs)):
             shapes = [x.shape for x in results]
             raise ValueError(f"{function.__name__} returned shapes {shapes}, which do not fit {signature!r}")
         dtypes = dtypes or [as_dtype(x.dtype) for x in results]
         sizes = {name: n for x, core in zip(results, outputs) for name, n in zip(core[::-1], x.shape[::-1])} | sizes
+    output_bytes = sum(dtype.itemsize * math.prod(map(sizes.__getitem__, core)) for dtype, core in zip(dtypes, outputs))
+    whole = _whole_loop_axes(nodes, inputs, output_bytes, block_bytes) if sees_blocks else set()
     arrays = []
-    for result, own in zip(_record(function, nodes, inputs, outputs, dtypes, sizes), positions[len(inputs) :]):
+    for result, own in zip(_record(function, nodes, inputs, outputs, dtypes, sizes, whole), positions[len(args) :]):
         result = build.reshape(result, (*result.shape, *[1] * len(own))) if keepdims else result
         arrays.append(wrap(build.transpose(result, np.argsort(_core_last(result.ndim, own)).tolist())))
     return arrays[0] if len(arrays) == 1 else tuple(arrays)

@@ -1,0 +1,37 @@
+"""The axes that a user's function must see whole because their chunks were declared so."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sharded.graph.node import Node
+from sharded.graph.primitives import Label
+from sharded.sharding.chunking import Standing
+
+BLOCKS_IN_SCRATCH = 6
+"""A function's blocks and results fit if the scratch holds them this often, with its temporaries and their reading."""
+
+
+def may_mix_elements(func: Callable[..., Any]) -> bool:
+    """False for the functions that are known to give the same whatever their blocks: ufuncs, xarray's and ours."""
+    while isinstance(func, functools.partial):
+        func = func.func
+    module = str(getattr(func, "__module__", None))
+    wraps_a_users = module.endswith(".apply_ufunc")
+    return not isinstance(func, np.ufunc) and (wraps_a_users or module.partition(".")[0] not in ("sharded", "xarray"))
+
+
+def declared_whole(
+    nodes: Sequence[Node], labels: Iterable[Iterable[Label]], standing: Standing = Standing.ASKED
+) -> set[Any]:
+    """The labels of the axes that some node has as one chunk, of that standing."""
+    return {
+        label
+        for x, own in zip(nodes, labels)
+        for label, chunked in zip(own, x.chunks or ())
+        if label is not None and chunked.standing == standing and not chunked.cuts
+    }
