@@ -54,7 +54,7 @@ def _lowered(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) 
         inputs = [values[own] for own in entry.inputs]
         values.append(Value(index, rewritten.origins[index], entry, inputs, limits, index in reblocked))
     fusion = Fusion(values, rewritten.structure, rewritten.originals)
-    lowering = Lowering(limits, values, fusion.kept, reblocked)
+    lowering = Lowering(limits, values, fusion.kept, reblocked, rewritten.slots)
     for group in fusion.groups():
         lowering.lower(group)
     return lowering

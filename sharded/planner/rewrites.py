@@ -16,7 +16,7 @@ from sharded.planner.pushdown.pushdown import Pushdown, may_push_down
 from sharded.planner.snapshot import Snapshot, Structure
 from sharded.planner.sorted_parts import SortedParts
 from sharded.planner.values import rules_of
-from sharded.stages.ir import Argument, Write
+from sharded.stages.ir import Argument, Read, Write
 from sharded.stages.limits import Limits
 
 
@@ -31,6 +31,8 @@ class Rewritten(NamedTuple):
     constants: Sequence[np.ndarray]
     shares: dict[int, float]
     """For the originals that are made only in part: the share of their cost."""
+    slots: int = 0
+    """How many held arrays a run binds, some of which the rewritten structure may no longer read."""
 
 
 class _Rewriter:
@@ -156,5 +158,6 @@ def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[N
         return frozenset(number for number, index in originals.items() if index in indices)
 
     streamed = frozenset(number for number, origin in enumerate(new_origins) if origin in structure.streamed)
+    slots = len({entry.op for entry in entries if isinstance(entry.op, Read)})
     result = Structure(tuple(new), among(structure.roots), among(wanted), streamed)
-    return Rewritten(result, new_origins, originals, snapshot.arguments, {})
+    return Rewritten(result, new_origins, originals, snapshot.arguments, {}, slots)

@@ -24,9 +24,11 @@ from sharded.stages.limits import Limits
 class Lowering(StageList):
     """The stages of the groups so far, with the stored array that each value is read from."""
 
-    def __init__(self, limits: Limits, values: list[Value], kept: set[Value], reblocked: dict[int, Shape]) -> None:
+    def __init__(
+        self, limits: Limits, values: list[Value], kept: set[Value], reblocked: dict[int, Shape], slots: int
+    ) -> None:
         self.reads = {value: value.op for value in values if isinstance(value.op, Read)}
-        super().__init__(limits, max((read.slot + 1 for read in self.reads.values()), default=0))
+        super().__init__(limits, max([slots, *(read.slot + 1 for read in self.reads.values())]))
         self.kept, self.reblocked = kept, reblocked
         self.badly_read: dict[int, Shape] = {}
         """Entries that should be stored as well, and the plan made again."""
