@@ -247,6 +247,19 @@ class LookUp(Primitive):
         return type(self.kernel).__name__.lower()
 
 
+MEMBER = "member"
+
+
+@dataclass(frozen=True)
+class ByGroup(Blockwise):
+    """A `GroupKernel`. Where it has a `combine`, each block adds to one table, rather than make its own."""
+
+    lengths: tuple[tuple[Label, int], ...] = ()
+    """Of the inputs' labels."""
+    starts: bytes | None = None
+    """If given, as intp: group `i` has only indices from `starts[i]` to `starts[i + 1]` of the label `MEMBER`."""
+
+
 @dataclass(frozen=True)
 class Ranked(Primitive):
     """Parts of what a `Sort` of a vector would give, one after another. A last input has the rank where each starts."""

@@ -267,6 +267,10 @@ class Accumulator:
                 break
         self._levels.append((tuple(part if part.flags.writeable else np.array(part) for part in state), count))
 
+    @property
+    def latest(self) -> State:
+        return self._levels[-1][0]
+
     def result(self) -> State:
         """The merge of all that was added, which is at least one state. Leaves the accumulator empty."""
         state, _ = self._levels.pop()

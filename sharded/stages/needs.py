@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import math
 from bisect import bisect_right
@@ -107,6 +108,39 @@ class ReshapeNeeds(Needs):
                 needed[axis] = min(source[axis], remaining)
                 remaining = -(-remaining // source[axis])
         return [(step.inputs[0], tuple(needed), 1)]
+
+
+class GroupNeeds(Needs):
+    """Groups that follow each other along an axis need only their stretch of it."""
+
+    by_maps = False
+
+    def boxes(self, step: Step, steps: Sequence[Step], box: Box) -> list[tuple[int, Box]]:
+        op, needs = step.op, super().boxes(step, steps, box)
+        assert isinstance(op, p.ByGroup)
+        if op.starts is None:
+            return needs
+        stretch = range(*np.frombuffer(op.starts, np.intp)[[box[0][0], box[0][-1] + 1]])
+        return [(i, _with_members(own, labels, stretch)) for (i, own), labels in zip(needs, op.inputs)]
+
+    def extents(self, step: Step, steps: Sequence[Step], extent: Shape) -> list[tuple[int, Shape, float]]:
+        op, needs = step.op, super().extents(step, steps, extent)
+        assert isinstance(op, p.ByGroup)
+        if op.starts is None:
+            return needs
+        longest = longest_stretch(op.starts, extent[0])
+        return [(i, _with_members(own, labels, longest), 1) for (i, own, _), labels in zip(needs, op.inputs)]
+
+
+def _with_members(items: tuple, labels: Sequence[p.Label], members: object) -> tuple:
+    return tuple(members if label == p.MEMBER else item for item, label in zip(items, labels))
+
+
+@functools.lru_cache(maxsize=256)
+def longest_stretch(starts: bytes, groups: int) -> int:
+    """The most members that so many groups in a row have."""
+    bounds = np.frombuffer(starts, np.intp)
+    return max(1, int((bounds[groups:] - bounds[: len(bounds) - groups]).max()))
 
 
 BY_MAPS = Needs()

@@ -27,7 +27,7 @@ def ours(base):
 
 CROSSINGS = ours(axes.Crossing)
 PRIMITIVES = ours(p.Primitive) - CROSSINGS - {axes.Crossing}
-IN_PLANS_ONLY = {ir.Read, ir.Argument, ir.Write, ir.Fused, PartialReduce, p.LookUp, p.Ranked, p.RoutedGather}
+IN_PLANS_ONLY = {ir.Read, ir.Argument, ir.Write, ir.Fused, PartialReduce, p.LookUp, p.Ranked, p.RoutedGather, p.ByGroup}
 SOURCES = {p.Known, p.Iota, p.File, p.Callback, p.Placeholder}
 
 

@@ -12,8 +12,7 @@ import xarray as xr
 from xarray.core import indexing, nputils
 
 from sharded.array import Array, current_limits
-from sharded.interop.xarray import chunk_adapters, internals
-from sharded.interop.xarray.grouping import reduce_together
+from sharded.interop.xarray import chunk_adapters, grouping, internals
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.user_functions.gufuncs import apply_gufunc
 from sharded.storage.saving import default_chunks, without_absurd_padding
@@ -50,13 +49,6 @@ def _chunk(original: Callable[..., Any], obj: Any, *args: Any, **options: Any) -
     if options.get("chunked_array_type") is None and _holds_sharded(obj):
         options["chunked_array_type"] = "sharded"
     return original(obj, *args, **options)
-
-
-def _combine_groups(original: Callable[..., Any], groups: Any, other: Any, *args: Any, **options: Any) -> Any:
-    """xarray would make a Dask array of an operand that is in memory."""
-    if _holds_sharded(groups._original_obj) and isinstance(other, xr.Dataset | xr.DataArray) and not other.chunks:
-        other = other.chunk(chunked_array_type="sharded")
-    return original(groups, other, *args, **options)
 
 
 def _fit_series(lhs: np.ndarray, rcond: float | None, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -112,9 +104,7 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "xarray.core.indexing.ArrayApiIndexingAdapter._oindex_set": _set_outer,
     "xarray.Dataset.chunk": _chunk,
     "xarray.Variable.chunk": _chunk,
-    "xarray.core.groupby.GroupBy._binary_op": _combine_groups,
-    "xarray.core.groupby.DataArrayGroupByBase.reduce": reduce_together,
-    "xarray.core.groupby.DatasetGroupByBase.reduce": reduce_together,
+    **grouping.ADAPTERS,
     "xarray.computation.fit.least_squares": _least_squares,
     "xarray.core.groupby.contains_only_chunked_or_numpy": _suits_flox,
     "xarray.core._aggregations.contains_only_chunked_or_numpy": _suits_flox,

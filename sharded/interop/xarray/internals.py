@@ -6,7 +6,10 @@ import pkgutil
 from collections.abc import Iterable
 from typing import Any
 
-_GROUPING = ("_group_dim", "_obj", "_original_obj", "_stacked_dim", "encoded", "group1d", "groupers")
+_GROUPING = (
+    "_by_chunked", "_dims", "_group_dim", "_maybe_reindex", "_maybe_unstack", "_obj", "_original_obj",
+    "_raise_if_by_is_chunked", "_restore_dim_order", "encoded", "group1d", "groupers",
+)  # fmt: skip
 USED = (
     "xarray.backends.BackendArray",
     "xarray.core.indexing.ImplicitToExplicitIndexingAdapter",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from sharded.graph.primitives import ByGroup
 from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Accumulator, without_axes
 from sharded.planner.fusion.loop_body import LoopBody
@@ -62,7 +63,8 @@ def _sink_bytes(body: LoopBody, extent: Shape, block: Shape, operand_bytes: int,
         if space.reduced and (monoid := value.monoid):
             merges = math.prod(-(-shard[axis] // part[axis]) for axis in space.reduced)
             own = without_axes(shard if small_folds else own, space.reduced)
-            persistent += math.prod(own) * monoid.state_itemsize * (1 + Accumulator.most_states(monoid, merges))
+            states = 1 if isinstance(value.op, ByGroup) else 1 + Accumulator.most_states(monoid, merges)
+            persistent += math.prod(own) * monoid.state_itemsize * states
         held, meanwhile = value.rules.sink_bytes(value, own, operand_bytes, only_copies)
         persistent, passing = persistent + held, max(passing, meanwhile)
     for call, _ in body.calls:

@@ -156,9 +156,11 @@ class LoopWork:
                 assert kernel.combine is not None
                 kept = len(kernel.output)
                 inputs = [access.of_extent(extent, self.steps[index].shape) for index, access in operands]
-                work = blockwise_work(kernel, inputs, math.prod(own[:kept]), self.limits.tuning)
+                # A kernel that adds to one table pays for that once in each sweep, not for each block.
+                share = math.prod(own[kept:]) / math.prod(shard[kept:]) if isinstance(kernel, p.ByGroup) else 1
+                work = blockwise_work(kernel, inputs, int(math.prod(own[:kept]) * share), self.limits.tuning)
                 works.append(work.times(0.5) if self._is_symmetric(operands, extent) else work)
-                works.append(folding_work(kernel.combine, own, shard, tuple(range(kept, len(own)))))
+                works.append(folding_work(kernel.combine, own, shard, tuple(range(kept, len(own)))).times(share))
         files = total([writing_file(block, self.layout.shape, op.chunks, dtype) for op, dtype in self.writes])
         return total(works).times(self.count(extent)).plus(files.times(self.count(block)))
 

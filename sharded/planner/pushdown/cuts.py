@@ -127,6 +127,13 @@ def _blockwise(x: Any, part: Part) -> Cut:
     return Cut(part, needs, make)
 
 
+def _by_group(x: Any, part: Part) -> Cut:
+    cut = _by_maps(x, without_picks(part, x.shape))
+    lengths = build.label_sizes(x.op, [part_shape(own) for _, own in cut.needs])
+    op = replace(x.op, lengths=tuple(lengths.items()))
+    return cut._replace(make=lambda *parts: Node(op, parts, part_shape(cut.part), x.dtype, x.placement))
+
+
 def _fibers(x: Node, axis: int) -> list[IndexMap]:
     others = IndexMap.following(tuple(None if own == axis else own for own in range(x.ndim)))
     return [others] * len(results.call_of(x)[0].inputs)
@@ -219,6 +226,7 @@ CUTS: dict[type, Callable[[Any, Part], Cut]] = {
     p.Reduce: _by_maps,
     p.Pin: _by_maps,
     p.Blockwise: _blockwise,
+    p.ByGroup: _by_group,
     p.Sort: _sort,
     p.Scan: _scan,
     p.View: _view,

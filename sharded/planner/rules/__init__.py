@@ -5,6 +5,7 @@ from dataclasses import replace
 from sharded.graph import primitives as p
 from sharded.planner.rules import (
     arithmetic,
+    by_group,
     common,
     gather,
     look_up,
@@ -31,6 +32,7 @@ RULES.update(
         p.Reduce: arithmetic.REDUCE,
         PartialReduce: arithmetic.PARTIAL_REDUCE,
         p.Blockwise: arithmetic.BLOCKWISE,
+        p.ByGroup: by_group.BY_GROUP,
         p.View: movement.VIEW,
         p.Assemble: movement.ASSEMBLE,
         p.Reshape: movement.RESHAPE,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sharded.graph.primitives import Blockwise
+from sharded.graph.primitives import Blockwise, ByGroup
 from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.magnitudes import BoundedTotal, scan_direction
@@ -72,6 +72,12 @@ class _Folding:
         if (accumulator := self._pending.get(box)) is None:
             accumulator = self._pending[box] = Accumulator(self.sink.monoid)
         accumulator.add(state)
+
+    def table(self, box: Box) -> State:
+        """The one state of a box, for a kernel that adds to it where it lies."""
+        if box not in self._pending:
+            self.add(box, self.sink.monoid.empty(shape_of(box)))  # type: ignore[attr-defined]
+        return self._pending[box].latest
 
     def flush(self) -> None:
         for box, accumulator in self._pending.items():
@@ -179,6 +185,10 @@ class _Call:
             self._outs = operands
             return
         box = call.map.of_box(subblock, call.shape)
+        if isinstance(call.kernel, ByGroup):
+            (fold,) = self._folds
+            call.kernel.kernel.add(fold.table(fold.kept(box)), *operands[1:])  # type: ignore[attr-defined]
+            return
         if isinstance(call.kernel, Blockwise):
             (fold,) = self._folds
             result, monoid = run_kernel(call.kernel, operands), fold.sink.monoid

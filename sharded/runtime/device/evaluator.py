@@ -306,6 +306,7 @@ RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
     p.Result: Evaluator._result,
     p.View: Evaluator._view,
     p.Blockwise: Evaluator._blockwise,
+    p.ByGroup: Evaluator._blockwise,
     p.Assemble: Evaluator._assemble,
     p.Reshape: Evaluator._reshape,
     p.Gather: Evaluator._gather,

@@ -1,0 +1,1 @@
+"""Statistics of the groups that a label for each element makes."""
