@@ -252,12 +252,15 @@ MEMBER = "member"
 
 @dataclass(frozen=True)
 class ByGroup(Blockwise):
-    """A `GroupKernel`. Where it has a `combine`, each block adds to one table, rather than make its own."""
+    """A kernel on the wanted indices of its first axis, on codes and on data.
+
+    Where it has a `combine`, each block adds to one table, rather than make its own.
+    """
 
     lengths: tuple[tuple[Label, int], ...] = ()
     """Of the inputs' labels."""
-    starts: bytes | None = None
-    """If given, as intp: group `i` has only indices from `starts[i]` to `starts[i + 1]` of the label `MEMBER`."""
+    stretches: bytes | None = None
+    """If given, ascending starts and then stops, as intp: what each index of the first axis needs of `MEMBER`."""
 
 
 @dataclass(frozen=True)

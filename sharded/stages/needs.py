@@ -113,22 +113,21 @@ class ReshapeNeeds(Needs):
 class GroupNeeds(Needs):
     """Groups that follow each other along an axis need only their stretch of it."""
 
-    by_maps = False
-
     def boxes(self, step: Step, steps: Sequence[Step], box: Box) -> list[tuple[int, Box]]:
         op, needs = step.op, super().boxes(step, steps, box)
         assert isinstance(op, p.ByGroup)
-        if op.starts is None:
+        if op.stretches is None:
             return needs
-        stretch = range(*np.frombuffer(op.starts, np.intp)[[box[0][0], box[0][-1] + 1]])
+        starts, stops = np.frombuffer(op.stretches, np.intp).reshape(2, -1)
+        stretch = range(starts[box[0][0]], stops[box[0][-1]])
         return [(i, _with_members(own, labels, stretch)) for (i, own), labels in zip(needs, op.inputs)]
 
     def extents(self, step: Step, steps: Sequence[Step], extent: Shape) -> list[tuple[int, Shape, float]]:
         op, needs = step.op, super().extents(step, steps, extent)
         assert isinstance(op, p.ByGroup)
-        if op.starts is None:
+        if op.stretches is None:
             return needs
-        longest = longest_stretch(op.starts, extent[0])
+        longest = longest_stretch(op.stretches, extent[0])
         return [(i, _with_members(own, labels, longest), 1) for (i, own, _), labels in zip(needs, op.inputs)]
 
 
@@ -137,10 +136,10 @@ def _with_members(items: tuple, labels: Sequence[p.Label], members: object) -> t
 
 
 @functools.lru_cache(maxsize=256)
-def longest_stretch(starts: bytes, groups: int) -> int:
-    """The most members that so many groups in a row have."""
-    bounds = np.frombuffer(starts, np.intp)
-    return max(1, int((bounds[groups:] - bounds[: len(bounds) - groups]).max()))
+def longest_stretch(stretches: bytes, count: int) -> int:
+    """The most members that so many indices in a row need."""
+    starts, stops = np.frombuffer(stretches, np.intp).reshape(2, -1)
+    return max(1, int((stops[count - 1 :] - starts[: len(starts) - count + 1]).max()))
 
 
 BY_MAPS = Needs()

@@ -121,13 +121,11 @@ def algorithm(request, monkeypatch):
         nodes = [algorithms.as_node(x) for x in inputs]
         if request.param == "definition":
             return None
-        if request.param == "stretches" and self.starts is not None:
+        if request.param == "stretches" and self.stretches is not None:
             axis = nodes[0].shape.index(nodes[0].size)
-            return algorithms.wrap(
-                self._by(nodes if self.is_ordered else algorithms._in_order(nodes, axis), along=axis)
-            )
+            return algorithms.wrap(self.by(nodes if self.is_ordered else algorithms._in_order(nodes, axis), along=axis))
         adds = request.param == "tables" and isinstance(self.kernel.statistic, algorithms.GroupMonoid)
-        return algorithms.wrap(self._by(nodes, adds))
+        return algorithms.wrap(self.by(nodes, adds))
 
     sh.shutdown()  # which forgets the plans
     use(3, block_bytes=1024)
@@ -155,6 +153,14 @@ def test_lazy_labels_and_labels_that_differ_along_kept_dimensions(algorithm):
         for row in range(4):
             expected = getattr(plain[:, row].groupby_bins(plain[:, row].rename("level"), edges), how)()
             np.testing.assert_allclose(each.isel(lat=row).values, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"right": False}, {"include_lowest": True}, {"labels": list("cab")}])
+def test_lazy_labels_on_the_edges_of_bins(options):
+    def job(n):
+        return n.assign_coords(level=n + 0).groupby_bins("level", [-2, 0, 1, 3], **options).mean()
+
+    check(job, weather().n)
 
 
 def test_data_in_memory_by_lazy_labels():
@@ -198,6 +204,18 @@ def test_departures_on_a_map_with_gaps():
 def test_a_scan_of_groups_that_no_block_holds():
     use(2, block_bytes=128)
     check(OTHERS["cumsum"], weather()[["t"]], most_stages=60)
+
+
+@pytest.mark.parametrize("along", [None, 1])
+def test_a_scan_by_whole_fibers_and_by_stretches(along, monkeypatch):
+    def fast_form(self, limits, *inputs):
+        return algorithms.wrap(self.by(list(map(algorithms.as_node, inputs)), along=along))
+
+    sh.shutdown()  # which forgets the plans
+    use(3, block_bytes=1024)
+    monkeypatch.setattr(algorithms.Scanned, "fast_form", fast_form)
+    check(lambda n: n.groupby("time.month").cumsum()[:, 1::2], weather().n)
+    check(lambda n: n.groupby(n.time.dt.month * 2 + n.time.dt.day % 2).cumprod(), weather().n)
 
 
 @pytest.mark.parametrize("how", ["min", "max", "mean", "count", "first", "last"])

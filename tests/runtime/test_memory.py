@@ -8,6 +8,7 @@ import re
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import sharded as sh
@@ -57,6 +58,12 @@ MEASURED = PROGRAMS | {
     "product_of_bytes": lambda xp, x: (y := (x[:, :4] * 9).astype("i1")) @ y.T,
     "fft": lambda xp, x: xp.fft.rfft(x, axis=1),
     "qr": lambda xp, x: xp.linalg.qr(x[:512].reshape(-1, 32))[0],
+    "group_means": lambda xp, x: xr.DataArray(x).groupby(xr.DataArray(ROWS % 9, dims="dim_0")).mean().data,
+    "group_spreads": lambda xp, x: xr.DataArray(x).groupby(xr.DataArray(ROWS % 300, dims="dim_1")).std().data,
+    "group_firsts": lambda xp, x: xr.DataArray(x).groupby(xr.DataArray(np.sort(ROWS) // 7, dims="dim_0")).first().data,
+    "group_medians": lambda xp, x: xr.DataArray(x).groupby(xr.DataArray(ROWS % 300, dims="dim_0")).median().data,
+    "group_scan": lambda xp, x: xr.DataArray(x).groupby(xr.DataArray(np.sort(ROWS) // 9, dims="dim_0")).cumsum().data,
+    "bins_of_values": lambda xp, x: xr.DataArray(x).groupby_bins(xr.DataArray(x, name="x"), [0, 0.2, 1]).var().data,
     "poisson": lambda xp, x: xp.random.default_rng(0).poisson(x[:64] * 30),
 }
 MEASURED_LIMIT = 4 << 20

@@ -17,6 +17,7 @@ from xarray.core.resample import Resample
 
 from sharded.array import Array
 from sharded.interop.xarray.group_statistics import KINDS, SCANS, Reduction, with_gaps
+from sharded.interop.xarray.lazy_labels import with_own_codes
 from sharded.kernels.groups.monoids import missing
 from sharded.ops.creation.arrays import asarray
 from sharded.ops.ordering.groups import for_each_group
@@ -280,8 +281,10 @@ def _as_binary_op(original: Original, groups: Any, *args: Any, **options: Any) -
 
 def _group(original: Original, groups: Any, obj: Any, groupers: Any, *args: Any, **options: Any) -> None:
     """Data in memory goes to the devices if its labels are there."""
-    if any(map(_is_sharded, (grouper.codes for grouper in groupers))) and not obj.chunks:
-        obj = obj.chunk(chunked_array_type="sharded")
+    for grouper in groupers:
+        if _is_sharded(grouper.codes):
+            obj = obj if obj.chunks else obj.chunk(chunked_array_type="sharded")
+            grouper.encoded.codes = with_own_codes(grouper.grouper, grouper.group, grouper.codes)
     original(groups, obj, groupers, *args, **options)
 
 

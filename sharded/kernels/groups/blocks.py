@@ -5,14 +5,16 @@ The codes broadcast against the block. A result has an axis for the groups, and 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.kernels.groups.monoids import GroupMonoid, Spread, missing
+from sharded.kernels.groups.monoids import GroupMonoid, missing
 from sharded.kernels.monoids import State, without_axes
+from sharded.kernels.ordering.lookups import SearchSorted, Side, find_all
 from sharded.kernels.ordering.quantiles import FiberQuantiles, QuantileRule
 from sharded.kernels.points import group_starts, stable_order
 from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
@@ -22,6 +24,8 @@ _FEWEST_TILES = 8
 """So that the temporaries of a small block are in proportion to it."""
 _TEMPORARIES = 12
 """The most arrays that a tile needs at once, of 8 bytes or of its own itemsize."""
+_WIDE = 256
+"""A row of so many elements repays a call of its own."""
 _ORDER_BYTES = 48
 """What putting the codes in order takes for each."""
 
@@ -124,12 +128,7 @@ class GroupKernel:
     @property
     def result_bytes(self) -> int:
         """What a call takes for each element of its result, besides that."""
-        return 0 if isinstance(self.statistic, Quantiles) else self.statistic.state_itemsize + self.finishing_bytes
-
-    @property
-    def finishing_bytes(self) -> int:
-        """What turning a state into results takes for each, besides that."""
-        return 16 if isinstance(self.statistic, Spread) else 1
+        return 0 if isinstance(self.statistic, Quantiles) else self.statistic.state_itemsize + 1
 
     def scratch_bytes(self, codes: Shape, block: Shape) -> int:
         """What a call takes for the elements of a block."""
@@ -143,18 +142,44 @@ class GroupKernel:
 
 @dataclass(frozen=True)
 class GroupScan:
-    """`ufunc.accumulate` within each group, along an axis that the codes have too. All elements are in a group."""
+    """`ufunc.accumulate` within each group. Takes the wanted indices, and the codes and the block up to the last."""
 
     ufunc: np.ufunc
-    axis: int
+    axes: tuple[int]
+    itemsize: int
 
     __name__ = "scan groups"
+    result_bytes = 0
 
-    def __call__(self, codes: np.ndarray, x: np.ndarray) -> np.ndarray:
-        rows = np.moveaxis(x, self.axis, 0)
+    def __call__(self, wanted: np.ndarray, codes: np.ndarray, x: np.ndarray) -> np.ndarray:
+        codes, rows = _as_rows(self.axes, codes, x)
         out = np.empty(rows.shape, x.dtype)
-        rows, results = rows.reshape(len(rows), -1), out.reshape(len(rows), -1)
         for _, members, columns in _stacks(codes, rows.shape[1]):
             stack = rows[members, columns]
-            results[members, columns] = self.ufunc.accumulate(stack, axis=1, out=stack)
-        return np.moveaxis(out, 0, self.axis)
+            if stack.size // members.shape[1] < _WIDE:
+                self.ufunc.accumulate(stack, axis=1, out=stack)
+            else:  # NumPy would go down one column at a time
+                for before, row in itertools.pairwise(stack.swapaxes(0, 1)):
+                    self.ufunc(before, row, out=row)
+            out[members, columns] = stack
+        out = out.reshape(len(out), *without_axes(x.shape, self.axes))
+        return out if len(out) == len(wanted) else out[wanted - (wanted[-1] + 1 - len(out))]
+
+    def scratch_bytes(self, codes: Shape, block: Shape) -> int:
+        elements = math.prod(block)
+        return (2 * elements + _tile_size(elements)) * self.itemsize + math.prod(codes) * (_ORDER_BYTES + self.itemsize)
+
+
+@dataclass(frozen=True)
+class Encode:
+    """For each label, the code of the interval that it is in. There is one more of those than there are edges."""
+
+    side: Side
+
+    def __call__(self, labels: np.ndarray, edges: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        finder = SearchSorted(self.side).finder([edges], labels.size, labels.size)
+        out = np.empty(labels.shape, codes.dtype)
+        for box in blocks(whole(labels.shape), fit_block(labels.shape, _tile_size(labels.size))):
+            tile = labels[as_slices(box)].astype(edges.dtype, order="C")
+            out[as_slices(box)] = codes.take(find_all(finder, tile, np.empty(tile.shape, np.intp)))
+        return out

@@ -31,7 +31,7 @@ def _combined(size: int, codes: np.ndarray, rows: np.ndarray, ufunc: np.ufunc, d
 
 
 class GroupMonoid(Monoid):
-    """A reduction of each group."""
+    """A reduction of each group. `finish` may overwrite the state."""
 
     @abstractmethod
     def _empty(self) -> Sequence[object]:
@@ -138,9 +138,12 @@ class Spread(GroupMonoid, Variance):
         return count, mean, _combined(size, codes, squares, np.add, real)
 
     def finish(self, state: State) -> np.ndarray:
-        result = Variance.finish(self, state)
-        np.copyto(result, np.nan, where=state[0] <= (max(0, self.ddof) if self.skips_nan else 0))
-        return np.sqrt(result, out=result) if self.is_root else result
+        count, _, squares = state
+        is_undefined = count <= (max(0, self.ddof) if self.skips_nan else 0)
+        with np.errstate(all="ignore"):
+            squares /= np.maximum(np.subtract(count, self.ddof, out=count), 0, out=count)
+            np.copyto(squares, np.nan, where=is_undefined)
+            return (np.sqrt(squares, out=squares) if self.is_root else squares).astype(self.dtype, copy=False)
 
 
 @dataclass(frozen=True)

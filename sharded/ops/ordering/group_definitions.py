@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sharded.array import Array, wrap
-from sharded.kernels.groups.blocks import GroupKernel, Quantiles
+from sharded.kernels.groups.blocks import GroupKernel, GroupScan, Quantiles
 from sharded.kernels.groups.monoids import NOWHERE, Earliest, Extreme, Spread, Total, missing
 from sharded.kernels.monoids import neutral, without_axes
-from sharded.ops.base.array_steps import converted, counting, from_front, reshaped, rows_at, stretched, to_front
+from sharded.ops.base.array_steps import converted, counting, flattened, reshaped, rows_at, stretched, to_front
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import INDEX, as_node
 from sharded.ops.base.ufunc_call import call_ufunc
@@ -107,12 +107,13 @@ def reduced(kernel: GroupKernel, size: int, *inputs: Array) -> Array:
     return reshaped(converted(result, statistic.dtype), (size, *kept, *kernel.last_axes))
 
 
-def scanned(codes: Array, x: Array, ufunc: np.ufunc, axis: int, longest: int) -> Array:
+def scanned(kernel: GroupScan, longest: int, *inputs: Array) -> Array:
     """With the groups in order, each element takes in the one 1, 2, 4, ... before it, if that is in its group."""
+    codes, x = flattened(inputs[0]), inputs[1]
     codes, order = sorted_by(codes, 0, codes, None)
-    rows, places = rows_at(wrap(to_front(as_node(x), [axis])), order), counting(len(codes), x)
+    rows, places = rows_at(wrap(to_front(as_node(x), kernel.axes)), order), counting(len(codes), x)
     for step in range((longest - 1).bit_length()):
         before = (places - (1 << step)).clip(0)
         joins = reshaped((places >= 1 << step) & (rows_at(codes, before) == codes), (len(codes), *[1] * (x.ndim - 1)))
-        rows = where(joins, call_ufunc(ufunc, rows_at(rows, before), rows), rows)
-    return wrap(from_front(as_node(rows_at(rows, sorted_by(order, 0, None)[0])), [axis]))
+        rows = where(joins, call_ufunc(kernel.ufunc, rows_at(rows, before), rows), rows)
+    return rows_at(rows, sorted_by(order, 0, None)[0])

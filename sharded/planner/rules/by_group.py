@@ -27,16 +27,16 @@ _CODES, _DATA = 1, 2
 
 def _maps(value: Any) -> list[IndexMap]:
     maps, op = list(BLOCKWISE.maps(value)), value.op
-    if op.starts is None:
+    if op.stretches is None:
         return maps
-    stretch = irregular((0,), zlib.crc32(op.starts), along=0)
+    stretch = irregular((0,), zlib.crc32(op.stretches), along=0)
     return [IndexMap([stretch if x == p.MEMBER else index for x, index in zip(*own)]) for own in zip(op.inputs, maps)]
 
 
 def _locate(value: Any) -> Locality:
     """A grain holds the groups of about one of the data's."""
     locality = inherited_locality(value)
-    if value.op.starts is None or locality.grain is None:
+    if value.op.stretches is None or locality.grain is None:
         return locality
     data, axis = value.inputs[_DATA], value.op.inputs[_DATA].index(p.MEMBER)
     groups = value.shape[0] * (data.grain[axis] if data.grain else 1) // data.shape[axis]
@@ -50,7 +50,7 @@ def _must_store(value: Any) -> bool:
 
 def _spaces(value: Any) -> list[Space]:
     op = value.op
-    if op.starts is not None:
+    if op.stretches is not None:
         whole = frozenset(axis for axis, label in enumerate(op.output) if label in op.whole)
         layout = value.layout if any(value.layout.grid[axis] > 1 for axis in whole) else in_place(value)
         return [Space.over(layout, value, whole=whole)]
@@ -69,7 +69,7 @@ def _tile_bytes(op: Any, extents: dict[p.Label, int]) -> int:
 def _scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) -> tuple[int, int]:
     op = step.op
     extent = tuple(n if label in op.whole else own for label, own, n in zip(op.output, extent, step.shape))
-    extents = dict(zip(op.output, extent)) | {p.MEMBER: longest_stretch(op.starts, extent[0]) if op.starts else 0}
+    extents = dict(zip(op.output, extent)) | {p.MEMBER: longest_stretch(op.stretches, extent[0]) if op.stretches else 0}
     return box_bytes(step, extent), math.prod(extent) * op.kernel.result_bytes + _tile_bytes(op, extents)
 
 
@@ -80,7 +80,7 @@ def _sink_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bool
     extents = dict(zip(op.output, extent))
     rows = operand_bytes // (math.prod(extent[1:]) * value.inputs[_DATA].dtype.itemsize)
     extents |= dict.fromkeys(op.reduced, 1) | {op.reduced[0]: max(1, rows)}
-    return 0, max(_tile_bytes(op, extents), math.prod(extent) * (value.dtype.itemsize + op.kernel.finishing_bytes))
+    return 0, max(_tile_bytes(op, extents), math.prod(extent) * (value.dtype.itemsize + 1))
 
 
 def _work(step: Any, steps: Sequence[Step], extent: Shape, walk: Any, limits: Limits) -> Work:
