@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from sharded import storage
-from sharded.array import Array, wrap
+from sharded.array import Array, compute_nodes, fetch_nodes, gather_limit, wrap
+from sharded.graph import build
+from sharded.graph.node import Node
 from sharded.graph.primitives import File
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import as_node, file_node
 from sharded.ops.placement import device_put
 from sharded.runtime import session
+from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
+from sharded.storage.draft import Receipts, Save
+from sharded.storage.remote.place import is_store
+from sharded.storage.remote.uploads import Uploads
+from sharded.storage.sniff import resolve
+from sharded.storage.zarr.options import groups_above
 
 __all__ = ["load", "save"]
 
 Path = str | os.PathLike
+BATCH_BYTES = 16 << 20
+"""The most that the driver holds of an array that it writes, unless one chunk is larger."""
 
 
 def load(
@@ -47,37 +60,98 @@ def load(
     return x if device is None else device_put(x, device)
 
 
-def save(path: Path | Sequence[Path], x: Any, *, chunks: Any = None, **options: Any) -> None:
-    """Streams an array to a file: .npy if the path ends so, otherwise Zarr. The result is not kept.
+def save(
+    path: Any, x: Any, *, chunks: Any = None, storage_options: Mapping[str, Any] | None = None, **options: Any
+) -> None:
+    """Streams an array to a file or a store: .npy if the path ends so, otherwise Zarr. The result is not kept.
 
-    It writes beside the target and then swaps, so a failure leaves what was there.
+    The new array takes the place of the old in one step, once it is whole, so a failure leaves what was there.
 
     Args:
-        path: A path that every node can see. With a list of paths and a list of arrays, all are saved in one pass.
+        path: A path that every node can see, a URL, or a store of zarr, obstore or Icechunk. With a list of paths or
+            of names, and a list of arrays, all are saved in one pass.
         chunks: The shape of a Zarr chunk; -1 or None stands for a whole axis.
-        options: For Zarr: `compressors`, `zarr_format`, and `name` and `dims` to write a variable of a group.
+        storage_options: For a URL: what fsspec takes for its protocol, such as keys and an endpoint.
+        options: For Zarr: `shards`, `compressors`, `zarr_format`, `dims` and `attributes`. A `name`, such as
+            "labels/cells/0", makes the array a member of a group, and `group_attributes` has a dict for the path of
+            any group above it, where "" is the top.
     """
     if isinstance(x, str | os.PathLike) and not isinstance(path, str | os.PathLike):
         raise TypeError("save takes the path first and then the array, as np.save does")
-    paths, arrays = ([path], [x]) if isinstance(path, str | os.PathLike) else (list(path), x)
-    if not isinstance(arrays, list | tuple) or len(arrays) != len(paths):
-        raise ValueError(f"{len(paths)} paths need a list of {len(paths)} arrays")
-    if len({os.path.realpath(each) for each in paths}) < len(paths):
-        raise ValueError("the same path is given twice")
-    nodes = list(map(as_node, arrays))
+    items = _items_to_save(path, x, options)
+    nodes = [as_node(item.array) for item in items]
     runtime = session.current()
-    memory = runtime.limits.memory
+    begin = functools.partial(storage.begin_save, chunks=chunks, storage_options=storage_options)
+    begin = functools.partial(begin, memory=runtime.limits.memory, is_idle=runtime.dispatcher.is_idle)
     with contextlib.ExitStack() as cleanup:
         drafts = []
-        for target, node in zip(paths, nodes):
-            drafts.append(storage.begin_save(target, node.shape, node.dtype, chunks=chunks, memory=memory, **options))
+        for item, node in zip(items, nodes):
+            drafts.append(begin(item.path, node.shape, node.dtype, **item.options))
             cleanup.callback(drafts[-1].discard)
-        runtime.write(nodes, drafts)
+        receipts = _write(nodes, drafts)
         outdated = set(runtime.before_overwriting([draft.destination for draft in drafts], nodes))
         for draft in drafts:
-            draft.commit()
-        for node, draft in zip(nodes, drafts):
+            draft.commit(receipts)
+        refreshed: set[str] = set()
+        for draft in drafts:
+            draft.finish(refreshed)
+        for item, node in zip(items, nodes):
             if node in outdated and not node.traces:  # its source is gone, but the new file has its values
-                stored = storage.open_array(draft.path, options.get("name"), decode=False)
+                stored = storage.open_array(item.path, item.options.get("name"), decode=False)
                 if stored.dtype == node.dtype:
                     node.resolve(None, File(stored))
+
+
+class _Item(NamedTuple):
+    """An array to save, with its own path and options."""
+
+    path: Any
+    array: Any
+    options: dict[str, Any]
+
+
+def _items_to_save(path: Any, x: Any, options: dict[str, Any]) -> list[_Item]:
+    has_paths = isinstance(path, Iterable) and not isinstance(path, str | bytes) and not is_store(path)
+    has_names = isinstance(name := options.get("name"), list | tuple)
+    if not has_paths and not has_names:
+        return [_Item(path, x, options)]
+    paths = list(path) if has_paths else [path] * len(options["name"])
+    names = list(options["name"]) if has_names else [name] * len(paths)
+    if len(names) != len(paths):
+        raise ValueError(f"{len(paths)} paths need one name or a list of {len(paths)}, not of {len(names)}")
+    if not isinstance(x, list | tuple) or len(x) != len(paths):
+        raise ValueError(f"{len(paths)} {'paths' if has_paths else 'names'} need a list of {len(paths)} arrays")
+    targets = [each if is_store(each) else resolve(each).rstrip("/") for each in paths]
+    given = [(target if isinstance(target, str) else id(target), str(own)) for target, own in zip(targets, names)]
+    if len(set(given)) < len(given):
+        raise ValueError(f"the same {'name' if has_names else 'path'} is given twice")
+    if not has_names:
+        return [_Item(each, array, options) for each, array in zip(paths, x)]
+    if both := set(given) & {(target, group) for target, own in given for group in groups_above(own)}:
+        raise ValueError(f"{both.pop()[1]!r} is given as an array, and so cannot also hold one")
+    items = [_Item(each, array, options | {"name": own}) for each, array, own in zip(paths, x, names)]
+    if isinstance(of_groups := options.get("group_attributes"), Mapping):
+        # A group is described once the last of its arrays is there. One that has none is the first array's error.
+        last = {(target, group): n for n, (target, own) in enumerate(given) for group in groups_above(own)}
+        for n, (item, (target, _)) in enumerate(zip(items, given)):
+            item.options["group_attributes"] = {g: own for g, own in of_groups.items() if last.get((target, g), n) == n}
+    return items
+
+
+def _write(nodes: Sequence[Node], drafts: Sequence[Save]) -> Receipts:
+    direct = [(node, draft.for_devices) for node, draft in zip(nodes, drafts) if draft.devices_reach]
+    indirect = [(node, draft.for_devices) for node, draft in zip(nodes, drafts) if not draft.devices_reach]
+    if indirect:
+        compute_nodes([node for node, _ in indirect])
+    for node, writer in indirect:
+        with Uploads(BATCH_BYTES) as uploads:
+            for box, data in batches(node, writer.chunks):
+                writer.write(box, data, uploads)
+    return session.current().write(*zip(*direct)) if direct else ()
+
+
+def batches(node: Node, grain: Shape | None) -> Iterator[tuple[Box, np.ndarray]]:
+    """Brings an array through the driver, in whole chunks, for a target that the devices cannot reach."""
+    elements = min(BATCH_BYTES, gather_limit(node)) // max(1, node.dtype.itemsize)
+    for box in blocks(whole(node.shape), fit_block(node.shape, elements, grain)) if node.size else ():
+        yield box, fetch_nodes([build.take_box(node, box)])[0]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, T
 import numpy as np
 
 from sharded.sharding.box import Box, Shape
-from sharded.storage.draft import Destination
+from sharded.storage.draft import Destination, Receipts
 
 if TYPE_CHECKING:
     from sharded.stages.ir import Schedule
@@ -97,6 +97,7 @@ class Reply:
     fetched: Sequence[np.ndarray] = ()
     spans: Sequence[Span] = ()
     cached_bytes: int = 0
+    receipts: Receipts = ()
 
 
 class Progress(NamedTuple):

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.stages.ir import Write
 from sharded.stages.limits import Limits
-from sharded.storage.draft import Destination
+from sharded.storage.draft import Destination, Receipts
 from sharded.storage.stored import StoredArray
 
 
@@ -135,15 +136,18 @@ class Runtime:
             values.append(node.value.copy())
         return values
 
-    def write(self, nodes: Sequence[Node], drafts: Sequence[Destination]) -> None:
+    def write(self, nodes: Sequence[Node], drafts: Sequence[Destination]) -> Receipts:
         self._check(nodes)
-        writes = [Write(number, draft.chunks, draft.scratch_bytes) for number, draft in enumerate(drafts)]
+        writes = [
+            Write(number, each.chunks, each.scratch_bytes, each.upload_bytes) for number, each in enumerate(drafts)
+        ]
         with self.dispatcher.lock:
-            self._run(Snapshot([], [pair for pair in zip(nodes, writes) if pair[0].size]), drafts)
+            return self._run(Snapshot([], [pair for pair in zip(nodes, writes) if pair[0].size]), drafts)
 
     def before_overwriting(self, paths: Iterable[str], nodes: Sequence[Node] = ()) -> list[Node]:
         """Frees the recovery of computed arrays from these files. Returns the `nodes` that have still to read them."""
-        folders = tuple(os.path.realpath(path) + os.sep for path in paths if os.path.exists(path))
+        paths = [path for path in paths if os.path.exists(path) or not os.path.isabs(path)]  # or a store's label
+        folders = tuple(os.path.realpath(path) + os.sep for path in paths)
         if not folders:
             return []
         resolve = functools.cache(os.path.realpath)
@@ -166,7 +170,7 @@ class Runtime:
         if threading.current_thread().name.startswith(COMPUTE_THREAD_PREFIX):
             raise RuntimeError("a function that runs on a device must use NumPy, not sharded arrays")
 
-    def _run(self, snapshot: Snapshot, drafts: Sequence[Destination] = (), fetch: bool = False) -> None:
+    def _run(self, snapshot: Snapshot, drafts: Sequence[Destination] = (), fetch: bool = False) -> Receipts:
         if DRY_RUN.get():
             raise RuntimeError("a value is needed, but nothing is computed inside sh.dry_run(): use it after the block")
         dispatcher, structure = self.dispatcher, snapshot.structure
@@ -176,9 +180,12 @@ class Runtime:
         roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
 
+        receipts: list[Any] = []
+
         def start_run() -> dict[int, Held]:
+            receipts.clear()
             require_spill_space(dispatcher, schedule)
-            return launch(dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines)
+            return launch(dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines, receipts)
 
         try:
             held = dispatcher.attempt(start_run, snapshot.held, snapshot)
@@ -197,6 +204,7 @@ class Runtime:
                 if entry in held:
                     node.resolve(held[entry], KNOWN)
                     node.value = values.get(entry)
+        return receipts
 
 
 def _name_users_line(error: BaseException, snapshot: Snapshot) -> None:

@@ -54,6 +54,8 @@ class Write(p.Primitive):
     number: int
     chunks: Shape | None
     scratch: int
+    upload_bytes: int = 0
+    """The most that it could use for requests in flight."""
 
 
 class Seam(NamedTuple):
@@ -90,6 +92,8 @@ class Loop:
     """Whether each subblock's boxes on other devices are fetched while the one before it is computed."""
     fixed: frozenset[tuple[int, IndexMap]] = frozenset()
     """The reads, by step and map, that give the same box for all subblocks. That is fetched once and kept."""
+    upload_bytes: int = 0
+    """The room for writes in flight."""
 
     def fixed_boxes(self, device: int) -> set[tuple[int, Box]]:
         shard = self.layout.boxes[device]

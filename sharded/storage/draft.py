@@ -5,17 +5,21 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, shape_of
 from sharded.storage import errors
+from sharded.storage.remote.uploads import Uploads
 from sharded.storage.sniff import file_kind, zarr_kind
 from sharded.storage.workspace import Workspace, is_empty_folder, is_mount_point
+
+Receipts = Sequence[tuple[Hashable, Any]]
+"""The items of the devices' `Uploads.receipts`."""
 
 
 class Destination(Protocol):
@@ -27,18 +31,52 @@ class Destination(Protocol):
     @property
     def scratch_bytes(self) -> int: ...
 
-    def write(self, box: Box, data: np.ndarray) -> None: ...
+    @property
+    def upload_bytes(self) -> int: ...
+
+    def write(self, box: Box, data: np.ndarray, uploads: Uploads) -> None: ...
+
+
+class Save(Protocol):
+    """What the driver holds of an array that is being saved."""
+
+    @property
+    def for_devices(self) -> Destination: ...
+
+    @property
+    def devices_reach(self) -> bool:
+        """If not, the driver must do the writing."""
+
+    @property
+    def destination(self) -> str:
+        """What a commit replaces."""
+
+    def commit(self, receipts: Receipts = ()) -> None:
+        """Makes the new array the one that readers find."""
+
+    def finish(self, refreshed: set[str]) -> None:
+        """Follows the commits of all the arrays of a call, which share a set of the groups that are up to date."""
+
+    def discard(self) -> None:
+        """Comes last, in any case."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Draft(ABC):
-    """An array that is being saved. It holds no handle, so it can be sent to any process."""
+    """An array that is being saved in a file system: a `Save` and its `Destination`. It holds no handle."""
 
     workspace: Workspace
     shape: Shape
     dtype: np.dtype
     chunks: Shape | None = None
     """Each box written is made of whole chunks, clipped at the array's edge. None allows any box."""
+    upload_bytes = 0
+    """The most that it could use for requests in flight."""
+    devices_reach = True
+
+    @property
+    def for_devices(self) -> Destination:
+        return self
 
     @property
     def path(self) -> str:
@@ -54,7 +92,7 @@ class Draft(ABC):
         """The most that a write allocates. Without chunks it is 0, and a write takes under `data`'s size."""
         return 0
 
-    def write(self, box: Box, data: np.ndarray) -> None:
+    def write(self, box: Box, data: np.ndarray, uploads: Uploads | None = None) -> None:
         """Stores an unstrided box. Any process may call it, and may repeat it."""
         data = np.broadcast_to(data, shape_of(box))
         if not data.nbytes:
@@ -64,14 +102,17 @@ class Draft(ABC):
         with saving_to(self.path):
             self._write(box, data)
 
-    def commit(self) -> None:
+    def commit(self, receipts: Receipts = ()) -> None:
         """Replaces the target. Only the process that began the save may call it."""
         try:
-            check_replaceable(self.destination)  # again, since a save can take hours
+            self._check_destination()  # again, since a save can take hours
             with saving_to(self.path):
                 self.workspace.swap(self._replacement(), self.destination)
         finally:
             self.discard()
+
+    def finish(self, refreshed: set[str]) -> None:  # noqa: B027
+        """A commit leaves nothing to do."""
 
     def discard(self) -> None:
         """Deletes what was written. It does nothing after a commit."""
@@ -79,6 +120,9 @@ class Draft(ABC):
 
     @abstractmethod
     def _write(self, box: Box, data: np.ndarray) -> None: ...
+
+    def _check_destination(self) -> None:
+        check_replaceable(self.destination)
 
     def _replacement(self) -> str:
         """What a commit moves to the destination."""

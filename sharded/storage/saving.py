@@ -6,19 +6,24 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from sharded.sharding.box import Shape, fit_block
-from sharded.storage.draft import Draft, check_not_mounted, check_replaceable, saving_to
+from sharded.storage.draft import Draft, Save, check_not_mounted, check_replaceable, saving_to
 from sharded.storage.npy import NpyDraft
+from sharded.storage.remote import objects
+from sharded.storage.remote.place import Place, is_http, is_store
 from sharded.storage.sniff import is_url, resolve
 from sharded.storage.stored import native
 from sharded.storage.workspace import Workspace
-from sharded.storage.zarr.write import ZarrDraft, ZarrOptions
+from sharded.storage.zarr.icechunk import SessionDraft
+from sharded.storage.zarr.options import ZarrOptions
+from sharded.storage.zarr.store_draft import StoreDraft
+from sharded.storage.zarr.write import ZarrDraft, check_destination, destination_in
 
 READ_ONLY_SUFFIXES = {".npz", ".zip", ".h5", ".hdf", ".hdf5", ".he5", ".nc", ".nc3", ".nc4", ".cdf", ".netcdf"}
 OTHER_SUFFIXES = frozenset(
@@ -35,46 +40,78 @@ MAX_PADDED_BYTES = 2 << 30
 """A chunk that reaches beyond the array leaves room to append, but above this size it is cut to the array."""
 
 
+def target_of(path: Any, storage_options: Mapping[str, Any] | None = None) -> str | Place:
+    """An absolute path, or else a place. A store that is just a folder gives its path, where a swap is possible."""
+    if is_store(path):
+        place = Place.of(path, storage_options)
+        if place.store().read_only:
+            raise PermissionError(f"cannot save {place.label}: the store is read-only")
+        return resolve(root) if (root := objects.local_root(path)) else place
+    if is_url(target := resolve(path)):
+        place = Place.of(target, storage_options)
+        if is_http(target):
+            raise ValueError(f"cannot save {place.label}: plain HTTP is only read; use the bucket's own URL, as s3://")
+        return place
+    if storage_options:
+        raise TypeError(f"storage_options go with a URL, not with the path {target}")
+    return target
+
+
 def begin_save(
-    path: str | os.PathLike[str],
+    path: Any,
     shape: Sequence[int],
     dtype: DTypeLike,
     *,
     chunks: int | Sequence[int | None] | None = None,
     memory: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    is_idle: Callable[[], bool] = lambda: True,
     **options: Any,
-) -> Draft:
+) -> Save:
     """Starts a .npy file if the path ends so, and else a Zarr array. The caller commits or discards it.
 
-    Default chunks are small enough to be written and read again in this much `memory`.
+    Default chunks are small enough to be written and read again in this much `memory`. `is_idle` tells whether the
+    devices have stopped writing.
     """
-    target, shape, dtype = resolve(path), tuple(map(int, shape)), native(np.dtype(dtype))
-    suffix = os.path.splitext(os.fsdecode(path).rstrip("/"))[1].lower()
-    if is_url(target):
-        raise ValueError(f"cannot save to the URL {target}, where no swap is safe; save to a path and upload it")
+    target, shape, dtype = target_of(path, storage_options), tuple(map(int, shape)), native(np.dtype(dtype))
+    label = target.label if isinstance(target, Place) else target
+    spelt = "" if is_store(path) else label if isinstance(target, Place) else os.fsdecode(path)
+    suffix = os.path.splitext(spelt.rstrip("/"))[1].lower()
     if suffix in READ_ONLY_SUFFIXES:
-        raise ValueError(f"cannot save {target}: {suffix} files are not written; use .npy or .zarr")
+        raise ValueError(f"cannot save {label}: {suffix} files are not written; use .npy or .zarr")
     if dtype.hasobject:
-        raise ValueError(f"cannot save {target}: the items of dtype {dtype} have no fixed size")
+        raise ValueError(f"cannot save {label}: the items of dtype {dtype} have no fixed size")
     if suffix == ".npy":
+        if isinstance(target, Place):
+            raise ValueError(f"cannot save {label}: the devices cannot write parts of one object; use .zarr")
         if given := [*options, *(() if chunks is None else ("chunks",))]:
             raise ValueError(f"cannot save {target}: a .npy file takes no {' or '.join(given)}; use .zarr")
         check_replaceable(target)
         check_not_mounted(target)
-        zarr_options = None
-    else:
-        zarr_options = ZarrOptions.parse(target, shape, _chunks_for(shape, dtype, chunks, memory), options)
+        return _in_workspace(target, target, lambda workspace: NpyDraft.create(workspace, shape, dtype))
+    parsed = ZarrOptions.parse(shape, dtype, *_grid_for(shape, dtype, chunks, options.get("shards"), memory), options)
     if suffix in OTHER_SUFFIXES:
-        message = f"{target} will be a Zarr folder, not a {suffix} file: only .npy and Zarr are written"
+        message = f"{label} will be a Zarr folder, not a {suffix} file: only .npy and Zarr are written"
         warnings.warn(message, UserWarning, stacklevel=3)
+    if isinstance(target, Place):
+        with target.explaining():
+            store = target.store()
+        if not (store.supports_deletes and store.supports_listing):
+            raise ValueError(f"cannot save {label}: a save is safe only in a store that can list and delete objects")
+        is_session = objects.is_icechunk(store)
+        return SessionDraft(target, parsed, memory) if is_session else StoreDraft(target, parsed, memory, is_idle)
+    check_destination(target, parsed.name)
     with saving_to(target):
-        if zarr_options is not None:  # as zarr does, and NumPy does not
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-        workspace = Workspace.create(target, zarr_options.destination if zarr_options else target)
+        os.makedirs(os.path.dirname(target), exist_ok=True)  # as zarr does, and NumPy does not
+    destination = destination_in(target, parsed.name)
+    return _in_workspace(target, destination, lambda workspace: ZarrDraft.create(workspace, parsed, memory))
+
+
+def _in_workspace(target: str, destination: str, create: Callable[[Workspace], Draft]) -> Draft:
+    with saving_to(target):
+        workspace = Workspace.create(target, destination)
         try:
-            if zarr_options is None:
-                return NpyDraft.create(workspace, shape, dtype)
-            return ZarrDraft.create(workspace, shape, dtype, zarr_options, memory)
+            return create(workspace)
         except BaseException:
             workspace.remove()
             raise
@@ -87,11 +124,26 @@ def default_chunks(shape: Shape, dtype: np.dtype, memory: int | None) -> Shape:
     return tuple(max(1, -(-extent // count)) for extent, count in zip(shape, counts))  # even, so unpadded
 
 
-def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any, memory: int | None) -> Shape:
-    if chunks is None:
-        return default_chunks(shape, dtype, memory)
+def _grid_for(
+    shape: Shape, dtype: np.dtype, chunks: Any, shards: Any, memory: int | None
+) -> tuple[Shape, Shape | None]:
+    """The chunks, and the shards, which hold whole chunks."""
+    inner = None if chunks is None else _lengths("chunks", chunks, shape, dtype, (1,) * len(shape))
+    if shards is None or not shape:
+        return default_chunks(shape, dtype, memory) if inner is None else inner, None
+    outer = _lengths("shards", shards, shape, dtype, inner or (1,) * len(shape))
+    if inner is None:
+        most = default_chunks(outer, dtype, memory)
+        inner = tuple(next(n for n in range(own, 0, -1) if length % n == 0) for length, own in zip(outer, most))
+    if any(length % own for length, own in zip(outer, inner)):
+        raise ValueError(f"shards={shards!r} must be a multiple of the chunks {inner} along each axis")
+    return inner, outer
+
+
+def _lengths(option: str, chunks: Any, shape: Shape, dtype: np.dtype, units: Shape) -> Shape:
+    """A whole axis is rounded up to its unit."""
     problem = ValueError(
-        f"chunks={chunks!r} does not suit the shape {shape}: "
+        f"{option}={chunks!r} does not suit the shape {shape}: "
         "give each axis a positive integer, or -1 or None for the whole axis"
     )
     try:
@@ -101,8 +153,9 @@ def _chunks_for(shape: Shape, dtype: np.dtype, chunks: Any, memory: int | None) 
         raise problem from None
     if len(lengths) != len(shape) or any(length < 1 and length != -1 for length in lengths):
         raise problem
-    lengths = [max(1, extent) if length == -1 else length for length, extent in zip(lengths, shape)]
-    return without_absurd_padding(tuple(lengths), shape, dtype)
+    extents = tuple(-(-max(1, extent) // unit) * unit for extent, unit in zip(shape, units))
+    lengths = [extent if length == -1 else length for length, extent in zip(lengths, extents)]
+    return without_absurd_padding(tuple(lengths), extents, dtype)
 
 
 def without_absurd_padding(chunks: Shape, shape: Shape, dtype: np.dtype) -> Shape:

@@ -96,7 +96,7 @@ def test_chunks(tmp_path, shape, chunks, expected):
         ("a", {"compressors": 3}, ValueError, "as Zarr"),
         ("a", {"zarr_format": 4}, ValueError, "neither 2 nor 3"),
         ("a", {"dims": ["x"]}, ValueError, "one string for each axis"),
-        *[("a", {"name": bad}, ValueError, "cannot name") for bad in ["", "..", "a/b", "zarr.json"]],
+        *[("a", {"name": bad}, ValueError, "cannot name") for bad in ["", "..", "a//b", "/a", "a/../b", "zarr.json"]],
         ("a.npy", {"chunks": 2}, ValueError, "takes no chunks"),
         ("a.nc", {}, ValueError, "use .npy or .zarr"),
         ("absent/a.npy", {}, FileNotFoundError, "absent/a.npy"),

@@ -12,11 +12,11 @@ import xarray as xr
 from xarray.core import indexing, nputils
 
 from sharded.array import Array, current_limits
-from sharded.interop.xarray import chunk_adapters, grouping, internals
+from sharded.interop.xarray import chunk_adapters, grouping, internals, writing
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.user_functions.gufuncs import apply_gufunc
 from sharded.storage.saving import default_chunks, without_absurd_padding
-from sharded.storage.zarr.write import default_compressors
+from sharded.storage.zarr.options import default_compressors
 
 
 def _holds_sharded(obj: Any) -> bool:
@@ -111,6 +111,7 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "xarray.core.formatting.short_data_repr": _describe,
     "xarray.core.formatting_html.short_data_repr": _describe,
     "xarray.backends.zarr.extract_zarr_variable_encoding": _zarr_encoding,
+    "xarray.backends.zarr.ZarrStore.store": writing.store_variables,
 }
 
 

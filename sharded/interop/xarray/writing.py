@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from sharded.array import Array, compute_nodes, fetch_nodes, gather_limit, node_of
+from sharded.array import Array, compute_nodes, current_limits, node_of
+from sharded.files import batches
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.interop.xarray import backends
 from sharded.runtime import session
-from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within, shape_of, whole
-from sharded.storage import errors
-
-BATCH_BYTES = 16 << 20
-"""The most that the driver holds of a variable, unless one of the file's chunks is larger."""
+from sharded.sharding.box import Box, Shape
+from sharded.storage.remote import objects
+from sharded.storage.remote.place import Place
+from sharded.storage.zarr.icechunk import Fork
+from sharded.storage.zarr.writers import FolderWriter, StoreWriter, ZarrWriter
 
 
 class _Job(NamedTuple):
@@ -36,58 +35,62 @@ def _shifted(box: Box, origin: Shape) -> Any:
     return tuple(slice(start + span.start, start + span.stop) for span, start in zip(box, origin)) or ...
 
 
-@dataclass(frozen=True)
-class ZarrRegion:
-    """A part of a Zarr array that shares no chunk with another writer."""
+class _Stores:
+    """How the devices reach the stores of one call."""
 
-    array: Any
-    folder: str | None
-    origin: Shape
-    chunks: Shape
-    scratch_bytes: int
+    def __init__(self) -> None:
+        self.forks: list[Fork] = []
+        self._places: dict[int, Place | None] = {}
 
-    def write(self, box: Box, data: np.ndarray) -> None:
-        if self.folder is not None and not os.path.isdir(self.folder):
-            raise errors.not_visible(self.folder)
-        data = np.broadcast_to(data, shape_of(box))
-        for part in blocks(box, self.chunks):
-            self.array[_shifted(part, self.origin)] = data[index_within(part, box)]
+    def writer_for(self, target: Any) -> Callable[..., ZarrWriter] | None:
+        """What makes a writer of a part, a dtype and a memory limit. None if only the driver can write there."""
+        if not backends.is_zarr(target):
+            return None
+        if target.store.read_only:
+            raise ValueError("store was opened in read-only mode and does not support writing")
+        if root := objects.local_root(target.store):
+            outgrows_memory = target.nbytes > current_limits().memory
+            folder = os.path.normpath(os.path.join(root, target.path))
+            return partial(FolderWriter.of, target, folder, has_readers=True, outgrows_memory=outgrows_memory)
+        if id(target.store) not in self._places:
+            backends.local_folder(target)  # for a subclass of zarr's, whose path must be absolute
+            self._places[id(target.store)] = self._place_of(target.store)
+        if (place := self._places[id(target.store)]) is None:
+            return None
+        witness = objects.key_of(target.path, "zarr.json" if target.metadata.zarr_format == 3 else ".zarray")
+        return partial(StoreWriter.of, target, target.path, place=place, witness=witness)
+
+    def _place_of(self, store: Any) -> Place | None:
+        if not objects.is_icechunk(store):
+            return Place.of(store) if objects.devices_reach(store) else None
+        if not objects.devices_reach((fork := Fork(store)).place.store()):
+            return None
+        self.forks.append(fork)
+        return fork.place
 
 
-def _devices_reach(target: Any) -> bool:
-    """A store in memory or in a zip file would be a separate copy in each process."""
-    if not backends.is_zarr(target):
-        return False
-    protocols = np.atleast_1d(getattr(getattr(target.store, "fs", None), "protocol", "memory"))
-    return backends.local_folder(target) is not None or "memory" not in protocols
-
-
-def _zarr_regions(job: _Job) -> Iterator[tuple[Node, ZarrRegion]]:
+def _parts(job: _Job, writer_of: Callable[..., ZarrWriter]) -> Iterator[tuple[Node, ZarrWriter]]:
     """An array that starts inside a chunk is cut at that chunk's end, so that the rest starts on the grid."""
-    unit = job.target.shards or job.target.chunks
     spans = []
-    for start, length, period in zip(job.origin, job.node.shape, unit):
+    for start, length, period in zip(job.origin, job.node.shape, job.target.shards or job.target.chunks):
         head = min(length, -start % period)
         spans.append([span for span in (range(head), range(head, length)) if span])
-    scratch_bytes = 4 * math.prod(unit) * job.node.dtype.itemsize  # zarr's copies along its chain of codecs
     for box in itertools.product(*spans):
-        origin = tuple(start + span.start for start, span in zip(job.origin, box))
-        chunks = tuple(map(min, unit, shape_of(box)))
-        region = ZarrRegion(job.target, backends.local_folder(job.target), origin, chunks, scratch_bytes)
-        yield build.take_box(job.node, box), region
+        there = tuple(range(start + span.start, start + span.stop) for start, span in zip(job.origin, box))
+        yield build.take_box(job.node, box), writer_of(there, job.node.dtype, current_limits().memory)
 
 
 def _write_from_driver(jobs: Sequence[_Job]) -> None:
     compute_nodes([job.node for job in jobs])  # at once, or each batch would repeat the work that they share
     for node, target, origin in jobs:
-        elements = min(BATCH_BYTES, gather_limit(node)) // max(1, node.dtype.itemsize)
-        grain = target.chunks if backends.is_zarr(target) else backends.file_chunks(target)
-        for box in blocks(whole(node.shape), fit_block(node.shape, elements, grain)):
-            target[_shifted(box, origin)] = fetch_nodes([build.take_box(node, box)])[0]
+        for box, data in batches(node, target.chunks if backends.is_zarr(target) else backends.file_chunks(target)):
+            target[_shifted(box, origin)] = data
 
 
 def _path_of(target: Any) -> str | None:
-    return backends.local_folder(target) if backends.is_zarr(target) else backends.location(target)[1]
+    if not backends.is_zarr(target):
+        return backends.location(target)[1]
+    return objects.key_of(objects.local_root(target.store) or Place.of(target.store).label, target.path)
 
 
 def _origin(x: Array, target: Any, region: Sequence[slice] | None) -> Shape:
@@ -107,6 +110,27 @@ def store(sources: Sequence[Array], targets: Sequence[Any], regions: Sequence[Se
     ]
     if jobs:
         session.current().before_overwriting(filter(None, [_path_of(job.target) for job in jobs]))
-    if parts := [part for job in jobs if _devices_reach(job.target) for part in _zarr_regions(job)]:
-        session.current().write([node for node, _ in parts], [region for _, region in parts])
-    _write_from_driver([job for job in jobs if not _devices_reach(job.target)])
+    stores = _Stores()
+    writers = [stores.writer_for(job.target) for job in jobs]
+    if parts := [part for job, writer_of in zip(jobs, writers) if writer_of for part in _parts(job, writer_of)]:
+        receipts = session.current().write([node for node, _ in parts], [writer for _, writer in parts])
+        for fork in stores.forks:
+            fork.merge(receipts)
+    _write_from_driver([job for job, writer_of in zip(jobs, writers) if not writer_of])
+
+
+def store_variables(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Adapts `ZarrStore.store`. The writer that `to_icechunk` passes would gather any array that is not Dask's."""
+    writer = next((each for each in args if type(each).__module__ == "icechunk.xarray"), None)
+    if writer is None:
+        return original(*args, **options)
+    ours: list[tuple[Array, Any, Any]] = []
+
+    def add(source: Any, target: Any, region: Any = None) -> None:
+        if isinstance(source, Array):
+            ours.append((source, target, region))
+        else:
+            writer.add(source, target, region)
+
+    original(*(SimpleNamespace(add=add) if each is writer else each for each in args), **options)
+    return store(*zip(*ours)) if ours else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from sharded.planner.blocking.footprint import bytes_fetched, footprint
 from sharded.planner.blocking.search import Search, Wishes
@@ -53,6 +54,9 @@ class Blocking:
         self.scratch = needed(self.extent) + self.chunk_cache
         self.ahead = self._bytes_ahead()
         self.scratch += self.ahead
+        wanted = max((op.upload_bytes for op, _ in writes), default=0)  # all of a loop's writes share one window
+        self.upload_bytes = max(0, min(wanted, (self.limits.scratch - self.scratch) // 2))
+        self.scratch += self.upload_bytes
         self._fixed: list[tuple[int, IndexMap]] = []
         for index, access in self._refetched():
             step = body.steps[index]
@@ -106,7 +110,8 @@ class Blocking:
         steps, cut, looks_ahead = tuple(body.steps), {seam.axis for seam in seams}, self.ahead > 0
         fixed = frozenset(each for each in self._fixed if cut.isdisjoint(each[1].axes))
         layout, operands = group.layout, body.operands
-        return Loop(layout, self.block, self.order, steps, operands, tuple(seams), self.chunk_cache, looks_ahead, fixed)
+        loop = Loop(layout, self.block, self.order, steps, operands, tuple(seams), self.chunk_cache, looks_ahead, fixed)
+        return replace(loop, upload_bytes=self.upload_bytes) if self.upload_bytes else loop
 
     def _operands(self) -> Iterator[tuple[Value, IndexMap]]:
         """What the loop evaluates, unless that is read from a store and so says nothing about its sources."""

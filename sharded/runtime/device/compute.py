@@ -203,8 +203,11 @@ class _Call:
 
     def end_block(self, block: Box, shard: Box, copy: Copier) -> None:
         for output in self.outputs:
-            store = functools.partial(output.put, copy=copy) if isinstance(output, Output) else output.write
-            store(self.call.map.of_box(block, self.call.shape), self._outs.pop(0))
+            box = self.call.map.of_box(block, self.call.shape)
+            if isinstance(output, Output):
+                output.put(box, self._outs.pop(0), copy)
+            else:
+                output.write(box, self._outs.pop(0), self._execution.uploads)
         for fold, axes in self._streaming:
             if all(block[axis].stop == shard[axis].stop for axis in axes):
                 fold.flush()
@@ -219,6 +222,7 @@ class _Call:
 
 def run_compute(stage: ComputeStage, execution: Execution) -> None:
     loop = stage.loop
+    execution.uploads.room = loop.upload_bytes
     calls = [_Call(call, execution, loop) for call in stage.calls]
     evaluator = Evaluator(loop, execution, calls[0].streams)
     only_copies = len(calls) == 1 and stage.calls[0].is_copy

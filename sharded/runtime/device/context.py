@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from sharded.runtime.memory.block_store import Block
 from sharded.runtime.protocol import FromPeer, Message, Name, Order, Parts, R, message
 from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
 from sharded.stages.ir import Read
+from sharded.storage.remote.uploads import Uploads
 
 
 class Execution:
@@ -32,6 +34,7 @@ class Execution:
         """The entry that an error came from."""
         self.timeline = Timeline(state.peers, state.totals) if order.profiled else None
         self.peers: Peers = self.timeline or state.peers
+        self.uploads = Uploads(check=functools.partial(state.check, order.run))
         self._counting = threading.Lock()  # a loop may read ahead on another thread
         self._preloaded: dict[tuple[Name, Box], np.ndarray] = {}
 

@@ -90,6 +90,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
             if self._running == order.run:  # or this thread was given up, and another has the store
                 self.store.reserve(0)
         reply = self._reply(fetched)
+        reply.receipts = tuple(execution.uploads.receipts.items())
         if execution.timeline:
             reply.spans = execution.timeline.spans
         return reply
@@ -105,7 +106,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
     def _run_stage(self, stage: Any, execution: Execution, carried: int) -> None:
         try:
             self._reserve_for(stage, carried)
-            with np.errstate(all="ignore"), lending(self._cores_for(stage), execution.empty):
+            with np.errstate(all="ignore"), lending(self._cores_for(stage), execution.empty), execution.uploads:
                 STAGES[type(stage)](stage, execution)
         except Exception as error:
             error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]

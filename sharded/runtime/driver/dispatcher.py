@@ -209,6 +209,11 @@ class Dispatcher:
     def _give_up_after(self, seconds: float) -> None:
         self._stuck_at = min(self._stuck_at or math.inf, time.monotonic() + seconds)
 
+    def is_idle(self) -> bool:
+        """Whether all the devices are out of any work that was aborted."""
+        with self.lock:
+            return not self.closed and not self._still_busy(ABORT_PATIENCE_S)
+
     def _still_busy(self, patience: float) -> list[int]:
         """The devices that have not come out of aborted work after this many seconds."""
         if self._stuck_at is None:

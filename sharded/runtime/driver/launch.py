@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ def launch(
     drafts: Sequence[Destination],
     values: Mapping[int, np.ndarray],
     timelines: dict[int, Sequence[Span]] | None = None,
+    receipts: list[Any] | None = None,
 ) -> dict[int, Held]:
     """Returns the entries that the run keeps. `values` has an array to fill for each that is to come home too."""
     run = next(dispatcher.serials)
@@ -49,6 +51,8 @@ def launch(
             for (device, _), reply in dispatcher.replies(calls, run=run, watch=bar.update if bar else None):
                 if bar:
                     bar.note_reply(device, reply)
+                if receipts is not None:
+                    receipts += reply.receipts
                 if timelines is not None:
                     timelines[device] = reply.spans
                 for (entry, box), data in zip(riding[device], reply.fetched):

@@ -16,9 +16,9 @@ from sharded.stages.limits import Limits
 class NoDraft:
     """Stands in for the files of a save whose run is replayed for the arrays that it also kept."""
 
-    chunks, scratch_bytes = None, 0
+    chunks, scratch_bytes, upload_bytes = None, 0, 0
 
-    def write(self, box: object, data: object) -> None:
+    def write(self, box: object, data: object, uploads: object) -> None:
         """The save itself is over."""
 
 

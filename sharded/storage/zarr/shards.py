@@ -61,6 +61,11 @@ class ShardIndex:
             raise ValueError("its shard is truncated")
         return table
 
+    def encode(self, table: np.ndarray) -> bytes:
+        import numcodecs
+
+        return bytes(numcodecs.CRC32C(location="end").encode(table.tobytes())) if self.has_checksum else table.tobytes()
+
     def locate(self, table: np.ndarray, chunk: Box) -> tuple[int, int] | None:
         place = tuple(span.start // length % count for span, length, count in zip(chunk, self.chunks, self.counts))
         offset, length = table[place].tolist()
