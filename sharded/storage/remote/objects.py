@@ -103,7 +103,7 @@ def folder_above(place: Place) -> Place | None:
     if files := _file_system(store):
         path = store.path.rstrip("/").rpartition("/")[0]
         return Place.of(type(store)(files, path=path)) if path.strip("/") and not path.endswith("/") else None
-    if is_obstore(inner := getattr(store, "store", None)) and hasattr(inner, "config") and inner.prefix:
+    if is_obstore(inner := getattr(store, "store", store)) and hasattr(inner, "config") and inner.prefix:
         arguments, options = inner.__getnewargs_ex__()
         return Place.of(type(inner)(*arguments, **options | {"prefix": inner.prefix.rpartition("/")[0] or None}))
     return None
