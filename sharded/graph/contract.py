@@ -36,9 +36,14 @@ def contract(
     a, left = _sum_others(a, left, right + output)
     b, right = _sum_others(b, right, left + output)
     if set(left) <= set(output):
-        factors = [_arranged(a, left, output), _arranged(b, right, output)]
-        return build.elementwise(ufunc_kernel(np.multiply), factors, a.dtype)
+        return by_elements(a, left, b, right, output, output)
     return build.blockwise(_contraction(left, right, output, a.dtype), [a, b], a.dtype)
+
+
+def by_elements(a: Node, left: Labels, b: Node, right: Labels, output: Labels, every: Labels) -> Node:
+    """The same from the products of single elements, whose axes have the labels `every`."""
+    factors = [_arranged(a, left, every), _arranged(b, right, every)]
+    return sum_to_labels(build.elementwise(ufunc_kernel(np.multiply), factors, a.dtype), every, output)
 
 
 def sum_to_labels(x: Node, labels: Sequence[Label], out_labels: Sequence[Label]) -> Node:

@@ -129,6 +129,8 @@ class Blockwise(Primitive):
     """The kernel only returns a view of its input, so it is called again wherever needed rather than stored."""
     results: int = 0
     """If not 0, the kernel returns a tuple of this many arrays. The last label of `output` then counts their words."""
+    cost: int | None = None
+    """For each element of its inputs, in additions, if that is known."""
 
     @property
     def name(self) -> str:
@@ -187,6 +189,8 @@ class Scan(Primitive):
     ufunc: np.ufunc
     axis: int
     associative: bool = True
+    restarts: bool = False
+    """Set by the rewrite pass: it starts anew in each device's part of the axis."""
 
 
 @dataclass(frozen=True)

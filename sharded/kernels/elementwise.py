@@ -18,7 +18,7 @@ _ARITHMETIC = frozenset(
     """add subtract multiply divide negative positive absolute fabs square reciprocal sqrt sign conjugate
     maximum minimum fmax fmin clip floor ceil trunc rint equal not_equal less less_equal greater greater_equal
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor invert left_shift
-    right_shift isnan isinf isfinite isnat signbit copysign""".split()  # noqa: SIM905
+    right_shift isnan isinf isfinite isnat signbit copysign latest""".split()  # noqa: SIM905
 )
 TRANSCENDENTAL_COST = 10
 
@@ -52,11 +52,37 @@ class _OneOutput:
         out[...] = self.ufunc(*operands)[self.output]
 
 
+class _Latest:
+    """Acts as a ufunc: its second operand, or the first where that is NaN or NaT. Associative, not commutative."""
+
+    __name__, nout = "latest", 1
+
+    def __reduce__(self) -> str:
+        return "LATEST"
+
+    def __call__(self, earlier: np.ndarray, later: np.ndarray, out: Any = None, casting: Any = None) -> np.ndarray:
+        if out is None:
+            out = np.empty_like(later)
+        np.copyto(out, later)
+        np.copyto(out, earlier, where=later != later)
+        return out
+
+    def accumulate(self, x: np.ndarray, axis: int, dtype: Any, out: np.ndarray) -> None:
+        out[...] = x
+        rows = np.moveaxis(out, axis, 0)
+        for level in range((len(rows) - 1).bit_length()):
+            later = rows[1 << level :]
+            np.copyto(later, rows[: len(later)], where=later != later)
+
+
+LATEST: Any = _Latest()
+
+
 @functools.cache
 def ufunc_kernel(ufunc: np.ufunc, output: int = 0) -> Kernel:
     """The kernel for one output of a ufunc. Only NumPy's own go by their bare name."""
     name = ufunc.__name__
-    if getattr(np, name, None) is not ufunc:
+    if getattr(np, name, None) is not ufunc and ufunc is not LATEST:
         name = f"ufunc:{name}"
     cost = 1 if name in _ARITHMETIC else TRANSCENDENTAL_COST
     if ufunc.nout == 1:

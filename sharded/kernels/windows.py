@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from sharded.kernels.compiled.routines.moving import can_move, moving_variance
 from sharded.kernels.compiled.routines.sliding_dot import can_slide, is_worth_compiling, sliding_dot
-from sharded.kernels.libraries.resources import BLAS_THREADS
+from sharded.kernels.libraries.resources import BLAS_THREADS, empty
+from sharded.kernels.monoids import Monoid, State, UfuncMonoid, Variance
+from sharded.kernels.tiles import tile_size
+from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
 
 _OVERHANGS = 1024
 """How many overhanging windows share the zeros that they are padded with."""
+_WINDOWS_IN_A_TILE = 4
+"""Along an axis that slides, so that most of a tile is not halo."""
+_VARIANCE_COST = 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,86 @@ class Windows:
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
         return sliding_window_view(block, self.shape, self.axes)
+
+
+@dataclass(frozen=True)
+class Moving:
+    """A ufunc's reduction over each window, in the order of its elements, or the variance along one axis."""
+
+    monoid: Monoid
+    window: Shape
+    axes: tuple[int, ...]
+
+    @staticmethod
+    def cost(monoid: Monoid, window: Shape) -> int:
+        """For each element, in additions."""
+        merges = sum(width.bit_length() + width.bit_count() - 2 for width in window)
+        return _VARIANCE_COST if isinstance(monoid, Variance) else merges
+
+    @staticmethod
+    def fits(monoid: Monoid, window: Shape, nbytes: int) -> bool:
+        """Whether the smallest tile does. Larger ones take no more than their block."""
+        return math.prod((1 + _WINDOWS_IN_A_TILE) * width for width in window) * _tile_bytes(monoid) <= nbytes
+
+    @property
+    def _dtype(self) -> np.dtype:
+        """Sums are pairwise, so only half precision needs more."""
+        return np.dtype(np.float32) if self.monoid.dtype == np.float16 else self.monoid.dtype
+
+    def __call__(self, *operands: np.ndarray) -> np.ndarray:
+        x, halo = operands[0], [0] * operands[0].ndim
+        for width, axis in zip(self.window, self.axes):
+            halo[axis] += width - 1
+        out = empty(tuple(length - extra for length, extra in zip(x.shape, halo)), self.monoid.dtype)
+        grain = tuple(1 + _WINDOWS_IN_A_TILE * extra for extra in halo)
+        order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+        size = min(tile_size(2 * x.itemsize), out.nbytes // _tile_bytes(self.monoid))
+        for box in blocks(whole(out.shape), fit_block(out.shape, size, grain, order), order):
+            around = tuple(slice(span.start, span.stop + extra) for span, extra in zip(box, halo))
+            out[as_slices(box)] = self._of_tile(*(each[around] for each in operands))
+        return out
+
+    def _of_tile(self, *operands: np.ndarray) -> np.ndarray:
+        monoid = self.monoid
+        if isinstance(monoid, UfuncMonoid):
+            state: State = (operands[0].astype(self._dtype, copy=False),)
+            for width, axis in zip(self.window, self.axes):
+                state = _by_doubling(lambda a, b: (monoid.ufunc(a[0], b[0]),), state, width, axis)
+            return state[0]
+        (width,), (axis,) = self.window, self.axes
+        if isinstance(monoid, Variance) and can_move(monoid):
+            rows = [np.moveaxis(each, axis, 0) for each in operands]
+            result = moving_variance(monoid, width, *(each.reshape(len(each), -1) for each in rows))
+            return np.moveaxis(result.reshape(-1, *rows[0].shape[1:]), 0, axis)
+        state = monoid.lift([each[..., None] for each in operands], (operands[0].ndim,), (), ())
+        return monoid.finish(_by_doubling(functools.partial(_merged_copy, monoid), state, width, axis))
+
+
+def _tile_bytes(monoid: Monoid) -> int:
+    """For each element: the states of a total, of some spans, and of the next of each."""
+    return 4 * monoid.state_itemsize
+
+
+def _merged_copy(monoid: Monoid, a: State, b: State) -> State:
+    return monoid.merge(tuple(map(np.array, a)), b)
+
+
+def _by_doubling(merge: Callable[[State, State], State], state: State, width: int, axis: int) -> State:
+    """Joins a window from spans whose lengths are powers of two, so its bits do not depend on where a block starts."""
+
+    def part(start: int, length: int) -> State:
+        return tuple(each[*[slice(None)] * axis, start : start + length] for each in state)
+
+    length, span = state[0].shape[axis], 1
+    total: State = ()
+    while True:
+        if width & span:
+            own = part(width % span, length - width + 1)
+            total = merge(total, own) if total else own
+        if 2 * span > width:
+            return total
+        state = merge(part(0, length - 2 * span + 1), part(span, length - 2 * span + 1))
+        span *= 2
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,7 @@ OPERATIONS: dict[str, tuple[str, Callable[..., Lanes]]] = {
     "sign": (_NUMBERS, _sign),
     "copysign": (_FLOATS, lambda x, y: x.intrinsic("copysign", y)),
     "signbit": (_FLOATS, lambda x: x.view(np.dtype(f"i{x.dtype.itemsize}")) < 0),
+    "latest": (_FLOATS, lambda x, y: where(y.isnan(), x, y)),
     "maximum": (_ANY, functools.partial(_extremum, True)),
     "minimum": (_ANY, functools.partial(_extremum, False)),
     "fmax": (_ANY, functools.partial(_extremum_skipping_nan, True)),

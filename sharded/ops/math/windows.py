@@ -10,12 +10,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from sharded.array import Array, node_of, wrap
-from sharded.graph import build
+from sharded.graph import build, sliding
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
 from sharded.graph.sharding_rules import place_result
-from sharded.kernels.windows import OverhangingDot, SlidingDot, Windows
+from sharded.kernels.windows import OverhangingDot, SlidingDot
 from sharded.ops.base.array_steps import along, converted, counting, joined, reshaped, to_back, with_length
 from sharded.ops.base.composite import Operation, shortcut
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_shape
@@ -50,17 +50,10 @@ def _composed_windows(x: Array, window: Shape, axes: tuple[int, ...]) -> Array:
 
 def _windows(x: Node, window: Shape, axes: tuple[int, ...], block_bytes: int = 0) -> Node:
     """A view, wherever a block may have `block_bytes`."""
-    halo = [sum(width - 1 for width, own in zip(window, axes) if own == axis) for axis in range(x.ndim)]
     if 0 in window:
-        shape = (*map(operator.sub, x.shape, halo), *window)
+        shape = (*map(operator.sub, x.shape, sliding.halo_of(x.ndim, window, axes)), *window)
         return build.full(np.zeros((), x.dtype), shape, x.dtype, x.placement.with_axes([()] * len(shape)))
-    labels = tuple(range(x.ndim + len(window)))
-    widths: dict[Any, int] = dict(enumerate(window, x.ndim))
-    halo += [0] * len(window)
-    axes = tuple(axis - x.ndim for axis in axes)
-    kernel, whole = Windows(window, axes), frozenset(widths)
-    op = Blockwise(kernel, (labels[: x.ndim],), labels, whole, workspace=0, halo=tuple(halo), is_view=True)
-    view = build.blockwise(op, [x], x.dtype, widths)
+    view, axes = sliding.windows(x, window, axes), tuple(axis - x.ndim for axis in axes)
     return node_of(shortcut(view, block_bytes, _composed_windows, window, axes, stacks=(True,)))
 
 

@@ -34,7 +34,7 @@ def blockwise_work(op: p.Blockwise, inputs: Sequence[Shape], elements: int, tuni
 
 def opaque_cost(op: p.Blockwise, tuning: Tuning) -> int:
     """For each element. A filter takes at least an addition for each neighbour along each axis."""
-    return tuning.opaque_cost + sum(op.halo)
+    return tuning.opaque_cost + sum(op.halo) if op.cost is None else op.cost
 
 
 def folding_work(monoid: Monoid, extent: Shape, shard: Shape, axes: tuple[int, ...]) -> Work:

@@ -15,6 +15,7 @@ from sharded.planner.fusion.analysis import inherited_locality, is_local, reduce
 from sharded.planner.fusion.iteration_space import blockwise_space, in_place
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio, stored_block_bytes
 from sharded.planner.rules.masked_reduce import under_mask
+from sharded.planner.rules.windows import before_sliding, by_moving, without_copies
 from sharded.planner.values import Locality, Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import WHOLE, Index, IndexMap
@@ -30,6 +31,7 @@ def _locate_elementwise(value: Value) -> Locality:
 
 ELEMENTWISE = replace(
     STEP,
+    rewrite=before_sliding,
     maps=lambda value: [IndexMap.following(broadcast_axes(x.shape, value.shape)) for x in value.inputs],
     locate=_locate_elementwise,
     cost=lambda op: op.kernel.cost,
@@ -53,7 +55,7 @@ def _reduce_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bo
 
 REDUCE = replace(
     STEP,
-    rewrite=under_mask,
+    rewrite=lambda node, limits: under_mask(node, limits) or by_moving(node, limits),
     fills=always(False),
     maps=_reduce_maps,
     must_store=lambda value: reduces_across(value) or not is_local(value),
@@ -138,6 +140,7 @@ def _blockwise_spaces(value: Any) -> list[Space]:
 
 BLOCKWISE = replace(
     STEP,
+    rewrite=without_copies,
     fills=lambda op: not op.reduced,
     maps=_blockwise_maps,
     must_store=_must_store_blockwise,

@@ -32,7 +32,7 @@ def under_mask(node: Any, limits: Limits) -> list[Node] | None:
         return None
     keep = undoing.keep
     assert keep is not None
-    if _DENSE * x.size < source.size and (undoing.is_costly or _files_of(source) - _files_of(keep)):
+    if _DENSE * x.size < source.size and (undoing.is_costly or files_of(source) - files_of(keep)):
         return None
     axes = (*range(keep.ndim), *(axis + keep.ndim - 1 for axis in axes if axis))
     mask = build.view(keep, [(axis, 0, 1) for axis in range(keep.ndim)], source.shape)
@@ -75,7 +75,7 @@ class _Undoing:
         raise _MustSelectError
 
 
-def _files_of(x: Node) -> set[Node]:
+def files_of(x: Node) -> set[Node]:
     return {node for node in topological([x], is_made_whole) if isinstance(node.op, p.File)}
 
 

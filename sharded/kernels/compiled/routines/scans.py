@@ -11,8 +11,9 @@ import numpy as np
 from sharded.kernels.compiled.arithmetic import OPERATIONS
 from sharded.kernels.compiled.ir import Lanes, is_representable
 from sharded.kernels.compiled.routines.routine import can_compile, routine
+from sharded.kernels.elementwise import LATEST
 
-_SCANNED = (np.add, np.multiply, np.maximum, np.minimum)
+_SCANNED = (np.add, np.multiply, np.maximum, np.minimum, LATEST)
 _VECTOR_BYTES = 64
 _ROWS = 64
 """A scan that is wider than a vector goes down this many rows with each, so that they stay in cache for the next."""
