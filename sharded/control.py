@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded import trees
+from sharded import labelled, trees
 from sharded.array import Array, compute_nodes, fetch_nodes, node_of
 from sharded.graph.node import Node
 from sharded.planner.explain.cost_model import ClusterModel
@@ -120,13 +120,18 @@ def make_mesh(
     return Mesh(np.array(available[:size], object).reshape(axis_shapes), axis_names)
 
 
+def _arrays(tree: Any) -> list[Array]:
+    """With those inside xarray's objects."""
+    inside = ([each._data for each in labelled.variables(leaf)] or [leaf] for leaf in trees.leaves(tree))
+    return [x for own in inside for x in own if isinstance(x, Array)]
+
+
 def _nodes(tree: Any) -> list[Node]:
-    parts = [vars(leaf) if issparse(leaf) else leaf for leaf in trees.leaves(tree)]
-    return [node_of(leaf) for leaf in trees.leaves(parts) if isinstance(leaf, Array)]
+    return list(map(node_of, _arrays([vars(leaf) if issparse(leaf) else leaf for leaf in trees.leaves(tree)])))
 
 
 def block_until_ready(tree: Any) -> Any:
-    """Computes all arrays in nested lists, tuples and dicts in one run, and keeps them on the devices."""
+    """Computes all arrays in nested lists, tuples, dicts and xarray's objects in one run, and keeps them."""
     compute_nodes(_nodes(tree))
     return tree
 
@@ -138,8 +143,8 @@ def compute(*arrays: Any) -> tuple:
 
 def device_get(tree: Any) -> Any:
     """The same nested structure with a NumPy copy of each array, whatever its size."""
-    values = iter(fetch_nodes([node_of(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Array)]))
-    return trees.map_leaves(lambda leaf: next(values) if isinstance(leaf, Array) else leaf, tree)
+    values = iter(fetch_nodes(list(map(node_of, _arrays(tree)))))
+    return trees.map_leaves(lambda x: next(values) if isinstance(x, Array) else labelled.with_values(x, values), tree)
 
 
 def explain(*arrays: Any, cluster: ClusterModel | None = None) -> Plan:

@@ -11,11 +11,13 @@ import numpy as np
 from sharded.array import Array, extends_array
 from sharded.ops.base.operands import Elements, as_array
 from sharded.ops.base.ufunc_class import from_numpy
+from sharded.ops.math.sparse_products import is_foreign_sparse
 
 _HOMES: dict[str, ModuleType] = {}
 """For each module of NumPy, the one that has the counterparts of its functions."""
 _WRITE_FILES = {"save", "savez", "savez_compressed", "savetxt"}
 _WRITE_TO_FIRST_ARGUMENT = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal}
+_PRODUCTS = (np.matmul, np.dot, np.inner, np.tensordot, np.einsum)
 
 
 def install(namespace: ModuleType) -> None:
@@ -63,10 +65,14 @@ def _overrides_ufuncs(x: Any) -> bool:
     return hasattr(type(x), "__array_ufunc__") and not isinstance(x, Array | np.ndarray | Elements)
 
 
+def _is_factor(kind: type, function: Callable[..., Any]) -> bool:
+    return function in _PRODUCTS and is_foreign_sparse(kind)
+
+
 @extends_array
 class _Protocols:
     def __array_ufunc__(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(map(_overrides_ufuncs, (*inputs, *options.get("out", ())))):
+        if any(_overrides_ufuncs(x) and not _is_factor(type(x), ufunc) for x in (*inputs, *options.get("out", ()))):
             return NotImplemented
         if method == "at" and isinstance(inputs[0], np.ndarray):
             return _on_host(ufunc.at, inputs, options)
@@ -81,7 +87,7 @@ class _Protocols:
     def __array_function__(
         self: Any, function: Callable[..., Any], types: Collection[type], args: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
-        if not all(issubclass(each, Array | np.ndarray | Elements) for each in types):
+        if not all(issubclass(each, Array | np.ndarray | Elements) or _is_factor(each, function) for each in types):
             return NotImplemented
         if function in _WRITE_TO_FIRST_ARGUMENT and args and isinstance(args[0], np.ndarray):
             return _on_host(function, args, options)

@@ -14,6 +14,7 @@ from sharded.graph import build
 from sharded.ops.base import ufuncs
 from sharded.ops.base.operands import BOOL, as_node
 from sharded.ops.math import products
+from sharded.ops.math.sparse_products import is_foreign_sparse
 
 Function = Callable[..., Any]
 
@@ -64,6 +65,13 @@ def _unless_repeating(operator: Function) -> Function:
         if type(other) in (list, tuple, str, bytes) and self._is_value and self.dtype.kind in "iu":
             return NotImplemented
         return operator(self, other)
+
+    return multiply
+
+
+def _with_sparse(operator: Function, function: Function) -> Function:
+    def multiply(self: Array, other: Any, /) -> Any:
+        return (function if type(other) not in _PLAIN and is_foreign_sparse(type(other)) else operator)(self, other)
 
     return multiply
 
@@ -138,6 +146,8 @@ OPERATORS: dict[str, Function] = {
     "__mul__": _unless_repeating(_forward(ufuncs.multiply)),
     "__rmul__": _unless_repeating(_reflected(ufuncs.multiply)),
     "__pow__": _forward(_power),
+    "__matmul__": _with_sparse(_forward(products.matmul), products.matmul),
+    "__rmatmul__": _with_sparse(_reflected(products.matmul), lambda x, other: products.matmul(other, x)),
     "__divmod__": _forward(ufuncs.divmod),
     "__rdivmod__": _reflected(ufuncs.divmod),
     "__lt__": _forward(ufuncs.less),

@@ -105,3 +105,7 @@ class Replaceable(Backend, Protocol):
 
     def replace(self, devices: Sequence[int]) -> None:
         """Gives fresh workers to these devices and to all others that turn out lost, and updates `devices`."""
+
+
+WHILE_STARTING: list[Callable[[], None]] = []
+"""Work that the driver would do later in any case, for the time in which it waits for devices' processes to start."""

@@ -309,7 +309,7 @@ import xarray as xr
 chunk = xr.Dataset.chunk
 assert type(xr.DataArray([1, 2]).chunk().data).__module__.startswith("dask")
 assert xr.Dataset.chunk is chunk and threading.active_count() == 1
-assert sh.runtime.session._runtime is None and not {"ray", "llvmlite"} & set(sys.modules)
+assert sh.runtime.session._runtime is None and not {"ray", "sharded.kernels.compiled.llvm"} & set(sys.modules)
 assert isinstance(xr.DataArray(sh.arange(3)).chunk().data, sh.Array)
 assert type(xr.DataArray([1, 2]).chunk().data).__module__.startswith("dask")
 """)

@@ -8,6 +8,7 @@ import re
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 import xarray as xr
 import zarr
 
@@ -55,6 +56,9 @@ MEASURED = PROGRAMS | {
     "rows_of_a_join": lambda xp, x: xp.concatenate([x * 2, -x]).reshape(-1, 4)[(x[:16] * x.size / 2).astype(int)],
     "bincount": lambda xp, x: xp.bincount((x.ravel() * 1000).astype(int), x.ravel()),
     "convolve": lambda xp, x: xp.convolve(x.ravel(), np.ones(9), "same"),
+    "moving_sum": lambda xp, x: xp.sliding_window_view(x, 31, axis=0).sum(-1),
+    "moving_variance": lambda xp, x: xp.sliding_window_view(x[:256], 31, axis=1).var(-1),
+    "sparse_product": lambda xp, x: x @ scipy.sparse.eye_array(1024, 512),
     "product_of_bytes": lambda xp, x: (y := (x[:, :4] * 9).astype("i1")) @ y.T,
     "fft": lambda xp, x: xp.fft.rfft(x, axis=1),
     "qr": lambda xp, x: xp.linalg.qr(x[:512].reshape(-1, 32))[0],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,9 @@ import xarray as xr
 from xarray.core import indexing, nputils
 
 from sharded.array import Array, current_limits
-from sharded.interop.xarray import chunk_adapters, grouping, internals, writing
+from sharded.interop.xarray import chunk_adapters, cumulative, dates, gaps, grouping, internals, mixing, writing
 from sharded.ops.base.shapes import moveaxis
+from sharded.ops.math.einsum import einsum
 from sharded.ops.user_functions.gufuncs import apply_gufunc
 from sharded.storage.saving import default_chunks, without_absurd_padding
 from sharded.storage.zarr.options import default_compressors
@@ -67,6 +69,18 @@ def _least_squares(original: Callable[..., Any], lhs: Any, rhs: Any, rcond: Any 
     return moveaxis(coefficients, -1, 0), residuals
 
 
+def _einsum(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """xarray refuses arrays of two libraries, or has opt_einsum hand them all to one."""
+    return (einsum if any(isinstance(x, Array) for x in args) else original)(*args, **options)
+
+
+def _unravel_index(original: Callable[..., Any], index: Any, shape: Any) -> Any:
+    """For the result of an `argmax`, whose bounds need no run to check them."""
+    if not isinstance(index, Array):
+        return original(index, shape)
+    return tuple(index // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape))
+
+
 def _suits_flox(original: Callable[..., Any], obj: Any) -> bool:
     """flox takes any chunked array for one of Dask's or Cubed's."""
     return not _holds_sharded(obj) and original(obj)
@@ -106,6 +120,18 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "xarray.Variable.chunk": _chunk,
     **grouping.ADAPTERS,
     "xarray.computation.fit.least_squares": _least_squares,
+    "xarray.computation.rolling.DataArrayRolling.reduce": cumulative.reduce,
+    "xarray.computation.rolling.DataArrayRolling._counts": cumulative.counts,
+    "xarray.core.accessor_dt._get_date_field": dates.field,
+    "xarray.core.accessor_dt._round_field": dates.rounded,
+    "xarray.core.accessor_dt._strftime": dates.formatted,
+    "xarray.core.duck_array_ops.einsum": _einsum,
+    "xarray.core.duck_array_ops.pandas_isnull": dates.is_missing,
+    "xarray.core.duck_array_ops.unravel_index": _unravel_index,
+    "xarray.core.duck_array_ops.where": mixing.where,
+    "xarray.core.indexing.apply_indexer": mixing.apply_indexer,
+    "xarray.core.missing.push": gaps.push,
+    "xarray.structure.merge.unique_variable": mixing.unique_variable,
     "xarray.core.groupby.contains_only_chunked_or_numpy": _suits_flox,
     "xarray.core._aggregations.contains_only_chunked_or_numpy": _suits_flox,
     "xarray.core.formatting.short_data_repr": _describe,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import re
 import sys
 import threading
@@ -12,6 +14,7 @@ from typing import Any
 from sharded.array import Array, extends_array
 from sharded.interop import numpy_protocols  # noqa: F401 (attaches the method that is wrapped below)
 from sharded.interop.xarray.chunks import declared, rechunk
+from sharded.runtime.backend import WHILE_STARTING
 
 OLDEST_XARRAY = (2026, 9)
 _REMEDY = "install 'xarray>={}.{},<2027'".format(*OLDEST_XARRAY)
@@ -42,6 +45,17 @@ def _install() -> str | None:
     except (ImportError, AttributeError) as error:
         return f"sharded cannot work with xarray {version} ({error}): {_REMEDY}"
     return None
+
+
+def _import_early() -> None:
+    """xarray loads all its chunk managers for the first chunked array, and Dask's takes a second or more."""
+    if "xarray" in sys.modules:
+        with contextlib.suppress(Exception):  # it is raised again where it matters
+            importlib.import_module("xarray.namedarray.parallelcompat").list_chunkmanagers()
+            importlib.import_module("sharded.interop.xarray.adapters")
+
+
+WHILE_STARTING.append(_import_early)
 
 
 class _AdaptsXarray:

@@ -12,8 +12,12 @@ _GROUPING = (
 )  # fmt: skip
 USED = (
     "xarray.backends.BackendArray",
+    "xarray.computation.rolling.Rolling._get_keep_attrs",
     "xarray.core.indexing.ImplicitToExplicitIndexingAdapter",
     "xarray.core.indexing.LazilyIndexedArray",
+    "xarray.core.indexing.NumpyIndexingAdapter",
+    "xarray.core.indexing.PandasIndexingAdapter",
+    "xarray.core.indexing.as_indexable",
     "xarray.core.indexing._outer_to_numpy_indexer",
     "xarray.core.nputils.NumpyVIndexAdapter",
     "xarray.core.nputils.least_squares",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -72,9 +73,22 @@ def new_placement(shape: Shape, dtype: np.dtype, device: Any = None) -> Placemen
     return requested_placement(device, shape, dtype.itemsize)
 
 
+def unwrapped(x: Any) -> Any:
+    """The sharded array inside one of xarray's arrays, or else `x` itself."""
+    data = getattr(getattr(x, "variable", x), "_data", None) if _is_xarrays(type(x)) else None
+    return data if isinstance(data, Array) else x
+
+
+def _is_xarrays(kind: type) -> bool:
+    xarray = sys.modules.get("xarray")
+    return issubclass(kind, (getattr(xarray, "DataArray", ()), getattr(xarray, "Variable", ())))
+
+
 def holds_arrays(x: Any) -> bool:
     """Whether nested lists have a sharded array somewhere, which NumPy's conversion would gather."""
     kinds = set(map(type, x))
+    if any(map(_is_xarrays, kinds)):
+        kinds.update(type(unwrapped(item)) for item in x)
     return Array in kinds or (
         not kinds.isdisjoint((list, tuple)) and any(isinstance(item, list | tuple) and holds_arrays(item) for item in x)
     )
@@ -82,7 +96,7 @@ def holds_arrays(x: Any) -> bool:
 
 def is_sharded(x: Any) -> bool:
     """Whether NumPy's conversion of an operand would fetch from the devices."""
-    return isinstance(x, Array | Elements) or (isinstance(x, list | tuple) and holds_arrays(x))
+    return isinstance(unwrapped(x), Array | Elements) or (isinstance(x, list | tuple) and holds_arrays(x))
 
 
 def host_array(x: Any, dtype: DTypeLike = None) -> np.ndarray:
@@ -98,7 +112,7 @@ def file_node(stored: StoredArray) -> Node:
 
 def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
     """The node of an operand: an array, or anything that NumPy can convert, which is copied."""
-    if isinstance(x, Array):
+    if isinstance(x, Array) or isinstance(x := unwrapped(x), Array):
         node = node_of(x)
     elif isinstance(x, list | tuple) and holds_arrays(x):
         node = _stacked([as_node(item, dtype) for item in x])

@@ -22,6 +22,7 @@ from sharded.ops.base.operands import (
     is_sharded,
     new_node,
     new_placement,
+    unwrapped,
 )
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.strides import axis_order, is_dense, laid_out
@@ -65,7 +66,7 @@ def array(
     device: Any = None,
 ) -> Array:
     """An array with the given data. Host data is always copied."""
-    x = object
+    x = unwrapped(object)
     reusable = (
         not copy
         and isinstance(x, Array)

@@ -15,12 +15,13 @@ import numpy as np
 from sharded.array import Array
 from sharded.graph import build
 from sharded.graph.build import Labels
-from sharded.graph.contract import contract, sum_to_labels
+from sharded.graph.contract import sum_to_labels
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
-from sharded.ops.base.operands import DTypeLike, as_dtype, as_node, check_out, deliver
+from sharded.ops.base.operands import DTypeLike, as_dtype, check_out, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.math.products import Term, without_stretched
+from sharded.ops.math.sparse_products import as_factor, cast_factor, contract_factors
 from sharded.sharding.box import Shape
 
 __all__ = ["einsum", "einsum_path"]
@@ -41,9 +42,9 @@ def _subscripts_and_operands(arguments: tuple[Any, ...]) -> tuple[str, list[Node
     if len(arguments) < 2:
         raise ValueError("einsum needs subscripts and at least one operand")
     if isinstance(arguments[0], str):
-        return arguments[0].replace(" ", ""), list(map(as_node, arguments[1:]))
+        return arguments[0].replace(" ", ""), list(map(as_factor, arguments[1:]))
     output = "->" + _spelled(arguments[-1]) if len(arguments) % 2 else ""
-    return ",".join(map(_spelled, arguments[1::2])) + output, list(map(as_node, arguments[:-1:2]))
+    return ",".join(map(_spelled, arguments[1::2])) + output, list(map(as_factor, arguments[:-1:2]))
 
 
 def _labels(term: str, ndim: int) -> Labels:
@@ -115,7 +116,7 @@ def _contract_all(terms: list[Term], output: Labels) -> Node:
             needed = set(output).union(*(own for _, own in terms + taken))
             kept = tuple(label for label in dict.fromkeys(labels + other_labels) if label in needed)
             kept = kept if terms or taken else output
-            x, labels = contract(x, labels, other, other_labels, kept), kept
+            x, labels = contract_factors(x, labels, other, other_labels, kept), kept
         terms.append((x, labels))
     return sum_to_labels(*terms[0], output)
 
@@ -144,7 +145,7 @@ def einsum(
     for x in nodes:
         if not np.can_cast(x.dtype, dtype, casting):
             raise TypeError(f"cannot cast an einsum operand from {x.dtype} to {dtype} with casting rule {casting!r}")
-    terms = [_diagonal(build.cast(x, dtype), labels) for x, labels in zip(nodes, inputs)]
+    terms = [_diagonal(cast_factor(x, dtype), labels) for x, labels in zip(nodes, inputs)]
     sizes = _label_sizes(terms)
     return deliver(_contract_all([without_stretched(*term, sizes) for term in terms], output), out, casting)
 

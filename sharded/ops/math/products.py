@@ -26,6 +26,7 @@ from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.base.ufunc_call import apply_ufunc
 from sharded.ops.base.ufunc_reduce import only_out
+from sharded.ops.math.sparse_products import as_factor, cast_factor, contract_factors
 from sharded.sharding.box import Shape
 
 __all__ = ["cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
@@ -48,9 +49,9 @@ def _loop_dtype(left: np.dtype, right: np.dtype, dtype: np.dtype | None, casting
 
 
 def _factors(x1: ArrayLike, x2: ArrayLike, dtype: DTypeLike = None, casting: Any = "same_kind") -> tuple[Node, Node]:
-    a, b = as_node(x1), as_node(x2)
+    a, b = as_factor(x1), as_factor(x2)
     loop = _loop_dtype(a.dtype, b.dtype, None if dtype is None else as_dtype(dtype), casting)
-    return build.cast(a, loop), build.cast(b, loop)
+    return cast_factor(a, loop), cast_factor(b, loop)
 
 
 def _conjugate(x: Node) -> Node:
@@ -99,7 +100,7 @@ def _batched(name: str, a: Node, a_core: str, b: Node, b_core: str) -> Node:
     sizes.update(zip(range(-len(batch), 0), batch))
     left = without_stretched(a, [*range(len(a_core) - a.ndim, 0), *a_core], sizes)
     right = without_stretched(b, [*range(len(b_core) - b.ndim, 0), *b_core], sizes)
-    return contract(*left, *right, [*range(-len(batch), 0), *(a_core + b_core).replace("k", "")])
+    return contract_factors(*left, *right, [*range(-len(batch), 0), *(a_core + b_core).replace("k", "")])
 
 
 def _along(name: str, a: Node, a_core: str, b: Node, b_core: str, axes: Any, keepdims: bool = False) -> Node:
@@ -200,7 +201,7 @@ def _over_axes(a: Node, a_axes: Sequence[int], b: Node, b_axes: Sequence[int]) -
         )
     paired = dict(zip(b_axes, a_axes))
     left, right = range(a.ndim), [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
-    return contract(a, left, b, right, [label for label in (*left, *right) if label not in a_axes])
+    return contract_factors(a, left, b, right, [label for label in (*left, *right) if label not in a_axes])
 
 
 def _summing(a: Node, b: Node, b_axis: int) -> Node:

@@ -24,7 +24,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.runtime_env import RuntimeEnvConfig
 
 from sharded.machine import usable_cores, usable_memory
-from sharded.runtime.backend import DeviceInfo, DeviceLostError, WorkerFactory
+from sharded.runtime.backend import WHILE_STARTING, DeviceInfo, DeviceLostError, WorkerFactory
 from sharded.runtime.backends.ray import actor as ray_actor
 from sharded.runtime.backends.ray.placement import Host, hosts_once, live_hosts, spread, total_room
 from sharded.runtime.backends.ray.session import RaySession
@@ -148,6 +148,8 @@ class RayBackend:
             hosts = self._place(devices)
             for device, host in enumerate(hosts):
                 self._actors.append(self._launch(device, host, reserve=not self._session.embedded))
+            for task in WHILE_STARTING:
+                task()
             self._open_ports(self._actors)
             sharers = Counter(hosts)
             for actor in self._actors:
