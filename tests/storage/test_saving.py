@@ -61,6 +61,21 @@ def test_the_files_are_those_that_zarr_writes(tmp_path, compressors):
     assert files_in(tmp_path / "ours") == files_in(tmp_path / "theirs")
 
 
+@pytest.mark.parametrize("memory", [None, 1 << 20], ids=["whole", "streamed"])
+def test_the_default_level_is_about_as_compact_as_zarrs(tmp_path, memory):
+    noise = np.random.default_rng(0).integers(256, size=(3, 200_000))
+    rows = {
+        "packed": noise[0] / 8,
+        "repeated": np.tile(np.sqrt(noise[1] + noise[2] / 999), 4),
+        "counts": noise[2] // 50,
+    }
+    for name, array in rows.items():
+        save(tmp_path / name, array := array.astype("f4"), chunks=-1, memory=memory)
+        zarr.create_array(tmp_path / "theirs", data=array, chunks=array.shape, overwrite=True)
+        assert (tmp_path / name / "c/0").stat().st_size < 1.15 * (tmp_path / "theirs/c/0").stat().st_size, name
+        np.testing.assert_array_equal(load(tmp_path / name), array)
+
+
 def test_strided_broadcast_and_repeated_writes(path):
     array = sample((600, 1400))[::-1, ::2]
     draft = begin_save(path, array.shape, "f4", **({"chunks": (100, 300)} if path.suffix == ".zarr" else {}))

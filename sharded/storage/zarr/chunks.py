@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, part_of, shape_of, whole
-from sharded.storage.compressors import COMPRESSORS, compressor_for, decompress_into
+from sharded.storage.compressors import COMPRESSORS, compress, compressor_for, decompress_into, zstd_compressor
 from sharded.storage.flat import make_native
 from sharded.storage.grid import chunk_coordinates
 from sharded.storage.stored import bytes_of, native
@@ -92,14 +92,10 @@ class ChunkFiles:
         if self.compressor is None:
             file.writelines(map(bytes_of, parts))
         elif window == self.chunks:
-            file.write(compressor_for(self.compressor).encode(next(parts).reshape(-1)))
+            file.write(compress(self.compressor, next(parts).reshape(-1)))
         else:
-            import zstandard
-
-            config = json.loads(self.compressor)
-            compressor = zstandard.ZstdCompressor(config.get("level") or 3, write_checksum=config.get("checksum"))
             nbytes, at_once = (math.prod(shape) * self.file_dtype.itemsize for shape in (self.chunks, window))
-            with compressor.stream_writer(file, nbytes, at_once, closefd=False) as stream:
+            with zstd_compressor(self.compressor).stream_writer(file, nbytes, at_once, closefd=False) as stream:
                 for part in parts:
                     stream.write(bytes_of(part))
 
