@@ -229,11 +229,12 @@ def test_a_save_to_icechunk_reaches_the_session_whole_or_not_at_all(both, s3):
     with pytest.raises(ZeroDivisionError):
         sh.save(session.store, sh.map_blocks(lambda block: 1 // 0, x, dtype=float), name="a/u")
     assert not session.has_uncommitted_changes
-    sh.save(session.store, x[0], name="a/v", chunks=25)
+    for name in ("a/v", "a/v", "w", "w"):  # arrays that are committed, changed and new
+        sh.save(session.store, x[0], name=name, chunks=25)
     root = committed(repo, session)
     assert root["a"].attrs["k"] == 1
     np.testing.assert_array_equal(root["a/u"][...], DATA)
-    np.testing.assert_array_equal(root["a/v"][...], DATA[0])
+    np.testing.assert_array_equal([root["a/v"][...], root["w"][...]], [DATA[0]] * 2)
 
 
 def test_xarray_writes_to_icechunk_from_the_devices(both, s3):

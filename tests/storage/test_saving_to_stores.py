@@ -179,7 +179,7 @@ def test_other_objects_stay_even_if_they_look_like_chunks():
 
 
 @pytest.mark.parametrize(
-    ("array", "options", "cause"), [(OLD[0], {}, "keys"), (OLD, {"dims": "yx".split("|") * 2}, "attributes")]
+    ("array", "options", "cause"), [(OLD[0], {}, "keys"), (OLD, {"dims": ["y", "x"]}, "attributes")]
 )
 def test_what_zarr_v2_cannot_replace_in_one_step_is_refused(array, options, cause):
     sh.save(store := MemoryStore(), array, zarr_format=2)

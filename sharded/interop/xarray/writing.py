@@ -39,7 +39,7 @@ class _Stores:
     """How the devices reach the stores of one call."""
 
     def __init__(self) -> None:
-        self.forks: list[Fork] = []
+        self.forks: list[tuple[Fork, Any]] = []
         self._places: dict[int, Place | None] = {}
 
     def writer_for(self, target: Any) -> Callable[..., ZarrWriter] | None:
@@ -65,7 +65,7 @@ class _Stores:
             return Place.of(store) if objects.devices_reach(store) else None
         if not objects.devices_reach((fork := Fork(store)).place.store()):
             return None
-        self.forks.append(fork)
+        self.forks.append((fork, store))
         return fork.place
 
 
@@ -114,8 +114,8 @@ def store(sources: Sequence[Array], targets: Sequence[Any], regions: Sequence[Se
     writers = [stores.writer_for(job.target) for job in jobs]
     if parts := [part for job, writer_of in zip(jobs, writers) if writer_of for part in _parts(job, writer_of)]:
         receipts = session.current().write([node for node, _ in parts], [writer for _, writer in parts])
-        for fork in stores.forks:
-            fork.merge(receipts)
+        for fork, forked in stores.forks:
+            fork.merge_into(forked, receipts)
     _write_from_driver([job for job, writer_of in zip(jobs, writers) if not writer_of])
 
 

@@ -30,6 +30,7 @@ def _file_system(store: Any) -> Any:
 async def get(store: Any, key: str) -> bytes | None:
     from zarr.core.buffer import default_buffer_prototype
 
+    forget_listings(store)
     found = await store.get(key, default_buffer_prototype())
     return None if found is None else found.to_bytes()
 

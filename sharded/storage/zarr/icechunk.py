@@ -14,18 +14,17 @@ from sharded.storage.zarr.writers import StoreWriter
 
 
 class Fork:
-    """A copy of a session for the devices to write to. The session itself is unchanged until `merge`."""
+    """A copy of a session for the devices to write to. The session itself is unchanged until `merge_into`."""
 
     def __init__(self, store: Any) -> None:
-        self._session = store.session
         with Place.of(store).explaining():
-            self.place = Place.of(self._session.fork().store)
+            self.place = Place.of(store.session.fork().store)
 
-    def merge(self, receipts: Receipts) -> None:
+    def merge_into(self, store: Any, receipts: Receipts) -> None:
         own = self.place.store()
-        copies = [store for identity, store in receipts if identity == self.place.identity and store is not own]
+        copies = [each for identity, each in receipts if identity == self.place.identity and each is not own]
         with self.place.explaining():
-            self._session.merge(*(store.session for store in (own, *copies)))
+            store.session.merge(*(each.session for each in (own, *copies)))
 
 
 class SessionDraft:
@@ -51,15 +50,23 @@ class SessionDraft:
                 )
             if group is None:
                 zarr.create_group(place.store(), path=path)
-        self._outer, witness = Fork(place.store()), objects.key_of(folder, "zarr.json")
-        if old is not None:
-            self._outer.place.request(lambda store: store.delete(witness))
-        objects.write(self._outer.place, witness, stored["zarr.json"].to_bytes())
-        self._inner = Fork(self._outer.place.store())
+        # The devices get a fork of a fork, so that they bring back nothing but their chunks.
+        self._metadata, self._replaces = stored["zarr.json"].to_bytes(), old is not None
+        self._outer = Fork(place.store())
+        self._outer.place.request(self._make_empty)
+        self._inner, witness = Fork(self._outer.place.store()), objects.key_of(folder, "zarr.json")
         self.devices_reach = objects.devices_reach(self._inner.place.store())
         self.for_devices = StoreWriter.of(
             array, folder, whole(options.shape), options.dtype, memory, place=self._inner.place, witness=witness
         )
+
+    async def _make_empty(self, store: Any) -> None:
+        """Gives the array its new metadata, and no chunks."""
+        folder = self._options.name or ""
+        old = [key async for key in store.list_prefix(folder)] if self._replaces else []
+        for key in (key for key in old if not key.endswith("zarr.json")):
+            await store.delete(key)
+        await objects.put(store, objects.key_of(folder, "zarr.json"), self._metadata)
 
     def _member(self, path: str) -> Any:
         import zarr
@@ -68,8 +75,11 @@ class SessionDraft:
             return zarr.open(self._place.store(), mode="r+", path=path, zarr_format=3)
 
     def commit(self, receipts: Receipts = ()) -> None:
-        self._inner.merge(receipts)
-        self._outer.merge(())
+        if self._replaces:  # Icechunk would refuse to merge a change to an array that the session has changed too
+            self._place.request(self._make_empty)
+        else:
+            self._outer.merge_into(self._place.store(), ())
+        self._inner.merge_into(self._place.store(), receipts)
         for path, attributes in self._options.group_attributes.items():
             self._member(path).update_attributes(attributes)
 
