@@ -15,6 +15,7 @@ import numpy as np
 from sharded.kernels.groups.monoids import GroupMonoid, missing
 from sharded.kernels.monoids import State, without_axes
 from sharded.kernels.ordering.lookups import SearchSorted, Side, find_all
+from sharded.kernels.ordering.networks import sorted_columns, suits_network
 from sharded.kernels.ordering.quantiles import FiberQuantiles, QuantileRule
 from sharded.kernels.points import group_starts, stable_order
 from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
@@ -75,7 +76,11 @@ class Quantiles:
     def fill(self, table: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> None:
         kernel, q = FiberQuantiles(self.rule, 1), np.array(self.q)
         for groups, members, columns in _stacks(codes, rows.shape[1]):
-            table[groups, columns] = np.moveaxis(kernel(rows[members, columns].swapaxes(1, 2), q), 0, -1)
+            if suits_network(members.shape[1], len(groups) * (columns.stop - columns.start), rows.dtype):
+                fibers = sorted_columns(rows[members.T, columns].reshape(members.shape[1], -1)).T
+                table[groups, columns] = kernel.of_sorted(fibers, q).reshape(len(groups), -1, len(q))
+            else:
+                table[groups, columns] = np.moveaxis(kernel(rows[members, columns].swapaxes(1, 2), q), 0, -1)
 
 
 Statistic = GroupMonoid | Quantiles

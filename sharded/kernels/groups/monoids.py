@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sharded.kernels import points
+from sharded.kernels.compiled.ir import is_representable
+from sharded.kernels.compiled.routines import moments
+from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.monoids import ArgExtremum, Monoid, State, Variance, neutral
-from sharded.kernels.points import update_points
 from sharded.sharding.box import Box, Shape, whole
 
 NOWHERE = np.iinfo(np.intp).max
@@ -22,12 +25,16 @@ def missing(dtype: np.dtype) -> np.ndarray:
 
 
 def _combine(table: np.ndarray, codes: np.ndarray, rows: np.ndarray, ufunc: np.ufunc) -> np.ndarray:
-    update_points(table, whole(table.shape), [codes], rows.astype(table.dtype, order="C", copy=False), ufunc)
+    points.update_points(table, whole(table.shape), [codes], rows.astype(table.dtype, order="C", copy=False), ufunc)
     return table
 
 
 def _combined(size: int, codes: np.ndarray, rows: np.ndarray, ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:
     return _combine(np.full((size, rows.shape[1]), neutral(ufunc, dtype)), codes, rows, ufunc)
+
+
+def _is_compiled(rows: np.ndarray, wide: np.dtype) -> bool:
+    return rows.size >= points.COMPILED_FROM and all(map(is_representable, (rows.dtype, wide))) and can_compile()
 
 
 class GroupMonoid(Monoid):
@@ -84,6 +91,8 @@ class Total(GroupMonoid):
         return [neutral(self.ufunc, self.wide), 0] if self.ufunc else [0]
 
     def add(self, state: State, codes: np.ndarray, *rows: np.ndarray) -> None:
+        if self.ufunc is np.add and _is_compiled(rows[0], self.wide):
+            return moments.add_rows(moments.sums, self.skips_nan, state, codes, rows[0])
         terms = rows[0].astype(self.wide, order="C", copy=self.skips_nan)
         is_valid = terms == terms if self.skips_nan else None
         is_valid = None if is_valid is None or is_valid.all() else is_valid
@@ -94,7 +103,7 @@ class Total(GroupMonoid):
         if len(state) > bool(self.ufunc):
             ones = np.broadcast_to(np.ones(terms.shape[1], self.counter), terms.shape)
             counted = ones if is_valid is None else is_valid.astype(self.counter)
-            update_points(state[-1], whole(state[-1].shape), [codes], counted, np.add)
+            points.update_points(state[-1], whole(state[-1].shape), [codes], counted, np.add)
 
     def merge(self, a: State, b: State) -> State:
         for ufunc, ours, theirs in zip([self.ufunc or np.add, np.add], a, b):
@@ -120,6 +129,11 @@ class Spread(GroupMonoid, Variance):
 
     def _empty(self) -> Sequence[object]:
         return 0, 0, 0
+
+    def add(self, state: State, codes: np.ndarray, *rows: np.ndarray) -> None:
+        if _is_compiled(rows[0], self.state_dtypes[1]):
+            return moments.add_rows(moments.spreads, self.skips_nan, state, codes, rows[0])
+        super().add(state, codes, *rows)
 
     def _of_rows(self, size: int, codes: np.ndarray, *rows: np.ndarray) -> State:
         real, wide, _ = self.state_dtypes

@@ -124,9 +124,13 @@ class FiberQuantiles:
         for index in fiber_tiles(x, self.fiber_axes):
             tile, target = as_rows(x[(*index, ...)], self.fiber_axes), out[(slice(None), *index)]
             self._order(tile, q)
-            with np.errstate(all="ignore"):
-                target[...] = self.rule(functools.partial(_take, tile), self._count(tile), q).T.reshape(target.shape)
+            target[...] = self.of_sorted(tile, q).T.reshape(target.shape)
         return out
+
+    def of_sorted(self, tile: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """A row of quantiles for each row."""
+        with np.errstate(all="ignore"):
+            return self.rule(functools.partial(_take, tile), self._count(tile), q)
 
     def _order(self, tile: np.ndarray, q: np.ndarray) -> None:
         """Puts the ranks that the rule reads in place. NumPy has SIMD for a sort and for one rank, not for several."""
@@ -141,12 +145,16 @@ class FiberQuantiles:
     def _count(self, tile: np.ndarray) -> Any:
         if self.rule.skips_nan and np.isnan(tile[:, -1]).any():
             is_nan = np.isnan(tile)
+            if not tile.flags.c_contiguous:
+                return np.count_nonzero(~is_nan, axis=1)[:, None]
             return np.where(is_nan[:, -1], is_nan.argmax(axis=1), tile.shape[1])[:, None]
         return tile.shape[1]
 
 
 def _take(tile: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    return tile.take(ranks, axis=1) if ranks.ndim == 1 else np.take_along_axis(tile, ranks, axis=1)
+    if ranks.ndim > 1:
+        return np.take_along_axis(tile, ranks, axis=1)
+    return tile.take(ranks, axis=1) if tile.flags.c_contiguous else tile.T[ranks].T
 
 
 @dataclass(frozen=True)
