@@ -115,8 +115,10 @@ class _Reading:
         self.devices = math.prod(x.placement.grid)
         self.parts = math.prod(x.placement.grid[axis] for axis in kernel.axes)
         self.fiber = math.prod(x.shape[axis] for axis in kernel.axes)
-        self.grain = _chunks_of(x) or (1,) * x.ndim
+        self.grain = (chunks := _chunks_of(x)) or (1,) * x.ndim
         self.grain_width = math.prod(without_axes(self.grain, kernel.axes))
+        self.is_cut_freely = chunks is not None and x.size // self.fiber >= self.devices * self.grain_width
+        """Whether each device can read whole fibers from a file, and decode no chunk that another does."""
         self.moving = Work(moved_bytes=x.shard_bytes * (1 - 1 / self.parts), messages=self.parts - 1)
         self.recutting = limits.storing(x.shard_bytes).plus(self.moving)
 
@@ -136,8 +138,9 @@ class _Reading:
 
     def whole_fibers(self) -> Work:
         count = self.x.size // self.fiber
-        is_divided = self.parts == 1 or count >= self.devices * self.grain_width
-        work = self.holding(2 * self.fiber * self.x.dtype.itemsize).plus(self.moving) if is_divided else self.recutting
+        work = self.holding(2 * self.fiber * self.x.dtype.itemsize)
+        if self.parts > 1 and not self.is_cut_freely:
+            work = self.recutting if self.grain_width > 1 else self.moving
         return work.plus(self.waiting(math.ceil(count / self.devices) / count))
 
 
@@ -197,8 +200,9 @@ class Grouped(_ByGroup):
         # A block's own product may be out of range.
         merges = not (isinstance(statistic, Total) and is_float_product(statistic.ufunc, statistic.wide))
         if isinstance(statistic, GroupMonoid) and merges and for_a_fiber <= limits.scratch // 2:
-            table = math.prod(self.result.shape) * statistic.state_itemsize * reading.parts // reading.devices
-            merging = Work(moved_bytes=table * (1 - 1 / reading.parts), messages=reading.parts - 1)
+            parts = 1 if reading.is_cut_freely else reading.parts
+            table = math.prod(self.result.shape) * statistic.state_itemsize * parts // reading.devices
+            merging = Work(moved_bytes=table * (1 - 1 / parts), messages=parts - 1)
             work = limits.storing(table).plus(merging, reading.holding(size * statistic.state_itemsize))
             yield work, lambda: self.by(reading.inputs, adds=True)
         elif reading.fits(reading.fiber) and for_a_fiber <= limits.scratch // 4:
@@ -242,7 +246,7 @@ class Scanned(_ByGroup):
             yield reading.whole_fibers().times(2), lambda: self.by(reading.inputs)
         if 2 * behind <= reading.fiber and reading.fits(2 * behind):  # a block reads again what its groups began with
             again = Work(memory_bytes=x.shard_bytes, coded_bytes=x.shard_bytes / 2 * (reading.grain[axis] > 1))
-            work = reading.holding(4 * behind * x.dtype.itemsize).times(2).plus(again)
+            work = reading.holding(4 * behind * x.dtype.itemsize).plus(again)
             yield work, lambda: self.by(reading.inputs, along=axis)
 
 

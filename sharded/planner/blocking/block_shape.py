@@ -135,7 +135,7 @@ class Blocking:
             x, own = max(group.space.operands, key=lambda operand: operand[0].size)
             slowest = [axis for each in x.order if (axis := own.follows[each]) is not None]
             elements, order = math.prod(self.shard), tuple(dict.fromkeys([*slowest, *order]))
-        elif first.reblocked:
+        elif first.reblocked and not group.space.elements:
             scratch, elements = limits.scratch, limits.scratch // 4 // first.dtype.itemsize  # for longer pieces
         elif group.space.elements:
             scratch, elements = limits.scratch, group.space.elements

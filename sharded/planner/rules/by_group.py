@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from sharded.graph import primitives as p
+from sharded.kernels.monoids import without_axes
 from sharded.planner.cost.kernels import blockwise_work
 from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.fusion.iteration_space import blockwise_space, in_place
@@ -17,6 +19,7 @@ from sharded.planner.rules.common import box_bytes
 from sharded.planner.values import Locality, Space
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap, irregular
+from sharded.sharding.layout import Layout, even_cuts
 from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 from sharded.stages.needs import GroupNeeds, Step, longest_stretch
@@ -34,11 +37,12 @@ def _maps(value: Any) -> list[IndexMap]:
 
 
 def _locate(value: Any) -> Locality:
-    """A grain holds the groups of about one of the data's."""
-    locality = inherited_locality(value)
+    """Codes are small beside the data, and so may move. A grain holds the groups of about one of the data's."""
+    data, locality = value.inputs[_DATA], inherited_locality(value)
+    locality = locality._replace(on_devices=data.on_devices or data.stored)
     if value.op.stretches is None or locality.grain is None:
         return locality
-    data, axis = value.inputs[_DATA], value.op.inputs[_DATA].index(p.MEMBER)
+    axis = value.op.inputs[_DATA].index(p.MEMBER)
     groups = value.shape[0] * (data.grain[axis] if data.grain else 1) // data.shape[axis]
     return locality._replace(grain=(max(1, groups), *locality.grain[1:]))
 
@@ -49,16 +53,41 @@ def _must_store(value: Any) -> bool:
 
 
 def _spaces(value: Any) -> list[Space]:
-    op = value.op
+    op, data = value.op, value.inputs[_DATA]
     if op.stretches is not None:
         whole = frozenset(axis for axis, label in enumerate(op.output) if label in op.whole)
-        layout = value.layout if any(value.layout.grid[axis] > 1 for axis in whole) else in_place(value)
-        return [Space.over(layout, value, whole=whole)]
+        layout = in_place(value)
+        layout = value.layout if any(layout.grid[axis] > 1 for axis in whole) else layout
+        elements = value.limits.elements(value.dtype.itemsize) * value.size // max(value.size, data.size)
+        return [Space.over(layout, value, whole=whole, elements=max(1, elements))]
     space, labels = blockwise_space(value, op), op.inputs[_DATA]
-    if op.reduced:  # as a reduction does, it goes where the data is
+    if op.reduced:
         axes = [labels.index(label) if label in labels else None for label in (*op.output, *op.reduced)]
-        space = replace(space, layout=in_place(value.inputs[_DATA]).select_axes(axes, space.layout.shape))
+        space = replace(space, layout=_adding_layout(value, data).select_axes(axes, space.layout.shape))
     return [space]
+
+
+def _adding_layout(value: Any, data: Any) -> Layout:
+    """Where the data is. A file may instead be cut between any chunks, so that fewer devices have the same table."""
+    present, limits, reduced = in_place(data), value.limits, value.op.kernel.axes
+    if data.stored or data.on_devices or data.grain is None:
+        return present
+
+    def cost(layout: Layout) -> float:
+        nbytes, parts = layout.shard_size * data.dtype.itemsize, math.prod(layout.grid[axis] for axis in reduced)
+        table = value.shape[0] * math.prod(without_axes(layout.largest_shard, reduced)) * value.monoid.state_itemsize
+        merging = limits.storing(table).plus(Work(moved_bytes=table * (1 - 1 / parts), messages=parts - 1))
+        return limits.cost(Work(file_bytes=nbytes, coded_bytes=nbytes).plus(merging.times(parts > 1)))
+
+    def cut(parts: dict[int, int]) -> Layout:
+        cuts = [even_cuts(n, parts.get(axis, 1), unit) for axis, (n, unit) in enumerate(zip(data.shape, data.grain))]
+        return Layout(cuts, [owners[:1] for owners in present.owners])
+
+    count, pairs = len(present.owners), itertools.combinations(range(data.ndim), 2)
+    factors = [factor for factor in range(1, count + 1) if not count % factor]
+    others = [cut({a: factor, b: count // factor}) for a, b in pairs for factor in factors]
+    best = min(others, key=cost, default=present)
+    return best if cost(best) < cost(present) * (1 - limits.tuning.margin) else present
 
 
 def _tile_bytes(op: Any, extents: dict[p.Label, int]) -> int:
