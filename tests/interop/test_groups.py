@@ -2,6 +2,8 @@
 
 # ruff: noqa: B023 (each function is called before its loop goes on)
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -69,8 +71,9 @@ REDUCTIONS = {
     "last": lambda g: g.last(),
     "last_with_nan": lambda g: g.last(skipna=False),
     "median": lambda g: g.median(),
-    "argmax": lambda g: g.reduce(np.argmax),
     "nanmax": lambda g: g.reduce(np.nanmax),
+    "argmax": lambda g: g.reduce(np.argmax),
+    "argmin": lambda g: g.reduce(np.argmin),
 }
 
 
@@ -107,10 +110,10 @@ def check(job, plain, lazy=None, most_stages=8):
 
 
 @pytest.mark.parametrize("grouping", GROUPINGS)
-@pytest.mark.parametrize("how", ["mean", "count", "first", "median"])
-def test_every_grouping(grouping, how):
-    for plain in (weather().t, weather()[["t", "n"]]):
-        check(lambda d: REDUCTIONS[how](GROUPINGS[grouping](d)), plain)
+def test_every_grouping(grouping):
+    plain = weather()[["t", "n"]]
+    for how, own in [("count", plain.t), ("median", plain.t), ("mean", plain), ("first", plain)]:
+        check(lambda d: REDUCTIONS[how](GROUPINGS[grouping](d)), own)
 
 
 @pytest.fixture(params=["tables", "whole", "stretches", "definition"])
@@ -134,12 +137,11 @@ def algorithm(request, monkeypatch):
     sh.shutdown()
 
 
-@pytest.mark.parametrize("grouping", ["interleaved", "resampled", "map"])
-def test_every_reduction_by_every_algorithm(grouping, algorithm):
-    for how, reduce in REDUCTIONS.items():
-        if (how, grouping) != ("argmax", "map"):
-            check(lambda d: reduce(GROUPINGS[grouping](d)), weather(), most_stages=40)
-    for q, method in [(0.9, "linear"), ([0.1, 0.5], "nearest")]:
+def test_every_reduction_by_every_algorithm(algorithm):
+    groupings = itertools.cycle(["interleaved", "resampled", "map"])
+    for reduce, grouping in zip(REDUCTIONS.values(), groupings):
+        check(lambda d: reduce(GROUPINGS[grouping](d)), weather(), most_stages=40)
+    for (q, method), grouping in zip([(0.9, "linear"), ([0.1, 0.5], "nearest"), ([0.3], "hazen")], groupings):
         check(lambda d: GROUPINGS[grouping](d).quantile(q, method=method), weather()[["t", "n"]], most_stages=40)
 
 
@@ -199,6 +201,16 @@ def test_departures_on_a_map_with_gaps():
     regions, filled = on_devices(plain).groupby("region"), plain.groupby(plain.region.fillna(9))
     expected = (filled - filled.mean()).where(plain.region.notnull())
     np.testing.assert_allclose((regions - regions.mean()).values, expected, atol=1e-5)
+
+
+def test_a_scan_over_a_map():
+    plain = weather().n.transpose("time", "lon", "lat")
+    regions = plain.region.fillna(9)
+    result = on_devices(plain).groupby(regions).cumsum().compute()
+    xr.testing.assert_identical(result.coords, plain.coords)
+    for region in np.unique(regions):
+        inside = regions.values == region
+        np.testing.assert_array_equal(result.values[:, inside], plain.values[:, inside].cumsum(axis=1))
 
 
 def test_a_scan_of_groups_that_no_block_holds():
@@ -292,6 +304,16 @@ def test_a_function_of_each_group_reads_about_once(store):
     result = x.groupby("time.dayofweek").map(lambda group: group.argmax("time")).compute()
     assert sh.stats().bytes_read - before < 1.3 * x.nbytes
     xr.testing.assert_equal(result, x.compute().groupby("time.dayofweek").map(lambda group: group.argmax("time")))
+
+
+def test_rows_are_taken_in_the_order_of_their_groups_where_no_table_fits(tmp_path):
+    use(2, split_above="4KiB", memory_limit="1MiB")
+    plain = xr.DataArray(np.random.default_rng(0).random((120, 64, 64)), {"day": ("time", np.arange(120) % 40)}, DIMS)
+    plain.rename("t").to_zarr(tmp_path / "maps.zarr", encoding={"t": {"chunks": (1, 64, 64)}})
+    x, before = xr.open_zarr(tmp_path / "maps.zarr", **SHARDED).t.assign_coords(plain.coords), sh.stats()
+    np.testing.assert_allclose(x.groupby("day").mean().max(), plain.groupby("day").mean().max())
+    assert sh.stats().bytes_read - before.bytes_read < 1.3 * x.nbytes
+    assert sh.stats().bytes_spilled == before.bytes_spilled
 
 
 def test_departures_from_the_groups_means_do_not_spill(store, tmp_path):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from xarray.core import duck_array_ops
 from xarray.core.resample import Resample
 
 from sharded.array import Array
@@ -206,6 +207,15 @@ def _reduce_by(original: Original, groups: Any, func: Any, dim: Any = None, **op
     return compute(groups, dim, reduction, lambda obj, dims: obj.reduce(func, dims, **passed), one_by_one)
 
 
+def _scan_map(original: Original, groups: Any, *args: Any, **options: Any) -> Any:
+    """After a scan by labels of several dimensions, xarray would assign the coordinates in their stacked form."""
+    if groups._by_chunked or groups.encoded.codes.ndim == 1 or not _is_sharded(groups._original_obj):
+        return original(groups, *args, **options)
+    options |= {"numeric_only": True} if isinstance(groups._obj, xr.Dataset) else {}
+    result = groups.reduce(getattr(duck_array_ops, original.__name__), *args, **options)
+    return result.assign_coords(groups._original_obj.coords)
+
+
 def _quantile(original: Original, groups: Any, q: Any, dim: Any = None, **options: Any) -> Any:
     def one_by_one(own: Any) -> Any:
         return original(own, q, dim, **options)
@@ -299,4 +309,9 @@ ADAPTERS: dict[str, Original] = {
     "xarray.core.groupby.DatasetGroupByBase.reduce": _reduce_by,
     "xarray.core.groupby.DataArrayGroupByBase.map": _map,
     "xarray.core.groupby.DatasetGroupByBase.map": _map,
+    **{
+        f"xarray.core._aggregations.{kind}GroupByAggregations.{name}": _scan_map
+        for kind in ("DataArray", "Dataset")
+        for name in SCANS
+    },
 }
