@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ import numpy as np
 from sharded import storage
 from sharded.array import Array, compute_nodes, fetch_nodes, gather_limit, wrap
 from sharded.graph import build
-from sharded.graph.node import Node
+from sharded.graph.node import Node, user_site
 from sharded.graph.primitives import File
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import as_node, file_node
 from sharded.ops.placement import device_put
 from sharded.runtime import session
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
+from sharded.sizes import format_bytes
 from sharded.storage.draft import Receipts, Save
 from sharded.storage.remote.place import is_store
 from sharded.storage.remote.uploads import Uploads
@@ -140,14 +142,24 @@ def _items_to_save(path: Any, x: Any, options: dict[str, Any]) -> list[_Item]:
 
 def _write(nodes: Sequence[Node], drafts: Sequence[Save]) -> Receipts:
     direct = [(node, draft.for_devices) for node, draft in zip(nodes, drafts) if draft.devices_reach]
-    indirect = [(node, draft.for_devices) for node, draft in zip(nodes, drafts) if not draft.devices_reach]
+    indirect = [(node, draft) for node, draft in zip(nodes, drafts) if not draft.devices_reach]
     if indirect:
         compute_nodes([node for node, _ in indirect])
-    for node, writer in indirect:
+    for node, draft in indirect:
+        warn_of_detour(node, draft.destination)
         with Uploads(BATCH_BYTES) as uploads:
-            for box, data in batches(node, writer.chunks):
-                writer.write(box, data, uploads)
+            for box, data in batches(node, draft.for_devices.chunks):
+                draft.for_devices.write(box, data, uploads)
     return session.current().write(*zip(*direct)) if direct else ()
+
+
+def warn_of_detour(node: Node, store: str) -> None:
+    """For an array that is too large to be gathered unasked."""
+    if node.nbytes > gather_limit(node):
+        cause = f"{store} is not known to be the same store in other processes"
+        warnings.warn_explicit(
+            f"{cause}, so the driver writes all {format_bytes(node.nbytes)}", RuntimeWarning, *user_site()
+        )
 
 
 def batches(node: Node, grain: Shape | None) -> Iterator[tuple[Box, np.ndarray]]:

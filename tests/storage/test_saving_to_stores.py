@@ -1,5 +1,6 @@
 """What a save to an object store does to the objects in it, whenever it stops. The store is a dict."""
 
+import asyncio
 import itertools
 import json
 import pickle
@@ -17,6 +18,7 @@ from sharded.storage.remote import claims, objects
 from sharded.storage.remote.place import Place
 from sharded.storage.remote.uploads import Uploads
 from tests.harness import counted, use
+from tests.runtime.allocations import metered
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 
@@ -261,6 +263,13 @@ def test_stores_in_the_drivers_memory_are_written_through_it(tmp_path):
             np.testing.assert_array_equal(zarr.open_array(opened, mode="r")[...], values * step)
 
 
+def test_a_large_array_that_passes_through_the_driver_says_so():
+    use(2, gather_limit="64KiB")
+    with pytest.warns(RuntimeWarning, match="MemoryStore is not known.*the driver writes all 1 MiB") as caught:
+        sh.save(store := MemoryStore(), sh.ones(1 << 17), chunks=1 << 12)
+    assert caught[0].filename == __file__ and zarr.open_array(store)[...].all()
+
+
 def test_a_member_that_is_replaced_by_its_own_url_updates_its_group(tmp_path):
     url = f"memory://{tmp_path.name}/g[1].zarr"
     sh.save(url, OLD, name="a/u")
@@ -293,3 +302,25 @@ def test_a_store_that_is_a_folder_is_saved_as_a_path(tmp_path, monkeypatch):
 def test_bad_targets(target, options, error, message):
     with pytest.raises(error, match=message):
         sh.save(target, OLD, **options)
+
+
+class Slow(WrapperStore):
+    """Holds a copy of each chunk for a while, as a client does that has still to send it."""
+
+    async def set(self, key, value):
+        copy = value.to_bytes()
+        await asyncio.sleep(0.02 * key.startswith("c/"))
+        await self._store.set(key, value)
+        del copy
+
+
+@pytest.mark.parametrize("options", [{}, {"shards": (4, -1)}, {"compressors": zarr.codecs.Crc32cCodec()}], ids=str)
+def test_the_window_stays_inside_the_planned_scratch(tmp_path, options):
+    use(1, memory_limit="4MiB")
+    x, store = sh.random.default_rng(0).random((40, 8192)), Slow(zarr.storage.LocalStore(tmp_path))
+    sh.save(MemoryStore(), x[:1], chunks=(2, -1), **options)  # for what it imports
+    with metered(room=0) as meter:
+        sh.save(store, [x, x + 1], name=["c/u", "c/v"], chunks=(2, -1), **options)
+    for stage, most in meter.stages:
+        assert stage.loop.upload_bytes and most <= stage.scratch
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "c/v")[...], x + 1)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from sharded.array import Array, compute_nodes, current_limits, node_of
-from sharded.files import batches
+from sharded.files import batches, warn_of_detour
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.interop.xarray import backends
@@ -83,6 +83,8 @@ def _parts(job: _Job, writer_of: Callable[..., ZarrWriter]) -> Iterator[tuple[No
 def _write_from_driver(jobs: Sequence[_Job]) -> None:
     compute_nodes([job.node for job in jobs])  # at once, or each batch would repeat the work that they share
     for node, target, origin in jobs:
+        if backends.is_zarr(target):
+            warn_of_detour(node, str(_path_of(target)))
         for box, data in batches(node, target.chunks if backends.is_zarr(target) else backends.file_chunks(target)):
             target[_shifted(box, origin)] = data
 
