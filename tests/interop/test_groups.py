@@ -250,6 +250,14 @@ def test_variables_in_memory_and_of_text_stay_there():
     assert isinstance(lazy.groupby("time.month").mean().n.data, np.ndarray)
 
 
+def test_labels_that_are_a_variable_of_the_dataset():
+    plain = weather()[["t", "n"]]
+    check(lambda d: d.assign(zone=plain.n[:, 0].variable).groupby("zone").mean(), plain)
+    before, result = sh.stats().bytes_to_driver, on_devices(plain).groupby(n=UniqueGrouper([0, 1])).max()
+    assert sh.stats().bytes_to_driver == before
+    xr.testing.assert_identical(result.compute(), plain.groupby("n").max().sel(n=[0, 1]))
+
+
 def test_errors_are_xarrays():
     lazy = on_devices(weather().t)
     with pytest.raises(ValueError, match="depth"):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -82,7 +83,7 @@ class _Labels:
     """The groups of all the groupers, numbered in row-major order."""
 
     def __init__(self, groups: Any) -> None:
-        encoded, first = groups.encoded, groups.groupers[0]
+        encoded = groups.encoded
         self.shape, self.size = tuple(map(len, groups.groupers)), len(encoded.full_index)
         present = xr.DataArray(np.ones(encoded.unique_coord.size), dims=encoded.unique_coord.dims)
         self.grid = groups._maybe_reindex(groups._maybe_unstack(present.assign_coords(encoded.coords)))
@@ -95,10 +96,11 @@ class _Labels:
         self.is_filled = np.zeros(self.size + 1, bool)
         self.is_filled[self.codes.values] = True
         self.is_filled = self.is_filled[:-1]
-        if first is not groups.groupers[-1] and self.codes.size > sum(own.codes.size for own in groups.groupers):
+        if self.codes.size > sum(own.codes.size for own in groups.groupers):
+            # Labels along different dimensions are crossed on the devices, rather than sent there crossed.
             parts = [xr.Variable(own.codes.dims, asarray(own.codes.values, narrow)) for own in groups.groupers]
             flat = functools.reduce(lambda a, b: a * b[1] + b[0], zip(parts[1:], self.shape[1:]), parts[0])
-            is_missing = functools.reduce(np.logical_or, [part < 0 for part in parts])
+            is_missing = functools.reduce(operator.or_, [part < 0 for part in parts])
             self.codes = flat.where(~is_missing, narrow.type(-1)).transpose(*self.codes.dims)
 
     @property
@@ -131,7 +133,8 @@ class _Labels:
 def _reduce(groups: Any, dim: Any, reduction: Reduction, summarise: Original, one_by_one: Original) -> Any:
     """`summarise` reduces an object over some dimensions, and `one_by_one` is xarray's way to reduce groups."""
     obj, dims, own = groups._original_obj, _reduced_dims(groups, dim), groups.encoded.codes.dims
-    variables, labels = _variables(obj), _Labels(groups)
+    labels = _Labels(groups)
+    variables = {name: x for name, x in _variables(obj).items() if name not in labels.grid.dims}
     grouped = {name: x for name, x in variables.items() if not set(x.dims).isdisjoint(own)}
     plain = {name: x for name, x in grouped.items() if _is_plain(x)}
     kept = set(obj.dims) - set(dims)
