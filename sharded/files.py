@@ -18,14 +18,16 @@ from sharded.graph.node import Node, user_site
 from sharded.graph.primitives import File
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import as_node, file_node
+from sharded.ops.base.stored_chunks import chunks_to_store
 from sharded.ops.placement import device_put
 from sharded.runtime import session
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
+from sharded.sharding.chunking import Standing
 from sharded.sizes import format_bytes
 from sharded.storage.draft import Receipts, Save
 from sharded.storage.remote.place import is_store
 from sharded.storage.remote.uploads import Uploads
-from sharded.storage.sniff import resolve
+from sharded.storage.sniff import path_text, resolve
 from sharded.storage.zarr.options import groups_above
 
 __all__ = ["load", "save"]
@@ -83,12 +85,13 @@ def save(
     items = _items_to_save(path, x, options)
     nodes = [as_node(item.array) for item in items]
     runtime = session.current()
-    begin = functools.partial(storage.begin_save, chunks=chunks, storage_options=storage_options)
+    begin = functools.partial(storage.begin_save, storage_options=storage_options)
     begin = functools.partial(begin, memory=runtime.limits.memory, is_idle=runtime.dispatcher.is_idle)
     with contextlib.ExitStack() as cleanup:
         drafts = []
         for item, node in zip(items, nodes):
-            drafts.append(begin(item.path, node.shape, node.dtype, **item.options))
+            own = _asked_chunks(item, node) if chunks is None else chunks
+            drafts.append(begin(item.path, node.shape, node.dtype, chunks=own, **item.options))
             cleanup.callback(drafts[-1].discard)
         receipts = _write(nodes, drafts)
         outdated = set(runtime.before_overwriting([draft.destination for draft in drafts], nodes))
@@ -110,6 +113,15 @@ class _Item(NamedTuple):
     path: Any
     array: Any
     options: dict[str, Any]
+
+
+def _asked_chunks(item: _Item, node: Node) -> Shape | None:
+    """Those of a `rechunk`, or of xarray's `chunk`. A .npy file has none, and those of shards must divide them."""
+    is_asked = any(own.standing == Standing.ASKED for own in node.chunks or ())
+    is_npy = not is_store(item.path) and path_text(item.path).lower().endswith(".npy")
+    if not is_asked or is_npy or item.options.get("shards") is not None:
+        return None
+    return chunks_to_store(node, item.options.get("name") or "array")
 
 
 def _items_to_save(path: Any, x: Any, options: dict[str, Any]) -> list[_Item]:

@@ -38,6 +38,12 @@ def test_shards(target, chunks, shards, expected, compressors):
     np.testing.assert_array_equal(stored[...], values)
 
 
+def test_the_chunks_that_were_asked_for_are_stored(target, tmp_path):
+    x = sh.asarray(DATA).rechunk((5, -1)) + 1
+    sh.save([target, tmp_path / "a.npy"], [x, x])
+    assert zarr.open_array(target, mode="r").chunks == (5, 34)
+
+
 def test_to_zarr_fills_shards_whose_index_comes_first(tmp_path):
     use(2)
     xr.Dataset({"t": (("y", "x"), DATA)}).to_zarr(tmp_path, consolidated=False)

@@ -1,0 +1,53 @@
+"""The chunks in which an array is stored, from those that it declares."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Hashable
+
+from sharded.array import current_limits
+from sharded.graph.chunk_rules import chunks_of
+from sharded.graph.node import Node
+from sharded.sharding.box import Shape
+from sharded.sharding.chunking import Standing
+from sharded.sizes import format_bytes
+from sharded.storage.saving import default_chunks
+
+CHUNKS_IN_SCRATCH = 8
+"""Writing a chunk takes its block, the copies that its codecs make, and room for what computes it."""
+
+
+def _shorter(length: int, most: int) -> int:
+    """A divisor if a long one exists, so that regions of the declared chunks still line up."""
+    counts = range(least := -(-length // max(1, most)), 2 * least + 1)
+    return -(-length // next((count for count in counts if length % count == 0), least))
+
+
+def _shrunk(chunk: Shape, axes: list[int], elements: int) -> Shape:
+    lengths = list(chunk)
+    for axis in axes:
+        lengths[axis] = _shorter(lengths[axis], elements * lengths[axis] // math.prod(lengths))
+    return tuple(lengths)
+
+
+def chunks_to_store(x: Node, name: Hashable) -> Shape | None:
+    """The longest chunk along each axis, cut if it could not be written. None if nothing is asked for or cut."""
+    chunks, limits = chunks_of(x), current_limits()
+    if not any(own.cuts or own.standing == Standing.ASKED for own in chunks):
+        return None
+    wanted = tuple(max(1, own.longest(length)) for own, length in zip(chunks, x.shape))
+    most = max(1, limits.scratch // CHUNKS_IN_SCRATCH // max(1, x.dtype.itemsize))
+    if math.prod(wanted) <= most:
+        return wanted
+    asked = [axis for axis, own in enumerate(chunks) if own.standing == Standing.ASKED]
+    others = sorted(set(range(x.ndim)) - set(asked), key=lambda axis: (chunks[axis].standing, axis))
+    chunk = _shrunk(wanted, others, math.prod(default_chunks(x.shape, x.dtype, limits.memory)))
+    chunk = _shrunk(chunk, asked, most)
+    if any(chunk[axis] != wanted[axis] for axis in asked):
+        warnings.warn(
+            f"{name!r} is stored in chunks of {chunk}, since chunks of {wanted} are too large to write in a "
+            f"memory_limit of {format_bytes(limits.memory)}: ask for smaller ones, or raise the limit",
+            stacklevel=2,
+        )
+    return chunk
