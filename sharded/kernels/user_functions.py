@@ -132,6 +132,59 @@ class AlongFibers(_Adapter):
 
 
 @dataclass(frozen=True)
+class Narrowing(_Adapter):
+    """Gives results the integer dtypes that were declared for them, where that changes no value."""
+
+    dtypes: tuple[np.dtype, ...]
+
+    def __call__(self, *blocks: np.ndarray) -> Any:
+        results = self.function(*blocks)
+        if len(self.dtypes) == 1:
+            return _narrowed(results, self.dtypes[0])
+        return tuple(map(_narrowed, results, self.dtypes)) if isinstance(results, tuple) else results
+
+
+def _narrowed(result: Any, dtype: np.dtype) -> Any:
+    if dtype.kind not in "biu" or np.asarray(result).dtype.kind not in "iuf":
+        return result
+    with np.errstate(invalid="ignore"):
+        converted = np.asarray(result).astype(dtype, copy=False)
+    return converted if converted is result or np.array_equal(converted, result) else result
+
+
+CellAxes = tuple[tuple[Any, tuple[int, ...]], ...]
+"""For each axis of an array, its label and its length in each cell."""
+
+
+@dataclass(frozen=True)
+class EachCell(_Adapter):
+    """Calls a function on each cell of stacks of them, without their fillers. The last blocks number the cells."""
+
+    loop: tuple[Any, ...]
+    """The labels of the leading axes."""
+    inputs: tuple[CellAxes, ...]
+    outputs: tuple[tuple[CellAxes, np.dtype], ...]
+
+    def __call__(self, *blocks: np.ndarray) -> Any:
+        counts = [block.ravel().tolist() for block in blocks[len(self.inputs) :]]
+        shape = tuple(map(len, counts))
+        stacks = [np.broadcast_to(x, shape + x.shape[len(shape) :]) for x in blocks[: len(self.inputs)]]
+        results = [np.zeros((*shape, *(max(own) for _, own in axes)), dtype) for axes, dtype in self.outputs]
+        for at in np.ndindex(shape):
+            numbers = {label: own[i] for label, own, i in zip(self.loop, counts, at)}
+
+            def cell(stack: np.ndarray, axes: CellAxes) -> np.ndarray:
+                return stack[(*at, *(slice(own[numbers.get(label, 0)]) for label, own in axes), ...)]  # noqa: B023
+
+            made = self.function(numbers, *map(cell, stacks, self.inputs))
+            for result, (axes, _), own in zip(results, self.outputs, made, strict=True):
+                if np.shape(own) != (place := cell(result, axes)).shape:
+                    raise ValueError(f"{self.__name__} returned shape {np.shape(own)} for a chunk of {place.shape}")
+                place[...] = own
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+@dataclass(frozen=True)
 class Looped:
     """Calls `kernel` for each index along the first axis of the blocks that are `batched`."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import xarray as xr
 
 from sharded.array import Array, node_of
-from sharded.interop.xarray import stored_chunks
+from sharded.interop.xarray import mapping, stored_chunks
 from sharded.interop.xarray.chunks import common_chunks, with_chunks
 
 
@@ -48,5 +48,7 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "xarray.core.dataset.get_chunksizes": _chunk_sizes,
     "xarray.core.dataarray.get_chunksizes": _chunk_sizes,
     "xarray.core.datatree.get_chunksizes": _chunk_sizes,
+    "xarray.map_blocks": mapping.map_blocks,
+    "xarray.core.parallel.map_blocks": mapping.map_blocks,
     "xarray.backends.zarr.ZarrStore.set_variables": stored_chunks.set_variables,
 }

@@ -14,6 +14,7 @@ from typing import Any
 from sharded.array import Array, extends_array
 from sharded.interop import numpy_protocols  # noqa: F401 (attaches the method that is wrapped below)
 from sharded.interop.xarray.chunks import declared, rechunk
+from sharded.interop.xarray.libraries import adapt_libraries
 from sharded.runtime.backend import WHILE_STARTING
 
 OLDEST_XARRAY = (2026, 9)
@@ -26,6 +27,7 @@ def adapt_xarray() -> None:
     with _lock:
         if failure := _install():
             raise ImportError(failure)
+        adapt_libraries()
 
 
 @functools.cache
@@ -36,11 +38,12 @@ def _install() -> str | None:
         from sharded.interop.xarray import internals
 
         internals.resolve(internals.USED)
-        from sharded.interop.xarray import adapters, manager
+        from sharded.interop.xarray import adapters, manager, mapping
 
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_XARRAY:
             warnings.warn(f"xarray {version} is older than any that sharded is tested with: {_REMEDY}", stacklevel=2)
         manager.register()
+        mapping.forward_earlier_references()
         adapters.install()
     except (ImportError, AttributeError) as error:
         return f"sharded cannot work with xarray {version} ({error}): {_REMEDY}"
@@ -78,6 +81,7 @@ class _Chunked:
     @property
     def chunks(self: Any) -> tuple[tuple[int, ...], ...]:
         """The lengths of the declared chunks along each axis. An axis for which none are declared is one chunk."""
+        adapt_libraries()  # a library looks here just before it calls Dask
         return tuple([own.lengths(length) for own, length in zip(declared(self), self.shape)])
 
     def rechunk(self: Any, chunks: Any = "auto") -> Array:

@@ -21,6 +21,7 @@ USED = (
     "xarray.core.indexing._outer_to_numpy_indexer",
     "xarray.core.nputils.NumpyVIndexAdapter",
     "xarray.core.nputils.least_squares",
+    "xarray.core.parallel.map_blocks",
     "xarray.namedarray.parallelcompat.ChunkManagerEntrypoint",
     "xarray.namedarray.parallelcompat.list_chunkmanagers",
     *(f"xarray.core.groupby.GroupBy.{name}" for name in _GROUPING),

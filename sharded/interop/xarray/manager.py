@@ -169,7 +169,7 @@ class ShardedManager(ChunkManagerEntrypoint[Any]):
             output_dtypes = [each.dtype for each in (meta if isinstance(meta, tuple) else [meta])]
         own = {name: options.pop(name) for name in _GUFUNC_OPTIONS if name in options}
         own["block_bytes"] = current_limits().scratch // BLOCKS_IN_SCRATCH
-        return call_gufunc(func, signature, args, options, output_dtypes=output_dtypes, passes_scalars=True, **own)
+        return call_gufunc(func, signature, args, options, output_dtypes=output_dtypes, for_xarray=True, **own)
 
     def store(self, sources: Any, targets: Any, **options: Any) -> Any:
         if not isinstance(sources, Sequence):

@@ -17,7 +17,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType, blockwise
-from sharded.kernels.user_functions import AlongFibers, Shipped
+from sharded.kernels.user_functions import AlongFibers, Narrowing, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
 from sharded.ops.user_functions.mapping import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
 from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements
@@ -122,7 +122,7 @@ def _labelled(core: Core, sizes: Mapping[str, int]) -> dict[Any, int]:
     return {(name, at - len(core)): sizes[name] for at, name in enumerate(core)}
 
 
-def _record(
+def record_gufunc(
     function: Callable[..., Any],
     nodes: Sequence[Node],
     inputs: Sequence[Core],
@@ -197,15 +197,19 @@ def call_gufunc(
     axes: Any = None,
     axis: int | None = None,
     keepdims: bool = False,
-    passes_scalars: bool = False,
+    for_xarray: bool = False,
     block_bytes: int = 0,
 ) -> Any:
-    """`apply_gufunc`. An axis that is one chunk without having been asked for stays whole within `block_bytes`."""
+    """`apply_gufunc`. An axis that is one chunk without having been asked for stays whole within `block_bytes`.
+
+    `for_xarray` is for functions that were written for xarray with Dask: they get scalars as they are, and may return
+    whole numbers as floats.
+    """
     inputs, outputs = _parse(signature)
     if len(args) != len(inputs):
         raise ValueError(f"signature {signature!r} has {len(inputs)} inputs, but {len(args)} arrays were given")
     positions = _core_positions(inputs, outputs, axes, axis, keepdims)
-    constants = {at: x for at, (x, core) in enumerate(zip(args, inputs)) if _is_constant(x, core, passes_scalars)}
+    constants = {at: x for at, (x, core) in enumerate(zip(args, inputs)) if _is_constant(x, core, for_xarray)}
     if len(constants) == len(args):
         raise TypeError(f"there is no array among the arguments for {getattr(func, '__name__', func)}")
     known = {name: n for at, x in constants.items() for name, n in zip(inputs[at], getattr(x, "shape", ()))}
@@ -232,8 +236,11 @@ def call_gufunc(
         sizes = {name: n for x, core in zip(results, outputs) for name, n in zip(core[::-1], x.shape[::-1])} | sizes
     output_bytes = sum(dtype.itemsize * math.prod(map(sizes.__getitem__, core)) for dtype, core in zip(dtypes, outputs))
     whole = _whole_loop_axes(nodes, inputs, output_bytes, block_bytes) if sees_blocks else set()
+    function = Narrowing(function, tuple(dtypes)) if for_xarray else function
     arrays = []
-    for result, own in zip(_record(function, nodes, inputs, outputs, dtypes, sizes, whole), positions[len(args) :]):
+    for result, own in zip(
+        record_gufunc(function, nodes, inputs, outputs, dtypes, sizes, whole), positions[len(args) :]
+    ):
         result = build.reshape(result, (*result.shape, *[1] * len(own))) if keepdims else result
         arrays.append(wrap(build.transpose(result, np.argsort(_core_last(result.ndim, own)).tolist())))
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
@@ -262,7 +269,9 @@ def apply_along_axis(
         dtype, shape = result.dtype if dtype is None else dtype, result.shape if shape is None else shape
     sizes = {f"n{at}": length for at, length in enumerate(as_shape(shape))}
     fibers, fiber = build.transpose(x, _core_last(x.ndim, [axis])), {"fiber": x.shape[axis]}
-    (node,) = _record(AlongFibers(function), [fibers], [tuple(fiber)], [tuple(sizes)], [as_dtype(dtype)], sizes | fiber)
+    (node,) = record_gufunc(
+        AlongFibers(function), [fibers], [tuple(fiber)], [tuple(sizes)], [as_dtype(dtype)], sizes | fiber
+    )
     order = np.argsort(_core_last(node.ndim, range(axis, axis + len(sizes))))
     return wrap(build.transpose(node, order.tolist()), is_value=False)
 
