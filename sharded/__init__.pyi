@@ -188,11 +188,19 @@ def all_to_all(x: Any, axis_name: AxisName, split_axis: int, concat_axis: int, *
 def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: DTypeLike = None, *, device: Any = None, like: Any = None, out_sharding: Any = None) -> Array:
     """Evenly spaced values from `start` up to `stop`, with the very length and values that NumPy gives."""
 def array(object: ArrayLike, dtype: DTypeLike = None, *, copy: builtins.bool | None = True, order: str | None = 'K', subok: builtins.bool = False, ndmin: int = 0, like: Any = None, device: Any = None, out_sharding: Any = None) -> Array:
-    """An array with the given data. Host data is always copied."""
+    """An array with the given data. Host data is always copied, and so is a source unless `copy` is None."""
 def asanyarray(a: ArrayLike, dtype: DTypeLike = None, order: str | None = None, *, device: Any = None, copy: builtins.bool | None = None, like: Any = None, out_sharding: Any = None) -> Array:
-    """The array itself if it is already as requested, and otherwise a new one."""
+    """The array itself if it is already as requested, and otherwise a new one.
+
+    A source, such as a Dask or Zarr array, an h5py dataset or any object with a shape, a dtype and slicing, is read
+    by the devices when its values are needed. With `copy=True` they read it now.
+    """
 def asarray(a: ArrayLike, dtype: DTypeLike = None, order: str | None = None, *, device: Any = None, copy: builtins.bool | None = None, like: Any = None, out_sharding: Any = None) -> Array:
-    """The array itself if it is already as requested, and otherwise a new one."""
+    """The array itself if it is already as requested, and otherwise a new one.
+
+    A source, such as a Dask or Zarr array, an h5py dataset or any object with a shape, a dtype and slicing, is read
+    by the devices when its values are needed. With `copy=True` they read it now.
+    """
 @overload
 def atleast_1d(ary: ArrayLike, /) -> Array:
     """Each array with one axis or more."""

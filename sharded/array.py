@@ -10,7 +10,7 @@ import operator
 import weakref
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from sharded.sharding.placement import Placement, place
 from sharded.sharding.shardings import Index, Sharding, sharding_of
 from sharded.sizes import format_bytes
 from sharded.stages.limits import Limits
+
+if TYPE_CHECKING:
+    from sharded.runtime.memory.spill import SpillFolder
 
 MOST_PENDING = 200
 """The longest chain of operations that is recorded before it is run."""
@@ -379,6 +382,10 @@ def current_fleet() -> Fleet:
 
 def current_limits() -> Limits:
     return session.current().limits
+
+
+def driver_folder() -> SpillFolder:
+    return session.current().folder
 
 
 def gather_limit(node: Node) -> int:

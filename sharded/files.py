@@ -39,26 +39,28 @@ BATCH_BYTES = 16 << 20
 
 def load(
     path: Path | Sequence[Path],
-    name: str | None = None,
+    name: str | Sequence[str] | None = None,
     *,
     decode: bool = True,
     axis: int = 0,
+    stack: bool = False,
     device: Any = None,
 ) -> Array:
-    """Opens an array in a .npy, .npz, Zarr, HDF5 or NetCDF file. Nothing is read until it is needed.
+    """Opens an array in a .npy, .npz, Zarr, HDF5, NetCDF, TIFF or Parquet file. Nothing is read until it is needed.
 
     Args:
         path: A file that every node can see. A list or a glob of files opens as one array, joined along `axis`;
             a glob's matches are sorted by name, with numbers by their value. The files must agree in the
             variable's name, dimensions and units.
-        name: The variable, if the file has several.
+        name: The variable, series or column, if the file has several. A list of Parquet columns gives a table.
         decode: Whether to apply a variable's scale, offset and missing values, as xarray does.
+        stack: Whether `axis` is a new one that counts the files, as for a folder of images.
         device: Where the array is to live, as for `sh.device_put`.
     """
     files = storage.open_arrays(path, name, decode=decode)
-    shape = storage.joined_shape(files, axis)
-    if len(files) > 1:
-        files = storage.join(files, axis % len(shape), is_stacked=not files[0].shape)
+    shape = storage.joined_shape(files, axis, stack)
+    if len(files) > 1 or stack:
+        files = storage.join(files, axis % len(shape), is_stacked=stack or not files[0].shape)
     parts = [wrap(file_node(file), is_value=False) for file in files]
     x = concatenate(parts, axis) if len(parts) > 1 else parts[0]
     return x if device is None else device_put(x, device)

@@ -13,7 +13,7 @@ from sharded.control import Running
 from sharded.storage.hdf5.chunks import register_plugins
 from sharded.storage.hdf5.read import Hdf5Array
 
-FILE_HELP = "a .npy, .npz, Zarr, HDF5 or NetCDF file, or a glob in quotes"
+FILE_HELP = "a .npy, .npz, Zarr, HDF5, NetCDF, TIFF or Parquet file, or a glob in quotes"
 
 
 def add_variable_option(parser: argparse.ArgumentParser) -> None:

@@ -62,6 +62,10 @@ class File(Primitive):
 
     stored: StoredArray
 
+    @property
+    def carried_bytes(self) -> int:
+        return self.stored.carried_bytes if self.stored.carried_bytes > NEGLIGIBLE_BYTES else 0
+
 
 @dataclass(frozen=True)
 class Callback(Primitive):

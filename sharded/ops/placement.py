@@ -15,7 +15,7 @@ from sharded import trees
 from sharded.array import Array, current_limits, fetch_nodes, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import KNOWN, Callback
+from sharded.graph.primitives import KNOWN, Callback, File
 from sharded.kernels.user_functions import Shipped
 from sharded.ops.base.caller import enters_result
 from sharded.ops.base.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
@@ -25,6 +25,7 @@ from sharded.sharding.box import Shape, fit_block, shape_of
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, layout_of
 from sharded.sharding.shardings import Index, MeshSetting, Sharding, placement_of
+from sharded.storage.foreign.sliceable import as_chunks, from_callback
 
 __all__ = [
     "device_put",
@@ -36,6 +37,7 @@ __all__ = [
 ]
 
 _DTYPE_BYTES = 1024
+_Bounds = tuple[tuple[int | None, int | None], ...]
 
 
 def device_put(x: Any, device: Any = None) -> Any:
@@ -112,17 +114,23 @@ def _adjoined(parts: Sequence[Node], axis: int, placement: Placement) -> Node:
 
 
 def make_array_from_callback(
-    shape: Any, sharding: Any, data_callback: Callable[[Index], Any], dtype: DTypeLike = None
+    shape: Any, sharding: Any, data_callback: Callable[[Index], Any], dtype: DTypeLike = None, *, chunks: Any = None
 ) -> Array:
     """An array whose shards are made on their devices, by `data_callback(index)` with a tuple of slices.
 
     A shard too large for a device's memory is asked for block by block, on each pass over it.
-    Without `dtype`, the callback is first asked, on a device, for a shard or a block of one, to learn it.
+    With `chunks`, it is read as a file is: the callback is asked for one whole chunk at a time, and only for those that
+    are needed. An axis takes a length, -1 or None for all of it, or the lengths of its chunks.
+    Without `dtype`, the callback is first asked, on a device, for a shard, a block or a chunk, to learn it.
     """
     shape = as_shape(shape)
-    callback = Shipped(data_callback)
-    dtype = as_dtype(_returned_dtype(callback, shape, sharding) if dtype is None else dtype)
-    return wrap(build.source(Callback(callback), shape, dtype, new_placement(shape, dtype, sharding)), is_value=False)
+    callback, grid = Shipped(data_callback), None if chunks is None else as_chunks(chunks, shape)
+    first = tuple((0, own.cuts[0] if own.cuts else length) for own, length in zip(grid or (), shape))
+    dtype = as_dtype(_returned_dtype(callback, shape, sharding, first) if dtype is None else dtype)
+    op = File(from_callback(callback, shape, dtype, grid)) if grid else Callback(callback)
+    node = build.source(op, shape, dtype, new_placement(shape, dtype, sharding))
+    node.chunks = grid or None
+    return wrap(node, is_value=False)
 
 
 @dataclass(frozen=True)
@@ -130,7 +138,7 @@ class _PickledDtype:
     """A callback that answers with the dtype of what another returns for `index`."""
 
     callback: Shipped
-    bounds: tuple[tuple[int | None, int | None], ...]
+    bounds: _Bounds
 
     @property
     def nbytes(self) -> int:
@@ -141,11 +149,12 @@ class _PickledDtype:
         return np.frombuffer(pickle.dumps(dtype).ljust(_DTYPE_BYTES), np.uint8)
 
 
-def _returned_dtype(callback: Shipped, shape: Shape, sharding: Any) -> np.dtype:
+def _returned_dtype(callback: Shipped, shape: Shape, sharding: Any, first_chunk: _Bounds) -> np.dtype:
     placement = new_placement(shape, np.dtype(float), sharding)
     shard = layout_of(placement, shape).largest_shard
     part = shard if 8 * math.prod(shard) <= current_limits().scratch // 4 else fit_block(shard, 1024)
-    probe = _PickledDtype(callback, tuple((None, None) if own == n else (0, own) for own, n in zip(part, shape)))
+    bounds = tuple((None, None) if own == n else (0, own) for own, n in zip(part, shape))
+    probe = _PickledDtype(callback, first_chunk or bounds)
     alone = new_placement((_DTYPE_BYTES,), np.dtype(np.uint8), placement.mesh.devices.flat[0])
     (answer,) = fetch_nodes([build.source(Callback(probe), (_DTYPE_BYTES,), np.dtype(np.uint8), alone)])
     return pickle.loads(answer.tobytes())

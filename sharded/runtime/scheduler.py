@@ -29,7 +29,7 @@ from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
 from sharded.runtime.driver.launch import launch
 from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.driver.spill_check import require_spill_space
-from sharded.runtime.memory.spill import require_writable
+from sharded.runtime.memory.spill import SpillFolder, require_writable
 from sharded.runtime.protocol import Span
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
@@ -77,6 +77,8 @@ class Runtime:
             if isinstance(backend, Replaceable)
             else Dispatcher(backend)
         )
+        self.folder = SpillFolder(settings.spill_dir)
+        """The driver's own, for the versions of sources that it keeps."""
         self._planner = Planner(self.limits)
         self.dispatcher.cached_schedules = self._planner.cached
         try:
@@ -86,6 +88,7 @@ class Runtime:
             raise
 
     def close(self) -> None:
+        self.folder.remove()
         self.dispatcher.close()
 
     def stats(self) -> Stats:

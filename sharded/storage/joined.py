@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
@@ -40,6 +41,10 @@ class JoinedArray(StoredArray):
     @property
     def metadata_bytes(self) -> int:
         return sum(part.metadata_bytes for part in self.parts)
+
+    @functools.cached_property
+    def carried_bytes(self) -> int:
+        return sum(part.carried_bytes for part in self.parts)
 
     @property
     def file_shape(self) -> Shape:

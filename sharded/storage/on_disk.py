@@ -1,18 +1,16 @@
-"""Arrays that h5py, zarr or netCDF4 has open. They are copied, since the program may change or delete their files."""
+"""The chunks that another library's array declares, and how it is read in parts."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from sharded.machine import usable_memory
-from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
 
 PART_BYTES = 4 << 20
-LIBRARY_CLASSES = {("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable")}
 
 
 def declared_chunks(x: Any) -> Shape | None:
@@ -23,13 +21,13 @@ def declared_chunks(x: Any) -> Shape | None:
     return tuple(chunks) if isinstance(chunks, list | tuple) and chunks else None
 
 
-def part_shape(x: Any) -> Shape | None:
-    """How much of a large array of numbers on disk to copy at a time, in whole chunks. None for anything else."""
-    if (type(x).__module__.partition(".")[0], type(x).__name__) not in LIBRARY_CLASSES:
-        return None
-    dtype = np.dtype(x.dtype)
-    if dtype.kind not in "biufcmM" or (nbytes := math.prod(x.shape or ()) * dtype.itemsize) <= PART_BYTES:
-        return None
-    if nbytes > usable_memory():
-        raise MemoryError(f"an array of {nbytes:,} bytes on disk is too large to copy: sh.load reads it lazily")
-    return fit_block(x.shape, PART_BYTES // dtype.itemsize, declared_chunks(x))
+def part_shape(x: Any, dtype: np.dtype) -> Shape:
+    """How much of a source to copy at a time, in whole chunks."""
+    grain = [max(own) if isinstance(own, tuple | list) else own for own in declared_chunks(x) or ()]
+    is_usable = len(grain) == len(x.shape) and all(isinstance(own, int) for own in grain)
+    return fit_block(tuple(x.shape), PART_BYTES // max(1, dtype.itemsize), tuple(grain) if is_usable else None)
+
+
+def send_parts(x: Any, part: Shape, receive: Callable[[Box, np.ndarray], None]) -> None:
+    for box in blocks(whole(tuple(x.shape)), part):
+        receive(box, x[tuple(slice(span.start, span.stop) for span in box)])

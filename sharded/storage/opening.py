@@ -7,12 +7,14 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sharded.storage import errors
+from sharded.storage.extras.parquet import list_parquet, side_by_side
+from sharded.storage.extras.tiff import list_tiff, other_files
 from sharded.storage.globs import matches
 from sharded.storage.hdf5.read import list_hdf5
 from sharded.storage.netcdf import NetcdfArray, list_netcdf
@@ -35,18 +37,32 @@ def open_array(path: str | os.PathLike[str], name: str | None = None, *, decode:
     return _open(path, resolve(path), _checked_name(name), decode)
 
 
-def open_arrays(paths: Any, name: str | None = None, *, decode: bool = True) -> list[StoredArray]:
+def open_arrays(paths: Any, name: Any = None, *, decode: bool = True) -> list[StoredArray]:
     """One array from each file of a path, a glob, or a list of those."""
     is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) or hasattr(paths, "read")
     files = [file for path in ([paths] if is_one else paths) for file in matches(path)]
     if not files:
         raise ValueError("load needs at least one file")
+    if isinstance(name, list | tuple):
+        return [_open_columns(resolve(file), name) for file in files]
     name, real_folder = _checked_name(name), functools.cache(os.path.realpath)
-    series, arrays = Series(name), []
+    series, arrays, included = Series(name), [], set()
     for file in files:
-        open_it = functools.partial(_open, file, path := resolve(file, real_folder), name, decode)
-        arrays.append(series.array_at(path, open_it) if len(files) > 1 else open_it())
+        if (path := resolve(file, real_folder)) not in included:
+            open_it = functools.partial(_open, file, path, name, decode)
+            arrays.append(series.array_at(path, open_it) if len(files) > 1 else open_it())
+            included |= other_files(arrays[-1])
     return arrays
+
+
+def _open_columns(path: str, names: Sequence[str]) -> StoredArray:
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"name must be a string, None or a list of Parquet columns, not {names!r}")
+    arrays = list_parquet(Stamp.take(path), names) if file_kind(path) == "parquet" else list_arrays(path)
+    columns = [_pick(path, arrays, name) for name in names]
+    for column in columns:
+        _check_readable(column)
+    return side_by_side(columns)
 
 
 def list_arrays(path: str | os.PathLike[str]) -> list[StoredArray]:
@@ -90,10 +106,14 @@ def _arrays_in(given: str | os.PathLike[str], path: str, name: str | None) -> li
             return list_netcdf(stamp)
         case "hdf5":
             return list_hdf5(stamp, name, str(Path(path_text(given)).absolute()))
+        case "tiff":
+            return list_tiff(stamp, name)
+        case "parquet":
+            return list_parquet(stamp, name)
     if os.path.isdir(path):
         raise ValueError(f"{path} is a folder with no Zarr metadata; name a file in it, or several by a glob")
     what = "is not an array file" if stamp.size else "is empty"
-    raise ValueError(f"{path} {what}: expected .npy, .npz, Zarr, HDF5 or NetCDF")
+    raise ValueError(f"{path} {what}: expected .npy, .npz, Zarr, HDF5, NetCDF, TIFF or Parquet")
 
 
 def _pick(path: str, arrays: list[StoredArray], name: str | None) -> StoredArray:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 from urllib.parse import unquote
 
-FileKind = Literal["npy", "npz", "netcdf3", "hdf5"]
+FileKind = Literal["npy", "npz", "netcdf3", "hdf5", "tiff", "parquet"]
 ZarrKind = Literal["array", "group"]
 
 MAGIC: dict[bytes, FileKind] = {
@@ -19,6 +19,8 @@ MAGIC: dict[bytes, FileKind] = {
     b"CDF\x01": "netcdf3",
     b"CDF\x02": "netcdf3",
     b"CDF\x05": "netcdf3",
+    **dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "tiff"),
+    b"PAR1": "parquet",
 }
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")

@@ -99,6 +99,11 @@ class StoredArray(ABC):
         return 1024
 
     @property
+    def carried_bytes(self) -> int:
+        """The data of the user's that is part of it, which counts against the memory limit."""
+        return 0
+
+    @property
     def file_shape(self) -> Shape:
         """The most of it that one file has."""
         return self.shape

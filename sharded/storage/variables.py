@@ -37,14 +37,15 @@ def or_unreadable(describe: Callable[[], Described], path: str, name: str, forma
         )
 
 
-def joined_shape(arrays: Sequence[StoredArray], axis: int = 0) -> Shape:
+def joined_shape(arrays: Sequence[StoredArray], axis: int = 0, is_stacked: bool = False) -> Shape:
     """The shape of the arrays end to end, with scalars in a row. Raises unless they are parts of one variable."""
     first = arrays[0]
-    if len(arrays) == 1:
+    if len(arrays) == 1 and not is_stacked:
         return first.shape
     _check_alike(arrays)
-    shapes = [array.shape or (1,) for array in arrays]
-    axis = normalize_axis_index(axis, len(shapes[0]))
+    is_stacked |= not first.shape
+    axis = normalize_axis_index(axis, len(first.shape) + is_stacked)
+    shapes = [(*array.shape[:axis], 1, *array.shape[axis:]) if is_stacked else array.shape for array in arrays]
     before, after = shapes[0][:axis], shapes[0][axis + 1 :]
     for array, shape in zip(arrays, shapes):
         if (len(array.shape), shape[:axis], shape[axis + 1 :]) != (len(first.shape), before, after):

@@ -58,6 +58,9 @@ def test_the_driver_holds_a_part_at_a_time(tmp_path, stopped):
     assert total == array.size and peak < array.nbytes / 4
 
 
-def test_an_array_beyond_the_memory_is_refused(tmp_path):
-    with pytest.raises(MemoryError, match=r"sh\.load"):
-        sh.asarray(zarr.create_array(tmp_path, shape=(10**7, 10**7), dtype="f8"))
+def test_an_array_beyond_the_memory_is_read_lazily_or_refused(tmp_path):
+    use(2)
+    huge = zarr.create_array(tmp_path / "a", shape=(10**7, 10**7), chunks=(100, 100), dtype="f8", fill_value=3)
+    assert sh.asarray(huge)[5, :2].tolist() == [3, 3]
+    with h5py.File(tmp_path / "b", "w") as file, pytest.raises(MemoryError, match=r"sh\.load"):
+        sh.asarray(file.create_dataset("u", (10**7, 10**7), "f8", chunks=(100, 100)))

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sharded.array import DRY_RUN, LITERAL_BYTES, Array, compute_nodes, current_fleet, node_of, put, rebind, wrap
+from sharded.array import LITERAL_BYTES, Array, current_fleet, node_of, put, rebind, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.graph.primitives import File
 from sharded.kernels.dates import UNITS, finest_unit
 from sharded.kernels.monoids import UfuncMonoid
+from sharded.ops.base.sources import is_dask, is_source, source_node
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.shardings import requested_placement
 from sharded.storage import StoredArray, from_memmap
-from sharded.storage.on_disk import part_shape
 
 ArrayLike = Any
 DTypeLike = Any
@@ -74,9 +74,9 @@ def new_placement(shape: Shape, dtype: np.dtype, device: Any = None) -> Placemen
 
 
 def unwrapped(x: Any) -> Any:
-    """The sharded array inside one of xarray's arrays, or else `x` itself."""
+    """The sharded or Dask array inside one of xarray's arrays, or else `x` itself."""
     data = getattr(getattr(x, "variable", x), "_data", None) if _is_xarrays(type(x)) else None
-    return data if isinstance(data, Array) else x
+    return data if isinstance(data, Array) or is_dask(data) else x
 
 
 def _is_xarrays(kind: type) -> bool:
@@ -111,30 +111,25 @@ def file_node(stored: StoredArray) -> Node:
 
 
 def as_node(x: ArrayLike, dtype: DTypeLike = None) -> Node:
-    """The node of an operand: an array, or anything that NumPy can convert, which is copied."""
+    """The node of an operand: an array, a source, or anything that NumPy can convert, which is copied."""
     if isinstance(x, Array) or isinstance(x := unwrapped(x), Array):
         node = node_of(x)
-    elif isinstance(x, list | tuple) and holds_arrays(x):
+    elif isinstance(x, list | tuple) and (holds_arrays(x) or holds_sources(x)):
         node = _stacked([as_node(item, dtype) for item in x])
     elif isinstance(x, Elements):
         node = node_of(x.copy())
     elif isinstance(x, np.memmap) and (stored := from_memmap(x)) is not None:
         node = file_node(stored)
-    elif part := part_shape(x):
-        node = _copied_in_parts(x, part)
-        node = build.pin(node, new_placement(node.shape, node.dtype))
-        if not DRY_RUN.get():
-            compute_nodes([node])  # or every later plan would have all the parts
+    elif is_source(x):
+        node = source_node(x, _uploaded)
     else:
-        value = host_array(x, dtype)
-        itemsize = value.itemsize if value.nbytes > LITERAL_BYTES else 0
-        return put(value, default_placement(current_fleet().mesh, value.shape, itemsize))
+        return _uploaded(x, dtype)
     return node if dtype is None else build.cast(node, cast_dtype(node, dtype))
 
 
 def new_node(x: ArrayLike, dtype: DTypeLike = None, device: Any = None) -> Node:
     """As `as_node`, for an array that the user asked for: host data goes straight to its place."""
-    if is_sharded(x) or isinstance(x, np.memmap) or part_shape(x):
+    if is_sharded(x) or isinstance(x, np.memmap) or holds_sources(x):
         node = as_node(x, dtype)
         return node if device is None else build.pin(node, new_placement(node.shape, node.dtype, device))
     value = host_array(x, dtype)
@@ -150,13 +145,17 @@ def cast_dtype(x: Node, requested: DTypeLike) -> np.dtype:
     return np.empty(0, x.dtype).astype(dtype).dtype if dtype.kind in "SUVmM" else dtype
 
 
-def _copied_in_parts(x: Any, part: Shape, index: tuple[slice, ...] = ()) -> Node:
-    """So that this process never holds all of an array on disk."""
-    if (axis := len(index)) == len(part):
-        return as_node(np.asarray(x[index]))
-    spans = (slice(start, start + part[axis]) for start in range(0, x.shape[axis], part[axis]))
-    parts = [_copied_in_parts(x, part, (*index, span)) for span in spans]
-    return build.concatenate(parts, axis) if len(parts) > 1 else parts[0]
+def _uploaded(x: Any, dtype: DTypeLike = None) -> Node:
+    value = host_array(x, dtype)
+    itemsize = value.itemsize if value.nbytes > LITERAL_BYTES else 0
+    return put(value, default_placement(current_fleet().mesh, value.shape, itemsize))
+
+
+def holds_sources(x: Any) -> bool:
+    """Whether it is a source, or nested lists that begin with one."""
+    while isinstance(x, list | tuple) and x:
+        x = x[0]
+    return is_source(unwrapped(x))
 
 
 def _stacked(parts: list[Node]) -> Node:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, node_of, wrap
+from sharded.array import DRY_RUN, Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base.operands import (
@@ -18,6 +18,7 @@ from sharded.ops.base.operands import (
     as_node,
     as_shape,
     cast_dtype,
+    holds_sources,
     host_array,
     is_sharded,
     new_node,
@@ -25,6 +26,7 @@ from sharded.ops.base.operands import (
     unwrapped,
 )
 from sharded.ops.base.out_sharding import takes_out_sharding
+from sharded.ops.base.sources import is_source
 from sharded.ops.base.strides import axis_order, is_dense, laid_out
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
@@ -65,7 +67,7 @@ def array(
     like: Any = None,
     device: Any = None,
 ) -> Array:
-    """An array with the given data. Host data is always copied."""
+    """An array with the given data. Host data is always copied, and so is a source unless `copy` is None."""
     x = unwrapped(object)
     reusable = (
         not copy
@@ -78,6 +80,8 @@ def array(
         raise ValueError("Unable to avoid copy while creating an array as requested: pass copy=None to allow one")
     if not reusable or x._is_value:
         x = _new(new_node(x, dtype, device), order, x)
+    if copy and holds_sources(object) and not DRY_RUN.get():
+        x.block_until_ready()
     return x[(None,) * (ndmin - x.ndim) + (...,)] if x.ndim < ndmin else x
 
 
@@ -91,7 +95,11 @@ def asarray(
     copy: bool | None = None,
     like: Any = None,
 ) -> Array:
-    """The array itself if it is already as requested, and otherwise a new one."""
+    """The array itself if it is already as requested, and otherwise a new one.
+
+    A source, such as a Dask or Zarr array, an h5py dataset or any object with a shape, a dtype and slicing, is read
+    by the devices when its values are needed. With `copy=True` they read it now.
+    """
     return array(a, dtype, copy=copy, order=order, device=device)
 
 
@@ -188,6 +196,8 @@ def empty(
 
 
 def _model(a: ArrayLike) -> Array | np.ndarray:
+    if is_source(a := unwrapped(a)):
+        return np.broadcast_to(np.empty((), a.dtype), a.shape)
     return asarray(a) if is_sharded(a) else host_array(a)
 
 

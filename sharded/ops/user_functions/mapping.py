@@ -18,6 +18,7 @@ from sharded.graph.primitives import Blockwise
 from sharded.kernels.user_functions import Bound, Overlapping, Shipped, sample
 from sharded.ops.base.array_steps import flattened, positions
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_dtype, as_node
+from sharded.ops.base.sources import is_source
 from sharded.ops.base.ufunc_class import ufunc
 from sharded.ops.manipulation.padding import pad
 from sharded.sharding.box import Shape
@@ -67,7 +68,7 @@ def trial(function: Callable[..., Any], inputs: Sequence[tuple[Shape, np.dtype]]
 
 def _operands(func: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> tuple[Shipped, list[Node]]:
     """The function of the arrays among the arguments, and those broadcast together."""
-    constants = {at: x for at, x in enumerate(args) if not isinstance(x, Array | np.ndarray | list)}
+    constants = {at: x for at, x in enumerate(args) if not (isinstance(x, Array | np.ndarray | list) or is_source(x))}
     function = Shipped(bound(func, constants, options))
     nodes = [as_node(x) for at, x in enumerate(args) if at not in constants]
     if not nodes:

@@ -1,0 +1,1 @@
+"""The formats that optional libraries decode for us: TIFF and Parquet."""

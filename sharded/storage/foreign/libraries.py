@@ -1,0 +1,70 @@
+"""An array that zarr or h5py has open, opened again by its path. The program's own handle may then be closed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+from typing import Any
+
+from sharded.storage import on_disk
+from sharded.storage.foreign.kept import Keeper, KeptArray
+from sharded.storage.hdf5.read import describe_dataset
+from sharded.storage.hdf5.sources import Search
+from sharded.storage.opening import open_array
+from sharded.storage.stamp import Stamp
+from sharded.storage.stored import StoredArray, native
+
+
+class UnsendableError(Exception):
+    """Says why the devices cannot read a source themselves."""
+
+
+def is_instance(x: Any, module: str, name: str) -> bool:
+    """Without importing the library, since nobody has one of its objects before that."""
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
+def is_on_disk(x: Any) -> bool:
+    if is_instance(x, "zarr", "Array"):
+        return type(x.store) is not sys.modules["zarr"].storage.MemoryStore
+    return is_instance(x, "h5py", "Dataset")
+
+
+def reopened(x: Any, keeper: Keeper) -> StoredArray:
+    """For an array that `is_on_disk`. It gives the stored numbers, as its library does."""
+    try:
+        return _zarr_array(x, keeper) if is_instance(x, "zarr", "Array") else _dataset(x, keeper)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UnsendableError(str(error)) from None
+
+
+def _zarr_array(x: Any, keeper: Keeper) -> StoredArray:
+    from zarr.storage import LocalStore, ZipStore
+
+    if type(x.store) is LocalStore:
+        return keeper.with_folder(_matching(open_array(os.path.join(x.store.root, x.path), decode=False), x))
+    if type(x.store) is ZipStore and x.store.read_only:
+        return keeper.with_file(_matching(open_array(str(x.store.path), x.path or None, decode=False), x))
+    raise UnsendableError("its store has no path")
+
+
+def _matching(stored: StoredArray, x: Any) -> StoredArray:
+    if (stored.shape, stored.dtype) != (x.shape, native(x.dtype)):
+        raise UnsendableError("its store has changed since it was opened")
+    return stored
+
+
+def _dataset(x: Any, keeper: Keeper) -> StoredArray:
+    file = x.file
+    if file.mode != "r" or file.swmr_mode:
+        raise UnsendableError("its file is open for writing")
+    if file.driver != "sec2" or x.name is None:
+        raise UnsendableError("it has no path")
+    stamp = Stamp.take(os.path.realpath(file.filename))
+    if not os.path.samestat(os.stat(stamp.file), os.fstat(file.id.get_vfd_handle())):
+        raise UnsendableError("its path now leads to another file")
+    stored = replace(describe_dataset(stamp, os.path.abspath(file.filename), x.name, x, Search()), decoding=None)
+    if x.nbytes <= on_disk.PART_BYTES and (stored.sources or stamp.size > 2 * on_disk.PART_BYTES):
+        raise UnsendableError("it is less work to copy than its files")
+    return KeptArray.of(stored, None) if stored.sources else keeper.with_file(stored)
