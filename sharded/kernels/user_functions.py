@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Shape, part_of
 
 
 class Shipped:
@@ -64,11 +65,11 @@ class Bound:
     def __name__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def __call__(self, *blocks: np.ndarray) -> Any:
+    def __call__(self, *blocks: np.ndarray, **options: Any) -> Any:
         remaining = iter(blocks)
         count = len(blocks) + len(self.constants) - len(self.keywords)
         arguments = [self.constants[at] if at in self.constants else next(remaining) for at in range(count)]
-        return self.function(*arguments, **dict(zip(self.keywords, remaining)), **self.options)
+        return self.function(*arguments, **dict(zip(self.keywords, remaining)), **self.options, **options)
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,57 @@ class EachCell(_Adapter):
                     raise ValueError(f"{self.__name__} returned shape {np.shape(own)} for a chunk of {place.shape}")
                 place[...] = own
         return results[0] if len(results) == 1 else tuple(results)
+
+
+@dataclass(frozen=True)
+class Located(_Adapter):
+    """A function of one cell of a grid, which is told where that is as Dask tells it."""
+
+    asked: tuple[str, ...]
+    """Which it takes of `block_info` and `block_id`."""
+    positions: tuple[int, ...]
+    """Of the arrays among its arguments."""
+    grid: tuple[Shape, ...]
+    """The lengths of the cells along each axis of the arrays."""
+    output: dict[Any, Shape]
+    """The same for the result, by the number of the axis that each of its own follows, or by a new label."""
+    dtype: np.dtype | None = None
+    halos: Sequence[np.ndarray] = ()
+    """If any are to be trimmed off the result: those before and after each cell, along each axis."""
+
+    @functools.cached_property
+    def _cuts(self) -> list[list[list[int]]]:
+        output = [
+            (self.halos[label].sum(1) + own).tolist() if self.halos and isinstance(label, int) else own
+            for label, own in self.output.items()
+        ]
+        return [[list(itertools.accumulate(own, initial=0)) for own in side] for side in (self.grid, output)]
+
+    def __call__(self, numbers: dict[Any, int], *cells: np.ndarray) -> list[np.ndarray]:
+        place = tuple(numbers.get(label, 0) for label in self.output)
+        own = tuple(numbers.get(axis, 0) for axis in range(len(self.grid)))
+        info: dict[int | None, Any] = {at: _block_info(self._cuts[0], own) for at in self.positions}
+        info[None] = _block_info(self._cuts[1], place)
+        shape = tuple(stop - start for start, stop in info[None]["array-location"])
+        info[None] |= {"chunk-shape": shape, "dtype": self.dtype}
+        told = {"block_info": info, "block_id": place}
+        result = self.function(*cells[: len(self.positions)], **{name: told[name] for name in self.asked})
+        if self.dtype is None:
+            return [np.asarray(result)]
+        result = checked_block(result, shape, self.dtype, self.__name__)
+        for axis, (label, at) in enumerate(zip(self.output, place)):
+            if self.halos and isinstance(label, int):
+                result = result[(slice(None),) * axis + (slice(self.halos[label][at, 0], None),)]
+        return [part_of(result, tuple(range(lengths[at]) for lengths, at in zip(self.output.values(), place)))]
+
+
+def _block_info(cuts: Sequence[Sequence[int]], place: Shape) -> dict[str, Any]:
+    return {
+        "shape": tuple(own[-1] for own in cuts),
+        "num-chunks": tuple(len(own) - 1 for own in cuts),
+        "array-location": [(own[at], own[at + 1]) for own, at in zip(cuts, place)],
+        "chunk-location": place,
+    }
 
 
 @dataclass(frozen=True)

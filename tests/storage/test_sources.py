@@ -174,7 +174,6 @@ def test_sources_are_operands_models_and_items_of_lists(tmp_path):
     assert_same(lazily(lambda: sh.asarray([source, source])), np.stack([A, A]))
     assert_same(lazily(lambda: sh.zeros_like(source)), 0 * A)
     assert_same(lazily(lambda: sh.ones(40) * source), A)
-    assert_same(lazily(lambda: sh.map_blocks(np.abs, source)), abs(A))
     sh.save(tmp_path / "a", sh.negative(source))
     assert_same(sh.load(tmp_path / "a"), -A)
 

@@ -19,7 +19,7 @@ from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType, blockwise
 from sharded.kernels.user_functions import AlongFibers, Narrowing, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
-from sharded.ops.user_functions.mapping import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
+from sharded.ops.user_functions.binding import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
 from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements
 from sharded.sharding.box import Shape
 from sharded.sharding.chunking import Standing

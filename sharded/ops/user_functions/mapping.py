@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import operator
-import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,60 +15,30 @@ from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
-from sharded.kernels.user_functions import Bound, Overlapping, Shipped, sample
+from sharded.kernels.user_functions import Bound, Located, Overlapping, Shipped
 from sharded.ops.base.array_steps import flattened, positions
-from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_dtype, as_node
-from sharded.ops.base.sources import is_source
-from sharded.ops.base.ufunc_class import ufunc
+from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_dtype, as_node, as_shape
 from sharded.ops.manipulation.padding import pad
+from sharded.ops.user_functions.binding import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
+from sharded.ops.user_functions.located import chunks_for, map_located, places_asked, resized, with_overlap
+from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements
 from sharded.sharding.box import Shape
+from sharded.sharding.chunking import Chunks, Lengths, Standing
 
 __all__ = ["map_blocks", "map_overlap"]
-
-USER_WORKSPACE = 3
-"""How many temporaries of a block's size a user's function is assumed to hold at once."""
-SAMPLE_LENGTH = 2
-_LARGEST_SAMPLE = 1 << 24
 
 _PAD_MODES = {"reflect": "symmetric", "mirror": "reflect", "periodic": "wrap", "nearest": "edge", "none": "empty"}
 """The boundaries whose names are not those of `pad`."""
 
 
-def _for_blocks(func: Callable[..., Any]) -> Callable[..., Any]:
-    """Blocks are NumPy's arrays, so one of our own functions stands for NumPy's of that name."""
-    if isinstance(func, ufunc):
-        return func._native or func
-    is_ours = inspect.isfunction(func) and str(func.__module__).split(".")[:2] in (["sharded"], ["sharded", "ops"])
-    return getattr(np, func.__name__, func) if is_ours else func
-
-
-def bound(
-    func: Callable[..., Any], constants: dict[int, Any], options: dict[str, Any], keywords: tuple[str, ...] = ()
-) -> Bound:
-    if not callable(func):
-        raise TypeError(f"expected a function as the first argument, not {type(func).__name__}")
-    for name, value in (*constants.items(), *options.items()):
-        if isinstance(value, Array):
-            raise TypeError(f"argument {name!r} would go to every device whole: if it is small, pass np.asarray of it")
-    return Bound(_for_blocks(func), constants, options, keywords)
-
-
-def trial(function: Callable[..., Any], inputs: Sequence[tuple[Shape, np.dtype]], remedy: str) -> Any:
-    """What a function returns for stand-ins of the given shapes and dtypes."""
-    problem = f"could not infer the result of {function.__name__} from a call on small samples"
-    if any(np.prod(shape, dtype=float) > _LARGEST_SAMPLE for shape, _ in inputs):
-        raise ValueError(f"{problem}, as its whole axes are too long: pass {remedy}")
-    try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            return function(*(sample(*each) for each in inputs))
-    except Exception as error:
-        raise ValueError(f"{problem}, which raised {error!r}: pass {remedy}") from error
+def _array_positions(args: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(at for at, x in enumerate(args) if isinstance(x, Array | np.ndarray | list))
 
 
 def _operands(func: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> tuple[Shipped, list[Node]]:
     """The function of the arrays among the arguments, and those broadcast together."""
-    constants = {at: x for at, x in enumerate(args) if not (isinstance(x, Array | np.ndarray | list) or is_source(x))}
+    arrays = _array_positions(args)
+    constants = {at: x for at, x in enumerate(args) if at not in arrays}
     function = Shipped(bound(func, constants, options))
     nodes = [as_node(x) for at, x in enumerate(args) if at not in constants]
     if not nodes:
@@ -87,6 +57,15 @@ def _result_dtype(function: Shipped, nodes: Sequence[Node], block: Shape, dtype:
     return as_dtype(dtype)
 
 
+def _located_dtype(kernel: Located, nodes: Sequence[Node], block: Shape, dtype: DTypeLike) -> Located:
+    """The samples pass for whole arrays of one chunk."""
+    if dtype is None:
+        output = {label: (block[label],) if isinstance(label, int) else own for label, own in kernel.output.items()}
+        small = replace(kernel, grid=tuple((length,) for length in block), output=output, halos=())
+        dtype = trial(Bound(small, {0: {}}, {}), [(block, x.dtype) for x in nodes], "dtype=")[0].dtype
+    return replace(kernel, dtype=as_dtype(dtype))
+
+
 def _axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     return () if axes is None else normalize_axis_tuple(axes, ndim)
 
@@ -102,7 +81,7 @@ def _result_axes(
     new_sizes: dict[Any, int] = {}
     for axis in sorted(_axes(new_axis, ndim)):
         output.insert(axis, ("new", axis))
-        new_sizes["new", axis] = 1 if chunks is None else operator.index(chunks[axis])
+        new_sizes["new", axis] = 1 if chunks is None else operator.index(np.sum(chunks[axis]))
     return output, new_sizes
 
 
@@ -120,7 +99,7 @@ def map_blocks(
     whole_axes: Axes = None,
     drop_axis: Axes = None,
     new_axis: Axes = None,
-    chunks: Sequence[int] | None = None,
+    chunks: Sequence[Any] | None = None,
     **kwargs: Any,
 ) -> Array:
     """Calls `func` on the devices, on matching read-only NumPy blocks of arrays that broadcast together.
@@ -129,17 +108,51 @@ def map_blocks(
     It may remove the axes in `drop_axis`, which are whole too, and add those in `new_axis`, whose lengths are 1
     or else their entries in `chunks`. Other arguments are passed as they are. Without `dtype`, `func` is first
     called on small samples.
+
+    If `func` has a parameter `block_info` or `block_id`, it gets what Dask would give it, and its blocks are the
+    arrays' declared chunks, or fixed slabs if they have none. `chunks` then has the lengths of the result's chunks,
+    and without arrays, it alone makes the grid.
     """
+    asked, arrays = places_asked(func, args, kwargs), _array_positions(args)
+    if asked and not arrays and chunks is not None:
+        return _from_places(Shipped(bound(func, dict(enumerate(args)), kwargs)), asked, chunks, dtype)
     function, nodes = _operands(func, args, kwargs)
     shape = nodes[0].shape
     labels, dropped = tuple(range(len(shape))), _axes(drop_axis, len(shape))
     whole = {*_axes(whole_axes, len(shape)), *dropped}
     output, new_sizes = _result_axes(len(shape), dropped, new_axis, chunks)
+    if may_mix_elements(func):
+        whole |= declared_whole(nodes, [labels] * len(nodes))
     block = tuple(length if axis in whole else min(length, SAMPLE_LENGTH) for axis, length in enumerate(shape))
+    if asked or (chunks is not None and any(x.chunks for x in nodes)):
+        cut = chunks_for(nodes, whole)
+        standing, grid = max((own.standing for own in cut), default=Standing.FREE), _grid(cut, shape)
+        lengths = same = _result_lengths(grid, output, new_sizes)
+        if chunks is not None and standing >= (Standing.FOUND if asked else Standing.ASKED):
+            lengths = {label: resized(own, entry) for (label, own), entry in zip(same.items(), chunks)}
+        if asked or lengths != same:
+            kernel = Located(function, asked, arrays, grid, lengths)
+            return map_located(_located_dtype(kernel, nodes, block, dtype), nodes, standing)
     op = Blockwise(
         function, (labels,) * len(nodes), tuple(output), frozenset([*whole, *new_sizes]), workspace=USER_WORKSPACE
     )
     return wrap(build.blockwise(op, nodes, _result_dtype(function, nodes, block, dtype), new_sizes))
+
+
+def _grid(chunks: Chunks, shape: Shape) -> tuple[Lengths, ...]:
+    return tuple(own.lengths(length) for own, length in zip(chunks, shape))
+
+
+def _result_lengths(grid: Sequence[Lengths], output: Sequence[Any], new_sizes: dict[Any, int]) -> dict[Any, Lengths]:
+    return {label: (new_sizes[label],) if label in new_sizes else grid[label] for label in output}
+
+
+def _from_places(function: Shipped, asked: tuple[str, ...], chunks: Sequence[Any], dtype: DTypeLike) -> Array:
+    """An array that is made from nothing but the places of its chunks."""
+    grid = tuple(as_shape(own) for own in chunks)
+    kernel = Located(function, asked, (), grid, dict(enumerate(grid)))
+    block = tuple(min(sum(own), SAMPLE_LENGTH) for own in grid)
+    return map_located(_located_dtype(kernel, [], block, dtype), [], Standing.ASKED)
 
 
 def _per_axis(value: Any, ndim: int, default: Any, name: str) -> list[Any]:
@@ -185,7 +198,8 @@ def map_overlap(
     what lies beyond the array, for all axes or by axis: "none" (blocks end where the array does), "reflect" (which
     repeats the edge, as in Dask and SciPy), "mirror" (which does not), "periodic", "nearest", a constant, or any
     other mode of `pad`. With `trim=False`, `func` removes the overlap itself. `drop_axis`, `new_axis` and `chunks`
-    are as in `map_blocks`, unless `func` has a parameter of that name.
+    are as in `map_blocks`, unless `func` has a parameter of that name. As in Dask, `block_info` describes an array in
+    which each chunk has its overlap.
     """
     drop_axis, new_axis, chunks = _dask_options(func, kwargs, "drop_axis", "new_axis", "chunks")
     function, nodes = _operands(func, args, kwargs)
@@ -196,14 +210,24 @@ def map_overlap(
     boundaries = ["none" if own is None else own for own in _per_axis(boundary, len(shape), None, "boundary")]
     halo, labels = tuple(map(sum, depths)), tuple(range(len(shape)))
     block = tuple((shape[axis] if axis in dropped else min(shape[axis], SAMPLE_LENGTH)) + halo[axis] for axis in labels)
+    open_axes = [
+        axis for axis in labels if halo[axis] and isinstance(boundaries[axis], str) and boundaries[axis] == "none"
+    ]
+    if asked := places_asked(func, args, kwargs):
+        cut = chunks_for(nodes, set(dropped))
+        grid = _grid(cut, shape)
+        located = Located(function, asked, _array_positions(args), grid, _result_lengths(grid, output, new_sizes))
+        located = _located_dtype(located, nodes, block, dtype)
+        if 0 not in shape:
+            nodes, halos = with_overlap([_with_boundary(x, depths, boundaries) for x in nodes], grid, depths, open_axes)
+            grid = tuple(tuple((own.sum(1) + lengths).tolist()) for own, lengths in zip(halos, grid))
+            located = replace(located, grid=grid, halos=halos if trim else ())
+        return map_located(located, nodes, max((own.standing for own in cut), default=Standing.FREE))
     dtype = _result_dtype(function, nodes, block, dtype)
     if 0 in shape:
         lengths = tuple((dict(enumerate(shape)) | new_sizes)[label] for label in output)
         return wrap(build.full(np.zeros((), dtype), lengths, dtype, nodes[0].placement.with_axes([()] * len(lengths))))
     padded = [_with_boundary(x, depths, boundaries) for x in nodes]
-    open_axes = [
-        axis for axis in labels if halo[axis] and isinstance(boundaries[axis], str) and boundaries[axis] == "none"
-    ]
     lines = [positions(padded[0].shape, axis, padded[0].placement) for axis in open_axes]
     sources = tuple(None if label in new_sizes else label for label in output)
     kernel = Overlapping(function, depths, tuple((axis, shape[axis]) for axis in open_axes), trim, sources)

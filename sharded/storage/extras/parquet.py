@@ -201,7 +201,7 @@ def _describe(stamp: Stamp, file: Any, groups: Sequence[Any], column: Any, leaf:
         lengths[0] = next((own[0].as_py() for own in found if len(own)), 0)
     cuts = tuple(itertools.accumulate((group.num_rows for group in groups), initial=0))
     shape: Shape = (cuts[-1], *(length or 0 for length in lengths))
-    if dtype.kind in "biu" and math.prod(shape) and _has_nulls(file, column.name, leaf, parts, shape):
+    if dtype.kind in "biu" and all(shape) and _has_nulls(file, column.name, leaf, parts, shape):
         dtype = np.dtype(float)
     largest = max((part.total_uncompressed_size for part in parts), default=0)
     return ParquetArray(
