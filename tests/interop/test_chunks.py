@@ -113,6 +113,7 @@ ON_VARIABLES = {
     "full_like": lambda x: xr.zeros_like(x, dtype="i1"),
     "weighted": lambda x: x.weighted(x.lat).mean("lat"),
     "quantile": lambda x: x.chunk(time=-1).quantile([0.1, 0.9], "time"),
+    "differentiate": lambda x: x.differentiate("lat"),
     "idxmax": lambda x: x.idxmax("time"),
     "coarsen": lambda x: x.coarsen(time=5).mean(),
     "unify": lambda x: xr.unify_chunks(x, x.chunk(time=40))[0],
@@ -129,7 +130,8 @@ def test_chunks_follow_through_xarray_as_in_dask(name):
 
 @pytest.mark.parametrize("center", [False, True])
 def test_a_rolling_window_keeps_the_chunks(center, lazy):
-    assert lazy.rolling(time=7, center=center).mean().chunks == lazy.chunks
+    windows = lazy.rolling(time=7, center=center)
+    assert windows.mean().chunks == windows.construct("window").chunks[:3] == lazy.chunks
 
 
 def test_a_table_that_is_spread_out_by_an_index_does_not_cut_the_other_operand(lazy):
@@ -171,6 +173,8 @@ def centred(x):
 def test_a_function_sees_whole_an_axis_that_is_one_chunk(lazy):
     xr.testing.assert_allclose(centred(lazy.chunk(time=-1) + 0).compute(), centred(field()))
     xr.testing.assert_allclose(centred(field().chunk(lon=2, **SHARDED)).compute(), centred(field()))
+    days = [x.resample(time="2D").mean() for x in (lazy, field())]
+    xr.testing.assert_allclose(centred(days[0]).compute(), centred(days[1]))
 
 
 def test_only_an_axis_that_was_asked_for_whole_can_be_too_long():

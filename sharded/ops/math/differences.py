@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sharded.array import Array, wrap
+from sharded.array import Array, node_of, wrap
+from sharded.graph import build
 from sharded.ops.base import ufuncs
 from sharded.ops.base.array_steps import along, laid_along, with_length
 from sharded.ops.base.elementwise import where
@@ -122,6 +123,8 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axes = None, edge_order: i
     elif x.dtype.kind in "iu":
         x = as_array(x, float)
     slopes = tuple(_slope(x, own, spacing, edge_order) for own, spacing in zip(axes, spacings))
+    if chunks := node_of(x).chunks:  # the slices that were combined have cut each chunk at its ends
+        slopes = tuple(wrap(build.declare(node_of(slope), chunks)) for slope in slopes)
     return slopes[0] if len(slopes) == 1 else slopes
 
 

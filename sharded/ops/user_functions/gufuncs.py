@@ -20,9 +20,8 @@ from sharded.graph.results import ResultType, blockwise
 from sharded.kernels.user_functions import AlongFibers, Narrowing, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
 from sharded.ops.user_functions.binding import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
-from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements
+from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements, uncut
 from sharded.sharding.box import Shape
-from sharded.sharding.chunking import Standing
 
 __all__ = ["apply_along_axis", "apply_gufunc", "apply_over_axes", "vectorize"]
 
@@ -111,7 +110,7 @@ def _whole_loop_axes(nodes: Sequence[Node], cores: Sequence[Core], output_bytes:
         given = sum(x.nbytes // max(1, share) for x, share in zip(nodes, shares))
         return given + output_bytes * math.prod(shape[axis] for axis in axes)
 
-    for axis in sorted(declared_whole(nodes, labels, Standing.FOUND), reverse=True):
+    for axis in sorted(uncut(nodes, labels), reverse=True):
         if needed(whole | {axis}) <= block_bytes:
             whole.add(axis)
     return whole

@@ -10,7 +10,7 @@ import numpy as np
 
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
-from sharded.sharding.chunking import Standing
+from sharded.sharding.chunking import Chunked, Standing
 
 BLOCKS_IN_SCRATCH = 6
 """A function's blocks and results fit if the scratch holds them this often, with its temporaries and their reading."""
@@ -25,13 +25,16 @@ def may_mix_elements(func: Callable[..., Any]) -> bool:
     return not isinstance(func, np.ufunc) and (wraps_a_users or module.partition(".")[0] not in ("sharded", "xarray"))
 
 
-def declared_whole(
-    nodes: Sequence[Node], labels: Iterable[Iterable[Label]], standing: Standing = Standing.ASKED
-) -> set[Any]:
-    """The labels of the axes that some node has as one chunk, of that standing."""
-    return {
-        label
-        for x, own in zip(nodes, labels)
-        for label, chunked in zip(own, x.chunks or ())
-        if label is not None and chunked.standing == standing and not chunked.cuts
-    }
+def _axes(nodes: Sequence[Node], labels: Iterable[Iterable[Label]]) -> list[tuple[Any, Chunked]]:
+    return [pair for x, own in zip(nodes, labels) for pair in zip(own, x.chunks or ()) if pair[0] is not None]
+
+
+def declared_whole(nodes: Sequence[Node], labels: Iterable[Iterable[Label]]) -> set[Any]:
+    """The labels of the axes that were asked for as one chunk, in any of the nodes."""
+    return {label for label, own in _axes(nodes, labels) if own.standing == Standing.ASKED and not own.cuts}
+
+
+def uncut(nodes: Sequence[Node], labels: Iterable[Iterable[Label]]) -> set[Any]:
+    """The labels of the axes that are one chunk, for whatever reason, in all the nodes that have declared chunks."""
+    axes = _axes(nodes, labels)
+    return {label for label, _ in axes} - {label for label, own in axes if own.cuts}
