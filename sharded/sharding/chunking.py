@@ -11,11 +11,13 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.reshape import axis_groups
 
 Lengths = tuple[int, ...]
 """Those of the chunks along one axis."""
+MOST_LISTED = 1 << 16
+"""A reshape of more chunks than this gives even ones of the same size, without a look at each."""
 
 
 class Standing(enum.IntEnum):
@@ -108,6 +110,10 @@ def reshaped(chunks: Chunks, source: Shape, target: Shape) -> Chunks:
         standing = max(chunks[axis].standing for axis in ins)
         if len(ins) == len(outs) == 1:
             result[outs[0]] = chunks[ins[0]]
+        elif math.prod(len(chunks[axis].cuts) + 1 for axis in ins) > MOST_LISTED:
+            elements = math.prod(chunks[axis].longest(source[axis]) for axis in ins)
+            for axis, unit in zip(outs, fit_block(tuple(target[axis] for axis in outs), elements)):
+                result[axis] = Chunked.every(unit, target[axis], min(standing, Standing.FOUND))
         elif standing:
             runs = _merged([chunks[axis].lengths(source[axis]) for axis in ins])
             was_whole = len(runs) == 1 and all(chunks[axis].standing == standing for axis in ins)

@@ -1,5 +1,7 @@
 """Declared chunks: what is asked for, how it follows through operations, and what functions and stores see of it."""
 
+import contextlib
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import xarray as xr
 import zarr
 
 import sharded as sh
-from tests.harness import use
+from tests.harness import all_cases, use
 
 SHARDED = {"chunked_array_type": "sharded"}
 DIMS = ("time", "lat", "lon")
@@ -105,6 +107,30 @@ def test_chunks_follow_as_in_dask(name):
         assert ours.chunks == tuple(tuple(filter(None, own)) for own in theirs.chunks), requests
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_every_function_gives_chunks_that_fill_its_result():
+    def chunked(x):
+        return sh.asarray(x).rechunk(2) if x.ndim else sh.asarray(x)
+
+    for name, row in all_cases().items():
+        with contextlib.suppress(RuntimeError), sh.dry_run():  # some need values
+            results = row.function(sh, *map(chunked, row.inputs))
+            for x in results if isinstance(results, tuple | list) else [results]:
+                if isinstance(x, sh.Array):
+                    assert tuple(map(sum, x.chunks)) == x.shape, name
+                    assert not x.size or all(min(own) > 0 for own in x.chunks), name
+
+
+def test_any_number_of_chunks_can_be_reshaped():
+    x = sh.zeros((10**5, 2000, 2000), "f4").rechunk((1, 10, 100))
+    assert x.reshape(-1)[:2500].chunks == ((1000, 1000, 500),)
+
+
+def test_characters_are_joined_across_chunks():
+    data = xr.Dataset({"s": (("a", "n"), np.full((3, 4), b"a"))}).chunk(2, **SHARDED)
+    assert xr.decode_cf(data).s.values.tolist() == [b"aaaa"] * 3
+
+
 ON_VARIABLES = {
     "shift": lambda x: x.shift(time=3),
     "roll": lambda x: x.roll(lon=3),
@@ -177,7 +203,15 @@ def test_a_function_sees_whole_an_axis_that_is_one_chunk(lazy):
     xr.testing.assert_allclose(centred(days[0]).compute(), centred(days[1]))
 
 
+def test_our_own_mapping_functions_see_whole_an_axis_that_was_asked_for_so(lazy):
+    x, expected = lazy.chunk(time=-1).data, centred(field())
+    np.testing.assert_allclose(sh.map_blocks(lambda a: a - a.mean(0), x), expected)
+    np.testing.assert_allclose(sh.map_overlap(lambda a: a - a.mean(0), x, depth={1: 1}), expected)
+    np.testing.assert_allclose(sh.apply_gufunc(lambda a: a - a.mean(0), "(k)->(k)", x), expected)
+
+
 def test_only_an_axis_that_was_asked_for_whole_can_be_too_long():
+    use(2, memory_limit="16MiB")
     x = xr.DataArray(sh.ones((1 << 11, 1 << 11)), dims=("a", "b"))
     default = xr.zeros_like(x, **SHARDED)
     assert centred(default.chunk(a=-1)).sum().compute() == 0
@@ -248,4 +282,7 @@ def test_chunks_too_large_to_write_are_divided(tmp_path):
     assert stored(tmp_path / "one") == (1200, 100)
     with pytest.warns(UserWarning, match="too large to write"):
         x.chunk(-1).to_zarr(tmp_path / "both")
-    assert stored(tmp_path / "both") == (150, 1200)
+    assert stored(tmp_path / "both") == (400, 1200)
+    with pytest.warns(UserWarning, match="too large to write"):
+        x.chunk(-1).to_zarr(tmp_path / "blosc", encoding={"t": {"compressors": zarr.codecs.BloscCodec()}})
+    assert stored(tmp_path / "blosc") == (200, 1200)

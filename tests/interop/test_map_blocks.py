@@ -85,6 +85,7 @@ def test_a_function_that_fails_on_empty_blocks_needs_no_template():
 
 
 def test_one_chunk_that_is_too_large_is_handed_over_lazily():
+    use(2, memory_limit="16MiB")
     x = xr.DataArray(sh.ones((1 << 11, 1 << 11)))
     with pytest.warns(UserWarning, match="called here"):
         assert x.map_blocks(lambda b: b + 1).mean().compute() == 2

@@ -9,7 +9,7 @@ import xarray as xr
 
 from sharded.array import Array, node_of
 from sharded.interop.xarray import mapping, stored_chunks
-from sharded.interop.xarray.chunks import common_chunks, with_chunks
+from sharded.interop.xarray.chunks import common_chunks, rechunk, with_chunks
 
 
 def _is_sharded(variable: Any) -> bool:
@@ -30,6 +30,10 @@ def _keeping_chunks(original: Callable[..., Any], variable: xr.Variable, *args: 
     return result
 
 
+def _join_characters(original: Callable[..., Any], array: Any) -> Any:
+    return original(rechunk(array, {-1: -1}) if isinstance(array, Array) and array.ndim else array)
+
+
 def _chunk_sizes(original: Callable[..., Any], variables: Iterable[xr.Variable]) -> Any:
     """Variables whose chunks differ can be used together as they are, so this gives what `unify_chunks` would."""
     variables = list(variables)
@@ -48,6 +52,7 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "xarray.core.dataset.get_chunksizes": _chunk_sizes,
     "xarray.core.dataarray.get_chunksizes": _chunk_sizes,
     "xarray.core.datatree.get_chunksizes": _chunk_sizes,
+    "xarray.coding.strings.char_to_bytes": _join_characters,
     "xarray.map_blocks": mapping.map_blocks,
     "xarray.core.parallel.map_blocks": mapping.map_blocks,
     "xarray.backends.zarr.ZarrStore.set_variables": stored_chunks.set_variables,

@@ -90,4 +90,6 @@ class _Chunked:
 
     def _repr_inline_(self: Any, max_width: int | None) -> str:
         """Without values, so that nothing runs."""
-        return f"sharded.Array<shape={self.shape}, dtype={self.dtype}>"[:max_width]
+        longest = tuple(own.longest(length) for own, length in zip(declared(self), self.shape))
+        chunks = "" if longest == self.shape else f", chunksize={longest}"
+        return f"sharded.Array<shape={self.shape}, dtype={self.dtype}{chunks}>"[:max_width]

@@ -31,23 +31,31 @@ class CellResult(NamedTuple):
     dtype: np.dtype
 
 
-def _is_even(lengths: Lengths) -> bool:
-    return min(lengths[:-1], default=lengths[0]) == max(lengths)
+def _stretches(lengths: Lengths) -> list[tuple[int, int]]:
+    """The lengths of runs of cells, each with the filler that makes its last cell as long as the longest."""
+    longest, stretches, length = max(lengths), [], 0
+    for number, own in enumerate(lengths, 1):
+        length += own
+        if own < longest or number == len(lengths):
+            stretches.append((length, longest - own))
+            length = 0
+    return stretches
 
 
 def _evened(x: Array, axis: int, lengths: Lengths) -> Array:
-    """With a filler after each cell that is shorter than the longest."""
-    if not _is_even(lengths):
-        places = np.cumsum([0, *lengths[:-1]])[:, None] + np.minimum(np.arange(max(lengths)), np.c_[list(lengths)] - 1)
-        return along(x, axis, places.ravel())
-    missing = lengths[0] - lengths[-1]
-    return joined([x, zeros(with_length(x.shape, axis, missing), x.dtype)], axis) if missing else x
+    parts, start = [], 0
+    for length, filler in _stretches(lengths):
+        parts.append(along(x, axis, slice(start, start := start + length)))
+        parts += [zeros(with_length(x.shape, axis, filler), x.dtype)] if filler else []
+    return joined(parts, axis) if parts[1:] else x
 
 
 def _without_fillers(x: Array, axis: int, lengths: Lengths) -> Array:
-    if _is_even(lengths):
-        return along(x, axis, slice(sum(lengths)))
-    return along(x, axis, np.flatnonzero(np.arange(max(lengths)) < np.c_[list(lengths)]))
+    parts, start = [], 0
+    for length, filler in _stretches(lengths):
+        parts.append(along(x, axis, slice(start, start + length)))
+        start += length + filler
+    return joined(parts, axis) if parts[1:] else parts[0]
 
 
 def _stacked(x: Array, labels: Sequence[Label], cut: Mapping[Label, Lengths]) -> Array:

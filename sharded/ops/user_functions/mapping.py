@@ -209,7 +209,10 @@ def map_overlap(
     depths = tuple(map(_depth_pair, _per_axis(depth, len(shape), 0, "depth")))
     boundaries = ["none" if own is None else own for own in _per_axis(boundary, len(shape), None, "boundary")]
     halo, labels = tuple(map(sum, depths)), tuple(range(len(shape)))
-    block = tuple((shape[axis] if axis in dropped else min(shape[axis], SAMPLE_LENGTH)) + halo[axis] for axis in labels)
+    whole = set(dropped)
+    if may_mix_elements(func):
+        whole |= {axis for axis in declared_whole(nodes, [labels] * len(nodes)) if not halo[axis]}
+    block = tuple((shape[axis] if axis in whole else min(shape[axis], SAMPLE_LENGTH)) + halo[axis] for axis in labels)
     open_axes = [
         axis for axis in labels if halo[axis] and isinstance(boundaries[axis], str) and boundaries[axis] == "none"
     ]
@@ -233,7 +236,5 @@ def map_overlap(
     kernel = Overlapping(function, depths, tuple((axis, shape[axis]) for axis in open_axes), trim, sources)
     inputs = (*[labels] * len(padded), *((axis,) for axis in open_axes))
     halo = tuple(0 if axis is None else halo[axis] for axis in sources)
-    op = Blockwise(
-        kernel, inputs, tuple(output), frozenset([*dropped, *new_sizes]), workspace=USER_WORKSPACE, halo=halo
-    )
+    op = Blockwise(kernel, inputs, tuple(output), frozenset([*whole, *new_sizes]), workspace=USER_WORKSPACE, halo=halo)
     return wrap(build.blockwise(op, [*padded, *(node_of(flattened(line)) for line in lines)], dtype, new_sizes))
