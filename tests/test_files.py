@@ -80,3 +80,15 @@ def test_default_chunks_suit_a_small_memory_limit(tmp_path):
 def test_swapped_arguments_are_named(tmp_path):
     with pytest.raises(TypeError, match="path first"):
         sh.save(np.ones(3), tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize(("limit", "reads"), [("64MiB", 1), ("4MiB", 2)])
+def test_a_run_decodes_a_file_once_if_that_spills_nothing(limit, reads, tmp_path):
+    use(2, memory_limit=limit)
+    value = np.random.default_rng(0).random((2048, 512))
+    zarr.create_array(tmp_path / "x.zarr", data=value, chunks=(16, 512), compressors=None)
+    x, before = sh.load(tmp_path / "x.zarr"), sh.stats()
+    assert float(abs(x - x.mean(axis=0)).sum()) == pytest.approx(abs(value - value.mean(axis=0)).sum())
+    after = sh.stats()
+    assert after.bytes_read - before.bytes_read == reads * value.nbytes
+    assert (after.bytes_spilled - before.bytes_spilled, after.bytes_held - before.bytes_held < 1 << 16) == (0, True)

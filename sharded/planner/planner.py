@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 import sharded.planner.rules  # noqa: F401
 from sharded.graph import primitives as p
@@ -46,26 +47,26 @@ class Planner:
         return schedule
 
 
-def _lowered(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) -> Lowering:
+def _lowered(rewritten: Rewritten, limits: Limits, stores_files: bool, reblocked: dict[int, Shape]) -> Lowering:
     values: list[Value] = []
     for index, entry in enumerate(rewritten.structure.entries):
         if not math.prod(entry.shape) and not isinstance(entry.op, Read):
             entry = entry._replace(op=p.Iota(), inputs=())  # any source will do for no elements
         inputs = [values[own] for own in entry.inputs]
         values.append(Value(index, rewritten.origins[index], entry, inputs, limits, index in reblocked))
-    fusion = Fusion(values, rewritten.structure, rewritten.originals)
+    fusion = Fusion(values, rewritten.structure, rewritten.originals, stores_files)
     lowering = Lowering(limits, values, fusion.kept, reblocked, rewritten.slots)
     for group in fusion.groups():
         lowering.lower(group)
     return lowering
 
 
-def _settled(rewritten: Rewritten, limits: Limits, reblocked: dict[int, Shape]) -> Lowering:
+def _settled(lowered: Callable[[dict[int, Shape]], Lowering], reblocked: dict[int, Shape]) -> Lowering:
     """With these entries stored, and all that a loop would read badly, which shows only once its blocks are chosen."""
-    while not (lowering := _lowered(rewritten, limits, reblocked)).badly_read.keys() <= reblocked.keys():
+    while not (lowering := lowered(reblocked)).badly_read.keys() <= reblocked.keys():
         reblocked = lowering.badly_read | reblocked
     if not lowering.reblocked_reads.items() <= reblocked.items():  # free of the file's grain, a reader took others
-        return _lowered(rewritten, limits, reblocked | lowering.reblocked_reads)
+        return lowered(reblocked | lowering.reblocked_reads)
     return lowering
 
 
@@ -73,14 +74,36 @@ def _cost(lowering: Lowering) -> float:
     return sum(lowering.limits.cost(work_of(stage, lowering.limits)) for stage in lowering.stages)
 
 
-def _plan(structure: Structure, limits: Limits) -> Schedule:
-    rewritten = rewrite(structure, limits)
-    lowering = _settled(rewritten, limits, {})
+def _cheapest(rewritten: Rewritten, limits: Limits, stores_files: bool) -> Lowering:
+    lowered = functools.partial(_lowered, rewritten, limits, stores_files)
+    lowering = _settled(lowered, {})
     while not lowering.worth_trying.keys() <= lowering.reblocked.keys():
-        other = _settled(rewritten, limits, lowering.worth_trying | lowering.reblocked)
+        other = _settled(lowered, lowering.worth_trying | lowering.reblocked)
         if not lowering.too_large and (other.too_large or _cost(other) >= _cost(lowering)):
             break
         lowering = other
+    return lowering
+
+
+def _stays_in_memory(lowering: Lowering) -> bool:
+    """Whether each stage has room for its scratch beside the arrays that the run has made and still needs."""
+    stages, limits = lowering.stages, lowering.limits
+    kept = {read.slot for x, read in lowering.reads.items() if x in lowering.kept}
+    sizes: dict[int, int] = {}
+    for stage, release in zip(stages, _releases(tuple(stages), kept, limits)[0]):
+        sizes.update((read.slot, read.layout.shard_size * dtype.itemsize) for read, dtype in stage.outputs)
+        if sum(sizes.values()) > limits.room(stage.scratch):
+            return False
+        for slot in release.slots:
+            del sizes[slot]
+    return True
+
+
+def _plan(structure: Structure, limits: Limits) -> Schedule:
+    rewritten = rewrite(structure, limits)
+    lowering = _cheapest(rewritten, limits, stores_files=True)
+    if any(x.decoded_once for x in lowering.reads) and not _stays_in_memory(lowering):
+        lowering = _cheapest(rewritten, limits, stores_files=False)
     if lowering.too_large:
         raise refusal(max(lowering.too_large, key=lambda blocking: blocking.scratch))
     stages = with_batched_merges(lowering.stages, limits)

@@ -11,7 +11,14 @@ from sharded.graph import primitives as p
 from sharded.planner.fusion.group import Group
 from sharded.planner.fusion.iteration_space import spaces_of
 from sharded.planner.fusion.row_fusion import along_rows, row_axis
-from sharded.planner.fusion.storing import Uses, is_worth_fusing, is_worth_keeping, share_of, uncut_axes
+from sharded.planner.fusion.storing import (
+    Uses,
+    is_worth_decoding_once,
+    is_worth_fusing,
+    is_worth_keeping,
+    share_of,
+    uncut_axes,
+)
 from sharded.planner.snapshot import Structure
 from sharded.planner.values import Space, Value
 from sharded.sharding.index_map import IndexMap
@@ -22,9 +29,11 @@ from sharded.stages.ir import Argument, Read, Write
 class Fusion:
     """The groups of a run, and the values that it keeps for later runs. Only the `keepable` entries can be kept."""
 
-    def __init__(self, values: Sequence[Value], structure: Structure, keepable: Collection[int]) -> None:
+    def __init__(
+        self, values: Sequence[Value], structure: Structure, keepable: Collection[int], stores_files: bool
+    ) -> None:
         self.kept: set[Value] = set()
-        self._structure, self._keepable = structure, keepable
+        self._structure, self._keepable, self._stores_files = structure, keepable, stores_files
         self._wanted = {values[index] for index in structure.wanted}
         self._uses: dict[Value, list[tuple[Group, IndexMap]]] = defaultdict(list)
         self._results: dict[Value, list[Value]] = defaultdict(list)
@@ -66,7 +75,7 @@ class Fusion:
         """Whether it is kept, given that it is stored."""
         if value.index in self._structure.roots:
             return True
-        if value not in self._wanted or value.index not in self._keepable:
+        if value not in self._wanted or value.index not in self._keepable or value.decoded_once:
             return False
         if value.reblocked and not value.limits.fits(value.shard_bytes):
             return False
@@ -78,7 +87,8 @@ class Fusion:
         was_streamed = value.index in self._structure.streamed
         if any(map(self._keeps, results or [value])) and is_worth_keeping(value, uses, was_streamed):
             return True
-        return not is_worth_fusing(value, uses)
+        value.decoded_once = self._stores_files and is_worth_decoding_once(value, uses)
+        return value.decoded_once or not is_worth_fusing(value, uses)
 
     def _fuse(self, value: Value, uses: Uses) -> None:
         self._record_uses(value, uses)

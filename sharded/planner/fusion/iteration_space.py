@@ -27,7 +27,7 @@ def spaces_of(value: Value) -> list[Space]:
 
 def own_space(value: Value) -> Space:
     """The value's own indices, as its sharding has them."""
-    return Space.over(on_grain(value, value.grain) if value.reblocked else value.layout, value)
+    return Space.over(on_grain(value, value.grain) if value.reblocked or value.decoded_once else value.layout, value)
 
 
 def in_place(x: Value) -> Layout:

@@ -50,6 +50,25 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
     return share <= 1 or not _costs_more_again(value, share - 1)
 
 
+def is_worth_decoding_once(value: Value, uses: Uses) -> bool:
+    """Whether to store a chunked file that several loops read, given that it stays in memory."""
+    if not isinstance(value.op, p.File) or (chunks := value.op.stored.chunks) is None:
+        return False
+    limits, shares = value.limits, dict[Group, float]()
+    if value.shard_bytes > limits.room(0):
+        return False
+    for group, access in uses:
+        spans = zip(access, chunks, value.shape)
+        share = math.prod(
+            min(1, (math.prod(group.shape[axis] for axis in index.axes) + chunk - 1) / max(1, length))
+            for index, chunk, length in spans
+            if index != WHOLE
+        )
+        shares[group] = max(share, shares.get(group, 0))
+    again = Work(file_bytes=value.shard_bytes, coded_bytes=value.shard_bytes).times(sum(shares.values()) - 1)
+    return limits.cost(again) > limits.cost(limits.storing(value.shard_bytes).plus(Work(blocks=1, messages=1)))
+
+
 def uncut_axes(value: Value, group: Group, access: IndexMap) -> set[int]:
     """The loop's axes that, if cut, would make it compute the same part of a heavy value again."""
     parallel = _parallel_axes(value)
