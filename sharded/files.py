@@ -38,26 +38,28 @@ BATCH_BYTES = 16 << 20
 
 
 def load(
-    path: Path | Sequence[Path],
+    path: Any,
     name: str | Sequence[str] | None = None,
     *,
     decode: bool = True,
     axis: int = 0,
     stack: bool = False,
     device: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Array:
     """Opens an array in a .npy, .npz, Zarr, HDF5, NetCDF, TIFF or Parquet file. Nothing is read until it is needed.
 
     Args:
-        path: A file that every node can see. A list or a glob of files opens as one array, joined along `axis`;
-            a glob's matches are sorted by name, with numbers by their value. The files must agree in the
-            variable's name, dimensions and units.
+        path: A file that every node can see, a URL, or a store of zarr, obstore or Icechunk. A list or a glob of files
+            opens as one array, joined along `axis`; a glob's matches are sorted by name, with numbers by their value.
+            The files must agree in the variable's name, dimensions and units.
         name: The variable, series or column, if the file has several. A list of Parquet columns gives a table.
         decode: Whether to apply a variable's scale, offset and missing values, as xarray does.
         stack: Whether `axis` is a new one that counts the files, as for a folder of images.
         device: Where the array is to live, as for `sh.device_put`.
+        storage_options: For a URL: what fsspec takes for its protocol, such as keys and an endpoint.
     """
-    files = storage.open_arrays(path, name, decode=decode)
+    files = storage.open_arrays(path, name, decode=decode, storage_options=storage_options)
     shape = storage.joined_shape(files, axis, stack)
     if len(files) > 1 or stack:
         files = storage.join(files, axis % len(shape), is_stacked=stack or not files[0].shape)
@@ -104,7 +106,8 @@ def save(
             draft.finish(refreshed)
         for item, node in zip(items, nodes):
             if node in outdated and not node.traces:  # its source is gone, but the new file has its values
-                stored = storage.open_array(item.path, item.options.get("name"), decode=False)
+                name = item.options.get("name")
+                stored = storage.open_array(item.path, name, decode=False, storage_options=storage_options)
                 if stored.dtype == node.dtype:
                     node.resolve(None, File(stored))
 

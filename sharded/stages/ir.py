@@ -92,6 +92,8 @@ class Loop:
     """Whether each subblock's boxes on other devices are fetched while the one before it is computed."""
     fixed: frozenset[tuple[int, IndexMap]] = frozenset()
     """The reads, by step and map, that give the same box for all subblocks. That is fetched once and kept."""
+    window_bytes: int = 0
+    """The room for the pieces of files that threads fetch ahead."""
     upload_bytes: int = 0
     """The room for writes in flight."""
 

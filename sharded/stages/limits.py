@@ -12,6 +12,7 @@ from sharded.sharding.box import Shape, fit_block
 from sharded.stages import tuning
 from sharded.stages.cost import Work
 from sharded.stages.tuning import Tuning
+from sharded.storage import StoredArray
 
 BLOCK_BYTES = 8 << 20
 """The largest block, unless the user says otherwise."""
@@ -55,6 +56,11 @@ class Limits:
     def fiber_bytes(self) -> int:
         """The most that a block may have to take whole for the sake of fusion."""
         return min(self.block_bytes, self.scratch // 32)
+
+    def threads_to_read(self, stored: StoredArray) -> int:
+        """How many fetch the pieces of a file ahead of a loop."""
+        first = stored.members[0]
+        return self.tuning.requests if first.is_remote else self.tuning.file_threads * first.reads_in_parallel
 
     def cost(self, work: Work) -> float:
         """In nanoseconds."""

@@ -70,6 +70,15 @@ class Tuning:
     imbalance: float = 1.25
     """How much larger a shard may become so that no cut goes through a chunk."""
 
+    file_threads: int = 0
+    """How many threads of a device read and decode local files ahead of its loop. With none, the loop does."""
+
+    # Object stores.
+    requests: int = 32
+    """How many pieces of remote files a device has in flight."""
+    window_bytes: int = 256 << 20
+    """The most that the pieces in flight take of a device, and those that wait for its loop."""
+
     # Networks.
     fan_in: int = 4
     """How many partial results one device merges at each level of a tree."""

@@ -42,6 +42,8 @@ def parsing(path: str, format: str) -> Iterator[None]:
     except (ImportError, PermissionError, FileNotFoundError):
         raise
     except Exception as error:
+        if isinstance(error, OSError) and str(error).startswith(f"{path}: "):  # a request failed, not the format
+            raise
         raise OSError(f"{path} cannot be read as {format}: {cause_of(error)}") from None
 
 

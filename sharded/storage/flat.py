@@ -25,7 +25,7 @@ class FlatArray(StoredArray):
     offset: int
     file_dtype: np.dtype
 
-    fetches_in_place = True
+    fetches_in_place = reads_in_parallel = True
 
     @contextmanager
     def _open(self) -> Iterator[Fetch]:

@@ -28,13 +28,18 @@ def matches(path: Any) -> list[str]:
     pattern = path_text(path)
     if is_url(pattern) or not re.search(r"[*?\[]", pattern) or os.path.lexists(pattern):
         return [pattern]
-    found = [name.split(os.sep) for name in set(glob.glob(pattern, recursive=True))]
-    if not found:
+    if not (found := glob.glob(pattern, recursive=True)):
         raise FileNotFoundError(f"no file matches {pattern}")
+    return in_order(found, os.sep)
+
+
+def in_order(paths: Collection[str], separator: str) -> list[str]:
+    """Folder by folder, and with numbers by their value."""
+    found = [name.split(separator) for name in set(paths)]
     levels = (_in_order(set(level)) for level in zip_longest(*found, fillvalue=""))
     ranks = [{name: rank for rank, name in enumerate(level)} for level in levels]
     found.sort(key=lambda parts: [rank[part] for rank, part in zip(ranks, parts)])
-    return list(map(os.sep.join, found))
+    return list(map(separator.join, found))
 
 
 def _in_order(names: Collection[str]) -> list[str]:

@@ -108,7 +108,7 @@ def join(arrays: Sequence[StoredArray], axis: int, is_stacked: bool = False) -> 
     def kind(array: StoredArray) -> Hashable:
         chunks = array.chunks
         across = chunks if is_stacked or chunks is None else chunks[:axis] + chunks[axis + 1 :]
-        return array.dtype, array.fortran, across
+        return array.dtype, array.fortran, across, array.is_remote, array.reads_in_parallel
 
     runs = (tuple(run) for _, run in itertools.groupby(arrays, kind))
     return [_joined(run, axis, is_stacked) if len(run) > 1 or is_stacked else run[0] for run in runs]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -71,7 +71,7 @@ def list_netcdf(stamp: Stamp) -> list[StoredArray]:
         format = "NetCDF-3" if dataset.data_model.startswith("NETCDF3") else "NetCDF-4"
         if format == "NetCDF-3":
             with errors.parsing(stamp.file, format), open(stamp.file, "rb") as file:
-                needed = _classic_size(file)
+                needed = classic_layout(file).size
             if needed > stamp.size:
                 raise errors.truncated(stamp.file, needed, stamp.size)
         variables = dict(_variables(dataset, ""))
@@ -147,12 +147,22 @@ def _holds_strings(variable: Any) -> bool:
 
 def classic_header_size(path: str) -> int:
     with errors.parsing(path, "NetCDF-3"), open(path, "rb") as file:
-        _classic_size(file)
+        classic_layout(file)
         return file.tell()
 
 
-def _classic_size(file: IO[bytes]) -> int:
-    """Where the data of a NetCDF-3 file ends, by its header. The library pads a shorter file with zeros."""
+class ClassicLayout(NamedTuple):
+    """Where a NetCDF-3 file has its data."""
+
+    size: int
+    """Where that ends. The library pads a shorter file with zeros."""
+    starts: list[tuple[int, bool]]
+    """For each variable, its offset and whether it has records."""
+    record_bytes: int
+
+
+def classic_layout(file: IO[bytes]) -> ClassicLayout:
+    """Reads the header, and stops at its end."""
     version = file.read(4)[3]
     width = 8 if version == 5 else 4
 
@@ -178,19 +188,19 @@ def _classic_size(file: IO[bytes]) -> int:
     records = number()
     lengths = [number() for _ in entries()]
     skip_attributes()
-    ends, slabs = [], []
+    ends, slabs, starts = [], [], []
     for _ in entries():
         shape = [lengths[number()] for _ in range(number())]
         skip_attributes()
         nbytes = CLASSIC_ITEM_BYTES[number(4)] * math.prod(filter(None, shape))
         number()  # the size, which overflows for a large variable
         end = number(4 if version == 1 else 8) + nbytes
+        starts.append((end - nbytes, 0 in shape))
         if 0 in shape:  # the record dimension
             slabs.append((end, nbytes))
         else:
             ends.append(end)
-    if records:
-        # A lone record variable is not padded.
-        step = slabs[0][1] if len(slabs) == 1 else sum(padded(nbytes) for _, nbytes in slabs)
-        ends += [end + (records - 1) * step for end, _ in slabs]
-    return max(ends, default=0)
+    # A lone record variable is not padded.
+    step = slabs[0][1] if len(slabs) == 1 else sum(padded(nbytes) for _, nbytes in slabs)
+    ends += [end + (records - 1) * step for end, _ in slabs if records]
+    return ClassicLayout(max(ends, default=0), starts, step)

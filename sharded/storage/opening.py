@@ -7,7 +7,10 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,12 @@ from sharded.storage.hdf5.read import list_hdf5
 from sharded.storage.netcdf import NetcdfArray, list_netcdf
 from sharded.storage.npy import list_npy
 from sharded.storage.npz import list_npz
+from sharded.storage.remote.clients import place_to_read
+from sharded.storage.remote.credentials import without_credentials
+from sharded.storage.remote.objects import local_root
+from sharded.storage.remote.place import Place, is_store
+from sharded.storage.remote_formats.flat import RemoteFlat
+from sharded.storage.remote_formats.opening import list_remote, remote_matches
 from sharded.storage.series import Series
 from sharded.storage.sniff import file_kind, is_url, path_text, resolve, zarr_metadata_file
 from sharded.storage.stamp import Stamp
@@ -30,34 +39,55 @@ from sharded.storage.zarr.zipped import zipped_root
 
 MAX_CHUNK_BYTES = 1 << 40
 MAX_LISTED_NAMES = 30
+_OPENED_AT_ONCE = 32
+
+Options = Mapping[str, Any] | None
 
 
-def open_array(path: str | os.PathLike[str], name: str | None = None, *, decode: bool = True) -> StoredArray:
+def open_array(
+    path: Any, name: str | None = None, *, decode: bool = True, storage_options: Options = None
+) -> StoredArray:
     """Reads only metadata. A file with one variable besides its coordinates needs no `name`."""
-    return _open(path, resolve(path), _checked_name(name), decode)
+    return _open(path, _locate(path, storage_options), _checked_name(name), decode)
 
 
-def open_arrays(paths: Any, name: Any = None, *, decode: bool = True) -> list[StoredArray]:
-    """One array from each file of a path, a glob, or a list of those."""
+def open_arrays(
+    paths: Any, name: Any = None, *, decode: bool = True, storage_options: Options = None
+) -> list[StoredArray]:
+    """One array from each file of a path, a URL, a glob or a store, or of a list of those."""
     is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) or hasattr(paths, "read")
-    files = [file for path in ([paths] if is_one else paths) for file in matches(path)]
+    given = [paths] if is_one or is_store(paths) else paths
+    files = [file for path in given for file in _matches(path, storage_options)]
     if not files:
         raise ValueError("load needs at least one file")
     if isinstance(name, list | tuple):
         return [_open_columns(resolve(file), name) for file in files]
     name, real_folder = _checked_name(name), functools.cache(os.path.realpath)
+    places = [_locate(file, storage_options, real_folder) for file in files]
+    if storage_options and all(isinstance(place, str) for place in places):
+        raise TypeError(f"storage_options go with a URL, and {places[0]} is a local path")
+    opens = [functools.partial(_open, file, place, name, decode) for file, place in zip(files, places)]
+    if len(files) == 1:
+        return [opens[0]()]
     series, arrays, included = Series(name), [], set()
-    for file in files:
-        if (path := resolve(file, real_folder)) not in included:
-            open_it = functools.partial(_open, file, path, name, decode)
-            arrays.append(series.array_at(path, open_it) if len(files) > 1 else open_it())
-            included |= other_files(arrays[-1])
+    threads = ThreadPoolExecutor(_OPENED_AT_ONCE, "sharded-open")
+    with warnings.catch_warnings(), ExitStack() as cleanup:  # the threads set filters, and restore them in any order
+        cleanup.callback(threads.shutdown, cancel_futures=True)
+        started = {n: threads.submit(opens[n]) for n, place in enumerate(places) if isinstance(place, Place)}
+        for n, place in enumerate(places):
+            if isinstance(place, Place):
+                arrays.append(started[n].result())
+            elif place not in included:
+                arrays.append(series.array_at(place, opens[n]))
+                included |= other_files(arrays[-1])
     return arrays
 
 
 def _open_columns(path: str, names: Sequence[str]) -> StoredArray:
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"name must be a string, None or a list of Parquet columns, not {names!r}")
+    if is_url(path):
+        raise ValueError(f"{without_credentials(path)} must be copied to a disk: Parquet is not read at a URL")
     arrays = list_parquet(Stamp.take(path), names) if file_kind(path) == "parquet" else list_arrays(path)
     columns = [_pick(path, arrays, name) for name in names]
     for column in columns:
@@ -65,9 +95,23 @@ def _open_columns(path: str, names: Sequence[str]) -> StoredArray:
     return side_by_side(columns)
 
 
-def list_arrays(path: str | os.PathLike[str]) -> list[StoredArray]:
+def list_arrays(path: Any) -> list[StoredArray]:
     """Every variable of a file, including those that `open_array` refuses."""
-    return _arrays_in(path, resolve(path), None)
+    return _arrays_in(path, _locate(path, None), None)
+
+
+def _matches(path: Any, options: Options) -> list[Any]:
+    if is_store(path):
+        return [path]
+    return remote_matches(text, options) if is_url(text := path_text(path)) else matches(path)
+
+
+def _locate(path: Any, options: Options, real_folder: Callable[[str], str] = os.path.realpath) -> str | Place:
+    """The real path of what is on a disk, even if a store stands for it."""
+    if is_store(path):
+        place = place_to_read(path, options)
+        return os.path.realpath(root) if (root := local_root(path)) else place
+    return Place.of(text, options) if is_url(text := resolve(path, real_folder)) else text
 
 
 def _checked_name(name: str | None) -> str | None:
@@ -76,19 +120,21 @@ def _checked_name(name: str | None) -> str | None:
     return name and name.strip("/")
 
 
-def _open(given: str | os.PathLike[str], path: str, name: str | None, decode: bool) -> StoredArray:
-    array = _pick(path, _arrays_in(given, path, name), name)
+def _open(given: Any, path: str | Place, name: str | None, decode: bool) -> StoredArray:
+    array = _pick(path if isinstance(path, str) else path.label, _arrays_in(given, path, name), name)
     if not decode:
-        if isinstance(array, NetcdfArray):
+        if isinstance(array, NetcdfArray | RemoteFlat):
             array = array.characters or array
         array = replace(array, decoding=None)
     _check_readable(array)
     return array
 
 
-def _arrays_in(given: str | os.PathLike[str], path: str, name: str | None) -> list[StoredArray]:
+def _arrays_in(given: Any, path: str | Place, name: str | None) -> list[StoredArray]:
     """`path` is the `given` one, resolved. A format may leave out the others when it has the array called `name`."""
-    if is_url(path) or zarr_metadata_file(path):
+    if isinstance(path, Place):
+        return list_remote(path, name)
+    if zarr_metadata_file(path):
         return list_zarr(path, name)
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
@@ -105,7 +151,7 @@ def _arrays_in(given: str | os.PathLike[str], path: str, name: str | None) -> li
         case "netcdf3":
             return list_netcdf(stamp)
         case "hdf5":
-            return list_hdf5(stamp, name, str(Path(path_text(given)).absolute()))
+            return list_hdf5(stamp, name, path if is_store(given) else str(Path(path_text(given)).absolute()))
         case "tiff":
             return list_tiff(stamp, name)
         case "parquet":

@@ -29,15 +29,19 @@ ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 def file_kind(path: str) -> FileKind | None:
     if not os.path.isfile(path):
         return None
-    with open(path, "rb") as file:
-        head = file.read(len(HDF5_MAGIC))
-        for magic, kind in MAGIC.items():
-            if head.startswith(magic):
-                return kind
-        position = 512  # HDF5 may begin after a user block, whose size is a power of two
-        while head and head != HDF5_MAGIC:
-            file.seek(position)
-            head, position = file.read(len(HDF5_MAGIC)), 2 * position
+    with open(path, "rb", buffering=0) as file:
+        return kind_of(lambda start, length: os.pread(file.fileno(), length, start))
+
+
+def kind_of(read: Callable[[int, int], bytes]) -> FileKind | None:
+    """`read` gives the bytes from a position, up to a length."""
+    head = read(0, len(HDF5_MAGIC))
+    for magic, kind in MAGIC.items():
+        if head.startswith(magic):
+            return kind
+    position = 512  # HDF5 may begin after a user block, whose size is a power of two
+    while head and head != HDF5_MAGIC:
+        head, position = read(position, len(HDF5_MAGIC)), 2 * position
     return "hdf5" if head else None
 
 

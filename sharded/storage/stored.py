@@ -6,6 +6,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
@@ -62,6 +63,10 @@ class StoredArray(ABC):
 
     fetches_in_place: ClassVar[bool] = False
     """Whether a fetch allocates next to nothing, however large its box."""
+    reads_in_parallel: ClassVar[bool] = False
+    """Whether several threads, each with a piece, read it sooner than one."""
+    is_remote: ClassVar[bool] = False
+    """Whether a fetch mostly waits for a network, so that many should be in flight."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -127,6 +132,25 @@ class StoredArray(ABC):
         count = math.prod(-(-length // chunk) for length, chunk in zip(extent, self.chunks))
         return min(self.scratch_bytes, count * self.chunk_scratch)
 
+    @property
+    def together(self) -> Shape:
+        """The shape of the chunks that are fetched together."""
+        return self._chunks_per_fetch()
+
+    def piece_bytes(self, extent: Shape) -> int:
+        """The most that `fetch_piece` takes for a box of this shape, with its result."""
+        return math.prod(extent) * self.stored_dtype.itemsize + self.scratch_for(extent)
+
+    def fetch_piece(self, box: Box, stored: np.ndarray) -> np.ndarray:
+        """One fetch by itself, on any thread. It returns `stored`."""
+        with self._reading(box), self._open() as fetch:
+            self._fetch(fetch, box, stored)
+        return stored
+
+    def start_check(self) -> Future[None] | None:
+        """Starts a check for changes that is too slow for each fetch. A loop waits for it once."""
+        return None
+
     def twin(self, path: str, stamp: Stamp) -> Self:
         """The array of another file that has the same metadata."""
         return replace(self, path=path, stamp=stamp)
@@ -191,7 +215,7 @@ class StoredArray(ABC):
     def _read_chunks(self, fetch: Fetch, chunks: Shape, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
         def copy_from(stored: np.ndarray, chunk: Box) -> None:
             part = intersect(box, chunk)
-            self._decode(stored[index_within(part, chunk)], out[index_within(part, box)])
+            self.decode(stored[index_within(part, chunk)], out[index_within(part, box)])
 
         covered = tuple(map(covered_span, box, chunks, self.shape))
         absent = []
@@ -225,7 +249,7 @@ class StoredArray(ABC):
                     part = tuple(span[at.start : at.stop] for span, at in zip(rest, positions))
                     box = interleave(axes, [around[axis] for axis in axes], part)
                     taken = take_points(self._fetch_new(fetch, box), box, axes, own, part)
-                    out[:, *as_slices(positions)][members] = self._decoded(taken)
+                    out[:, *as_slices(positions)][members] = self.decoded(taken)
 
     def _take_chunks(
         self, chunks: Shape, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache
@@ -241,11 +265,11 @@ class StoredArray(ABC):
                         elements += stored.size
                     part = intersect(rest, tuple(span for axis, span in enumerate(chunk) if axis not in axes))
                     taken = take_points(stored, chunk, axes, own, part)
-                    out[:, *index_within(part, rest)][members] = self._decoded(taken)
+                    out[:, *index_within(part, rest)][members] = self.decoded(taken)
                     del stored, taken  # or they would outlive the next allocation
         return elements
 
-    def _decoded(self, stored: np.ndarray) -> np.ndarray:
+    def decoded(self, stored: np.ndarray) -> np.ndarray:
         if self.decoding is None:
             return stored
         self.decoding.apply(stored, out := np.empty(stored.shape, self.dtype))
@@ -258,7 +282,7 @@ class StoredArray(ABC):
         if self._can_fetch_into(out):
             self._fetch(fetch, box, out)
         else:
-            self._decode(self._fetch_new(fetch, box), out)
+            self.decode(self._fetch_new(fetch, box), out)
 
     def _fetch_new(self, fetch: Fetch, box: Box) -> np.ndarray:
         stored = np.empty(shape_of(box), self.stored_dtype, order="F" if self.fortran else "C")
@@ -283,7 +307,7 @@ class StoredArray(ABC):
         place = chunk_coordinates(box, self.chunks)
         return OSError(f"chunk {place} of {self.label} is corrupt or unreadable: {errors.cause_of(error)}")
 
-    def _decode(self, stored: np.ndarray, out: np.ndarray) -> None:
+    def decode(self, stored: np.ndarray, out: np.ndarray) -> None:
         if self.decoding is None:
             np.copyto(out, stored)
         else:

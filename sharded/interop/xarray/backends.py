@@ -7,7 +7,9 @@ from typing import Any
 
 from sharded.sharding.box import Shape
 from sharded.storage.on_disk import declared_chunks
-from sharded.storage.sniff import zarr_metadata_file
+from sharded.storage.remote.clients import place_to_read
+from sharded.storage.remote.place import Place
+from sharded.storage.sniff import is_url, zarr_metadata_file
 
 
 def is_zarr(array: Any) -> bool:
@@ -33,13 +35,23 @@ def file_chunks(backend: Any) -> Shape | None:
     return declared_chunks(library_array(backend))
 
 
+def _opened_with(backend: Any) -> Any:
+    """The path, URL or file that its engine was given."""
+    return next(iter(getattr(getattr(getattr(backend, "datastore", None), "_manager", None), "_args", ())), None)
+
+
+def remote_place(backend: Any) -> Place | None:
+    if is_zarr(array := library_array(backend)):
+        return None if local_folder(array) else place_to_read(array.store)
+    return Place.of(url) if isinstance(url := _opened_with(backend), str) and is_url(url) else None
+
+
 def location(backend: Any) -> tuple[str, str | None]:
     """A name for messages, and the local file, if there is one, that changes when the array is replaced."""
-    if is_zarr(array := library_array(backend)):
-        if (folder := local_folder(array)) is None:
-            return str(array.store_path), None
+    if place := remote_place(backend):
+        return place.label, None
+    if is_zarr(array := library_array(backend)) and (folder := local_folder(array)):
         return folder, zarr_metadata_file(folder)
-    opened_with = getattr(getattr(getattr(backend, "datastore", None), "_manager", None), "_args", ())
-    if opened_with and isinstance(path := opened_with[0], str):
+    if isinstance(path := _opened_with(backend), str):
         return path, path if os.path.isfile(path) else None
     return type(backend).__name__, None

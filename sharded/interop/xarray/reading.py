@@ -15,11 +15,13 @@ import xarray as xr
 from xarray.core import indexing
 
 from sharded.array import Array, wrap
-from sharded.interop.xarray import backends
+from sharded.interop.xarray import backends, zarr_variables
 from sharded.ops.base.operands import as_dtype, file_node
 from sharded.ops.creation.arrays import asarray
 from sharded.sharding.box import Box, Shape, as_slices
 from sharded.storage.netcdf import LIBRARY_LOCK
+from sharded.storage.remote.place import Place
+from sharded.storage.remote.retries import retried
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray
 
@@ -53,6 +55,23 @@ class LazyVariable(StoredArray):
         return pickle.loads(self.pickled)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RemoteVariable(LazyVariable):
+    """Such a variable at a URL or in a store."""
+
+    place: Place
+
+    is_remote = True
+
+    @contextmanager
+    def _open(self) -> Iterator[Fetch]:
+        def fetch(box: Box, out: np.ndarray) -> None:
+            with self.place.explaining():
+                retried(lambda: _fetch([self._kept_open], box, out))
+
+        yield fetch
+
+
 def _fetch(opened: list[Any], box: Box, out: np.ndarray) -> None:
     out[...] = np.asarray(opened[0][as_slices(box)])
 
@@ -79,13 +98,16 @@ def from_lazy(lazy: indexing.ImplicitToExplicitIndexingAdapter, preferred: Shape
     layers = _layers(lazy)
     if isinstance(layers[-1], np.ndarray) or not lazy.size:
         return asarray(np.asarray(lazy))
+    if (x := zarr_variables.from_layers(layers)) is not None:
+        return x
     path, file = backends.location(layers[-1])
     chunks = _stored_chunks(layers, preferred)
     try:
         pickled = cloudpickle.dumps(lazy)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"this dataset cannot be sent to the devices ({error}): open it by its path") from error
-    stored = LazyVariable(
+    place = backends.remote_place(layers[-1])
+    stored = (LazyVariable if place is None else functools.partial(RemoteVariable, place=place))(
         path=path,
         name=getattr(layers[-1], "variable_name", None),
         format="xarray",

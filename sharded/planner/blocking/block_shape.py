@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from sharded.planner.blocking.footprint import bytes_fetched, footprint
 from sharded.planner.blocking.search import Search, Wishes
+from sharded.planner.blocking.window import window_wanted
 from sharded.planner.cost.loops import LoopWork, mean_subblock
 from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.values import Value, rules_of
@@ -48,10 +49,19 @@ class Blocking:
         self._search = search = Search(self.work, self._wishes(whole), needed, self._enclosing)
         shared = self._shared_block()
         self.extent = shared if shared and needed(shared) <= self.limits.scratch else search.best()
+        # Without a window each request waits for the last, so blocks and the cache of chunks leave some room for it.
+        self.window_bytes = window_wanted(self.work, self.extent)
+        least = min(self.window_bytes, self.limits.scratch // 4)
+        if least and needed(self.extent) + search.chunk_cache(self.extent) + least > self.limits.scratch:
+            tighter = Search(self.work, search.wishes, lambda extent: needed(extent) + least, enclosing)
+            if tighter.footprint(extent := tighter.best()) <= self.limits.scratch:
+                self._search, search, self.extent = tighter, tighter, extent
         self.extents = extents_needed(body.steps, body.operands, self.extent)[0]
         self.fits = needed(self.extent) <= self.limits.scratch
         self.chunk_cache = search.chunk_cache(self.extent)
         self.scratch = needed(self.extent) + self.chunk_cache
+        self.window_bytes = max(0, min(self.window_bytes, self.limits.scratch - self.scratch))
+        self.scratch += self.window_bytes
         self.ahead = self._bytes_ahead()
         self.scratch += self.ahead
         wanted = max((op.upload_bytes for op, _ in writes), default=0)  # all of a loop's writes share one window
@@ -111,7 +121,7 @@ class Blocking:
         fixed = frozenset(each for each in self._fixed if cut.isdisjoint(each[1].axes))
         layout, operands = group.layout, body.operands
         loop = Loop(layout, self.block, self.order, steps, operands, tuple(seams), self.chunk_cache, looks_ahead, fixed)
-        return replace(loop, upload_bytes=self.upload_bytes) if self.upload_bytes else loop
+        return replace(loop, upload_bytes=self.upload_bytes, window_bytes=self.window_bytes)
 
     def _operands(self) -> Iterator[tuple[Value, IndexMap]]:
         """What the loop evaluates, unless that is read from a store and so says nothing about its sources."""

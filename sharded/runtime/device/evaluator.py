@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import heapq
-import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,8 @@ from sharded.kernels.user_functions import checked_block
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.places import PLACES, around, is_in, reshaped_pieces, reshaped_view
 from sharded.runtime.device.point_reader import PointReader, arrange
-from sharded.runtime.device.prefetch import Fetches, Prefetcher
+from sharded.runtime.device.prefetch import Fetches, FileReader, Prefetcher
+from sharded.runtime.device.tasks import Need, tasks_for
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import (
     Box,
@@ -28,13 +27,10 @@ from sharded.sharding.box import (
     part_of,
     shape_of,
     size_of,
-    union,
 )
 from sharded.stages.ir import Argument, Fused, Loop, Read
 from sharded.stages.needs import Step, boxes_needed, overlapping_pieces, shows_through
-from sharded.storage import ChunkCache
 
-Need = tuple[int, Box]
 Blocks = list[np.ndarray]
 _COPY_OPERATIONS = 4
 """What NumPy takes to copy an element between strides, in the units of `Limits.compile_above`."""
@@ -49,7 +45,7 @@ class Evaluator:
     def __init__(self, loop: Loop, execution: Execution, streams: bool = False) -> None:
         self.loop, self.steps, self.execution = loop, loop.steps, execution
         self.shard: Box | None = loop.layout.boxes.get(execution.device)
-        self._chunks = ChunkCache(loop.chunk_cache)
+        self._files = FileReader(loop, execution)
         self._kernels: dict[tuple[int, bool], FusedKernel] = {}
         is_large = _COPY_OPERATIONS * loop.layout.shard_size > execution.limits.compile_above
         self._streams = streams and is_large
@@ -74,6 +70,7 @@ class Evaluator:
     def operands(self, box: Box, place: np.ndarray | None = None) -> Blocks:
         """None of them may be written to. A lone operand may be made in its `place`."""
         steps = self.steps
+        self._files.reach(box)
         if self._prefetcher:
             self._fetches = self._prefetcher.reach(box)
         return self.evaluate([(i, own.of_box(box, steps[i].shape)) for i, own in self.loop.operands], place)
@@ -116,33 +113,7 @@ class Evaluator:
 
     def evaluate(self, wanted: Sequence[Need], place: np.ndarray | None = None) -> Blocks:
         """Finds every box that is needed, users first, and then computes each once, inputs first."""
-        uses: dict[Need, int] = {}
-        waiting: list[tuple[int, int, int, Box]] = []
-        tasks: list[tuple[Need, Sequence[Need]]] = []
-        joined: set[Need] = set()
-        needs = wanted
-        while True:
-            for need in needs:
-                if need not in uses:
-                    uses[need] = 0
-                    heapq.heappush(waiting, (-need[0], size_of(need[1]), len(uses), need[1]))
-                uses[need] += 1
-            if not waiting:
-                break
-            index, _, _, box = heapq.heappop(waiting)
-            step = self.steps[-index]
-            needs = step.needs.boxes(step, self.steps, box) if step.inputs and all(box) else ()
-            if step.accesses > 1 and isinstance(step.op, p.File) and all(box):  # boxes that overlap are read as one
-                nearest = waiting[:32]  # of what may be thousands, in a stack of slices
-                unions = (union(box, own) for at, _, _, own in nearest if at == index and all(own))
-                needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
-            elif step.accesses > 1 and isinstance(step.op, Read) and box and all(box) and self._joins_columns:
-                rows = (-index, (*box[:-1], range(step.shape[-1])))
-                if rows not in uses and _has_every_column(rows, uses):  # each would take a pass over the rows
-                    joined.add(rows)
-                needs = [rows] if rows in joined and len(box[-1]) == 1 else ()
-            tasks.append(((-index, box), needs))
-
+        tasks, uses = tasks_for(self.steps, wanted, self._joins_columns)
         places = {} if place is None else self._places(tasks, uses, place)
         values: dict[Need, np.ndarray] = {}
         for task, needs in reversed(tasks):
@@ -203,7 +174,7 @@ class Evaluator:
     def _file(self, step: Step, op: p.File, box: Box, inputs: Blocks) -> np.ndarray:
         out = self._place
         out = out if out is not None and out.flags.c_contiguous else self.execution.empty(shape_of(box), step.dtype)
-        self.execution.state.counts["bytes_read"] += op.stored.read(box, out, self._chunks)
+        self.execution.state.counts["bytes_read"] += self._files.read(op.stored, box, out)
         return out
 
     def _callback(self, step: Step, op: p.Callback, box: Box, inputs: Blocks) -> np.ndarray:
@@ -286,7 +257,7 @@ class Evaluator:
 
     def _points(self) -> PointReader:
         return PointReader(
-            self.steps, self.execution, self._chunks, lambda *need: self.evaluate([need])[0], self._kernel
+            self.steps, self.execution, self._files, lambda *need: self.evaluate([need])[0], self._kernel
         )
 
     def _kernel(self, op: Fused, streams: bool = False) -> FusedKernel:
@@ -311,11 +282,6 @@ RULES: dict[type, Callable[[Evaluator, Step, Any, Box, Blocks], np.ndarray]] = {
     p.Reshape: Evaluator._reshape,
     p.Gather: Evaluator._gather,
 }
-
-
-def _has_every_column(rows: Need, needed: Container[Need]) -> bool:
-    index, (*others, columns) = rows
-    return all((index, (*others, range(column, column + 1))) in needed for column in columns)
 
 
 def run_kernel(op: p.Blockwise, inputs: Blocks) -> Any:

@@ -16,13 +16,13 @@ from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.monoids import without_axes
 from sharded.kernels.points import Members, group_points, interleave, take_points
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.prefetch import FileReader
 from sharded.sharding.box import Box, Shape, as_slices, fit_block, intersect, shape_of, size_of, whole, within
 from sharded.sharding.index_map import Index, IndexMap
 from sharded.sharding.reshape import axis_groups
 from sharded.stages.cost import Work
 from sharded.stages.ir import Fused, Read
 from sharded.stages.needs import Step, overlapping_pieces
-from sharded.storage import ChunkCache
 
 _FOR_A_POINT = Work(misses=8)
 """Finding a point in a file and putting it in its place."""
@@ -90,11 +90,11 @@ class PointReader:
         self,
         steps: Sequence[Step],
         execution: Execution,
-        chunks: ChunkCache,
+        files: FileReader,
         evaluate: Callable[[int, Box], np.ndarray],
         kernel: Callable[[Fused], FusedKernel],
     ) -> None:
-        self._steps, self._execution, self._chunks = steps, execution, chunks
+        self._steps, self._execution, self._files = steps, execution, files
         self._evaluate, self._kernel = evaluate, kernel
 
     def take(self, table: int, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
@@ -170,7 +170,7 @@ class PointReader:
     def _file(self, step: Step, op: p.File, selection: _Selection) -> _Recipe:
         def make() -> np.ndarray:
             out = self._execution.empty(selection.shape, step.dtype)
-            nbytes = op.stored.take(selection.axes, selection.indices(), selection.rest, out, self._chunks)
+            nbytes = self._files.take(op.stored, selection.axes, selection.indices(), selection.rest, out)
             self._execution.state.counts["bytes_read"] += nbytes
             return out
 

@@ -1,17 +1,28 @@
-"""Fetches what a loop's next subblock needs from other hosts while the present one is computed."""
+"""Fetches what a loop's next subblocks need, from other hosts and from files, while the present one is computed."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
+from sharded.graph.primitives import File
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.tasks import tasks_for
 from sharded.sharding.box import Box, blocks
 from sharded.stages.ir import Loop, Read
 from sharded.stages.needs import boxes_needed
+from sharded.storage import ChunkCache, StoredArray
+from sharded.storage.ahead.window import Reads, Window
 
 Fetches = dict[tuple[Read, Box], Future[np.ndarray]]
+
+
+def _subblocks(loop: Loop, device: int) -> Iterator[Box]:
+    own = blocks(loop.layout.boxes[device], loop.block, loop.order) if device in loop.layout.boxes else ()
+    return (subblock for block in own for subblock in loop.subblocks(block))
 
 
 class Prefetcher:
@@ -19,8 +30,7 @@ class Prefetcher:
 
     def __init__(self, loop: Loop, execution: Execution) -> None:
         self._loop, self._execution = loop, execution
-        own = blocks(loop.layout.boxes[execution.device], loop.block, loop.order)
-        self._subblocks = (subblock for block in own for subblock in loop.subblocks(block))
+        self._subblocks = _subblocks(loop, execution.device)
         self._thread = ThreadPoolExecutor(1, "sharded-prefetch")  # it ends when this object dies
         self._next_subblock = next(self._subblocks, None)
         self._next: Fetches = {}
@@ -42,3 +52,41 @@ class Prefetcher:
             if (index, box) not in self._fixed and source.layout.count_elsewhere(box, execution.device):
                 fetches[source, box] = self._thread.submit(execution.read, source, self._loop.steps[index].dtype, box)
         return fetches
+
+
+class FileReader:
+    """Reads the files of one loop: through a window where it has room for one, and with a cache of chunks."""
+
+    def __init__(self, loop: Loop, execution: Execution) -> None:
+        self._cache, self._threads_for = ChunkCache(loop.chunk_cache), execution.limits.threads_to_read
+        self._window: Window | None = None
+        if loop.window_bytes:
+            files = {index: step.op.stored for index, step in enumerate(loop.steps) if isinstance(step.op, File)}
+            files = {index: stored for index, stored in files.items() if self._threads_for(stored)}
+            turns = map(partial(_reads_of, loop, files), _subblocks(loop, execution.device))
+            threads = max(map(self._threads_for, files.values()))
+            self._window = Window(loop.window_bytes, threads, self._cache, turns, execution.empty, execution.check)
+            self._turns = enumerate(_subblocks(loop, execution.device))
+
+    def reach(self, subblock: Box) -> None:
+        """Subblocks come in order, but some may be left out."""
+        if self._window:
+            self._window.reach(next((turn for turn, own in self._turns if own == subblock), None))
+
+    def read(self, stored: StoredArray, box: Box, out: np.ndarray) -> int:
+        if self._window and self._threads_for(stored):
+            return self._window.read(stored, box, out)
+        return stored.read(box, out, self._cache)
+
+    def take(
+        self, stored: StoredArray, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box, out: np.ndarray
+    ) -> int:
+        if self._window and self._threads_for(stored):
+            return self._window.take(stored, axes, indices, rest, out)
+        return stored.take(axes, indices, rest, out, self._cache)
+
+
+def _reads_of(loop: Loop, files: Mapping[int, StoredArray], subblock: Box) -> Reads:
+    """In the order in which the evaluator makes them."""
+    tasks, _ = tasks_for(loop.steps, [(i, own.of_box(subblock, loop.steps[i].shape)) for i, own in loop.operands])
+    return [(files[i], box) for (i, box), needs in reversed(tasks) if i in files and not needs and all(box)]

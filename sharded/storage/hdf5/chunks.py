@@ -7,7 +7,7 @@ import importlib.util
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ Filter = tuple[int, tuple[int, ...], str]
 """Its number, options and name."""
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
-BUILT_IN = (DEFLATE, SHUFFLE, FLETCHER32, 4, 5, 6, 32000)
+COMMON_FILTERS = (DEFLATE, SHUFFLE, FLETCHER32)
+BUILT_IN = (*COMMON_FILTERS, 4, 5, 6, 32000)
 """The others are szip, n-bit, scale-offset and h5py's LZF."""
 CHECKSUM_BYTES = 4
 
@@ -40,6 +41,32 @@ def register_plugins() -> None:
         importlib.import_module("hdf5plugin")
 
 
+def filters_of(dataset: Any) -> list[Filter]:
+    properties = dataset.id.get_create_plist()
+    filters = map(properties.get_filter, range(properties.get_nfilters()))
+    return [(number, options, name.decode(errors="replace")) for number, _, options, name in filters]
+
+
+def unfiltered(data: Any, filters: Sequence[Filter], nbytes: int) -> memoryview:
+    """A chunk of `nbytes` that has only common filters."""
+    for each in reversed(filters):
+        data = _undo(each, data, most_encoded(nbytes))
+    _check_size(len(data), nbytes)
+    return memoryview(data).cast("B")
+
+
+def _undo(common: Filter, data: Any, limit: int) -> Any:
+    number, options, _ = common
+    if number == SHUFFLE:
+        return _unshuffle(np.frombuffer(data, np.uint8)[None], options[0])[0]
+    return inflate(data, limit) if number == DEFLATE else _without_checksum(data)
+
+
+def _check_size(size: int, nbytes: int) -> None:
+    if size != nbytes:
+        raise ValueError(f"it decodes to {size:,} bytes instead of {nbytes:,}")
+
+
 class Reader:
     """An open dataset. It undoes deflate, shuffle and fletcher32 itself, and checks what it can of other filters."""
 
@@ -48,8 +75,7 @@ class Reader:
         from h5py._objects import phil
 
         properties, stored_type = dataset.id.get_create_plist(), dataset.id.get_type()
-        filters = map(properties.get_filter, range(properties.get_nfilters()))
-        self._filters = [(number, options, name.decode(errors="replace")) for number, _, options, name in filters]
+        self._filters = filters_of(dataset)
         self.may_need_plugins = dataset.is_virtual or any(each[0] not in BUILT_IN for each in self._filters)
         self._dataset, self._label, self._library_lock = dataset, label, phil
         self._id, self._shape, self._chunks, self._dtype = dataset.id, dataset.shape, dataset.chunks, dataset.dtype
@@ -134,26 +160,18 @@ class Reader:
         filters = [each for place, each in enumerate(self._filters) if not skipped >> place & 1]
         while filters and filters != self._last:
             number, options, _ = filters[-1]
-            if number == DEFLATE:
-                data = inflate(data, len(self._buffer))
-            elif number == SHUFFLE:
-                data = _unshuffle(np.frombuffer(data, np.uint8)[None], options[0])[0]
-            elif number == FLETCHER32:
-                data = _without_checksum(data)
+            if number in COMMON_FILTERS:
+                data = _undo(filters[-1], data, len(self._buffer))
             else:
                 before = [each[0] for each in filters[:-1]]
                 if number in DECLARED_SIZE and set(before) <= {SHUFFLE, FLETCHER32}:
                     size = DECLARED_SIZE[number](data, options)
                     if size is not None and size != UNDECLARED:
-                        self._check_size(size - CHECKSUM_BYTES * before.count(FLETCHER32))
+                        _check_size(size - CHECKSUM_BYTES * before.count(FLETCHER32), self._nbytes)
                 return None, filters
             filters.pop()
-        self._check_size(len(data))
+        _check_size(len(data), self._nbytes)
         return data, filters
-
-    def _check_size(self, size: int) -> None:
-        if size != self._nbytes:
-            raise ValueError(f"it decodes to {size:,} bytes instead of {self._nbytes:,}")
 
 
 def _unshuffle(rows: np.ndarray, itemsize: int) -> np.ndarray:

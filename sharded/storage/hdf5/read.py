@@ -87,7 +87,7 @@ def data_ranges(path: str) -> list[range] | None:
 def list_hdf5(stamp: Stamp, name: str | None, opened_as: str) -> list[StoredArray]:
     """The dataset called `name` if there is one, since a listing skips soft links; otherwise all."""
     with errors.parsing(stamp.file, "HDF5"), _open_file(opened_as) as file:
-        listing = _Listing(stamp, file)
+        listing = Listing(stamp, file)
         if name:
             listing.add(name)
         if not listing.arrays:
@@ -102,7 +102,7 @@ def list_hdf5(stamp: Stamp, name: str | None, opened_as: str) -> list[StoredArra
     return _as_netcdf(stamp, listing) if is_netcdf else list(arrays.values())
 
 
-def _as_netcdf(stamp: Stamp, listing: _Listing) -> list[StoredArray]:
+def _as_netcdf(stamp: Stamp, listing: Listing) -> list[StoredArray]:
     """netCDF4 knows the dimensions, but h5py reads what it can: it has more types, and chunks can be checked."""
     variables: list[StoredArray] = []
     with suppress(OSError):  # netCDF4 refuses a whole file for one dataset that it has no type for
@@ -121,11 +121,11 @@ def _as_netcdf(stamp: Stamp, listing: _Listing) -> list[StoredArray]:
     return [replace(array, format="NetCDF-4") for array in (*arrays, *listing.arrays.values())]
 
 
-class _Listing:
+class Listing:
     """The datasets of a file by name, and the names of those of some kinds."""
 
-    def __init__(self, stamp: Stamp, file: Any) -> None:
-        self._stamp, self._file = stamp, file
+    def __init__(self, stamp: Stamp, file: Any, search: type[Search] = Search) -> None:
+        self._stamp, self._file, self._search = stamp, file, search
         self.arrays: dict[str, StoredArray] = {}
         self.coordinates: set[str] = set()
         self.linked: set[str] = set()
@@ -163,7 +163,7 @@ class _Listing:
     def _describe(self, name: str) -> Hdf5Array | None:
         import h5py
 
-        search = Search()
+        search = self._search()
         with search.follow(self._file, name) as dataset:
             if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -23,6 +24,11 @@ def without_credentials(text: str, secrets: Iterable[str] = ()) -> str:
     return text
 
 
+def basic_token(user: str) -> str:
+    """What HTTP sends for the `user:password` of a URL."""
+    return base64.b64encode(unquote(user if ":" in user else user + ":").encode()).decode()
+
+
 def secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
     """The credentials in a URL, or in options at any depth."""
     if isinstance(value, Mapping):
@@ -34,6 +40,7 @@ def secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
     elif isinstance(value, str):
         found = [value, *value.split()[-1:]] if is_secret else []  # the last word of "Bearer ..."
         found += [part for user in _USER.findall(value) for part in user[:-1].split(":", 1)]
+        found += [basic_token(user[:-1]) for user in _USER.findall(value)]
         if query := _QUERY.search(value):
             found += re.findall(r"=([^&]+)", value[query.end(1) :])
         yield from found + list(map(unquote, found))

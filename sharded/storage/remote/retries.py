@@ -41,6 +41,8 @@ def retried(request: Callable[[], T]) -> T:
 
 def is_transient(error: BaseException) -> bool:
     """Whether the server was busy or the connection broke."""
+    if re.search(r"after [1-9]\d* retries", str(error)):  # a user's obstore has tried again already
+        return False
     if (status := status_of(error)) is not None:
         return status in _PASSING_STATUS
     return any(
@@ -55,7 +57,9 @@ def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error of aiohttp, botocore, gcsfs or obstore, unless that was a success."""
     for each in _causes(error):
         response = getattr(each, "response", None)
-        found = [getattr(each, name, None) for name in ("status", "status_code", "code")]
+        # Only gcsfs's `code` is a server's. aiohttp gives its own parse errors one.
+        names = ("code",) if type(each).__name__ == "HttpError" else ("status", "status_code")
+        found = [getattr(each, name, None) for name in names]
         found += [response.get("ResponseMetadata", {}).get("HTTPStatusCode")] if isinstance(response, dict) else []
         found += map(int, _STATUS_TEXT.findall(str(each)))
         for status in found:

@@ -1,4 +1,4 @@
-"""Reads Zarr v2 and v3 arrays, in a folder or at a URL."""
+"""Reads Zarr v2 and v3 arrays, in a folder or in a zip file."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import math
 import os
 import stat
 import threading
-import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from sharded.storage import errors, page_cache
 from sharded.storage.byte_ranges import read_exactly
 from sharded.storage.compressors import most_encoded
 from sharded.storage.conventions import Attributes, coordinate_names, decoding_for, quantity_of
-from sharded.storage.sniff import is_url, zarr_metadata_file
+from sharded.storage.sniff import zarr_metadata_file
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
 from sharded.storage.variables import or_unreadable
@@ -33,7 +32,7 @@ from sharded.storage.zarr.shards import ShardIndex
 from sharded.storage.zarr.stamps import ChunkStamps
 from sharded.storage.zarr.zipped import zipped_store
 
-_config_lock = threading.Lock()
+CONFIG_LOCK = threading.Lock()
 """zarr has one set of settings for all threads."""
 
 
@@ -43,8 +42,6 @@ class ZarrArray(StoredArray):
 
     chunk_stamps: ChunkStamps | None = field(repr=False)
     """None unless the array is a folder."""
-    opened_ns: int
-    """Tells apart the versions of an array that has no stamps."""
     registered: RegisteredCodecs
 
     @property
@@ -92,6 +89,8 @@ class PlainZarrArray(ZarrArray):
     """A local Zarr array with common codecs, decoded from its chunk files straight into the caller's memory."""
 
     files: ChunkFiles
+
+    reads_in_parallel = True
 
     @property
     def chunk_scratch(self) -> int:
@@ -142,7 +141,7 @@ class PlainZarrArray(ZarrArray):
                 if (place := index.locate(last_index[path], chunk)) is None:
                     return None
                 offset, length = place
-            _check_length(length, most_encoded(math.prod(self.files.chunks) * self.stored_dtype.itemsize))
+            check_length(length, most_encoded(math.prod(self.files.chunks) * self.stored_dtype.itemsize))
             encoded = np.empty(length, np.uint8).data
             read_exactly(file.fileno(), encoded, offset)
             return encoded
@@ -171,7 +170,7 @@ def _chunk_file_size(file: str) -> int | None:
     return status.st_size
 
 
-def _check_length(length: int, most: int) -> None:
+def check_length(length: int, most: int) -> None:
     if not length:
         raise ValueError("it is empty")
     if length > most:
@@ -190,7 +189,7 @@ class _Handle(NamedTuple):
         """zarr would read a file of any size, and take a broken link or the lost end of a shard for absent chunks."""
         if (size := _chunk_file_size(file)) is None:
             return
-        _check_length(size, self.most_file_bytes)
+        check_length(size, self.most_file_bytes)
         if index := ShardIndex.of(self.chain, tuple(cuts[i + 1] - cuts[i] for cuts, i in zip(self.cuts, place))):
             with open(file, "rb", buffering=0) as shard:
                 index.read(shard.fileno())
@@ -204,7 +203,7 @@ def _zarr_handle(stored: ZarrArray) -> _Handle:
 
     stored.registered.register()
     # The program has opted in already, if it had to, when it opened the array.
-    with _config_lock, zarr.config.set({"array.rectilinear_chunks": True}):
+    with CONFIG_LOCK, zarr.config.set({"array.rectilinear_chunks": True}):
         array = _open_location(stored.location)
         chain = chain_of(array.metadata)
         most_file_bytes = most_chunk_bytes(chain, math.prod(largest_file(array)), array.dtype.itemsize)
@@ -216,25 +215,13 @@ def _location(path: str, name: str | None) -> str:
 
 
 def _open_location(location: str) -> Any:
-    """A `zarr.Array` or `zarr.Group`. Only at a URL is consolidated metadata trusted, since listing is dear there."""
+    """A `zarr.Array` or `zarr.Group`. Consolidated metadata is not trusted."""
     import zarr
 
-    if not is_url(location):
-        return _open_unconsolidated(zipped_store(location) or zarr.storage.LocalStore(location, read_only=True))
-    try:
-        with suppress(ValueError, TypeError, KeyError):  # one odd member spoils all of the consolidated metadata
-            return zarr.open(location, mode="r")
-        return _open_unconsolidated(location)
-    except FileNotFoundError:
-        raise FileNotFoundError(f"there is no Zarr array or group at {location}") from None
-    except ImportError as error:
-        raise ImportError(
-            f"reading {location} needs fsspec and its package for that protocol, such as "
-            f'`pip install "fsspec[http]"` or `pip install s3fs`: {errors.cause_of(error)}'
-        ) from None
+    return open_unconsolidated(zipped_store(location) or zarr.storage.LocalStore(location, read_only=True))
 
 
-def _open_unconsolidated(store: Any, zarr_format: Any = None) -> Any:
+def open_unconsolidated(store: Any, zarr_format: Any = None) -> Any:
     import zarr
 
     try:
@@ -244,34 +231,47 @@ def _open_unconsolidated(store: Any, zarr_format: Any = None) -> Any:
 
 
 def list_zarr(path: str, name: str | None) -> list[StoredArray]:
-    """The array called `name` if there is one, since not every store can be listed; otherwise all of them."""
+    with errors.parsing(path, "Zarr"):
+        return arrays_under(path, lambda: _open_location(path), name, functools.partial(_describe, path))
+
+
+def arrays_under(
+    path: str,
+    open_root: Callable[[], Any],
+    name: str | None,
+    describe: Callable[..., StoredArray],
+    is_remote: bool = False,
+) -> list[StoredArray]:
+    """The array called `name` if there is one, since not every store can be listed; otherwise all of them.
+
+    `describe` takes a name, a `zarr.Array`, and whether that is a coordinate.
+    """
     import zarr
 
-    with errors.parsing(path, "Zarr"), warnings.catch_warnings(action="ignore", category=UserWarning):
-        root = _open_location(path)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        root = open_root()
         if isinstance(root, zarr.Array):
-            return [_describe(path, None, root)]
+            return [describe(None, root)]
         if name and not {".", ".."} & set(name.split("/")) and isinstance(member := root.get(name), zarr.Array):
-            return [_describe(path, name, member)]
-        members = dict(_members(path, root))
+            return [describe(name, member)]
+        members = dict(_members(path, root, is_remote=is_remote))
         arrays = {key: each for key, each in members.items() if isinstance(each, zarr.Array)}
         coordinates = coordinate_names((key, _dimensions(each), each.attrs) for key, each in arrays.items())
         for key, array in arrays.items():
-            describe = functools.partial(_describe, path, key, array, key in coordinates)
-            members[key] = or_unreadable(describe, path, key, "Zarr")
+            members[key] = or_unreadable(functools.partial(describe, key, array, key in coordinates), path, key, "Zarr")
         return [members[key] for key in sorted(members) if isinstance(members[key], StoredArray)]
 
 
-def _members(path: str, group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _members(path: str, group: Any, prefix: str = "", is_remote: bool = False) -> Iterator[tuple[str, Any]]:
     """At any depth. zarr's own listing makes its requests together, but fails for one member that it cannot open."""
     import zarr
     from zarr.core.sync import collect_aiterator
 
     def open_member(key: str) -> Any:
         with suppress(FileNotFoundError):  # a file, or a folder without metadata
-            return _open_unconsolidated(group.store_path / key, group.metadata.zarr_format)
+            return open_unconsolidated(group.store_path / key, group.metadata.zarr_format)
 
-    if is_url(path) and not prefix:
+    if is_remote:
         with suppress(ValueError, TypeError, KeyError):
             yield from group.members(max_depth=None)
             return
@@ -284,12 +284,23 @@ def _members(path: str, group: Any, prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _describe(path: str, name: str | None, array: Any, is_coordinate: bool = False) -> ZarrArray:
-    location, dtype, chunks = _location(path, name), native(array.dtype), largest_chunk(array)
+    location, fields = _location(path, name), fields_of(path, name, array, is_coordinate)
+    metadata_file = zarr_metadata_file(location)
+    fields |= {
+        "stamp": Stamp.take(metadata_file or path),  # a zip file changes as a whole
+        "chunk_stamps": ChunkStamps.take(location) if metadata_file else None,
+        "registered": RegisteredCodecs.of(array),
+    }
+    files = ChunkFiles.of(array, location) if metadata_file else None
+    return PlainZarrArray(**fields, files=files) if files else ZarrArray(**fields)
+
+
+def fields_of(path: str, name: str | None, array: Any, is_coordinate: bool = False) -> dict[str, Any]:
+    """What a `zarr.Array` says of a `StoredArray`."""
+    dtype, chunks = native(array.dtype), largest_chunk(array)
     if min(chunks, default=1) < 1 and array.size:
         raise ValueError(f"it claims chunks of shape {chunks}")
-    metadata_file = None if is_url(path) else zarr_metadata_file(location)
-    stamped = path if os.path.isfile(path) else metadata_file  # a zip file changes as a whole
-    fields: dict[str, Any] = {
+    return {
         "path": path,
         "name": name,
         "format": f"Zarr v{array.metadata.zarr_format}",
@@ -299,13 +310,7 @@ def _describe(path: str, name: str | None, array: Any, is_coordinate: bool = Fal
         "decoding": decoding_for(dtype, _cf_attributes(array)),
         "is_coordinate": is_coordinate,
         "quantity": quantity_of(_dimensions(array), array.attrs),
-        "stamp": Stamp.take(stamped) if stamped else None,
-        "chunk_stamps": ChunkStamps.take(location) if metadata_file else None,
-        "opened_ns": 0 if metadata_file else time.time_ns(),
-        "registered": RegisteredCodecs.of(array),
     }
-    files = ChunkFiles.of(array, location) if metadata_file else None
-    return PlainZarrArray(**fields, files=files) if files else ZarrArray(**fields)
 
 
 def _dimensions(array: Any) -> tuple[str | None, ...]:

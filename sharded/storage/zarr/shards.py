@@ -45,14 +45,17 @@ class ShardIndex:
         return 16 * math.prod(self.counts) + CHECKSUM_BYTES * self.has_checksum
 
     def read(self, fd: int) -> np.ndarray:
-        """The offset and length of every chunk, each of which is checked to lie inside the file."""
+        size = os.fstat(fd).st_size
+        encoded = np.empty(min(size, self.nbytes), np.uint8)
+        read_exactly(fd, encoded.data, size - len(encoded) if self.at_end else 0)
+        return self.decode(encoded, size)
+
+    def decode(self, encoded: np.ndarray, size: int) -> np.ndarray:
+        """The offset and length of every chunk, each of which is checked to lie inside a shard of this size."""
         import numcodecs
 
-        size = os.fstat(fd).st_size
-        if size < self.nbytes:
+        if len(encoded) < self.nbytes:
             raise ValueError("its shard is truncated")
-        encoded = np.empty(self.nbytes, np.uint8)
-        read_exactly(fd, encoded.data, size - self.nbytes if self.at_end else 0)
         decoded = numcodecs.CRC32C(location="end").decode(encoded) if self.has_checksum else encoded
         table = decoded.view("<u8").reshape(*self.counts, 2)
         offsets, lengths = table.reshape(-1, 2).T

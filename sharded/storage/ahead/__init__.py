@@ -1,0 +1,1 @@
+"""Reads files on several threads, ahead of the loop that needs them."""
