@@ -68,6 +68,28 @@ def test_the_devices_write_the_chunks_and_then_comes_the_metadata(local, s3, sav
         save("a.zarr2", x)
 
 
+@pytest.mark.parametrize("name", [None, "g/u"])
+def test_a_save_over_its_own_input(local, s3, name):
+    target, where = (s3.url("a"), {"storage_options": s3.options}) if name is None else (bare(s3, "a"), {})
+    sh.save(target, DATA, name=name, chunks=(6, -1), **where)
+    first = sh.load(target, name, **where)
+    for step in (1, 2):
+        result = sh.load(target, name, **where) + 1
+        sh.save(target, result, name=name, chunks=(6, -1), **where)
+        np.testing.assert_allclose(result, DATA + step)
+        with pytest.raises(OSError, match="has changed"):  # the second time, its metadata is as it was
+            np.asarray(first * 2)
+    np.testing.assert_allclose(stored(s3, f"a/{name}" if name else "a"), DATA + 2)
+
+
+def test_reads_and_writes_of_one_loop_both_get_a_window(s3):
+    use(1, memory_limit="4MiB")
+    zarr.create_array(zarr.storage.ObjectStore(s3.obstore("a")), shape=(64, 8192), chunks=(1, 8192), dtype="f8")
+    sh.save(bare(s3, "b"), sh.load(bare(s3, "a"))[:16], chunks=(1, -1))
+    ((stage,),) = (each.stages for each, _ in session.current().dispatcher.backend._workers[0]._schedules.values())
+    assert min(stage.loop.window_bytes, stage.loop.upload_bytes) > 4 * 8192 * 8
+
+
 def test_an_object_with_the_name_of_the_array_is_kept(local, s3):
     s3.put("a.zarr", b"notes")
     with pytest.raises(FileExistsError, match="is not a Zarr array"):
@@ -231,6 +253,7 @@ def test_a_save_to_icechunk_reaches_the_session_whole_or_not_at_all(both, s3):
     assert not session.has_uncommitted_changes
     for name in ("a/v", "a/v", "w", "w"):  # arrays that are committed, changed and new
         sh.save(session.store, x[0], name=name, chunks=25)
+    sh.save(session.store, sh.load(session.store, "a/u") * 1.0, name="a/u", chunks=(4, -1))
     root = committed(repo, session)
     assert root["a"].attrs["k"] == 1
     np.testing.assert_array_equal(root["a/u"][...], DATA)

@@ -51,7 +51,8 @@ class Blocking:
         self.extent = shared if shared and needed(shared) <= self.limits.scratch else search.best()
         # Without a window each request waits for the last, so blocks and the cache of chunks leave some room for it.
         self.window_bytes = window_wanted(self.work, self.extent)
-        least = min(self.window_bytes, self.limits.scratch // 4)
+        self.upload_bytes = max((op.upload_bytes for op, _ in writes), default=0)  # one window for all the writes
+        least = min(self.window_bytes + self.upload_bytes, self.limits.scratch // 4)
         if least and needed(self.extent) + search.chunk_cache(self.extent) + least > self.limits.scratch:
             tighter = Search(self.work, search.wishes, lambda extent: needed(extent) + least, enclosing)
             if tighter.footprint(extent := tighter.best()) <= self.limits.scratch:
@@ -60,13 +61,12 @@ class Blocking:
         self.fits = needed(self.extent) <= self.limits.scratch
         self.chunk_cache = search.chunk_cache(self.extent)
         self.scratch = needed(self.extent) + self.chunk_cache
-        self.window_bytes = max(0, min(self.window_bytes, self.limits.scratch - self.scratch))
-        self.scratch += self.window_bytes
+        left = max(0, self.limits.scratch - self.scratch)
+        self.upload_bytes = min(self.upload_bytes, left // 2)
+        self.window_bytes = min(self.window_bytes, left - self.upload_bytes)
+        self.scratch += self.window_bytes + self.upload_bytes
         self.ahead = self._bytes_ahead()
         self.scratch += self.ahead
-        wanted = max((op.upload_bytes for op, _ in writes), default=0)  # all of a loop's writes share one window
-        self.upload_bytes = max(0, min(wanted, (self.limits.scratch - self.scratch) // 2))
-        self.scratch += self.upload_bytes
         self._fixed: list[tuple[int, IndexMap]] = []
         for index, access in self._refetched():
             step = body.steps[index]

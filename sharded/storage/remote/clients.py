@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from sharded.storage.remote.credentials import basic_token
-from sharded.storage.remote.objects import forget_listings, key_of
+from sharded.storage.remote.objects import forget_listings, is_icechunk, key_of
 from sharded.storage.remote.place import Place, is_http, is_obstore
 from sharded.storage.remote.retries import is_transient, retried, status_of
 
@@ -288,4 +288,6 @@ def place_to_read(source: Any, options: Mapping[str, Any] | None = None) -> Plac
     is_web = kind == "FsspecStore" and type(source.fs).__name__ == "HTTPFileSystem" and not options
     if is_web and set(source.allowed_exceptions) == set(_ABSENT):
         return Place.of(source.path, {k: v for k, v in source.fs.storage_options.items() if k != "asynchronous"})
+    if is_icechunk(source) and type(source.session).__name__ == "Session" and not source.session.read_only:
+        source = source.session.fork().store  # only a fork of a writable session can be sent to the devices
     return Place.of(source, options)
