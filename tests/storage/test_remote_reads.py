@@ -89,6 +89,11 @@ def test_a_chunk_that_many_blocks_use_is_fetched_once(tmp_path, web):
     assert web.count("/c/") == 2
 
 
+def test_one_points_series_keeps_no_chunks(tmp_path, web):
+    x = sh.load(tmp_path / "a.zarr")
+    assert sh.explain(x[:, 3, 5] + 1).peak_bytes_per_device < VALUES.nbytes // 4
+
+
 def test_the_chunks_of_a_shard_are_fetched_together(web):
     sh.shutdown()
     with sh.init(devices=2, backend="local", split_above="1KiB"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections import defaultdict
@@ -87,13 +88,23 @@ class LoopWork:
         for index in self._chunked:
             step, walk, chunks = self.steps[index], self.walks[index], chunks_of(self.steps[index])
             assert chunks is not None
+            shared = self._shared_axes(index, extent)
             for own, often in self.boxes(extent)[index].items():
                 counts = walk.touched(own, chunks, step.shape)
-                spans = zip(counts, chunks, own, step.shape)
+                spans = itertools.compress(zip(counts, chunks, own, step.shape), shared)
                 if any(min(count * chunk, whole) > length for count, chunk, length, whole in spans):
                     touched = math.prod(map(math.ceil, counts)) * math.prod(chunks) * step.dtype.itemsize
                     nbytes = max(nbytes + often * touched, touched)
         return 2 * math.ceil(nbytes)
+
+    def _shared_axes(self, index: int, extent: Shape) -> list[bool]:
+        """Along which axes of a file another box may need the rest of a chunk. None needs that around one point."""
+        access, *others = self.walks[index].accesses or [None]
+        is_plain = all(step.needs.by_maps and not step.needs.tables for step in self.steps if step.inputs)
+        cut = {axis for axis, length in enumerate(extent) if length < self.shard[axis]}
+        if access is None or others or not is_plain or self.steps[index].accesses > 1 or cut - set(access.axes):
+            return [True] * len(self.steps[index].shape)
+        return [own.varies is not None or own.axis is not None for own in access]
 
     def count(self, extent: Shape) -> float:
         """How many boxes of this extent the shard makes."""
