@@ -63,6 +63,7 @@ PROGRAMS = {
     "a reduction": lambda x: x.max(axis=0),
     "one point's series": lambda x: x[:, 3, 5],
     "scattered points": lambda x: x[np.arange(24), np.arange(24) % 16, 7],
+    "some days": lambda x: (x + 1)[np.arange(24) * 7 % 24][:20],
     "a difference": lambda x: x[1:] - x[:-1],
     "a scan": lambda x: x.cumsum(axis=0),
     "a sort": lambda x: np.sort(x.reshape(-1)),
@@ -297,6 +298,18 @@ def test_xarray_has_the_window_and_the_checks(tmp_path, web):
     web.delay = 0.05
     assert float(x.max()) == VALUES.max() and web.most_in_flight > 6
     later(tmp_path / "d/t/c/4/0/0")
+    with pytest.raises(OSError, match=CHANGED):
+        float(x.min())
+
+
+def test_xarray_with_netcdf_at_a_url(tmp_path, web):
+    encoding = {"t": ENCODINGS["packed"] | {"zlib": True, "chunksizes": (1, 16, 32)}}
+    xr.DataArray(VALUES, name="t").to_netcdf(tmp_path / "t.nc", encoding=encoding)
+    x = xr.open_dataset(f"{web.url}/t.nc", engine="h5netcdf", chunks={}, **SHARDED).t
+    web.delay = 0.05
+    assert_equal((x + 0).data, xr.load_dataarray(tmp_path / "t.nc").values)
+    assert web.most_in_flight > 4
+    later(tmp_path / "t.nc")
     with pytest.raises(OSError, match=CHANGED):
         float(x.min())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from sharded.sharding.box import Shape
@@ -43,7 +44,11 @@ def _opened_with(backend: Any) -> Any:
 def remote_place(backend: Any) -> Place | None:
     if is_zarr(array := library_array(backend)):
         return None if local_folder(array) else place_to_read(array.store)
-    return Place.of(url) if isinstance(url := _opened_with(backend), str) and is_url(url) else None
+    file = _opened_with(backend)
+    if "fsspec" in sys.modules and isinstance(file, sys.modules["fsspec"].spec.AbstractBufferedFile):
+        options = {name: value for name, value in file.fs.storage_options.items() if name != "asynchronous"}
+        return Place.of(file.path if is_url(file.path) else file.fs.unstrip_protocol(file.path), options)
+    return Place.of(file) if isinstance(file, str) and is_url(file) else None
 
 
 def location(backend: Any) -> tuple[str, str | None]:

@@ -15,7 +15,7 @@ import xarray as xr
 from xarray.core import indexing
 
 from sharded.array import Array, wrap
-from sharded.interop.xarray import backends, zarr_variables
+from sharded.interop.xarray import backends, own_readers
 from sharded.ops.base.operands import as_dtype, file_node
 from sharded.ops.creation.arrays import asarray
 from sharded.sharding.box import Box, Shape, as_slices
@@ -98,7 +98,7 @@ def from_lazy(lazy: indexing.ImplicitToExplicitIndexingAdapter, preferred: Shape
     layers = _layers(lazy)
     if isinstance(layers[-1], np.ndarray) or not lazy.size:
         return asarray(np.asarray(lazy))
-    if (x := zarr_variables.from_layers(layers)) is not None:
+    if (x := own_readers.from_layers(layers)) is not None:
         return x
     path, file = backends.location(layers[-1])
     chunks = _stored_chunks(layers, preferred)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.points import interleave
 from sharded.kernels.user_functions import checked_block
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.foresight import Foresight
 from sharded.runtime.device.places import PLACES, around, is_in, reshaped_pieces, reshaped_view
 from sharded.runtime.device.point_reader import PointReader, arrange
 from sharded.runtime.device.prefetch import Fetches, FileReader, Prefetcher
@@ -45,7 +47,11 @@ class Evaluator:
     def __init__(self, loop: Loop, execution: Execution, streams: bool = False) -> None:
         self.loop, self.steps, self.execution = loop, loop.steps, execution
         self.shard: Box | None = loop.layout.boxes.get(execution.device)
-        self._files = FileReader(loop, execution)
+        reads_of = None
+        if loop.window_bytes:
+            scout = Evaluator(replace(loop, window_bytes=0, looks_ahead=False, fixed=frozenset()), execution)
+            reads_of = Foresight(loop, scout.evaluate, scout._points()).reads_of
+        self._files = FileReader(loop, execution, reads_of)
         self._kernels: dict[tuple[int, bool], FusedKernel] = {}
         is_large = _COPY_OPERATIONS * loop.layout.shard_size > execution.limits.compile_above
         self._streams = streams and is_large

@@ -6,7 +6,7 @@ import functools
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from sharded.sharding.reshape import axis_groups
 from sharded.stages.cost import Work
 from sharded.stages.ir import Fused, Read
 from sharded.stages.needs import Step, overlapping_pieces
+from sharded.storage.ahead.pieces import Points
 
 _FOR_A_POINT = Work(misses=8)
 """Finding a point in a file and putting it in its place."""
@@ -100,15 +101,7 @@ class PointReader:
     def take(self, table: int, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box) -> np.ndarray:
         """Finds every selection that is needed, users first, and then makes each once, inputs first."""
         root = _Selection.of(table, axes, indices, rest)
-        waiting, uses, tasks = [(-table, 0, root)], Counter[_Selection](), []
-        while waiting:
-            selection = heapq.heappop(waiting)[2]
-            needs, make = self._recipe(selection)
-            tasks.append((selection, needs, make))
-            for need in needs:
-                uses[need] += 1
-                if uses[need] == 1:
-                    heapq.heappush(waiting, (-need.step, len(uses), need))
+        tasks, uses = self._tasks(root)
         values: dict[_Selection, np.ndarray] = {}
         while tasks:
             selection, needs, make = tasks.pop()
@@ -123,6 +116,26 @@ class PointReader:
                 if not uses[need]:
                     del values[need]
         return values[root]
+
+    def sources(self, table: int, points: Points) -> Iterator[tuple[int, Box | Points]]:
+        """The boxes and points of steps that `take` would start from, in its order."""
+        for own, needs, _ in reversed(self._tasks(_Selection.of(table, points.axes, points.indices, points.rest))[0]):
+            if not needs:
+                yield own.step, Points(own.axes, own.indices(), own.rest) if own.picks else own.rest
+
+    def _tasks(
+        self, root: _Selection
+    ) -> tuple[list[tuple[_Selection, Sequence[_Selection], Callable]], Counter[_Selection]]:
+        waiting, uses, tasks = [(-root.step, 0, root)], Counter[_Selection](), []
+        while waiting:
+            selection = heapq.heappop(waiting)[2]
+            needs, make = self._recipe(selection)
+            tasks.append((selection, needs, make))
+            for need in needs:
+                uses[need] += 1
+                if uses[need] == 1:
+                    heapq.heappush(waiting, (-need.step, len(uses), need))
+        return tasks, uses
 
     def masked(self, table: int, box: Box, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows of a box that include all those where the mask is true, and the mask for those rows."""

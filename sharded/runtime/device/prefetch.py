@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
 from sharded.graph.primitives import File
 from sharded.runtime.device.context import Execution
-from sharded.runtime.device.tasks import tasks_for
 from sharded.sharding.box import Box, blocks
 from sharded.stages.ir import Loop, Read
 from sharded.stages.needs import boxes_needed
@@ -55,16 +53,16 @@ class Prefetcher:
 
 
 class FileReader:
-    """Reads the files of one loop: through a window where it has room for one, and with a cache of chunks."""
+    """Reads the files of one loop, with a cache of chunks. With `reads_of` a subblock, it has a window too."""
 
-    def __init__(self, loop: Loop, execution: Execution) -> None:
+    def __init__(self, loop: Loop, execution: Execution, reads_of: Callable[[Box], Reads] | None) -> None:
         self._cache, self._threads_for = ChunkCache(loop.chunk_cache), execution.limits.threads_to_read
         self._window: Window | None = None
-        if loop.window_bytes:
-            files = {index: step.op.stored for index, step in enumerate(loop.steps) if isinstance(step.op, File)}
-            files = {index: stored for index, stored in files.items() if self._threads_for(stored)}
-            turns = map(partial(_reads_of, loop, files), _subblocks(loop, execution.device))
-            threads = max(map(self._threads_for, files.values()))
+        if reads_of is not None:
+            threads_for = self._threads_for  # or the turns would hold this object in a cycle
+            threads = max(threads_for(step.op.stored) for step in loop.steps if isinstance(step.op, File))
+            subblocks = _subblocks(loop, execution.device)
+            turns = ([read for read in reads_of(own) if threads_for(read[0])] for own in subblocks)
             self._window = Window(loop.window_bytes, threads, self._cache, turns, execution.empty, execution.check)
             self._turns = enumerate(_subblocks(loop, execution.device))
 
@@ -84,9 +82,3 @@ class FileReader:
         if self._window and self._threads_for(stored):
             return self._window.take(stored, axes, indices, rest, out)
         return stored.take(axes, indices, rest, out, self._cache)
-
-
-def _reads_of(loop: Loop, files: Mapping[int, StoredArray], subblock: Box) -> Reads:
-    """In the order in which the evaluator makes them."""
-    tasks, _ = tasks_for(loop.steps, [(i, own.of_box(subblock, loop.steps[i].shape)) for i, own in loop.operands])
-    return [(files[i], box) for (i, box), needs in reversed(tasks) if i in files and not needs and all(box)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,20 @@ from sharded.storage.joined import JoinedArray
 from sharded.storage.stored import StoredArray
 
 UNCHUNKED_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    """Points along some axes, and a box over the rest."""
+
+    axes: Sequence[int]
+    indices: Indices
+    rest: Box
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Points) or (tuple(self.axes), self.rest) != (tuple(other.axes), other.rest):
+            return False
+        return all(map(np.array_equal, self.indices, other.indices))
 
 
 class Piece(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,7 +13,7 @@ import numpy as np
 
 from sharded.kernels.points import take_points
 from sharded.sharding.box import Box, Shape, index_within, intersect, shape_of, size_of
-from sharded.storage.ahead.pieces import Piece, pieces_at, pieces_of
+from sharded.storage.ahead.pieces import Piece, Points, pieces_at, pieces_of
 from sharded.storage.cache import ChunkCache
 from sharded.storage.grid import Indices
 from sharded.storage.stored import StoredArray
@@ -20,7 +22,7 @@ PIECES_PER_THREAD = 4
 """More than one, so that the threads have work while the loop computes."""
 _CHECK_EVERY_S = 0.1
 
-Reads = Sequence[tuple[StoredArray, Box]]
+Reads = Iterable[tuple[StoredArray, Box | Points]]
 
 
 @dataclass
@@ -38,12 +40,18 @@ class _Flight:
 class _Read:
     """A read that is expected, at a `turn` of the loop, or under way."""
 
-    what: tuple[StoredArray, Box] | None
+    array: StoredArray
+    part: Box | Points
     turn: int
-    pieces: Iterator[Piece]
     started: deque[Piece] = field(default_factory=deque)
     waiting: Piece | None = None
     """The next piece, for which there was no room."""
+
+    @functools.cached_property
+    def pieces(self) -> Iterator[Piece]:
+        if isinstance(part := self.part, Points):
+            return pieces_at(self.array, part.axes, part.indices, part.rest)
+        return pieces_of(self.array, part)
 
 
 class Window:
@@ -87,7 +95,7 @@ class Window:
     def read(self, array: StoredArray, box: Box, out: np.ndarray) -> int:
         """As `StoredArray.read`."""
         nbytes = 0
-        for piece, stored, new_bytes in self._stream((array, box), pieces_of(array, box)):
+        for piece, stored, new_bytes in self._stream(array, box):
             part = intersect(box, piece.at)
             piece.array.decode(stored[index_within(part, piece.at)], out[index_within(part, box)])
             if part != piece.at:
@@ -101,7 +109,7 @@ class Window:
         if array.chunks is None:
             return array.take(axes, indices, rest, out, self._cache)
         nbytes = 0
-        for piece, stored, new_bytes in self._stream(None, pieces_at(array, axes, indices, rest)):
+        for piece, stored, new_bytes in self._stream(array, Points(axes, indices, rest)):
             part = intersect(rest, tuple(span for axis, span in enumerate(piece.at) if axis not in axes))
             taken = take_points(stored, piece.at, axes, [index[piece.points] for index in indices], part)
             out[:, *index_within(part, rest)][piece.points] = piece.array.decoded(taken)
@@ -113,14 +121,13 @@ class Window:
     def _keep(self, piece: Piece, stored: np.ndarray) -> None:
         self._cache.put((piece.array, piece.box), stored.reshape(shape_of(piece.box)))
 
-    def _stream(
-        self, what: tuple[StoredArray, Box] | None, pieces: Iterator[Piece]
-    ) -> Iterator[tuple[Piece, np.ndarray, int]]:
+    def _stream(self, array: StoredArray, part: Box | Points) -> Iterator[tuple[Piece, np.ndarray, int]]:
         """Each piece of a read, with its stored numbers and the bytes that were read for it."""
-        read = next((own for own in self._reads if own.turn == self._turn and own.what == what), None)
+        now = itertools.takewhile(lambda own: own.turn == self._turn, self._reads)
+        read = next((own for own in now if own.array is array and own.part == part), None)
         if read is None:
             self._room_ahead = self._room // 2  # more such reads may follow
-            self._reads.appendleft(read := _Read(what, self._turn, pieces))
+            self._reads.appendleft(read := _Read(array, part, self._turn))
         while self._reads[0] is not read:
             self._drop(self._reads.popleft())
         while self._fill() or read.started:
@@ -159,7 +166,7 @@ class Window:
             return False
         self._last_queued, reads = found
         if self._last_queued >= self._turn:
-            self._reads.extend(_Read(what, self._last_queued, pieces_of(*what)) for what in reads)
+            self._reads.extend(_Read(array, part, self._last_queued) for array, part in reads)
         return True
 
     def _start(self, piece: Piece, room: int, is_needed_now: bool) -> bool:

@@ -21,10 +21,11 @@ from sharded.storage.hdf5.chunks import COMMON_FILTERS, Filter, Reader, filters_
 from sharded.storage.hdf5.read import Hdf5Array, Listing
 from sharded.storage.hdf5.sources import ALL_ROWS, Reference, Search, encode_name
 from sharded.storage.remote.array import RemoteArray
+from sharded.storage.remote.versions import Folder
 from sharded.storage.remote_formats.file import RemoteFile
 from sharded.storage.remote_formats.flat import CHUNK_BYTES, RemoteFlat, common_fields
 from sharded.storage.stamp import Stamp
-from sharded.storage.stored import Fetch, StoredArray, bytes_of
+from sharded.storage.stored import Fetch, StoredArray, bytes_of, native
 
 MOST_CHUNKS = 1 << 20
 """The table of more would take too long to read, and too much of each device's memory."""
@@ -140,6 +141,13 @@ def list_remote_hdf5(file: RemoteFile, name: str | None) -> list[StoredArray]:
                 array = direct or RemoteHdf5Dataset(**fields, has_plugins=array.has_plugins)
             arrays.append(array)
     return arrays
+
+
+def describe_open(folder: Folder, dataset: Any) -> RemoteArray | None:
+    """For a dataset that h5py has open in this object, as it is stored. None if only h5py can read it."""
+    fields = {"path": folder.place.label, "name": dataset.name.lstrip("/"), "format": "HDF5", "shape": dataset.shape}
+    fields |= {"stored_dtype": native(dataset.dtype), "stamp": None, "stored_chunks": dataset.chunks, "folder": folder}
+    return None if dataset.is_virtual or dataset.external else _without_library(dataset, fields)
 
 
 def _dimensions(dataset: Any, array: StoredArray) -> tuple[str, ...]:

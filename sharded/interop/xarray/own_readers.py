@@ -1,4 +1,4 @@
-"""A variable that xarray has opened in a Zarr store, as an array of our own readers.
+"""A variable that xarray has opened in a Zarr store or in a remote NetCDF-4 file, as an array of our own readers.
 
 A device then imports neither xarray nor zarr for it, unless it has a rare codec or decoding.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from xarray.core import indexing
@@ -16,7 +17,9 @@ from sharded.array import Array, wrap
 from sharded.interop.xarray import backends
 from sharded.ops.base.operands import as_dtype, file_node
 from sharded.storage.conventions import Decoding
-from sharded.storage.remote.clients import place_to_read
+from sharded.storage.remote.clients import head, place_to_read
+from sharded.storage.remote.versions import Folder
+from sharded.storage.remote_formats.hdf5_arrays import describe_open
 from sharded.storage.remote_formats.zarr_arrays import describe
 from sharded.storage.sniff import zarr_metadata_file
 from sharded.storage.stamp import Stamp
@@ -26,6 +29,8 @@ from sharded.storage.zarr.codecs import RegisteredCodecs
 from sharded.storage.zarr.read import PlainZarrArray, fields_of
 
 _UNCHANGING = ("ImplicitToExplicitIndexingAdapter", "MemoryCachedArray", "CopyOnWriteArray", "NativeEndiannessArray")
+_folders: WeakKeyDictionary[Any, Folder] = WeakKeyDictionary()
+"""By xarray's manager of an open file, so that its variables share one request for its version."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,7 @@ class _Functions(Decoding):
 
 def from_layers(layers: Sequence[Any]) -> Array | None:
     """For xarray's wrappers, from the outermost to the array that has the data. None if only xarray can read them."""
-    array, functions, keys = backends.library_array(layers[-1]), [], []
-    if not backends.is_zarr(array) or array.dtype.kind not in "biufcmMSU":
-        return None
+    functions, keys = [], []
     for layer in reversed(layers[:-1]):
         if isinstance(layer, indexing.LazilyIndexedArray):
             keys.append(layer.key.tuple)
@@ -52,7 +55,7 @@ def from_layers(layers: Sequence[Any]) -> Array | None:
             functions.append(layer.func)
         elif type(layer).__name__ not in _UNCHANGING:
             return None
-    if (stored := _stored(array)) is None:
+    if (stored := _stored(layers[-1])) is None:
         return None
     decoding = _decoding(stored.stored_dtype, as_dtype(layers[0].dtype), functions)
     x = wrap(file_node(replace(stored, decoding=decoding)), is_value=False)
@@ -63,7 +66,20 @@ def from_layers(layers: Sequence[Any]) -> Array | None:
     return x
 
 
-def _stored(array: Any) -> StoredArray | None:
+def _stored(backend: Any) -> StoredArray | None:
+    if backends.is_zarr(array := backends.library_array(backend)):
+        return _stored_zarr(array) if array.dtype.kind in "biufcmMSU" else None
+    dataset, place = getattr(array, "_h5ds", None), backends.remote_place(backend)
+    if dataset is None or place is None or dataset.shape != backend.shape:  # h5netcdf pads a short variable
+        return None
+    if (opening := backend.datastore._manager) not in _folders:
+        if (version := head(place, "")) is None:
+            return None
+        _folders[opening] = Folder.of_object(place, version)
+    return describe_open(_folders[opening], dataset)
+
+
+def _stored_zarr(array: Any) -> StoredArray | None:
     """The chunks of a local array have no stamps, since xarray's users write regions of a store that they have open."""
     if (folder := backends.local_folder(array)) is None:
         return describe(place_to_read(array.store), array.path or None, array)
