@@ -126,7 +126,7 @@ def map_blocks(
     block = tuple(length if axis in whole else min(length, SAMPLE_LENGTH) for axis, length in enumerate(shape))
     if asked or (chunks is not None and any(x.chunks for x in nodes)):
         cut = chunks_for(nodes, whole)
-        standing, grid = max((own.standing for own in cut), default=Standing.FREE), _grid(cut, shape)
+        standing, grid = max((own.standing for own in cut), default=Standing.FREE), _chunk_lengths(cut, shape)
         lengths = same = _result_lengths(grid, output, new_sizes)
         if chunks is not None and standing >= (Standing.FOUND if asked else Standing.ASKED):
             lengths = {label: resized(own, entry) for (label, own), entry in zip(same.items(), chunks)}
@@ -139,7 +139,7 @@ def map_blocks(
     return wrap(build.blockwise(op, nodes, _result_dtype(function, nodes, block, dtype), new_sizes))
 
 
-def _grid(chunks: Chunks, shape: Shape) -> tuple[Lengths, ...]:
+def _chunk_lengths(chunks: Chunks, shape: Shape) -> tuple[Lengths, ...]:
     return tuple(own.lengths(length) for own, length in zip(chunks, shape))
 
 
@@ -218,7 +218,7 @@ def map_overlap(
     ]
     if asked := places_asked(func, args, kwargs):
         cut = chunks_for(nodes, set(dropped))
-        grid = _grid(cut, shape)
+        grid = _chunk_lengths(cut, shape)
         located = Located(function, asked, _array_positions(args), grid, _result_lengths(grid, output, new_sizes))
         located = _located_dtype(located, nodes, block, dtype)
         if 0 not in shape:

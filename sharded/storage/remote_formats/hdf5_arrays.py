@@ -59,7 +59,7 @@ class RemoteHdf5Chunks(RemoteArray):
 
     def _encoded(self, chunks: Sequence[Box]) -> Iterator[tuple[Box, memoryview | None]]:
         assert self.stored_chunks is not None
-        table, found = np.frombuffer(self.table, "<u8").reshape(*_grid(self.shape, self.stored_chunks), 2), []
+        table, found = np.frombuffer(self.table, "<u8").reshape(*_chunk_counts(self.shape, self.stored_chunks), 2), []
         for chunk in chunks:
             offset, length = table[chunk_coordinates(chunk, self.stored_chunks)].tolist()
             if length:
@@ -167,7 +167,7 @@ def _without_library(dataset: Any, fields: dict[str, Any]) -> RemoteArray | None
     if chunks is None:
         offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
         return None if offset is None else RemoteFlat.of(fields | {"offset": offset, "file_dtype": dtype})
-    grid, nbytes = _grid(dataset.shape, chunks), math.prod(chunks) * dtype.itemsize
+    grid, nbytes = _chunk_counts(dataset.shape, chunks), math.prod(chunks) * dtype.itemsize
     # Versions of HDF5 differ in whether the offsets of chunks count a user block.
     if (
         math.prod(grid) > MOST_CHUNKS
@@ -190,5 +190,5 @@ def _without_library(dataset: Any, fields: dict[str, Any]) -> RemoteArray | None
     return RemoteHdf5Chunks(**fields, table=table.tobytes(), filters=tuple(filters), file_dtype=dtype, fill=fill)
 
 
-def _grid(shape: Shape, chunks: Shape) -> Shape:
+def _chunk_counts(shape: Shape, chunks: Shape) -> Shape:
     return tuple(-(-length // chunk) for length, chunk in zip(shape, chunks))
