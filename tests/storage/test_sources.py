@@ -7,6 +7,7 @@ import sys
 import threading
 import tracemalloc
 import types
+from contextlib import nullcontext
 
 import dask
 import dask.array as da
@@ -214,15 +215,36 @@ def test_a_mapped_file_inside_an_object_never_fills_the_driver(tmp_path, monkeyp
     assert x.sum() == x.size and peak < x.size / 4
 
 
-def test_a_change_to_a_file_that_an_object_names_is_an_error(tmp_path):
+@pytest.mark.parametrize("room", [1 << 20, 0])
+def test_a_file_that_an_object_names_is_kept_or_else_must_not_change(tmp_path, monkeypatch, room):
+    class Mapped:
+        shape, dtype = A.shape, A.dtype
+
+        def __getitem__(self, index):
+            return np.load(path, mmap_mode="r")[index]
+
+    monkeypatch.setattr("sharded.storage.foreign.kept.COPIED_BYTES", room)
     np.save(path := tmp_path / "a.npy", A)
-    named = sh.asarray(sliceable(tmp_path / "log", path=path))
+    named = lazily(lambda: sh.asarray(Mapped()))
     delayed = sh.asarray(da.from_delayed(dask.delayed(np.load)(str(path)), A.shape, A.dtype))
     assert_same(delayed[:5], A[:5])
     np.save(path, -A)
     for x in named, delayed:
-        with pytest.raises(OSError, match=r"a\.npy has changed"):
-            x.sum().item()
+        with nullcontext() if room else pytest.raises(OSError, match=r"a\.npy has changed"):
+            assert_same(x, A)
+
+
+def test_reading_an_object_leaves_its_class_alone():
+    class Level:
+        shape, dtype = (2,), int
+
+        def __getitem__(self, index):
+            return np.full(2, level)[index]
+
+    level = 1
+    assert sh.asarray(Level()).tolist() == [1, 1]
+    level = 2
+    assert Level()[0] == 2 and sh.asarray(Level()).tolist() == [2, 2]
 
 
 def test_objects_that_numpy_converts_keep_their_values():
@@ -313,13 +335,19 @@ def test_dask_over_open_files_outlives_them(tmp_path):
     assert_same([x, picked], [2 * A[5:, 3], A[[3, 1, 40], ::-2]])
 
 
-def test_a_change_to_a_store_under_xarray_and_dask_is_an_error(tmp_path):
-    zarr.create_array(tmp_path, name="u", data=A, chunks=(10, 40), dimension_names=("y", "x"))
-    x = lazily(lambda: sh.asarray(xr.open_zarr(tmp_path, consolidated=False, chunked_array_type="dask").u.data))
-    assert_same(x[15], A[15])
-    zarr.open_array(tmp_path / "u")[50] = 0
-    with pytest.raises(OSError, match="has changed"):
-        x.sum().item()
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("write", "engine"), [("to_zarr", "zarr"), ("to_netcdf", "netcdf4")])
+def test_what_xarray_opened_with_dask_may_be_written_over(tmp_path, write, engine):
+    getattr(xr.Dataset({"u": (("y", "x"), A)}), write)(path := tmp_path / "a")
+    with xr.open_dataset(path, engine=engine, chunks={"y": 10}, chunked_array_type="dask") as opened:
+        ours = lazily(lambda: opened.chunk(chunked_array_type="sharded"))
+    assert_same(ours.u.data[15], A[15])
+    getattr(ours + 1, write)(path, mode="w")
+    np.testing.assert_array_equal(xr.load_dataset(path, engine=engine).u, A + 1)
+
+
+def test_a_dask_array_of_a_sharded_one():
+    assert_same(sh.asarray(da.from_array(sh.asarray(A), 25, asarray=True, name=False, meta=A) + 1), A + 1)
 
 
 @pytest.mark.parametrize(

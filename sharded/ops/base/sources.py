@@ -25,7 +25,7 @@ from sharded.sizes import format_bytes
 from sharded.stages.limits import BLOCK_BYTES
 from sharded.storage import StoredArray, on_disk
 from sharded.storage.foreign import dask_arrays
-from sharded.storage.foreign.kept import Keeper
+from sharded.storage.foreign.kept import Keeper, KeptArray
 from sharded.storage.foreign.libraries import UnsendableError, is_instance, is_on_disk, reopened
 from sharded.storage.foreign.sliceable import SliceableArray, from_sliceable, own_chunks
 from sharded.storage.stored import native
@@ -68,7 +68,7 @@ def source_node(x: Any, upload: Callable[[Any], Node]) -> Node:
     try:
         node = _read_lazily(x, dtype)
     except UnsendableError as reason:
-        _log.info("a %s of shape %s is copied through the driver, since %s", type(x).__name__, shape, reason)
+        _log.info("the %s of shape %s is copied through the driver, since %s", type(x).__name__, shape, reason)
         node = None
     node = node or _copied_in_parts(x, shape, dtype, upload)
     node.chunks = own_chunks(x)
@@ -92,10 +92,10 @@ def _read_lazily(x: Any, dtype: np.dtype) -> Node:
     if is_dask(x):
         stored: StoredArray = dask_arrays.from_dask(x, keeper, most_pickled)
     else:
-        stored = reopened(x, keeper) if is_on_disk(x) else from_sliceable(x, dtype, most_pickled)
+        stored = reopened(x, keeper) if is_on_disk(x) else from_sliceable(x, dtype, keeper, most_pickled)
     if stored.chunks and stored.scratch_for(stored.chunks) + stored.carried_bytes > limits.scratch // 2:
         raise UnsendableError("its chunks are too large for the memory_limit")
-    _require_reach(stored)
+    _require_reach(stored.original if isinstance(stored, KeptArray) else stored)
     placement = default_placement(current_fleet().mesh, stored.shape, stored.dtype.itemsize)
     node = build.source(File(stored), stored.shape, stored.dtype, placement)
     weakref.finalize(node, id, keeper)  # so kept files go with the array, and not with the last plan that names them
@@ -111,8 +111,7 @@ class _Probe:
     def __call__(self, _: object) -> np.ndarray:
         parts = [self.stored]
         if isinstance(self.stored, SliceableArray):
-            self.stored.source()
-            self.stored.check_files()
+            self.stored.load()
             parts += self.stored.inner
         for part in parts:
             if part.stamp is not None:

@@ -190,9 +190,11 @@ def _describe(stamp: Stamp, file: Any, groups: Sequence[Any], column: Any, leaf:
     fields: dict[str, Any] = {"path": stamp.file, "name": column.name, "format": "Parquet", "stamp": stamp}
     dtype, lengths = _item_type(column.type)
     label, parts = f"{column.name!r} in {stamp.file}", [group.column(leaf) for group in groups if group.num_rows]
-    if dtype is None or None in lengths[1:] or len(file.schema_arrow.get_all_field_indices(column.name)) > 1:
+    if len(file.schema_arrow.get_all_field_indices(column.name)) > 1:
+        raise ValueError("several columns have that name")
+    if dtype is None or None in lengths[1:]:
         error = ValueError(
-            f"{label} has the type {column.type}, or shares its name: only a column of numbers, booleans or times, "
+            f"{label} has the type {column.type}: only a column of numbers, booleans or times, "
             "or of lists of them that have one length, is an array"
         )
         return Unreadable(**fields, shape=(), stored_dtype=np.dtype("V0"), error=error)

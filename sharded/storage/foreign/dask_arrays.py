@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,8 +17,8 @@ from sharded.storage import on_disk
 from sharded.storage.cache import ChunkCache
 from sharded.storage.foreign.kept import Keeper
 from sharded.storage.foreign.libraries import UnsendableError, is_on_disk, reopened
-from sharded.storage.foreign.sliceable import Packer, SliceableArray, as_chunks, chunk_fields, pickled_source
-from sharded.storage.stored import StoredArray
+from sharded.storage.foreign.sliceable import as_chunks, chunk_fields, pickled_source
+from sharded.storage.stored import StoredArray, native
 
 _MOST_REPEATS = 4
 """How many times over a graph may be run, for its chunks being made one by one."""
@@ -75,8 +76,10 @@ class _Reopened:
         return out
 
 
-def from_dask(x: Any, keeper: Keeper, most_bytes: int) -> SliceableArray:
+def from_dask(x: Any, keeper: Keeper, most_bytes: int) -> StoredArray:
     """Raises for a graph with a reduction or a rechunk, whose work only Dask would do once and in parallel."""
+    if "distributed" in sys.modules and sys.modules["distributed"].futures_of(x):
+        raise UnsendableError("its chunks are on a Dask cluster")
     tasks = _tasks_of(x)
     samples = ([int(share * (count - 1)) for count in x.numblocks] for share in (0, 0.5, 1))
     needed = max(len(_needed_for((x.name, *place), tasks)) for place in samples)
@@ -85,14 +88,16 @@ def from_dask(x: Any, keeper: Keeper, most_bytes: int) -> SliceableArray:
     if needed > _MOST_INPUTS + len(x.dask.layers):
         raise UnsendableError("each of its chunks is made from many")
     wrapped = [y for name, layer in x.dask.layers.items() if name.startswith("original-") for y in layer.values()]
-    replacements = {id(y): _stand_in(y, keeper) for y in wrapped if is_on_disk(y)}
-    inner = tuple(each.stored for each in replacements.values() if isinstance(each, _Reopened))
+    stand_ins = {id(y): _stand_in(y, keeper) for y in wrapped if is_on_disk(y)}
+    inner = tuple(each.stored for each in stand_ins.values() if isinstance(each, _Reopened))
     return pickled_source(
         _Chunks(x),
-        f"Dask's {x.name.rpartition('-')[0] or 'array'}",
-        x.shape,
-        x.dtype,
-        Packer(most_bytes, replacements),
+        keeper,
+        most_bytes,
+        stand_ins,
+        path=f"Dask's {x.name.rpartition('-')[0] or 'array'}",
+        shape=x.shape,
+        stored_dtype=native(x.dtype),
         loaded_bytes=_TASK_BYTES * len(tasks),
         inner=inner,
         **chunk_fields(as_chunks(x.chunks, x.shape), x.shape),

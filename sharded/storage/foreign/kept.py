@@ -10,15 +10,14 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from sharded.machine import usable_memory
-from sharded.sharding.box import Box
+from sharded.sharding.box import Box, Shape
 from sharded.storage.cache import ChunkCache
 from sharded.storage.grid import Indices
-from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
 
 COPIED_BYTES = 256 << 20
@@ -43,6 +42,13 @@ class KeptArray(StoredArray):
     @property
     def metadata_bytes(self) -> int:
         return 2 * self.original.metadata_bytes
+
+    @property
+    def carried_bytes(self) -> int:
+        return self.original.carried_bytes * (1 + (self.kept is not None))
+
+    def scratch_for(self, extent: Shape) -> int:
+        return self.original.scratch_for(extent)
 
     @property
     def scratch_bytes(self) -> int:
@@ -97,49 +103,52 @@ class Keeper:
         self._parent = parent
         self._versions: list[Version] = []
 
-    def with_file(self, stored: StoredArray) -> KeptArray:
-        """For an array in one file. That is copied if it is small, since its writers work in place."""
-        stamp = stored.stamp
-        assert stamp is not None
+    def kept(self, original: StoredArray, state: Hashable, twin: Callable[[str], StoredArray]) -> KeptArray:
+        """For an array in one file or folder. `twin` opens it at another path."""
+        with suppress(OSError):
+            if is_worth_keeping(original) and (path := self.version_of(original.path, state)):
+                return KeptArray.of(original, twin(path))
+        return KeptArray.of(original, None)
 
-        def fill(version: Version) -> None:
-            if stamp.size > _room_for_copies():
-                os.link(stamp.file, version.path)
-            else:
-                shutil.copyfile(stamp.file, version.path)
-                version.copied_bytes = stamp.size
+    def version_of(self, path: str, state: Hashable) -> str | None:
+        """Where a file or a Zarr folder is kept as it is now, if that can be done. `state` changes when it does."""
+        with suppress(OSError):
+            if (version := _VERSIONS.get(key := (parent := self._parent(), path, state))) is None:
+                version = Version(parent, path)
+                (_keep_folder if os.path.isdir(path) else _keep_file)(path, version)
+                _VERSIONS[key] = version
+            self._versions.append(version)
+            return version.path
+        return None
 
-        return self._kept(stored, stamp, fill, lambda path: stored.twin(path, Stamp.take(path)))
 
-    def with_folder(self, stored: Any) -> KeptArray:
-        """For a Zarr array. zarr replaces a file and never writes into it, so a link is as good as a copy."""
+def is_worth_keeping(stored: StoredArray) -> bool:
+    """Nobody expects a copy of what exceeds the memory, and its files may be millions."""
+    return math.prod(stored.shape) * stored.dtype.itemsize <= usable_memory()
 
-        def fill(version: Version) -> None:
-            room = _room_for_copies()
-            for source, target in _mirrored(stored.path, version.path):
-                try:
-                    os.link(source, target)
-                except OSError:  # it is on another file system, or another user's
-                    version.copied_bytes += os.path.getsize(source)
-                    if version.copied_bytes > room:
-                        raise
-                    shutil.copyfile(source, target)
 
-        return self._kept(stored, stored, fill, stored.twin_store)
+def _keep_file(path: str, version: Version) -> None:
+    """A copy where there is room for one, since most writers work in place."""
+    if (size := os.path.getsize(path)) > _room_for_copies():
+        os.link(os.path.realpath(path), version.path)
+    else:
+        shutil.copyfile(path, version.path)
+        version.copied_bytes = size
 
-    def _kept(
-        self, stored: StoredArray, key: Hashable, fill: Callable[[Version], None], twin: Callable[[str], StoredArray]
-    ) -> KeptArray:
-        if (
-            math.prod(stored.shape) * stored.dtype.itemsize <= usable_memory()
-        ):  # nobody expects a copy of what exceeds that
-            with suppress(OSError):
-                if (version := _VERSIONS.get((parent := self._parent(), key))) is None:
-                    fill(version := Version(parent, stored.path))
-                    _VERSIONS[parent, key] = version
-                self._versions.append(version)
-                return KeptArray.of(stored, twin(version.path))
-        return KeptArray.of(stored, None)
+
+def _keep_folder(path: str, version: Version) -> None:
+    """zarr replaces a file and never writes into it, so a link is as good as a copy."""
+    room, unlinked = _room_for_copies(), []
+    for source, target in _mirrored(path, version.path):
+        try:
+            os.link(source, target)
+        except OSError:  # it is on another file system, or another user's
+            unlinked.append((source, target))
+            version.copied_bytes += os.path.getsize(source)
+            if version.copied_bytes > room:
+                raise
+    for source, target in unlinked:
+        shutil.copyfile(source, target)
 
 
 def _mirrored(source: str, target: str) -> Iterator[tuple[str, str]]:

@@ -43,9 +43,10 @@ def _zarr_array(x: Any, keeper: Keeper) -> StoredArray:
     from zarr.storage import LocalStore, ZipStore
 
     if type(x.store) is LocalStore:
-        return keeper.with_folder(_matching(open_array(os.path.join(x.store.root, x.path), decode=False), x))
+        stored: Any = _matching(open_array(os.path.join(x.store.root, x.path), decode=False), x)
+        return keeper.kept(stored, stored, stored.twin_store)
     if type(x.store) is ZipStore and x.store.read_only:
-        return keeper.with_file(_matching(open_array(str(x.store.path), x.path or None, decode=False), x))
+        return _with_file_kept(_matching(open_array(str(x.store.path), x.path or None, decode=False), x), keeper)
     raise UnsendableError("its store has no path")
 
 
@@ -67,4 +68,8 @@ def _dataset(x: Any, keeper: Keeper) -> StoredArray:
     stored = replace(describe_dataset(stamp, os.path.abspath(file.filename), x.name, x, Search()), decoding=None)
     if x.nbytes <= on_disk.PART_BYTES and (stored.sources or stamp.size > 2 * on_disk.PART_BYTES):
         raise UnsendableError("it is less work to copy than its files")
-    return KeptArray.of(stored, None) if stored.sources else keeper.with_file(stored)
+    return KeptArray.of(stored, None) if stored.sources else _with_file_kept(stored, keeper)
+
+
+def _with_file_kept(stored: StoredArray, keeper: Keeper) -> KeptArray:
+    return keeper.kept(stored, stored.stamp, lambda path: stored.twin(path, Stamp.take(path)))

@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-import io
+import itertools
 import math
-import os
 import pickle
-import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from sharded.kernels.user_functions import checked_block
 from sharded.sharding.box import Box, Cuts, Shape, index_within, shape_of, size_of, split
 from sharded.sharding.chunking import Chunked, Chunks, Standing
 from sharded.storage.cache import ChunkCache
-from sharded.storage.foreign.kept import REMEDY
-from sharded.storage.foreign.libraries import UnsendableError, is_instance
+from sharded.storage.foreign.kept import Keeper, KeptArray, is_worth_keeping
+from sharded.storage.foreign.packing import pack, unpack
+from sharded.storage.grid import Indices
 from sharded.storage.on_disk import declared_chunks
 from sharded.storage.stamp import Stamp
-from sharded.storage.stored import Fetch, StoredArray, native
+from sharded.storage.stored import Fetch, StoredArray
 
 _CHECKED_AT_EACH_READ = 64
-_LONGEST_PATH = 4096
+"""More files than this are checked only as a loop begins."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,18 +37,13 @@ class SliceableArray(StoredArray):
     """If given, it is only ever asked for one whole chunk between these. `stored_chunks` is then the largest."""
     stamps: tuple[Stamp, ...] = field(default=(), repr=False, hash=False)
     """Of the files that it is known to read."""
-    opened_ns: int = 0
-    """Tells apart equal pickles, behind which there may be other data."""
     loaded_bytes: int = 0
     """What it takes once in use, besides the pickle and the variables in that."""
     inner: tuple[StoredArray, ...] = field(default=(), repr=False, hash=False)
     """Those in the pickle."""
+    loaded: Any = field(default=None, repr=False, compare=False)
 
     fetches_in_place = True
-
-    @property
-    def title(self) -> str:
-        return self.path
 
     @property
     def carried_bytes(self) -> int:
@@ -67,28 +58,26 @@ class SliceableArray(StoredArray):
     def scratch_for(self, extent: Shape) -> int:
         return super().scratch_for(extent) * (1 if self.chunks else 3)
 
-    def source(self) -> Any:
-        """This thread's own copy, since local devices must not share a file's position or a client."""
-        if not hasattr(own := self._threads, "source"):
-            own.source = pickle.loads(self.pickled)
-        return own.source
+    def load(self) -> Any:
+        for stamp in self.stamps:
+            stamp.check(stamp.file)
+        return unpack(self.pickled)
 
-    @functools.cached_property
-    def _threads(self) -> threading.local:
-        return threading.local()
-
-    @functools.cached_property
-    def _checked_for(self) -> weakref.WeakSet[ChunkCache]:
-        return weakref.WeakSet()
+    def _in_loop(self, cache: ChunkCache) -> SliceableArray:
+        own = _LOADED.setdefault(cache, {})
+        if self not in own:
+            own[self] = replace(self, loaded=self.load())
+        return own[self]
 
     def read(self, box: Box, out: np.ndarray, cache: ChunkCache) -> int:
-        if len(self.stamps) > _CHECKED_AT_EACH_READ and cache not in self._checked_for:  # once for each loop
-            self.check_files()
-            self._checked_for.add(cache)
+        own = self._in_loop(cache)
         if self.cuts is None:
-            return super().read(box, out, cache)
+            return StoredArray.read(own, box, out, cache)
         with self._reading(box):
-            return self._read_between_cuts(self.cuts, box, out, cache) * self.stored_dtype.itemsize
+            return own._read_between_cuts(self.cuts, box, out, cache) * self.stored_dtype.itemsize
+
+    def take(self, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache) -> int:
+        return StoredArray.take(self._in_loop(cache), axes, indices, rest, out, cache)
 
     def _read_between_cuts(self, cuts: Sequence[Cuts], box: Box, out: np.ndarray, cache: ChunkCache) -> int:
         elements = 0
@@ -105,7 +94,7 @@ class SliceableArray(StoredArray):
 
     def _sliced(self, box: Box) -> np.ndarray:
         index = tuple(slice(span[0], span[-1] + 1, span.step if span.step > 1 else None) for span in box)
-        return checked_block(self.source()[index], shape_of(box), self.dtype, f"{self.path}, given {index},")
+        return checked_block(self.loaded[index], shape_of(box), self.dtype, f"{self.path}, given {index},")
 
     def _chunks_per_fetch(self) -> Shape:
         return super()._chunks_per_fetch() if self.cuts is None else self.chunks or ()
@@ -124,16 +113,12 @@ class SliceableArray(StoredArray):
         fetch(box, stored)  # an error in the user's code keeps its type
 
     def _check_unchanged(self, box: Box) -> None:
-        if len(self.stamps) <= _CHECKED_AT_EACH_READ:
-            self.check_files()
+        for stamp in self.stamps if len(self.stamps) <= _CHECKED_AT_EACH_READ else ():
+            stamp.check(stamp.file)
 
-    def check_files(self) -> None:
-        try:
-            for stamp in self.stamps:
-                stamp.check(stamp.file)
-        except OSError as error:
-            error.add_note(REMEDY)
-            raise
+
+_LOADED: weakref.WeakKeyDictionary[ChunkCache, dict[SliceableArray, SliceableArray]] = weakref.WeakKeyDictionary()
+"""Each loop has copies of its own: local devices must not share a file's position, nor keep a file open afterwards."""
 
 
 def chunk_fields(chunks: Chunks, shape: Shape) -> dict[str, Any]:
@@ -196,93 +181,28 @@ def from_callback(function: Callable[..., Any], shape: Shape, dtype: np.dtype, c
     )
 
 
-def from_sliceable(x: Any, dtype: np.dtype, most_bytes: int) -> SliceableArray:
+def from_sliceable(x: Any, dtype: np.dtype, keeper: Keeper, most_bytes: int) -> StoredArray:
     shape = tuple(map(int, x.shape))
     fields: dict[str, Any] = {}
     if chunks := own_chunks(x):
         longest = _longest(chunks, shape)
         is_regular = chunks == as_chunks(longest, shape)  # then small chunks are asked for together
         fields = {"stored_chunks": longest} if is_regular else chunk_fields(chunks, shape)
-    return pickled_source(x, type(x).__name__, shape, dtype, Packer(most_bytes), **fields)
+    return pickled_source(x, keeper, most_bytes, {}, path=type(x).__name__, shape=shape, stored_dtype=dtype, **fields)
 
 
-def pickled_source(x: Any, title: str, shape: Shape, dtype: np.dtype, packer: Packer, **fields: Any) -> SliceableArray:
-    return SliceableArray(
-        path=title,
-        name=None,
-        format="sliceable",
-        shape=shape,
-        stored_dtype=native(dtype),
-        stamp=None,
-        pickled=packer.pack(x),
-        stamps=tuple(packer.stamps()),
-        opened_ns=time.time_ns(),
-        **fields,
-    )
+def pickled_source(x: Any, keeper: Keeper, most_bytes: int, stand_ins: Mapping[int, Any], **fields: Any) -> StoredArray:
+    """If it names files, there is a second form of it that names their kept versions."""
 
+    def packed(moved: Mapping[str, str]) -> tuple[SliceableArray, dict[str, tuple[Stamp, ...]]]:
+        pickled, paths = pack(x, most_bytes, stand_ins, moved)
+        stamps = tuple(itertools.chain(*paths.values()))
+        stored = SliceableArray(name=None, format="sliceable", stamp=None, pickled=pickled, stamps=stamps, **fields)
+        return stored, paths
 
-class _Bounded(io.BytesIO):
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-
-    def require(self, nbytes: int) -> None:
-        if self.tell() + nbytes > self._most_bytes:
-            raise UnsendableError("it holds its data in memory")
-
-    def write(self, data: Any) -> int:
-        self.require(memoryview(data).nbytes)
-        return super().write(data)
-
-
-class Packer(cloudpickle.Pickler):
-    """Pickles one source, unless that takes more than `most_bytes`, and notes the files that it names.
-
-    `replacements` has what is to stand for some of its objects, by their `id`.
-    """
-
-    def __init__(self, most_bytes: int, replacements: Mapping[int, Any] | None = None) -> None:
-        self._file, self._replacements = _Bounded(most_bytes), replacements or {}
-        self._texts: set[str] = set()
-        self._folders: set[str] = set()
-        super().__init__(self._file, protocol=5)
-
-    def pack(self, x: Any) -> bytes:
-        try:
-            self.dump(x)
-        except UnsendableError:
-            raise
-        except Exception as error:  # a class may refuse in any way
-            raise UnsendableError(f"it cannot be pickled: {error}") from None
-        return self._file.getvalue()
-
-    def persistent_id(self, obj: Any) -> None:
-        """Unlike `reducer_override`, it is shown strings too."""
-        if type(obj) is str and len(obj) < _LONGEST_PATH and ("." in obj or os.sep in obj):
-            self._texts.add(obj)
-
-    def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self._replacements:
-            return pickle.loads, (pickle.dumps(self._replacements[id(obj)]),)
-        if isinstance(obj, np.ndarray):
-            self._file.require(obj.nbytes)  # before NumPy copies it
-        elif isinstance(obj, os.PathLike):
-            self._texts.add(os.fsdecode(obj))
-        elif is_instance(obj, "zarr", "Array") and hasattr(obj.store, "root"):
-            self._folders.add(os.path.join(obj.store.root, obj.path))
-        elif str(getattr(obj if callable(obj) else type(obj), "__module__", "")).startswith("distributed."):
-            raise UnsendableError("it needs a Dask cluster")
-        return super().reducer_override(obj)
-
-    def stamps(self) -> Iterator[Stamp]:
-        """zarr renames each chunk into place, which changes the time of its folder."""
-        folders = (folder for root in self._folders for folder, _, _ in os.walk(root))
-        return map(Stamp.take, sorted({*folders, *filter(_is_data_file, self._texts)}))
-
-
-def _is_data_file(text: str) -> bool:
-    """Not a text file, which is more likely code, or a log that the source itself writes to."""
-    with suppress(OSError):
-        if os.path.isfile(text):
-            with open(text, "rb") as file:
-                return b"\0" in file.read(1024)
-    return False
+    original, paths = packed({})
+    if not paths:
+        return original
+    is_kept = is_worth_keeping(original)
+    moved = {path: kept for path, state in paths.items() if is_kept and (kept := keeper.version_of(path, state))}
+    return KeptArray.of(original, packed(moved)[0] if moved else None)
