@@ -132,6 +132,21 @@ def test_a_stale_or_zipped_or_in_memory_zarr_array_gives_what_zarr_gives(tmp_pat
     assert_same([zipped, x], [A, A])
 
 
+def test_a_zarr_array_in_a_bucket_or_a_wrapped_store_is_lazy_and_must_not_change(tmp_path, s3):
+    stores = zarr.storage.ObjectStore(s3.obstore("a")), zarr.storage.WrapperStore(zarr.storage.LocalStore(tmp_path))
+    for store in stores:
+        source = zarr.create_array(store, name="u", data=A, chunks=(30, 40), attributes={"scale_factor": 2.0})
+        x = lazily(lambda: sh.asarray(source))  # noqa: B023
+        assert_same(x[40], A[40])
+        source[0] = 0
+        with pytest.raises(OSError, match="has changed"):
+            x.sum().item()
+    source = zarr.create_array(f"memory://{tmp_path}", data=A)
+    x = copied(lambda: sh.asarray(source))
+    source[0] = 0
+    assert_same(x, A)
+
+
 @pytest.mark.parametrize("options", [{}, {"chunks": (10, 40), "compression": "gzip"}])
 def test_a_dataset_is_lazy_and_its_file_may_be_closed_and_written(tmp_path, options):
     write_hdf5(tmp_path / "a.h5", **options)

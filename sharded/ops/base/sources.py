@@ -26,7 +26,7 @@ from sharded.stages.limits import BLOCK_BYTES
 from sharded.storage import StoredArray, on_disk
 from sharded.storage.foreign import dask_arrays
 from sharded.storage.foreign.kept import Keeper, KeptArray
-from sharded.storage.foreign.libraries import UnsendableError, is_instance, is_on_disk, reopened
+from sharded.storage.foreign.libraries import UnsendableError, is_instance, is_reopened, reopened
 from sharded.storage.foreign.sliceable import SliceableArray, from_sliceable, own_chunks
 from sharded.storage.stored import native
 
@@ -77,7 +77,7 @@ def source_node(x: Any, upload: Callable[[Any], Node]) -> Node:
 
 def _sliced_dtype(x: Any) -> np.dtype | None:
     """None for an object that NumPy can convert, but that does not slice as an array does. Some scale their values."""
-    if is_dask(x) or is_on_disk(x) or not hasattr(x, "__array__"):
+    if is_dask(x) or is_reopened(x) or not hasattr(x, "__array__"):
         return native(np.dtype(x.dtype))
     with suppress(Exception):
         nothing = np.asarray(x[(slice(0, 0),) * len(x.shape)])
@@ -92,7 +92,7 @@ def _read_lazily(x: Any, dtype: np.dtype) -> Node:
     if is_dask(x):
         stored: StoredArray = dask_arrays.from_dask(x, keeper, most_pickled)
     else:
-        stored = reopened(x, keeper) if is_on_disk(x) else from_sliceable(x, dtype, keeper, most_pickled)
+        stored = reopened(x, keeper) if is_reopened(x) else from_sliceable(x, dtype, keeper, most_pickled)
     if stored.chunks and stored.scratch_for(stored.chunks) + stored.carried_bytes > limits.scratch // 2:
         raise UnsendableError("its chunks are too large for the memory_limit")
     _require_reach(stored.original if isinstance(stored, KeptArray) else stored)

@@ -16,7 +16,7 @@ from sharded.sharding.box import Box, Shape, shape_of
 from sharded.storage import on_disk
 from sharded.storage.cache import ChunkCache
 from sharded.storage.foreign.kept import Keeper
-from sharded.storage.foreign.libraries import UnsendableError, is_on_disk, reopened
+from sharded.storage.foreign.libraries import UnsendableError, is_reopened, reopened
 from sharded.storage.foreign.sliceable import as_chunks, chunk_fields, pickled_source
 from sharded.storage.stored import StoredArray, native
 
@@ -88,7 +88,7 @@ def from_dask(x: Any, keeper: Keeper, most_bytes: int) -> StoredArray:
     if needed > _MOST_INPUTS + len(x.dask.layers):
         raise UnsendableError("each of its chunks is made from many")
     wrapped = [y for name, layer in x.dask.layers.items() if name.startswith("original-") for y in layer.values()]
-    stand_ins = {id(y): _stand_in(y, keeper) for y in wrapped if is_on_disk(y)}
+    stand_ins = {id(y): _stand_in(y, keeper) for y in wrapped if is_reopened(y)}
     inner = tuple(each.stored for each in stand_ins.values() if isinstance(each, _Reopened))
     return pickled_source(
         _Chunks(x),

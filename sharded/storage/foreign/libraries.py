@@ -12,6 +12,10 @@ from sharded.storage.foreign.kept import Keeper, KeptArray
 from sharded.storage.hdf5.read import describe_dataset
 from sharded.storage.hdf5.sources import Search
 from sharded.storage.opening import open_array
+from sharded.storage.remote.clients import place_to_read
+from sharded.storage.remote.objects import devices_reach, local_root
+from sharded.storage.remote_formats.zarr_arrays import describe
+from sharded.storage.sniff import resolve
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray, native
 
@@ -25,14 +29,33 @@ def is_instance(x: Any, module: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
-def is_on_disk(x: Any) -> bool:
-    if is_instance(x, "zarr", "Array"):
-        return type(x.store) is not sys.modules["zarr"].storage.MemoryStore
-    return is_instance(x, "h5py", "Dataset")
+def is_reopened(x: Any) -> bool:
+    """Not a Zarr array in memory, or in a folder behind the user's own store, for which a pickle is right."""
+    if not is_instance(x, "zarr", "Array"):
+        return is_instance(x, "h5py", "Dataset")
+    from zarr.storage import LocalStore, MemoryStore
+
+    inner = innermost_store(x)
+    return type(x.store) is LocalStore or not (isinstance(inner, LocalStore) or type(inner) is MemoryStore)
+
+
+def folder_of(store: Any) -> str | None:
+    """That of a store which is just a folder. Dask opens a path through fsspec."""
+    if is_instance(store, "zarr.storage", "FsspecStore"):
+        files = getattr(store.fs, "sync_fs", store.fs)
+        return resolve(store.path) if is_instance(files, "fsspec.implementations.local", "LocalFileSystem") else None
+    return local_root(store)
+
+
+def innermost_store(x: Any) -> Any:
+    store = x.store
+    while is_instance(store, "zarr.storage", "WrapperStore"):
+        store = store._store
+    return store
 
 
 def reopened(x: Any, keeper: Keeper) -> StoredArray:
-    """For an array that `is_on_disk`. It gives the stored numbers, as its library does."""
+    """For an array that `is_reopened`. It gives the stored numbers, as its library does."""
     try:
         return _zarr_array(x, keeper) if is_instance(x, "zarr", "Array") else _dataset(x, keeper)
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -40,14 +63,18 @@ def reopened(x: Any, keeper: Keeper) -> StoredArray:
 
 
 def _zarr_array(x: Any, keeper: Keeper) -> StoredArray:
-    from zarr.storage import LocalStore, ZipStore
+    from zarr.storage import ZipStore
 
-    if type(x.store) is LocalStore:
-        stored: Any = _matching(open_array(os.path.join(x.store.root, x.path), decode=False), x)
+    if root := folder_of(x.store):
+        stored: Any = _matching(open_array(os.path.join(root, x.path), decode=False), x)
         return keeper.kept(stored, stored, stored.twin_store)
     if type(x.store) is ZipStore and x.store.read_only:
         return _with_file_kept(_matching(open_array(str(x.store.path), x.path or None, decode=False), x), keeper)
-    raise UnsendableError("its store has no path")
+    if not devices_reach(x.store):
+        raise UnsendableError("other processes may not see its store")
+    remote = describe(place_to_read(x.store), x.path or None, x)
+    _ = remote.folder.known  # its objects are listed before the program can change them
+    return replace(remote, decoding=None)
 
 
 def _matching(stored: StoredArray, x: Any) -> StoredArray:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from sharded.storage.foreign.libraries import UnsendableError, is_instance
+from sharded.storage.foreign.libraries import UnsendableError, folder_of, innermost_store, is_instance
 from sharded.storage.stamp import Stamp
 
 _LONGEST_PATH = 4096
@@ -92,17 +92,22 @@ class _Packer(cloudpickle.Pickler):
             return pathlib.Path, (str(obj),)
         if isinstance(obj, np.ndarray):
             self._file.require(obj.nbytes)  # before NumPy copies it
-        elif is_instance(obj, "zarr", "Array") and is_instance(obj.store, "zarr.storage", "LocalStore"):
-            folder = os.path.normpath(os.path.join(obj.store.root, obj.path))
-            self.folders.add(self._moved.get(folder, folder))
-            if folder in self._moved:
+        elif is_instance(obj, "zarr", "Array") and (root := _root_of(innermost_store(obj))):
+            folder = os.path.normpath(os.path.join(root, obj.path))
+            if folder in self._moved and folder_of(obj.store):  # the user's own store may do more than read it
+                self.folders.add(self._moved[folder])
                 return _zarr_array, (self._moved[folder],)
+            self.folders.add(folder)
         elif is_instance(obj, "sharded", "Array"):
             raise UnsendableError("it is computed from a sharded array")
         elif str(getattr(obj if callable(obj) else type(obj), "__module__", "")).startswith("distributed."):
             raise UnsendableError("it needs a Dask cluster")
         reduced = super().reducer_override(obj)
         return _as_new_class(reduced) if isinstance(obj, type) and not issubclass(obj, BaseException) else reduced
+
+
+def _root_of(store: Any) -> Any:
+    return folder_of(store) or getattr(store, "root", None)
 
 
 def _as_new_class(reduced: Any) -> Any:
