@@ -91,7 +91,8 @@ def with_dask():
             dataset = h5py.File(fsspec.open(url).open())["x"]
             x = dask.array.from_array(dataset, dataset.chunks)
         else:
-            x = dask.array.from_zarr(url)
+            layout = LAYOUTS[url.rpartition("/")[2]]
+            x = dask.array.from_zarr(url, chunks=layout.get("shards"))  # a task for each inner chunk is far slower
         return function(x).compute(scheduler="threads", num_workers=16)
 
     return run

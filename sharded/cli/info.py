@@ -13,7 +13,8 @@ from typing import Any
 from sharded import storage
 from sharded.cli import options
 from sharded.sizes import format_bytes
-from sharded.storage.globs import matches
+from sharded.storage.opening import files_named
+from sharded.storage.remote.credentials import without_credentials
 from sharded.storage.variables import Unreadable
 
 
@@ -59,7 +60,7 @@ def _row(entry: dict[str, Any]) -> list[str]:
 def _arrays_in(path: str, name: str | None) -> list[storage.StoredArray]:
     arrays = storage.list_arrays(path) if name is None else [storage.open_array(path, name)]
     if not arrays:
-        raise ValueError(f"{path} holds no arrays")
+        raise ValueError(f"{without_credentials(path)} holds no arrays")
     faults = [array.error for array in arrays if isinstance(array, Unreadable)]
     if len(faults) == len(arrays):
         raise faults[0]
@@ -83,11 +84,11 @@ def _format(arrays: list[storage.StoredArray]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    files = {path: _arrays_in(path, arguments.name) for path in matches(arguments.file)}
+    files = {without_credentials(path): _arrays_in(path, arguments.name) for path in files_named(arguments.file)}
     if arguments.json:
         arrays = [array for each in files.values() for array in each]
         entries = [_describe(array) | ({"path": array.path} if len(files) > 1 else {}) for array in arrays]
-        path = arrays[0].path if len(files) == 1 else arguments.file
+        path = arrays[0].path if len(files) == 1 else without_credentials(arguments.file)
         print(json.dumps({"path": path, "format": _format(arrays), "arrays": entries}))
         return 0
     for path, arrays in files.items():

@@ -11,6 +11,7 @@ import sharded as sh
 from sharded import storage
 from sharded.cli import options
 from sharded.sizes import format_bytes
+from sharded.storage.remote.credentials import without_credentials
 
 
 def _chunk_shape(text: str) -> tuple[int, ...]:
@@ -37,5 +38,6 @@ def run(arguments: argparse.Namespace) -> int:
         x = sh.load(arguments.source, arguments.name)
         sh.save(arguments.target, x, chunks=arguments.chunks)
         chunks = storage.open_array(arguments.target).stored_chunks
-        print(f"wrote {arguments.target}: {x.shape} {x.dtype}, {format_bytes(x.nbytes)}, in chunks of {chunks}")
+        target = without_credentials(arguments.target)
+        print(f"wrote {target}: {x.shape} {x.dtype}, {format_bytes(x.nbytes)}, in chunks of {chunks}")
     return 0

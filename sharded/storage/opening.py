@@ -57,7 +57,7 @@ def open_arrays(
     """One array from each file of a path, a URL, a glob or a store, or of a list of those."""
     is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) or hasattr(paths, "read")
     given = [paths] if is_one or is_store(paths) else paths
-    files = [file for path in given for file in _matches(path, storage_options)]
+    files = [file for path in given for file in files_named(path, storage_options)]
     if not files:
         raise ValueError("load needs at least one file")
     if isinstance(name, list | tuple):
@@ -100,7 +100,8 @@ def list_arrays(path: Any) -> list[StoredArray]:
     return _arrays_in(path, _locate(path, None), None)
 
 
-def _matches(path: Any, options: Options) -> list[Any]:
+def files_named(path: Any, options: Options = None) -> list[Any]:
+    """The matches of a glob, and anything else as it is."""
     if is_store(path):
         return [path]
     return remote_matches(text, options) if is_url(text := path_text(path)) else matches(path)

@@ -18,6 +18,7 @@ import zarr
 from obstore.store import HTTPStore, LocalStore, MemoryStore
 
 import sharded as sh
+from sharded import cli
 from sharded.array import node_of
 from sharded.graph.node import topological
 from sharded.graph.primitives import File
@@ -349,19 +350,25 @@ def shown_by(open_it, spoil, caplog):
 
 @pytest.mark.parametrize("extra", [{}, {"ssl": False}], ids=["obstore", "fsspec"])
 @pytest.mark.parametrize("name", ["a.zarr", "a.npy"])
-def test_web_credentials_are_sent_and_never_shown(web, caplog, name, extra):
-    password, signature, token = "hunter%402", "c2lnbmVk", "Bearer t0ken-of-mine"
-    url = f"{web.url}/{name}?sv=1&sig={signature}"
-    for address, options, sent in [
-        (url.replace("//", f"//ann:{password}@"), extra, "Basic YW5uOmh1bnRlckAy"),
-        (url, extra | {"headers": {"Authorization": token}}, token),
-    ]:
-        web.forget()
-        web.fault = lambda request: None
-        open_it = lambda address=address, options=options: sh.load(address, storage_options=options)  # noqa: E731
-        text = shown_by(open_it, lambda: setattr(web, "fault", lambda request: 403), caplog)
-        assert {request[1::2] for request in web.requests} == {(f"sv=1&sig={signature}", sent)}
-        assert name in text and not any(secret in text for secret in ("hunter", signature, "t0ken", "YW5uOm"))
+@pytest.mark.parametrize("has_user", [False, True])
+def test_web_credentials_are_sent_and_never_shown(web, caplog, name, extra, has_user):
+    query, sent = "sv=1&sig=c2lnbmVk", "Basic YW5uOmh1bnRlckAy" if has_user else "Bearer t0ken-of-mine"
+    url = f"{web.url}/{name}?{query}".replace("//", "//ann:hunter%402@" if has_user else "//")
+    options = extra if has_user else extra | {"headers": {"Authorization": sent}}
+
+    def refuse():
+        web.fault = lambda request: 403
+
+    text = shown_by(lambda: sh.load(url, storage_options=options), refuse, caplog)
+    assert {(request.query, request.authorization) for request in web.requests} == {(query, sent)}
+    assert name in text and not any(secret in text for secret in ("hunter", "c2lnbmVk", "t0ken", "YW5uOm"))
+
+
+def test_the_command_shows_no_credentials(web, capsys):
+    for options in ([], ["--json"]):
+        assert cli.main(["info", f"{web.url}/*.zarr?sig=c2lnbmVk".replace("//", "//ann:hunter2@"), *options]) == 0
+        shown = capsys.readouterr().out
+        assert "shards.zarr" in shown and "hunter2" not in shown and "c2lnbmVk" not in shown
 
 
 @pytest.mark.parametrize("client", ["s3fs", "obstore"])

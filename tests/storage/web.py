@@ -42,7 +42,7 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             )
         if file.is_dir():
             self.directory = str(web.folder)
-            return super().do_GET()
+            return super().do_GET() if self.command == "GET" else super().do_HEAD()
         content, status, changed = file.read_bytes(), 200, file.stat().st_mtime_ns
         headers = {"ETag": f'"{changed}"', "Last-Modified": formatdate(changed / 1e9, usegmt=True)}
         headers = {name: value for name, value in headers.items() if name in web.validators}
