@@ -9,7 +9,6 @@ import sys
 import time
 import traceback
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,12 +22,12 @@ from sharded.array import node_of
 from sharded.graph.node import topological
 from sharded.graph.primitives import File
 from sharded.runtime.memory import buffer_pool
-from sharded.stages import tuning
 from sharded.storage import open_array
 from sharded.storage.remote import retries
 from sharded.storage.remote.array import runs_of
 from sharded.storage.remote.credentials import secrets_in, without_credentials
 from sharded.storage.stored import StoredArray
+from tests.harness import tune
 from tests.s3 import KEY, SECRET
 from tests.storage.reading import sample
 from tests.storage.web import serving
@@ -133,7 +132,7 @@ def test_the_window_stays_inside_the_plan(tmp_path, web, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.zarr", "shards.zarr", "a.npy"])
 def test_threads_can_read_local_files_ahead(tmp_path, web, monkeypatch, name):
-    monkeypatch.setattr(tuning, "TUNING", replace(tuning.TUNING, file_threads=3))
+    tune(monkeypatch, file_threads=3)
     pieces, fetch_piece = [], StoredArray.fetch_piece
     monkeypatch.setattr(StoredArray, "fetch_piece", lambda *given: pieces.append(1) or fetch_piece(*given))
     sh.shutdown()
@@ -212,6 +211,19 @@ def test_s3_with_faults_and_then_changes(tmp_path, web, s3, client):
         change()
         with pytest.raises(OSError, match=CHANGED):
             float(x.sum())
+
+
+def test_ray_devices_read_s3_through_faults(tmp_path, web, s3):
+    s3.upload(tmp_path / "shards.zarr", "a")
+    faults = [s3.fail(how, "GET", "/c/", after=after) for after, how in enumerate([503, "cut", "drop"])]
+    sh.shutdown()
+    with sh.init(devices=2, backend="ray", split_above="1KiB"):
+        x, y = (load_from(s3, client, "a") for client in ("s3fs", "obstore"))
+        assert_equal(x + y, 2 * VALUES)
+        assert all(fault.hits for fault in faults)
+        s3.put("a/c/1/0/0", b"other")
+        with pytest.raises(OSError, match=CHANGED):
+            float(y.sum())
 
 
 def test_s3_globs_and_files(tmp_path, s3):
