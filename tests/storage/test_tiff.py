@@ -143,6 +143,14 @@ def test_a_corrupt_or_changed_file_is_an_error():
         sh.load("a.tif").sum().item()
 
 
+def test_a_page_with_too_few_tiles_is_refused():
+    tifffile.imwrite("a.tif", STACK[0], tile=(16, 16), compression="zlib")
+    with tifffile.TiffFile("a.tif", mode="r+b") as file:
+        (tag := file.pages[0].tags["TileOffsets"]).overwrite(tag.value[:1])
+    with pytest.raises(OSError, match="too few strips or tiles"):
+        sh.load("a.tif")
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     tifffile.imwrite("a.tif", STACK)
 

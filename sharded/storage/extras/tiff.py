@@ -206,6 +206,8 @@ def _describe(stamp: Stamp, name: str, series: Any) -> StoredArray:
     files = tuple(stamp if path == stamp.file else Stamp.take(path) for path in numbers)
     table = np.empty((len(pages), 1 if segment is None else math.prod(model.chunked), 3), np.int64)
     for page, own in zip(pages, table):
+        if min(len(page.dataoffsets), len(page.databytecounts)) < len(own):
+            raise ValueError("a page lists too few strips or tiles")
         own[:, 0], own[:, 1] = numbers[paths[page.parent]], page.dataoffsets[: len(own)]
         own[:, 2] = model.nbytes if segment is None else page.databytecounts[: len(own)]
         _check_fits(files[own[0, 0]], int((own[:, 1] + own[:, 2]).max()))
