@@ -25,6 +25,7 @@ from out_of_core import PeakMemory
 SHAPE = (256, 512, 512)
 LAYOUTS = {
     "maps.zarr": {"chunks": (1, 512, 512)},
+    "slabs.zarr": {"chunks": (16, 512, 512)},
     "tiles.zarr": {"chunks": (1, 256, 128)},
     "shards.zarr": {"chunks": (1, 256, 256), "shards": (16, 512, 512)},
 }
@@ -33,6 +34,7 @@ WORKLOADS = {
     "mean": ("maps.zarr", lambda x: x.mean(axis=0)),
     "point": ("maps.zarr", lambda x: x[:, 100, 200]),
     "days": ("maps.zarr", lambda x: x[DAYS].max(axis=0)),
+    "slabs": ("slabs.zarr", lambda x: x.max(axis=0)),
     "tiles": ("tiles.zarr", lambda x: x[:128].max(axis=0)),
     "shards": ("shards.zarr", lambda x: x.max(axis=0)),
     "region": ("shards.zarr", lambda x: x[:, 100:140, 250:270].mean(axis=(1, 2))),

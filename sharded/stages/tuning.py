@@ -77,7 +77,7 @@ class Tuning:
     requests: int = 32
     """How many pieces of remote files a device has in flight."""
     window_bytes: int = 256 << 20
-    """The most that the pieces in flight take of a device, and those that wait for its loop."""
+    """What a device spends on pieces that are in flight or wait for its loop, unless they are very large."""
 
     # Networks.
     fan_in: int = 4

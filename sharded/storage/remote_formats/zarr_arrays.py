@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import threading
 from collections import OrderedDict, defaultdict
@@ -94,7 +95,14 @@ class PlainRemoteZarr(_RemoteZarr):
     files: ChunkFiles
 
     def piece_bytes(self, extent: Shape) -> int:
-        return super().piece_bytes(extent) + (3 * self.files.index.nbytes if self.files.index else 0)
+        nbytes = super().piece_bytes(extent)
+        if extent == self.files.chunks and json.loads(self.files.compressor or "{}").get("id") in (
+            None,
+            "zstd",
+            "blosc",
+        ):
+            nbytes = nbytes * 2 // 3  # it is decoded straight into its place
+        return nbytes + (3 * self.files.index.nbytes if self.files.index else 0)
 
     def _fill_item(self) -> np.ndarray:
         return self.files.fill_item(self.stored_dtype)
