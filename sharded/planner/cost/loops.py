@@ -99,12 +99,12 @@ class LoopWork:
 
     def _shared_axes(self, index: int, extent: Shape) -> list[bool]:
         """Along which axes of a file another box may need the rest of a chunk. None needs that around one point."""
-        access, *others = self.walks[index].accesses or [None]
+        accesses = list(self.walks[index].accesses)
         is_plain = all(step.needs.by_maps and not step.needs.tables for step in self.steps if step.inputs)
         cut = {axis for axis, length in enumerate(extent) if length < self.shard[axis]}
-        if access is None or others or not is_plain or self.steps[index].accesses > 1 or cut - set(access.axes):
+        if len(accesses) != 1 or not is_plain or self.steps[index].accesses > 1 or cut - accesses[0].axes:
             return [True] * len(self.steps[index].shape)
-        return [own.varies is not None or own.axis is not None for own in access]
+        return [own.varies is not None or own.axis is not None for own in accesses[0]]
 
     def count(self, extent: Shape) -> float:
         """How many boxes of this extent the shard makes."""
