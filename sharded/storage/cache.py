@@ -8,6 +8,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from sharded.sharding.box import Box
+
 
 class ChunkCache:
     """A cache of at most `limit_bytes` of decoded chunks, which drops the least recently used first."""
@@ -16,7 +18,20 @@ class ChunkCache:
         self.limit_bytes = limit_bytes
         self.nbytes = 0
         self._chunks: OrderedDict[Hashable, np.ndarray] = OrderedDict()
+        self._last: dict[Hashable, Box] = {}
         self._lock = threading.Lock()
+
+    def without_halo(self, array: Hashable, box: Box) -> Box:
+        """A box less what it shares with the one read before it, and as much again for the one that will follow."""
+        last, self._last[array] = self._last.get(array), box
+        if last is None or not self.limit_bytes:
+            return box
+        pairs = [(own, before) for own, before in zip(box, last) if own != before]
+        if len(pairs) != 1 or any(span.step != 1 for span in pairs[0]):
+            return box
+        own, before = pairs[0]
+        shared = max(0, min(own.stop, before.stop) - max(own.start, before.start))
+        return tuple(span if span == other else span[shared : len(span) - shared] for span, other in zip(box, last))
 
     def get(self, key: Hashable) -> np.ndarray | None:
         with self._lock:

@@ -32,8 +32,8 @@ def _chunk_spans(span: range, length: int, extent: int) -> list[range]:
 
 
 def covered_span(span: range, length: int, extent: int) -> range:
-    """The part of a non-empty span that is made of whole chunks."""
-    if span.step > 1 and len(span) > 1:
+    """The part of a span that is made of whole chunks."""
+    if not span or (span.step > 1 and len(span) > 1):
         return range(0)
     stop = span[-1] + 1
     return range(-(-span.start // length) * length, stop if stop == extent else stop // length * length)

@@ -217,7 +217,7 @@ class StoredArray(ABC):
             part = intersect(box, chunk)
             self.decode(stored[index_within(part, chunk)], out[index_within(part, box)])
 
-        covered = tuple(map(covered_span, box, chunks, self.shape))
+        covered = tuple(map(covered_span, cache.without_halo(self, box), chunks, self.shape))
         absent = []
         if size_of(covered) < size_of(box):
             # Every hit is used before a miss can evict it.

@@ -89,3 +89,14 @@ def test_an_exact_scan_reads_its_file_once(length, ufunc, tmp_path):
     before = sh.stats().bytes_read
     np.testing.assert_array_equal(ufunc.accumulate(x), ufunc.accumulate(value))
     assert sh.stats().bytes_read - before == value.nbytes
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_chunks_of_a_halo_are_decoded_once(step, tmp_path):
+    use(1, block_bytes=1 << 18)
+    value = np.random.default_rng(0).random((2000, 1024))
+    zarr.create_array(tmp_path / "x.zarr", data=value, chunks=(16, 1024), compressors=None)
+    before = sh.stats().bytes_read
+    result = slid(sh.load(tmp_path / "x.zarr")[::step], 9).max(-1).sum()
+    assert float(result) == pytest.approx(slid(value, 9).max(-1).sum())
+    assert sh.stats().bytes_read - before < 1.05 * value.nbytes

@@ -58,7 +58,8 @@ class DeviceActor:
         from sharded.runtime.memory import malloc
 
         malloc.take_charge()
-        importlib.import_module("sharded.kernels.compiled.llvm")  # or the first large run would wait for it
+        for module in "sharded.kernels.compiled.llvm", "numcodecs", "zstandard":  # or the first large run would wait
+            importlib.import_module(module)
         cores = self._infos[device].cores
         os.environ["OMP_NUM_THREADS"] = str(cores)  # for libraries that are loaded later
         threadpool_limits(cores, user_api="blas")
