@@ -128,3 +128,22 @@ def test_runs_and_fetches_see_inside(wrap, lazy):
     fetched = sh.device_get({"x": obj})["x"]
     xr.testing.assert_identical(fetched, expected)
     assert ("sharded.Array" in repr(obj), "sharded.Array" in repr(fetched)) == (True, False)
+
+
+def test_aligning_a_stretch_takes_a_slice(lazy):
+    check(lambda x: x.diff("time") + x, lazy)
+    assert all("gather" not in stage.operations for stage in sh.explain(lazy.diff("time") + lazy).stages)
+    part = lazy.isel(lat=[1, 2])
+    part[...] = 0
+    xr.testing.assert_identical(sh.device_get(lazy), weather())
+    with pytest.raises(IndexError):
+        lazy.variable[:, [5, 6]]
+
+
+def test_a_weighted_window_over_years_never_stores_its_windows():
+    use(2, memory_limit="64MiB")
+    x = xr.DataArray(sh.random.default_rng(0).random((2000, 3, 366), dtype="f4"), dims=("cell", "year", "day"))
+    windows = x.pad(day=30, mode="wrap").rolling(day=61, center=True).construct("window")
+    plan = sh.explain(windows.weighted(xr.DataArray(np.bartlett(61), dims="window")).mean(("window", "year")))
+    assert plan.spill_bytes_per_device < 4 * x.nbytes
+    assert all("contraction" not in stage.operations for stage in plan.stages)

@@ -16,6 +16,7 @@ USED = (
     "xarray.core.indexing.ImplicitToExplicitIndexingAdapter",
     "xarray.core.indexing.LazilyIndexedArray",
     "xarray.core.indexing.NumpyIndexingAdapter",
+    "xarray.core.indexing.OuterIndexer",
     "xarray.core.indexing.PandasIndexingAdapter",
     "xarray.core.indexing.as_indexable",
     "xarray.core.indexing._outer_to_numpy_indexer",

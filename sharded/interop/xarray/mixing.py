@@ -16,9 +16,21 @@ def _fetched(x: Any) -> Any:
     return np.asarray(x) if isinstance(x, Array) else x
 
 
+def _as_slice(key: Any) -> Any:
+    """Positions that follow one another, as aligning gives them, need no gather."""
+    is_run = isinstance(key, np.ndarray) and key.ndim == 1 and key.size and key[0] >= 0 and (np.diff(key) == 1).all()
+    return slice(int(key[0]), int(key[-1]) + 1) if is_run else key
+
+
 def apply_indexer(original: Callable[..., Any], indexable: Any, indexer: Any) -> Any:
     """Lazy positions in an array in memory, such as a coordinate: it goes to the devices, unless it cannot."""
     is_ours = isinstance(getattr(indexable, "array", None), Array)
+    if is_ours and isinstance(indexer, indexing.OuterIndexer):
+        keys = tuple(map(_as_slice, indexer.tuple))
+        if all(
+            isinstance(key, slice) and (key.stop or 0) <= length for key, length in zip(keys, indexable.array.shape)
+        ):
+            return indexable.array[keys].copy()
     if is_ours or not any(isinstance(each, Array) for each in indexer.tuple):
         return original(indexable, indexer)
     is_in_memory = isinstance(indexable, indexing.NumpyIndexingAdapter | indexing.PandasIndexingAdapter)
