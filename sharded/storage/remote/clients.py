@@ -202,6 +202,8 @@ class _ObstoreClient:
         return _version_of(self._store.head(key))
 
     def listing(self, folder: str) -> Listing | None:
+        if type(self._store).__name__ == "HTTPStore":  # few servers know WebDAV, and obstore would ask again and again
+            return None
         page: list[Any] = next(iter(self._store.list(folder or None, chunk_size=LISTED_KEYS)), [])
         versions = {each["path"].removeprefix(folder and folder + "/"): _version_of(each) for each in page}
         return Listing(versions, len(page) < LISTED_KEYS)
@@ -252,9 +254,6 @@ class _HttpClient(_ObstoreClient):
     def head(self, key: str) -> Version:
         """By a GET, since that is all that a signature may allow, and all that some servers know."""
         return self.get(key, range(1)).version
-
-    def listing(self, folder: str) -> None:
-        return None
 
 
 _making_client = threading.Lock()
