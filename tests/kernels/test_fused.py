@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from sharded.kernels.compiled.arithmetic import OPERATIONS, can_apply
-from sharded.kernels.elementwise import BITCAST, CAST, REAL, WHERE, ufunc_kernel
+from sharded.kernels.elementwise import BITCAST, CAST, LATEST, REAL, WHERE, ufunc_kernel
 from sharded.kernels.fused.runner import FusedKernel, scratch_bytes
 from sharded.kernels.fused.tiers import divide
 from sharded.kernels.monoids import ArgExtremum, UfuncMonoid, Variance
@@ -22,7 +22,7 @@ from sharded.sharding.box import whole
 COMPILED = [np.dtype(code) for code in ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"]]
 BOOL, INT, SINGLE, DOUBLE, COMPLEX = (np.dtype(code) for code in ["?", "i8", "f4", "f8", "c16"])
 SHAPES = [(), (1,), (7,), (1061,), (3, 2, 3), (300, 3), (131, 16), (67, 141), (5, 37, 40), (2, 150, 1, 130)]
-UFUNCS = [getattr(np, name) for name in OPERATIONS if name != "real"]
+UFUNCS = [getattr(np, name) for name in OPERATIONS if name not in ("real", "latest")]
 INEXACT = [np.power, np.arctan2, np.cbrt, np.exp, np.log, np.sin, np.tanh]
 ADD, MULTIPLY = ufunc_kernel(np.add), ufunc_kernel(np.multiply)
 
@@ -85,6 +85,7 @@ def test_every_compiled_kernel_matches_numpy_on_special_values(dtype):
     x, y = (grid.ravel() for grid in np.meshgrid(*[special_values(dtype)] * 2))
     x, y = np.resize(x, 677), np.resize(y, 677)
     steps = [instruction_for(ufunc, (0, 1), dtype) for ufunc in UFUNCS]
+    steps += [Instruction(ufunc_kernel(LATEST), (0, 1), dtype)]
     steps += [Instruction(CAST, (0,), target) for target in COMPILED]
     steps += [Instruction(BITCAST, (0,), target) for target in COMPILED if target.itemsize == dtype.itemsize]
     steps = [step for step in steps if step and can_apply(step.kernel, [dtype] * len(step.arguments), step.dtype)]
