@@ -258,6 +258,14 @@ def test_labels_that_are_a_variable_of_the_dataset():
     xr.testing.assert_identical(result.compute(), plain.groupby("n").max().sel(n=[0, 1]))
 
 
+def test_a_choice_among_floxs_algorithms_is_ignored():
+    plain = weather().t
+    ours, theirs = on_devices(plain).groupby("kind"), plain.groupby("kind")
+    xr.testing.assert_allclose(ours.mean(method="cohorts", engine="flox", reindex=False).compute(), theirs.mean())
+    own = {"func": np.nanpercentile, "q": 30, "method": "lower"}
+    xr.testing.assert_allclose(ours.reduce(**own).compute(), theirs.reduce(**own))
+
+
 def test_errors_are_xarrays():
     lazy = on_devices(weather().t)
     with pytest.raises(ValueError, match="depth"):

@@ -28,6 +28,8 @@ Original = Callable[..., Any]
 Dims = Sequence[Hashable]
 _ARRAY = object()
 """The name of a DataArray's own variable."""
+_FLOX_HINTS = ("method", "engine", "reindex")
+"""Options with which a program chooses among flox's algorithms. They change no result."""
 
 
 def _variables(obj: Any) -> dict[Any, xr.Variable]:
@@ -197,6 +199,11 @@ def _scan(groups: Any, dim: Any, reduction: Reduction, summarise: Original, one_
 
 
 def _reduce_by(original: Original, groups: Any, func: Any, dim: Any = None, **options: Any) -> Any:
+    if not _is_sharded(groups._original_obj):
+        return original(groups, func, dim, **options)
+    if any(func is own for own in vars(duck_array_ops).values()):
+        options = {name: value for name, value in options.items() if name not in _FLOX_HINTS}
+
     def one_by_one(own: Any) -> Any:
         return original(own, func, dim, **options)
 
@@ -204,7 +211,7 @@ def _reduce_by(original: Original, groups: Any, func: Any, dim: Any = None, **op
     if passed.get("keep_attrs") is None:
         passed.pop("keep_attrs", None)
     asked = {name: value for name, value in options.items() if name not in ("shortcut", "keep_attrs", "numeric_only")}
-    if not _is_sharded(groups._original_obj) or (reduction := Reduction.of(func, asked)) is None:
+    if (reduction := Reduction.of(func, asked)) is None:
         return one_by_one(groups)
     compute = _scan if reduction.name in SCANS else _reduce
     return compute(groups, dim, reduction, lambda obj, dims: obj.reduce(func, dims, **passed), one_by_one)
