@@ -178,10 +178,9 @@ class EachCell(_Adapter):
                 return stack[(*at, *(slice(own[numbers.get(label, 0)]) for label, own in axes), ...)]  # noqa: B023
 
             made = self.function(numbers, *map(cell, stacks, self.inputs))
-            for result, (axes, _), own in zip(results, self.outputs, made, strict=True):
-                if np.shape(own) != (place := cell(result, axes)).shape:
-                    raise ValueError(f"{self.__name__} returned shape {np.shape(own)} for a chunk of {place.shape}")
-                place[...] = own
+            for result, (axes, dtype), own in zip(results, self.outputs, made, strict=True):
+                place = cell(result, axes)
+                place[...] = checked_block(_narrowed(own, dtype), place.shape, dtype, self.__name__)
         return results[0] if len(results) == 1 else tuple(results)
 
 

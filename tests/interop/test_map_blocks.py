@@ -84,6 +84,26 @@ def test_a_function_that_fails_on_empty_blocks_needs_no_template():
     xr.testing.assert_allclose(lazy(lon=3).t.map_blocks(monthly).compute(), monthly(data().t))
 
 
+@pytest.mark.parametrize(
+    "function", [lambda b: b.sortby("lat", ascending=False), lambda b: b.rename(lat="y"), lambda b: b[:, 1:]]
+)
+def test_a_function_may_change_the_labels_of_a_dimension_that_is_one_chunk(function):
+    xr.testing.assert_identical(lazy(time=20).t.map_blocks(function).compute(), function(data().t))
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda x: x.map_blocks(lambda b: b.mean("time")), "nothing along .'time'"),
+        (lambda x: x.map_blocks(lambda b: b.resample(time="MS").mean()), "pass a template"),
+        (lambda x: x.map_blocks(lambda b, other: b + other, kwargs={"other": x}), "other"),
+    ],
+)
+def test_a_function_that_cannot_go_by_chunks_gets_the_whole_object(call, reason):
+    with pytest.warns(UserWarning, match=reason):
+        xr.testing.assert_allclose(call(lazy(time=20).t).compute(), call(data().t))
+
+
 def test_one_chunk_that_is_too_large_is_handed_over_lazily():
     use(2, memory_limit="16MiB")
     x = xr.DataArray(sh.ones((1 << 11, 1 << 11)))
@@ -94,13 +114,13 @@ def test_one_chunk_that_is_too_large_is_handed_over_lazily():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: x.map_blocks(lambda b: b.values), ValueError, "must return"),
+        (lambda x: x.map_blocks(lambda b: b.values, template=x), TypeError, "must return"),
         (lambda x: x.map_blocks(lambda b: b[1:]), ValueError, "template"),
         (lambda x: x.map_blocks(lambda b: b[:, :, 1:], template=x), ValueError, "shape"),
         (lambda x: x.map_blocks(lambda b: b.drop_vars("area"), template=x), ValueError, "lacks .'area'"),
         (lambda x: x.map_blocks(abs, template=x.chunk(time=10)), ValueError, "3 chunks and the template 6"),
         (lambda x: x.map_blocks(np.add, [x[1:]]), ValueError, "align"),
-        (lambda x: x.map_blocks(lambda b, other: b, kwargs={"other": x}), TypeError, "other"),
+        (lambda x: x.map_blocks(abs, template=x.astype(int)), TypeError, "float64, where int64"),
         (lambda x: x.map_blocks(lambda b: b.astype(object)), TypeError, "objects"),
     ],
 )

@@ -123,33 +123,38 @@ class _OnChunk:
         return [result.variables[name].transpose(*dims).values for name, (dims, *_) in template.missing.items()]
 
 
-def _inferred(call: _Call, given: Sequence[xr.Variable], grid: Grid) -> tuple[Any, Any]:
-    """What the function returns for stand-ins, and their lengths: empty ones, or else ones like the first chunk."""
-    for lengths in (dict.fromkeys(grid, 0), {dim: own[0] for dim, own in grid.items()}):
+class _NotByChunksError(Exception):
+    """Why a function cannot be called once for each chunk, and what would help."""
+
+
+def _inferred(call: _Call, given: Sequence[xr.Variable], grid: Grid) -> tuple[Any, set[Hashable]]:
+    """What the function returns for stand-ins, and the dimensions along which those were shorter than the arguments.
+
+    They are empty along the dimensions that are cut, or else like the first chunk, or else empty along all.
+    """
+    first = {dim: own[0] for dim, own in grid.items()}
+    for lengths in ({dim: 0 if own[1:] else own[0] for dim, own in grid.items()}, first, dict.fromkeys(grid, 0)):
         arrays = [sample(tuple(lengths[dim] for dim in own.dims), own.dtype) for own in given]
+        shorter = {dim for dim, length in lengths.items() if length < sum(grid[dim])}
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
                 result = call(arrays, {dim: slice(length) for dim, length in lengths.items()})
-            changed = [dim for dim, length in result.sizes.items() if lengths.get(dim, length) != length]
-            if any(len(grid[dim]) > 1 or not lengths[dim] for dim in changed):
-                raise ValueError(f"it changes the length of {changed}")
+            if changed := [dim for dim, n in result.sizes.items() if (n != lengths[dim] if dim in shorter else not n)]:
+                raise ValueError(f"the length of {changed} depends on the chunk")
         except Exception as error:
             failure = error
         else:
-            return result, {dim: length for dim, length in lengths.items() if dim not in changed}
-    raise ValueError(
-        f"Cannot infer object returned from running user provided function, which raised {failure!r} on samples. "
-        "Please supply the 'template' kwarg to map_blocks."
-    ) from failure
+            return result, shorter
+    raise _NotByChunksError(f"cannot infer its result from samples, which gave {failure!r}: pass a template")
 
 
 def _template(call: _Call, objects: Sequence[xr.Dataset], given: Sequence[xr.Variable], grid: Grid) -> Labelled:
-    """Along the dimensions whose length the function keeps, the result has the labels of its arguments."""
-    probed, kept = _inferred(call, given, grid)
+    """Along the dimensions that the stand-ins shorten, the result has the labels of the arguments."""
+    probed, shorter = _inferred(call, given, grid)
     data = _as_dataset(probed)
-    sizes = {dim: sum(grid[dim]) if dim in kept else length for dim, length in data.sizes.items()}
-    along = [name for name, own in data.variables.items() if not kept.keys().isdisjoint(own.dims)]
+    sizes = {dim: sum(grid[dim]) if dim in shorter else length for dim, length in data.sizes.items()}
+    along = [name for name, own in data.variables.items() if not shorter.isdisjoint(own.dims)]
     rest = data.drop_vars(along)
     for obj in objects:
         labels = [name for name in obj.coords if name in along and (name in obj.xindexes or obj[name].dtype.hasobject)]
@@ -164,6 +169,8 @@ def _template(call: _Call, objects: Sequence[xr.Dataset], given: Sequence[xr.Var
 
 def _result_grid(template: xr.Dataset, grid: Grid, own: Grid) -> Grid:
     """`own` are the template's chunks. Only along the dimensions that the arguments cut do the results have several."""
+    if lost := [dim for dim, lengths in grid.items() if lengths[1:] and dim not in template.dims]:
+        raise _NotByChunksError(f"returns nothing along {lost}, which has several chunks: ask for one with -1")
     result: dict[Hashable, Lengths] = {}
     for dim, length in template.sizes.items():
         lengths = grid.get(dim, (length,))
@@ -189,8 +196,21 @@ def map_blocks(
     )
     if not (is_valid and _sharded(obj) and all(obj.sizes.values())):
         return original(func, obj, args, kwargs, template)
-    if lazy := [name for name, own in (kwargs or {}).items() if isinstance(own, Array) or _sharded(own)]:
-        raise TypeError(f"kwargs {lazy} would go to every device whole: pass them in args, or compute them first")
+    try:
+        return _by_chunks(func, obj, args, kwargs or {}, template)
+    except _NotByChunksError as error:
+        reason = str(error)
+    warnings.warn(
+        f"map_blocks {reason}. Its function is called here instead, once, on the lazy object, and gathers what it "
+        "makes a NumPy array of",
+        stacklevel=3,
+    )
+    return original(func, obj, args, kwargs, template)
+
+
+def _by_chunks(func: Any, obj: Labelled, args: Sequence[Any], kwargs: Mapping[str, Any], template: Any) -> Labelled:
+    if lazy := [name for name, own in kwargs.items() if isinstance(own, Array) or _sharded(own)]:
+        raise _NotByChunksError(f"would send kwargs {lazy} to every device whole: pass them in args, or compute them")
     labelled = xr.align(*(own for own in (obj, *args) if isinstance(own, Labelled)), join="exact", copy=False)
     common = common_chunks((each.data, each.dims) for own in labelled for each in _sharded(own).values())
     sizes = {dim: length for own in labelled for dim, length in own.sizes.items()}
@@ -199,14 +219,9 @@ def map_blocks(
     given = [variable for own in everything for variable in _sharded(own).values()]
     is_one_chunk = math.prod(map(len, grid.values())) == 1
     if is_one_chunk and 2 * sum(own.nbytes for own in given) > current_limits().scratch // BLOCKS_IN_SCRATCH:
-        warnings.warn(
-            "map_blocks was given one chunk that is too large for a device, so its function is called here, on the "
-            "lazy object, and gathers what it makes a NumPy array of: use .chunk() to run it on the devices",
-            stacklevel=3,
-        )
-        return original(func, obj, args, kwargs, template)
+        raise _NotByChunksError("was given one chunk that is too large for a device: ask for smaller ones")
     frames = [_Frame.of(own, list(_sharded(own))) if isinstance(own, Labelled) else own for own in everything]
-    call = _Call(func, tuple(frames), kwargs or {})
+    call = _Call(func, tuple(frames), kwargs)
     if template is None:
         template = _template(call, list(map(_as_dataset, labelled)), given, grid)
     expected = _as_dataset(template)
