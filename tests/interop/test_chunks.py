@@ -208,6 +208,13 @@ def test_our_own_mapping_functions_see_whole_an_axis_that_was_asked_for_so(lazy)
     np.testing.assert_allclose(sh.map_blocks(lambda a: a - a.mean(0), x), expected)
     np.testing.assert_allclose(sh.map_overlap(lambda a: a - a.mean(0), x, depth={1: 1}), expected)
     np.testing.assert_allclose(sh.apply_gufunc(lambda a: a - a.mean(0), "(k)->(k)", x), expected)
+    np.testing.assert_allclose(sh.map_blocks(sh.cumsum, x, axis=0), field().cumsum("time"))
+
+
+def test_a_dtype_is_inferred_however_long_the_axes_that_were_asked_for_whole():
+    x = sh.ones((1 << 13, 1 << 13), "i1").rechunk(-1)
+    assert sh.map_blocks(lambda a: a > 0, x).dtype == sh.apply_gufunc(lambda a: a > 0, "()->()", x).dtype == bool
+    assert sh.map_overlap(lambda a: a > 0, x, depth=0).dtype == bool
 
 
 def test_only_an_axis_that_was_asked_for_whole_can_be_too_long():
@@ -215,7 +222,7 @@ def test_only_an_axis_that_was_asked_for_whole_can_be_too_long():
     x = xr.DataArray(sh.ones((1 << 11, 1 << 11)), dims=("a", "b"))
     default = xr.zeros_like(x, **SHARDED)
     assert centred(default.chunk(a=-1)).sum().compute() == 0
-    with pytest.raises(MemoryError, match="whole"):
+    with pytest.raises(MemoryError, match="asked for as one"):
         centred(x.chunk(-1)).sum().compute()
     assert xr.apply_ufunc(np.sqrt, x.chunk(-1), dask="parallelized").mean().compute() == 1
 

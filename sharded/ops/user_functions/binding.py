@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ USER_WORKSPACE = 3
 """How many temporaries of a block's size a user's function is assumed to hold at once."""
 SAMPLE_LENGTH = 2
 _LARGEST_SAMPLE = 1 << 24
+_LARGEST_DECLARED_SAMPLE = 1 << 20
 
 
 def _for_blocks(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,6 +39,16 @@ def bound(
         if isinstance(value, Array):
             raise TypeError(f"argument {name!r} would go to every device whole: if it is small, pass np.asarray of it")
     return Bound(_for_blocks(func), constants, options, keywords)
+
+
+def sample_shape(shape: Shape, whole: Collection[int], declared: Collection[int]) -> Shape:
+    """Short but along the `whole` axes, and along those that were only `declared` so if it then stays small."""
+
+    def keeping(*axes: int) -> Shape:
+        return tuple(length if axis in axes else min(length, SAMPLE_LENGTH) for axis, length in enumerate(shape))
+
+    longer = keeping(*whole, *declared)
+    return longer if math.prod(longer) <= _LARGEST_DECLARED_SAMPLE else keeping(*whole)
 
 
 def trial(function: Callable[..., Any], inputs: Sequence[tuple[Shape, np.dtype]], remedy: str) -> Any:

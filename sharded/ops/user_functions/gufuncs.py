@@ -19,7 +19,7 @@ from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType, blockwise
 from sharded.kernels.user_functions import AlongFibers, Narrowing, Shipped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype, as_node, as_shape
-from sharded.ops.user_functions.binding import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
+from sharded.ops.user_functions.binding import SAMPLE_LENGTH, USER_WORKSPACE, bound, sample_shape, trial
 from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements, uncut
 from sharded.sharding.box import Shape
 
@@ -83,10 +83,12 @@ def _core_last(ndim: int, positions: Sequence[int]) -> list[int]:
 def _tried(
     function: Callable[..., Any], nodes: Sequence[Node], cores: Sequence[Core], whole: Collection[int], remedy: str
 ) -> Any:
-    inputs = []
-    for x, core, labels in zip(nodes, cores, _loops(nodes, cores)[1]):
-        lengths = [n if n == 1 or label in whole else SAMPLE_LENGTH for label, n in zip(labels, x.shape)]
-        inputs.append(((*lengths, *x.shape[x.ndim - len(core) :]), x.dtype))
+    (shape, loops), inputs = _loops(nodes, cores), []
+    largest_core = max(math.prod(x.shape[len(own) :]) for x, own in zip(nodes, loops))
+    loop = sample_shape((*(length or SAMPLE_LENGTH for length in shape), largest_core), [len(shape)], whole)
+    for x, labels in zip(nodes, loops):
+        lengths = [1 if label is None else loop[label] for label in labels]
+        inputs.append(((*lengths, *x.shape[len(labels) :]), x.dtype))
     return trial(function, inputs, remedy)
 
 

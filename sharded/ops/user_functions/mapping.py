@@ -19,7 +19,7 @@ from sharded.kernels.user_functions import Bound, Located, Overlapping, Shipped
 from sharded.ops.base.array_steps import flattened, positions
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_dtype, as_node, as_shape
 from sharded.ops.manipulation.padding import pad
-from sharded.ops.user_functions.binding import SAMPLE_LENGTH, USER_WORKSPACE, bound, trial
+from sharded.ops.user_functions.binding import SAMPLE_LENGTH, USER_WORKSPACE, bound, sample_shape, trial
 from sharded.ops.user_functions.located import chunks_for, map_located, places_asked, resized, with_overlap
 from sharded.ops.user_functions.whole_axes import declared_whole, may_mix_elements
 from sharded.sharding.box import Shape
@@ -121,9 +121,9 @@ def map_blocks(
     labels, dropped = tuple(range(len(shape))), _axes(drop_axis, len(shape))
     whole = {*_axes(whole_axes, len(shape)), *dropped}
     output, new_sizes = _result_axes(len(shape), dropped, new_axis, chunks)
-    if may_mix_elements(func):
-        whole |= declared_whole(nodes, [labels] * len(nodes))
-    block = tuple(length if axis in whole else min(length, SAMPLE_LENGTH) for axis, length in enumerate(shape))
+    declared = declared_whole(nodes, [labels] * len(nodes)) if may_mix_elements(func) else set()
+    block = sample_shape(shape, whole, declared)
+    whole |= declared
     if asked or (chunks is not None and any(x.chunks for x in nodes)):
         cut = chunks_for(nodes, whole)
         standing, grid = max((own.standing for own in cut), default=Standing.FREE), _chunk_lengths(cut, shape)
@@ -209,10 +209,9 @@ def map_overlap(
     depths = tuple(map(_depth_pair, _per_axis(depth, len(shape), 0, "depth")))
     boundaries = ["none" if own is None else own for own in _per_axis(boundary, len(shape), None, "boundary")]
     halo, labels = tuple(map(sum, depths)), tuple(range(len(shape)))
-    whole = set(dropped)
-    if may_mix_elements(func):
-        whole |= {axis for axis in declared_whole(nodes, [labels] * len(nodes)) if not halo[axis]}
-    block = tuple((shape[axis] if axis in whole else min(shape[axis], SAMPLE_LENGTH)) + halo[axis] for axis in labels)
+    declared = declared_whole(nodes, [labels] * len(nodes)) if may_mix_elements(func) else set()
+    whole = {*dropped, *(axis for axis in declared if not halo[axis])}
+    block = tuple(map(operator.add, sample_shape(shape, dropped, whole), halo))
     open_axes = [
         axis for axis in labels if halo[axis] and isinstance(boundaries[axis], str) and boundaries[axis] == "none"
     ]

@@ -10,6 +10,7 @@ import numpy as np
 
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
+from sharded.ops.base.ufunc_class import ufunc
 from sharded.sharding.chunking import Chunked, Standing
 
 BLOCKS_IN_SCRATCH = 6
@@ -17,12 +18,12 @@ BLOCKS_IN_SCRATCH = 6
 
 
 def may_mix_elements(func: Callable[..., Any]) -> bool:
-    """False for the functions that are known to give the same whatever their blocks: ufuncs, xarray's and ours."""
+    """False for those known to give the same whatever their blocks: ufuncs, and xarray's own and our adapters'."""
     while isinstance(func, functools.partial):
         func = func.func
     module = str(getattr(func, "__module__", None))
-    wraps_a_users = module.endswith(".apply_ufunc")
-    return not isinstance(func, np.ufunc) and (wraps_a_users or module.partition(".")[0] not in ("sharded", "xarray"))
+    is_internal = module.startswith(("sharded.interop.", "xarray.")) and not module.endswith(".apply_ufunc")
+    return not (is_internal or isinstance(func, np.ufunc | ufunc | np.vectorize))
 
 
 def _axes(nodes: Sequence[Node], labels: Iterable[Iterable[Label]]) -> list[tuple[Any, Chunked]]:

@@ -44,4 +44,5 @@ def _units(blocking: Blocking) -> Iterator[tuple[int, str, str]]:
             if any(op.halo):
                 yield nbytes, f"{unit}, with its overlap", ", and so would a smaller depth or window"
             else:
-                yield nbytes, f"{unit}, whole along the axes that it works on", ", and so would shorter such axes"
+                remedy = ", and so would shorter such axes, or several chunks along any that were asked for as one"
+                yield nbytes, f"{unit}, whole along the axes that it works on", remedy
