@@ -37,7 +37,7 @@ def zstd_compressor(config: str) -> Any:
     """Level 0 leaves the effort to the writer.
 
     zstd would take level 3. With that level's window and shortest match but level 1's search, arrays of numbers come
-    out at most a few percent longer, in about 60% of the time.
+    out up to about 7% longer, in about 60% of the time.
     """
     import zstandard
 

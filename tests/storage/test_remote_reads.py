@@ -6,9 +6,11 @@ import pickle
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ from sharded.storage import open_array
 from sharded.storage.remote import retries
 from sharded.storage.remote.array import runs_of
 from sharded.storage.remote.credentials import secrets_in, without_credentials
+from sharded.storage.remote.place import Place
 from sharded.storage.stored import StoredArray
 from tests.harness import tune
 from tests.s3 import KEY, SECRET
@@ -238,15 +241,66 @@ def test_s3_globs_and_files(tmp_path, s3):
         float(x.sum())
 
 
-def test_a_save_over_its_remote_source(s3):
-    options = {"storage_options": s3.options}
-    sh.save(s3.url("a"), VALUES, **options)
-    x, old = sh.load(s3.url("a"), **options) + 1, sh.load(s3.url("a"), **options)
-    sh.save(s3.url("a"), x, **options)
-    assert_equal(sh.load(s3.url("a"), **options), VALUES + 1)
-    assert_equal(x, VALUES + 1)
-    with pytest.raises(OSError, match=CHANGED):
-        float(old.sum())
+@pytest.mark.parametrize("through_xarray", [False, True])
+def test_an_s3_url_has_only_our_retries(tmp_path, web, s3, through_xarray):
+    xr.DataArray(VALUES, name="t").to_zarr(tmp_path / "d")
+    s3.upload(tmp_path / "d", "d")
+    url, options = s3.url("d"), {"storage_options": s3.options}
+    x = xr.open_zarr(url, **options, **SHARDED).t.data if through_xarray else sh.load(url, **options)
+    fault = s3.fail(503, "GET", "/c/", times=1000)
+    with pytest.raises(OSError, match="reduce your request rate"):
+        float(x[0, 0, 0])
+    assert fault.hits == 1 + len(retries.PAUSES_S)
+
+
+def test_the_urls_of_all_threads_share_a_session(s3):
+    places, together = [Place.of(s3.url(name), s3.options) for name in "abc"], threading.Barrier(3)
+
+    def file_system(place):
+        together.wait(30)
+        return place.store().fs
+
+    with ThreadPoolExecutor(3) as threads:
+        assert len(set(map(id, threads.map(file_system, places)))) == 1
+
+
+def test_old_metadata_does_not_turn_a_replaced_array_into_fill_values():
+    sh.save(store := zarr.storage.MemoryStore(), VALUES, name="u")
+    loaded, dataset = sh.load(store, "u"), xr.open_zarr(store, chunks=None)
+    consolidated = store._store_dict["zarr.json"]
+    sh.save(store, -VALUES, name="u")
+    store._store_dict["zarr.json"] = consolidated
+    for x in (loaded, dataset.chunk(**SHARDED).u.data, sh.load(store, "u")):
+        with pytest.raises(OSError, match=f"{CHANGED}.*consolidated metadata is stale"):
+            float(x.sum())
+
+
+def test_xarray_appends_to_the_store_that_it_reads(tmp_path):
+    url = f"memory://{tmp_path.name}/d"
+    xr.DataArray(VALUES, name="t").to_zarr(url, encoding={"t": {"chunks": (1, 16, 32)}})
+    (xr.open_zarr(url, **SHARDED).isel(dim_0=[-1]) + 1).to_zarr(url, append_dim="dim_0")
+    assert_equal(sh.load(url), np.concatenate([VALUES, VALUES[-1:] + 1]))
+
+
+def test_a_store_whose_clock_is_ahead(tmp_path, web):
+    for file in sorted((tmp_path / "a.zarr").rglob("*")):  # the metadata last, as a save writes it
+        later(file)
+    assert_equal(sh.load(f"{web.url}/a.zarr"), VALUES)
+
+
+def test_xarray_reads_through_a_subclass_of_a_local_store(tmp_path):
+    class Redirecting(zarr.storage.LocalStore):
+        async def get(self, key, *args, **options):
+            return await super().get(key.replace("t/c/", "u/c/"), *args, **options)
+
+    xr.Dataset({"t": (("z", "y", "x"), VALUES), "u": (("z", "y", "x"), -VALUES)}).to_zarr(tmp_path)
+    assert_equal(xr.open_zarr(Redirecting(tmp_path), **SHARDED).t.data, -VALUES)
+
+
+def test_references_to_ranges_of_a_file(tmp_path):
+    zarr.create_array(tmp_path / "a", data=VALUES, chunks=VALUES.shape, compressors=None, zarr_format=2)
+    references = {".zarray": (tmp_path / "a/.zarray").read_text(), "0.0.0": [f"{tmp_path}/a/0.0.0", 0, VALUES.nbytes]}
+    assert_equal(sh.load("reference://", storage_options={"fo": references, "remote_protocol": "file"}), VALUES)
 
 
 def test_stores(tmp_path, web):
@@ -396,3 +450,4 @@ def test_text_without_credentials():
     secrets = list(secrets_in([url, {"client_kwargs": {"region_name": "north", "aws_session_token": "words"}}]))
     assert without_credentials("abcd/ef, words, p@ss, north", secrets) == "***, ***, ***, north"
     assert without_credentials("s3://bucket/day?.nc") == "s3://bucket/day?.nc"
+    assert without_credentials("https://host/a.npy?t0ken") == "https://host/a.npy"

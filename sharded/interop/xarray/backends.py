@@ -46,8 +46,7 @@ def remote_place(backend: Any) -> Place | None:
         return None if local_folder(array) else place_to_read(array.store)
     file = _opened_with(backend)
     if "fsspec" in sys.modules and isinstance(file, sys.modules["fsspec"].spec.AbstractBufferedFile):
-        options = {name: value for name, value in file.fs.storage_options.items() if name != "asynchronous"}
-        return Place.of(file.path if is_url(file.path) else file.fs.unstrip_protocol(file.path), options)
+        return Place.in_file_system(file.fs, file.path)
     return Place.of(file) if isinstance(file, str) and is_url(file) else None
 
 

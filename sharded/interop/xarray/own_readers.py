@@ -18,6 +18,7 @@ from sharded.interop.xarray import backends
 from sharded.ops.base.operands import as_dtype, file_node
 from sharded.storage.conventions import Decoding
 from sharded.storage.remote.clients import head, place_to_read
+from sharded.storage.remote.objects import local_root
 from sharded.storage.remote.versions import Folder
 from sharded.storage.remote_formats.hdf5_arrays import describe_open
 from sharded.storage.remote_formats.zarr_arrays import describe
@@ -83,6 +84,8 @@ def _stored_zarr(array: Any) -> StoredArray | None:
     """The chunks of a local array have no stamps, since xarray's users write regions of a store that they have open."""
     if (folder := backends.local_folder(array)) is None:
         return describe(place_to_read(array.store), array.path or None, array)
+    if local_root(array.store) is None:  # a subclass may do more than read the files
+        return None
     if (files := ChunkFiles.of(array, folder)) is None or (metadata := zarr_metadata_file(folder)) is None:
         return None
     own: dict[str, Any] = {"stamp": Stamp.take(metadata), "chunk_stamps": None, "registered": RegisteredCodecs(())}

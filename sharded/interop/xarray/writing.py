@@ -62,7 +62,7 @@ class _Stores:
 
     def _place_of(self, store: Any) -> Place | None:
         if not objects.is_icechunk(store):
-            return Place.of(store) if objects.devices_reach(store) else None
+            return Place.behind(store) if objects.devices_reach(store) else None
         if not objects.devices_reach((fork := Fork(store)).place.store()):
             return None
         self.forks.append((fork, store))

@@ -12,14 +12,13 @@ from urllib.parse import urlsplit
 
 from sharded.storage.remote.credentials import basic_token
 from sharded.storage.remote.objects import forget_listings, is_icechunk, key_of
-from sharded.storage.remote.place import Place, is_http, is_obstore
+from sharded.storage.remote.place import ABSENT_ERRORS, Place, is_http, is_obstore
 from sharded.storage.remote.retries import is_transient, retried, status_of
 
 LISTED_KEYS = 1000
 """What the common stores answer to one request."""
 SIDE_REQUESTS = ThreadPoolExecutor(64, "sharded-request")
 """For requests that a thread wants beside its own. They must not wait for others."""
-_ABSENT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 class Version(NamedTuple):
@@ -76,7 +75,7 @@ def _request(place: Place, method: str, key: str, *arguments: Any) -> Any:
             client, folder = _client_of(place)
         try:
             return retried(lambda: getattr(client, method)(key_of(folder, key), *arguments))
-        except _ABSENT:
+        except ABSENT_ERRORS:
             return None
 
 
@@ -280,13 +279,7 @@ _http_client = functools.lru_cache(maxsize=64)(_HttpClient)
 
 
 def place_to_read(source: Any, options: Mapping[str, Any] | None = None) -> Place:
-    """As `Place.of`, but without a zarr store that only wraps a web address or obstore: a device would import zarr."""
-    kind = type(source).__name__ if type(source).__module__.startswith("zarr.") else None
-    if kind == "ObjectStore":
-        return Place.of(source.store, options)
-    is_web = kind == "FsspecStore" and type(source.fs).__name__ == "HTTPFileSystem" and not options
-    if is_web and set(source.allowed_exceptions) == set(_ABSENT):
-        return Place.of(source.path, {k: v for k, v in source.fs.storage_options.items() if k != "asynchronous"})
+    """As `Place.behind`, for the devices to read."""
     if is_icechunk(source) and type(source.session).__name__ == "Session" and not source.session.read_only:
         source = source.session.fork().store  # only a fork of a writable session can be sent to the devices
-    return Place.of(source, options)
+    return Place.behind(source, options)

@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*")
+_QUERY = re.compile(r"(https?://[^\s?]*|://[^\s?]*(?=\?[^\s'\"]*=))\?[^\s'\"]*", re.IGNORECASE)
+"""Beyond the web, a `?` without a `=` after it is a glob's."""
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|cred|sig|header|cookie|param|connection_string", re.IGNORECASE)
 _SHORTEST_SECRET = 4
 """Hiding a shorter text would only garble the message."""
@@ -42,5 +43,5 @@ def secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
         found += [part for user in _USER.findall(value) for part in user[:-1].split(":", 1)]
         found += [basic_token(user[:-1]) for user in _USER.findall(value)]
         if query := _QUERY.search(value):
-            found += re.findall(r"=([^&]+)", value[query.end(1) :])
+            found += [each.split("=", 1)[-1] for each in value[query.end(1) + 1 :].split("&")]
         yield from found + list(map(unquote, found))

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from sharded.storage.remote.place import Place, is_obstore
+from sharded.storage.remote.place import Place, is_obstore, unwrapped
 
 MOST_REQUESTS = 32
 """How many writes or deletions one process has in flight."""
@@ -125,15 +125,13 @@ def is_icechunk(store: Any) -> bool:
 
 def devices_reach(store: Any) -> bool:
     """Whether a copy of a zarr store, in another process, is known to write to the same objects."""
-    from zarr.storage import FsspecStore, LocalStore, ObjectStore, WrapperStore
+    from zarr.storage import FsspecStore, LocalStore, ObjectStore
 
     try:
         pickled = cloudpickle.dumps(store)
     except Exception:  # it holds a lock or a connection, or is obstore's store in memory
         return False
-    while isinstance(store, WrapperStore):
-        store = store._store
-    if is_icechunk(store):
+    if is_icechunk(store := unwrapped(store)):
         return b"in_memory" not in pickled  # a session does not tell its storage in any other way
     protocols = [[each] if isinstance(each := files.protocol, str) else each for files in _file_systems(store)]
     is_private = not all(map(_PRIVATE_PROTOCOLS.isdisjoint, protocols))

@@ -9,6 +9,7 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -22,6 +23,9 @@ from sharded.storage.remote.retries import retried, status_of
 T = TypeVar("T")
 
 _KEPT_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, KeyError, TypeError, ValueError, OSError)
+ABSENT_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+_ONE_THREAD = ThreadPoolExecutor(1, "sharded-stores")
+"""fsspec shares a file system only among the URLs of one thread, and each of s3fs's takes megabytes."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,27 @@ class Place:
         if isinstance(source, str):
             options = dict(options or {})
             identity = hashlib.sha256(cloudpickle.dumps((source, options))).hexdigest()
-            return cls(without_credentials(source).rstrip("/"), identity, source, options)
+            return cls(_trimmed(without_credentials(source)), identity, source, options)
         if options:
             raise TypeError("storage_options go with a URL; a store has its own")
         return cls(without_credentials(_label_of(source)).rstrip("/"), uuid.uuid4().hex, source, {})
+
+    @classmethod
+    def behind(cls, source: Any, options: Mapping[str, Any] | None = None) -> Place:
+        """As `of`, but by the obstore store or the URL that a zarr store only wraps, so that we set up its client."""
+        kind = type(source).__name__ if type(source).__module__.startswith("zarr.") else None
+        if kind == "ObjectStore":
+            return cls.of(source.store, options)
+        is_plain = kind == "FsspecStore" and not options and set(source.allowed_exceptions) == set(ABSENT_ERRORS)
+        if is_plain and type(source.fs).__name__ in ("HTTPFileSystem", "S3FileSystem") and not source.fs.storage_args:
+            return cls.in_file_system(source.fs, source.path)
+        return cls.of(source, options)
+
+    @classmethod
+    def in_file_system(cls, files: Any, path: str) -> Place:
+        """For one of fsspec's."""
+        options = {name: value for name, value in files.storage_options.items() if name != "asynchronous"}
+        return cls.of(path if "://" in path else files.unstrip_protocol(path), options)
 
     def store(self) -> Any:
         """As a zarr store, of which each process makes one. It is writable unless the user's own is not."""
@@ -87,7 +108,7 @@ class Place:
         return kind(f"{self.label}: {errors.cause_of(Exception(cause), 400)}")
 
     def _secrets(self) -> Iterator[str]:
-        inner = getattr(self.source, "store", self.source)
+        inner = getattr(store := unwrapped(self.source), "store", store)
         own = getattr(getattr(inner, "fs", None), "storage_options", None), getattr(inner, "path", None)
         theirs = (inner.__getnewargs_ex__(),) if is_obstore(inner) and hasattr(inner, "__getnewargs_ex__") else ()
         return secrets_in([self.source, self.options, *own, *theirs])
@@ -106,8 +127,20 @@ def is_http(url: str) -> bool:
     return bool(re.match(r"https?://", url, re.IGNORECASE))
 
 
+def unwrapped(store: Any) -> Any:
+    """The store inside any of zarr's wrappers."""
+    while "zarr" in sys.modules and isinstance(store, sys.modules["zarr"].storage.WrapperStore):
+        store = store._store
+    return store
+
+
+def _trimmed(url: str) -> str:
+    return url if url.endswith("://") else url.rstrip("/")
+
+
 def _label_of(store: Any) -> str:
     """Made of what is known to be no secret, since a store's own repr may show its options."""
+    store = unwrapped(store)
     if is_obstore(inner := getattr(store, "store", store)):
         config = getattr(inner, "config", {})
         parts = getattr(inner, "url", None), config.get("bucket"), config.get("container_name")
@@ -128,7 +161,20 @@ def _zarr_store(place: Place) -> Any:
         return zarr.storage.ObjectStore(place.source)
     if not isinstance(place.source, str):
         return place.source
-    url, options = place.source, dict(place.options)
+    return _ONE_THREAD.submit(_fsspec_store, place.source, dict(place.options)).result()
+
+
+def _fsspec_store(url: str, options: dict[str, Any]) -> Any:
+    import fsspec.config
+    import zarr.storage
+
     if is_http(url) and "?" in url:  # it must follow each key
         url, options["params"] = url.split("?", 1)
-    return zarr.storage.FsspecStore.from_url(url.rstrip("/"), options)
+    is_s3 = url.startswith(("s3://", "s3a://"))
+    if is_s3:  # its own retries would multiply ours, and its 10 connections would narrow the window
+        theirs = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get("config_kwargs") or {}
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, **theirs}
+    store = zarr.storage.FsspecStore.from_url(_trimmed(url), options)
+    if is_s3:
+        store.fs.retries = 1
+    return store

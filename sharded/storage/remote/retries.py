@@ -23,6 +23,7 @@ _PASSING_CLASS = re.compile(r"Connect|Timeout|Payload|IncompleteRead|ResponseStr
 _PASSING_TEXT = re.compile(
     r"error sending request|body error|timed out|connection (closed|reset)|dispatch failure|streaming error", re.I
 )
+_RETRIED_TEXT = re.compile(r"after [1-9]\d* retries|reached max retries: [1-9]")
 _REFUSED_TEXT = re.compile(r"connection ?refused|connect call failed|dns error|not known|name resolution", re.I)
 _jitter = random.SystemRandom()  # leaves the user's seed alone
 
@@ -41,8 +42,10 @@ def retried(request: Callable[[], T]) -> T:
 
 def is_transient(error: BaseException) -> bool:
     """Whether the server was busy or the connection broke."""
-    if re.search(r"after [1-9]\d* retries", str(error)):  # a user's obstore has tried again already
+    if any(_RETRIED_TEXT.search(str(each)) for each in _causes(error)):  # by a client that the user has set up
         return False
+    if any("(RequestTimeout)" in str(each) for each in _causes(error)):  # S3 gives it the status 400
+        return True
     if (status := status_of(error)) is not None:
         return status in _PASSING_STATUS
     return any(

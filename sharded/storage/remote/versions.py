@@ -6,8 +6,9 @@ import functools
 import socket
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from sharded.storage import errors
 from sharded.storage.remote import clients
@@ -18,15 +19,24 @@ from sharded.storage.remote.place import Place
 MOST_REMEMBERED = 4096
 
 
+class Anchor(NamedTuple):
+    """An object that goes with all the others of a folder, and says how to read them."""
+
+    key: str
+    is_valid: Callable[[bytes], bool] = bool
+    """Whether this content leads to the objects that the reader asks for. It may have come by an older copy."""
+    may_change: bool = False
+
+
 class Folder:
     """The objects under a prefix, as of one moment. Getting one that has changed since is an error.
 
     An object is compared with the listing of that moment. If that lacks it, it must be no later than the moment,
-    and the same as when this process first got it. The `anchor` is an object that goes or changes with all others.
+    and the same as when this process first got it.
     """
 
     def __init__(
-        self, place: Place, prefix: str, anchor: str, known: Listing | Future[Listing], moment: Any = None
+        self, place: Place, prefix: str, anchor: Anchor, known: Listing | Future[Listing], moment: Any = None
     ) -> None:
         self.place, self.prefix, self.anchor, self._known = place, prefix, anchor, known
         self._moment: tuple[float, str] = moment or (time.time(), uuid.uuid4().hex)
@@ -34,7 +44,7 @@ class Folder:
     @classmethod
     def of_object(cls, place: Place, version: Version) -> Folder:
         """For a place that is one object, whose key is then empty."""
-        return cls(place, "", "", Listing({"": version}, True))
+        return cls(place, "", Anchor(""), Listing({"": version}, True))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Folder) and self._moment == other._moment
@@ -59,12 +69,15 @@ class Folder:
         return reply
 
     def check_anchor(self) -> None:
-        version = clients.head(self.place, key_of(self.prefix, self.anchor))
-        if version is None or self._has_changed(self.anchor, version):
+        key, is_valid, may_change = self.anchor
+        reply = clients.get(self.place, key_of(self.prefix, key))
+        if reply is None or (not may_change and self._has_changed(key, reply.version)):
             raise self.changed()
+        if not is_valid(bytes(reply.data)):
+            raise OSError(f"{errors.changed(self.place.label)}, or else its group's consolidated metadata is stale")
 
     def changed(self) -> OSError:
-        if clients.head(self.place, key_of(self.prefix, self.anchor)) is not None:
+        if clients.head(self.place, key_of(self.prefix, self.anchor.key)) is not None:
             return errors.changed(self.place.label)
         return FileNotFoundError(
             f"{self.place.label} has changed since it was opened: it was removed, "
@@ -80,7 +93,12 @@ class Folder:
         first = seen.setdefault(key, found) if len(seen) < MOST_REMEMBERED else seen.get(key, found)
         if found is None or first is None:
             return found is not first
-        return found.differs(first) or (found.modified or 0) > self._moment[0]
+        return found.differs(first) or (found.modified or 0) > self._latest
+
+    @functools.cached_property
+    def _latest(self) -> float:
+        """The moment by the store's clock, as far as that is known to be ahead of ours."""
+        return max([self._moment[0], *(each.modified or 0 for each in self.known.versions.values())])
 
 
 @functools.lru_cache(maxsize=8)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import operator
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -23,11 +24,12 @@ from sharded.storage.remote.array import RemoteArray
 from sharded.storage.remote.clients import LISTED_KEYS, SIDE_REQUESTS, Listing, Reply, Version
 from sharded.storage.remote.objects import forget_listings, key_of
 from sharded.storage.remote.place import Place
-from sharded.storage.remote.versions import Folder
+from sharded.storage.remote.versions import Anchor, Folder
 from sharded.storage.sniff import ZARR_METADATA
 from sharded.storage.stored import StoredArray
 from sharded.storage.zarr.chunks import ChunkFiles
 from sharded.storage.zarr.codecs import RegisteredCodecs
+from sharded.storage.zarr.documents import template_of
 from sharded.storage.zarr.grid import file_cuts, is_rectilinear, largest_file
 from sharded.storage.zarr.read import CONFIG_LOCK, arrays_under, check_length, fields_of, open_unconsolidated
 
@@ -178,10 +180,27 @@ class _Indexes:
 _INDEXES = _Indexes()
 
 
+def _template_in(metadata: Mapping[str, Any]) -> str | None:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        return template_of(metadata)
+    return None
+
+
+def _has_chunks(template: str | None, shape: Shape, document: bytes) -> bool:
+    """Whether an array with this metadata has the keys of another's chunks. Otherwise they would pass for unwritten."""
+    with suppress(ValueError, KeyError, TypeError):
+        metadata = json.loads(document)
+        return _template_in(metadata) == template and all(map(operator.ge, metadata["shape"], shape))
+    return False
+
+
 def describe(
     place: Place, name: str | None, array: Any, is_coordinate: bool = False, seen: Mapping[str, Version] | None = None
 ) -> RemoteArray:
-    """For a `zarr.Array` at `name`. `seen` has the versions of the metadata that it came from, by key."""
+    """For a `zarr.Array` at `name`. `seen` has the versions of the metadata that it came from, by key.
+
+    Without them it is another library's, whose user may append to it or set attributes while it is open.
+    """
     anchor, prefix = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray", name or ""
     own = {anchor: seen[key]} if seen and (key := key_of(prefix, anchor)) in seen else {}
 
@@ -189,8 +208,9 @@ def describe(
         versions, is_complete = clients.listing(place, prefix)
         return Listing({**versions, **own}, is_complete)
 
+    has_chunks = functools.partial(_has_chunks, _template_in(array.metadata.to_dict()), array.shape)
     # A dataset may have hundreds of variables, and so does not wait for their listings.
-    folder = Folder(place, prefix, anchor, SIDE_REQUESTS.submit(list_it))
+    folder = Folder(place, prefix, Anchor(anchor, has_chunks, seen is None), SIDE_REQUESTS.submit(list_it))
     fields = fields_of(place.label, name, array, is_coordinate)
     fields |= {"stamp": None, "folder": folder, "object_shape": tuple(max(1, each) for each in largest_file(array))}
     if files := ChunkFiles.of(array, ""):

@@ -185,6 +185,9 @@ class StoreDraft:
         except (ValueError, TypeError, KeyError) as error:  # zarr cannot parse another member
             self._warn("its group's consolidated metadata is stale", error)
             return
+        except OSError as error:
+            error.add_note(f"{self.destination} holds the new array, but through its group a reader may find the old")
+            raise
         try:
             if self._old.kind:
                 self._sweep()
