@@ -12,7 +12,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 
-from sharded.storage import list_arrays, open_array
+from sharded.storage import ChunkCache, list_arrays, open_array
 from sharded.storage.hdf5.chunks import Reader
 from tests.storage.reading import assert_reads_as, read, sample
 
@@ -300,7 +300,7 @@ def test_names_that_are_not_utf8():
 @pytest.mark.parametrize("chunks", [None, (2,)])
 def test_what_was_never_written_nor_filled_reads_as_zeros(chunks):
     write("a.h5", None, shape=(6,), dtype="f4", chunks=chunks, fill_time="never")
-    open_array("a.h5").read((range(6),), out := FRAMES.copy(), None)
+    open_array("a.h5").read((range(6),), out := FRAMES.copy(), ChunkCache(0))
     assert not out.any()
 
 

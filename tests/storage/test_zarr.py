@@ -363,7 +363,7 @@ def test_rectilinear_chunks(tmp_path, grid):
 def test_codecs_that_the_program_registered_reach_another_process(tmp_path):
     program = """
 import subprocess, sys, cloudpickle, numcodecs, numpy as np, zarr
-from sharded.storage import begin_save, open_array
+from sharded.storage import ChunkCache, begin_save, open_array
 
 class Mine(numcodecs.Zlib):
     codec_id = "mine"
@@ -396,7 +396,7 @@ arrays = [open_array(f"{sys.argv[1]}/{name}") for name in ("shards", "2", "3")]
 
 def check():
     for stored in arrays:
-        stored.read(box, out := np.empty(8), None)
+        stored.read(box, out := np.empty(8), ChunkCache(0))
         assert (out == values).all()
 
 elsewhere(check)
