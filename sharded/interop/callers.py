@@ -39,7 +39,7 @@ def _size_for_caller(self: Array) -> int:
 @functools.wraps(_convert)
 def _convert_for_caller(self: Array, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     caller = sys._getframe(1)
-    if _is_in_matmul(caller, "scipy.sparse."):
+    if _is_in_matmul(caller, "scipy.sparse._"):  # and not a LinearOperator of its `linalg`
         return np.array(None)  # it declines what converts to a lone Python object
     gathering.announce(self, caller)
     return _convert(self, dtype, copy)

@@ -63,8 +63,9 @@ class _Latest:
     def __call__(self, earlier: np.ndarray, later: np.ndarray, out: Any = None, casting: Any = None) -> np.ndarray:
         if out is None:
             out = np.empty_like(later)
-        np.copyto(out, later)
-        np.copyto(out, earlier, where=later != later)
+        is_known = later == later  # `out` may be either operand
+        np.copyto(out, earlier, where=~is_known)
+        np.copyto(out, later, where=is_known)
         return out
 
     def accumulate(self, x: np.ndarray, axis: int, dtype: Any, out: np.ndarray) -> None:

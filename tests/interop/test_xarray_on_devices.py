@@ -41,6 +41,8 @@ LAZY = {
     "cumulative_mean": lambda x: x.cumulative("time", min_periods=3).mean(),
     "cumulative_max": lambda x: x.cumulative(["time", "lat"]).max(),
     "cumulative_var": lambda x: x.astype(float).cumulative("time", min_periods=2).var(ddof=1),
+    "cumulative_var_of_infinities": lambda x: x.where(x < 290, np.inf).where(x > 0).cumulative("lon").var(),
+    "cumulative_std_of_bytes": lambda x: (x.fillna(0) - 200).clip(0).astype("u1").cumulative("time").std(),
     "season": lambda x: dates(x).dt.season,
     "floor": lambda x: dates(x).dt.floor("2D"),
     "seconds": lambda x: (dates(x) - x.time[0]).dt.total_seconds(),
@@ -147,3 +149,10 @@ def test_a_weighted_window_over_years_never_stores_its_windows():
     plan = sh.explain(windows.weighted(xr.DataArray(np.bartlett(61), dims="window")).mean(("window", "year")))
     assert plan.spill_bytes_per_device < 4 * x.nbytes
     assert all("contraction" not in stage.operations for stage in plan.stages)
+
+
+def test_a_dask_frame_is_made_lazily(lazy):
+    pytest.importorskip("dask.dataframe")
+    with sh.dry_run():
+        frame = lazy.chunk(time=20).to_dask_dataframe()
+    pd.testing.assert_frame_equal(frame.compute(), weather().to_dask_dataframe().compute())

@@ -303,3 +303,9 @@ def test_compiled_code_refuses_arrays_that_do_not_fit():
 def test_importing_loads_no_compiler():
     script = "import sys, sharded.kernels.fused.runner; sys.exit('llvmlite' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_latest_may_write_over_either_operand():
+    for target in 0, 1:
+        operands = np.array([[1, 2, np.nan], [np.nan, 3, 4]])
+        assert LATEST(*operands, out=operands[target]).tolist() == [1, 3, 4]

@@ -118,6 +118,7 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "xarray.core.indexing.ArrayApiIndexingAdapter._oindex_set": _set_outer,
     "xarray.Dataset.chunk": _chunk,
     "xarray.Variable.chunk": _chunk,
+    "xarray.Dataset.to_dask_dataframe": mixing.to_dask_dataframe,
     **grouping.ADAPTERS,
     "xarray.computation.fit.least_squares": _least_squares,
     "xarray.computation.rolling.DataArrayRolling.reduce": cumulative.reduce,

@@ -36,8 +36,10 @@ def _variance(x: Array, axis: int, ddof: float) -> Array:
     count = is_valid.cumsum(axis)
     mean = replaced(wide, ~is_valid, 0).cumsum(axis) / ufuncs.maximum(count, 1)
     before = along(pad(mean, {axis: (1, 0)}), axis, slice(-1))
-    squares = where(is_valid & (count > 1), ufuncs.square(wide - before) * ((count - 1) / count), 0).cumsum(axis)
-    return where(count > ddof, squares / (count - ddof), np.nan).astype(x.dtype if x.dtype.kind == "f" else float)
+    terms = where(count > 1, ufuncs.square(wide - before) * ((count - 1) / count), 0)
+    squares = where(is_valid, terms + (wide - wide), 0).cumsum(axis)  # NaN from the first infinity on
+    dtype = x.dtype if x.dtype.kind == "f" else np.promote_types(x.dtype, np.float32)
+    return where(count > ddof, squares / (count - ddof), np.nan).astype(dtype)
 
 
 def _result(rolling: Any, data: Array, keep_attrs: bool | None) -> Any:

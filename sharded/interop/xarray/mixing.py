@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from xarray.core import indexing
 
+from sharded import labelled
 from sharded.array import Array
 from sharded.ops.creation.arrays import asarray
 
@@ -56,3 +59,30 @@ def unique_variable(
     compare = getattr(first, "broadcast_equals" if compat == "minimal" else getattr(compat, "_value", compat))
     are_same = all(other._data is first._data and other.dims == first.dims for other in others)
     return are_same or None, original(name, variables, compat, all(map(compare, others)))[1]
+
+
+class _ForDask:
+    """An array's present values, under a name. Dask would make one from a pickle, which fetches them."""
+
+    def __init__(self, x: Array) -> None:
+        self._x, self._name = x.copy(), uuid.uuid4().hex
+        self.shape, self.dtype, self.ndim = x.shape, x.dtype, x.ndim
+
+    def __dask_tokenize__(self) -> str:
+        return self._name
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.asarray(self._x[index])
+
+
+def to_dask_dataframe(original: Callable[..., Any], dataset: Any, *args: Any, **options: Any) -> Any:
+    """Dask fetches each declared chunk when it needs that."""
+    if not labelled.variables(dataset):
+        return original(dataset, *args, **options)
+    import dask.array
+
+    for each in labelled.variables(dataset := dataset.copy(deep=False)):
+        x = each.data
+        each.data = dask.array.from_array(_ForDask(x), x.chunks, meta=np.empty(0, x.dtype))
+    with xr.set_options(chunk_manager="dask"):
+        return original(dataset, *args, **options)
