@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import itertools
 import math
 import pickle
@@ -16,6 +17,18 @@ import numpy as np
 from sharded.sharding.box import Shape, part_of
 
 
+class CodePickler(cloudpickle.Pickler):
+    """A class that goes by value loses its id, by which a local device would overwrite the program's own."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        is_by_value = reduced is not NotImplemented and reduced[0].__name__ == "_make_skeleton_class"
+        if not is_by_value or issubclass(obj, BaseException):  # the program must be able to catch its own errors
+            return reduced
+        make, (*arguments, _, extra), *rest = reduced
+        return make, (*arguments, None, extra), *rest
+
+
 class Shipped:
     """A user's function, pickled at the call with copies of its variables. What can be imported goes by name."""
 
@@ -24,7 +37,8 @@ class Shipped:
             raise TypeError(f"expected a function, not {function!r}")
         self.__name__ = getattr(function, "__name__", type(function).__name__)
         try:
-            self._pickled = cloudpickle.dumps(function)
+            CodePickler(file := io.BytesIO()).dump(function)
+            self._pickled = file.getvalue()
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(f"{self.__name__} cannot be sent to the devices: {error}") from error
 

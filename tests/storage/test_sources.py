@@ -102,7 +102,7 @@ def test_kept_files_go_with_their_array(tmp_path):
     assert os.stat(tmp_path / "zarr.json").st_nlink == 1
 
 
-def test_across_file_systems_little_is_copied_and_a_change_of_the_rest_is_an_error(tmp_path, monkeypatch):
+def test_across_file_systems_a_folder_is_copied(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError("Invalid cross-device link")
 
@@ -111,11 +111,9 @@ def test_across_file_systems_little_is_copied_and_a_change_of_the_rest_is_an_err
     kept = sh.asarray(source)
     source[0] = 1
     monkeypatch.setattr("sharded.storage.foreign.kept.COPIED_BYTES", 0)
-    unkept = lazily(lambda: sh.asarray(source))
+    later = lazily(lambda: sh.asarray(source))
     source[0] = 2
-    assert_same(kept, A)
-    with pytest.raises(OSError, match=r"(?s)has changed.*sh\.array copies"):
-        unkept.sum().item()
+    assert_same([kept, later], [A, np.where(np.arange(60)[:, None], A, 1)])
 
 
 def test_a_stale_or_zipped_or_in_memory_zarr_array_gives_what_zarr_gives(tmp_path):
@@ -159,18 +157,21 @@ def test_a_dataset_is_lazy_and_its_file_may_be_closed_and_written(tmp_path, opti
         assert_same(unread, A.astype("f4"))
 
 
-def test_a_large_hdf5_file_may_be_deleted_but_a_write_into_it_is_an_error(tmp_path, monkeypatch):
+def test_a_large_hdf5_file_may_be_deleted_or_written_over(tmp_path, monkeypatch):
     monkeypatch.setattr("sharded.storage.foreign.kept.COPIED_BYTES", 0)
     arrays = []
     for name in "ab":
         write_hdf5(tmp_path / name)
         with h5py.File(tmp_path / name) as file:
-            arrays += [sh.asarray(file["g/u"]), copied(lambda: sh.array(file["g/u"]))]
+            arrays += [lazily(lambda: sh.asarray(file["g/u"])), copied(lambda: sh.array(file["g/u"]))]
+    with h5py.File(tmp_path / "c", "w") as file:
+        file["small"], file["large"] = A, np.tile(A, 4)
+    with h5py.File(tmp_path / "c") as file:
+        arrays.append(copied(lambda: sh.asarray(file["small"])))
     os.remove(tmp_path / "a")
     write_hdf5(tmp_path / "b", -A)
-    with pytest.raises(OSError, match="has changed"):
-        arrays.pop(2).sum().item()
-    assert_same(arrays, [A] * 3)
+    write_hdf5(tmp_path / "c", -A)
+    assert_same(arrays, [A] * 5)
 
 
 def test_a_dataset_that_the_devices_cannot_open_is_copied(tmp_path):
@@ -240,13 +241,33 @@ def test_a_file_that_an_object_names_is_kept_or_else_must_not_change(tmp_path, m
 
     monkeypatch.setattr("sharded.storage.foreign.kept.COPIED_BYTES", room)
     np.save(path := tmp_path / "a.npy", A)
+    np.save(other := tmp_path / "dask-a.npy", A)
     named = lazily(lambda: sh.asarray(Mapped()))
-    delayed = sh.asarray(da.from_delayed(dask.delayed(np.load)(str(path)), A.shape, A.dtype))
+    delayed = sh.asarray(da.from_delayed(dask.delayed(np.load)(str(other)), A.shape, A.dtype))
     assert_same(delayed[:5], A[:5])
     np.save(path, -A)
-    for x in named, delayed:
-        with nullcontext() if room else pytest.raises(OSError, match=r"a\.npy has changed"):
-            assert_same(x, A)
+    np.save(other, -A)
+    assert_same(named, A)
+    with nullcontext() if room else pytest.raises(OSError, match=r"a\.npy has changed"):
+        assert_same(delayed, A)
+
+
+@pytest.mark.parametrize("named", ["", "a.txt"])
+def test_an_object_that_numpy_converts_is_copied_if_a_change_would_not_show(tmp_path, named):
+    class Text:
+        shape, dtype = A.shape, A.dtype
+
+        def __len__(self):
+            return len(A)
+
+        def __getitem__(self, index):
+            return np.loadtxt(path if named else os.path.join(path, "a.txt"))[index]
+
+    path = str(tmp_path / named)
+    np.savetxt(tmp_path / "a.txt", A)
+    x = sh.asarray(Text())
+    np.savetxt(tmp_path / "a.txt", -A)
+    assert_same(x, A)
 
 
 def test_reading_an_object_leaves_its_class_alone():
@@ -260,6 +281,9 @@ def test_reading_an_object_leaves_its_class_alone():
     assert sh.asarray(Level()).tolist() == [1, 1]
     level = 2
     assert Level()[0] == 2 and sh.asarray(Level()).tolist() == [2, 2]
+    assert sh.map_blocks(lambda block: block + Level()[0], sh.zeros(2), dtype=float).tolist() == [2, 2]
+    level = 3
+    assert Level()[0] == 3
 
 
 def test_objects_that_numpy_converts_keep_their_values():

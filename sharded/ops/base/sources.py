@@ -25,7 +25,7 @@ from sharded.sizes import format_bytes
 from sharded.stages.limits import BLOCK_BYTES
 from sharded.storage import StoredArray, on_disk
 from sharded.storage.foreign import dask_arrays
-from sharded.storage.foreign.kept import Keeper, KeptArray
+from sharded.storage.foreign.kept import Keeper, KeptArray, is_worth_keeping
 from sharded.storage.foreign.libraries import UnsendableError, is_instance, is_reopened, reopened
 from sharded.storage.foreign.sliceable import SliceableArray, from_sliceable, own_chunks
 from sharded.storage.stored import native
@@ -87,12 +87,18 @@ def _sliced_dtype(x: Any) -> np.dtype | None:
 
 
 def _read_lazily(x: Any, dtype: np.dtype) -> Node:
-    limits, keeper = current_limits(), Keeper(driver_folder().path)
+    # Copying files of up to twice its size is still less work than copying the source. Dask's users expect neither.
+    room = 0 if is_dask(x) else 2 * math.prod(map(int, x.shape)) * dtype.itemsize
+    free = driver_folder().space()[1]
+    limits, keeper = current_limits(), Keeper(driver_folder().path, room if free is None else min(room, free // 2))
     most_pickled = min(limits.memory // 16, BLOCK_BYTES)
     if is_dask(x):
         stored: StoredArray = dask_arrays.from_dask(x, keeper, most_pickled)
     else:
         stored = reopened(x, keeper) if is_reopened(x) else from_sliceable(x, dtype, keeper, most_pickled)
+    is_exposed = isinstance(stored, KeptArray) and (stored.kept is None or not keeper.has_all)
+    if is_exposed and not is_dask(x) and is_worth_keeping(stored):
+        raise UnsendableError("its files cannot be kept as they are")
     if stored.chunks and stored.scratch_for(stored.chunks) + stored.carried_bytes > limits.scratch // 2:
         raise UnsendableError("its chunks are too large for the memory_limit")
     _require_reach(stored.original if isinstance(stored, KeptArray) else stored)

@@ -21,7 +21,8 @@ from sharded.storage.grid import Indices
 from sharded.storage.stored import StoredArray
 
 COPIED_BYTES = 256 << 20
-"""The most that all live versions copy. Hard links cost nothing, but do not outlast a write in place."""
+"""What all live versions may copy, besides the room of their own keepers.
+Hard links cost nothing, but do not outlast a write in place."""
 REMEDY = "sh.asarray reads its source when values are needed, and sh.array copies it at the call"
 
 _VERSIONS: weakref.WeakValueDictionary[Hashable, Version] = weakref.WeakValueDictionary()
@@ -85,6 +86,7 @@ class Version:
         folder = tempfile.mkdtemp(prefix="kept-", dir=parent)
         weakref.finalize(self, _delete, folder, os.getpid())
         self.path, self.copied_bytes = os.path.join(folder, os.path.basename(original)), 0
+        self.outlasts_writes = True
 
 
 def _delete(folder: str, owner: int) -> None:
@@ -93,15 +95,21 @@ def _delete(folder: str, owner: int) -> None:
 
 
 def _room_for_copies() -> int:
-    return COPIED_BYTES - sum(version.copied_bytes for version in list(_VERSIONS.values()))
+    return max(0, COPIED_BYTES - sum(version.copied_bytes for version in list(_VERSIONS.values())))
 
 
 class Keeper:
     """Makes versions of the files of one source, and keeps them for as long as it lives."""
 
-    def __init__(self, parent: Callable[[], str]) -> None:
-        self._parent = parent
+    def __init__(self, parent: Callable[[], str], room: int) -> None:
+        self._parent, self._room = parent, room
         self._versions: list[Version] = []
+        self._has_failed = False
+
+    @property
+    def has_all(self) -> bool:
+        """Whether all that it was asked for is safe from any change."""
+        return not self._has_failed and all(version.outlasts_writes for version in self._versions)
 
     def kept(self, original: StoredArray, state: Hashable, twin: Callable[[str], StoredArray]) -> KeptArray:
         """For an array in one file or folder. `twin` opens it at another path."""
@@ -115,10 +123,12 @@ class Keeper:
         with suppress(OSError):
             if (version := _VERSIONS.get(key := (parent := self._parent(), path, state))) is None:
                 version = Version(parent, path)
-                (_keep_folder if os.path.isdir(path) else _keep_file)(path, version)
+                (_keep_folder if os.path.isdir(path) else _keep_file)(path, version, self._room + _room_for_copies())
+                self._room = max(0, self._room - version.copied_bytes)
                 _VERSIONS[key] = version
             self._versions.append(version)
             return version.path
+        self._has_failed = True
         return None
 
 
@@ -127,18 +137,19 @@ def is_worth_keeping(stored: StoredArray) -> bool:
     return math.prod(stored.shape) * stored.dtype.itemsize <= usable_memory()
 
 
-def _keep_file(path: str, version: Version) -> None:
+def _keep_file(path: str, version: Version, room: int) -> None:
     """A copy where there is room for one, since most writers work in place."""
-    if (size := os.path.getsize(path)) > _room_for_copies():
+    if (size := os.path.getsize(path)) > room:
         os.link(os.path.realpath(path), version.path)
+        version.outlasts_writes = False
     else:
         shutil.copyfile(path, version.path)
         version.copied_bytes = size
 
 
-def _keep_folder(path: str, version: Version) -> None:
+def _keep_folder(path: str, version: Version, room: int) -> None:
     """zarr replaces a file and never writes into it, so a link is as good as a copy."""
-    room, unlinked = _room_for_copies(), []
+    unlinked = []
     for source, target in _mirrored(path, version.path):
         try:
             os.link(source, target)

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
+from sharded.kernels.user_functions import CodePickler
 from sharded.storage.foreign.libraries import UnsendableError, folder_of, innermost_store, is_instance
 from sharded.storage.stamp import Stamp
 
@@ -37,6 +37,11 @@ def pack(x: Any, most_bytes: int, stand_ins: Mapping[int, Any], moved: Mapping[s
     except Exception as error:  # a class may refuse in any way
         raise UnsendableError(f"it cannot be pickled: {error}") from None
     paths = sorted([*filter(os.path.isdir, packer.folders), *filter(_is_data_file, packer.texts)])
+    if hasattr(x, "__array__") or hasattr(x, "__len__"):  # what NumPy converts is expected to be a copy
+        for text in packer.texts.difference(paths):
+            is_watched = text.endswith(".py") or any(own.startswith(text) for own in packer.folders)
+            if text.strip("." + os.sep) and not is_watched and os.path.exists(text):
+                raise UnsendableError(f"a change in {text} would not show")
     return Packed(file.getvalue(), {path: _stamps_of(path) for path in paths})
 
 
@@ -54,7 +59,7 @@ def _is_data_file(text: str) -> bool:
     with suppress(OSError):
         if os.path.isfile(text):
             with open(text, "rb") as file:
-                return b"\0" in file.read(1024)
+                return not {"\0", "\ufffd"}.isdisjoint(file.read(1024).decode(errors="replace")[:-1])
     return False
 
 
@@ -71,7 +76,7 @@ class _Bounded(io.BytesIO):
         return super().write(data)
 
 
-class _Packer(cloudpickle.Pickler):
+class _Packer(CodePickler):
     def __init__(self, file: _Bounded, stand_ins: Mapping[int, Any], moved: Mapping[str, str]) -> None:
         self._file, self._stand_ins, self._moved = file, stand_ins, moved
         self.texts: set[str] = set()
@@ -102,20 +107,11 @@ class _Packer(cloudpickle.Pickler):
             raise UnsendableError("it is computed from a sharded array")
         elif str(getattr(obj if callable(obj) else type(obj), "__module__", "")).startswith("distributed."):
             raise UnsendableError("it needs a Dask cluster")
-        reduced = super().reducer_override(obj)
-        return _as_new_class(reduced) if isinstance(obj, type) and not issubclass(obj, BaseException) else reduced
+        return super().reducer_override(obj)
 
 
 def _root_of(store: Any) -> Any:
     return folder_of(store) or getattr(store, "root", None)
-
-
-def _as_new_class(reduced: Any) -> Any:
-    """Without its id, by which a local device would find the program's own class and overwrite its methods."""
-    if reduced is NotImplemented or reduced[0].__name__ != "_make_skeleton_class":
-        return reduced
-    make, (*arguments, _, extra), *rest = reduced
-    return make, (*arguments, None, extra), *rest
 
 
 class _Unpacker(pickle.Unpickler):
