@@ -7,6 +7,13 @@ from tests.harness import SETTINGS
 from tests.s3 import Bucket, server
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _leave_no_runtime():
+    """So that no file depends on the one before it."""
+    yield
+    sh.shutdown()
+
+
 @pytest.fixture
 def put():
     """Three local devices with tiny blocks, and the function that splits an array's rows over them."""

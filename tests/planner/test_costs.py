@@ -171,7 +171,7 @@ def test_a_long_loop_plans_once_and_holds_a_bounded_graph():
     for step in range(3000):
         x = x * 0.5 + (step + 0.25)
         if step % 1000 == 999:
-            most = max(most, sum(isinstance(each, Node) for each in gc.get_objects()))
+            most = max(most, sum(issubclass(type(each), Node) for each in gc.get_objects()))
     planned = len(session.current()._planner._cache)
     for step in range(3000, 4000):
         x = x * 0.5 + (step + 0.25)

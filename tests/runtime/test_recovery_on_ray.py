@@ -21,12 +21,6 @@ from tests.runtime.drivers import survivors
 from tests.runtime.test_recovery import checkpoint
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _leave_no_ray_running():
-    yield
-    sh.shutdown()
-
-
 @pytest.fixture
 def on_ray():
     use(2, "ray", block_bytes="1MiB")

@@ -25,12 +25,6 @@ DATA = normal(12, 50)
 CHUNK = r"/c[./]\d"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _leave_no_ray_running():
-    yield
-    sh.shutdown()
-
-
 @pytest.fixture
 def local(monkeypatch):
     monkeypatch.setattr(retries, "PAUSES_S", (0.01,) * 4)
