@@ -111,6 +111,25 @@ def standardized(data):
 
 
 # Jobs whose names start with remote_ get their stores over HTTP.
+def blocks_by_year(data):
+    years = daily(data).chunk(time=xr.groupers.TimeResampler("YS"))
+    return years.map_blocks(lambda year: (year - year.mean("time")) / year.std("time"))
+
+
+def spectrum(data):
+    import xrft
+
+    maps = data("maps").t[:128]
+    return xrft.power_spectrum(maps, dim=["lat", "lon"], window="hann", detrend="constant").mean("time")
+
+
+def skill(data):
+    import xskillscore
+
+    winds = data("winds").chunk(time=-1, level=1)
+    return xskillscore.pearson_r(winds.u, winds.v, "time")
+
+
 TABLES = {
     "main": {
         "circulation": circulation,
@@ -148,6 +167,9 @@ TABLES = {
         "cumsum": lambda data: daily(data).cumsum("time"),
         "bfill_limit": lambda data: daily(data).bfill("time", limit=3),
         "interpolate_na": lambda data: pencils(data).interpolate_na("time"),
-        "idxmax": lambda data: daily(data).idxmax("time").dt.dayofyear,
+        "idxmax": lambda data: daily(data).idxmax("time").dt.dayofyear.astype("f4"),  # Dask would store no NaN
+        "blocks_by_year": blocks_by_year,
+        "spectrum": spectrum,
+        "skill": skill,
     },
 }
