@@ -111,6 +111,8 @@ def metered(room=None):
         intercept(Worker, "_wait", meter.wait)
         intercept(Worker, "_run_stage", meter.stage)
         intercept(BufferPool, "_take", meter.take)
+        # With a table of its own: that of the process is rebuilt now and then, at a size that other libraries decide.
+        patch.setattr(weakref, "finalize", type("finalize", (weakref.finalize,), {"_registry": {}}))
         tracemalloc.start()
         try:
             yield meter

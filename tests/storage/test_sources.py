@@ -18,6 +18,7 @@ import pytest
 import tifffile
 import xarray as xr
 import zarr
+from packaging.version import Version
 
 import sharded as sh
 from sharded.runtime import session
@@ -377,6 +378,8 @@ def test_dask_over_open_files_outlives_them(tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("write", "engine"), [("to_zarr", "zarr"), ("to_netcdf", "netcdf4")])
 def test_what_xarray_opened_with_dask_may_be_written_over(tmp_path, write, engine):
+    if engine == "netcdf4" and Version(xr.__version__) < Version("2026.12"):
+        pytest.skip("this xarray keeps a file open once a copy of a closed dataset has read it")
     getattr(xr.Dataset({"u": (("y", "x"), A)}), write)(path := tmp_path / "a")
     with xr.open_dataset(path, engine=engine, chunks={"y": 10}, chunked_array_type="dask") as opened:
         ours = lazily(lambda: opened.chunk(chunked_array_type="sharded"))
