@@ -19,7 +19,8 @@ from sharded.graph import build
 from sharded.graph.node import Node, Site, user_site
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
-from sharded.runtime.settings import DRY_RUN
+from sharded.runtime.pacing import pace
+from sharded.runtime.settings import DRY_RUN as DRY_RUN
 from sharded.sharding.box import Shape
 from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
 from sharded.sharding.placement import Placement, place
@@ -30,8 +31,6 @@ from sharded.stages.limits import Limits
 if TYPE_CHECKING:
     from sharded.runtime.memory.spill import SpillFolder
 
-MOST_PENDING = 200
-"""The longest chain of operations that is recorded before it is run."""
 LITERAL_BYTES = 4096
 """A host array up to this size that needs no particular place travels with the programs that use it."""
 
@@ -265,18 +264,8 @@ def _bind(x: Array, node: Node | None) -> None:
     x._node = node
     if node is not None:
         node.add_handle(x)
-        if DRY_RUN.get():
-            node.depth = 0
-        elif (node.depth > MOST_PENDING or (node.backlog and _keeps_too_much(node))) and not is_abstract(node):
-            compute_nodes([node])
-
-
-def _keeps_too_much(node: Node) -> bool:
-    """Whether running it now would free uploads and closures that no longer fit. A transform would keep them."""
-    if node.backlog is None or (node.traces and any(trace.active for trace in node.traces)):
-        return False
-    freed = node.backlog.assess()
-    return freed > 0 and not session.runtime_of(node).limits.fits(freed)
+        if node.value is None and node.held is None:
+            pace(node)
 
 
 def is_abstract(node: Node) -> bool:
