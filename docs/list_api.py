@@ -45,7 +45,13 @@ MADE_BY_USERS = (
 )
 RETURNED = {"stats": (Stats,), "Plan": (PlanStage, Collective)}
 """Classes that have no public name, by the entry that gives them."""
-NUMPY_CLASSES = {sh.Array: np.ndarray, sh.random.Generator: np.random.Generator}
+OWN_STREAMS = ("Generator", "RandomState", "default_rng")
+"""NumPy has these names too, with other numbers."""
+NUMPY_CLASSES = {
+    sh.Array: np.ndarray,
+    sh.random.Generator: np.random.Generator,
+    sh.random.RandomState: np.random.RandomState,
+}
 """The members that a class shares with NumPy's are only named."""
 
 
@@ -130,9 +136,8 @@ def page() -> str:
     for name in sh.__all__:
         member = getattr(sh, name)
         if isinstance(member, ModuleType):
-            shared = getattr(np, name, None) if name != "random" else None
             for own in sorted(member.__all__):
-                if not hasattr(shared, own):
+                if own in OWN_STREAMS or not hasattr(getattr(np, name, None), own):
                     sections[f"`sh.{name}`"] += entry(f"{name}.{own}", getattr(member, own))
         elif (name in ("load", "save") or not hasattr(np, name)) and name != "P" and (topic := topic_of(member)):
             sections[topic] += entry(name, member)

@@ -23,6 +23,7 @@ NUMPY_HOMES = {
     "": (np, np.lib.stride_tricks),
     "linalg": (np.linalg,),
     "fft": (np.fft,),
+    "random": (np.random,),
 }
 
 
@@ -36,7 +37,7 @@ def shared_functions(ours: ModuleType, homes: tuple[ModuleType, ...]) -> list[st
 
 
 def summary(function: object) -> str:
-    if function is getattr(np, getattr(function, "__name__", ""), None):  # whose text changes with its version
+    if function is vars(np).get(getattr(function, "__name__", "")):  # whose text changes with its version
         return "NumPy's own function."
     return " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split()).replace("|", r"\|")
 

@@ -150,6 +150,59 @@ def _binomial(seeds: np.ndarray, trials: np.ndarray, chance: Floats) -> np.ndarr
     return np.where(chance > 0.5, trials - counts, counts)
 
 
+def _propose_von_mises(seeds: np.ndarray, number: int, kappa: Floats) -> tuple[Floats, np.ndarray]:
+    """From a wrapped Cauchy distribution, as Best and Fisher (1979), in half angles so that no digits cancel."""
+    excess = 1 / (np.hypot(0.5, kappa) + kappa) + 1  # twice kappa times (their r - 1)
+    slope = np.sqrt(excess / (excess + 4 * kappa))
+    half = np.arctan(slope * np.tan(np.pi * (_uniform(seeds, number) - 0.5)))
+    c = excess / 2 + 2 * kappa * np.sin(half) ** 2
+    return 2 * half, ~np.isfinite(c) | (np.log(c / _uniform(seeds, number + 1)) + 1 >= c)
+
+
+def _von_mises(seeds: np.ndarray, kappa: Floats) -> Floats:
+    return _until_accepted(_propose_von_mises, seeds, np.minimum(kappa, 1e300))
+
+
+def _propose_zipf(seeds: np.ndarray, number: int, excess: Floats) -> tuple[Floats, np.ndarray]:
+    """From a Pareto distribution that ends with int64 (Devroye, 1986)."""
+    k = np.floor(np.exp(-np.log1p(_uniform(seeds, number) * np.expm1(-63 * math.log(2) * excess)) / excess))
+    ratio = np.expm1(-excess * math.log(2)) / (k * np.expm1(-excess * np.log1p(1 / k)))
+    return k, (k < 2.0**63) & (_uniform(seeds, number + 1) <= ratio)
+
+
+def _zipf(seeds: np.ndarray, a: Floats) -> Floats:
+    if not (a > 1).all():
+        raise ValueError("a Zipf distribution needs a > 1")
+    return _until_accepted(_propose_zipf, seeds, np.minimum(a - 1, 1e300))
+
+
+def _propose_hypergeometric(
+    seeds: np.ndarray, number: int, good: Floats, bad: Floats, n: Floats
+) -> tuple[Floats, np.ndarray]:
+    """Stadlober's ratio of uniforms (1990), for at most half of the items, of which at most half are good."""
+
+    def log_inverse_mass(k: Floats) -> Floats:
+        return sum(_stirling(x) + _stirling_tail(x) for x in (k, good - k, n - k, bad - n + k))
+
+    u, v = _uniform(seeds, number), _uniform(seeds, number + 1) - 0.5
+    total = np.maximum(good + bad, 2)
+    variance = n * (good / total) * (bad / total) * (total - n) / (total - 1)
+    width = np.sqrt(8 / math.e * (variance + 0.5)) + 3 - math.sqrt(12 / math.e)
+    k, mode = np.floor(n * good / total + 0.5 + width * v / u), np.floor((n + 1) * (good + 1) / (total + 2))
+    possible = np.clip(k, 0, np.minimum(n, good))
+    return k, (k == possible) & (2 * np.log(u) <= log_inverse_mass(mode) - log_inverse_mass(possible))
+
+
+def _hypergeometric(seeds: np.ndarray, good: np.ndarray, bad: np.ndarray, n: np.ndarray) -> Floats:
+    if not ((good >= 0) & (bad >= 0) & (n >= 0) & (n <= good + bad)).all():
+        raise ValueError("a hypergeometric distribution needs counts that are not negative, and enough items to take")
+    taken = np.minimum(n, good + bad - n)
+    smaller = (np.minimum(good, bad), np.maximum(good, bad), taken)
+    counts = _until_accepted(_propose_hypergeometric, seeds, *(each.astype(float) for each in smaller))
+    counts = np.where(good > bad, taken - counts, counts)
+    return np.where(taken < n, good - counts, counts)
+
+
 @dataclass(frozen=True)
 class _Sampler:
     sample: Callable[..., np.ndarray]
@@ -167,3 +220,6 @@ class _Sampler:
 LOG_GAMMA_VARIATE = Kernel("log_gamma_variate", _Sampler(_log_gamma_variate), _COST, workspace=_WORKSPACE)
 POISSON_VARIATE = Kernel("poisson_variate", _Sampler(_poisson), _COST, workspace=_WORKSPACE)
 BINOMIAL_VARIATE = Kernel("binomial_variate", _Sampler(_binomial), _COST, workspace=_WORKSPACE)
+HYPERGEOMETRIC_VARIATE = Kernel("hypergeometric_variate", _Sampler(_hypergeometric), _COST, workspace=_WORKSPACE)
+VON_MISES_VARIATE = Kernel("von_mises_variate", _Sampler(_von_mises), _COST, workspace=_WORKSPACE)
+ZIPF_VARIATE = Kernel("zipf_variate", _Sampler(_zipf), _COST, workspace=_WORKSPACE)

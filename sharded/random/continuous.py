@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, node_of
-from sharded.kernels.sampling import LOG_GAMMA_VARIATE
+from sharded.kernels.sampling import LOG_GAMMA_VARIATE, POISSON_VARIATE, VON_MISES_VARIATE
 from sharded.ops.base.array_steps import placed, replaced, reshaped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_shape, check_out, deliver
 from sharded.ops.base.ufuncs import exp, expm1, log, maximum, sqrt, tan
@@ -40,6 +40,11 @@ def gamma_variates(draw: Draw, shape: Any) -> Array:
 def _mean_square(draw: Draw, df: Any) -> Array:
     """A chi-square variate over its degrees of freedom."""
     return gamma_variates(draw, df / 2) / (df / 2)
+
+
+def _noncentral_squares(draw: Draw, df: Any, nonc: Any) -> Array:
+    """A chi-square variate with twice a Poisson count more degrees of freedom."""
+    return 2 * gamma_variates(draw, draw.sample(POISSON_VARIATE, DOUBLE, nonc / 2) + df / 2)
 
 
 class Continuous(Stream):
@@ -93,12 +98,16 @@ class Continuous(Stream):
         draw = self._draw(size, device, loc, scale)
         return draw.result(sample(draw) * scale + loc)
 
-    def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Any = None, *, device: Any = None) -> Array:
-        """Uniform in [low, high)."""
+    def _between(self, low: ArrayLike, high: ArrayLike, size: Any, device: Any, ascending: bool = False) -> Array:
         low = parameter(low)
         width = parameter(high) - low
         refuse(~(abs(width) < math.inf), "high - low range exceeds valid bounds", OverflowError)
-        return self._shifted(Draw.uniform, low, not_negative(width, "high - low"), size, device)
+        draw = self._draw(size, device, low, not_negative(width, "high - low") if ascending else width)
+        return draw.result(draw.uniform() * width + low)
+
+    def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Any = None, *, device: Any = None) -> Array:
+        """Uniform in [low, high)."""
+        return self._between(low, high, size, device, ascending=True)
 
     def normal(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Any = None, *, device: Any = None) -> Array:
         """Normal, with mean `loc` and standard deviation `scale`."""
@@ -201,6 +210,26 @@ class Continuous(Stream):
         dfnum, dfden = positive(dfnum, "dfnum"), positive(dfden, "dfden")
         draw = self._draw(size, device, dfnum, dfden)
         return draw.result(_mean_square(draw, dfnum) / _mean_square(draw, dfden))
+
+    def noncentral_chisquare(self, df: ArrayLike, nonc: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """The sum of `df` squared normal variates, whose squared means add up to `nonc`."""
+        df, nonc = positive(df, "df"), not_negative(nonc, "nonc")
+        draw = self._draw(size, device, df, nonc)
+        return draw.result(_noncentral_squares(draw, df, nonc))
+
+    def noncentral_f(
+        self, dfnum: ArrayLike, dfden: ArrayLike, nonc: ArrayLike, size: Any = None, *, device: Any = None
+    ) -> Array:
+        """As `f`, with a noncentral numerator."""
+        dfnum, dfden, nonc = positive(dfnum, "dfnum"), positive(dfden, "dfden"), not_negative(nonc, "nonc")
+        draw = self._draw(size, device, dfnum, dfden, nonc)
+        return draw.result(_noncentral_squares(draw, dfnum, nonc) / dfnum / _mean_square(draw, dfden))
+
+    def vonmises(self, mu: ArrayLike, kappa: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """Angles in [-pi, pi], with mode `mu` and concentration `kappa`."""
+        mu, kappa = parameter(mu), not_negative(kappa, "kappa")
+        draw = self._draw(size, device, mu, kappa)
+        return draw.result((draw.sample(VON_MISES_VARIATE, DOUBLE, kappa) + mu + math.pi) % math.tau - math.pi)
 
     def dirichlet(self, alpha: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
         """Vectors that sum to 1, along a new last axis."""

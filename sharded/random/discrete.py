@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array
-from sharded.kernels.sampling import BINOMIAL_VARIATE, POISSON_VARIATE
+from sharded.kernels.sampling import BINOMIAL_VARIATE, HYPERGEOMETRIC_VARIATE, POISSON_VARIATE, ZIPF_VARIATE
 from sharded.ops.base.array_steps import converted, joined, placed, replaced, reshaped, stretched
 from sharded.ops.base.joining import stack
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_dtype
-from sharded.ops.base.ufuncs import ceil, log1p, maximum, minimum
+from sharded.ops.base.ufuncs import ceil, exp, floor, log1p, maximum, minimum
 from sharded.ops.manipulation.padding import pad
 from sharded.random.continuous import gamma_variates, positive
 from sharded.random.streams import WORD, Draw, Stream, parameter, refuse
@@ -153,3 +153,29 @@ class Discrete(Stream):
         refuse(~(odds * (n + 10 * n**0.5) <= _LARGEST_MEAN), "n is NaN, n too large or p too small")
         draw = self._draw(size, device, n, p, dtype=np.int64)
         return draw.result(draw.sample(POISSON_VARIATE, np.int64, gamma_variates(draw, n) * odds))
+
+    def hypergeometric(
+        self, ngood: ArrayLike, nbad: ArrayLike, nsample: ArrayLike, size: Any = None, *, device: Any = None
+    ) -> Array:
+        """The number of good items among `nsample` that are taken without replacement."""
+        ngood, nbad, nsample = (parameter(each, np.int64) for each in (ngood, nbad, nsample))
+        refuse((ngood < 0) | (nbad < 0) | (nsample < 0), "ngood, nbad and nsample must not be negative")
+        refuse((ngood >= 10**9) | (nbad >= 10**9), "both ngood and nbad must be less than 1000000000")
+        refuse(ngood + nbad < nsample, "ngood + nbad < nsample")
+        draw = self._draw(size, device, ngood, nbad, nsample, dtype=np.int64)
+        return draw.result(draw.sample(HYPERGEOMETRIC_VARIATE, np.int64, ngood, nbad, nsample))
+
+    def logseries(self, p: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """Counts from 1, with probabilities in proportion to `p ** k / k`."""
+        p = parameter(p)
+        refuse(~((p >= 0) & (p < 1)), "p < 0, p >= 1 or p is NaN")
+        draw = self._draw(size, device, p, dtype=np.int64)
+        success = exp(draw.open_uniform() * log1p(-p))  # geometric, with a chance that is itself drawn (Kemp, 1981)
+        return draw.result(floor(draw.exponential() / -log1p(-minimum(success, 1 - 2.0**-53)) * (success < 1)) + 1)
+
+    def zipf(self, a: ArrayLike, size: Any = None, *, device: Any = None) -> Array:
+        """Counts from 1, with probabilities in proportion to `k ** -a`."""
+        a = parameter(a)
+        refuse(~(a > 1), "a <= 1 or a is NaN")
+        draw = self._draw(size, device, a, dtype=np.int64)
+        return draw.result(draw.sample(ZIPF_VARIATE, np.int64, a))

@@ -29,11 +29,15 @@ CONTINUOUS = [
     ("gamma", (1, 2), stats.gamma(1, 0, 2)), ("gamma", (1e6, 1), stats.gamma(1e6)),
     ("beta", (0.5, 3), stats.beta(0.5, 3)),
     ("chisquare", (3,), stats.chi2(3)), ("standard_t", (4,), stats.t(4)), ("f", (3, 7), stats.f(3, 7)),
+    ("noncentral_chisquare", (0.5, 30), stats.ncx2(0.5, 30)), ("noncentral_f", (3, 7, 2), stats.ncf(3, 7, 2)),
+    *(("vonmises", (0, kappa), stats.vonmises(kappa)) for kappa in (1e-9, 2, 1e7)),
 ]  # fmt: skip
 
 DISCRETE = [
     ("integers", (-3, 9), stats.randint(-3, 9)), ("integers", (3 * 2**61,), stats.uniform(0, 3 * 2.0**61)),
     ("geometric", (0.2,), stats.geom(0.2)), ("negative_binomial", (2.5, 0.2), stats.nbinom(2.5, 0.2)),
+    ("logseries", (0.9,), stats.logser(0.9)), ("zipf", (2.5,), stats.zipf(2.5)),
+    *(("hypergeometric", (a, b, n), stats.hypergeom(a + b, a, n)) for a, b, n in ((2, 3, 1), (9, 4, 8), (500, 90, 70))),
     *(("poisson", (mean,), stats.poisson(mean)) for mean in (0.3, 9.9, 10, 300, 1e9)),
     *(("binomial", (n, p), stats.binom(n, p)) for n, p in ((5, 0.3), (20, 0.5), (90, 0.8), (9**9, 1e-8), (9**9, 0.4))),
 ]  # fmt: skip
