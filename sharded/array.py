@@ -101,10 +101,6 @@ class Array(AttachedMembers):
     name: str | None
     """A label of the user's choice."""
 
-    def __init__(self, *args: object, **options: object) -> None:
-        self._node = None
-        raise TypeError("sh.Array is for isinstance and annotations: make arrays with sh.asarray, sh.zeros, ...")
-
     def __del__(self, live: dict[int, Any] = LIVE) -> None:  # bound here, since globals go first at exit
         live.pop(id(self), None)
         if self._node is not None:
@@ -112,8 +108,12 @@ class Array(AttachedMembers):
 
     @property
     def shape(self) -> Shape:
-        """The length of each axis of the global array."""
+        """The length of each axis of the global array. It can be set wherever `reshape` would give a view."""
         return node_of(self).shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        self._set_shape(shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -247,7 +247,7 @@ def extends_array(members: type) -> type:
 
 def wrap(node: Node, *, is_value: bool = True) -> Array:
     """A new handle. A 0-d one stands for a NumPy scalar, unless `is_value` is False."""
-    x = Array.__new__(Array)
+    x = object.__new__(Array)
     x._node = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
     x._lenses, x._parents, x._writeable, x._is_value = (), (), True, is_value and not node.shape
     x._site = (node.handles is None and node.site) or user_site()
@@ -339,6 +339,17 @@ def rebind(x: Array, node: Node) -> None:
     for view in views_of(base):
         _bind(view, None)
     _bind(base, node if base._leaf is None else base._leaf.track(node))
+
+
+def reinterpret(x: Array, lens: Lens, inverse: Lens, strides: tuple[int, ...]) -> None:
+    """Makes `x` show its data through a lens that loses none of it. Its base and its views see no change."""
+    node = lens(node_of(x))
+    if x._base is not None:
+        x._lenses = (*x._lenses, lens)
+    for view in views_of(x):
+        view._lenses = (inverse, *view._lenses)
+    x._strides = strides
+    _bind(x, node if x._leaf is None else x._leaf.track(node))
 
 
 def end(x: Array) -> None:

@@ -170,9 +170,9 @@ def test_placement_attributes(put):
     assert shard.data.device is shard.device
 
 
-def test_arrays_are_neither_constructed_nor_hashed(put):
+def test_arrays_are_neither_constructed_from_data_nor_hashed(put):
     with pytest.raises(TypeError, match="asarray"):
-        sh.Array([1])
+        sh.Array([1.5])
     with pytest.raises(TypeError, match="unhashable"):
         hash(put(INPUTS["x"]))
 

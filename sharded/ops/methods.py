@@ -17,7 +17,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base import dtype_views, elementwise, shapes, subscripts, ufuncs
 from sharded.ops.base.caller import drops_result
-from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array
+from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_shape
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.strides import strides_of
 from sharded.ops.creation import arrays
@@ -119,6 +119,24 @@ class _Attributes:
 @extends_array
 class _Methods:
     """Those whose arguments differ from the function's, or that have no function."""
+
+    def __new__(
+        cls: Any,
+        shape: Any,
+        dtype: DTypeLike = float,
+        buffer: Any = None,
+        offset: int = 0,
+        strides: Any = None,
+        order: Any = None,
+    ) -> Array:
+        """As `empty`, or a copy of what NumPy would see in `buffer`."""
+        if buffer is not None:
+            return arrays.array(np.ndarray(shape, dtype, buffer, offset, strides, order))
+        try:
+            lengths = as_shape(shape)
+        except TypeError as error:
+            raise TypeError(f"sh.ndarray takes a shape, and sh.asarray takes data: {error}") from None
+        return arrays.empty(lengths, dtype, order)
 
     def astype(
         self: Any,
@@ -268,5 +286,6 @@ for _name, _function in {
     **OPERATORS,
     "__getitem__": subscripts.getitem,
     "__setitem__": subscripts.setitem,
+    "_set_shape": shapes.set_shape,
 }.items():
     setattr(Array, _name, _function)

@@ -250,7 +250,7 @@ def attached_members() -> str:
     for name, member in members.items():
         function = member.fget if isinstance(member, property) else member
         is_code = inspect.isfunction(function) or name in PROPERTIES
-        if is_code and home_of(function) != home_of(sh.Array.__init__):
+        if is_code and home_of(function) != home_of(sh.Array.__len__):
             body += stub.function(f"Array.{name}", member, True) if member is function else stub.property(name, member)
     return stub.text(["class AttachedMembers:", *(textwrap.indent(each, "    ") for each in body)])
 
@@ -300,6 +300,7 @@ def stubs() -> dict[str, str]:
         "sharded/attached.pyi": attached_members(),
         "sharded/linalg/__init__.pyi": namespace(sh.linalg),
         "sharded/ops/base/ufuncs.pyi": ufunc_types(),
+        "sharded/random/__init__.pyi": namespace(sh.random),
         "sharded/special.pyi": namespace(sh.special),
     }
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.exceptions import AxisError
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from sharded.array import Array, node_of, wrap
+from sharded.array import Array, node_of, reinterpret, wrap
 from sharded.graph import build
 from sharded.ops.base.dtype_views import imag, real
 from sharded.ops.base.operands import (
@@ -146,6 +146,19 @@ def reshape(a: ArrayLike, /, shape: Any, order: str | None = "C", *, copy: bool 
     if order in ("F", "f") or axes != sorted(axes):
         return transpose(_regrouped(transpose(x), target[::-1], copy))
     return _regrouped(x, target, copy)
+
+
+def set_shape(x: Array, shape: Any) -> None:
+    """`x.shape = shape`."""
+    if x._is_value:
+        raise AttributeError("the shape of a scalar result cannot be set: use reshape")
+    target = _inferred(shape, x.size)
+    if (strides := reshaped_strides(x.shape, strides_of(x), target, x.itemsize)) is None:
+        raise AttributeError(
+            "Incompatible shape for in-place modification. Use `.reshape()` to make a copy with the desired shape."
+        )
+    if target != x.shape:
+        reinterpret(x, Regrouping(target), Regrouping(x.shape), strides)
 
 
 @takes_out_sharding
