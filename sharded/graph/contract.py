@@ -13,7 +13,7 @@ from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import Contraction, Labels, contraction_workspace
 from sharded.kernels.elementwise import ufunc_kernel
-from sharded.kernels.monoids import UfuncMonoid
+from sharded.kernels.monoids import PartialProducts, UfuncMonoid
 
 
 def contract(
@@ -60,8 +60,8 @@ def _addition(dtype: np.dtype) -> UfuncMonoid:
 
 @functools.lru_cache(maxsize=1024)
 def _contraction(left: Labels, right: Labels, output: Labels, dtype: np.dtype) -> Blockwise:
-    kernel = Contraction(left, right, output)
-    return Blockwise(kernel, (left, right), output, combine=_addition(dtype), workspace=contraction_workspace(dtype))
+    kernel, combine = Contraction(left, right, output), PartialProducts(_addition(dtype).ufunc, dtype)
+    return Blockwise(kernel, (left, right), output, combine=combine, workspace=contraction_workspace(dtype))
 
 
 def _zeros(terms: Sequence[tuple[Node, Labels]], output: Labels) -> Node:

@@ -129,6 +129,14 @@ class UfuncMonoid(Monoid):
         return state[0].astype(self.dtype, copy=False)
 
 
+class PartialProducts(UfuncMonoid):
+    """Adds what a kernel has summed itself, as BLAS does. That is rounded already, so wider states gain nothing."""
+
+    @property
+    def state_dtypes(self) -> tuple[np.dtype, ...]:
+        return (np.dtype(self.dtype),)
+
+
 def _real_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The real part of `a * conj(b)`."""
     return a.real * b.real + a.imag * b.imag if a.dtype.kind == "c" else a * b

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded.graph import primitives as p
+from sharded.kernels.contraction import Contraction
 from sharded.kernels.magnitudes import scan_monoid
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.program import Program
@@ -20,6 +21,7 @@ from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.needs import Step
 from sharded.stages.routes import Rounds
+from sharded.stages.tuning import TUNING
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,22 @@ class Stage:
         layouts = [loop.layout for loop in self.loops] + [read.layout for read, _ in self.outputs]
         return {device for layout in layouts for device in layout.devices}
 
+    @cached_property
+    def is_brief(self) -> bool:
+        """Whether its kernels are known to be so short that threads gain nothing by running them side by side."""
+        return self.scratch <= TUNING.brief_bytes and not any(map(_may_take_long, self._ops))
+
+    @property
+    def _ops(self) -> list[p.Primitive]:
+        return [step.op for loop in self.loops for step in loop.steps]
+
+
+def _may_take_long(op: p.Primitive) -> bool:
+    """However small its blocks are."""
+    if isinstance(op, p.Blockwise):
+        return not (op.is_view or isinstance(op.kernel, Contraction))
+    return isinstance(op, p.File | p.Callback | Write)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoopStage(Stage):
@@ -206,6 +224,10 @@ class ComputeStage(LoopStage):
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
         stored = [(target, dtype) for call in self.calls for target, dtype in call.stores if isinstance(target, Read)]
         return (*stored, *(each for call in self.calls for fold in call.folds for each in fold.outputs))
+
+    @property
+    def _ops(self) -> list[p.Primitive]:
+        return super()._ops + [op for call in self.calls for op in (call.kernel, *(each for each, _ in call.stores))]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,6 +64,10 @@ class Tuning:
     piece_bytes: int = 32 << 10
     """Below this, the work for each piece of a reblocked array outweighs the work on its data."""
 
+    # Threads.
+    brief_bytes: int = 1 << 20
+    """With no more scratch than this, a stage's kernels take less time than a switch of threads."""
+
     # Disks.
     disk_read_bytes: int = 16 << 10
     """Reading less than this from one place on a disk costs about as much as reading all of it."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sharded.runtime.backend import Peers
+from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
 from sharded.runtime.net.serialization import as_bytes
 from sharded.runtime.protocol import Name, Parts, Progress
@@ -36,7 +37,9 @@ class DeviceState:
         self._unfinished: dict[Name, Shard] = {}
         self._released: set[Name] = set()
         """What the latest run has made and freed again."""
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._waiting: dict[Sleeper, Callable[[], bool]] = {}
+        """The threads that wait for this device, each with what it waits for."""
         self._aborted = -1
         self._began = (-1, 0, 0)
         """The last run and stage that this device has begun, and its `blocks_done` by then."""
@@ -51,9 +54,8 @@ class DeviceState:
 
     def publish(self, name: Name) -> None:
         self._unfinished[name].seal()
-        with self._changed:
-            self.shards[name] = self._unfinished.pop(name)
-            self._changed.notify_all()
+        self.shards[name] = self._unfinished.pop(name)
+        self._notify()
 
     def totals(self) -> Counter[str]:
         return self.counts + Counter(bytes_spilled=self.store.spilled_bytes, blocks=self.blocks_done)
@@ -65,9 +67,9 @@ class DeviceState:
     # Beside it.
 
     def abort(self, run: int) -> None:
-        with self._changed:
+        with self._lock:
             self._aborted = max(self._aborted, run)
-            self._changed.notify_all()
+        self._notify()
 
     def progress(self) -> Progress:
         run, stage, before = self._began
@@ -111,6 +113,18 @@ class DeviceState:
         return shard
 
     def _wait(self, run: int, ready: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: ready() or run <= self._aborted)
+        if not ready():
+            sleeper = Sleeper(TURNS.is_mine)
+            with self._lock:
+                self._waiting[sleeper] = lambda: ready() or run <= self._aborted
+            self._notify()  # in case it has come about meanwhile
+            TURNS.sleep(sleeper)
         self.check(run)
+
+    def _notify(self) -> None:
+        """Called after each change. It wakes only the threads that can go on, since each costs a switch."""
+        if self._waiting:
+            with self._lock:
+                for sleeper in [sleeper for sleeper, ready in self._waiting.items() if ready()]:
+                    del self._waiting[sleeper]
+                    TURNS.wake(sleeper)

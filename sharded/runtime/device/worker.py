@@ -22,6 +22,7 @@ from sharded.runtime.device.ranked import run_ranked
 from sharded.runtime.device.shuffle import run_gather, run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
 from sharded.runtime.device.state import DeviceState
+from sharded.runtime.device.turns import TURNS
 from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
 from sharded.sharding.box import Box, Shape
 from sharded.stages.ir import (
@@ -74,11 +75,11 @@ class Worker(DeviceState, FromDriver, FromPeer):
             for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
                 self._began = (order.run, number, self.blocks_done)
                 if own[number]:
+                    TURNS.before(stage)
                     with execution.timeline.stage(number) if execution.timeline else contextlib.nullcontext():
                         self._run_stage(stage, execution, carried)
-                with self._changed:
-                    self._passed = (order.run, number)
-                    self._changed.notify_all()
+                self._passed = (order.run, number)
+                self._notify()
                 names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
                 for reader in release.readers if names else ():
                     if reader != self.device:
@@ -87,6 +88,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
                 self._drop(names)
             fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
         finally:
+            TURNS.leave()
             if self._running == order.run:  # or this thread was given up, and another has the store
                 self.store.reserve(0)
         reply = self._reply(fetched)
