@@ -274,6 +274,11 @@ class Looped:
         return np.stack(results)
 
 
+def is_users(kernel: Callable[..., Any]) -> bool:
+    """Whether a kernel calls a user's function."""
+    return is_users(kernel.kernel) if isinstance(kernel, Looped) else isinstance(kernel, Shipped | _Adapter | Bound)
+
+
 def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) -> np.ndarray:
     block = np.asarray(result)
     if block.shape != shape:

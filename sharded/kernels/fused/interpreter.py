@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -56,6 +56,13 @@ def _skipping_nan(extremum: np.ufunc, x: np.ndarray, y: np.ndarray, *, out: np.n
 _NAN_SKIPPING = {"fmax": partial(_skipping_nan, np.maximum), "fmin": partial(_skipping_nan, np.minimum)}
 
 
+@lru_cache(maxsize=1024)
+def repeatable(kernel: Kernel, dtype: np.dtype, operands: tuple[np.dtype, ...]) -> Callable[..., Any]:
+    """A kernel's function, in a form that gives an element the same bits wherever it is. Its `out` is contiguous."""
+    function = _NAN_SKIPPING.get(kernel.name, kernel.function) if dtype.kind == "f" else kernel.function
+    return function if _ignores_strides(kernel, [dtype, *operands]) else partial(_on_flat_operands, function)
+
+
 def _picker(registers: Sequence[int]) -> Callable[[list[Any]], Sequence[np.ndarray]]:
     if len(registers) > 1:
         return itemgetter(*registers)
@@ -77,7 +84,6 @@ class RegisterCode:
         free: defaultdict[np.dtype, list[int]] = defaultdict(list)
         for at, instruction in enumerate(program.instructions):
             kernel, arguments, dtype = instruction.kernel, instruction.arguments, instruction.dtype
-            function = _NAN_SKIPPING.get(kernel.name, kernel.function) if dtype.kind == "f" else kernel.function
             any_strides = _ignores_strides(kernel, [dtype, *map(program.dtype_of, arguments)])
             if any_strides and count + at in outs and kernel.name not in _NEEDS_CONTIGUOUS_OUT:
                 register.append(outs[count + at])
@@ -86,7 +92,7 @@ class RegisterCode:
             else:
                 register.append(first_slot + len(self.slots))
                 self.slots.append(dtype)
-            function = function if any_strides else partial(_on_flat_operands, function)
+            function = repeatable(kernel, dtype, tuple(map(program.dtype_of, arguments)))
             self.calls.append((function, _picker([register[value] for value in arguments]), register[-1]))
             for value in dict.fromkeys(arguments):
                 if value >= count and last_use[value] == at and value not in results:
