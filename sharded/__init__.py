@@ -36,6 +36,7 @@ from sharded.ops.creation.arrays import *
 from sharded.ops.creation.index_tricks import *
 from sharded.ops.creation.ranges import *
 from sharded.ops.creation.tapers import *
+from sharded.ops.indexing.dynamic import *
 from sharded.ops.indexing.indexing import *
 from sharded.ops.manipulation.bits import *
 from sharded.ops.manipulation.complex_views import *

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sharded.autodiff import axes
 from sharded.autodiff.axes import Axis
+from sharded.autodiff.dynamic import by_indices
 from sharded.autodiff.moving import flattened, move_axis, positions
 from sharded.autodiff.tracing import STOP, Derivative, Function, Linear, stopped
 from sharded.graph import build
@@ -190,6 +191,18 @@ def _assemble(node: Node, op: p.Assemble, inputs: list[Batch], shape: Shape) -> 
     return Node(p.Assemble(boxes, op.axis + 1), pieces, shape, node.dtype, placement)
 
 
+def _dynamic(node: Node, op: p.Dynamic, inputs: list[Batch], shape: Shape) -> Node:
+    arrays, starts, axis = inputs[: -len(op.axes)], inputs[-len(op.axes) :], inputs[0].axis
+    if any(x.mapped for x in starts):
+        with axes.opened([axis]):
+            defined = by_indices(op, [axes.spread(axis, x.node) if x.mapped else x.node for x in inputs], node.shape)
+        return batch(axis, [defined])[0].rows
+    shifted = dict(zip(_shifted(op.axes), (x.node for x in starts)))
+    if isinstance(op, p.DynamicSlice):
+        return build.dynamic_slice(arrays[0].node, shifted, shape, op.checked)
+    return build.dynamic_update(arrays[1].rows, arrays[0].rows, shifted, op.checked)
+
+
 def _gather(node: Node, op: p.Gather, inputs: list[Batch], shape: Shape) -> Node:
     table, *indices = inputs
     if not any(index.mapped for index in indices):
@@ -239,6 +252,8 @@ RULES: dict[type, Callable[[Node, Any, list[Batch], Shape], Node | list[Node]]] 
     p.Blockwise: _blockwise,
     p.View: _view,
     p.Assemble: _assemble,
+    p.DynamicSlice: _dynamic,
+    p.DynamicUpdate: _dynamic,
     p.Reshape: lambda node, op, inputs, shape: build.reshape(inputs[0].node, shape),
     p.Scan: lambda node, op, inputs, shape: build.scan(op.ufunc, inputs[0].node, op.axis + 1, op.associative),
     p.Gather: _gather,

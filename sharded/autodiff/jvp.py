@@ -220,6 +220,8 @@ RULES: dict[type, Callable[[Node, Any, Any], Node | None]] = {
     p.Blockwise: _blockwise,
     p.View: _linear,
     p.Assemble: _linear,
+    p.DynamicSlice: _linear,
+    p.DynamicUpdate: _linear,
     p.Reshape: _linear,
     p.Gather: _linear,
     p.Select: _linear,

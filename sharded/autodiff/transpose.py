@@ -151,6 +151,18 @@ def _assemble(node: Node, op: p.Assemble, ct: Node, i: int, linear: Sequence[boo
     return Node(op, (*map(zeros_like, node.inputs[:-1]), ct), node.shape, node.dtype, node.placement)
 
 
+def _dynamic_slice(node: Node, op: p.DynamicSlice, ct: Node, i: int, linear: Sequence[bool]) -> Node:
+    x, *starts = node.inputs
+    return build.dynamic_update(_zeros_beside(x, ct), ct, dict(zip(op.axes, starts)), op.checked)
+
+
+def _dynamic_update(node: Node, op: p.DynamicUpdate, ct: Node, i: int, linear: Sequence[bool]) -> Node:
+    piece, starts = node.inputs[0], dict(zip(op.axes, node.inputs[2:]))
+    if i:
+        return build.dynamic_update(ct, zeros_like(piece), starts, op.checked)
+    return build.dynamic_slice(ct, starts, piece.shape, op.checked)
+
+
 def _scan(node: Node, op: p.Scan, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     if op.ufunc is not np.add:
         raise _not_linear(node)
@@ -206,6 +218,8 @@ RULES: dict[type, Callable[[Node, Any, Node, int, Sequence[bool]], Node | None]]
     p.Blockwise: _blockwise,
     p.View: _view,
     p.Assemble: _assemble,
+    p.DynamicSlice: _dynamic_slice,
+    p.DynamicUpdate: _dynamic_update,
     p.Reshape: lambda node, op, ct, *_: build.reshape(ct, node.inputs[0].shape),
     p.Scan: _scan,
     p.Gather: _gather,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from sharded.sharding.reshape import axis_groups
 
 INDEX = np.dtype(np.intp)
 Labels = tuple[p.Label, ...]
-_PLACED_FREELY = (p.Reduce, p.Blockwise, p.View, p.Reshape, p.Assemble, p.Gather, p.Composite, p.Pin)
+_PLACED_FREELY = (p.Reduce, p.Blockwise, p.View, p.Reshape, p.Assemble, p.Gather, p.Composite, p.Pin, p.Dynamic)
 """Primitives whose result the planner can produce in any layout."""
 
 
@@ -246,6 +247,30 @@ def overwrite(base: Node, box: Box, piece: Node) -> Node:
     if piece.shape == base.shape:
         return pin(piece, placement)
     return Node(p.Assemble((box,)), (piece, base), base.shape, base.dtype, placement)
+
+
+def dynamic_slice(x: Node, starts: Mapping[int, Node], shape: Shape, checked: bool = False) -> Node:
+    """The box of this shape at the `starts`, by axis. It has all of the other axes, and is not empty along these."""
+    if not starts:
+        return x
+    op = p.DynamicSlice(tuple(starts), IndexMap.identity(x.ndim), checked)
+    return _record(op, [x, *starts.values()], shape, x.dtype, [_operand(x), *map(_operand, starts.values())])
+
+
+def dynamic_update(base: Node, piece: Node, starts: Mapping[int, Node | int], checked: bool = False) -> Node:
+    """`base` with `piece`, of its dtype, at the `starts`, by axis. An axis without one starts at 0."""
+    if not piece.size or all(isinstance(start, int) for start in starts.values()):
+        firsts: list[Any] = [starts.get(axis, 0) for axis in range(base.ndim)]
+        return (
+            overwrite(base, tuple(range(a, a + n) for a, n in zip(firsts, piece.shape)), piece) if piece.size else base
+        )
+    shorter = (axis for axis, n in enumerate(piece.shape) if n < base.shape[axis] or (checked and axis in starts))
+    starts = {axis: starts.get(axis, 0) for axis in shorter}
+    if not starts:
+        return overwrite(base, tuple(map(range, base.shape)), piece)
+    nodes = [scalar(x, INDEX, base.placement.fleet) if isinstance(x, int) else x for x in starts.values()]
+    op = p.DynamicUpdate(tuple(starts), IndexMap.identity(base.ndim), checked)
+    return Node(op, (piece, base, *nodes), base.shape, base.dtype, _written_placement(base, [piece, *nodes]))
 
 
 def _written_placement(base: Node, others: Sequence[Node]) -> Placement:

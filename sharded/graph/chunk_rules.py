@@ -142,6 +142,8 @@ _RULES: dict[type, Callable[..., Chunks | None]] = {
     p.Blockwise: _blockwise,
     p.View: _view,
     p.Assemble: _assemble,
+    p.DynamicSlice: _as_first,
+    p.DynamicUpdate: lambda op, inputs, shape: inputs[1].chunks,
     p.Reshape: _reshape,
     p.Gather: _gather,
     p.Select: _select,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sharded.graph import primitives as p
+from sharded.graph.dynamic import clamped
 from sharded.graph.node import Node, topological
 from sharded.kernels.fused.interpreter import repeatable
 from sharded.kernels.ordering.sorting import SortFibers
@@ -90,6 +91,34 @@ def _assemble(op: p.Assemble, result: Type, inputs: Sequence[Type]) -> Function:
     return assemble
 
 
+def _dynamic_key(op: p.Dynamic, part: Shape, shape: Shape) -> Function:
+    spans = [(axis, part[axis], shape[axis]) for axis in op.axes]
+    everything = [slice(None)] * (max(op.axes) + 1)
+
+    def key(starts: Sequence[np.ndarray]) -> tuple[slice, ...]:
+        index = everything.copy()
+        for (axis, span, length), given in zip(spans, starts):
+            index[axis] = slice(start := clamped(op, int(given), span, length, axis), start + span)
+        return tuple(index)
+
+    return key
+
+
+def _dynamic_slice(op: p.DynamicSlice, result: Type, inputs: Sequence[Type]) -> Function:
+    key = _dynamic_key(op, result.shape, inputs[0].shape)
+    return lambda x, *starts: x[key(starts)]
+
+
+def _dynamic_update(op: p.DynamicUpdate, result: Type, inputs: Sequence[Type]) -> Function:
+    key = _dynamic_key(op, inputs[0].shape, result.shape)
+
+    def update(piece: np.ndarray, base: np.ndarray, *starts: np.ndarray) -> np.ndarray:
+        (out := base.copy())[key(starts)] = piece
+        return out
+
+    return update
+
+
 def _scan(op: p.Scan, result: Type, inputs: Sequence[Type]) -> Function:
     def scan(x: np.ndarray) -> np.ndarray:
         scan_block(op.ufunc, x, op.axis, None, out := np.empty(x.shape, x.dtype))
@@ -128,6 +157,8 @@ RULES: dict[type, Callable[[Any, Any, Sequence[Any]], Function]] = {
     p.Result: _result,
     p.View: lambda op, result, inputs: viewer(op.map, result.shape),
     p.Assemble: _assemble,
+    p.DynamicSlice: _dynamic_slice,
+    p.DynamicUpdate: _dynamic_update,
     p.Reshape: _reshape,
     p.Scan: _scan,
     p.Gather: _gather,

@@ -187,6 +187,30 @@ class Reshape(Primitive):
 
 
 @dataclass(frozen=True)
+class Dynamic(Primitive):
+    """Movement between an array and a part of it. The last inputs, 0-d integers, are the part's starts along `axes`.
+
+    A negative start counts from the end. The part is then moved as far as it must be to lie within the array.
+    """
+
+    axes: tuple[int, ...]
+    map: IndexMap
+    """From the part's indices to the array's, apart from those starts. Only the planner makes any but the identity."""
+    checked: bool = False
+    """A start that is no index of its axis raises `IndexError`."""
+
+
+@dataclass(frozen=True)
+class DynamicSlice(Dynamic):
+    """That part of its first input."""
+
+
+@dataclass(frozen=True)
+class DynamicUpdate(Dynamic):
+    """Its second input, with the first as that part."""
+
+
+@dataclass(frozen=True)
 class Scan(Primitive):
     """`ufunc.accumulate`. Devices work in turn unless it is `associative`."""
 

@@ -134,6 +134,8 @@ class Value:
         """Whether it is stored in blocks that suit its user, which would read it badly in place."""
         self.decoded_once = False
         """Whether fusion stores this file, for one run, since several loops read it."""
+        self.is_start = False
+        """Whether a dynamic slice or update starts at it, so that it must be stored before their loop begins."""
         self.stored: bool = reblocked or rules.must_store(self)
         """Whether it has to be stored before it can be used. Fusion may choose to store others too."""
         below = [x for x in inputs if not x.stored]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from sharded.sharding.box import Box, Shape
+
+_UNKNOWN = 1 << 80
 
 
 class Index(NamedTuple):
@@ -32,6 +35,11 @@ class Index(NamedTuple):
     @property
     def is_identity(self) -> bool:
         return self.step == 1 and not self.start
+
+    @property
+    def moves(self) -> bool:
+        """Whether its start has a term that only a run knows."""
+        return abs(self.start) >= _UNKNOWN // 2
 
     def compose(self, outer: IndexMap) -> Index:
         """The same index, in terms of what the output's own indices are mapped from."""
@@ -65,6 +73,11 @@ WHOLE = Index(None, 0, 0, ())
 def irregular(axes: tuple[int, ...], key: object, along: int | None = None) -> Index:
     """An index that depends on `axes` by no formula. It may still run `along` one of them, in the same order."""
     return Index(along, zlib.crc32(repr(key).encode()), 0, axes)  # `hash` takes -1 for -2
+
+
+def unknown_start(key: object) -> int:
+    """A number beyond any index, for the start that `key` names. It adds and cancels as that start would."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=12).digest()) * _UNKNOWN + 1
 
 
 class IndexMap(tuple[Index, ...]):

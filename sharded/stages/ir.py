@@ -108,6 +108,11 @@ class Loop:
         """The stored arrays that it reads, by their step's number."""
         return {index: step.op for index, step in enumerate(self.steps) if isinstance(step.op, Read)}
 
+    @cached_property
+    def dynamic(self) -> list[int]:
+        """The steps whose starts only a run knows."""
+        return [index for index, step in enumerate(self.steps) if isinstance(step.op, p.Dynamic)]
+
     def subblocks(self, block: Box) -> list[Box]:
         """The parts of a block between seams, which are evaluated one by one."""
         cuts = [seam_cuts(span, self.seams, axis) for axis, span in enumerate(block)] if self.seams else ()
@@ -142,6 +147,11 @@ class Stage:
     @property
     def inputs(self) -> tuple[Read, ...]:
         return tuple(read for loop in self.loops for read in loop.reads.values())
+
+    @cached_property
+    def is_dynamic(self) -> bool:
+        """Whether a device must bind its starts before it can run it."""
+        return any(loop.dynamic for loop in self.loops)
 
     @cached_property
     def devices(self) -> set[int]:

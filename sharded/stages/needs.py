@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded.graph import primitives as p
-from sharded.sharding.box import Box, Shape, intersect, size_of, within
-from sharded.sharding.index_map import IndexMap
+from sharded.sharding.box import Box, Shape, intersect, intersect_spans, size_of, span_within, within
+from sharded.sharding.index_map import Index, IndexMap, irregular
 from sharded.sharding.reshape import axis_groups, source_pieces
 
 Operands = Sequence[tuple[int, IndexMap]]
@@ -91,6 +91,33 @@ class AssembleNeeds(Needs):
         return [(i, own, weight) for i, own in zip(step.inputs, extents)]
 
 
+class SliceNeeds(Needs):
+    """Until its starts are known, a box of a dynamic slice may need any indices along their axes."""
+
+    by_maps = False
+
+    def boxes(self, step: Step, steps: Sequence[Step], box: Box) -> list[tuple[int, Box]]:
+        spans = zip(step.maps[0], steps[step.inputs[0]].shape)
+        return [(step.inputs[0], tuple([range(n) if own.moves else own.of_box(box, n) for own, n in spans]))]
+
+    def extents(self, step: Step, steps: Sequence[Step], extent: Shape) -> list[tuple[int, Shape, float]]:
+        (source, needed, _), *starts = super().extents(step, steps, extent)
+        return [(source, tuple(map(min, needed, steps[source].shape)), 1), *starts]
+
+
+class UpdateNeeds(AssembleNeeds):
+    """Until its starts are known, a box of a dynamic update may need its base, and its piece all along their axes."""
+
+    def boxes(self, step: Step, steps: Sequence[Step], box: Box) -> list[tuple[int, Box]]:
+        op, (piece, base, *_) = step.op, step.inputs
+        assert isinstance(op, p.DynamicUpdate)
+        needed = []
+        for axis, (own, span, length) in enumerate(zip(op.map, box, steps[piece].shape)):
+            filled = range(own.start, own.start + length * own.step, own.step)
+            needed.append(range(length) if axis in op.axes else span_within(intersect_spans(span, filled), filled))
+        return [(piece, tuple(needed)), (base, box)]
+
+
 class ReshapeNeeds(Needs):
     """A box needs the intervals of row-major positions that it covers."""
 
@@ -143,6 +170,19 @@ def longest_stretch(stretches: bytes, count: int) -> int:
 
 
 BY_MAPS = Needs()
+ASSEMBLING = AssembleNeeds()
+
+
+def piece_map(box: Box) -> IndexMap:
+    """From the indices of an assembly to those of the piece that fills this box."""
+    return IndexMap(
+        [Index(a, -span.start) if span.step == 1 else irregular((a,), span, along=a) for a, span in enumerate(box)]
+    )
+
+
+def starts_of(step: Step) -> tuple[int, ...]:
+    """The inputs that a device reads before it begins the loop."""
+    return step.inputs[-len(step.op.axes) :] if isinstance(step.op, p.Dynamic) else ()
 
 
 def overlapping_pieces(op: p.Assemble, box: Box) -> list[tuple[int, Box]]:
@@ -158,6 +198,8 @@ def overlapping_pieces(op: p.Assemble, box: Box) -> list[tuple[int, Box]]:
 
 def shows_through(step: Step) -> int | None:
     """The input that a step equals wherever it has no piece of its own."""
+    if isinstance(step.op, p.DynamicUpdate):
+        return step.inputs[1]
     has_base = isinstance(step.op, p.Assemble) and len(step.inputs) > len(step.op.boxes)
     return step.inputs[-1] if has_base or isinstance(step.op, p.Pin) else None
 

@@ -32,6 +32,17 @@ def at(method, ufunc):
     return function
 
 
+def sliced_at(xp, a, starts):
+    return a[4:, 1:3] if xp is np else xp.dynamic_slice(a, starts, (3, 2))
+
+
+def updated_at(xp, a, piece, starts):
+    if xp is not np:
+        return xp.dynamic_update_slice(a, piece, starts)
+    a[2:5, 3:] = piece
+    return a
+
+
 CASES = [
     case("slices", lambda xp, a: (a[5:0:-2, None, ::3], a[..., -1], a[2, 1], a[9:]), normal(7, 4)),
     case("rows", lambda xp, a, i: (a[i], a[ROWS], a[[]]), normal(7, 3), ROWS),
@@ -83,6 +94,8 @@ CASES = [
     case("flat", lambda xp, a, i: (a.flat[i], a.flat[3:20:4], a.T.flat[5], a.flat[MASK.ravel()]), normal(7, 4), ROWS),
     case("flat_compared", lambda xp, a: (a.T.flat > 9, a.flat == 3), integers(7, 2)),
     case("set_flat", changed(lambda xp, a, v: a.T.flat.__setitem__(np.s_[1::3], v)), normal(7, 4), normal(2)),
+    case("dynamic_slice", sliced_at, normal(7, 5), np.array([5, -4])),
+    case("dynamic_update_slice", updated_at, normal(7, 5), normal(3, 2), np.array([2, 9])),
     case("at_add", at("add", np.add), normal(7, 2), normal(11, 2), ROWS),
     case("at_subtract", at("subtract", np.subtract), normal(7), normal(11), ROWS),
     case("at_multiply", at("multiply", np.multiply), integers(7), integers(11), ROWS),

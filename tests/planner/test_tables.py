@@ -26,7 +26,7 @@ def ours(base):
 
 
 CROSSINGS = ours(axes.Crossing)
-PRIMITIVES = ours(p.Primitive) - CROSSINGS - {axes.Crossing}
+PRIMITIVES = ours(p.Primitive) - CROSSINGS - {axes.Crossing, p.Dynamic}
 IN_PLANS_ONLY = {ir.Read, ir.Argument, ir.Write, ir.Fused, PartialReduce, p.LookUp, p.Ranked, p.RoutedGather, p.ByGroup}
 SOURCES = {p.Known, p.Iota, p.File, p.Callback, p.Placeholder}
 
@@ -38,7 +38,7 @@ def test_the_planner_has_a_record_for_every_primitive():
 def test_the_devices_can_evaluate_every_step():
     in_programs, gone = {p.Elementwise, p.Reduce, PartialReduce}, {p.Known, p.Mark, p.Placeholder, p.Composite}
     steps = {kind for kind, rules in RULES.items() if rules.lower is None} - in_programs - gone - {ir.Write}
-    assert set(evaluator.RULES) == steps
+    assert set(evaluator.RULES) == steps - ours(p.Dynamic)  # which a device first makes views and assemblies
 
 
 def test_the_transforms_have_a_rule_for_every_primitive_with_inputs():

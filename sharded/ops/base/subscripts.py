@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, node_of, rebind, wrap
+from sharded.array import Array, is_abstract, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Reshape, View
@@ -21,10 +21,25 @@ from sharded.ops.base.index_keys import Key, Pick, parse_key
 from sharded.ops.base.operands import ArrayLike, aligned, as_node
 from sharded.ops.base.strides import strides_of
 from sharded.ops.base.views import MOST_PATCHES, Derivation, Slicing, is_view_of
-from sharded.sharding.box import whole
+from sharded.sharding.box import Shape, whole
+
+
+def _traced_integers(x: Node, key: Key) -> tuple[dict[int, Node], Shape, Slicing] | None:
+    """If its picks are integers that a transform traces: those by axis, the box at them, and the rest of the key."""
+    picks = [pick for pick in key.picks if isinstance(pick.index, Array) and not pick.index.ndim]
+    starts = {pick.named_axis: as_node(pick.index) for pick in picks}
+    if len(picks) < len(key.picks) or not x.size or not any(map(is_abstract, starts.values())):
+        return None
+    kept = [axis for axis in range(len(key.slicing.shape)) if axis not in key.axes]
+    axes = tuple((kept.index(own[0]), *own[1:]) if own[0] in kept else (None, own[1], 0) for own in key.slicing.axes)
+    shape = tuple(1 if axis in starts else length for axis, length in enumerate(x.shape))
+    return starts, shape, Slicing(axes, tuple(key.slicing.shape[axis] for axis in kept))
 
 
 def read(x: Node, key: Key) -> Node:
+    if key.picks and (traced := _traced_integers(x, key)):
+        starts, shape, rest = traced
+        return rest(build.dynamic_slice(x, starts, shape, checked=True))
     sliced = key.slicing(x)
     if mask := key.sole_mask:
         return select(sliced, mask.index, mask.axis, key.position)
@@ -35,6 +50,10 @@ def written(x: Node, key: Key, value: Node, combine: np.ufunc | None = None) -> 
     sliced = key.slicing(x)
     if not key.picks:
         return _slice_written(x, key.slicing, value, combine)
+    if traced := _traced_integers(x, key):
+        starts, shape, rest = traced
+        piece = _slice_written(build.dynamic_slice(x, starts, shape, checked=True), rest, value, combine)
+        return build.dynamic_update(x, piece, starts, checked=True)
     if (mask := key.sole_mask) and (filled := _mask_filled(sliced, mask, key.position, value, combine)):
         return key.slicing.write(x, filled)
     points = Points.of(key, writing=True)

@@ -185,6 +185,7 @@ class Blocking:
                     Seam(index.axes[0], index.start, period, cuts)
                     for index, (period, cuts) in zip(access, grid)
                     if index.step == 1 and index.axis not in self.group.whole and self._cuts(period, cuts)
+                    if not index.moves
                 ]
                 if any(len(seam.cuts) - 1 > self.group.layout.grid[seam.axis] for seam in own):
                     continue  # most of it is on peers, and is copied in any case

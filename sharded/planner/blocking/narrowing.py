@@ -26,7 +26,9 @@ class Narrowing:
         shares, direct = [1.0] * len(steps), [True] * len(steps)
         for index in sorted(users.keys() - {index for index, _ in body.operands}, reverse=True):
             share = sum(shares[user] * used[user](steps[user], steps[index]) for user in users[index])
-            is_direct = all(direct[user] and isinstance(steps[user].op, p.View) for user in users[index])
+            is_direct = all(
+                direct[user] and isinstance(steps[user].op, p.View | p.DynamicSlice) for user in users[index]
+            )
             if share * (1 if is_direct else _THROUGH_OTHERS) < 1:
                 shares[index], direct[index] = share, is_direct
                 self._slices[index] = set().union(*(self._slices[user] for user in users[index]))

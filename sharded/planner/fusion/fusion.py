@@ -152,6 +152,8 @@ class Fusion:
             if len(group.spaces) >= tuning.most_sinks or not _suit_one_loop({**group.spaces, value: space}):
                 continue
             if group in users:
+                if value.is_start:
+                    continue
                 own = group.normalised(group.identity, value.shape)
                 if space.operands[0][0] is not value or [access for user, access in uses if user is group] != [own]:
                     continue

@@ -18,7 +18,7 @@ from sharded.sharding.index_map import WHOLE, Index, IndexMap, irregular
 from sharded.sharding.layout import spread
 from sharded.sharding.reshape import axis_groups, count_runs
 from sharded.stages.cost import Work
-from sharded.stages.needs import AssembleNeeds, ReshapeNeeds, Step
+from sharded.stages.needs import ASSEMBLING, ReshapeNeeds, Step, piece_map
 
 _ALIAS = replace(STEP, scratch=always((0, 0)), share_used=size_ratio, work=always(Work()))
 
@@ -59,10 +59,7 @@ PIN = replace(
 
 
 def _assemble_maps(value: Any) -> list[IndexMap]:
-    def piece(axis: int, span: range) -> Index:
-        return Index(axis, -span.start) if span.step == 1 else irregular((axis,), span, along=axis)
-
-    pieces = [IndexMap([piece(*each) for each in enumerate(box)]) for box in value.op.boxes]
+    pieces = list(map(piece_map, value.op.boxes))
     return pieces + [IndexMap.identity(value.ndim)] * (len(value.inputs) - len(pieces))
 
 
@@ -80,7 +77,7 @@ ASSEMBLE = replace(
     maps=_assemble_maps,
     cost=always(1),
     spaces=_edit_of,
-    needs=AssembleNeeds(),
+    needs=ASSEMBLING,
     cuts=_assemble_cuts,
     share_used=always(1),
     is_read_badly=is_slivered,

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.graph.primitives import Dynamic
 from sharded.kernels.monoids import Monoid
 from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
@@ -31,6 +32,7 @@ from sharded.stages.ir import (
     SortStage,
     Stage,
 )
+from sharded.stages.needs import starts_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +85,15 @@ class Transfer:
 
 def transfers_of(stage: Stage) -> list[Transfer]:
     transfers = [transfer for loop in stage.loops for transfer in _loop_transfers(loop)]
+    transfers += _start_transfers(stage) if stage.is_dynamic else ()
     return [transfer for transfer in (*transfers, *OWN_TRANSFERS[type(stage)](stage)) if transfer.readers]
+
+
+def _start_transfers(stage: Stage) -> list[Transfer]:
+    """Every device of a stage reads all its starts."""
+    steps = [loop.steps[own] for loop in stage.loops for index in loop.dynamic for own in starts_of(loop.steps[index])]
+    devices = tuple(sorted(stage.devices))
+    return [_evenly(x.op, x.dtype, devices, 1, x.origin) for x in steps if isinstance(x.op, Read)]
 
 
 def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:
@@ -184,9 +194,15 @@ def _loop_transfers(loop: Loop) -> list[Transfer]:
     if not reads.sources:
         return []
     transfers = []
+    moving = _moving_sources(loop)
     for index, requests in sorted(reads.by_shard.items()):
-        step, recount = steps[index], functools.partial(reads.fetched, index)
-        transfers.append(Transfer(reads.sources[index], step.dtype.itemsize, requests, step.origin, recount=recount))
+        step = steps[index]
+        common = reads.sources[index], step.dtype.itemsize, requests, step.origin
+        if moving[index]:
+            share = moving[index] / max(moving[index], requests.length.prod(axis=1).sum())
+            transfers.append(Transfer(*common, "permute", share))
+        else:
+            transfers.append(Transfer(*common, recount=functools.partial(reads.fetched, index)))
     for step in steps:
         for table in step.inputs[: step.needs.tables]:
             elements = math.prod(step.shape) / len(loop.layout.owners)
@@ -194,6 +210,18 @@ def _loop_transfers(loop: Loop) -> list[Transfer]:
                 source, dtype = reads.sources[index], steps[index].dtype
                 transfers.append(_evenly(source, dtype, loop.layout.devices, elements, step.origin))
     return transfers
+
+
+def _moving_sources(loop: Loop) -> list[int]:
+    """For each step, the size of the largest part at a dynamic start that is made from it."""
+    steps, sizes = loop.steps, [0] * len(loop.steps)
+    for index in range(max(loop.dynamic, default=-1), -1, -1):
+        for source in steps[index].inputs:
+            sizes[source] = max(sizes[source], sizes[index])
+        if isinstance(steps[index].op, Dynamic):
+            first = steps[index].inputs[0]
+            sizes[first] = max(sizes[first], min(math.prod(steps[index].shape), math.prod(steps[first].shape)))
+    return sizes
 
 
 def _sources_of(loop: Loop, index: int) -> set[int]:

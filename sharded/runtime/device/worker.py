@@ -14,6 +14,7 @@ import numpy as np
 from sharded.kernels.libraries.resources import lending
 from sharded.machine import usable_cores
 from sharded.runtime.backend import Peers
+from sharded.runtime.device.binding import bound
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.device.compute import run_compute, run_merge, run_scan
 from sharded.runtime.device.context import Execution
@@ -109,7 +110,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
         try:
             self._reserve_for(stage, carried)
             with np.errstate(all="ignore"), lending(self._cores_for(stage), execution.empty), execution.uploads:
-                STAGES[type(stage)](stage, execution)
+                STAGES[type(stage)](bound(stage, execution) if stage.is_dynamic else stage, execution)
         except Exception as error:
             error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
             raise
