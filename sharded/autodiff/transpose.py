@@ -13,6 +13,7 @@ import numpy as np
 from sharded.autodiff import axes
 from sharded.autodiff.jvp import push_forward
 from sharded.autodiff.moving import flattened, flip, positions, rows, take_along
+from sharded.autodiff.picks import put_back
 from sharded.autodiff.terms import Term, call, complex_from, where, zeros_like
 from sharded.autodiff.tracing import STOP, Linear, Trace
 from sharded.graph import build
@@ -171,6 +172,8 @@ def _scan(node: Node, op: p.Scan, ct: Node, i: int, linear: Sequence[bool]) -> N
 
 def _gather(node: Node, op: p.Gather, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     table, *indices = node.inputs
+    if picked := put_back(op, indices, ct, _zeros_beside(table, ct)):
+        return picked
     order = [*op.axes, *(axis for axis in range(table.ndim) if axis not in op.axes)]
     base, count = build.transpose(_zeros_beside(table, ct), order), indices[0].ndim
     sums = build.scatter(np.add, base, flattened(ct, count), [flattened(index, count) for index in indices])

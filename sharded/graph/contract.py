@@ -13,7 +13,7 @@ from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import Contraction, Labels, contraction_workspace
 from sharded.kernels.elementwise import ufunc_kernel
-from sharded.kernels.monoids import PartialProducts, UfuncMonoid
+from sharded.kernels.monoids import KernelTotals, UfuncMonoid
 
 
 def contract(
@@ -60,7 +60,7 @@ def _addition(dtype: np.dtype) -> UfuncMonoid:
 
 @functools.lru_cache(maxsize=1024)
 def _contraction(left: Labels, right: Labels, output: Labels, dtype: np.dtype) -> Blockwise:
-    kernel, combine = Contraction(left, right, output), PartialProducts(_addition(dtype).ufunc, dtype)
+    kernel, combine = Contraction(left, right, output), KernelTotals(_addition(dtype).ufunc, dtype)
     return Blockwise(kernel, (left, right), output, combine=combine, workspace=contraction_workspace(dtype))
 
 

@@ -129,7 +129,7 @@ class UfuncMonoid(Monoid):
         return state[0].astype(self.dtype, copy=False)
 
 
-class PartialProducts(UfuncMonoid):
+class KernelTotals(UfuncMonoid):
     """Adds what a kernel has summed itself, as BLAS does. That is rounded already, so wider states gain nothing."""
 
     @property

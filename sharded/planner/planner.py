@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 
 import sharded.planner.rules  # noqa: F401
 from sharded.graph import primitives as p
@@ -15,11 +15,12 @@ from sharded.planner.cost.stages import work_of
 from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
+from sharded.planner.lowering.ordering import in_waves
 from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.schedule_cache import ScheduleCache
 from sharded.planner.snapshot import Structure
 from sharded.planner.spill_space import least_spill
-from sharded.planner.traffic.transfers import transfers_of
+from sharded.planner.traffic.transfers import peer_readers
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
 from sharded.stages.ir import Read, Release, Schedule, Stage
@@ -90,7 +91,7 @@ def _stays_in_memory(lowering: Lowering) -> bool:
     stages, limits = lowering.stages, lowering.limits
     kept = {read.slot for x, read in lowering.reads.items() if x in lowering.kept}
     sizes: dict[int, int] = {}
-    for stage, release in zip(stages, _releases(tuple(stages), kept, limits)[0]):
+    for stage, release in zip(stages, _releases(stages, peer_readers(stages), kept, limits)[0]):
         sizes.update((read.slot, read.layout.shard_size * dtype.itemsize) for read, dtype in stage.outputs)
         if sum(sizes.values()) > limits.room(stage.scratch):
             return False
@@ -106,9 +107,10 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
         lowering = _cheapest(rewritten, limits, stores_files=False)
     if lowering.too_large:
         raise refusal(max(lowering.too_large, key=lambda blocking: blocking.scratch))
-    stages = with_batched_merges(lowering.stages, limits)
     kept = {rewritten.originals[x.index]: read for x, read in lowering.reads.items() if x in lowering.kept}
-    releases, leftovers = _releases(stages, {read.slot for read in kept.values()}, limits)
+    slots, readers = {read.slot for read in kept.values()}, peer_readers(lowering.stages)
+    stages = with_batched_merges(in_waves(lowering.stages, readers, slots, limits), limits)
+    releases, leftovers = _releases(stages, readers, slots, limits)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
     carried = sum(op.carried_bytes for op in {entry.op for entry in structure.entries if entry.op.carried_bytes})
     carried += sum(constant.nbytes for constant in rewritten.constants if constant.nbytes > p.NEGLIGIBLE_BYTES)
@@ -119,19 +121,17 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     )
 
 
-def _releases(stages: tuple[Stage, ...], kept: set[int], limits: Limits) -> tuple[tuple[Release, ...], tuple[int, ...]]:
+def _releases(
+    stages: Sequence[Stage], readers: dict[int, set[int]], kept: set[int], limits: Limits
+) -> tuple[tuple[Release, ...], tuple[int, ...]]:
     """A temporary goes after its last stage. One that peers read waits until a wait for them is worthwhile."""
     sizes: dict[int, int] = {}
     last_stage: dict[int, int] = {}
-    readers: dict[int, set[int]] = defaultdict(set)
     for number, stage in enumerate(stages):
         for read, dtype in stage.outputs:
             sizes[read.slot] = read.layout.shard_size * dtype.itemsize
             last_stage[read.slot] = number
         last_stage.update((read.slot, number) for read in stage.inputs)
-        for transfer in transfers_of(stage):
-            for source in (transfer.source, *transfer.companions):
-                readers[source.slot].update(transfer.readers)
     ending = defaultdict(list)
     for slot in sizes.keys() - kept:
         ending[last_stage[slot]].append(slot)

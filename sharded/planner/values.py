@@ -136,6 +136,8 @@ class Value:
         """Whether fusion stores this file, for one run, since several loops read it."""
         self.is_start = False
         """Whether a dynamic slice or update starts at it, so that it must be stored before their loop begins."""
+        self.is_read_once = False
+        """Whether fusion stores it for one loop, which has its layout and reads each element once."""
         self.stored: bool = reblocked or rules.must_store(self)
         """Whether it has to be stored before it can be used. Fusion may choose to store others too."""
         below = [x for x in inputs if not x.stored]

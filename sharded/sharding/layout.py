@@ -111,7 +111,9 @@ class Layout:
 
     def shared_out(self) -> Layout:
         """Each cell divided among its replicas, of which all cells must have the same number."""
-        axis, replicas = max(range(len(self.grid)), key=self.largest_shard.__getitem__), len(self.owners[0])
+        shard, replicas = self.largest_shard, len(self.owners[0])
+        even = (axis for axis, length in enumerate(shard) if not length % replicas)  # the first gives whole rows
+        axis = next(even, max(range(len(shard)), key=shard.__getitem__))
         bounds = itertools.pairwise(self.cuts[axis])
         finer = [start + cut for start, stop in bounds for cut in even_cuts(stop - start, replicas)[:-1]]
         owners = np.moveaxis(np.reshape(self.owners, (*self.grid, replicas)), -1, axis + 1).reshape(-1, 1)

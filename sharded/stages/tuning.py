@@ -51,6 +51,8 @@ class Tuning:
     """A program holds a block of each at once, so a sum of thousands of terms would have tiny blocks."""
     recent_groups: int = 8
     """How many of the latest loops a value tries to join."""
+    kin_groups: int = 512
+    """How many of them a final result searches for one with the same inputs, as an optimiser's updates have."""
     fewest_rows: int = 64
     """A block must have room for this many, or a product would do too little work for each state that it merges."""
 

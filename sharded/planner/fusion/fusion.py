@@ -40,6 +40,10 @@ class Fusion:
         self._stored_by: dict[Value, Group] = {}
         self._groups: list[Group] = []
         self._open: dict[Layout, list[Group]] = defaultdict(list)
+        self._of_size: dict[int, int] = defaultdict(int)
+        """The bits of the values that have each size."""
+        for value in values:
+            self._of_size[value.size] |= value.bit
         for value in reversed(values):  # users first, so that every use of a value is known when its turn comes
             self._visit(value)
 
@@ -113,6 +117,7 @@ class Fusion:
             self._record_uses(value, uses)
         self.kept.update(filter(self._keeps, results or [value]))
         users = {self._stored_by[group.first] for group, _ in uses}  # a prelude is in the stage that it prepares
+        value.is_read_once = len(uses) == 1 and _reads_once(value, *uses[0])
         *preludes, space = spaces_of(value)
         group, space = self._sibling(value, space, uses, users) or self._along_rows(value, space, users)
         if group is None:
@@ -148,7 +153,7 @@ class Fusion:
     def _sibling(self, value: Value, space: Space, uses: Uses, users: set[Group]) -> tuple[Group, Space] | None:
         """A group over the same space and inputs that can compute this value too."""
         tuning = value.limits.tuning
-        for group in reversed(self._open[space.layout][-tuning.recent_groups :] if _shares_loops(value) else ()):
+        for group in self._candidates(value, space, users) if _shares_loops(value) else ():
             if len(group.spaces) >= tuning.most_sinks or not _suit_one_loop({**group.spaces, value: space}):
                 continue
             if group in users:
@@ -157,11 +162,20 @@ class Fusion:
                 own = group.normalised(group.identity, value.shape)
                 if space.operands[0][0] is not value or [access for user, access in uses if user is group] != [own]:
                     continue
-            elif not group.sources & value.sources:
+            elif not (shared := group.sources & value.sources):
                 continue
+            elif value.size > 1 and not shared & ~self._of_size[1] and len(group.spaces) >= tuning.most_sinks // 4:
+                continue  # the room is for values that have more than a scalar in common
             if not _reaches(users - {group}, group):
                 return group, space
         return None
+
+    def _candidates(self, value: Value, space: Space, users: set[Group]) -> Collection[Group]:
+        """The latest groups. A final result first tries older ones that read an array as large as itself."""
+        groups, tuning = self._open[space.layout], value.limits.tuning
+        large = 0 if users else value.sources & self._of_size[value.size]
+        kin = [group for group in groups[-tuning.kin_groups :] if group.sources & large] if large else []
+        return dict.fromkeys(reversed(groups[-tuning.recent_groups :] + kin[-tuning.recent_groups :]))
 
     def _along_rows(self, value: Value, space: Space, users: set[Group]) -> tuple[Group | None, Space]:
         """A group that goes over the same rows anyway, for a reduction along those of a tall array."""
@@ -181,6 +195,11 @@ def _stacking_axis(value: Value, access: IndexMap) -> int | None:
     if not isinstance(op, p.Assemble) or count <= value.limits.tuning.most_operands or value.shape[op.axis] != count:
         return None
     return access[op.axis].axis if access[op.axis].step else None
+
+
+def _reads_once(value: Value, group: Group, access: IndexMap) -> bool:
+    is_plain = group.layout == value.layout and not group.first.has_own_stage
+    return is_plain and access == group.normalised(group.identity, value.shape)
 
 
 def _shares_loops(value: Value) -> bool:

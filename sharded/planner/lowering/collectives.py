@@ -122,19 +122,42 @@ class StageList:
         return target
 
     def tree_reduce(self, sink: FoldSink, layout: Layout, origin: int) -> Read:
-        """Merges partial results in a fixed order, within each host before across hosts."""
-        is_split = len(layout.owners) > 1
+        """Merges partial results in a fixed order, within each host before across hosts.
+
+        The result may lie with only some replicas of each cell of `layout`, or be shared out among them.
+        """
+        # A few devices are quicker to merge the same parts each than to wait for a broadcast.
+        few = len(layout.owners[0]) <= self.limits.tuning.fan_in and self._are_alone_or_together(layout.devices)
+        is_shared_out = self._is_worth_sharing_out(sink, layout, few)
+        is_split = is_shared_out or len(layout.owners) > 1
         # A split result needs no tree across hosts, since each owner merges only its share: a reduce-scatter.
         while len(groups := self._next_level(parts := sink.target.layout, within_hosts=is_split)) > 1:
             per_part = len(parts.owners) // parts.grid[0]
             owners = [parts.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
             level = Layout([range(len(groups) + 1), *parts.cuts[1:]], owners)
             sink = self._merge(sink, level, groups, origin, partial=True)
-        # A few devices are quicker to merge the same parts each than to wait for a broadcast.
-        few = len(layout.owners[0]) <= self.limits.tuning.fan_in and self._are_alone_or_together(layout.devices)
-        root = layout if few else layout.shared_out() if is_split else layout.without_replicas()
-        merged = self._merge(sink, root, (range(parts.grid[0]),), origin, partial=False)
-        return self.move(merged.target, sink.monoid.dtype, layout, origin)
+        root = layout if few and not is_shared_out else layout.shared_out() if is_split else layout.without_replicas()
+        return self._merge(sink, root, (range(parts.grid[0]),), origin, partial=False).target
+
+    def _is_worth_sharing_out(self, sink: FoldSink, layout: Layout, few: bool) -> bool:
+        """Whether each replica should merge a share and gather the others: more messages, and fewer bytes."""
+        parts, replicas, fan_in = sink.target.layout.grid[0], len(layout.owners[0]), self.limits.tuning.fan_in
+        if replicas == 1 or not layout.shape:
+            return False
+        state, result = (layout.shard_size * size for size in (sink.monoid.state_itemsize, sink.monoid.dtype.itemsize))
+
+        def merging(count: int, nbytes: float) -> Work:
+            return Work(memory_bytes=2 * count * nbytes, moved_bytes=(count - 1) * nbytes, messages=count - 1, blocks=1)
+
+        gathering = Work(memory_bytes=2 * result, moved_bytes=result, messages=replicas - 1, blocks=1)
+        count, levels = parts, list[Work]()
+        while count > 1:
+            levels.append(merging(min(count, fan_in), state))
+            count = -(-count // fan_in)
+        if not few:  # the root sends it to every other
+            levels.append(gathering._replace(moved_bytes=(replicas - 1) * result, messages=1))
+        shared = merging(parts, state / replicas).plus(gathering)
+        return self.limits.cost(shared) < self.limits.cost(Work().plus(*levels))
 
     def _are_alone_or_together(self, devices: Sequence[int]) -> bool:
         return len({self.limits.hosts[device] for device in devices}) in (1, len(devices))

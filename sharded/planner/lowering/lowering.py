@@ -46,7 +46,7 @@ class Lowering(StageList):
         else:
             self._compute(blocking)
         for value in filter(self.reads.__contains__, group.results or group.sinks):
-            if value in self.kept or not (value.reblocked or value.placement.is_split):
+            if value in self.kept or not (value.reblocked or value.placement.is_split or self._is_pulled(value)):
                 self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.origin)
 
     def blocking(self, group: Group) -> Blocking:
@@ -106,8 +106,16 @@ class Lowering(StageList):
         for value, sink in folds.items():
             if value.partial:
                 self.states[value] = sink.targets
+            elif not sink.partial:
+                self.reads[value] = sink.target
             else:
-                self.reads[value] = self.tree_reduce(sink, value.layout, value.origin) if sink.partial else sink.target
+                self.reads[value] = self.tree_reduce(sink, value.layout, value.origin)
+                if not self._is_pulled(value):
+                    self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.origin)
+
+    def _is_pulled(self, value: Value) -> bool:
+        """Whether a reduction's one user takes it from where it was merged, so that no replica needs a copy."""
+        return value.is_read_once and value.monoid is not None and value not in self.kept
 
     def _with_targets(
         self, call: KernelCall, sinks: list[Value], blocking: Blocking, folds: dict[Value, FoldSink]

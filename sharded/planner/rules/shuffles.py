@@ -14,7 +14,7 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.indexing import CombineRows
-from sharded.kernels.monoids import UfuncMonoid
+from sharded.kernels.monoids import KernelTotals
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
@@ -92,7 +92,7 @@ def _table(combine: np.ufunc, base: Node, updates: Node, indices: Sequence[Node]
         inputs=(("point", *rest), ("point",)),
         output=("row", *rest),
         whole=frozenset(["row"]),
-        combine=UfuncMonoid(combine, dtype),
+        combine=KernelTotals(combine, dtype),
         workspace=1 + build.INDEX.itemsize // dtype.itemsize,
     )
     return build.reshape(build.blockwise(op, [updates, flat], dtype, {"row": count}), base.shape)

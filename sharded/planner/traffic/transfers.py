@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,6 +94,15 @@ def _start_transfers(stage: Stage) -> list[Transfer]:
     steps = [loop.steps[own] for loop in stage.loops for index in loop.dynamic for own in starts_of(loop.steps[index])]
     devices = tuple(sorted(stage.devices))
     return [_evenly(x.op, x.dtype, devices, 1, x.origin) for x in steps if isinstance(x.op, Read)]
+
+
+def peer_readers(stages: Sequence[Stage]) -> dict[int, set[int]]:
+    """For each slot, the devices that may fetch any of it from another."""
+    readers: dict[int, set[int]] = defaultdict(set)
+    for transfer in (transfer for stage in stages for transfer in transfers_of(stage)):
+        for source in (transfer.source, *transfer.companions):
+            readers[source.slot].update(transfer.readers)
+    return readers
 
 
 def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:

@@ -1,0 +1,44 @@
+"""Orders a run's stages so that a device does all that it can before it waits for its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from sharded.stages.ir import MergeStage, Stage
+from sharded.stages.limits import Limits
+
+
+def in_waves(
+    stages: Sequence[Stage], readers: Mapping[int, Collection[int]], kept: Collection[int], limits: Limits
+) -> Sequence[Stage]:
+    """A stage's *wave* is the number of exchanges between devices that lead up to it, one after another.
+
+    A wave begins with its merges, so the gradients of all layers are merged together after the last is made. That
+    keeps temporaries for longer, and is done only where they are few enough. `readers` has the peers that read a slot.
+    """
+    ready: dict[int, int] = {}
+    ranks = []
+    for stage in stages:
+        needed = [read.slot for read in stage.inputs if read.slot in ready]
+        wave = max((ready[slot] for slot in needed), default=0)
+        ranks.append((wave, not (isinstance(stage, MergeStage) and all(map(readers.get, needed)))))
+        ready.update((read.slot, wave + bool(readers.get(read.slot))) for read, _ in stage.outputs)
+    if ranks == sorted(ranks):
+        return stages
+    ordered = [stages[number] for number in sorted(range(len(stages)), key=ranks.__getitem__)]
+    before, after = _peak_bytes(stages, kept), _peak_bytes(ordered, kept)
+    return ordered if limits.fits(after) and after <= before + limits.tuning.release_bytes else stages
+
+
+def _peak_bytes(stages: Sequence[Stage], kept: Collection[int]) -> int:
+    """Of the arrays that the run makes, on one device, if each goes after its last stage."""
+    last = {read.slot: number for number, stage in enumerate(stages) for read in stage.inputs}
+    freed, total, peak = [0] * len(stages), 0, 0
+    for number, stage in enumerate(stages):
+        for read, dtype in stage.outputs:
+            total += (nbytes := read.layout.shard_size * dtype.itemsize)
+            if read.slot not in kept:
+                freed[last.get(read.slot, number)] += nbytes
+        peak = max(peak, total)
+        total -= freed[number]
+    return peak
