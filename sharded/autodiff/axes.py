@@ -7,7 +7,7 @@ Every collective is array code between these, so it needs no rule of its own in 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -24,6 +24,14 @@ from sharded.sharding.placement import Placement, place
 _open: ContextVar[tuple[Axis, ...]] = ContextVar("open_axes", default=())
 
 
+class AxisTrace(Trace):
+    """One of the two traces of a mapped axis."""
+
+    def __init__(self, axis: Axis) -> None:
+        super().__init__(abstract=True)
+        self.axis = axis
+
+
 class Axis:
     """An axis of `vmap`, or of a mesh in `shard_map`.
 
@@ -33,9 +41,9 @@ class Axis:
 
     def __init__(self, name: Hashable, size: int, mesh: Mesh | None = None, checked: bool = False) -> None:
         self.name, self.size, self.mesh, self.checked = name, size, mesh, checked
-        self.scope = Trace(abstract=True)
+        self.scope = AxisTrace(self)
         """Follows all that has to be batched."""
-        self.varying = Trace(abstract=True)
+        self.varying = AxisTrace(self)
         """Follows the values that may differ between instances."""
 
     def varies(self, x: Node) -> bool:
@@ -114,6 +122,9 @@ def collect(axis: Axis, x: Node) -> Node:
 
 def vary(axis: Axis, x: Node) -> Node:
     return _cross(Vary, axis, x, x.shape, axis.shared(x))
+
+
+CROSSINGS: dict[type, Callable[[Axis, Node], Node]] = {Spread: spread, Collect: collect, Vary: vary}
 
 
 def total(axis: Axis, x: Node) -> Node:

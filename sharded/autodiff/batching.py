@@ -72,9 +72,11 @@ def _batch_node(axis: Axis, node: Node, inputs: list[Batch]) -> list[Batch]:
         return [_own_crossing(axis, op, inputs[0])]
     if isinstance(op, p.Mark):
         return [Batch(_mark(axis, op.rule, inputs), inputs[0].mapped, axis)]
+    if isinstance(op, p.Control):  # its body may cross the axis, and some of its results may stay shared
+        return RULES[type(op)](node, op, inputs, axis)
     if not any(x.mapped for x in inputs):
         if isinstance(op, axes.Crossing):
-            return [Batch(_CROSSINGS[type(op)](op.axis, inputs[0].node), False, axis)]
+            return [Batch(axes.CROSSINGS[type(op)](op.axis, inputs[0].node), False, axis)]
         return [Batch(x, False, axis) for x in again(node, [x.node for x in inputs])]
     types = [ResultType((axis.size, *own.shape), own.dtype, axis.stacked(own)) for own in types_of(node)]
     if not any(math.prod(own.shape) for own in types):
@@ -119,13 +121,6 @@ def _own_crossing(axis: Axis, op: axes.Crossing, x: Batch) -> Batch:
         return Batch(x.node, True, axis)
     own = positions((axis.size,), 0, x.node)
     return Batch(build.gather(x.node, [own, own], (0, 1)), True, axis)
-
-
-_CROSSINGS: dict[type, Callable[[Axis, Node], Node]] = {
-    axes.Spread: axes.spread,
-    axes.Collect: axes.collect,
-    axes.Vary: axes.vary,
-}
 
 
 def _mark(axis: Axis, rule: object, inputs: list[Batch]) -> Node:
@@ -242,11 +237,11 @@ def _pin(node: Node, op: p.Pin, inputs: list[Batch], shape: Shape) -> Node:
 
 def _crossing(node: Node, op: axes.Crossing, inputs: list[Batch], shape: Shape) -> Node:
     x = inputs[0].node
-    crossed = _CROSSINGS[type(op)](op.axis, move_axis(x, 0, 1) if isinstance(op, axes.Spread) else x)
+    crossed = axes.CROSSINGS[type(op)](op.axis, move_axis(x, 0, 1) if isinstance(op, axes.Spread) else x)
     return move_axis(crossed, 0, 1) if isinstance(op, axes.Collect) else crossed
 
 
-RULES: dict[type, Callable[[Node, Any, list[Batch], Shape], Node | list[Node]]] = {
+RULES: dict[type, Callable[..., Any]] = {
     p.Elementwise: _elementwise,
     p.Reduce: lambda node, op, inputs, shape: build.reduce(op.monoid, [x.rows for x in inputs], _shifted(op.axes)),
     p.Blockwise: _blockwise,
@@ -262,5 +257,5 @@ RULES: dict[type, Callable[[Node, Any, list[Batch], Shape], Node | list[Node]]] 
     p.Sort: _sort,
     p.Composite: _composite,
     p.Pin: _pin,
-    **dict.fromkeys(_CROSSINGS, _crossing),
+    **dict.fromkeys(axes.CROSSINGS, _crossing),
 }

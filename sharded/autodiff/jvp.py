@@ -31,14 +31,23 @@ Tangents = Sequence[Node | None]
 def push_forward(tape: Sequence[Node], seeds: Mapping[Node, Node], roots: Sequence[Node]) -> list[Node | None]:
     """The tangents of the roots. `tape` has the nodes between them and the seeded ones, inputs first."""
     tangents = dict(seeds)
-    for node in _differentiated(tape, roots):
-        call, _ = call_of(node)
+    nodes = _differentiated(tape, roots)
+    several: dict[Node, Mapping[int, Node]] = {}
+    for node in nodes:
+        call, index = call_of(node)
         given = [tangents.get(x) for x in call.inputs]
         if node in seeds or not any(given):
             continue
-        if not isinstance(node.op, axes.Crossing):
-            given = [t and axes.varied_like(t, x, node) for t, x in zip(given, call.inputs)]
-        if (tangent := RULES[type(call.op)](node, call.op, given)) is not None:
+        if isinstance(call.op, p.Control):  # its rule gives the tangents of all the results that need one
+            if call not in several:
+                wanted = [own for maker, own in map(call_of, nodes) if maker is call]
+                several[call] = RULES[type(call.op)](call, call.op, given, wanted)
+            tangent = several[call].get(index)
+        else:
+            if not isinstance(node.op, axes.Crossing):
+                given = [t and axes.varied_like(t, x, node) for t, x in zip(given, call.inputs)]
+            tangent = RULES[type(call.op)](node, call.op, given)
+        if tangent is not None:
             tangent = build.broadcast(build.cast(tangent, node.dtype), node.shape)
             tangents[node] = placed(tangent, node.placement)
     return [tangents.get(root) for root in roots]
@@ -214,7 +223,7 @@ def _mark(node: Node, op: p.Mark, tangents: Tangents) -> Node | None:
     return tangents[0]
 
 
-RULES: dict[type, Callable[[Node, Any, Any], Node | None]] = {
+RULES: dict[type, Callable[..., Any]] = {
     p.Elementwise: _elementwise,
     p.Reduce: _reduce,
     p.Blockwise: _blockwise,

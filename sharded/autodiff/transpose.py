@@ -26,7 +26,8 @@ from sharded.kernels.contraction import Contraction
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.sharding.index_map import Index
 
-_TANGENT = p.Placeholder("a tangent has no value in reverse mode: a derivative rule must be linear in its tangents")
+NO_VALUE = "a tangent has no value in reverse mode: a derivative rule must be linear in its tangents"
+_TANGENT = p.Placeholder(NO_VALUE)
 
 
 class Linearization:
@@ -41,45 +42,66 @@ class Linearization:
 
     def pull_back(self, cotangents: Sequence[Node]) -> list[Node | None]:
         """From a cotangent for each output to one for each input: None if no output depends on it."""
-        sums: dict[Node, Node] = {}
-        seeds = set(self._seeds)
-        self._add(sums, zip(self.outputs, cotangents))
-        pending = self._trace.tape(filter(None, self.outputs))
-        seen = set(pending)
-        while pending:
-            if (node := pending.pop()) not in sums or node in seeds:
-                continue
-            if defined := self._spelled_out(node):
-                below = topological([defined], lambda x: x in seen or self._trace not in x.traces)
-                pending += [x for x in below if x not in seen and self._trace in x.traces]
-                self._add(sums, [(defined, sums.pop(node))])
+        return pull_back(self._trace, self._seeds, zip(self.outputs, cotangents))
+
+
+def pull_back(
+    trace: Trace, seeds: Sequence[Node], cotangents: Iterable[tuple[Node | None, Node | None]]
+) -> list[Node | None]:
+    """From the cotangents of some nodes to those of the seeds. `trace` follows the linear graph between them."""
+    sums: dict[Node, Node] = {}
+    several: dict[Node, dict[int, Node]] = {}
+    _add(sums, cotangents)
+    pending = trace.tape(sums)
+    seen, ends = set(pending), set(seeds)
+    while pending:
+        node = pending.pop()
+        if node in sums and node not in ends:
+            step, index = call_of(node)
+            if isinstance(step.op, p.Control):  # its turn comes after those of all its results
+                several.setdefault(step, {})[index] = sums.pop(node)
+            elif defined := _spelled_out(trace, node):
+                pending += _unseen(trace, [defined], seen)
+                _add(sums, [(defined, sums.pop(node))])
             else:
-                linear = [self._trace in x.traces and x.dtype.kind in "fc" for x in node.inputs]
-                if type(node.op) not in RULES or sum(linear) < sum(self._trace in x.traces for x in node.inputs):
-                    raise _not_linear(node)
+                linear = [trace in x.traces and x.dtype.kind in "fc" for x in node.inputs]
+                if type(node.op) not in RULES or sum(linear) < sum(trace in x.traces for x in node.inputs):
+                    raise not_linear(node)
                 rule, cotangent = RULES[type(node.op)], sums.pop(node)
                 own = [i for i, x in enumerate(node.inputs) if linear[i] and x.size]
-                self._add(sums, [(node.inputs[i], rule(node, node.op, cotangent, i, linear)) for i in own])
-        return [sums.get(seed) for seed in self._seeds]
-
-    def _spelled_out(self, node: Node) -> Node | None:
-        """From primitives that have transposes, for what only a user's rule applies to tangents."""
-        step, index = call_of(node)
-        if isinstance(op := step.op, p.Composite):
-            return op.operation.define(*step.inputs)[index]
-        if isinstance(op, p.Sort) and self._trace not in step.inputs[0].traces:  # it is linear in its payloads
-            order = build.sort(step.inputs[0], op.axis, indices=True)
-            return take_along(step.inputs[op.gives[index] or 0], order, op.axis)
-        return None
-
-    def _add(self, sums: dict[Node, Node], pairs: Iterable[tuple[Node | None, Node | None]]) -> None:
-        for x, cotangent in pairs:
-            if x and cotangent:
-                cotangent = placed(build.cast(cotangent, x.dtype), x.placement)
-                sums[x] = (Term(sums[x]) + Term(cotangent)).node if x in sums else cotangent
+                _add(sums, [(node.inputs[i], rule(node, node.op, cotangent, i, linear)) for i in own])
+        if node in several:
+            pairs = RULES[type(node.op)](node, node.op, several.pop(node), trace)
+            pending += _unseen(trace, [x for x, _ in pairs], seen)
+            _add(sums, pairs)
+    return [sums.get(seed) for seed in seeds]
 
 
-def _not_linear(node: Node) -> TypeError:
+def _unseen(trace: Trace, roots: Sequence[Node], seen: set[Node]) -> list[Node]:
+    """The linear nodes that a rule has made, inputs first."""
+    below = topological(roots, lambda x: x in seen or trace not in x.traces)
+    return [x for x in below if x not in seen and trace in x.traces]
+
+
+def _spelled_out(trace: Trace, node: Node) -> Node | None:
+    """From primitives that have transposes, for what only a user's rule applies to tangents."""
+    step, index = call_of(node)
+    if isinstance(op := step.op, p.Composite):
+        return op.operation.define(*step.inputs)[index]
+    if isinstance(op, p.Sort) and trace not in step.inputs[0].traces:  # it is linear in its payloads
+        order = build.sort(step.inputs[0], op.axis, indices=True)
+        return take_along(step.inputs[op.gives[index] or 0], order, op.axis)
+    return None
+
+
+def _add(sums: dict[Node, Node], pairs: Iterable[tuple[Node | None, Node | None]]) -> None:
+    for x, cotangent in pairs:
+        if x and cotangent:
+            cotangent = placed(build.cast(cotangent, x.dtype), x.placement)
+            sums[x] = (Term(sums[x]) + Term(cotangent)).node if x in sums else cotangent
+
+
+def not_linear(node: Node) -> TypeError:
     return TypeError(
         f"reverse mode needs derivative rules that are linear in their tangents, but one applies {node.op.name} "
         "to them: use sums, products with other values, and movement, or declare a transpose with sh.linear_map"
@@ -105,7 +127,7 @@ _ELEMENTWISE: Mapping[str, tuple[Callable[..., Term] | None, ...]] = {
 def _elementwise(node: Node, op: p.Elementwise, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     rule = _ELEMENTWISE[op.name][i] if op.name in _ELEMENTWISE else None
     if rule is None or (op.name == "multiply" and all(linear)):
-        raise _not_linear(node)
+        raise not_linear(node)
     x = node.inputs[i]
     follows = build.broadcast_axes(x.shape, node.shape)
     stretched = [axis for axis in range(node.ndim) if axis not in follows]
@@ -114,13 +136,13 @@ def _elementwise(node: Node, op: p.Elementwise, ct: Node, i: int, linear: Sequen
 
 def _reduce(node: Node, op: p.Reduce, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     if not isinstance(op.monoid, UfuncMonoid) or op.monoid.ufunc is not np.add:
-        raise _not_linear(node)
+        raise not_linear(node)
     return build.broadcast(build.expand_dims(ct, op.axes), node.inputs[0].shape)
 
 
 def _blockwise(node: Node, op: p.Blockwise, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     if not isinstance(op.kernel, Contraction) or all(linear):
-        raise _not_linear(node)
+        raise not_linear(node)
     return contract(ct, op.output, node.inputs[1 - i], op.inputs[1 - i], op.inputs[i])
 
 
@@ -166,7 +188,7 @@ def _dynamic_update(node: Node, op: p.DynamicUpdate, ct: Node, i: int, linear: S
 
 def _scan(node: Node, op: p.Scan, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     if op.ufunc is not np.add:
-        raise _not_linear(node)
+        raise not_linear(node)
     return flip(build.scan(np.add, flip(ct, op.axis), op.axis), op.axis)
 
 
@@ -182,7 +204,7 @@ def _gather(node: Node, op: p.Gather, ct: Node, i: int, linear: Sequence[bool]) 
 
 def _scatter(node: Node, op: p.Scatter, ct: Node, i: int, linear: Sequence[bool]) -> Node:
     if op.combine not in (None, np.add, np.subtract):
-        raise _not_linear(node)
+        raise not_linear(node)
     _, updates, *indices = node.inputs
     if i == 0:
         return ct if op.combine else build.scatter(None, ct, zeros_like(updates), indices)
@@ -211,11 +233,11 @@ def _mark(node: Node, op: p.Mark, ct: Node, i: int, linear: Sequence[bool]) -> N
     if not isinstance(op.rule, Linear):
         return ct if i == 0 and op.rule is not STOP else None
     if i > 1:
-        raise _not_linear(node)
+        raise not_linear(node)
     return op.rule.backward([ct, *node.inputs[2:]]) if i == 1 else None
 
 
-RULES: dict[type, Callable[[Node, Any, Node, int, Sequence[bool]], Node | None]] = {
+RULES: dict[type, Callable[..., Any]] = {
     p.Elementwise: _elementwise,
     p.Reduce: _reduce,
     p.Blockwise: _blockwise,

@@ -89,6 +89,20 @@ def mark(rule: object, x: Node, *others: Node) -> Node:
     return Node(p.Mark(rule), (x, *others), x.shape, x.dtype, x.placement)
 
 
+def weak(x: Node) -> Node:
+    """A scalar of NumPy's default integer, real or complex dtype, which promotes as a Python number does."""
+    return Node(p.WEAK, (x,), x.shape, x.dtype, x.placement)
+
+
+def is_weak(x: object) -> bool:
+    return isinstance(x, Node) and x.op is p.WEAK
+
+
+def number_type(x: Any) -> type:
+    """The type of the Python number that a weak node stands for."""
+    return type(x.dtype.type().item())
+
+
 def declare(x: Node, chunks: Chunks | None) -> Node:
     """`x` with other declared chunks."""
     if x.chunks == chunks:

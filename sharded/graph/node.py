@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import sys
@@ -14,13 +15,16 @@ import numpy as np
 from sharded.graph.ancestors import Descendant
 from sharded.graph.backlog import Backlog
 from sharded.graph.chunk_rules import derive
-from sharded.graph.primitives import Primitive
+from sharded.graph.primitives import Mark, Primitive
 from sharded.sharding.box import Shape
 from sharded.sharding.chunking import Chunks
 from sharded.sharding.placement import Placement
 
 Site = tuple[str, int]
 """The file and line of the user's call."""
+
+SERIALS = itertools.count(1)
+"""Numbers the nodes as they are made, by which a branch knows those that it has recorded."""
 
 NO_TRACES: frozenset[Any] = frozenset()
 _INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
@@ -49,8 +53,8 @@ class Node(Descendant):
     """The result of a primitive. Computing it changes how it is known, never what it is."""
 
     __slots__ = (
-        "__weakref__", "backlog", "chunks", "depth", "dtype", "held", "op", "placement", "shape", "site", "streamed",
-        "traces", "value",
+        "__weakref__", "backlog", "chunks", "depth", "dtype", "held", "op", "placement", "serial", "shape", "site",
+        "streamed", "traces", "value",
     )  # fmt: skip
     inputs: tuple[Node, ...]
 
@@ -64,7 +68,7 @@ class Node(Descendant):
         value: np.ndarray | None = None,
     ) -> None:
         self.op, self.inputs, self.shape, self.dtype, self.placement = op, inputs, shape, dtype, placement
-        self.value = value
+        self.serial, self.value = next(SERIALS), value
         """The driver's own copy of a small array, if it has one. Never written to."""
         self.held: Any = None
         """The runtime's claim on the blocks, once computed. They are freed when it dies."""
@@ -125,6 +129,13 @@ class Node(Descendant):
             if any(view._node is not None and view._node.size >= self.size for view in views or ()):
                 return True
         return False
+
+    def become(self, same: Node) -> None:
+        """Records that it is to be had from an equal node, and not by its own primitive."""
+        for node in self.inputs:
+            node.references -= 1
+        same.references += 1
+        self.op, self.inputs = Mark(None), (same,)
 
     def resolve(self, held: Any, op: Primitive) -> None:
         """Records that the devices hold this node, and lets go of how it was made."""

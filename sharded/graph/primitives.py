@@ -331,6 +331,19 @@ class Composite(Primitive):
         return type(self.operation).__name__.lower()
 
 
+@dataclass(frozen=True)
+class Control(Primitive):
+    """Runs subgraphs as often as it says or as its inputs decide. `graph/control.py` has the kinds."""
+
+    @property
+    def bodies(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    @property
+    def carried_bytes(self) -> int:
+        return sum(body.carried_bytes for body in self.bodies)
+
+
 # Several results.
 
 
@@ -355,3 +368,7 @@ class Mark(Primitive):
     """Its first input. `rule` and any further inputs are for transforms to interpret."""
 
     rule: Any
+
+
+WEAK = Mark("weak")
+"""On a scalar that stands for a Python number, and so takes the precision of the arrays that it meets."""

@@ -26,7 +26,7 @@ def ours(base):
 
 
 CROSSINGS = ours(axes.Crossing)
-PRIMITIVES = ours(p.Primitive) - CROSSINGS - {axes.Crossing, p.Dynamic}
+PRIMITIVES = ours(p.Primitive) - CROSSINGS - {axes.Crossing, p.Control, p.Dynamic}
 IN_PLANS_ONLY = {ir.Read, ir.Argument, ir.Write, ir.Fused, PartialReduce, p.LookUp, p.Ranked, p.RoutedGather, p.ByGroup}
 SOURCES = {p.Known, p.Iota, p.File, p.Callback, p.Placeholder}
 

@@ -175,7 +175,8 @@ def as_array(x: ArrayLike, dtype: DTypeLike = None) -> Array:
 def promoted(*operands: ArrayLike) -> list[Node]:
     """Nodes of the operands' common dtype."""
     nodes = [x if type(x) in WEAK else as_node(x) for x in operands]
-    dtype = np.result_type(*(x.dtype if isinstance(x, Node) else x for x in nodes))
+    typed = [build.number_type(x)() if build.is_weak(x) else x for x in nodes]
+    dtype = np.result_type(*(x.dtype if isinstance(x, Node) else x for x in typed))
     return [build.cast(x, dtype) if isinstance(x, Node) else as_node(x, dtype) for x in nodes]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from sharded.array import Array, current_fleet, node_of, rebind, wrap
 from sharded.graph import build
+from sharded.graph.build import is_weak, number_type
 from sharded.graph.node import Node
 from sharded.kernels.elementwise import WHERE, Kernel, ufunc_kernel
 from sharded.kernels.vector_functions import CUBE, uses_vector_math
@@ -55,6 +56,11 @@ def apply_ufunc(
     operands = [x if type(x) in (int, float, complex) else as_node(x) for x in args]
     like = next((x for x in operands if isinstance(x, Node)), None)
     dtypes: tuple = tuple([x.dtype if isinstance(x, Node) else type(x) for x in operands])
+    has_weak = any(map(is_weak, operands))
+    if has_weak:  # an integer is compared at full width, since narrowing it might change its value
+        kinds = "fc" if ufunc in _COMPARISONS else "ifc"
+        dtypes = tuple(number_type(x) if is_weak(x) and own.kind in kinds else own for x, own in zip(operands, dtypes))
+    stays_weak = has_weak and all(isinstance(own, type) for own in dtypes) and signature is None
     if like is None and ufunc in _COMPARISONS:
         dtypes = tuple(np.asarray(x).dtype for x in operands)
     loop = _loop(ufunc, (*dtypes, *(outs or (None,) * ufunc.nout)), signature, casting)
@@ -63,9 +69,10 @@ def apply_ufunc(
         loop = (np.dtype(float), np.dtype(float), BOOL)
     exponent = _known_exponent(operands[1], loop[0]) if ufunc is np.power else None
     if exponent is not None and (simpler := _simple_power(_converted(operands[0], loop[0], like), exponent)):
-        return [simpler]
+        return [build.weak(simpler) if stays_weak else simpler]
     inputs = [_converted(x, dtype, like) for x, dtype in zip(operands, loop)]
-    return [build.elementwise(ufunc_kernel(ufunc, i), inputs, dtype) for i, dtype in enumerate(loop[len(inputs) :])]
+    results = [build.elementwise(ufunc_kernel(ufunc, i), inputs, own) for i, own in enumerate(loop[len(inputs) :])]
+    return [build.weak(x) if x.dtype.char in "ldD" else x for x in results] if stays_weak else results
 
 
 def _known_exponent(exponent: Operand, dtype: np.dtype) -> complex | None:
