@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from sharded.kernels.libraries import resources
 from sharded.sharding.box import Box, Shape
 
 State = tuple[np.ndarray, ...]
@@ -135,6 +136,11 @@ class KernelTotals(UfuncMonoid):
     @property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
         return (np.dtype(self.dtype),)
+
+
+def add_parts(x: np.ndarray) -> np.ndarray:
+    """The sum along the first axis, which is short."""
+    return np.add.reduce(x, 0, out=resources.empty(x.shape[1:], x.dtype))
 
 
 def _real_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

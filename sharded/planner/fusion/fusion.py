@@ -108,6 +108,8 @@ class Fusion:
 
     def _use_inputs(self, value: Value, group: Group, access: IndexMap) -> None:
         layers, axis = group.layers.get(value, frozenset()), _stacking_axis(value, access)
+        if isinstance(value.op, p.Reshape):
+            group.note_regrouping(value, access)
         for number, (x, own) in enumerate(zip(value.inputs, value.maps)):
             self._uses[x].append((group, own.compose(access)))
             group.note_use(x, layers if axis is None else layers | {(axis, number)})
@@ -171,10 +173,16 @@ class Fusion:
         return None
 
     def _candidates(self, value: Value, space: Space, users: set[Group]) -> Collection[Group]:
-        """The latest groups. A final result first tries older ones that read an array as large as itself."""
+        """The latest groups, after older ones that are kin.
+
+        Those are the value's one user, or for a final result the groups that read an array as large as itself.
+        """
         groups, tuning = self._open[space.layout], value.limits.tuning
-        large = 0 if users else value.sources & self._of_size[value.size]
-        kin = [group for group in groups[-tuning.kin_groups :] if group.sources & large] if large else []
+        if users:
+            kin = [user for user in users if len(users) == 1 and user in groups[-tuning.kin_groups :]]
+        else:
+            large = value.sources & self._of_size[value.size]
+            kin = [group for group in groups[-tuning.kin_groups :] if group.sources & large]
         return dict.fromkeys(reversed(groups[-tuning.recent_groups :] + kin[-tuning.recent_groups :]))
 
     def _along_rows(self, value: Value, space: Space, users: set[Group]) -> tuple[Group | None, Space]:

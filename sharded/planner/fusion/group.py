@@ -31,6 +31,7 @@ class Group:
         """The members that other groups store."""
         self.layers: dict[Value, frozenset[tuple[int, int]]] = {}
         """For a member that only one layer of a long stack needs: that axis of the loop, and the layer's number."""
+        self._runs: dict[Index, int] = {}
         self.downstream: set[Group] = set()
         self.prelude: Group | None = None
         """A loop that prepares for this one, in the same stage."""
@@ -57,12 +58,23 @@ class Group:
 
     def coverage(self, access: IndexMap, shape: Shape) -> float:
         """The share of a value that the loop touches."""
+        runs = self._runs
         touched = (
-            (math.prod(self.shape[a] for a in index.axes), n) for index, n in zip(access, shape) if index != WHOLE
+            (runs.get(index, 1) * math.prod(self.shape[a] for a in index.axes), n)
+            for index, n in zip(access, shape)
+            if index != WHOLE
         )
         share = math.prod(min(1, count / max(length, 1)) for count, length in touched)
         spanned = math.prod(n for index, n in zip(access, shape) if index != WHOLE)
-        return min(share, math.prod(self.shape[a] for a in access.axes) / max(1, spanned))  # as for a diagonal
+        points = math.prod(self.shape[a] for a in access.axes) * math.prod(runs.get(own, 1) for own in set(access))
+        return min(share, points / max(1, spanned))  # as for a diagonal
+
+    def note_regrouping(self, value: Value, access: IndexMap) -> None:
+        """Where a reshape makes several axes of one and some are taken whole, each index touches a run of its input."""
+        for index in value.maps[0]:
+            run = math.prod(value.shape[axis] for axis in index.varies or () if access[axis] == WHOLE)
+            if run > 1 and (composed := index.compose(access)) != WHOLE:
+                self._runs[composed] = run
 
     def layout_read(self, access: IndexMap, shape: Shape) -> Layout | None:
         """The layout in which each device has just what it reads of an array, unless the access shifts or strides."""
