@@ -7,8 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -25,18 +24,17 @@ from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, 
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.device.worker import Worker
 from sharded.runtime.driver import host_transfer
-from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
-from sharded.runtime.driver.launch import launch
+from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held, Unawaited
+from sharded.runtime.driver.launch import Run, launch
 from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.driver.spill_check import require_spill_space
 from sharded.runtime.memory.spill import SpillFolder, require_writable
-from sharded.runtime.protocol import Span
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
-from sharded.stages.ir import Write
+from sharded.stages.ir import Schedule, Write
 from sharded.stages.limits import Limits
 from sharded.storage.draft import Destination, Receipts
 from sharded.storage.stored import StoredArray
@@ -79,6 +77,7 @@ class Runtime:
         )
         self.folder = SpillFolder(settings.spill_dir)
         """The driver's own, for the versions of sources that it keeps."""
+        self.awaited_runs = 0
         self._planner = Planner(self.limits)
         self.dispatcher.cached_schedules = self._planner.cached
         try:
@@ -107,6 +106,7 @@ class Runtime:
     def explain(self, nodes: Sequence[Node], cluster: ClusterModel | None = None) -> Plan:
         self._check(nodes)
         with self.dispatcher.lock:
+            self.dispatcher.settle()
             return self._describe(Snapshot(nodes)) if cluster is None else estimate(nodes, cluster)
 
     def _describe(self, snapshot: Snapshot) -> Plan:
@@ -116,8 +116,32 @@ class Runtime:
         """Makes the nodes known. With `fetch`, small ones come home as well."""
         self._check(nodes)
         with self.dispatcher.lock:
+            self.dispatcher.settle()
             if pending := [node for node in nodes if not node.is_known]:
                 self._run(Snapshot(pending), fetch=fetch)
+
+    def start(self, nodes: Sequence[Node]) -> None:
+        """Has the devices compute the nodes, which stay pending until the next call that needs the devices."""
+        self._check(nodes)
+        dispatcher = self.dispatcher
+        with dispatcher.lock:
+            dispatcher.settle()
+            if not (pending := [node for node in nodes if not node.is_known]):
+                return
+            snapshot, began = Snapshot(pending), time.time_ns()
+            schedule = self._planner.schedule(snapshot.structure)
+
+            def finish(run: Run) -> None:
+                self._record(run.wait(), schedule, snapshot, began)
+                _resolve(snapshot, schedule, run.held, {})
+
+            def start_run() -> None:
+                run = self._launch(schedule, snapshot, (), {})
+                dispatcher.unawaited = Unawaited(run.pending, functools.partial(finish, run), run.abandon)
+
+            dispatcher.attempt(start_run, snapshot.held, snapshot)
+            if RECORDINGS:
+                dispatcher.settle()
 
     def fetch(self, nodes: Sequence[Node]) -> list[np.ndarray]:
         """Arrays that the caller may keep and change."""
@@ -139,12 +163,19 @@ class Runtime:
             values.append(node.value.copy())
         return values
 
+    def bring_home(self, nodes: Sequence[Node]) -> None:
+        """Gives small nodes their values, so that operations on them can run at the call."""
+        for node, value in zip(nodes, self.fetch(nodes)):
+            if node.value is None:
+                node.value = value
+
     def write(self, nodes: Sequence[Node], drafts: Sequence[Destination]) -> Receipts:
         self._check(nodes)
         writes = [
             Write(number, each.chunks, each.scratch_bytes, each.upload_bytes) for number, each in enumerate(drafts)
         ]
         with self.dispatcher.lock:
+            self.dispatcher.settle()
             return self._run(Snapshot([], [pair for pair in zip(nodes, writes) if pair[0].size]), drafts)
 
     def before_overwriting(self, paths: Iterable[str], nodes: Sequence[Node] = ()) -> list[Node]:
@@ -159,6 +190,7 @@ class Runtime:
             places = (resolve(f"{each.path}/{each.name or ''}") + os.sep for each in stored.members)
             return any(place.startswith(folders) for place in places)
 
+        self.dispatcher.settle()
         self.dispatcher.preserve(is_replaced)
         readers: set[Node] = set()
         for node in topological(nodes, lambda node: node.is_known):
@@ -176,38 +208,59 @@ class Runtime:
     def _run(self, snapshot: Snapshot, drafts: Sequence[Destination] = (), fetch: bool = False) -> Receipts:
         if DRY_RUN.get():
             raise RuntimeError("a value is needed, but nothing is computed inside sh.dry_run(): use it after the block")
-        dispatcher, structure = self.dispatcher, snapshot.structure
-        timelines: dict[int, Sequence[Span]] | None = {} if RECORDINGS else None
-        start = time.time_ns()
-        schedule = self._planner.schedule(structure)
-        roots = {entry: snapshot.nodes[entry][0] for entry in structure.roots} if fetch else {}
+        began = time.time_ns()
+        schedule = self._planner.schedule(snapshot.structure)
+        roots = {entry: snapshot.nodes[entry][0] for entry in snapshot.structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
+        run = self._execute(schedule, snapshot, drafts, values, began)
+        _resolve(snapshot, schedule, run.held, values)
+        return run.receipts
 
-        receipts: list[Any] = []
-
-        def start_run() -> dict[int, Held]:
-            receipts.clear()
-            require_spill_space(dispatcher, schedule)
-            return launch(dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, timelines, receipts)
-
+    def _execute(
+        self,
+        schedule: Schedule,
+        snapshot: Snapshot,
+        drafts: Sequence[Destination],
+        values: Mapping[int, np.ndarray],
+        began: int,
+    ) -> Run:
+        """Runs a schedule on what the snapshot binds to it, and waits for that."""
+        dispatcher = self.dispatcher
+        self.awaited_runs += 1
         try:
-            held = dispatcher.attempt(start_run, snapshot.held, snapshot)
+            run = dispatcher.attempt(
+                lambda: self._launch(schedule, snapshot, drafts, values).wait(), snapshot.held, snapshot
+            )
         except BaseException as error:
             _name_users_line(error, snapshot)
             raise
-        for recording in RECORDINGS:
-            recording.add_run(start, schedule, snapshot, timelines or {})
-        dispatcher.record_run(snapshot, schedule, len(drafts), held)
+        self._record(run, schedule, snapshot, began, len(drafts))
         for entry, value in values.items():
-            dispatcher.record_value(held[entry], value)
+            dispatcher.record_value(run.held[entry], value)
+        return run
 
-        for entry, nodes in enumerate(snapshot.nodes):
-            for node in nodes:
-                node.streamed += schedule.shares.get(entry, 1)
-                if entry in held:
-                    node.resolve(held[entry], KNOWN)
-                    node.value = values.get(entry)
-        return receipts
+    def _launch(
+        self, schedule: Schedule, snapshot: Snapshot, drafts: Sequence[Destination], values: Mapping[int, np.ndarray]
+    ) -> Run:
+        require_spill_space(self.dispatcher, schedule)
+        return launch(self.dispatcher, schedule, snapshot.held, snapshot.arguments, drafts, values, bool(RECORDINGS))
+
+    def _record(self, run: Run, schedule: Schedule, snapshot: Snapshot, began: int, drafts: int = 0) -> None:
+        for recording in RECORDINGS:
+            recording.add_run(began, schedule, snapshot, run.timelines)
+        self.dispatcher.record_run(snapshot, schedule, drafts, run.held)
+
+
+def _resolve(
+    snapshot: Snapshot, schedule: Schedule, held: Mapping[int, Held], values: Mapping[int, np.ndarray]
+) -> None:
+    shares = schedule.shares
+    for entry, nodes in enumerate(snapshot.nodes):
+        for node in nodes:
+            node.streamed += shares.get(entry, 1)
+            if entry in held:
+                node.resolve(held[entry], KNOWN)
+                node.value = values.get(entry)
 
 
 def _name_users_line(error: BaseException, snapshot: Snapshot) -> None:

@@ -20,6 +20,7 @@ from sharded.autodiff.transpose import Linearization
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base.operands import WEAK, as_node
+from sharded.running import one_piece
 from sharded.transforms.boundary import (
     argument_numbers,
     arrays_like,
@@ -107,7 +108,7 @@ def jvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
     check_callable(fun, "jvp")
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes its primals and tangents as tuples with an entry for each argument: (x,), (t,)")
-    with _traced(fun, primals, has_aux) as call:
+    with one_piece(), _traced(fun, primals, has_aux) as call:
         require_inexact(call.inputs)
         given = _matching(tangents, primals, call.inputs, "tangent")
         seeds = {x: varied_like(build.pin(t, x.placement), t, x) for x, t in zip(call.inputs, given)}
@@ -124,7 +125,7 @@ def gradient_for(x: Node, cotangent: Node | None) -> Node:
 def _linearized(
     function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, allow_int: bool = False
 ) -> tuple[_Call, Callable[[Sequence[Node]], list[Node]]]:
-    with _traced(function, primals, has_aux) as call:
+    with one_piece(), _traced(function, primals, has_aux) as call:
         if not allow_int:
             require_inexact(call.inputs)
         linear = Linearization(call.tape, call.inputs, call.outputs)
@@ -183,6 +184,10 @@ def value_and_grad(
     @functools.wraps(fun)
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         restricted, chosen = of_arguments(fun, argnums, args, kwargs)
+        with one_piece():
+            return differentiated(restricted, chosen)
+
+    def differentiated(restricted: Callable[[Any], Any], chosen: Any) -> tuple[Any, Any]:
         call, pull_back = _linearized(restricted, [chosen], has_aux, allow_int)
         if not isinstance(value := call.result, Array) or value.shape:
             found = f"shape {value.shape}" if isinstance(value, Array) else f"a {type(value).__name__}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from sharded import trees
 from sharded.ops.placement import device_put
+from sharded.running import one_piece
 from sharded.transforms.boundary import check_callable, fresh_handles, replaced
 
 __all__ = ["jit"]
@@ -68,6 +69,7 @@ def jit(
     def placing(*args: Any, **kwargs: Any) -> Any:
         numbers = [number for number in range(len(args)) if static.isdisjoint((number, number - len(args)))]
         given = _put(fresh_handles([args[number] for number in numbers]), in_shardings)
-        return _put(fun(*replaced(args, numbers, given), **fresh_handles(kwargs)), out_shardings)
+        with one_piece():
+            return _put(fun(*replaced(args, numbers, given), **fresh_handles(kwargs)), out_shardings)
 
     return placing

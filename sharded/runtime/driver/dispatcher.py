@@ -9,9 +9,10 @@ import math
 import queue
 import threading
 import time
+import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -66,6 +67,15 @@ class Held:
         self.dispatcher.discard([self.name], self.layout.devices)
 
 
+class Unawaited(NamedTuple):
+    """A run that goes on while the driver records."""
+
+    tickets: Collection[Ticket]
+    finish: Callable[[], object]
+    """Waits for it, and records what it has made."""
+    abandon: Callable[[], None]
+
+
 class Dispatcher:
     """Sends messages to the devices and waits for them, one run at a time. It also frees arrays and keeps the totals.
 
@@ -85,6 +95,14 @@ class Dispatcher:
         """Those that each device remembers."""
         self.cached_schedules: Set[int] = frozenset()
         """Those that the planner remembers, and so may be run again."""
+        self.replayed_schedules: weakref.WeakValueDictionary[int, Schedule] = weakref.WeakValueDictionary()
+        """Those that replayed functions have, by number."""
+        self.unawaited: Unawaited | None = None
+        """At most one: a run may read its inputs on any device, so it starts only once all have ended the last."""
+        self.has_failed = False
+        """Whether an unawaited run has failed. Whoever starts those clears this."""
+        self._device_error: int | None = None
+        """The id of the latest exception that came from a device."""
         self._stuck_at: float | None = None
         """Set while devices may be busy with work that was aborted: when they are to be given up."""
         self._peak_bytes = 0
@@ -112,9 +130,24 @@ class Dispatcher:
         with self.lock:
             if self.closed:
                 raise StaleArrayError
+            self.settle()
             for device in self._give_up_stuck_devices():
                 _log.warning("device %d was stuck in interrupted work, and goes on in a new thread", device)
             return action()
+
+    def settle(self) -> None:
+        """Waits for the unawaited run. If that fails its nodes stay pending, and the run that needs them will raise."""
+        with self.lock:
+            if (run := self.unawaited) is None or self.closed:
+                return
+            self._device_error = None
+            try:
+                self.unawaited = None
+                run.finish()
+            except BaseException as error:
+                if id(error) != self._device_error:
+                    raise
+                self.has_failed = True
 
     def preserve(self, is_replaced: Callable[[StoredArray], bool]) -> None:
         """Called before stored arrays are overwritten, which live ones may have been computed from."""
@@ -163,12 +196,22 @@ class Dispatcher:
             self._deaths.get()
             time.sleep(FREE_AFTER_S)
             with self.lock, contextlib.suppress(DeviceLostError, StaleArrayError):  # the next run will find out
-                if not self.closed and not self._still_busy(ABORT_PATIENCE_S):
+                if self.closed:
+                    return
+                # It must not settle a run: which nodes are pending would then depend on the clock.
+                if self.unawaited and not all(self.backend.wait([each], 0) for each in self.unawaited.tickets):
+                    self.discard((), ())  # to look again
+                elif not self._still_busy(ABORT_PATIENCE_S):
                     self.free_now()
+
+    def submit(self, call: Call, pending: dict[Ticket, Call], counted: bool = True) -> None:
+        pending[self.backend.submit(*call)] = call
+        self.totals["driver_calls"] += counted
 
     def replies(
         self,
         calls: Iterable[Call],
+        submitted: dict[Ticket, Call] | None = None,
         *,
         run: int | None = None,
         window: int | None = None,
@@ -177,13 +220,12 @@ class Dispatcher:
     ) -> Iterator[tuple[Call, Reply]]:
         """Makes calls, at most `window` at a time. On any failure, Ctrl-C included, aborts `run` everywhere."""
         backend, unsent = self.backend, iter(calls)
-        pending: dict[Ticket, Call] = {}
+        pending = {} if submitted is None else submitted
         failure = None
         try:
             while True:
                 for call in itertools.islice(unsent, window and window - len(pending)):
-                    pending[backend.submit(*call)] = call
-                    self.totals["driver_calls"] += counted
+                    self.submit(call, pending, counted)
                 if not pending:
                     return
                 done = backend.wait(list(pending), WATCH_EVERY_S)
@@ -196,7 +238,7 @@ class Dispatcher:
                     try:
                         reply = backend.result(ticket)
                     except (Exception, SystemExit) as error:  # a user's function may call sys.exit
-                        failure = id(error)
+                        failure = self._device_error = id(error)
                         raise
                     yield call, self._account(call[0], reply, counted)
         except BaseException as error:
@@ -206,13 +248,17 @@ class Dispatcher:
                 self._abort(run, pending)
             raise
 
+    def interrupt(self, run: int, pending: dict[Ticket, Call]) -> None:
+        self._give_up_after(STUCK_AFTER_S)
+        self._abort(run, pending)
+
     def _give_up_after(self, seconds: float) -> None:
         self._stuck_at = min(self._stuck_at or math.inf, time.monotonic() + seconds)
 
     def is_idle(self) -> bool:
         """Whether all the devices are out of any work that was aborted."""
         with self.lock:
-            return not self.closed and not self._still_busy(ABORT_PATIENCE_S)
+            return not self.closed and not self.unawaited and not self._still_busy(ABORT_PATIENCE_S)
 
     def _still_busy(self, patience: float) -> list[int]:
         """The devices that have not come out of aborted work after this many seconds."""
@@ -245,7 +291,8 @@ class Dispatcher:
         return busy
 
     def _account(self, device: int, reply: Reply, counted: bool) -> Reply:
-        self.totals.update(reply.counts)
+        for name, count in reply.counts.items():
+            self.totals[name] += count
         if counted and reply.fetched:
             self.totals["bytes_to_driver"] += sum(array.nbytes for array in reply.fetched)
         self._peak_bytes = max(self._peak_bytes, reply.peak_bytes)
@@ -275,6 +322,9 @@ class Dispatcher:
         self.closed = True
         self._deaths.put(None)
         with self.lock, contextlib.closing(self.backend):  # a run on another thread sees `closed`, and gives up
+            if run := self.unawaited:
+                self.unawaited = None
+                run.abandon()
             for device in self._still_busy(ABORT_PATIENCE_S):  # or it would never delete its files
                 self.backend.give_up(device)
             closing = {self.backend.submit(device, message(FromDriver.close)): None for device in self.devices}

@@ -8,13 +8,90 @@ from typing import Any
 
 import numpy as np
 
-from sharded.runtime.driver.dispatcher import Dispatcher, Held
+from sharded.runtime.backend import Ticket
+from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
 from sharded.runtime.driver.host_transfer import first_owners
 from sharded.runtime.driver.progress import watching
 from sharded.runtime.protocol import FromDriver, Order, Span, message
 from sharded.sharding.box import Box, part_of
 from sharded.stages.ir import Schedule
 from sharded.storage.draft import Destination
+
+
+class Run:
+    """A run that the devices have been given."""
+
+    def __init__(self, dispatcher: Dispatcher, schedule: Schedule, values: Mapping[int, np.ndarray]) -> None:
+        self._dispatcher, self._schedule, self._values = dispatcher, schedule, values
+        self._number = run = next(dispatcher.serials)
+        self.held = {
+            entry: Held(dispatcher, (run, read.slot), read.layout, read.block) for entry, read in schedule.kept.items()
+        }
+        """The entries that it keeps."""
+        self.receipts: list[Any] = []
+        self.timelines: dict[int, Sequence[Span]] = {}
+        self.pending: dict[Ticket, Call] = {}
+        self._orders: dict[int, Order] = {}
+        self._riding: dict[int, list[tuple[int, Box]]] = defaultdict(list)
+        for entry in values:
+            for device, box in first_owners(self.held[entry].layout).items():
+                self._riding[device].append((entry, box))
+
+    def send(
+        self, inputs: Sequence[Held], arguments: Sequence[np.ndarray], drafts: Sequence[Destination], profiled: bool
+    ) -> None:
+        dispatcher, schedule, orders = self._dispatcher, self._schedule, self._orders
+        names = [each.name for each in inputs]
+        try:
+            for device, free in dispatcher.take_frees(schedule.devices).items():
+                fetch = [(self.held[entry].name[1], box) for entry, box in self._riding[device]]
+                orders[device] = order = Order(
+                    self._number, schedule.number, None, names, arguments, drafts, fetch, free
+                )
+                order.profiled = profiled
+                if schedule.number not in (known := dispatcher.schedules[device]):
+                    known.add(schedule.number)
+                    known &= {*dispatcher.cached_schedules, *dispatcher.replayed_schedules}
+                    order.schedule, order.remember = schedule, tuple(known)
+            for device, order in orders.items():
+                dispatcher.submit((device, message(FromDriver.run, order)), self.pending)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def wait(self) -> Run:
+        """Until every device has replied. The values that were to come home have then been filled."""
+        dispatcher, schedule, run = self._dispatcher, self._schedule, self._number
+        try:
+            with watching(dispatcher.backend, schedule, run) as bar:
+                for (device, _), reply in dispatcher.replies((), self.pending, run=run, watch=bar and bar.update):
+                    if bar:
+                        bar.note_reply(device, reply)
+                    self.receipts += reply.receipts
+                    self.timelines[device] = reply.spans
+                    for (entry, box), data in zip(self._riding[device], reply.fetched):
+                        part_of(self._values[entry], box)[...] = data
+        except BaseException:
+            self._clean_up()
+            raise
+        if schedule.leftovers:
+            dispatcher.discard([(run, slot) for slot in schedule.leftovers], schedule.devices)
+        return self
+
+    def abandon(self) -> None:
+        """Ends it as Ctrl-C does."""
+        try:
+            self._dispatcher.interrupt(self._number, self.pending)
+        finally:
+            self._clean_up()
+
+    def _clean_up(self) -> None:
+        """It is not known which devices got their order, or how far they came."""
+        made = [(self._number, read.slot) for stage in self._schedule.stages for read, _ in stage.outputs]
+        for device, order in self._orders.items():
+            self._dispatcher.schedules[device].discard(self._schedule.number)
+            self._dispatcher.discard([*made, *order.free], [device])
+        self.held = {}
 
 
 def launch(
@@ -24,50 +101,9 @@ def launch(
     arguments: Sequence[np.ndarray],
     drafts: Sequence[Destination],
     values: Mapping[int, np.ndarray],
-    timelines: dict[int, Sequence[Span]] | None = None,
-    receipts: list[Any] | None = None,
-) -> dict[int, Held]:
-    """Returns the entries that the run keeps. `values` has an array to fill for each that is to come home too."""
-    run = next(dispatcher.serials)
-    held = {entry: Held(dispatcher, (run, read.slot), read.layout, read.block) for entry, read in schedule.kept.items()}
-    riding: dict[int, list[tuple[int, Box]]] = defaultdict(list)
-    for entry in values:
-        for device, box in first_owners(held[entry].layout).items():
-            riding[device].append((entry, box))
-
-    names = [each.name for each in inputs]
-    orders: dict[int, Order] = {}
-    try:
-        for device, free in dispatcher.take_frees(schedule.devices).items():
-            fetch = [(held[entry].name[1], box) for entry, box in riding[device]]
-            orders[device] = order = Order(run, schedule.number, None, names, arguments, drafts, fetch, free)
-            order.profiled = timelines is not None
-            if schedule.number not in (known := dispatcher.schedules[device]):
-                known.add(schedule.number)
-                known &= dispatcher.cached_schedules
-                order.schedule, order.remember = schedule, tuple(known)
-        calls = [(device, message(FromDriver.run, order)) for device, order in orders.items()]
-        with watching(dispatcher.backend, schedule, run) as bar:
-            for (device, _), reply in dispatcher.replies(calls, run=run, watch=bar.update if bar else None):
-                if bar:
-                    bar.note_reply(device, reply)
-                if receipts is not None:
-                    receipts += reply.receipts
-                if timelines is not None:
-                    timelines[device] = reply.spans
-                for (entry, box), data in zip(riding[device], reply.fetched):
-                    part_of(values[entry], box)[...] = data
-    except BaseException:
-        _clean_up(dispatcher, run, schedule, orders)
-        raise
-    if schedule.leftovers:
-        dispatcher.discard([(run, slot) for slot in schedule.leftovers], schedule.devices)
-    return held
-
-
-def _clean_up(dispatcher: Dispatcher, run: int, schedule: Schedule, orders: Mapping[int, Order]) -> None:
-    """It is not known which devices got their order, or how far they came."""
-    made = [(run, read.slot) for stage in schedule.stages for read, _ in stage.outputs]
-    for device, order in orders.items():
-        dispatcher.schedules[device].discard(schedule.number)
-        dispatcher.discard([*made, *order.free], [device])
+    profiled: bool = False,
+) -> Run:
+    """Starts a run. `values` has an array to fill for each kept entry that is to come home too."""
+    run = Run(dispatcher, schedule, values)
+    run.send(inputs, arguments, drafts, profiled)
+    return run

@@ -55,6 +55,7 @@ class RecoveringDispatcher(Dispatcher):
         self._began = 0.0
         self._newest_schedule = -1
         self._retained_schedules: weakref.WeakKeyDictionary[Schedule, Retained] = weakref.WeakKeyDictionary()
+        self._files: weakref.WeakKeyDictionary[Schedule, list[StoredArray]] = weakref.WeakKeyDictionary()
 
     def open(self, settings: Settings) -> None:
         super().open(settings)
@@ -71,6 +72,7 @@ class RecoveringDispatcher(Dispatcher):
     def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
         with self.lock:
             tries = 0
+            self.settle()
             if stuck := self._give_up_stuck_devices():
                 self._recover(DeviceLostError(stuck[0], self.backend.lost_devices()[stuck[0]]), giving_up=False)
             while True:
@@ -107,7 +109,9 @@ class RecoveringDispatcher(Dispatcher):
         if not made:  # nothing will refer to the record
             self._policy.add_work(seconds, [])
             return
-        files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
+        if (files := self._files.get(schedule)) is None:
+            files = [op.stored for nodes in snapshot.nodes if type(op := nodes[0].op) is p.File]
+            self._files[schedule] = files
         packed, records, nbytes = self._packed(schedule), 1 + len(made), 0
         if schedule.number > self._newest_schedule:  # lineages keep it alive after the planner has dropped it
             self._newest_schedule = schedule.number

@@ -62,7 +62,7 @@ class Replay:
     def _repeat(self, run: RunRecord, needed: Sequence[Lineage]) -> None:
         drafts = [NoDraft()] * run.drafts
         inputs = [self._use(lineage) for lineage in run.inputs]
-        made = launch.launch(self._dispatcher, run.unpacked_schedule(), inputs, run.arguments, drafts, {})
+        made = launch.launch(self._dispatcher, run.unpacked_schedule(), inputs, run.arguments, drafts, {}).wait().held
         for reference in run.outputs:
             if (held := reference()) and held.lineage.source is run and not _survives(held):
                 made[held.lineage.entry] = held.adopt(made[held.lineage.entry])
