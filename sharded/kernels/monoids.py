@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -110,7 +110,7 @@ class UfuncMonoid(Monoid):
     ufunc: np.ufunc
     dtype: np.dtype
 
-    @property
+    @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
         dtype = np.dtype(self.dtype)
         return (widened(dtype) if self.ufunc is np.add and dtype.kind in "fc" else dtype,)
@@ -133,7 +133,7 @@ class UfuncMonoid(Monoid):
 class KernelTotals(UfuncMonoid):
     """Adds what a kernel has summed itself, as BLAS does. That is rounded already, so wider states gain nothing."""
 
-    @property
+    @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
         return (np.dtype(self.dtype),)
 
@@ -291,3 +291,19 @@ class Accumulator:
         while self._levels:
             state = self._monoid.merge(self._levels.pop()[0], state)
         return state
+
+
+def merge_all(monoid: Monoid, parts: Sequence[Callable[[Item], State]], source: Item) -> State:
+    """As an `Accumulator` merges the states that these read from a source. Only the first may be overwritten."""
+    state = parts[0](source)
+    if len(parts) <= _FAN_IN:
+        for read in parts[1:]:
+            state = monoid.merge(state, read(source))
+        return state
+    accumulator = Accumulator(monoid)
+    accumulator.add(state)
+    for read in parts[1:]:
+        for array in (state := read(source)):
+            array.setflags(False)
+        accumulator.add(state)
+    return accumulator.result()

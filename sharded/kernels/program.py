@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,3 +41,17 @@ class Program:
     def dtype_of(self, value: int) -> np.dtype:
         count = len(self.operands)
         return self.operands[value] if value < count else self.instructions[value - count].dtype
+
+    def with_stores(self, stores: Sequence[int]) -> tuple[Program, list[int]]:
+        """The same with only these stores, and without the operands that it then ignores; and those that it keeps."""
+        count = len(self.operands)
+        used = {*stores, *(value for each in (*self.instructions, *self.folds) for value in each.arguments)}
+        kept = [value for value in range(count) if value in used]
+        numbers = {value: at for at, value in enumerate([*kept, *range(count, count + len(self.instructions))])}
+
+        def renumbered(values: Sequence[int]) -> tuple[int, ...]:
+            return tuple(numbers[value] for value in values)
+
+        instructions = tuple(replace(each, arguments=renumbered(each.arguments)) for each in self.instructions)
+        folds = tuple(replace(each, arguments=renumbered(each.arguments)) for each in self.folds)
+        return Program(tuple(map(self.dtype_of, kept)), instructions, renumbered(stores), folds), kept

@@ -50,6 +50,16 @@ class Scratch:
         return self._views[tile]
 
 
+def broadcast(shape: Shape, x: np.ndarray) -> np.ndarray:
+    """`np.broadcast_to` for a shape that is known to suit, in a quarter of its time if the array is contiguous."""
+    if not x.flags.c_contiguous or x.dtype.hasobject or not x.nbytes:
+        return np.broadcast_to(x, shape)
+    strides = [0] * (len(shape) - x.ndim) + [0 if n == 1 else step for n, step in zip(x.shape, x.strides)]
+    view = np.ndarray(shape, x.dtype, x, 0, strides)
+    view.setflags(False)
+    return view
+
+
 def densest_axis(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """The axis along which neighbours lie closest in memory, or None if there is only one element."""
     moving = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1 and strides[axis]]
@@ -96,7 +106,7 @@ def run_in_tiles(
     block = shape_of(box)
     if math.prod(block) <= size:
         return runner(operands, outs, box, shape)
-    operands = [np.broadcast_to(x, block) if x.ndim and x.shape != block else x for x in operands]
+    operands = [broadcast(block, x) if x.ndim and x.shape != block else x for x in operands]
     extents = _tile_shape(block, [*outs, *operands], size)
     cuts = [[slice(at, at + step) for at in range(0, n, step)] for n, step in zip(block, extents)]
     # The first fold's axes go innermost, so that it has only one tile of states open at a time.

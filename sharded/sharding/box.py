@@ -92,6 +92,14 @@ def contains(outer: Box, part: Box) -> bool:
     return all(big.start <= small.start and small[-1] < big.stop for big, small in zip(outer, part))
 
 
+def around(part: Box, box: Box) -> Iterator[Box]:
+    """The slabs that make up what a part leaves of a box, whose strides it has."""
+    for axis, (own, span) in enumerate(zip(within(part, box), box)):
+        for slab in span[: own.start], span[own.start + len(own) :]:
+            if slab:
+                yield (*part[:axis], slab, *box[axis + 1 :])
+
+
 def regular_cuts(span: range, length: int) -> list[int]:
     """Cuts of an unstrided span at the multiples of `length`."""
     return [span.start, *range((span.start // length + 1) * length, span.stop, length), span.stop]

@@ -230,7 +230,7 @@ class ComputeStage(LoopStage):
 
     calls: tuple[KernelCall, ...]
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
         stored = [(target, dtype) for call in self.calls for target, dtype in call.stores if isinstance(target, Read)]
         return (*stored, *(each for call in self.calls for fold in call.folds for each in fold.outputs))
@@ -254,7 +254,7 @@ class MergeStage(Stage):
     def inputs(self) -> tuple[Read, ...]:
         return self.sources
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
         return self.sink.outputs
 

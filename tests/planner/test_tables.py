@@ -14,7 +14,7 @@ from sharded.planner.cost import stages as work
 from sharded.planner.rules.common import STEP, own_name
 from sharded.planner.traffic import transfers
 from sharded.planner.values import RULES, PartialReduce
-from sharded.runtime.device import evaluator, worker
+from sharded.runtime.device import preparer, worker
 from sharded.sharding.index_map import WHOLE, Index, IndexMap
 from sharded.stages import ir
 from tests.harness import assert_same, normal
@@ -38,7 +38,7 @@ def test_the_planner_has_a_record_for_every_primitive():
 def test_the_devices_can_evaluate_every_step():
     in_programs, gone = {p.Elementwise, p.Reduce, PartialReduce}, {p.Known, p.Mark, p.Placeholder, p.Composite}
     steps = {kind for kind, rules in RULES.items() if rules.lower is None} - in_programs - gone - {ir.Write}
-    assert set(evaluator.RULES) == steps - ours(p.Dynamic)  # which a device first makes views and assemblies
+    assert set(preparer.RULES) == steps - ours(p.Dynamic)  # which a device first makes views and assemblies
 
 
 def test_the_transforms_have_a_rule_for_every_primitive_with_inputs():
@@ -79,12 +79,12 @@ def test_a_new_primitive_needs_only_the_tables(put, monkeypatch):
     def maps(value):
         return [IndexMap([*map(Index, range(value.ndim - 1)), WHOLE])]
 
-    def evaluate(evaluator, step, op, box, inputs):
-        return np.roll(inputs[0], op.shift, -1)[..., box[-1]]
+    def prepare(preparer, step, op, box, inputs, place):
+        return preparer.add(lambda block: np.roll(block, op.shift, -1)[..., box[-1]], *inputs)
 
     for table, rule in [
         (RULES, replace(STEP, maps=maps, names=own_name)),
-        (evaluator.RULES, evaluate),
+        (preparer.RULES, prepare),
         (jvp.RULES, lambda node, op, tangents: rotate(tangents[0], op.shift)),
         (transpose.RULES, lambda node, op, cotangent, *_: rotate(cotangent, -op.shift)),
         (batching.RULES, lambda node, op, inputs, shape: rotate(inputs[0].node, op.shift)),

@@ -80,7 +80,7 @@ def test_reads_and_writes_of_one_loop_both_get_a_window(s3):
     use(1, memory_limit="4MiB")
     zarr.create_array(zarr.storage.ObjectStore(s3.obstore("a")), shape=(64, 8192), chunks=(1, 8192), dtype="f8")
     sh.save(bare(s3, "b"), sh.load(bare(s3, "a"))[:16], chunks=(1, -1))
-    ((stage,),) = (each.stages for each, _ in session.current().dispatcher.backend._workers[0]._schedules.values())
+    ((stage,),) = (each.stages for each in session.current().dispatcher.backend._workers[0]._schedules.values())
     assert min(stage.loop.window_bytes, stage.loop.upload_bytes) > 4 * 8192 * 8
 
 

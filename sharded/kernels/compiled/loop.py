@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +28,7 @@ _MOST_VECTORS, _UNROLLED_COST = 8, 96
 _SHORTEST_STREAM = 2048
 """In bytes. The lines at both ends of a row go through the caches."""
 _LAUNCHES_KEPT = 1024
+_HEADER_BYTES, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 Empty = Callable[[Shape, np.dtype], np.ndarray]
 _Geometry = tuple[Shape, tuple[int, ...], np.dtype]
@@ -40,6 +44,15 @@ class _Launch:
     """Keeps alive the memory that the calls point to."""
     kept: Shape
     single_strip: bool
+    pack: Callable[..., bytes]
+
+
+_geometry = attrgetter("shape", "strides", "dtype")
+
+
+def _address(x: np.ndarray) -> int:
+    """`x.ctypes.data`, in a sixth of its time. NumPy's ABI has the pointer right after the header of the object."""
+    return _pointer_at(id(x) + _HEADER_BYTES).value
 
 
 def _width(program: Program) -> int:
@@ -94,25 +107,36 @@ class CompiledLoop:
         empty: Empty = np.empty,
     ) -> list[State]:
         """The states are arrays from `empty`."""
-        arrays = [*map(np.asarray, operands), *outs]
-        addresses = [x.ctypes.data for x in arrays]
-        steps = None
-        if self._is_indexed:
-            first, steps = index_steps(self._axes, box, shape)
-            addresses.append(first)
-        launch = self._launch(shape_of(box), tuple([(x.shape, x.strides, x.dtype) for x in arrays]), steps)
-        states = []
-        for fold in self._folds:
-            state = [empty(launch.kept, dtype) for dtype in state_dtypes(fold, launch.single_strip)]
-            for part, identity in zip(state, [*fold.identity, 0]):
-                if not launch.single_strip:
-                    part.fill(identity)
-                addresses.append(part.ctypes.data)
-            states.append(state)
-        packed = struct.pack(f"{len(addresses)}Q", *addresses)
-        for function, table in launch.calls:
-            function(table, packed)
-        return [tuple(state[: len(fold.dtypes)]) for fold, state in zip(self._folds, states)]
+        return self.over(box, shape, empty)(operands, outs)
+
+    def over(self, box: Box, shape: Shape, empty: Empty) -> Callable[[Sequence[Any], Sequence[Any]], list[State]]:
+        """The same for one box, as a function of the operands and the outs."""
+        block, folds = shape_of(box), self._folds
+        first, steps = index_steps(self._axes, box, shape) if self._is_indexed else (0, None)
+        latest: tuple[list[_Geometry], Any] = [], None
+
+        def run(operands: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> list[State]:
+            nonlocal latest
+            arrays = [*map(np.asarray, operands), *outs]
+            if (geometry := list(map(_geometry, arrays))) != latest[0] or not geometry:
+                latest = geometry, self._launch(block, tuple(geometry), steps)
+            launch, addresses, states = latest[1], list(map(_address, arrays)), []
+            if steps is not None:
+                addresses.append(first)
+            for fold in folds:
+                state = [empty(launch.kept, dtype) for dtype in state_dtypes(fold, launch.single_strip)]
+                for part, identity in zip(state, [*fold.identity, 0]):
+                    if not launch.single_strip:
+                        part.fill(identity)
+                    addresses.append(_address(part))
+                states.append(tuple(state[: len(fold.dtypes)]))
+                arrays += state
+            packed = launch.pack(*addresses)
+            for function, table in launch.calls:
+                function(table, packed)
+            return states
+
+        return run
 
     def _compile(self, variant: Variant) -> Callable[[int, bytes], None]:
         from sharded.kernels.compiled.llvm import load
@@ -142,7 +166,9 @@ class CompiledLoop:
         tables = [nest.table() for nest in nests]
         variants = [self._variant(nest, every, single_strip) for nest in nests]
         calls = [(self._function(variant), table.ctypes.data) for variant, table in zip(variants, tables)]
-        return _Launch(calls, tables, without_axes(block, self._axes), single_strip)
+        return _Launch(
+            calls, tables, without_axes(block, self._axes), single_strip, struct.Struct(f"{len(every)}Q").pack
+        )
 
     def _nests(self, axes: Sequence[Loop], streams: int, arrays: int) -> list[Nest]:
         program, width = self._program, self._width

@@ -13,7 +13,7 @@ import numpy as np
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import State
 from sharded.kernels.program import Program
-from sharded.kernels.tiles import Scratch
+from sharded.kernels.tiles import Scratch, broadcast
 from sharded.sharding.box import Box, Shape, shape_of
 
 _EXACT = frozenset(
@@ -23,6 +23,7 @@ _EXACT = frozenset(
 _NEEDS_CONTIGUOUS_OUT = frozenset({"negative", "signbit", "isnan", "isinf", "isfinite"})
 """NumPy 2.4 gives wrong values when these write to a strided array."""
 
+Arrays = Sequence[np.ndarray]
 Call = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[np.ndarray]], int]
 """A function, what picks its arguments from the registers, and the register that it writes."""
 
@@ -63,7 +64,8 @@ def repeatable(kernel: Kernel, dtype: np.dtype, operands: tuple[np.dtype, ...]) 
     return function if _ignores_strides(kernel, [dtype, *operands]) else partial(_on_flat_operands, function)
 
 
-def _picker(registers: Sequence[int]) -> Callable[[list[Any]], Sequence[np.ndarray]]:
+def picker(registers: Sequence[int]) -> Callable[[list[Any]], Sequence[np.ndarray]]:
+    """What takes these items of a list, as a sequence however few they are."""
     if len(registers) > 1:
         return itemgetter(*registers)
     return itemgetter(slice(registers[0], registers[0] + 1) if registers else slice(0))
@@ -93,14 +95,29 @@ class RegisterCode:
                 register.append(first_slot + len(self.slots))
                 self.slots.append(dtype)
             function = repeatable(kernel, dtype, tuple(map(program.dtype_of, arguments)))
-            self.calls.append((function, _picker([register[value] for value in arguments]), register[-1]))
+            self.calls.append((function, picker([register[value] for value in arguments]), register[-1]))
             for value in dict.fromkeys(arguments):
                 if value >= count and last_use[value] == at and value not in results:
                     free[program.dtype_of(value)].append(register[value])
         for out, value in enumerate(program.stores, count):
             if register[value] != out:
-                self.calls.append((CAST.function, _picker([register[value]]), out))
-        self.folds = [(fold, _picker([register[value] for value in fold.arguments])) for fold in program.folds]
+                self.calls.append((CAST.function, picker([register[value]]), out))
+        self.folds = [(fold, picker([register[value] for value in fold.arguments])) for fold in program.folds]
+
+    def run(
+        self, tile: Shape, box: Box, shape: Shape, operands: Arrays, outs: Arrays, scratch: Arrays | None = None
+    ) -> list[State]:
+        """On one tile. Without `scratch`, it takes arrays of its own."""
+        registers = [*operands, *outs]
+        if self.slots:
+            registers += scratch or [np.empty(tile, dtype) for dtype in self.slots]
+        for function, pick, target in self.calls:
+            function(*pick(registers), out=registers[target])
+        states = []
+        for fold, pick in self.folds:
+            values = [x if x.shape == tile else broadcast(tile, x) for x in pick(registers)]
+            states.append(fold.monoid.lift(values, fold.axes, box, shape))
+        return states
 
 
 class Interpreter:
@@ -110,13 +127,6 @@ class Interpreter:
         self._code = code
         self._scratch = Scratch(code.slots)
 
-    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
+    def run(self, operands: Arrays, outs: Arrays, box: Box, shape: Shape) -> list[State]:
         tile = shape_of(box)
-        registers = [*operands, *outs, *self._scratch.shaped(tile)]
-        for function, pick, target in self._code.calls:
-            function(*pick(registers), out=registers[target])
-        states = []
-        for fold, pick in self._code.folds:
-            values = [x if x.shape == tile else np.broadcast_to(x, tile) for x in pick(registers)]
-            states.append(fold.monoid.lift(values, fold.axes, box, shape))
-        return states
+        return self._code.run(tile, box, shape, operands, outs, self._scratch.shaped(tile))

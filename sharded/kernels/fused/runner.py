@@ -4,39 +4,88 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from sharded.kernels.compiled.loop import Empty, compiled_loop
 from sharded.kernels.compiled.routines.routine import can_compile
-from sharded.kernels.fused.interpreter import Interpreter, RegisterCode
+from sharded.kernels.fused.interpreter import Arrays, Interpreter, RegisterCode, picker
 from sharded.kernels.fused.tiers import Division, Subprogram, divide
 from sharded.kernels.monoids import State, UfuncMonoid, without_axes
 from sharded.kernels.program import Program
 from sharded.kernels.tiles import Runner, Scratch, run_in_tiles, state_bytes, tile_size
-from sharded.sharding.box import Box, Shape, shape_of
+from sharded.sharding.box import Box, Shape, shape_of, size_of
+
+Bound = Callable[[Arrays, Arrays], list[State]]
+"""A kernel for one box. It takes the operands and the outs."""
 
 _RESIDUAL_BYTES = 8
+_NUMPY_CALL, _COMPILED_CALL = 2000, 10_000
+"""What a call costs, in the units of `Limits.compile_above`."""
+_PATIENCE = 8
+_SHAPES_COUNTED = 64
 
 
 class FusedKernel:
-    """A program with its scratch, for one thread at a time. `large` says that compiling is worth its cost.
+    """A program in its tier. `large` says that compiling is worth its cost. It holds no data between calls.
 
     One that `streams` has outs that will have left the caches before they are read. States that are likely to be
-    stored as they are come from `empty`.
+    stored as they are come from `empty`. One that is not large is compiled too, once NumPy has spent some times
+    `compile_above` on blocks of one shape. That is only if it has no folds, whose last bits depend on the tier.
     """
 
-    def __init__(self, program: Program, large: bool, streams: bool = False, empty: Empty = np.empty) -> None:
-        prepared = _prepare(program)
-        division = prepared.division if large and can_compile() else None
-        self._run: Runner = _DividedRunner(division, streams, empty).run if division else Interpreter(prepared.code).run
-        if division is None or division.interpreted is not None:
-            self._run = functools.partial(run_in_tiles, self._run, program.folds, prepared.tile_size)
+    def __init__(
+        self,
+        program: Program,
+        large: bool,
+        streams: bool = False,
+        empty: Empty = np.empty,
+        compile_above: float = math.inf,
+    ) -> None:
+        self._prepared, self._large, self._streams, self._empty = _prepare(program), large, streams, empty
+        self._patience = _PATIENCE * compile_above
 
-    def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
+    def run(self, operands: Arrays, outs: Arrays, box: Box, shape: Shape) -> list[State]:
         """Fills `outs` and returns a state for each fold, for the block at `box` in an array of `shape`."""
-        return self._run(operands, outs, box, shape)
+        return self._in_tier(self._large, box, shape)(operands, outs)
+
+    def over(self, box: Box, shape: Shape) -> Bound:
+        """The same as a function of the operands and the outs, for a box that may come many times."""
+        prepared, patience = self._prepared, self._patience
+        run, saving = self._in_tier(self._large, box, shape), prepared.saving(size_of(box))
+        if self._large or saving <= 0:
+            return run
+        lost = prepared.lost(shape_of(box))
+
+        def run_or_compile(operands: Arrays, outs: Arrays) -> list[State]:
+            nonlocal run, saving
+            if saving:
+                lost[0] += saving
+                if lost[0] > patience:
+                    run, saving = self._in_tier(True, box, shape), 0
+            return run(operands, outs)
+
+        return run_or_compile
+
+    def _in_tier(self, compiles: bool, box: Box, shape: Shape) -> Bound:
+        prepared, streams, empty = self._prepared, self._streams, self._empty
+        division = prepared.division if compiles and can_compile() else None
+        if division is None and size_of(box) <= prepared.tile_size:
+            return functools.partial(prepared.code.run, shape_of(box), box, shape)
+        if division and division.interpreted is None and len(division.compiled) == 1:
+            (part,) = division.compiled
+            loop = compiled_loop(part.program, streams).over(box, shape, empty)
+            reads, writes = picker(part.reads), picker(part.writes)
+            return lambda operands, outs: loop(reads(arrays := [*operands, *outs]), writes(arrays))
+
+        def run(operands: Arrays, outs: Arrays) -> list[State]:
+            runner = _DividedRunner(division, streams, empty) if division else Interpreter(prepared.code)
+            if division and division.interpreted is None:
+                return runner.run(operands, outs, box, shape)
+            return run_in_tiles(runner.run, prepared.program.folds, prepared.tile_size, operands, outs, box, shape)
+
+        return run
 
 
 def scratch_bytes(program: Program, block: Shape) -> int:
@@ -56,7 +105,7 @@ class _DividedRunner:
         ]
         if division.interpreted is not None:
             self._subprograms.insert(
-                0, (division.interpreted, Interpreter(RegisterCode(division.interpreted.program)).run)
+                0, (division.interpreted, Interpreter(_prepare(division.interpreted.program).code).run)
             )
 
     def run(self, operands: Sequence[np.ndarray], outs: Sequence[np.ndarray], box: Box, shape: Shape) -> list[State]:
@@ -72,19 +121,26 @@ class _Prepared:
     """What all the kernels of one program share."""
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self.program = program
         self.code = RegisterCode(program)
         widest = max((dtype.itemsize for dtype in program.operands), default=0)
         slots = sum(dtype.itemsize for dtype in self.code.slots)
         self.tile_size = tile_size(widest + slots + max((f.monoid.state_itemsize for f in program.folds), default=0))
+        self.lost: Callable[[Shape], list[int]] = functools.lru_cache(_SHAPES_COUNTED)(lambda block: [0])
+        """What compiling would have saved so far on blocks of a shape."""
+
+    def saving(self, elements: int) -> int:
+        """What compiling would save on a block."""
+        count = 0 if self.program.folds else len(self.program.instructions)
+        return (count - 1) * elements + count * _NUMPY_CALL - _COMPILED_CALL if count > 1 else 0
 
     @functools.cached_property
     def division(self) -> Division | None:
-        return divide(self._program)
+        return divide(self.program)
 
     @functools.cached_property
     def bytes_per_element(self) -> int:
-        program, division = self._program, self.division
+        program, division = self.program, self.division
         tiers = [self.code.slots]
         if division and division.interpreted:
             tiers.append([*division.scratch, *RegisterCode(division.interpreted.program).slots])

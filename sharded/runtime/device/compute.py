@@ -1,326 +1,321 @@
-"""Runs the stages whose data movement is known in advance: fused loops, merges and scans."""
+"""Runs a fused loop: a script for each block, which evaluates its operands and calls its kernels."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from operator import itemgetter, methodcaller
+from typing import Any
 
 import numpy as np
 
 from sharded.graph.primitives import Blockwise, ByGroup
-from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.fused.runner import FusedKernel
-from sharded.kernels.magnitudes import BoundedTotal, scan_direction
-from sharded.kernels.monoids import Accumulator, Monoid, State
-from sharded.kernels.scanning import hold_within, scan_block
-from sharded.kernels.user_functions import checked_block
-from sharded.runtime.device.context import BORROWED_FROM, Execution
-from sharded.runtime.device.evaluator import Blocks, Evaluator, run_kernel
-from sharded.runtime.device.places import is_in
-from sharded.runtime.memory.buffer_pool import is_pooled
-from sharded.sharding.box import Box, blocks, index_within, shape_of, size_of
-from sharded.stages.ir import (
-    ComputeStage,
-    FoldSink,
-    Fused,
-    KernelCall,
-    Loop,
-    MergeStage,
-    Read,
-    ScanStage,
-    Write,
-)
+from sharded.kernels.monoids import Accumulator, State, without_axes
+from sharded.runtime.device.context import Execution
+from sharded.runtime.device.evaluator import Evaluator
+from sharded.runtime.device.outputs import Output, is_one_block, prepare_edit, prepare_put, prepare_state_put
+from sharded.runtime.device.preparer import Preparer, prepare_kernel
+from sharded.runtime.device.script import EXECUTION, NOTHING, SOURCES, Register, Script
+from sharded.runtime.device.state import DeviceState
+from sharded.runtime.device.tasks import Need, writes_over
+from sharded.runtime.memory.block_store import is_worth_editing
+from sharded.sharding.box import Box, blocks, contains, index_within, shape_of, size_of
+from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, Read, Write
+from sharded.stages.limits import Limits
+
+_PENDING = NOTHING + 1
+"""The register of the states that later blocks will add to. Those of the outputs follow it."""
+_Pending = dict[object, Accumulator]
 
 
-class Output:
-    """This device's shard of an array that a stage is making."""
-
-    def __init__(self, execution: Execution, target: Read, dtype: np.dtype) -> None:
-        self.execution, self.target = execution, target
-        self.shard = execution.state.begin(execution.name(target.slot), dtype)
-
-    def put(self, box: Box, data: np.ndarray, copy: Copier = plain_copy) -> None:
-        self.execution.store.put(self.shard, box, data, self.target.block, copy)
-
-    def share_unchanged(self, evaluator: Evaluator, box: Box) -> bool:
-        """Takes over the block of the array that this one is a changed copy of, if it is the same here."""
-        block = evaluator.unchanged_block(box)
-        if block is None or len(list(zip(range(2), blocks(box, self.target.block)))) != 1:
-            return False
-        self.execution.store.share(self.shard, box, block)
-        return True
-
-    def publish(self, notes: object = None) -> None:
-        self.shard.notes = notes
-        self.execution.state.publish(self.execution.name(self.target.slot))
-
-
-class _Folding:
-    """Merges the states of a reduction, and stores each part of the result once it is complete."""
-
-    def __init__(self, execution: Execution, sink: FoldSink) -> None:
-        self.sink = sink
-        self.outputs = [Output(execution, *each) for each in sink.outputs]
-        self._part = sink.target.layout.boxes.get(execution.device, ())[:1]
-        self._pending: dict[Box, Accumulator] = {}
-
-    def kept(self, box: Box) -> Box:
-        return tuple([span for axis, span in enumerate(box) if axis not in self.sink.axes])
-
-    def add(self, box: Box, state: State) -> None:
-        if (accumulator := self._pending.get(box)) is None:
-            accumulator = self._pending[box] = Accumulator(self.sink.monoid)
-        accumulator.add(state)
-
-    def table(self, box: Box) -> State:
-        """The one state of a box, for a kernel that adds to it where it lies."""
-        if box not in self._pending:
-            self.add(box, self.sink.monoid.empty(shape_of(box)))  # type: ignore[attr-defined]
-        return self._pending[box].latest
-
-    def flush(self) -> None:
-        for box, accumulator in self._pending.items():
-            state = accumulator.result()
-            if self.sink.partial:
-                for output, array in zip(self.outputs, state):
-                    output.put(self._part + box, array[None])
-            else:
-                self.outputs[0].put(box, np.asarray(self.sink.monoid.finish(state)))
-        self._pending.clear()
-
-    def publish(self) -> None:
-        self.flush()
-        for output in self.outputs:
+def run_compute(stage: ComputeStage, execution: Execution) -> None:
+    evaluator = Evaluator(stage.loop, execution)
+    outputs = [Output(execution, target, dtype) for target, dtype in stage.outputs]
+    pending: _Pending = {}
+    with execution.uploads as uploads:
+        uploads.room = stage.loop.upload_bytes
+        for script in execution.scripts(stage, _scripts):
+            script.run(execution, evaluator, None, pending, *outputs)
+        for output in outputs:
             output.publish()
 
 
-def _state_boxes(sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -> list[tuple[Read, np.dtype, Box]]:
-    return [(source, dtype, (range(part, part + 1), *box)) for source, dtype in zip(sources, monoid.state_dtypes)]
-
-
-def _stored_state(
-    execution: Execution, sources: Sequence[Read], monoid: Monoid, part: int, box: Box, writable: bool = True
-) -> State:
-    """A box of one part's state: a copy, or else a read-only view."""
-    wanted = _state_boxes(sources, monoid, part, box)
-    is_small = size_of(box) * monoid.state_itemsize < len(wanted) * BORROWED_FROM
-    if len(wanted) > 1 and is_small and not execution.own_block(sources[0], wanted[0][2]):
-        execution.preload(wanted)  # in one call
-    state = []
-    for source, dtype, own in wanted:
-        out = execution.empty(shape_of(own), dtype) if writable else None
-        data = execution.read(source, dtype, own, out)
-        if out is not None and data is not out:
-            out[...] = data
-        state.append((data if out is None else out)[0, ...])
-        state[-1].flags.writeable = writable
-    return tuple(state)
-
-
-def _streams(call: KernelCall, loop: Loop, execution: Execution) -> bool:
+def _streams(call: KernelCall, loop: Loop, limits: Limits) -> bool:
     """Whether a kernel's outs are stored as they are, and too many to be in a cache when they are next read."""
     block, nbytes = call.stores and call.map.of_extent(loop.block, call.shape), 0
     for target, dtype in call.stores:
         if isinstance(target, Write) or target.block != block:
             return False
         nbytes += target.layout.shard_size * dtype.itemsize
-    return nbytes > execution.limits.tuning.cached_bytes
+    return nbytes > limits.tuning.cached_bytes
+
+
+def _scripts(stage: ComputeStage, state: DeviceState) -> Iterator[Script]:
+    """One for each block, and then one for the reductions that are still open."""
+    loop = stage.loop
+    if (shard := loop.layout.boxes.get(state.device)) is None:
+        return
+    streams = [_streams(call, loop, state.limits) for call in stage.calls]
+    preparer = Preparer(loop, state, any(streams))
+    outputs = {target.slot: register for register, (target, _) in enumerate(stage.outputs, _PENDING + 1)}
+    firsts = itertools.accumulate((call.operands for call in stage.calls), initial=0)
+    calls = [_Call(call, preparer, first, outputs, own) for call, first, own in zip(stage.calls, firsts, streams)]
+    folds = [fold for call in calls for fold in call.folds]
+    for block in blocks(shard, loop.block, loop.order):
+        script = preparer.begin(_PENDING + 1 + len(outputs))
+        script.add(Execution.tick, EXECUTION)
+        _prepare_block(preparer, calls, block)
+        for fold in folds:
+            if fold.ends_with(block):
+                fold.flush()
+        yield script.finish()
+    if any(fold.open for fold in folds):
+        script = preparer.begin(_PENDING + 1 + len(outputs))
+        for fold in folds:
+            fold.flush()
+        yield script.finish()
+
+
+def _prepare_block(preparer: Preparer, calls: Sequence[_Call], block: Box) -> None:
+    loop = preparer.loop
+    stores = [store for call in calls for store in call.stores]
+    for store in stores:
+        store.begin(block)
+    for subblock in loop.subblocks(block):
+        operands, places = preparer.operands(subblock), dict[Need, Register]()
+        wanted = [store.wants(subblock, places) for store in stores]
+        wanted += [[operands[number] for number in call.operands] for call in calls]
+        if not any(wanted) and not any(call.computes for call in calls):
+            continue
+        if loop.window_bytes or loop.looks_ahead:
+            preparer.add(methodcaller("reach", subblock), SOURCES)
+        made = iter(preparer.make(list(itertools.chain(*wanted)), places))
+        registers = [list(itertools.islice(made, len(own))) for own in wanted]
+        for store, own in zip(stores, registers):
+            store.take(subblock, own)
+        for call, own in zip(reversed(calls), reversed(registers)):  # each lets go of its operands before the next runs
+            call.run(own, block, subblock)
+    for store in stores:
+        store.end()
+
+
+class _Store:
+    """An array or a file that a kernel fills."""
+
+    def __init__(self, call: KernelCall, number: int, preparer: Preparer, outputs: dict[int, Register]) -> None:
+        self._call, self._preparer = call, preparer
+        self._target, self._dtype = call.stores[number]
+        self._output = outputs[self._target.slot] if isinstance(self._target, Read) else EXECUTION
+
+    def begin(self, block: Box) -> None:
+        self._block, self._box = block, self._call.map.of_box(block, self._call.shape)
+        self._out: Register | None = None
+        self._is_own = True
+
+    def wants(self, subblock: Box, places: dict[Need, Register]) -> Sequence[Need]:
+        """The boxes of steps that it takes itself. It may give them places."""
+        return ()
+
+    def take(self, subblock: Box, registers: Sequence[Register]) -> None:
+        """Gets those boxes."""
+
+    def place(self, subblock: Box) -> Register:
+        """Where a subblock lies in the out of its block."""
+        if self._out is None:
+            self._out = self._preparer.allocate(self._box, self._dtype)
+        if subblock is self._block:
+            return self._out
+        index = index_within(self._call.map.of_box(subblock, self._call.shape), self._box)
+        return self._preparer.add(itemgetter(index), self._out)
+
+    def end(self) -> None:
+        target, box, preparer = self._target, self._box, self._preparer
+        assert self._out is not None
+
+        def write(execution: Execution, data: np.ndarray) -> None:
+            assert isinstance(target, Write)
+            execution.check()
+            execution.order.drafts[target.number].write(box, data, execution.uploads)
+
+        put = prepare_put(target, box, preparer.copy, self._is_own) if isinstance(target, Read) else write
+        preparer.add(put, self._output, self._out)
+
+
+class _Move(_Store):
+    """A store of an operand as it is, which is made right in the block, unless it is mostly a stored block already."""
+
+    def __init__(self, *store: Any, operand: int, may_edit: bool) -> None:
+        super().__init__(*store)
+        self._step, self._map = self._preparer.loop.operands[operand]
+        self._may_edit = may_edit and isinstance(self._target, Read)
+
+    def _need(self, box: Box) -> Need:
+        return self._step, self._map.of_box(box, self._preparer.steps[self._step].shape)
+
+    def begin(self, block: Box) -> None:
+        super().begin(block)
+        self._edited = self._source() if self._may_edit else None
+        self._indices: list[tuple] = []
+        self._pieces: list[Register] = []
+
+    def _source(self) -> Read | None:
+        """The array on this device that the block is a copy of, if but little of it is written over."""
+        preparer, box = self._preparer, self._box
+        assert isinstance(self._target, Read)
+        if self._need(self._block)[1] != box or not is_one_block(box, self._target):
+            return None
+        base, writes = writes_over(preparer.steps, self._step, box)
+        if not isinstance(source := base.op, Read) or base.dtype != self._dtype:
+            return None
+        own, itemsize = source.layout.boxes.get(preparer.state.device), self._dtype.itemsize
+        written = [size_of(part) * itemsize for _, part in writes]
+        if writes and (preparer.loop.window_bytes or not is_worth_editing(written, size_of(box) * itemsize)):
+            return None
+        return source if own is not None and contains(own, box) else None
+
+    def wants(self, subblock: Box, places: dict[Need, Register]) -> Sequence[Need]:
+        need = self._need(subblock)
+        if self._edited:
+            writes = writes_over(self._preparer.steps, *need)[1]
+            self._indices += [index_within(part, self._box) for _, part in writes]
+            return [piece for piece, _ in writes]
+        self._place = NOTHING
+        if subblock is not self._block or isinstance(self._target, Read):
+            self._place = self.place(subblock)
+            places.setdefault(need, self._place)
+        return [need]
+
+    def take(self, subblock: Box, registers: Sequence[Register]) -> None:
+        preparer = self._preparer
+        if self._edited:  # as copies, since a piece may be a view of the block
+            self._pieces += [preparer.add(np.array, piece) for piece in registers]
+        elif self._place == NOTHING:
+            (self._out,) = registers
+        else:
+            filled = preparer.fill(self._place, *registers, or_take=subblock is self._block)
+            self._out = filled if subblock is self._block else self._out
+
+    def end(self) -> None:
+        if not self._edited:
+            return super().end()
+        edit = prepare_edit(self._edited, self._dtype, self._box, self._indices, self._preparer.copy)
+        self._preparer.add(edit, self._output, *self._pieces)
+        return None
+
+
+class _Fold:
+    """Merges the states of a reduction, and stores each part of the result once it is complete."""
+
+    def __init__(self, sink: FoldSink, call: KernelCall, preparer: Preparer, outputs: dict[int, Register]) -> None:
+        self.sink, self._preparer = sink, preparer
+        self._outputs = [outputs[target.slot] for target, _ in sink.outputs]
+        self._axes = {own for axis in sink.axes for own in call.map[axis].axes}
+        order = preparer.loop.order
+        self._varies_fastest = self._axes == set(order[len(order) - len(self._axes) :])
+        self.open: dict[Box, object] = {}
+        """The boxes that have states pending, each with its key among those."""
+
+    def ends_with(self, block: Box) -> bool:
+        """A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end."""
+        shard = self._preparer.shard
+        assert shard is not None
+        return block == shard or (self._varies_fastest and all(block[i].stop == shard[i].stop for i in self._axes))
+
+    def add(self, box: Box, state: Register, block: Box, subblock: Box) -> None:
+        box, monoid = without_axes(box, self.sink.axes), self.sink.monoid
+        if subblock is block and not self.open and self.ends_with(block):
+            self._put(box, state)
+            return
+        key = self.open.setdefault(box, object())
+
+        def add(pending: _Pending, state: State) -> None:
+            if key not in pending:
+                pending[key] = Accumulator(monoid)
+            pending[key].add(state)
+
+        self._preparer.add(add, _PENDING, state)
+
+    def table(self, box: Box) -> Register:
+        """The one state of a box, for a kernel that adds to it where it lies."""
+        box, monoid = without_axes(box, self.sink.axes), self.sink.monoid
+        key = self.open.setdefault(box, object())
+
+        def table(pending: _Pending) -> State:
+            if key not in pending:
+                pending[key] = Accumulator(monoid)
+                pending[key].add(monoid.empty(shape_of(box)))  # type: ignore[attr-defined]
+            return pending[key].latest
+
+        return self._preparer.add(table, _PENDING)
+
+    def flush(self) -> None:
+        for box, key in self.open.items():
+            self._put(box, self._preparer.add(lambda pending, key=key: pending.pop(key).result(), _PENDING))
+        self.open.clear()
+
+    def _put(self, box: Box, state: Register) -> None:
+        self._preparer.add(prepare_state_put(self.sink, self._preparer.state.device, box), state, *self._outputs)
 
 
 class _Call:
     """One of a loop's kernels, with the arrays, files and folds that its results go to."""
 
-    def __init__(self, call: KernelCall, execution: Execution, loop: Loop) -> None:
-        self.call, self._execution = call, execution
-        self.streams = _streams(call, loop, execution)
-        op = call.kernel
-        self._fused = (
-            FusedKernel(op.program, op.large, self.streams, execution.empty) if isinstance(op, Fused) else None
-        )
-        self.outputs = [
-            execution.order.drafts[target.number] if isinstance(target, Write) else Output(execution, target, dtype)
-            for target, dtype in call.stores
-        ]
-        self._folds = [_Folding(execution, sink) for sink in call.folds]
-        self._outs: Blocks = []
-        # A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end.
-        self._streaming = [
-            (fold, axes)
-            for fold in self._folds
-            if (axes := {own for axis in fold.sink.axes for own in call.map[axis].axes})
-            == set(loop.order[len(loop.order) - len(axes) :])
-        ]
+    def __init__(
+        self, call: KernelCall, preparer: Preparer, first: int, outputs: dict[int, Register], streams: bool
+    ) -> None:
+        self._call, self._preparer = call, preparer
+        self.folds = [_Fold(sink, call, preparer, outputs) for sink in call.folds]
+        self.stores: list[_Store] = []
+        self._computed: list[_Store] = []
+        self.operands: Sequence[int] = range(first, first + call.operands)
+        """Those of the loop's that its kernel takes."""
+        self.computes = True
+        if isinstance(op := call.kernel, Fused):
+            self._divide(op, first, outputs, streams)
 
-    def _places(self, block: Box, subblock: Box) -> Blocks:
-        """Where a subblock lies in the outs of its block."""
-        call = self.call
-        own = call.map.of_box(block, call.shape)
-        self._outs = self._outs or [self._execution.empty(shape_of(own), dtype) for _, dtype in call.stores]
-        if subblock is block:
-            return self._outs
-        return [out[index_within(call.map.of_box(subblock, call.shape), own)] for out in self._outs]
-
-    def copy(self, evaluator: Evaluator, block: Box) -> None:
-        """For a loop that stores its one operand, which is made right in the block unless it is one already."""
-        output = self.outputs[0]
-        if isinstance(output, Output) and output.share_unchanged(evaluator, block):
-            return
-        for subblock in evaluator.loop.subblocks(block):
-            if subblock is block and not isinstance(output, Output):
-                self._outs = evaluator.operands(block)
-                continue
-            (place,) = self._places(block, subblock)
-            (operand,) = evaluator.operands(subblock, place)
-            if subblock is block and is_pooled(operand) and not is_in(place, operand):
-                self._outs = [operand]
+    def _divide(self, op: Fused, first: int, outputs: dict[int, Register], streams: bool) -> None:
+        """Takes the stores of operands out of the program."""
+        call, preparer, program = self._call, self._preparer, op.program
+        used = {value for each in (*program.instructions, *program.folds) for value in each.arguments}
+        computed = []
+        for number, value in enumerate(program.stores):
+            if value < call.operands and self._is_unbroadcast(first + value):
+                store: _Store = _Move(
+                    call, number, preparer, outputs, operand=first + value, may_edit=value not in used
+                )
             else:
-                evaluator.fill(place, operand)
-            del place, operand
-        self.end_block(block, block, evaluator.copy)
+                self._computed.append(store := _Store(call, number, preparer, outputs))
+                computed.append(value)
+            self.stores.append(store)
+        self.computes = bool(computed or program.folds)
+        if len(computed) < len(program.stores):
+            program, kept = program.with_stores(computed)
+            self.operands = [first + value for value in kept]
+        if self.computes:
+            limits = preparer.state.limits
+            self._fused = FusedKernel(program, op.large, streams, preparer.empty, limits.compile_above)
 
-    def run(self, operands: Blocks, block: Box, subblock: Box) -> None:
-        call = self.call
-        if call.is_copy and subblock is block and (is_pooled(operands[0]) or not isinstance(self.outputs[0], Output)):
-            self._outs = operands
+    def _is_unbroadcast(self, operand: int) -> bool:
+        step, own = self._preparer.loop.operands[operand]
+        return self._call.is_copy or (own == self._call.map and self._preparer.steps[step].shape == self._call.shape)
+
+    def run(self, operands: Sequence[Register], block: Box, subblock: Box) -> None:
+        call, add = self._call, self._preparer.add
+        if not self.computes:
             return
         box = call.map.of_box(subblock, call.shape)
         if isinstance(call.kernel, ByGroup):
-            (fold,) = self._folds
-            call.kernel.kernel.add(fold.table(fold.kept(box)), *operands[1:])  # type: ignore[attr-defined]
-            return
-        if isinstance(call.kernel, Blockwise):
-            (fold,) = self._folds
-            result, monoid = run_kernel(call.kernel, operands), fold.sink.monoid
-            result = checked_block(result, shape_of(fold.kept(box)), monoid.dtype, call.kernel.name)
+            add(call.kernel.kernel.add, self.folds[0].table(box), *operands[1:])  # type: ignore[attr-defined]
+        elif isinstance(call.kernel, Blockwise):
+            (fold,) = self.folds
+            monoid = fold.sink.monoid
+            kernel = prepare_kernel(call.kernel, shape_of(without_axes(box, fold.sink.axes)), monoid.dtype)
             (dtype,) = monoid.state_dtypes  # what a kernel has reduced itself is a whole state
-            states: list[State] = [(result.astype(dtype, copy=False),)]
+            fold.add(box, add(lambda *x: (kernel(*x).astype(dtype, copy=False),), *operands), block, subblock)
         else:
-            assert self._fused is not None
-            states = self._fused.run(operands, self._places(block, subblock) if call.stores else (), box, call.shape)
-        for fold, state in zip(self._folds, states):
-            fold.add(fold.kept(box), state)
-
-    def end_block(self, block: Box, shard: Box, copy: Copier) -> None:
-        for output in self.outputs:
-            box = self.call.map.of_box(block, self.call.shape)
-            if isinstance(output, Output):
-                output.put(box, self._outs.pop(0), copy)
-            else:
-                output.write(box, self._outs.pop(0), self._execution.uploads)
-        for fold, axes in self._streaming:
-            if all(block[axis].stop == shard[axis].stop for axis in axes):
-                fold.flush()
-
-    def publish(self) -> None:
-        for fold in self._folds:
-            fold.publish()
-        for output in self.outputs:
-            if isinstance(output, Output):
-                output.publish()
-
-
-def run_compute(stage: ComputeStage, execution: Execution) -> None:
-    loop = stage.loop
-    execution.uploads.room = loop.upload_bytes
-    calls = [_Call(call, execution, loop) for call in stage.calls]
-    evaluator = Evaluator(loop, execution, calls[0].streams)
-    only_copies = len(calls) == 1 and stage.calls[0].is_copy
-    for block in evaluator.blocks():
-        assert evaluator.shard is not None
-        if only_copies:
-            calls[0].copy(evaluator, block)
-            continue
-        for subblock in loop.subblocks(block):
-            operands = evaluator.operands(subblock)
-            for each in reversed(calls):  # each lets go of its operands before the next runs
-                first = len(operands) - each.call.operands
-                each.run(operands[first:], block, subblock)
-                del operands[first:]
-        for each in calls:
-            each.end_block(block, evaluator.shard, evaluator.copy)
-    for each in calls:
-        each.publish()
-
-
-def _merged_boxes(stage: MergeStage, device: int) -> Iterator[tuple[range, Box]]:
-    """For each of a device's blocks of the result: the parts that it merges, and its box in each."""
-    target = stage.sink.target
-    for box in blocks(target.layout.boxes[device], target.block) if device in target.layout.boxes else ():
-        yield (stage.groups[box[0].start], box[1:]) if stage.sink.partial else (stage.groups[0], box)
-
-
-def run_merge(stage: MergeStage, execution: Execution) -> None:
-    execution.preload(
-        wanted
-        for each in stage.batch
-        for group, box in _merged_boxes(each, execution.device)
-        for part in group
-        for wanted in _state_boxes(each.sources, each.sink.monoid, part, box)
-    )
-    fold = _Folding(execution, stage.sink)
-    for group, box in _merged_boxes(stage, execution.device):
-        execution.tick()
-        for part in group:
-            fold.add(box, _stored_state(execution, stage.sources, stage.sink.monoid, part, box, part == group[0]))
-        fold.flush()
-    fold.publish()
-
-
-class _Carry:
-    """Where some fibers of a scan enter and leave this device's part of the axis."""
-
-    def __init__(self, stage: ScanStage, execution: Execution, fibers: Box) -> None:
-        self.last: np.ndarray | None = None
-        """The result just before the next block."""
-        self._end: tuple[np.ndarray, np.ndarray] | None = None
-        if (carries := stage.carries) is None:
-            return
-        part = carries.layout.boxes[execution.device][0].start
-
-        def relayed() -> np.ndarray:
-            assert stage.relay is not None
-            return execution.read(stage.relay, stage.dtype, (range(part - 1, part), *fibers))[0, ...]
-
-        if not stage.totals:
-            self.last = relayed() if part else None
-            return
-        monoid = stage.monoid
-        totals = (_stored_state(execution, stage.totals, monoid, each, fibers) for each in range(part + 1))
-        before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
-        if before:
-            self.last = np.array(monoid.finish(before))
-        if before and isinstance(monoid, BoundedTotal) and (is_unsure := monoid.may_leave_range(before)).any():
-            self.last = np.where(is_unsure, relayed(), monoid.finish(before))
-        if part + 1 < carries.layout.shape[0] and not monoid.exact:
-            own = next(totals)
-            through = monoid.merge(before, own) if before else own
-            direction = scan_direction(monoid, own, through)
-            self._end = (monoid.finish(through), direction) if direction.any() else None
-
-    def leave(self, rows: np.ndarray) -> None:
-        """Takes a block's results, and holds a monotonic scan within the total that the next device starts from."""
-        if self._end is not None:
-            hold_within(rows, *self._end)
-        self.last = np.array(rows[-1, ...])
-
-
-def run_scan(stage: ScanStage, execution: Execution) -> None:
-    op, axis = stage.op, stage.op.axis
-    evaluator = Evaluator(stage.loop, execution)
-    output = Output(execution, stage.target, stage.dtype)
-    relay = stage.relay and Output(execution, stage.relay, stage.dtype)
-    for box in evaluator.blocks():
-        assert evaluator.shard is not None
-        fibers = box[:axis] + box[axis + 1 :]
-        if box[axis].start == evaluator.shard[axis].start:
-            carry = _Carry(stage, execution, fibers)
-        out = execution.empty(shape_of(box), stage.dtype)
-        scan_block(op.ufunc, evaluator.operands(box)[0], axis, carry.last, out)
-        carry.leave(np.moveaxis(out, axis, 0))
-        output.put(box, out)
-        if relay and box[axis].stop == evaluator.shard[axis].stop:
-            relay.put((relay.target.layout.boxes[execution.device][0], *fibers), np.asarray(carry.last)[None])
-    output.publish()
-    if relay:
-        relay.publish()
+            run, count = self._fused.over(box, call.shape), len(operands)
+            outs = [store.place(subblock) for store in self._computed]
+            states = add(lambda *arrays: run(arrays[:count], arrays[count:]), *operands, *outs)
+            for number, fold in enumerate(self.folds):
+                fold.add(box, add(itemgetter(number), states), block, subblock)

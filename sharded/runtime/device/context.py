@@ -5,30 +5,38 @@ from __future__ import annotations
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.points import empty_selection, take_by_cells
 from sharded.runtime.backend import Peers
+from sharded.runtime.device.script import CALL_BYTES, Memo, Script
 from sharded.runtime.device.state import BORROWED_FROM, DeviceState
 from sharded.runtime.device.timeline import Timeline
 from sharded.runtime.memory.block_store import Block
 from sharded.runtime.protocol import FromPeer, Message, Name, Order, Parts, R, message
-from sharded.sharding.box import Box, blocks, contains, fit_block, index_within, shape_of, size_of, whole
+from sharded.sharding.box import Box, blocks, clip, contains, fit_block, index_within, shape_of, size_of, whole
 from sharded.stages.ir import Read
 from sharded.storage.remote.uploads import Uploads
+
+S = TypeVar("S")
+
+_READ = FromPeer.read.__name__
 
 
 class Execution:
     """One run on one device: what its stages use to read their inputs and to store their results."""
 
-    def __init__(self, state: DeviceState, order: Order, constants: Sequence[np.ndarray] = ()) -> None:
+    def __init__(
+        self, state: DeviceState, order: Order, constants: Sequence[np.ndarray] = (), memo: Memo | None = None
+    ) -> None:
         self.arguments = (*order.arguments, *constants)
         self.state, self.order = state, order
         self.device, self.store, self.limits = state.device, state.store, state.limits
+        self.memo = memo or Memo()
         self.empty = state.store.pool.empty
         self.origin: int | None = None
         """The entry that an error came from."""
@@ -36,7 +44,7 @@ class Execution:
         self.peers: Peers = self.timeline or state.peers
         self.uploads = Uploads(check=functools.partial(state.check, order.run))
         self._counting = threading.Lock()  # a loop may read ahead on another thread
-        self._preloaded: dict[tuple[Name, Box], np.ndarray] = {}
+        self.preloaded: dict[tuple[Name, Box], np.ndarray] = {}
 
     def name(self, slot: int) -> Name:
         inputs = self.order.inputs
@@ -51,6 +59,11 @@ class Execution:
         self.check()
         self.state.blocks_done += 1
 
+    def scripts(self, stage: S, prepare: Callable[[S, DeviceState], Iterable[Script]]) -> Iterable[Script]:
+        """Those of a stage: as they are remembered, or else each prepared just before it runs."""
+        kept = self.memo.kept.get(id(stage))
+        return self.memo.keeping(stage, prepare(stage, self.state)) if kept is None else kept
+
     def own_block(self, source: Read, box: Box) -> Block | None:
         shard = self.state.shards.get(self.name(source.slot))
         return None if shard is None else shard.blocks.get(box)
@@ -59,52 +72,15 @@ class Execution:
         self, source: Read, dtype: np.dtype, box: Box, out: np.ndarray | None = None, copy: Copier = plain_copy
     ) -> np.ndarray:
         """A non-empty box, which must not be written to. If it has to be put together or fetched, that is in `out`."""
-        name = self.name(source.slot)
-        if self._preloaded and (data := self._preloaded.pop((name, box), None)) is not None:
-            return data
-        own = source.layout.boxes.get(self.device)
-        if own is not None and contains(own, box):
-            return self.store.read(self.state.shards[name], box, out, copy)
-        elements = self.limits.transfer_bytes // max(1, dtype.itemsize)
-        parts = list(source.layout.locate(box))
-        if out is None and len(parts) == 1 and size_of(box) <= elements:
-            return np.asarray(self._fetch(parts[0][1], name, box, dtype, None, copy), order="C")  # as it is off a wire
-        out = self.empty(shape_of(box), dtype) if out is None else out
-        for part, owners in parts:
-            for positions in blocks(whole(shape_of(part)), fit_block(shape_of(part), elements)):
-                piece = tuple(span[own.start : own.stop] for span, own in zip(part, positions))
-                target = out[index_within(piece, box)]
-                if (data := self._fetch(owners, name, piece, dtype, target, copy)) is not target:
-                    copy(target, data)
-        return out
+        return prepare_read(self.state, source, dtype, box, copy)(self, out)
 
-    def preload(self, wanted: Iterable[tuple[Read, np.dtype, Box]]) -> None:
-        """Fetches small boxes, each of which is then read once, with one call to each device that has any whole."""
-        by_owner = defaultdict(list)
-        for source, dtype, box in wanted:
-            if (key := (self.name(source.slot), box)) in self._preloaded or dtype.hasobject:
-                continue
-            (_, owners), *others = source.layout.locate(box)
-            if not others and self.device not in owners:
-                by_owner[self.limits.sender(owners, self.device)].append((key, dtype))
-        for owner, own in by_owner.items():
-            packed, offset = self.ask(owner, message(FromPeer.read_packed, self.order.run, [key for key, _ in own])), 0
-            for key, dtype in own:
-                self._preloaded[key] = data = np.ndarray(shape_of(key[1]), dtype, packed, offset)
-                offset += data.nbytes
-
-    def _fetch(
-        self, owners: Sequence[int], name: Name, box: Box, dtype: np.dtype, out: np.ndarray | None, copy: Copier
-    ) -> np.ndarray:
-        """A box that one device has all of. It arrives in `out` where that spares a copy."""
-        owner, hosts = self.limits.sender(owners, self.device), self.limits.hosts
-        if size_of(box) * dtype.itemsize >= BORROWED_FROM and hosts[owner] == hosts[self.device]:
-            out = self.empty(shape_of(box), dtype) if out is None else out
-            if owner == self.device:
-                return self.store.read_into(self.state.shards[name], box, out, copy)
-            if self.peers.borrow(owner, out, message(FromPeer.parts, self.order.run, name, box), copy):
-                self._count(out)
-                return out
+    def _fetch(self, owner: int, name: Name, box: Box, out: np.ndarray, copy: Copier) -> np.ndarray:
+        """A large box that one device on this host has all of. It arrives in `out` where that spares a copy."""
+        if owner == self.device:
+            return self.store.read_into(self.state.shards[name], box, out, copy)
+        if self.peers.borrow(owner, out, message(FromPeer.parts, self.order.run, name, box), copy):
+            self._count(out)
+            return out
         return self.ask(owner, message(FromPeer.read, self.order.run, name, box))
 
     def take(
@@ -148,3 +124,87 @@ class Execution:
     def _count(self, received: np.ndarray) -> None:
         with self._counting:
             self.state.counts["bytes_moved"] += received.nbytes
+
+
+Reader = Callable[[Execution, np.ndarray | None], np.ndarray]
+"""Reads a box, as `Execution.read` does with this `out`."""
+
+
+def prepare_read(
+    state: DeviceState, source: Read, dtype: np.dtype, box: Box, copy: Copier, script: Script | None = None
+) -> Reader:
+    """A `script` is charged for what the reader holds of its parts."""
+    own = source.layout.boxes.get(state.device)
+    if own is not None and contains(own, box):
+        return _prepare_own_read(state, source, own, box, copy)
+    limits, slot, make = state.limits, source.slot, state.store.pool.maker(shape_of(box), dtype)
+    elements = limits.transfer_bytes // max(1, dtype.itemsize)
+    pieces = []
+    for part, owners in source.layout.locate(box):
+        owner, shape = limits.sender(owners, state.device), shape_of(part)
+        is_near = limits.hosts[owner] == limits.hosts[state.device]
+        for positions in blocks(whole(shape), fit_block(shape, elements)) if size_of(part) > elements else [None]:
+            piece = tuple(span[own.start : own.stop] for span, own in zip(part, positions)) if positions else part
+            borrows = is_near and size_of(piece) * dtype.itemsize >= BORROWED_FROM
+            pieces.append((owner, piece, index_within(piece, box), borrows))
+    if script is not None:
+        script.nbytes += CALL_BYTES * len(pieces)
+
+    def read(execution: Execution, out: np.ndarray | None) -> np.ndarray:
+        name, run = execution.name(slot), execution.order.run
+        if execution.preloaded and (data := execution.preloaded.pop((name, box), None)) is not None:
+            return data
+        if out is None and len(pieces) == 1:
+            owner, _, _, borrows = pieces[0]
+            if borrows:
+                return np.asarray(execution._fetch(owner, name, box, make(), copy), order="C")
+            return np.asarray(execution.ask(owner, Message(_READ, (run, name, box))), order="C")  # as it is off a wire
+        out = make() if out is None else out
+        for owner, piece, index, borrows in pieces:
+            if not borrows:
+                copy(out[index], execution.ask(owner, Message(_READ, (run, name, piece))))
+            elif (data := execution._fetch(owner, name, piece, target := out[index], copy)) is not target:
+                copy(target, data)
+        return out
+
+    return read
+
+
+def _prepare_own_read(state: DeviceState, source: Read, shard: Box, box: Box, copy: Copier) -> Reader:
+    """The block that the box begins in is likely to be there, but some stages store smaller ones than they declare."""
+    shards, store, slot = state.shards, state.store, source.slot
+    firsts = [span.start // length * length for span, length in zip(box, source.block)]
+    block = tuple([clip(own, first, first + length) for own, first, length in zip(shard, firsts, source.block)])
+    if not contains(block, box):
+        return lambda execution, out: store.read(shards[execution.name(slot)], box, out, copy)
+    index = None if block == box else index_within(box, block)
+
+    def read(execution: Execution, out: np.ndarray | None) -> np.ndarray:
+        shard = shards[execution.name(slot)]
+        if (found := shard.blocks.get(block)) is None or (data := found.data) is None:
+            return store.read(shard, box, out, copy)
+        return data if index is None else data[index]
+
+    return read
+
+
+def prepare_preload(state: DeviceState, wanted: Iterable[tuple[Read, np.dtype, Box]]) -> Callable[[Execution], None]:
+    """Fetches small boxes, each of which is then read once, with one call to each device that has any whole."""
+    by_owner = defaultdict(list)
+    for source, dtype, box in wanted:
+        (_, owners), *others = source.layout.locate(box)
+        if not others and state.device not in owners and not dtype.hasobject:
+            by_owner[state.limits.sender(owners, state.device)].append((source.slot, box, shape_of(box), dtype))
+
+    def preload(execution: Execution) -> None:
+        preloaded = execution.preloaded
+        for owner, own in by_owner.items():
+            keys = [(execution.name(slot), box) for slot, box, _, _ in own]
+            if keys[0] in preloaded:  # with the batch of an earlier stage
+                continue
+            packed, offset = execution.ask(owner, message(FromPeer.read_packed, execution.order.run, keys)), 0
+            for key, (_, _, shape, dtype) in zip(keys, own):
+                preloaded[key] = data = np.ndarray(shape, dtype, packed, offset)
+                offset += data.nbytes
+
+    return preload

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from sharded.kernels.ordering.lookups import find_all
-from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
+from sharded.runtime.device.outputs import Output
 from sharded.sharding.box import shape_of
 from sharded.stages.ir import LookUpStage, Read
 

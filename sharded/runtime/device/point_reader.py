@@ -7,6 +7,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from sharded.graph import primitives as p
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.monoids import without_axes
 from sharded.kernels.points import Members, group_points, interleave, take_points
+from sharded.kernels.tiles import broadcast
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.prefetch import FileReader
 from sharded.sharding.box import Box, Shape, as_slices, fit_block, intersect, shape_of, size_of, whole, within
@@ -348,11 +350,23 @@ def _inside(
     return chosen if isinstance(members, slice) else members[chosen], [index[chosen] for index in own]
 
 
-def arrange(block: np.ndarray, axes: IndexMap, shape: Shape) -> np.ndarray:
-    """Flips, transposes and broadcasts a block that holds just the elements of a view, in ascending order."""
-    index: list[Any] = [0 if own.axis is None else slice(None, None, 1 if own.step > 0 else -1) for own in axes]
+def prepare_arrangement(axes: IndexMap, shape: Shape) -> list[Callable[[np.ndarray], np.ndarray]]:
+    """Calls that flip, transpose and broadcast a block that has just the elements of a view, in ascending order."""
+    calls: list[Callable[[np.ndarray], np.ndarray]] = []
     followed = [own.axis for own in axes if own.axis is not None]
-    block = block[(*index, ...)].transpose(sorted(range(len(followed)), key=followed.__getitem__))
+    if len(followed) < len(axes) or any(own.step < 0 for own in axes):
+        index = [0 if own.axis is None else slice(None, None, 1 if own.step > 0 else -1) for own in axes]
+        calls.append(itemgetter((*index, ...)))
+    if followed != sorted(followed):
+        calls.append(methodcaller("transpose", sorted(range(len(followed)), key=followed.__getitem__)))
     if len(followed) < len(shape):
-        block = block[tuple(slice(None) if axis in followed else None for axis in range(len(shape)))]
-    return block if block.shape == shape else np.broadcast_to(block, shape)
+        calls.append(itemgetter(tuple(slice(None) if axis in followed else None for axis in range(len(shape)))))
+        if any(length != 1 and axis not in followed for axis, length in enumerate(shape)):
+            calls.append(functools.partial(broadcast, shape))
+    return calls
+
+
+def arrange(block: np.ndarray, axes: IndexMap, shape: Shape) -> np.ndarray:
+    for call in prepare_arrangement(axes, shape):
+        block = call(block)
+    return block if block.shape == shape else broadcast(shape, block)

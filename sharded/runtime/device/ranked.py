@@ -13,9 +13,9 @@ import numpy as np
 
 from sharded.kernels.ordering.sieve import Sieve, ranks_within, sample_of
 from sharded.kernels.ordering.sorting import sort_columns, sort_values
-from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Blocks, Evaluator
+from sharded.runtime.device.outputs import Output
 from sharded.runtime.device.sort import Runs
 from sharded.sharding.box import Box, blocks, shape_of, split_span
 from sharded.stages.ir import RankedStage, Read

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from sharded.kernels.points import Grouping
-from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.outputs import Output
 from sharded.runtime.device.state import BORROWED_FROM
 from sharded.runtime.memory.block_store import Shard
 from sharded.runtime.memory.buckets import BYTE, Buckets, Columns, Record

@@ -10,9 +10,9 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.kernels.points import take_by_cells, take_points, update_points
-from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
+from sharded.runtime.device.outputs import Output
 from sharded.runtime.device.routing import Arrivals, Router
 from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, size_of, split_span, whole
 from sharded.stages.ir import GatherStage, ScatterStage, SelectStage
@@ -70,7 +70,7 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
     evaluator, output = Evaluator(stage.base, execution), Output(execution, stage.target, stage.dtype)
     for box, arrivals in router.receive():
         execution.tick()
-        if arrivals or not output.share_unchanged(evaluator, box):
+        if arrivals or not output.share(box, evaluator.unchanged_block(box)):
             out = execution.empty(shape_of(box), stage.dtype)
             out[...] = evaluator.operands(box)[0]
             output.put(box, _updated(out, box, router, arrivals, stage.op.combine))
@@ -122,7 +122,7 @@ def _taken_nearby(stage: GatherStage, table: Evaluator, around: Box, indices: Se
 
     def from_block(cell: Sequence[int], own: Sequence[np.ndarray], part: Box, into: np.ndarray) -> None:
         box = tuple(range(points[i], points[i + 1]) for points, i in zip(cuts, cell))
-        take_points(table.operands(box)[0], box, axes, own, part, into)
+        take_points(table.operands_once(box)[0], box, axes, own, part, into)
 
     out = empty((len(indices[0]), *shape_of(rest := around[len(axes) :])), stage.dtype)
     for rows in (slice(start, start + batch) for start in range(0, len(out), batch)):

@@ -16,9 +16,9 @@ import numpy as np
 from sharded.kernels.ordering.runs import RankFinder, merge_runs
 from sharded.kernels.ordering.sorting import Allocator, sort_columns
 from sharded.kernels.points import interleave
-from sharded.runtime.device.compute import Output
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Blocks, Evaluator
+from sharded.runtime.device.outputs import Output
 from sharded.runtime.memory.block_store import Shard
 from sharded.sharding.box import Box, blocks, shape_of
 from sharded.stages.ir import RunsStage, SortStage
@@ -120,8 +120,6 @@ class Runs:
         self, old: list[Shard], runs: dict[Box, list[SortedRun]]
     ) -> tuple[list[Shard], dict[Box, list[SortedRun]]]:
         stage, store = self.stage, self.execution.store
-        for column in old:
-            column.seal()
         readers = [functools.partial(store.read, column) for column in old]
         columns, longer = self._new_columns(), defaultdict(list)
         for fibers, own in runs.items():

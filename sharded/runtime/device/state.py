@@ -12,7 +12,6 @@ import numpy as np
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
-from sharded.runtime.net.serialization import as_bytes
 from sharded.runtime.protocol import Name, Parts, Progress
 from sharded.sharding.box import Box, shape_of
 from sharded.stages.limits import Limits
@@ -53,7 +52,6 @@ class DeviceState:
         return shard
 
     def publish(self, name: Name) -> None:
-        self._unfinished[name].seal()
         self.shards[name] = self._unfinished.pop(name)
         self._notify()
 
@@ -83,7 +81,7 @@ class DeviceState:
         return self.store.read(self._shard(run, name), box)
 
     def read_packed(self, run: int, boxes: Sequence[tuple[Name, Box]]) -> np.ndarray:
-        return np.concatenate([as_bytes(self.read(run, name, box)) for name, box in boxes])
+        return np.frombuffer(b"".join([self.read(run, name, box).tobytes() for name, box in boxes]), np.uint8)
 
     def parts(self, run: int, name: Name, box: Box) -> Parts:
         return list(self.store.parts(self._shard(run, name), box))

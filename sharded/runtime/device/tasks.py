@@ -5,22 +5,28 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Container, Sequence
+from typing import Any
 
 from sharded.graph import primitives as p
-from sharded.sharding.box import Box, size_of, union
+from sharded.sharding.box import Box, around, size_of, union, within
+from sharded.sharding.layout import Layout
 from sharded.stages.ir import Read
-from sharded.stages.needs import Step
+from sharded.stages.needs import Step, edited_step, overlapping_pieces, shows_through
 
 Need = tuple[int, Box]
+Tasks = list[tuple[Need, Sequence[Need]]]
 
 
 def tasks_for(
-    steps: Sequence[Step], wanted: Sequence[Need], joins_columns: bool = False
-) -> tuple[list[tuple[Need, Sequence[Need]]], dict[Need, int]]:
-    """Each box with those that it is made from, users first; and how often each is used."""
+    steps: Sequence[Step], wanted: Sequence[Need], layout: Layout | None = None
+) -> tuple[Tasks, dict[Need, int]]:
+    """Each box with those that it is made from, users first; and how often each is used.
+
+    With the `layout` of a loop that fetches nothing ahead, stored arrays may be read in other boxes than steps need.
+    """
     uses: dict[Need, int] = {}
     waiting: list[tuple[int, int, int, Box]] = []
-    tasks: list[tuple[Need, Sequence[Need]]] = []
+    tasks: Tasks = []
     joined: set[Need] = set()
     needs = wanted
     while True:
@@ -38,11 +44,15 @@ def tasks_for(
             nearest = waiting[:32]  # of what may be thousands, in a stack of slices
             unions = (union(box, own) for at, _, _, own in nearest if at == index and all(own))
             needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
-        elif step.accesses > 1 and isinstance(step.op, Read) and box and all(box) and joins_columns:
+        elif step.accesses > 1 and isinstance(step.op, Read) and box and all(box) and layout:
             rows = (-index, (*box[:-1], range(step.shape[-1])))
             if rows not in uses and _has_every_column(rows, uses):  # each would take a pass over the rows
                 joined.add(rows)
             needs = [rows] if rows in joined and len(box[-1]) == 1 else ()
+        elif (
+            len(needs) == 2 and layout and borders_suffice(steps, step, layout) and (part := solid_piece(step.op, box))
+        ):
+            needs = [needs[0], *((needs[1][0], slab) for slab in around(part, box))]
         tasks.append(((-index, box), needs))
     return tasks, uses
 
@@ -50,3 +60,28 @@ def tasks_for(
 def _has_every_column(rows: Need, needed: Container[Need]) -> bool:
     index, (*others, columns) = rows
     return all((index, (*others, range(column, column + 1))) in needed for column in columns)
+
+
+def solid_piece(op: Any, box: Box) -> Box | None:
+    """The part of a box that the only piece of an `Assemble` there fills, if that is most of it and has no gaps."""
+    parts = [part for _, part in overlapping_pieces(op, box)]
+    is_solid = len(parts) == 1 and all(len(own) == 1 or own.step == span.step for own, span in zip(parts[0], box))
+    return parts[0] if is_solid and 2 * size_of(parts[0]) > size_of(box) else None
+
+
+def borders_suffice(steps: Sequence[Step], step: Step, layout: Layout) -> bool:
+    """Whether a step writes over earlier writes to an array on this device. To make all of that would copy it."""
+    if not isinstance(step.op, p.Assemble) or (base := shows_through(step)) is None:
+        return False
+    source = edited_step(steps, base).op
+    return isinstance(steps[base].op, p.Assemble) and isinstance(source, Read) and source.layout == layout
+
+
+def writes_over(steps: Sequence[Step], index: int, box: Box) -> tuple[Step, list[tuple[Need, Box]]]:
+    """The step that this one is a changed copy of, and the pieces over a box with their parts, earliest first."""
+    step, writes = steps[index], list[tuple[Need, Box]]()
+    while (base := shows_through(step)) is not None:
+        if isinstance(op := step.op, p.Assemble):
+            writes += [((step.inputs[i], within(part, op.boxes[i])), part) for i, part in overlapping_pieces(op, box)]
+        step = steps[base]
+    return step, writes[::-1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 from collections import Counter
@@ -16,10 +15,12 @@ from sharded.machine import usable_cores
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.binding import bound
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
-from sharded.runtime.device.compute import run_compute, run_merge, run_scan
+from sharded.runtime.device.compute import run_compute
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.look_up import run_look_up
+from sharded.runtime.device.merges import run_merge, run_scan
 from sharded.runtime.device.ranked import run_ranked
+from sharded.runtime.device.script import Memo, Memos
 from sharded.runtime.device.shuffle import run_gather, run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
 from sharded.runtime.device.state import DeviceState
@@ -32,6 +33,7 @@ from sharded.stages.ir import (
     LookUpStage,
     MergeStage,
     RankedStage,
+    Release,
     ScanStage,
     ScatterStage,
     Schedule,
@@ -60,33 +62,24 @@ class Worker(DeviceState, FromDriver, FromPeer):
         super().__init__(device, limits, peers, spill_dir)
         self._cores, self._most_cores = cores, usable_cores()
         self._checkpoints = CheckpointFiles(self)
-        self._schedules: dict[int, tuple[Schedule, list[bool]]] = {}
-        self._cached_bytes = 0
+        self._schedules: dict[int, Schedule] = {}
+        self._memos = Memos(limits.memory)
+        self._cached_bytes = self._carried_bytes = 0
+        """Of the schedules that it remembers; and of those with the one that it is running."""
         self._running = -1
         self._sweeps = False
 
     def run(self, order: Order) -> Reply:
         self._drop(order.free)
-        schedule, own = self._schedules[order.number] if order.schedule is None else self._learn(order, order.schedule)
-        carried = self._cached_bytes + (0 if order.number in self._schedules else schedule.carried_bytes)
-        execution = Execution(self, order, schedule.constants)
+        schedule = self._schedules[order.number] if order.schedule is None else self._learn(order, order.schedule)
+        is_remembered = order.number in self._schedules
+        self._carried_bytes = self._cached_bytes + (0 if is_remembered else schedule.carried_bytes)
+        execution = Execution(self, order, schedule.constants, self._memos.of(order.number) if is_remembered else None)
         self.blocks_done, self._running = 0, order.run
         self._released.clear()
         try:
-            for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
-                self._began = (order.run, number, self.blocks_done)
-                if own[number]:
-                    TURNS.before(stage)
-                    with execution.timeline.stage(number) if execution.timeline else contextlib.nullcontext():
-                        self._run_stage(stage, execution, carried)
-                self._passed = (order.run, number)
-                self._notify()
-                names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
-                for reader in release.readers if names else ():
-                    if reader != self.device:
-                        execution.peers.request(reader, message(FromPeer.wait_until_passed, order.run, number))
-                self._released.update(names)
-                self._drop(names)
+            with np.errstate(all="ignore"), lending(self._cores, execution.empty):
+                self.run_stages(schedule, execution)
             fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
         finally:
             TURNS.leave()
@@ -98,27 +91,56 @@ class Worker(DeviceState, FromDriver, FromPeer):
             reply.spans = execution.timeline.spans
         return reply
 
-    def _learn(self, order: Order, schedule: Schedule) -> tuple[Schedule, list[bool]]:
-        """A schedule, with whether this device takes part in each stage."""
-        learnt = schedule, [self.device in stage.devices for stage in schedule.stages]
-        known = self._schedules | {order.number: learnt}
-        self._schedules = {number: known[number] for number in order.remember}
-        self._cached_bytes = sum(each.carried_bytes for each, _ in self._schedules.values())
-        return learnt
+    def run_stages(self, schedule: Schedule, execution: Execution) -> None:
+        run, timeline = execution.order.run, execution.timeline
+        for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
+            self._began = (run, number, self.blocks_done)
+            if self.device in stage.devices:
+                TURNS.before(stage)
+                if timeline is None:
+                    self._run_stage(stage, execution)
+                else:
+                    with timeline.stage(number):
+                        self._run_stage(stage, execution)
+            self._passed = (run, number)
+            self._notify()
+            if release.slots:
+                self._release(release, number, execution)
 
-    def _run_stage(self, stage: Any, execution: Execution, carried: int) -> None:
+    def _release(self, release: Release, stage: int, execution: Execution) -> None:
+        names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
+        for reader in release.readers if names else ():
+            if reader != self.device:
+                execution.peers.request(reader, message(FromPeer.wait_until_passed, execution.order.run, stage))
+        self._released.update(names)
+        for name in names:
+            self.store.free(self.shards.pop(name))
+
+    def _learn(self, order: Order, schedule: Schedule) -> Schedule:
+        known = self._schedules | {order.number: schedule}
+        self._schedules = {number: known[number] for number in order.remember}
+        self._memos.keep_only(self._schedules)
+        self._cached_bytes = sum(each.carried_bytes for each in self._schedules.values())
+        return schedule
+
+    def _run_stage(self, stage: Any, execution: Execution) -> None:
+        run, memo = STAGES[type(stage)], execution.memo
         try:
-            self._reserve_for(stage, carried)
-            with np.errstate(all="ignore"), lending(self._cores_for(stage), execution.empty), execution.uploads:
-                STAGES[type(stage)](bound(stage, execution) if stage.is_dynamic else stage, execution)
+            self._reserve_for(stage)
+            if stage.is_dynamic:
+                execution.memo, stage = Memo(), bound(stage, execution)
+            if stage.idle:
+                with lending(self._cores_for(stage), execution.empty):
+                    run(stage, execution)
+            else:
+                run(stage, execution)
         except Exception as error:
             error.sharded_origin = stage.origin if execution.origin is None else execution.origin  # type: ignore[attr-defined]
             raise
+        execution.memo = memo
 
     def _cores_for(self, stage: Any) -> int:
         """Its own, and its share of those that the stage leaves idle on this host."""
-        if not stage.idle:
-            return self._cores
         hosts = self.limits.hosts
         idle, busy = (
             sum(hosts[device] == hosts[self.device] for device in own)
@@ -126,10 +148,10 @@ class Worker(DeviceState, FromDriver, FromPeer):
         )
         return max(self._cores, min(self._cores * (idle + busy), self._most_cores) // max(1, busy))
 
-    def _reserve_for(self, stage: Any, carried: int) -> None:
+    def _reserve_for(self, stage: Any) -> None:
         """A stage that only saves may pass the limit when the spill disk is full: it is how data is rescued."""
         try:
-            self.store.reserve(stage.scratch + carried)
+            self.store.reserve(stage.scratch + self._carried_bytes)
         except OSError as error:
             if stage.outputs or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -176,6 +198,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
 
     def close(self) -> None:
         self._drop([*self.shards, *self._unfinished])
+        self._memos.keep_only(())
         self.store.pool.trim(0)
         self.store.folder.remove()
         if self._checkpoints.folder.release() or self._sweeps:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import mmap
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -67,12 +69,19 @@ class BufferPool:
         weakref.finalize(lease, self._returned.append, buffer).atexit = False
         return lease[:nbytes].view(dtype).reshape(shape)
 
+    def maker(self, shape: Shape, dtype: np.dtype) -> Callable[[], np.ndarray]:
+        """`empty`, for a shape that comes many times."""
+        return functools.partial(
+            np.empty if math.prod(shape) * dtype.itemsize < POOLED_FROM else self.empty, shape, dtype
+        )
+
     def trim(self, limit: int | None = None) -> None:
         """Gives idle buffers back to the system until all buffers together are within the limit."""
-        with self._lock:
-            self._limit = self._limit if limit is None else limit
-            self._collect()
-            self._drop_idle(0)
+        self._limit = self._limit if limit is None else limit
+        if self._returned or self._idle_bytes > MOST_IDLE or self._mapped_bytes + self._small_bytes > self._limit:
+            with self._lock:
+                self._collect()
+                self._drop_idle(0)
 
     def count_if_small(self, nbytes: int) -> None:
         """Stored blocks that are too small for the pool leave less room for idle buffers. Negative when one goes."""

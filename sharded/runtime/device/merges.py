@@ -1,0 +1,155 @@
+"""Runs the stages that take the partial results of other devices: merges and scans."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from sharded.kernels.fused.copying import plain_copy
+from sharded.kernels.magnitudes import BoundedTotal, scan_direction
+from sharded.kernels.monoids import Monoid, State, merge_all
+from sharded.kernels.scanning import hold_within, scan_block
+from sharded.runtime.device.context import BORROWED_FROM, Execution, prepare_preload, prepare_read
+from sharded.runtime.device.evaluator import Evaluator
+from sharded.runtime.device.outputs import Output, prepare_state_put
+from sharded.runtime.device.script import CALL_BYTES, EXECUTION, NOTHING, Script
+from sharded.runtime.device.state import DeviceState
+from sharded.sharding.box import Box, blocks, shape_of, size_of
+from sharded.stages.ir import MergeStage, Read, ScanStage
+
+
+def _state_boxes(sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -> list[tuple[Read, np.dtype, Box]]:
+    return [(source, dtype, (range(part, part + 1), *box)) for source, dtype in zip(sources, monoid.state_dtypes)]
+
+
+def _prepare_state(
+    state: DeviceState, sources: Sequence[Read], monoid: Monoid, part: int, box: Box, is_copy: bool = True
+) -> Callable[[Execution], State]:
+    """Reads a box of one part's state: as a copy, or else as arrays that must not be written to."""
+    wanted = _state_boxes(sources, monoid, part, box)
+    is_small = size_of(box) * monoid.state_itemsize < len(wanted) * BORROWED_FROM
+    preload = prepare_preload(state, wanted) if len(wanted) > 1 and is_small else None  # in one call
+    reads = [
+        (prepare_read(state, source, dtype, own, plain_copy), is_copy and state.store.pool.maker(shape_of(own), dtype))
+        for source, dtype, own in wanted
+    ]
+
+    def read_state(execution: Execution) -> State:
+        if preload:
+            preload(execution)
+        arrays = []
+        for read, make in reads:
+            if not make:
+                out = read(execution, None)
+            elif (data := read(execution, out := make())) is not out:
+                out[...] = data
+            arrays.append(out[0, ...])
+        return tuple(arrays)
+
+    return read_state
+
+
+def _merged_boxes(stage: MergeStage, device: int) -> Iterator[tuple[range, Box]]:
+    """For each of a device's blocks of the result: the parts that it merges, and its box in each."""
+    target = stage.sink.target
+    for box in blocks(target.layout.boxes[device], target.block) if device in target.layout.boxes else ():
+        yield (stage.groups[box[0].start], box[1:]) if stage.sink.partial else (stage.groups[0], box)
+
+
+def _merge(monoid: Monoid, parts: Sequence[Callable[[Execution], State]], execution: Execution) -> State:
+    execution.tick()
+    return merge_all(monoid, parts, execution)
+
+
+def _scripts(stage: MergeStage, state: DeviceState) -> Iterator[Script]:
+    monoid, outputs = stage.sink.monoid, range(NOTHING + 1, NOTHING + 1 + len(stage.outputs))
+    if stage.batch:
+        wanted = [
+            wanted
+            for each in stage.batch
+            for group, box in _merged_boxes(each, state.device)
+            for part in group
+            for wanted in _state_boxes(each.sources, each.sink.monoid, part, box)
+        ]
+        script = Script(outputs.stop)
+        script.add(prepare_preload(state, wanted), EXECUTION)
+        script.nbytes += CALL_BYTES * len(wanted)
+        yield script.finish()
+    for group, box in _merged_boxes(stage, state.device):
+        parts = [_prepare_state(state, stage.sources, monoid, part, box, part == group[0]) for part in group]
+        script = Script(outputs.stop)
+        merged = script.add(functools.partial(_merge, monoid, parts), EXECUTION)
+        script.add(prepare_state_put(stage.sink, state.device, box), merged, *outputs)
+        script.nbytes += 2 * CALL_BYTES * len(parts) * len(stage.sources)
+        yield script.finish()
+
+
+def run_merge(stage: MergeStage, execution: Execution) -> None:
+    outputs = [Output(execution, target, dtype) for target, dtype in stage.outputs]
+    for script in execution.scripts(stage, _scripts):
+        script.run(execution, None, None, *outputs)
+    for output in outputs:
+        output.publish()
+
+
+class _Carry:
+    """Where some fibers of a scan enter and leave this device's part of the axis."""
+
+    def __init__(self, stage: ScanStage, execution: Execution, fibers: Box) -> None:
+        self.last: np.ndarray | None = None
+        """The result just before the next block."""
+        self._end: tuple[np.ndarray, np.ndarray] | None = None
+        if (carries := stage.carries) is None:
+            return
+        part = carries.layout.boxes[execution.device][0].start
+
+        def relayed() -> np.ndarray:
+            assert stage.relay is not None
+            return execution.read(stage.relay, stage.dtype, (range(part - 1, part), *fibers))[0, ...]
+
+        if not stage.totals:
+            self.last = relayed() if part else None
+            return
+        monoid = stage.monoid
+        reads = (_prepare_state(execution.state, stage.totals, monoid, each, fibers) for each in range(part + 1))
+        totals = (read(execution) for read in reads)
+        before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
+        if before:
+            self.last = np.array(monoid.finish(before))
+        if before and isinstance(monoid, BoundedTotal) and (is_unsure := monoid.may_leave_range(before)).any():
+            self.last = np.where(is_unsure, relayed(), monoid.finish(before))
+        if part + 1 < carries.layout.shape[0] and not monoid.exact:
+            own = next(totals)
+            through = monoid.merge(before, own) if before else own
+            direction = scan_direction(monoid, own, through)
+            self._end = (monoid.finish(through), direction) if direction.any() else None
+
+    def leave(self, rows: np.ndarray) -> None:
+        """Takes a block's results, and holds a monotonic scan within the total that the next device starts from."""
+        if self._end is not None:
+            hold_within(rows, *self._end)
+        self.last = np.array(rows[-1, ...])
+
+
+def run_scan(stage: ScanStage, execution: Execution) -> None:
+    op, axis = stage.op, stage.op.axis
+    evaluator = Evaluator(stage.loop, execution)
+    output = Output(execution, stage.target, stage.dtype)
+    relay = stage.relay and Output(execution, stage.relay, stage.dtype)
+    for box in evaluator.blocks():
+        assert evaluator.shard is not None
+        fibers = box[:axis] + box[axis + 1 :]
+        if box[axis].start == evaluator.shard[axis].start:
+            carry = _Carry(stage, execution, fibers)
+        out = execution.empty(shape_of(box), stage.dtype)
+        scan_block(op.ufunc, evaluator.operands(box)[0], axis, carry.last, out)
+        carry.leave(np.moveaxis(out, axis, 0))
+        output.put(box, out)
+        if relay and box[axis].stop == evaluator.shard[axis].stop:
+            relay.put((relay.target.layout.boxes[execution.device][0], *fibers), np.asarray(carry.last)[None])
+    output.publish()
+    if relay:
+        relay.publish()
