@@ -206,8 +206,12 @@ def _stacking_axis(value: Value, access: IndexMap) -> int | None:
 
 
 def _reads_once(value: Value, group: Group, access: IndexMap) -> bool:
-    is_plain = group.layout == value.layout and not group.first.has_own_stage
-    return is_plain and access == group.normalised(group.identity, value.shape)
+    """Whether a loop has the value's layout and takes each element for itself, or can take all it needs in a block."""
+    if group.first.has_own_stage or any(index.axes for index in access if index.varies):
+        return False
+    if group.layout == value.layout and access == group.normalised(group.identity, value.shape):
+        return True
+    return group.layout.shard_size <= value.limits.elements(value.dtype.itemsize) and value.limits.fits(value.nbytes)
 
 
 def _shares_loops(value: Value) -> bool:
