@@ -39,7 +39,8 @@ def _starts(given: Any, part: Shape, shape: Shape, wraps: bool | Sequence[bool])
             f"not {len(given)} and {len(flags)}"
         )
     starts: list[int | Node] = []
-    for item, own, length, flag in zip(given, part, shape, flags):
+    for axis, (own, length, flag) in enumerate(zip(part, shape, flags)):
+        item = given[axis]  # iterating would compute an array
         index = np.asarray(max(-length - 1, min(item, length))) if type(item) is int else as_index(item)
         if index.ndim or index.dtype.kind not in "iu":
             raise TypeError(f"a start must be one integer, not of dtype {index.dtype} and shape {index.shape}")
