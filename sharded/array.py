@@ -7,18 +7,27 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import CodeType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from sharded.attached import AttachedMembers
+from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
+from sharded.graph.ancestors import NO_ANCESTRY, Ancestry, child_of
 from sharded.graph.node import Node, Site, user_site
-from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
+from sharded.runtime.eager import QUIET as QUIET
+from sharded.runtime.eager import UNTHREADED_BYTES as UNTHREADED_BYTES
+from sharded.runtime.eager import evaluate as evaluate
+from sharded.runtime.eager import is_fill
+from sharded.runtime.eager import on_one_core as on_one_core
 from sharded.runtime.pacing import pace
 from sharded.runtime.settings import DRY_RUN as DRY_RUN
 from sharded.sharding.box import Shape
@@ -31,9 +40,6 @@ from sharded.stages.limits import Limits
 if TYPE_CHECKING:
     from sharded.runtime.memory.spill import SpillFolder
 
-LITERAL_BYTES = 4096
-"""A host array up to this size that needs no particular place travels with the programs that use it."""
-
 LIVE: dict[int, weakref.ref[Array]] = {}
 """Every handle that has not been deleted, oldest first."""
 OPEN_SCOPE: ContextVar[Any] = ContextVar("sharded_scope", default=None)
@@ -45,6 +51,18 @@ class Lens(Protocol):
     def __call__(self, parent: Node) -> Node: ...
 
     def write(self, parent: Node, value: Node) -> Node: ...
+
+    def alias(self, parent: np.ndarray) -> np.ndarray | None:
+        """The view as one of NumPy's, if it can be."""
+
+
+class Excerpt(Protocol):
+    """The part of a large array that the driver has, for a loop over its slices."""
+
+    def alias(self, view: Array) -> np.ndarray | None: ...
+
+    def close(self, base: Array) -> None:
+        """Gives the base what has been written, and lets go of the data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,19 +94,33 @@ class Array(AttachedMembers):
     """
 
     __slots__ = (
-        "__weakref__", "_base", "_is_value", "_leaf", "_lenses", "_node", "_parents", "_scope", "_site", "_strides",
-        "_views", "_writeable", "name",
+        "__weakref__", "_ancestry", "_base", "_data", "_dtype", "_excerpt", "_is_shared", "_is_value", "_leaf",
+        "_lenses", "_node", "_parents", "_placement", "_scope", "_shape", "_site", "_strides", "_views", "_writeable",
+        "name",
     )  # fmt: skip
     __hash__ = None  # type: ignore[assignment]
     __array_priority__ = 20  # above NumPy's own subclasses, and below containers such as xarray's
 
     _node: Node | None
-    """For a view, None until it is next needed after a write to its base. Otherwise None once deleted."""
+    """None until it is next needed, if it has `_data` or its base has been written to."""
+    _data: Any
+    """Its elements, while the driver has them. Those of a view lie in its base's, and are written to in place."""
+    _ancestry: Ancestry
+    """Of `_data`."""
+    _is_shared: bool
+    """For a base: whether a node, its own or a view's, may have been made of the present data."""
+    _excerpt: Excerpt | None
+    _shape: Shape
+    _dtype: np.dtype
+    """Both are set unless it has `_data`."""
+    _placement: Placement
+    """None once deleted."""
     _base: Array | None
-    _lenses: tuple[Lens, ...]
+    _lenses: tuple[Lens, ...] | Callable[[Array], None]
+    """The path from its base, or what will set that and `_strides`. Read it by `lenses_of`."""
     _parents: tuple[weakref.ref[Array], ...]
     """The views between its base and itself, whose deletion ends it too."""
-    _views: weakref.WeakValueDictionary[int, Array] | None
+    _views: dict[int, weakref.ref[Array]] | None
     _strides: tuple[int, ...] | None
     """In bytes, as NumPy would have them, to decide between view and copy as it does. None means C order."""
     _writeable: bool
@@ -97,7 +129,8 @@ class Array(AttachedMembers):
     _leaf: Any
     """What `requires_grad` records."""
     _scope: Any
-    _site: Site
+    _site: Site | tuple[CodeType, int]
+    """A file and a line, or else an instruction, which is quicker to note."""
     name: str | None
     """A label of the user's choice."""
 
@@ -105,11 +138,15 @@ class Array(AttachedMembers):
         live.pop(id(self), None)
         if self._node is not None:
             self._node.references -= 1
+        if self._base is not None and (views := self._base._views):
+            views.pop(id(self), None)
 
     @property
     def shape(self) -> Shape:
         """The length of each axis of the global array. It can be set wherever `reshape` would give a view."""
-        return node_of(self).shape
+        if (data := self._data) is not None:
+            return data.shape
+        return node_of(self).shape if self._placement is None else self._shape
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -118,7 +155,9 @@ class Array(AttachedMembers):
     @property
     def dtype(self) -> np.dtype:
         """The NumPy dtype of the elements."""
-        return node_of(self).dtype
+        if (data := self._data) is not None:
+            return data.dtype
+        return node_of(self).dtype if self._placement is None else self._dtype
 
     @property
     def ndim(self) -> int:
@@ -138,12 +177,15 @@ class Array(AttachedMembers):
     @property
     def nbytes(self) -> int:
         """The bytes of all the elements, not counting replicas."""
-        return node_of(self).nbytes
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def created_at(self) -> str:
         """The file and line of the call that made it."""
-        return "{}:{}".format(*self._site)
+        where, at = self._site
+        if isinstance(where, CodeType):
+            return f"{where.co_filename}:{next(line for _, end, line in where.co_lines() if at < end)}"
+        return f"{where}:{at}"
 
     @property
     def sharding(self) -> Sharding:
@@ -205,15 +247,19 @@ class Array(AttachedMembers):
             )
         return np.asarray(fetch_nodes([node])[0], dtype)
 
-    def _scalar(self) -> np.ndarray:
+    def _element(self) -> Any:
+        data = self._data
+        return fetch_nodes([node_of(self)])[0] if data is None or is_stale(self._placement) else data
+
+    def _scalar(self) -> Any:
         if self.shape:
             raise TypeError(f"only 0-dimensional arrays can be converted to Python scalars, not shape {self.shape}")
-        return fetch_nodes([node_of(self)])[0]
+        return self._element()
 
     def __bool__(self) -> bool:
-        if self.size != 1:
+        if math.prod(self.shape) != 1:
             raise ValueError(f"The truth value of an array of shape {self.shape} is ambiguous. Use a.any() or a.all()")
-        return bool(fetch_nodes([node_of(self)])[0])
+        return bool(self._element())
 
     def __int__(self) -> int:
         return int(self._scalar())
@@ -248,23 +294,24 @@ def extends_array(members: type) -> type:
 def wrap(node: Node, *, is_value: bool = True) -> Array:
     """A new handle. A 0-d one stands for a NumPy scalar, unless `is_value` is False."""
     x = object.__new__(Array)
-    x._node = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
+    x._node = x._data = x._excerpt = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
     x._lenses, x._parents, x._writeable, x._is_value = (), (), True, is_value and not node.shape
     x._site = (node.handles is None and node.site) or user_site()
     LIVE[id(x)] = weakref.ref(x)
     if (scope := OPEN_SCOPE.get()) is not None:
         scope._adopt(x)
-    _bind(x, node)
+    bind(x, node)
     return x
 
 
-def _bind(x: Array, node: Node | None) -> None:
+def bind(x: Array, node: Node | None) -> None:
     if x._node is not None:
         x._node.references -= 1
     x._node = node
     if node is not None:
+        x._shape, x._dtype, x._placement, x._is_shared = node.shape, node.dtype, node.placement, True
         node.add_handle(x)
-        if node.value is None and node.held is None:
+        if node.value is None and node.held is None and (is_fill(node) or not evaluate(node)):
             pace(node)
 
 
@@ -274,15 +321,100 @@ def is_abstract(node: Node) -> bool:
 
 
 def node_of(x: Array) -> Node:
-    if (node := x._node) is None:
-        if x._base is None:
-            raise RuntimeError(
-                f"the array made at {x.created_at} has been deleted, by delete(), delete_inputs() or the end of a "
-                "`with` block: to use an array after its scope, pass it to the scope's keep()"
-            )
-        node = read_through(x, node_of(x._base))
-        _bind(x, node)
+    if (node := x._node) is not None:
+        return node
+    if x._placement is None:
+        raise RuntimeError(
+            f"the array made at {x.created_at} has been deleted, by delete(), delete_inputs() or the end of a "
+            "`with` block: to use an array after its scope, pass it to the scope's keep()"
+        )
+    base, driver = base_of(x), x._placement.fleet.driver
+    base._is_shared = True
+    if (data := x._data) is not None and data.nbytes <= driver.small_bytes:
+        # A node that kept an excerpt alive would keep far more than it needs.
+        value = np.asarray(data).view() if base._excerpt is None else np.array(data)
+        driver.count(value)
+        bind(x, node := build.literal(value, x._placement))
+        node.descend_from([x._ancestry])
+    elif x is base:
+        assert x._excerpt is not None
+        x._excerpt.close(x)
+        return node_of(x)
+    else:
+        bind(x, node := read_through(x, node_of(base)))
     return node
+
+
+def data_of(x: Array) -> Any:
+    """The elements of a handle without `_data`, if the driver has them. It gets them as `_data` if it can."""
+    base, node = x if x._base is None else x._base, x._node
+    if x is not base and (base._data is not None or base._excerpt is not None or data_of(base) is not None):
+        data = aliased(base._data, lenses_of(x)) if base._excerpt is None else base._excerpt.alias(x)
+        if data is not None:
+            x._ancestry, x._data = base._ancestry if node is None else node.ancestry(), data
+            return data
+    if node is None or node.value is None or not is_plain(node):
+        return None
+    x._ancestry = node.ancestry()
+    if x is base:
+        x._data, x._excerpt = node.value, None
+    return node.value
+
+
+def is_plain(node: Node) -> bool:
+    """Whether it is just numbers, with nothing that an operation on the driver's data would lose."""
+    placement = node.placement
+    is_free = not (node.traces or node.chunks or placement.committed) and placement.mesh == placement.fleet.mesh
+    is_small = node.value is None or node.nbytes <= placement.fleet.driver.small_bytes
+    return is_free and is_small and not build.is_weak(node) and node.dtype.kind in "biufc"
+
+
+def aliased(data: Any, lenses: tuple[Lens, ...]) -> np.ndarray | None:
+    for lens in lenses:
+        if type(data) is not np.ndarray:
+            return None
+        data = lens.alias(data)
+    return data
+
+
+def own_data(x: Array, written: Ancestry) -> None:
+    """Makes ready for a write to the data of `x`: nodes that have it keep it, and its base may get a copy."""
+    base = x if x._base is None else x._base
+    if written is not NO_ANCESTRY:
+        base._ancestry = child_of(base._ancestry, written)
+    if not base._is_shared:
+        return
+    views = views_of(base)
+    for each in (base, *views):
+        bind(each, None)
+    aliases = [view for view in views if view._data is not None]
+    if base._data is not None and not _is_alone(base, len(aliases)):
+        base._data = np.array(base._data, order="C")
+        base._placement.fleet.driver.count(base._data)
+        for view in aliases:
+            release(view)
+            data_of(view)
+    base._is_shared = False
+
+
+def _is_alone(base: Array, aliases: int) -> bool:
+    """Whether only a handle and its views refer to its data. NumPy's views all refer to the array that owns it."""
+    data, other = base._data, [np.empty(0)]
+    unshared = other[0]
+    is_owner = type(data) is np.ndarray and data.base is None and data.flags.writeable
+    return is_owner and sys.getrefcount(data) == sys.getrefcount(unshared) + aliases
+
+
+def release(x: Array) -> None:
+    """Takes its `_data` from a handle, which can then be derived from its base's node."""
+    if (data := x._data) is not None:
+        x._shape, x._dtype, x._data = data.shape, data.dtype, None
+
+
+def lenses_of(x: Array) -> tuple[Lens, ...]:
+    if callable(resolve := x._lenses):
+        resolve(x)
+    return x._lenses  # type: ignore[return-value]
 
 
 def base_of(x: Array) -> Array:
@@ -290,40 +422,46 @@ def base_of(x: Array) -> Array:
 
 
 def views_of(base: Array) -> list[Array]:
-    return list(base._views.values()) if base._views else []
+    return [view for own in list(base._views.values()) if (view := own()) is not None] if base._views else []
 
 
 def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ...], writeable: bool) -> Array:
     """A handle that writes through to `x`, and sees what is written to it. `path` leads to it from the base."""
     parent = node_of(x)
-    view = wrap(node := lens(parent), is_value=False)
-    if node is not parent and parent not in node.inputs:  # two views became one
-        node.descend_from([parent])
+    is_merged = (node := lens(parent)) is not parent and parent not in node.inputs
+    view = wrap(node, is_value=False)
+    if is_merged:  # two views became one
+        node.descend_from([parent.ancestry()])
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
-        view._base = base = base_of(x)
         view._lenses = path
-        if x is not base:
-            view._parents = (*(parent for parent in x._parents if parent() is not None), weakref.ref(x))
-        if base._views is None:
-            base._views = weakref.WeakValueDictionary()
-        base._views[id(view)] = view
+        add_view(x, view, weakref.ref(view))
     return view
+
+
+def add_view(parent: Array, view: Array, reference: weakref.ref[Array]) -> None:
+    if (base := parent._base) is None:
+        base = parent
+    else:
+        view._parents = (*[each for each in parent._parents if each() is not None], weakref.ref(parent))
+    if base._views is None:
+        base._views = {}
+    view._base, base._views[id(view)] = base, reference
 
 
 def read_through(x: Array, base: Node) -> Node:
     """What `x` would be if its base had this value."""
-    for lens in x._lenses:
+    for lens in lenses_of(x):
         base = lens(base)
     return base
 
 
-def write_through(x: Array, base: Node, node: Node) -> Node:
-    """What a value of its base would become if `node` were written to `x`."""
+def write_through(lenses: tuple[Lens, ...], base: Node, node: Node) -> Node:
+    """What a base would become if `node` were written to the view that these lenses give."""
     parents = [base]
-    for lens in x._lenses[:-1]:
+    for lens in lenses[:-1]:
         parents.append(lens(parents[-1]))
-    for lens in reversed(x._lenses):
+    for lens in reversed(lenses):
         node = lens.write(parents.pop(), node)
     return build.overwrite(base, tuple(map(range, node.shape)), node)
 
@@ -333,38 +471,56 @@ def rebind(x: Array, node: Node) -> None:
     if not x._writeable:
         raise ValueError("assignment destination is read-only")
     base = base_of(x)
-    node = write_through(x, before := node_of(base), node)
+    node = write_through(lenses_of(x), before := node_of(base), node)
     if before.chunks:
         node = build.declare(node, before.chunks)
+    _leave_driver(base)
+    if x is base or node.placement.fleet.driver.small_bytes < x.nbytes:  # which ends any loop over its slices
+        base._excerpt = None
     for view in views_of(base):
-        _bind(view, None)
-    _bind(base, node if base._leaf is None else base._leaf.track(node))
+        bind(view, None)
+    bind(base, node if base._leaf is None else base._leaf.track(node))
+
+
+def _leave_driver(base: Array) -> None:
+    """Afterwards the base has a node, and neither it nor its views have `_data`."""
+    if base._excerpt is not None:
+        base._excerpt.close(base)
+    if base._data is not None:
+        node_of(base)
+        for each in (base, *views_of(base)):
+            release(each)
 
 
 def reinterpret(x: Array, lens: Lens, inverse: Lens, strides: tuple[int, ...]) -> None:
     """Makes `x` show its data through a lens that loses none of it. Its base and its views see no change."""
     node = lens(node_of(x))
+    _leave_driver(base_of(x))
+    base_of(x)._excerpt = None
     if x._base is not None:
-        x._lenses = (*x._lenses, lens)
+        x._lenses = (*lenses_of(x), lens)
     for view in views_of(x):
-        view._lenses = (inverse, *view._lenses)
+        view._lenses = (inverse, *lenses_of(view))
     x._strides = strides
-    _bind(x, node if x._leaf is None else x._leaf.track(node))
+    bind(x, node if x._leaf is None else x._leaf.track(node))
 
 
 def end(x: Array) -> None:
     """Deletes this one handle. Its views, if it has any left, go on sharing their data."""
     if views := views_of(x):
+        _leave_driver(x)
         heir = wrap(node_of(x), is_value=False)
         _unlist(heir)
         heir._views, heir._strides, heir._writeable = x._views, x._strides, x._writeable
         for view in views:
+            lenses_of(view)
             view._base = heir
     if x._base is not None and x._base._views:
         del x._base._views[id(x)]
     _unlist(x)
-    _bind(x, None)
-    x._base, x._views, x._leaf, x._lenses = None, None, None, ()
+    bind(x, None)
+    x._base = x._views = x._leaf = x._data = x._excerpt = x._placement = None  # type: ignore[assignment]
+    x._lenses = ()
 
 
 def _unlist(x: Array) -> None:
@@ -392,17 +548,20 @@ def gather_limit(node: Node) -> int:
     return session.runtime_of(node).settings.gather_limit
 
 
-def is_stale(node: Node) -> bool:
+def is_stale(placement: Placement) -> bool:
     """Whether its runtime has been shut down."""
-    try:
-        session.runtime_of(node)
-    except StaleArrayError:
-        return True
-    return False
+    return not session.is_current(placement.fleet)
+
+
+def _without_runs(nodes: list[Node]) -> None:
+    for node in nodes:
+        if node.value is None and node.held is None:
+            evaluate(node)
 
 
 def compute_nodes(nodes: list[Node]) -> None:
     if nodes:
+        _without_runs(nodes)
         session.runtime_of(nodes[0]).compute(nodes)
 
 
@@ -410,11 +569,15 @@ def fetch_nodes(nodes: list[Node]) -> list[np.ndarray]:
     for node in nodes:
         for trace in node.traces:
             trace.note_fetch(node)
+    _without_runs(nodes)
     return session.runtime_of(nodes[0]).fetch(nodes) if nodes else []
 
 
 def put(value: np.ndarray, placement: Placement) -> Node:
     """A node with a copy of a host array."""
-    if not value.size or not (placement.is_split or placement.committed or value.nbytes > LITERAL_BYTES):
-        return build.literal(value.copy(), placement)
+    driver = placement.fleet.driver
+    stays = value.nbytes <= max(driver.room, 0 if placement.is_split else LITERAL_BYTES) and not placement.committed
+    if stays or not value.size:
+        driver.count(value := value.copy())
+        return build.literal(value, placement)
     return session.current().upload(value, placement)

@@ -20,7 +20,7 @@ from sharded.array import (
     node_of,
     views_of,
 )
-from sharded.graph.ancestors import oldest
+from sharded.graph.ancestors import living_handles
 from sharded.sharding.placement import layout_of
 
 __all__ = ["live_arrays", "scope"]
@@ -38,8 +38,8 @@ def _arrays_in(tree: Any) -> list[Array]:
 
 def _ancestors(x: Array) -> dict[int, Array]:
     """`x`, and the live arrays that it was made from."""
-    found = [oldest(group) for group in node_of(x).ancestry().living_groups()]
-    return {id(each): each for each in (x, base_of(x), *found) if each is not None}
+    found = living_handles(node_of(x).ancestry())
+    return {id(each): each for each in (x, base_of(x), *found)}
 
 
 def _is_view_of(view: Array, parent: Array) -> bool:
@@ -157,8 +157,7 @@ class _Lifetime:
 
     def is_deleted(self: Any) -> bool:
         """Whether it has been deleted, or its runtime has been shut down."""
-        node = base_of(self)._node
-        return node is None or is_stale(node)
+        return self._placement is None or is_stale(self._placement)
 
     def delete_inputs(self: Any, keep: Any = ()) -> Array:
         """Computes this array, and deletes all that it was made from, except `keep` and what that was made from.

@@ -50,7 +50,7 @@ class Setting:
 
     options: dict
     mesh_shape: tuple
-    spec: Callable
+    spec: Callable | None
     spills_everything: bool = False
 
     def start(self):
@@ -58,6 +58,8 @@ class Setting:
         use(**self.options)
         for worker in session.current().dispatcher.backend._workers if self.spills_everything else ():
             worker.store.limits = NoRoom(**vars(worker.limits))
+        if self.spec is None:
+            return sh.asarray
         mesh = sh.make_mesh(self.mesh_shape, ("a", "b"))
         return lambda x: sh.device_put(
             np.asarray(x), sh.NamedSharding(mesh, sh.P(*self.spec(np.ndim(x))[: np.ndim(x)]))
@@ -76,6 +78,7 @@ SETTINGS = {
     ),
     "compiled": Setting({"devices": 2, "compile_above": 0, "split_above": 1 << 20}, (2, 1), lambda ndim: ["a"]),
 }
+ON_DRIVER = Setting({"devices": 2, "split_above": 1 << 20}, (2, 1), None)
 ON_RAY = Setting({"devices": 2, "backend": "ray", "block_bytes": 96}, (2, 1), lambda ndim: ["a"])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import SETTINGS, all_cases, check_case, counted, normal
+from tests.harness import ON_DRIVER, SETTINGS, all_cases, check_case, counted, normal
 
 CASES = all_cases()
 
@@ -11,6 +11,11 @@ CASES = all_cases()
 @pytest.mark.parametrize("setting", SETTINGS, scope="module")
 def test_agrees_with_numpy(setting, name):
     check_case(CASES[name], SETTINGS[setting], shards=setting == "uneven")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_numpy_on_the_driver(name):
+    check_case(CASES[name], ON_DRIVER)
 
 
 def test_the_spilling_setting_keeps_no_block_in_memory():

@@ -48,7 +48,7 @@ class Trace:
 
 def forget(node: Node, traces: set[Trace]) -> None:
     node.traces = node.traces - traces
-    if node.held is not None:
+    if node.is_known:
         node.resolve(node.held, p.KNOWN)
 
 

@@ -1,6 +1,6 @@
-"""Which handles a node was made from, remembered after it is computed and has let go of its inputs.
+"""Which handles a value was made from, remembered after it is computed and has let go of its inputs.
 
-An ancestry holds only weak references, so it keeps no blocks, and it is flattened as it grows, so a loop does not
+An ancestry holds only weak references, so it keeps no blocks, and it skips dead handles as it grows, so a loop does not
 lengthen it.
 """
 
@@ -11,49 +11,67 @@ from collections.abc import Iterable
 from typing import Any
 
 Handles = list[weakref.ref]
-"""The handles that one node has had, oldest first. The oldest that lives stands for the node."""
+"""The handles that one value has had, oldest first. The oldest that lives stands for the value."""
+Ancestry = list[Any]
+"""How many generations may follow before it is shortened, its `Handles`, and then its parents.
+
+It is a bare list, since every operation on the driver makes one. The handles are then a tuple.
+"""
 
 SHORTEST_CHAIN = 64
-"""How many generations may pass before an ancestry is flattened."""
 MOST_HANDLES = 8
+NO_ANCESTRY: Ancestry = [1 << 60, ()]
 
 
-class Ancestry:
-    """The handles of a node, and of all that it was made from."""
-
-    __slots__ = ("generations_left", "groups", "parents")
-
-    def __init__(self, groups: tuple[Handles, ...], parents: tuple[Ancestry, ...]) -> None:
-        self.groups, self.parents = groups, parents
-        for parent in parents:
-            if parent.generations_left <= 0:
-                parent.flatten()
-        self.generations_left: int = min([each.generations_left for each in parents], default=SHORTEST_CHAIN) - 1
-
-    def living_groups(self) -> list[Handles]:
-        found: dict[int, Handles] = {}
-        seen, stack = {self}, [self]
-        while stack:
-            ancestry = stack.pop()
-            found.update((id(group), group) for group in ancestry.groups if oldest(group) is not None)
-            fresh = [parent for parent in ancestry.parents if parent not in seen]
-            seen.update(fresh)
-            stack += fresh
-        return list(found.values())
-
-    def flatten(self) -> None:
-        self.groups, self.parents = tuple(self.living_groups()), ()
-        self.generations_left = max(SHORTEST_CHAIN, len(self.groups))
-
-
-def oldest(group: Handles) -> Any:
+def oldest(group: Iterable[weakref.ref]) -> Any:
     for reference in group:
         if (handle := reference()) is not None:
             return handle
     return None
 
 
-_NOTHING = Ancestry((), ())
+def child_of(first: Ancestry, second: Ancestry, group: Handles | tuple = ()) -> Ancestry:
+    left = first[0] if first[0] < second[0] else second[0]
+    if left > 0:
+        return [left - 1, group, first, second]
+    return descendant_of((first, second), group)
+
+
+def descendant_of(parents: Iterable[Ancestry], group: Handles | tuple = ()) -> Ancestry:
+    ancestry: Ancestry = [SHORTEST_CHAIN, group, *parents]
+    for parent in ancestry[2:]:
+        if parent[0] <= 0:
+            _shorten(parent)
+    ancestry[0] = min([parent[0] for parent in ancestry[2:] if parent is not NO_ANCESTRY], default=SHORTEST_CHAIN) - 1
+    return ancestry
+
+
+def _shorten(ancestry: Ancestry) -> None:
+    """Its parents become the nearest ancestors with living handles. An earlier value of a handle leaves only that."""
+    seen, stack = set(), ancestry[2:]
+    nearest: dict[int, Ancestry] = {}
+    while stack:
+        if (key := id(each := stack.pop())) in seen:
+            continue
+        seen.add(key)
+        if (handle := oldest(group := each[1])) is None:
+            stack += each[2:]
+        elif type(group) is tuple or (handle._node is not None and handle._node.handles is group):
+            nearest[key] = each
+        else:
+            nearest.setdefault(id(handle), [NO_ANCESTRY[0], group])
+            stack += each[2:]
+    ancestry[:] = max(SHORTEST_CHAIN, len(nearest)), ancestry[1], *nearest.values()
+
+
+def living_handles(ancestry: Ancestry) -> list[Any]:
+    seen, found, stack = set(), [], [ancestry]
+    while stack:
+        if id(each := stack.pop()) not in seen:
+            seen.add(id(each))
+            found.append(oldest(each[1]))
+            stack += each[2:]
+    return [handle for handle in found if handle is not None]
 
 
 class Descendant:
@@ -85,14 +103,14 @@ class Descendant:
         for node in inputs:
             node.references -= 1
 
-    def descend_from(self, parents: Iterable[Descendant]) -> None:
+    def descend_from(self, parents: Iterable[Ancestry]) -> None:
         """Says what it was made from, unless that is settled."""
         if self._ancestry is None:
-            distinct = {parent._ancestry or parent.ancestry() for parent in parents} - {_NOTHING}
+            distinct = {id(parent): parent for parent in parents if parent is not NO_ANCESTRY}.values()
             if self.handles and oldest(self.handles) is not None:
-                self._ancestry = Ancestry((self.handles,), tuple(distinct))
+                self._ancestry = descendant_of(distinct, self.handles)
             else:
-                self._ancestry = Ancestry((), tuple(distinct)) if len(distinct) > 1 else next(iter(distinct), _NOTHING)
+                self._ancestry = descendant_of(distinct) if len(distinct) > 1 else next(iter(distinct), NO_ANCESTRY)
 
     def ancestry(self) -> Ancestry:
         stack = [self]
@@ -101,5 +119,5 @@ class Descendant:
             if missing := [child for child in node.inputs if child._ancestry is None]:
                 stack += [node, *missing]
             else:
-                node.descend_from(node.inputs)
+                node.descend_from([child._ancestry for child in node.inputs])  # type: ignore[misc]
         return self._ancestry

@@ -110,7 +110,7 @@ def declare(x: Node, chunks: Chunks | None) -> Node:
     if x.is_known and not x.traces:  # it shares the blocks, so that no run is needed to make it known
         node = Node(p.KNOWN, (), x.shape, x.dtype, x.placement, x.value)
         node.held, node.backlog = x.held, x.backlog
-        node.descend_from([x])
+        node.descend_from([x.ancestry()])
     else:
         node = mark(None, x)
     node.chunks = chunks
@@ -137,7 +137,7 @@ def broadcast_axes(own: Shape, shape: Shape) -> tuple[int | None, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _elementwise_rule(
+def elementwise_rule(
     kernel: Kernel, dtype: np.dtype, operands: tuple[tuple[Placement, Shape, int], ...]
 ) -> tuple[p.Elementwise, Shape, Placement]:
     shape = broadcast_shape([own for _, own, _ in operands])
@@ -150,7 +150,7 @@ def _elementwise_rule(
 
 def elementwise(kernel: Kernel, inputs: Sequence[Node], dtype: np.dtype) -> Node:
     operands = tuple([(x.placement, x.shape, x.dtype.itemsize) for x in inputs])
-    op, shape, placement = _elementwise_rule(kernel, dtype, operands)
+    op, shape, placement = elementwise_rule(kernel, dtype, operands)
     return Node(op, tuple(inputs), shape, dtype, placement)
 
 

@@ -19,7 +19,6 @@ from sharded.kernels.points import update_points
 from sharded.kernels.scanning import scan_block
 from sharded.kernels.user_functions import checked_block, is_users
 from sharded.sharding.box import Shape, whole
-from sharded.sharding.index_map import IndexMap
 
 Function = Callable[..., Any]
 """From the values of a node's inputs to its own, which may share their memory. It writes to none of them."""
@@ -32,7 +31,7 @@ class Type(NamedTuple):
     dtype: np.dtype
 
 
-def viewer(axes: IndexMap, shape: Shape) -> Function:
+def viewer(axes: Sequence[tuple], shape: Shape) -> Function:
     """What takes a non-empty view of a whole array."""
     index: list[Any] = []
     for axis, start, step, *_ in axes:

@@ -27,22 +27,23 @@ SERIALS = itertools.count(1)
 """Numbers the nodes as they are made, by which a branch knows those that it has recorded."""
 
 NO_TRACES: frozenset[Any] = frozenset()
-_INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 _PYTHONS_OWN = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep, "<frozen ")
 _INSTALLED = {"site-packages", "dist-packages"}
-_IS_LIBRARY: dict[str, bool] = {}
+IS_LIBRARY: dict[str, bool] = {}
+"""By the name of a file."""
 
 
 def user_site() -> Site:
     """The innermost line that is in no installed library; where the whole program is installed, the one that called."""
     frame: Any = sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_INTERNAL):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(INTERNAL):
         frame = frame.f_back
     caller = frame
     while frame is not None:
-        if (is_library := _IS_LIBRARY.get(file := frame.f_code.co_filename)) is None:
+        if (is_library := IS_LIBRARY.get(file := frame.f_code.co_filename)) is None:
             is_installed = not _INSTALLED.isdisjoint(file.split(os.sep))
-            is_library = _IS_LIBRARY[file] = is_installed or file.startswith(_INTERNAL + _PYTHONS_OWN)
+            is_library = IS_LIBRARY[file] = is_installed or file.startswith(INTERNAL + _PYTHONS_OWN)
         if not is_library:
             return file, frame.f_lineno
         frame = frame.f_back
@@ -53,8 +54,8 @@ class Node(Descendant):
     """The result of a primitive. Computing it changes how it is known, never what it is."""
 
     __slots__ = (
-        "__weakref__", "backlog", "chunks", "depth", "dtype", "held", "op", "placement", "serial", "shape", "site",
-        "streamed", "traces", "value",
+        "__weakref__", "backlog", "chunks", "depth", "dtype", "held", "op", "placement", "refused", "serial", "shape",
+        "site", "streamed", "traces", "value",
     )  # fmt: skip
     inputs: tuple[Node, ...]
 
@@ -73,6 +74,8 @@ class Node(Descendant):
         self.held: Any = None
         """The runtime's claim on the blocks, once computed. They are freed when it dies."""
         self.references, self.handles, self._ancestry = 0, None, None
+        self.refused = -1
+        """The driver's count of arrivals, when it last found that it cannot compute this node itself."""
         self.streamed = 0.0
         """How many times over runs have computed it without keeping it. A part counts by its cost."""
         depth, traces, has_chunks = 0, NO_TRACES, False
@@ -123,10 +126,12 @@ class Node(Descendant):
     def is_named(self) -> bool:
         """Whether a variable shows all of it. The handle of `a @ b` in `(a @ b)[0]` lives on only as a view's base."""
         for handle in self.handles or ():
-            views = list((handle()._views or {}).values()) if handle() is not None else None  # type: ignore[union-attr]
+            views = None if handle() is None else [view() for view in (handle()._views or {}).copy().values()]  # type: ignore[union-attr]
             if views is not None and sys.getrefcount(handle()) - 1 > len(views):
                 return True
-            if any(view._node is not None and view._node.size >= self.size for view in views or ()):
+            if any(
+                view is not None and view._node is not None and view._node.size >= self.size for view in views or ()
+            ):
                 return True
         return False
 
@@ -138,7 +143,7 @@ class Node(Descendant):
         self.op, self.inputs = Mark(None), (same,)
 
     def resolve(self, held: Any, op: Primitive) -> None:
-        """Records that the devices hold this node, and lets go of how it was made."""
+        """Records that it has been computed, and lets go of how it was made."""
         self.held, self.depth, self.backlog = held, 0, None
         if not any(trace.active for trace in self.traces):
             self.op, self.traces = op, NO_TRACES

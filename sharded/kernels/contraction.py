@@ -44,7 +44,7 @@ class Contraction:
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         is_swapped, first, second, result = _as_matrices(self, a.shape, b.shape, (a if a.size >= b.size else b).strides)
         a, b = (b, a) if is_swapped else (a, b)
-        product = _multiply(
+        product = multiply_matrices(
             a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
         )
         return product.reshape(result.shape).transpose(result.axes)
@@ -98,7 +98,7 @@ def contraction_workspace(dtype: np.dtype) -> int:
     return 1 + 16 // dtype.itemsize if dtype.kind in "biu" else 1
 
 
-def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def multiply_matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The elements of `a @ b`, in any shape, for stacks of matrices."""
     rows, columns, dtype = a.shape[-2], b.shape[-1], a.dtype
     is_compilable = dtype.char in "fd" and dtype.isnative and dtype == b.dtype and a.shape[-1] == b.shape[-2]

@@ -15,7 +15,7 @@ import numpy as np
 from sharded.array import Array, compute_nodes, extends_array, fetch_nodes, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.base import dtype_views, elementwise, shapes, subscripts, ufuncs
+from sharded.ops.base import driver_subscripts, dtype_views, elementwise, shapes, ufuncs
 from sharded.ops.base.caller import drops_result
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_shape
 from sharded.ops.base.out_sharding import takes_out_sharding
@@ -58,8 +58,8 @@ def _items(x: Array) -> Iterator[Array]:
     """Elements of a vector that is already computed come home in batches, rather than by a run for each."""
     source, start, batch = None, 0, np.empty(0)
     for i in range(len(x)):
-        node = node_of(x)
-        if node.ndim > 1 or node.traces or not node.is_known or (source is not None and source is not node):
+        node = x._node if x._data is None and x.ndim == 1 else None
+        if node is None or node.traces or node.held is None or (source is not None and source is not node):
             yield x[i]
             continue
         if i >= start + len(batch):
@@ -284,8 +284,8 @@ class _Methods:
 for _name, _function in {
     **{name: getattr(module, name) for module, names in _SAME_AS_FUNCTIONS.items() for name in names.split()},
     **OPERATORS,
-    "__getitem__": subscripts.getitem,
-    "__setitem__": subscripts.setitem,
+    "__getitem__": driver_subscripts.getitem,
+    "__setitem__": driver_subscripts.setitem,
     "_set_shape": shapes.set_shape,
 }.items():
     setattr(Array, _name, _function)

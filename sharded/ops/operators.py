@@ -12,6 +12,7 @@ import numpy as np
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.ops.base import ufuncs
+from sharded.ops.base.on_driver import binary, in_place, unary
 from sharded.ops.base.operands import BOOL, as_node
 from sharded.ops.math import products
 from sharded.ops.math.sparse_products import is_foreign_sparse
@@ -40,33 +41,45 @@ def _operand(other: Any) -> Any:
     return other if is_array else None
 
 
+def _native(function: Function) -> Any:
+    """NumPy's ufunc, by which small arrays are computed without the further calls that `function` would take."""
+    return getattr(function, "_native", None) if getattr(function, "nout", 0) == 1 else None
+
+
 def _forward(function: Function) -> Function:
+    native = _native(function)
+
     def operator(self: Array, other: Any, /) -> Any:
+        if native and self._data is not None and (result := binary(native, self, other)) is not None:
+            return result
         if type(other) not in _PLAIN and (_outranks(other) or (other := _operand(other)) is None):
             return NotImplemented
-        return function(self, other)
+        return NotImplemented if _is_repeated(other, self, function) else function(self, other)
 
     return operator
 
 
 def _reflected(function: Function) -> Function:
+    native = _native(function)
+
     def operator(self: Array, other: Any, /) -> Any:
+        if native and self._data is not None and (result := binary(native, other, self)) is not None:
+            return result
         if type(other) not in _PLAIN and (other := _operand(other)) is None:
             return NotImplemented
-        return function(other, self)
+        return NotImplemented if _is_repeated(other, self, function) else function(other, self)
 
     return operator
 
 
-def _unless_repeating(operator: Function) -> Function:
+def _is_repeated(other: Any, x: Array, function: Function) -> bool:
     """A list times one of NumPy's integer scalars is a longer list, which Python makes once we decline."""
-
-    def multiply(self: Array, other: Any, /) -> Any:
-        if type(other) in (list, tuple, str, bytes) and self._is_value and self.dtype.kind in "iu":
-            return NotImplemented
-        return operator(self, other)
-
-    return multiply
+    return (
+        function is ufuncs.multiply
+        and type(other) in (list, tuple, str, bytes)
+        and x._is_value
+        and x.dtype.kind in "iu"
+    )
 
 
 def _with_sparse(operator: Function, function: Function) -> Function:
@@ -77,11 +90,21 @@ def _with_sparse(operator: Function, function: Function) -> Function:
 
 
 def _in_place(function: Function) -> Function:
-    return _forward(lambda x, other: function(x, other) if x._is_value else function(x, other, out=x))
+    native, replacing = _native(function), _forward(lambda x, other: function(x, other))
+    writing = _forward(lambda x, other: function(x, other, out=x))
+
+    def operator(self: Array, other: Any, /) -> Any:
+        if self._is_value:
+            result = binary(native, self, other) if native else None
+            return replacing(self, other) if result is None else result
+        return self if native and in_place(native, self, other) is not None else writing(self, other)
+
+    return operator
 
 
 def _unary(function: Function) -> Function:
-    return lambda self: function(self)
+    native = _native(function)
+    return lambda self: function(self) if (result := unary(native, self)) is None else result
 
 
 def _equality(function: Function, if_unlike: bool) -> Function:
@@ -118,7 +141,7 @@ def _records_equal(a: Array, b: Array) -> Array:
 
 def _power(x: Array, exponent: Any) -> Any:
     """NumPy's arrays take `** 2` for `square`, whose dtype differs from that of `power` for booleans."""
-    if type(exponent) is int and exponent == 2 and x.dtype == BOOL and not x._is_value:
+    if type(exponent) is int and exponent == 2 and (x.dtype.kind in "iufc" or (x.dtype == BOOL and not x._is_value)):
         return ufuncs.square(x)
     return ufuncs.power(x, exponent)
 
@@ -143,8 +166,6 @@ OPERATORS: dict[str, Function] = {
     **{f"__{name}__": _forward(function) for name, function in _ARITHMETIC.items()},
     **{f"__r{name}__": _reflected(function) for name, function in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(function) for name, function in _ARITHMETIC.items()},
-    "__mul__": _unless_repeating(_forward(ufuncs.multiply)),
-    "__rmul__": _unless_repeating(_reflected(ufuncs.multiply)),
     "__pow__": _forward(_power),
     "__matmul__": _with_sparse(_forward(products.matmul), products.matmul),
     "__rmatmul__": _with_sparse(_reflected(products.matmul), lambda x, other: products.matmul(other, x)),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, base_of, extends_array, fetch_nodes, gather_limit, is_abstract, is_stale, node_of
+from sharded.array import Array, extends_array, fetch_nodes, gather_limit, is_abstract, is_stale, node_of
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base.operands import ArrayLike, as_array
@@ -38,12 +38,12 @@ def _corners(node: Node, edge: int) -> np.ndarray | None:
 
 def _shown(x: Array) -> tuple[np.ndarray, bool] | str:
     """What to print and whether it is a summary; or else a description of an array that has no values to show."""
-    if base_of(x)._node is None:
+    if x._placement is None:
         return "Array(<deleted>)"
     if x._node is None and x.is_deleted():
         return "Array(<ended by sh.shutdown()>)"
     node, options = node_of(x), np.get_printoptions()
-    if is_stale(node):
+    if is_stale(node.placement):
         state = "ended by sh.shutdown()"
     elif is_abstract(node):
         state = "traced"

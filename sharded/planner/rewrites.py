@@ -139,7 +139,7 @@ def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[N
     # In the original order, by which fusion breaks its ties.
     nodes = {index: own[0] for index, own in enumerate(made) if len(own) == 1 and own[0] in needed}
     arguments = len({entry.op for entry in entries if isinstance(entry.op, Argument)})
-    snapshot = Snapshot(list(nodes.values()), first_argument=arguments)
+    snapshot = Snapshot(list(nodes.values()), first_argument=arguments, sends=False)
     new = list(snapshot.structure.entries)
     new_origins = [origins[own[0]] for own in snapshot.nodes]
     numbers = {node: number for number, own in enumerate(snapshot.nodes) for node in own}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.graph.results import Call, ResultType
@@ -42,15 +43,22 @@ class Structure(NamedTuple):
 
 
 class Snapshot:
-    """A structure, and what a run binds to it. Nodes that compute the same thing become one entry."""
+    """A structure, and what a run binds to it. Nodes that compute the same thing become one entry.
+
+    If it `sends`, the devices are given the driver's arrays that are too large to be arguments.
+    """
 
     def __init__(
-        self, roots: Sequence[Node], writes: Sequence[tuple[Node, Write]] = (), first_argument: int = 0
+        self,
+        roots: Sequence[Node],
+        writes: Sequence[tuple[Node, Write]] = (),
+        first_argument: int = 0,
+        sends: bool = True,
     ) -> None:
         self.nodes: list[list[Node]] = []
         self.arguments: list[np.ndarray] = []
         self.held: list[Any] = []
-        self._first_argument = first_argument
+        self._first_argument, self._sends = first_argument, sends
         self._sources: dict[Any, p.Primitive] = {}
         entries: dict[Entry, int] = {}
         numbers: dict[Node, int] = {}
@@ -95,6 +103,13 @@ class Snapshot:
         )
 
     def _source(self, node: Node) -> p.Primitive:
+        if (
+            node.held is None
+            and node.nbytes > LITERAL_BYTES
+            and self._sends
+            and (send := node.placement.fleet.driver.send)
+        ):
+            send(node)
         if (held := node.held) is not None:
             if held not in self._sources:
                 self._sources[held] = Read(len(self.held), held.layout, held.block)

@@ -69,7 +69,11 @@ class Runtime:
             require_writable(settings.checkpoint_dir, "checkpoint_dir")
         backend = _start_backend(settings)
         self.settings, self.limits = settings, settings.limits(backend.devices)
-        self.fleet = Fleet([(info.host, info.pid) for info in backend.devices], settings.split_above)
+        self.fleet = Fleet(
+            [(info.host, info.pid) for info in backend.devices],
+            settings.split_above,
+            settings.driver_memory(self.limits),
+        )
         self.dispatcher = (
             RecoveringDispatcher(backend, settings, self.limits, self.fleet)
             if isinstance(backend, Replaceable)
@@ -78,6 +82,7 @@ class Runtime:
         self.folder = SpillFolder(settings.spill_dir)
         """The driver's own, for the versions of sources that it keeps."""
         self.awaited_runs = 0
+        self.fleet.driver.send = self._send
         self._planner = Planner(self.limits)
         self.dispatcher.cached_schedules = self._planner.cached
         try:
@@ -87,6 +92,7 @@ class Runtime:
             raise
 
     def close(self) -> None:
+        self.fleet.driver.send = None
         self.folder.remove()
         self.dispatcher.close()
 
@@ -95,13 +101,23 @@ class Runtime:
 
     def upload(self, value: np.ndarray, placement: Placement) -> Node:
         node = Node(KNOWN, (), value.shape, value.dtype, placement)
-        self._check([node])
-        dispatcher, layout = self.dispatcher, layout_of(placement, value.shape)
-        with dispatcher.lock:
-            node.held = dispatcher.attempt(lambda: host_transfer.upload(dispatcher, self.limits, value, layout))
-            dispatcher.record_upload(node.held, value)
+        self._upload(node, value)
         node.backlog = Backlog.of(node, node.shard_bytes)
         return node
+
+    def _send(self, node: Node) -> None:
+        """Has the devices hold an array of the driver's."""
+        assert node.value is not None
+        self._upload(node, node.value)
+        self.fleet.driver.sent += node.nbytes
+
+    def _upload(self, node: Node, value: np.ndarray) -> None:
+        self._check([node])
+        dispatcher, layout = self.dispatcher, layout_of(node.placement, value.shape)
+        with dispatcher.lock:
+            held = dispatcher.attempt(lambda: host_transfer.upload(dispatcher, self.limits, value, layout))
+            dispatcher.record_upload(held, value)
+            node.held = held
 
     def explain(self, nodes: Sequence[Node], cluster: ClusterModel | None = None) -> Plan:
         self._check(nodes)
@@ -167,7 +183,9 @@ class Runtime:
         """Gives small nodes their values, so that operations on them can run at the call."""
         for node, value in zip(nodes, self.fetch(nodes)):
             if node.value is None:
+                self.fleet.driver.count(value)
                 node.value = value
+        self.fleet.driver.arrivals += 1
 
     def write(self, nodes: Sequence[Node], drafts: Sequence[Destination]) -> Receipts:
         self._check(nodes)

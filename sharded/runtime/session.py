@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sharded.graph.node import Node
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime.settings import read_settings
+from sharded.sharding.mesh import Fleet
 from sharded.sharding.shardings import forget_mesh
 
 if TYPE_CHECKING:
@@ -76,6 +77,10 @@ def inside_ray_worker() -> bool:
     from sharded.runtime.backends.ray.compat import is_worker
 
     return is_worker()
+
+
+def is_current(fleet: Fleet) -> bool:
+    return (runtime := _runtime) is not None and fleet is runtime.fleet
 
 
 def runtime_of(node: Node) -> Runtime:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from sharded.driver_memory import DriverMemory
 from sharded.machine import usable_memory
 from sharded.runtime.backend import DeviceInfo
 from sharded.sizes import format_bytes, parse_bytes
@@ -40,6 +41,11 @@ class Settings:
     def limits(self, infos: Sequence[DeviceInfo]) -> Limits:
         memory = self.memory_limit or int(MEMORY_SHARE * min(info.memory for info in infos))
         return Limits(memory, self.block_bytes or BLOCK_BYTES, tuple(info.host for info in infos), self.compile_above)
+
+    def driver_memory(self, limits: Limits) -> DriverMemory:
+        budget = min(limits.memory // 4, limits.tuning.driver_bytes, self.gather_limit)
+        small = min(self.split_above, SPLIT_ABOVE, limits.block_bytes)
+        return DriverMemory(small, budget) if small else DriverMemory()
 
 
 def _given(options: dict[str, Any], name: str) -> tuple[Any, str]:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from sharded.driver_memory import DriverMemory
+
 DEFAULT_AXIS = "devices"
 
 
@@ -45,9 +47,9 @@ class DeviceGroup:
 class Fleet:
     """All the devices of one runtime, and the size above which it splits an array."""
 
-    def __init__(self, hosts: Sequence[tuple[str, int]], split_above: int) -> None:
+    def __init__(self, hosts: Sequence[tuple[str, int]], split_above: int, driver: DriverMemory | None = None) -> None:
         self.devices = tuple(Device(number, node, pid, self) for number, (node, pid) in enumerate(hosts))
-        self.split_above = split_above
+        self.split_above, self.driver = split_above, driver or DriverMemory()
         self.mesh = flat_mesh(frozenset(self.devices))
 
 

@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout, even_cuts
@@ -33,11 +33,24 @@ class Placement:
         return place(self.mesh, tuple(axes), self.committed)
 
     @functools.cached_property
+    def replicated(self) -> Mapping[int, Placement]:
+        """On the same mesh with no axis split, by the number of axes."""
+        return _Replicated(self.mesh, self.committed)
+
+    @functools.cached_property
     def owners(self) -> list[list[int]]:
         """The device ids of each cell in row-major order, with replicas in the mesh's order."""
         used = [self.mesh.axis_names.index(name) for names in self.axes for name in names]
         unused = [axis for axis in range(len(self.mesh.axis_names)) if axis not in used]
         return self.mesh.device_ids.transpose(used + unused).reshape(math.prod(self.grid), -1).tolist()
+
+
+class _Replicated(dict[int, Placement]):
+    def __init__(self, mesh: Mesh, committed: bool) -> None:
+        self._mesh, self._committed = mesh, committed
+
+    def __missing__(self, ndim: int) -> Placement:
+        return self.setdefault(ndim, place(self._mesh, ((),) * ndim, self._committed))
 
 
 _interned: weakref.WeakValueDictionary[tuple, Placement] = weakref.WeakValueDictionary()

@@ -70,6 +70,14 @@ class Tuning:
     brief_bytes: int = 1 << 20
     """With no more scratch than this, a stage's kernels take less time than a switch of threads."""
 
+    # The driver.
+    driver_bytes: int = 256 << 20
+    """The most that it keeps of small arrays and excerpts together."""
+    slice_bytes: int = 256 << 10
+    """What it could fetch in the time that recording, planning and running one slice takes."""
+    fetch_bytes: int = 1 << 20
+    """What it could fetch in the time that a fetch takes to start."""
+
     # Disks.
     disk_read_bytes: int = 16 << 10
     """Reading less than this from one place on a disk costs about as much as reading all of it."""

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sharded.array import LITERAL_BYTES, Array, current_fleet, node_of, put, rebind, wrap
+from sharded.array import Array, current_fleet, node_of, put, rebind, wrap
+from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node

@@ -35,6 +35,8 @@ __all__ = [
     "transpose",
 ]  # fmt: skip
 
+_ALL, _REVERSED = slice(None), slice(None, None, -1)
+
 
 def shape(a: ArrayLike) -> Shape:
     """The length of each axis."""
@@ -255,8 +257,7 @@ def flip(m: ArrayLike, axis: Axes = None) -> Array:
     """A view with the elements in reverse order along some axes, or along all."""
     x = as_array(m)
     flipped = as_axes(axis, x.ndim)
-    axes = tuple((each, n - 1, -1) if each in flipped and n else (each, 0, 1) for each, n in enumerate(x.shape))
-    return Slicing(axes, x.shape).of(x) if x.ndim else wrap(node_of(x))
+    return x[tuple([_REVERSED if each in flipped else _ALL for each in range(x.ndim)])] if x.ndim else wrap(node_of(x))
 
 
 def _flip_axis(m: ArrayLike, axis: int) -> Array:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.array import Array
+from sharded.array import Array, lenses_of
 from sharded.sharding.box import Shape
 from sharded.sharding.reshape import axis_groups
 
@@ -24,6 +25,7 @@ def c_strides(shape: Shape, itemsize: int) -> Strides:
 
 def strides_of(x: Array) -> Strides:
     """In bytes."""
+    lenses_of(x)
     return c_strides(x.shape, x.itemsize) if x._strides is None else x._strides
 
 
@@ -49,19 +51,20 @@ def axis_order(x: Array, order: str | None) -> list[int]:
     if letter in "AK":
         is_c, is_f = contiguity(x)
         if letter == "K" and not (is_c or is_f):
-            return _memory_order([x], x.ndim)
+            return list(_memory_order(((x.shape, x.strides),), x.ndim))
         letter = "F" if is_f and not is_c else "C"
     return axes[::-1] if letter == "F" else axes
 
 
-def _memory_order(arrays: Sequence[Array | np.ndarray], ndim: int) -> list[int]:
+@functools.lru_cache(maxsize=1024)
+def _memory_order(arrays: tuple[tuple[Shape, Strides], ...], ndim: int) -> tuple[int, ...]:
     """By decreasing stride, or in C's order where the arrays disagree.
 
     An axis that is broadcast or has length 1 gives no reason to move another.
     """
     steps = [
-        [0] * (ndim - x.ndim) + [abs(stride) if length > 1 else 0 for length, stride in zip(x.shape, x.strides)]
-        for x in arrays
+        [0] * (ndim - len(shape)) + [abs(stride) if length > 1 else 0 for length, stride in zip(shape, strides)]
+        for shape, strides in arrays
     ]
     order: list[int] = []
     for axis in reversed(range(ndim)):
@@ -72,7 +75,7 @@ def _memory_order(arrays: Sequence[Array | np.ndarray], ndim: int) -> list[int]:
                 break
             place = after if is_faster else place
         order.insert(place, axis)
-    return order
+    return tuple(order)
 
 
 def laid_out(x: Array, axes: Sequence[int]) -> Array:
@@ -83,16 +86,19 @@ def laid_out(x: Array, axes: Sequence[int]) -> Array:
     return x
 
 
-def _is_transposed(x: object) -> bool:
-    strides = x._strides if isinstance(x, Array) else x.strides if isinstance(x, np.ndarray) else None
-    return strides is not None and any(0 < abs(a) < abs(b) for a, b in itertools.combinations(strides, 2))
+@functools.lru_cache(maxsize=1024)
+def is_transposed(strides: Strides) -> bool:
+    return any(0 < abs(a) < abs(b) for a, b in itertools.combinations(strides, 2))
 
 
 def laid_out_like(result: Array, operands: Sequence[object]) -> Array:
     """Gives a new elementwise result the order of its operands in memory."""
-    if not any(map(_is_transposed, operands)):
-        return result
-    return laid_out(result, _memory_order([x for x in operands if isinstance(x, Array | np.ndarray)], result.ndim))
+    for x in operands:
+        strides = x._strides if type(x) is Array else x.strides if isinstance(x, np.ndarray) else None
+        if strides and is_transposed(strides):
+            arrays = tuple([(x.shape, x.strides) for x in operands if isinstance(x, Array | np.ndarray)])
+            return laid_out(result, _memory_order(arrays, result.ndim))
+    return result
 
 
 def laid_out_in(order: str | None, result: Array, operands: Sequence[object]) -> Array:

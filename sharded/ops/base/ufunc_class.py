@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.ops.base.on_driver import binary, unary
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_array, as_dtype, as_node, deliver
 from sharded.ops.base.scalar_tracing import apply_traced, traced_dtype, traced_formula
 from sharded.ops.base.strides import laid_out_like
@@ -83,6 +84,8 @@ class ufunc:
     def __call__(self, *args: Any, **options: Any) -> Any:
         if self._call is None and self._native is not None:
             if not options and len(args) == self.nin and self.nout == 1:
+                if self.nin <= 2 and (result := (unary if self.nin == 1 else binary)(self._native, *args)) is not None:
+                    return result
                 return laid_out_like(wrap(apply_ufunc(self._native, args)[0]), args)
             return call_ufunc(self._native, *args, **options)
         return self._call_custom(*args, **options)

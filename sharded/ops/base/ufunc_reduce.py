@@ -17,6 +17,7 @@ from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.magnitudes import is_float_product, reduction_monoid
 from sharded.kernels.monoids import Monoid, UfuncMonoid, neutral, without_axes
 from sharded.kernels.refusal import Refusal
+from sharded.ops.base import on_driver
 from sharded.ops.base.array_steps import to_front
 from sharded.ops.base.operands import (
     INDEX,
@@ -139,6 +140,9 @@ def reduce_by(
     where: ArrayLike = True,
 ) -> Array:
     """`ufunc.reduce`, for any NumPy ufunc of two operands."""
+    is_usual = out is None and initial is UNSET and where is True and dtype is None and ufunc in ASSOCIATIVE
+    if is_usual and (quick := on_driver.reduced(ufunc, a, axis, keepdims)) is not None:
+        return quick
     x = as_node(a)
     mask = where_mask(where, x)
     trial: Any = stand_in(x)

@@ -6,8 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sharded.array import Array, Lens, base_of, view_of
+import numpy as np
+
+from sharded.array import Array, Lens, base_of, lenses_of, view_of
 from sharded.graph import build
+from sharded.graph.direct import viewer
 from sharded.graph.node import Node
 from sharded.graph.primitives import Assemble, Reshape, View
 from sharded.ops.base.strides import Strides, strides_of
@@ -53,18 +56,19 @@ class Derivation(ABC):
                 return patches
         return []
 
+    def alias(self, parent: np.ndarray) -> np.ndarray | None:
+        return None
+
     def after(self, earlier: object) -> Derivation | None:
         """One derivation that does the work of both, if there is one."""
         return None
 
-    def path_from_base(self, x: Array) -> tuple[Lens, ...]:
-        """Merging keeps it short in a loop such as `rest = rest[1:]`."""
-        if x._lenses and (both := self.after(x._lenses[-1])):
-            return (*x._lenses[:-1], both)
-        return (*x._lenses, self)
+    def following(self, path: tuple[Lens, ...]) -> tuple[Lens, ...]:
+        """The path from the base. Merging keeps it short in a loop such as `rest = rest[1:]`."""
+        return (*path[:-1], both) if path and (both := self.after(path[-1])) else (*path, self)
 
     def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
-        return view_of(x, self, self.path_from_base(x), strides, writeable)
+        return view_of(x, self, self.following(lenses_of(x)), strides, writeable)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,11 @@ class Slicing(Derivation):
 
     def __call__(self, parent: Node) -> Node:
         return build.view(parent, self.axes, self.shape)
+
+    def alias(self, parent: np.ndarray) -> np.ndarray | None:
+        followed = {own[0] for own in self.axes}
+        is_plain = all(length == 1 or (length and axis in followed) for axis, length in enumerate(self.shape))
+        return viewer(self.axes, self.shape)(parent) if is_plain else None
 
     def after(self, earlier: object) -> Slicing | None:
         if not isinstance(earlier, Slicing) or 0 in self.shape:
@@ -137,6 +146,10 @@ class Regrouping(Derivation):
     def __call__(self, parent: Node) -> Node:
         return build.reshape(parent, self.shape)
 
+    def alias(self, parent: np.ndarray) -> np.ndarray | None:
+        view = parent.reshape(self.shape)
+        return view if np.may_share_memory(view, parent) else None
+
     def after(self, earlier: object) -> Regrouping | None:
         return self if isinstance(earlier, Regrouping) else None
 
@@ -162,5 +175,5 @@ def is_view_of(candidate: object, x: Array, derivation: Derivation) -> bool:
     return (
         isinstance(candidate, Array)
         and candidate._base is base_of(x)
-        and candidate._lenses == derivation.path_from_base(x)
+        and lenses_of(candidate) == derivation.following(lenses_of(x))
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, base_of, node_of, read_through, wrap, write_through
+from sharded.array import Array, base_of, lenses_of, node_of, read_through, wrap, write_through
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base.operands import ArrayLike
@@ -130,5 +130,5 @@ def shares_memory(a: ArrayLike, b: ArrayLike, /, max_work: Any = None) -> bool:
     written, read = (a, b) if a._writeable else (b, a)
     if a._base is None or b._base is None or not written._writeable:
         return True
-    marked = write_through(written, _filled(node_of(a._base), 0), _filled(node_of(written), 1))
+    marked = write_through(lenses_of(written), _filled(node_of(a._base), 0), _filled(node_of(written), 1))
     return bool(count_nonzero(wrap(read_through(read, marked))))

@@ -18,6 +18,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.results import ResultType
 from sharded.kernels.contraction import ConjugateDots, Contraction
+from sharded.ops.base import on_driver
 from sharded.ops.base.array_steps import to_back
 from sharded.ops.base.composite import shortcut
 from sharded.ops.base.joining import stack
@@ -134,6 +135,9 @@ def matmul(
     preferred_element_type: DTypeLike = None,
 ) -> Array:
     """The matrix product, `x1 @ x2`. It always has full precision, whatever `precision` asks."""
+    is_usual = out is None and dtype is None and axes is None and preferred_element_type is None
+    if is_usual and (quick := on_driver.product(x1, x2)) is not None:
+        return quick
     a, b = _factors(x1, x2, preferred_element_type if dtype is None else dtype, casting)
     cores = "ik" if a.ndim > 1 else "k", "kj" if b.ndim > 1 else "k"
     return deliver(_along("matmul", a, cores[0], b, cores[1], axes), only_out(out), casting)
@@ -214,6 +218,8 @@ def dot(
     a: ArrayLike, b: ArrayLike, out: Any = None, *, precision: Any = None, preferred_element_type: DTypeLike = None
 ) -> Array:
     """Sums over the last axis of `a` and the last but one of `b`, at full precision whatever `precision` asks."""
+    if out is None and preferred_element_type is None and (quick := on_driver.product(a, b)) is not None:
+        return quick
     left, right = _factors(a, b, preferred_element_type)
     if out is not None and check_out(out).dtype != left.dtype:
         raise ValueError(f"output array is not acceptable: it must have dtype {left.dtype}, not {out.dtype}")

@@ -42,7 +42,7 @@ def describe_site(site: Site | None, full: bool = False) -> str:
 def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
     """The plan that a cluster would follow, with its own memory and nodes."""
     estimator = Estimator(model, max((len(node.placement.fleet.devices) for node in nodes), default=1))
-    snapshot = Snapshot(with_resident_inputs(nodes, estimator.limits))
+    snapshot = Snapshot(with_resident_inputs(nodes, estimator.limits), sends=False)
     schedule = Planner(estimator.limits).schedule(snapshot.structure)
     if (last := max(schedule.devices, default=0)) >= model.devices:
         raise ValueError(

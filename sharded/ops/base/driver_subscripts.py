@@ -1,0 +1,248 @@
+"""`x[key]` and `x[key] = value` as NumPy's own views and writes, where the driver has the elements."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+
+from sharded.array import (
+    DRY_RUN,
+    LIVE,
+    QUIET,
+    Array,
+    add_view,
+    base_of,
+    data_of,
+    evaluate,
+    lenses_of,
+    node_of,
+    own_data,
+)
+from sharded.graph.ancestors import NO_ANCESTRY
+from sharded.graph.sharding_rules import place_result
+from sharded.kernels.elementwise import CAST
+from sharded.ops.base import subscripts
+from sharded.ops.base.excerpts import Excerpt, Frame
+from sharded.ops.base.index_keys import parse_key
+from sharded.ops.base.on_driver import SCALARS, handle_on
+from sharded.ops.base.strides import c_strides, is_transposed, strides_of
+from sharded.sharding.box import Shape
+from sharded.sharding.placement import Placement
+
+_INTEGERS = frozenset([int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])])
+_BOUNDS = _INTEGERS | {type(None)}
+_ITEMS = _BOUNDS | {type(...)}
+
+
+def _basic(key: Any) -> tuple | None:
+    """The key as a tuple of things that cannot change, if it has only integers, slices, None and an ellipsis."""
+    if type(key) is not tuple:
+        key = (key,)
+    for item in key:
+        if (kind := type(item)) is slice:
+            if type(item.start) not in _BOUNDS or type(item.stop) not in _BOUNDS or type(item.step) not in _BOUNDS:
+                return _with_integers(key)
+        elif kind not in _ITEMS:
+            return _with_integers(key)
+    return key
+
+
+def _with_integers(key: tuple) -> tuple | None:
+    """The same, once scalars that the driver has are read."""
+
+    def read(item: Any) -> Any:
+        if type(item) is Array and item._is_value and (data := _data(item)) is not None and data.dtype.kind in "iu":
+            return int(data)
+        if type(item) is slice:
+            return slice(read(item.start), read(item.stop), read(item.step))
+        if type(item) not in _ITEMS:
+            raise LookupError
+        return item
+
+    try:
+        return tuple(map(read, key))
+    except LookupError:
+        return None
+
+
+def _data(x: Array) -> Any:
+    return data_of(x) if x._data is None else x._data
+
+
+def _writable_data(x: Array) -> Any:
+    """For a handle without `_data`: that, once a small constant such as `zeros` has been made."""
+    if (node := base_of(x)._node) is not None and not node.is_known:
+        evaluate(node)
+    data_of(x)
+    return x._data
+
+
+def _resolve(frame: Frame, key: tuple, view: Array) -> None:
+    slicing = parse_key(frame[1], key).slicing
+    view._strides = slicing.strides(frame[2] or c_strides(frame[1], view.itemsize))
+    view._lenses = slicing.following(frame[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _sliced(placement: Placement, kinds: tuple[type, ...], shape: Shape = (), itemsize: int = 0) -> Placement:
+    """Of a slice by a key with these types of items. Only that of a large one depends on its shape."""
+    key = tuple(slice(None) if kind is slice else 0 if kind in _INTEGERS else kind() for kind in kinds)
+    slicing = parse_key((1,) * len(placement.axes), key).slicing
+    operand = placement, 1 << 62, tuple(own[0] for own in slicing.axes)
+    return place_result((operand,), tuple(range(len(slicing.shape))), shape or slicing.shape, itemsize)
+
+
+def _excerpted(x: Array, key: tuple) -> tuple[Any, Excerpt | None]:
+    """The part for a key of a handle without `_data`, if the driver has it or now fetches it."""
+    excerpt: Any = x._excerpt
+    if excerpt is None or excerpt.frame.lenses:
+        if x._placement is None or x._placement.committed or x._placement.fleet.driver.small_bytes < 0:
+            return None, None
+        if (data := _writable_data(x)) is not None:
+            return data[key], None
+        if (excerpt := Excerpt.following(x)) is None:
+            return None, None
+    if (data := excerpt.whole) is None:
+        return excerpt.part(x, key), excerpt
+    excerpt.credit += excerpt.earned
+    return data[key], excerpt
+
+
+def getitem(x: Array, key: Any) -> Array:
+    """`x[key]`: a view for slices, a copy for arrays, and a value for one element."""
+    if x._is_value or DRY_RUN.get():
+        return subscripts.getitem(x, key)
+    if (basic := _basic(key)) is None:
+        picked = _picked(x, key)
+        return subscripts.getitem(x, key) if picked is None else picked
+    excerpt = None
+    try:
+        if (data := x._data) is None:
+            part, excerpt = _excerpted(x, basic)
+        else:
+            part = data[basic]
+    except (IndexError, ValueError):
+        part = None
+    if part is None:
+        result = subscripts.getitem(x, key)
+        if excerpt is not None and result.nbytes <= x._placement.fleet.driver.small_bytes:
+            excerpt.missed.append(weakref.ref(node_of(result)))
+        return result
+    placement = x._placement
+    if not placement.is_split:
+        placement = placement.replicated[part.ndim]
+    elif part.nbytes <= placement.fleet.split_above:
+        placement = _sliced(placement, tuple(map(type, basic)))
+    else:
+        placement = _sliced(placement, tuple(map(type, basic)), part.shape, part.itemsize)
+    view = handle_on(part, placement, base_of(x)._ancestry if x._data is None else x._ancestry, NO_ANCESTRY, 2)
+    if type(part) is np.ndarray:
+        if x._data is None:
+            frame = excerpt.frame  # type: ignore[union-attr]
+        else:
+            frame = ((), x._data.shape, x._strides) if x._base is None else (lenses_of(x), x.shape, strides_of(x))
+        view._lenses, view._is_value, view._writeable = functools.partial(_resolve, frame, basic), False, x._writeable
+        add_view(x, view, LIVE[id(view)])
+        if x._strides is not None and is_transposed(x._strides):
+            lenses_of(view)
+    return view
+
+
+def _index_and_table(x: Array, key: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """For a key that is one mask, or one array of indices for the first axis, and that selects little."""
+    if type(key) is Array:
+        index = _data(key)
+    elif type(key) is np.ndarray or (type(key) is list and {*map(type, key)} == {int}):
+        index = np.asarray(key)
+    else:
+        return None
+    if index is None or not index.ndim or index.dtype.kind not in "bi" or x._placement is None:
+        return None
+    if (table := x._data) is None and (table := _writable_data(x)) is None:
+        excerpt: Any = x._excerpt
+        if excerpt is None or excerpt.frame.lenses or (table := excerpt.whole) is None:
+            return None
+    if type(key) is Array and (key._placement.is_split or key._placement.fleet is not x._placement.fleet):
+        return None
+    is_mask = index.dtype.kind == "b"
+    if not table.ndim or not table.size or any(x._placement.axes[0 if is_mask else 1 :]):
+        return None
+    nbytes = table.nbytes if is_mask else index.size * table.nbytes // len(table)
+    return (index, table) if nbytes <= x._placement.fleet.driver.room and index.size else None
+
+
+def _picked(x: Array, key: Any) -> Array | None:
+    if (found := _index_and_table(x, key)) is None:
+        return None
+    try:
+        value = found[1][found[0]]
+    except IndexError:
+        return None
+    x._placement.fleet.driver.count(value)
+    ancestries = base_of(x)._ancestry, key._ancestry if type(key) is Array else NO_ANCESTRY
+    result = handle_on(value, x._placement.replicated[value.ndim], *ancestries)
+    result._is_shared = True  # it may be a view of a temporary
+    return result
+
+
+def setitem(x: Array, key: Any, value: Any) -> None:
+    """`x[key] = value`. Where an index repeats, the last value stays."""
+    if x._is_value or not x._writeable or x._placement is None or DRY_RUN.get():
+        return subscripts.setitem(x, key, value)
+    basic, base = _basic(key), x if x._base is None else x._base
+    ancestry, driver = NO_ANCESTRY, x._placement.fleet.driver
+    if (kind := type(value)) is Array:
+        data = data_of(value) if value._data is None else value._data
+        if data is None and basic is not None and isinstance(base._excerpt, Excerpt):
+            data = base._excerpt.pay_for(value)
+        if data is not None:
+            data, ancestry = data if value._placement.fleet.driver is driver else None, value._ancestry
+    else:
+        data = value if kind in SCALARS or (kind is np.ndarray and value.dtype.kind in "biufc") else None
+    try:
+        if data is not None and _assigned(x, key, basic, data, ancestry):
+            return None
+        excerpt = base._excerpt
+        is_small = isinstance(excerpt, Excerpt) and basic is not None and excerpt.locate(basic)[2] <= driver.small_bytes
+    except (IndexError, TypeError, ValueError, OverflowError):  # NumPy raises these before it writes
+        excerpt, is_small = None, False
+    subscripts.setitem(x, key, value)
+    if is_small:  # the loop goes on
+        base._excerpt = excerpt
+    return None
+
+
+def _assigned(x: Array, key: Any, basic: tuple | None, data: Any, ancestry: Any) -> bool:
+    if type(data) is np.ndarray or isinstance(data, np.generic):
+        if data.nbytes > x._placement.fleet.driver.small_bytes:
+            return False
+        if data.dtype != (dtype := x.dtype):
+            QUIET.copy().run(CAST.function, data, out=(data := np.empty(data.shape, dtype)))
+    if basic is None:
+        if _index_and_table(x, key) is None or np.ndim(data) > 1:
+            return False
+        own_data(x, ancestry)
+        if (found := _index_and_table(x, key)) is None:
+            return False
+        target, key = found[1], found[0].copy()
+    else:
+        if x._data is None:
+            part, _ = _excerpted(x, basic if ... in basic else (*basic, ...))
+            if part is None or part.nbytes > x._placement.fleet.driver.small_bytes:
+                return False
+            if x._data is None:
+                target, key = part, () if not part.ndim else ...
+            del part
+        own_data(x, ancestry)
+        if x._data is not None:
+            target, key = x._data, basic
+        elif base_of(x)._excerpt is None:
+            return False
+    if type(data) is np.ndarray and data.ndim and basic is not None:
+        target[key][...] = data  # which an element refuses
+    else:
+        QUIET.copy().run(target.__setitem__, key, data)
+    return True

@@ -1,0 +1,288 @@
+"""The part of a large array that the driver fetches, works on and writes back, for a loop over its small slices.
+
+Each slice that the devices are spared earns credit, in bytes, from which fetches are paid. So an excerpt costs at most
+about what the same slices would have cost without one.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sharded.array import (
+    Array,
+    Lens,
+    aliased,
+    base_of,
+    bind,
+    current_limits,
+    data_of,
+    fetch_nodes,
+    is_plain,
+    lenses_of,
+    node_of,
+    put,
+    release,
+    views_of,
+    write_through,
+)
+from sharded.graph import build
+from sharded.graph.node import INTERNAL, Node
+from sharded.ops.base.strides import Strides, strides_of
+from sharded.sharding.box import Box, Shape, size_of, whole
+from sharded.sharding.placement import default_placement
+
+VISITS_IF_HELD, VISITS_IF_PENDING = 4, 16
+"""How often one instruction must slice an array to be taken for a loop. A pending array would need a run."""
+_REMEMBERED = 32
+_EXCERPTS_AT_ONCE = 8
+
+Bounds = list[tuple[int, int]]
+"""The first index along each axis, and the one after the last."""
+
+
+class Frame(NamedTuple):
+    """The handle that a key is applied to."""
+
+    lenses: tuple[Lens, ...]
+    shape: Shape
+    strides: Strides | None
+
+
+class Excerpt:
+    """Follows the small slices of one handle, and has a box of it once they turn out to be a loop's.
+
+    It belongs to the handle's base, which has no node while the box has changes that are not written back.
+    """
+
+    def __init__(self, x: Array) -> None:
+        self.frame = Frame(lenses_of(x), x.shape, strides_of(x))
+        self.placement, self._itemsize = x._placement, x.itemsize
+        self._driver, self._tuning = x._placement.fleet.driver, current_limits().tuning
+        self._axes = whole(x.shape)
+        self.whole: np.ndarray | None = None
+        """The data, if the box is all of the handle."""
+        self._fetched: tuple[np.ndarray, Box] | None = None
+        self._nodes: tuple[Node, Node] | None = None
+        """Those of the base and of the handle, when the box was fetched."""
+        self.credit: float = 0
+        self.earned = self._tuning.slice_bytes
+        self._sent = 0
+        self._visits: Counter[Any] = Counter()
+        self._recent: deque[Bounds] = deque(maxlen=_REMEMBERED)
+        self.missed: deque[weakref.ref[Node]] = deque(maxlen=_REMEMBERED)
+        """The latest slices that were left to the devices."""
+        self._lock = threading.RLock()
+
+    @classmethod
+    def following(cls, x: Array) -> Excerpt | None:
+        base = base_of(x)
+        if isinstance(excerpt := base._excerpt, Excerpt):
+            if excerpt.frame.lenses == lenses_of(x):
+                return excerpt
+            if excerpt._fetched is not None:
+                return None
+        if base._node is None or base._node.value is not None or not is_plain(base._node) or not x.ndim:
+            return None
+        base._excerpt = excerpt = cls(x)
+        return excerpt
+
+    def locate(self, key: tuple) -> tuple[list[Any], Bounds, int]:
+        """A key with its slices as ranges and no negative index; its bounds; and the bytes that it selects."""
+        items: list[Any] = []
+        bounds, nbytes, axes = [], self._itemsize, self._axes
+        for item in key:
+            if item is ...:
+                for axis in axes[len(bounds) : len(bounds) + len(axes) - len(key) + 1 + key.count(None)]:
+                    items.append(axis)
+                    bounds.append((0, len(axis)))
+                    nbytes *= len(axis)
+                items.append(item)
+            elif item is None:
+                items.append(item)
+            elif type(own := axes[len(bounds)][item]) is int:
+                items.append(own)
+                bounds.append((own, own + 1))
+            else:
+                items.append(own)
+                bounds.append((own.start, own.stop) if own.step == 1 else _ends(own))
+                nbytes *= len(own)
+        for axis in axes[len(bounds) :]:
+            bounds.append((0, len(axis)))
+            nbytes *= len(axis)
+        return items, bounds, nbytes
+
+    def part(self, x: Array, key: tuple, may_fetch: bool = True) -> Any:
+        """What NumPy gives for the key, as a view of the excerpt; or None, to leave it to the devices."""
+        items, bounds, nbytes = self.locate(key)
+        if not nbytes:
+            return np.broadcast_to(np.empty((), x.dtype), self.frame.shape)[key].copy() if self._fetched else None
+        if nbytes <= self._driver.small_bytes and may_fetch:
+            self._recent.append(bounds)
+            self.credit += self.earned + 2 * nbytes
+            if (part := self._within(items, bounds)) is not None or not self._is_due(x):
+                return part
+            with self._lock:
+                self._move(x)
+            if x._data is not None:
+                return x._data[key]
+        return self._within(items, bounds)
+
+    def _within(self, items: Sequence[Any], bounds: Bounds) -> Any:
+        if (fetched := self._fetched) is None:
+            return None
+        data, box = fetched
+        for (low, high), span in zip(bounds, box):
+            if low < span.start or high > span.stop:
+                return None
+        key, axis = [], 0
+        for item in items:
+            if item is not None and item is not ...:
+                start, axis = box[axis].start, axis + 1
+                if type(item) is int:
+                    item -= start
+                else:
+                    item = slice(item.start - start, item.stop - start if item.stop >= start else None, item.step)
+            key.append(item)
+        return data[tuple(key)]
+
+    def _is_due(self, x: Array) -> bool:
+        if self.credit < 0:
+            return False
+        frame: Any = sys._getframe(3)
+        while frame.f_code.co_filename.startswith(INTERNAL):
+            if frame.f_code.co_name not in _ON_USERS_BEHALF:  # such as `split`, whose loop is not the user's
+                return False
+            frame = frame.f_back
+        self._visits[key := (frame.f_code, frame.f_lasti)] += 1
+        node = base_of(x)._node
+        return self._visits[key] >= (VISITS_IF_HELD if node is None or node.is_known else VISITS_IF_PENDING)
+
+    def _move(self, x: Array) -> None:
+        """Fetches the box that the next slices are likely to lie in, if that pays."""
+        base, driver = base_of(x), self._driver
+        if base.nbytes <= driver.small_bytes:
+            if base.nbytes <= driver.room:
+                self._bring_home([node_of(base)])
+                data_of(x)
+            return
+        if self._fetched is not None:
+            is_hoarded = len(base._views or ()) > 2 * _REMEMBERED  # as to be stacked, for which nothing need come here
+            if is_hoarded or 2 * (driver.sent - self._sent) > self._fetched[0].nbytes:
+                self.credit = -math.inf
+        largest = min(driver.budget // _EXCERPTS_AT_ONCE, driver.budget - driver.used)
+        self.credit = min(self.credit, driver.budget)
+        box = _ahead(
+            self._recent,
+            self._axes,
+            min(self.credit, largest) / self._itemsize,
+            self._tuning.fetch_bytes / self._itemsize,
+        )
+        if box is None:
+            return
+        aliases = [view for view in views_of(base) if view._data is not None]
+        self.close(base)
+        node = node_of(x)
+        self.credit -= self._tuning.fetch_bytes + size_of(box) * self._itemsize
+        try:
+            (data,) = self._bring_home([], [build.take_box(node, box)])
+        except Exception:  # it may come from elements that the loop will never ask for
+            self.credit = -math.inf
+            return
+        driver.count(data)
+        self._nodes, self._sent, base._ancestry = (node_of(base), node), driver.sent, node.ancestry()
+        self._fetched, self.whole = (data, box), data if box == self._axes else None
+        for view in aliases:
+            view._data = self.alias(view)
+
+    def _bring_home(self, small: Sequence[Node], others: Sequence[Node] = ()) -> list[np.ndarray]:
+        """The slices that were missed come too, so that what the loop has made of them can be computed here."""
+        nodes = [*small, *(node for own in self.missed if (node := own()) and not node.is_known)]
+        values = fetch_nodes([*nodes, *others])
+        for node, value in zip(nodes, values):
+            self._driver.count(value)
+            node.value = value
+        self.missed.clear()
+        self._driver.arrivals += 1
+        return values[len(nodes) :]
+
+    def pay_for(self, value: Array) -> Any:
+        """The data of a small value that is to be written, fetched rather than give up the excerpt for it."""
+        node = node_of(value)
+        if self._fetched is None or self.credit < 0 or node.nbytes > self._driver.room or not is_plain(node):
+            return None
+        self.credit -= self._tuning.fetch_bytes + node.nbytes
+        self._bring_home([node])
+        return data_of(value)
+
+    def alias(self, view: Array) -> np.ndarray | None:
+        if self._fetched is None:
+            return None
+        frame, key = getattr(view._lenses, "args", (None, None))
+        if frame is self.frame:
+            return self.part(view, key, may_fetch=False)
+        lenses, own = lenses_of(view), self.frame.lenses
+        is_derived = len(lenses) > len(own) and lenses[: len(own)] == own
+        return aliased(self.whole, lenses[len(own) :]) if is_derived else None
+
+    def close(self, base: Array) -> None:
+        with self._lock:
+            if self._fetched is None or self._nodes is None:
+                return
+            (data, box), (before, node), after = self._fetched, self._nodes, None
+            if base._node is None:
+                is_whole = self.whole is not None
+                piece = put(
+                    data,
+                    node.placement if is_whole else default_placement(node.placement.mesh, data.shape, data.itemsize),
+                )
+                piece.descend_from([base._ancestry])
+                after = write_through(self.frame.lenses, before, build.overwrite(node, box, piece))
+                self.credit -= self._tuning.fetch_bytes + data.nbytes
+            self._fetched = self._nodes = self.whole = None
+            for view in views_of(base):
+                release(view)
+            if after is not None:
+                bind(base, after)
+
+
+_ON_USERS_BEHALF = {"getitem", "setitem", "_items", "_assigned"}
+
+
+def _ends(span: range) -> tuple[int, int]:
+    return (min(span[0], span[-1]), max(span[0], span[-1]) + 1) if span else (0, 0)
+
+
+def _hull(boxes: Sequence[Bounds]) -> Bounds:
+    return [(min(low for low, _ in own), max(high for _, high in own)) for own in zip(*boxes)]
+
+
+def _ahead(recent: Sequence[Bounds], axes: Box, most: float, latency: float) -> Box | None:
+    """A box of at most so many elements, around the latest slices and as far along their way as pays."""
+    if size_of(axes) <= most:
+        return axes
+    boxes, half = list(recent), len(recent) // 2
+    earlier, later, both = _hull(boxes[: half or 1]), _hull(boxes[half:]), _hull(boxes)
+
+    def extended(times: int) -> Box:
+        return tuple(
+            range(max(0, low + times * min(0, new[0] - old[0])), min(len(axis), high + times * max(0, new[1] - old[1])))
+            for axis, (low, high), old, new in zip(axes, both, earlier, later)
+        )
+
+    best, times = extended(1), 1
+    if size_of(best) > most:
+        return None
+    # Twice as far must make each step a tenth cheaper.
+    while (box := extended(times := 2 * times)) != best and size_of(box) <= most:
+        if latency + size_of(box) > 1.8 * (latency + size_of(best)):
+            break
+        best = box
+    return best
