@@ -1,6 +1,6 @@
 """Which handles a value was made from, remembered after it is computed and has let go of its inputs.
 
-An ancestry holds only weak references, so it keeps no blocks, and it skips dead handles as it grows, so a loop does not
+An ancestry holds only weak references, so it keeps no blocks, and it is flattened as it grows, so a loop does not
 lengthen it.
 """
 
@@ -47,31 +47,33 @@ def descendant_of(parents: Iterable[Ancestry], group: Handles | tuple = ()) -> A
 
 
 def _shorten(ancestry: Ancestry) -> None:
-    """Its parents become the nearest ancestors with living handles. An earlier value of a handle leaves only that."""
-    seen, stack = set(), ancestry[2:]
-    nearest: dict[int, Ancestry] = {}
+    living = _living(ancestry[2:])
+    # A lasting operand that is nearly due itself would make all that is computed from it due at once.
+    lasting = min(living.values(), key=lambda each: each[0], default=NO_ANCESTRY)
+    for each, own in [
+        (ancestry, living),
+        *([(lasting, _living(lasting[2:]))] if lasting[0] < SHORTEST_CHAIN // 2 else []),
+    ]:
+        leaves = [one if len(one) == 2 else [NO_ANCESTRY[0], one[1]] for one in own.values()]
+        each[:] = max(SHORTEST_CHAIN, len(leaves)), each[1], *leaves
+
+
+def _living(stack: list[Ancestry]) -> dict[int, Ancestry]:
+    """These and their ancestors, one for each living handle."""
+    seen, found = set(), {}
     while stack:
-        if (key := id(each := stack.pop())) in seen:
-            continue
-        seen.add(key)
-        if (handle := oldest(group := each[1])) is None:
+        if (key := id(each := stack.pop())) not in seen:
+            seen.add(key)
             stack += each[2:]
-        elif type(group) is tuple or (handle._node is not None and handle._node.handles is group):
-            nearest[key] = each
-        else:
-            nearest.setdefault(id(handle), [NO_ANCESTRY[0], group])
-            stack += each[2:]
-    ancestry[:] = max(SHORTEST_CHAIN, len(nearest)), ancestry[1], *nearest.values()
+            for reference in each[1]:
+                if (handle := reference()) is not None:
+                    found[id(handle)] = each
+                    break
+    return found
 
 
 def living_handles(ancestry: Ancestry) -> list[Any]:
-    seen, found, stack = set(), [], [ancestry]
-    while stack:
-        if id(each := stack.pop()) not in seen:
-            seen.add(id(each))
-            found.append(oldest(each[1]))
-            stack += each[2:]
-    return [handle for handle in found if handle is not None]
+    return [handle for each in _living([ancestry]).values() if (handle := oldest(each[1])) is not None]
 
 
 class Descendant:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
+from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph.node import Node, topological
 from sharded.graph.results import Call, again
 from sharded.planner.values import rules_of
@@ -39,7 +40,8 @@ def with_resident_inputs(roots: Sequence[Node], limits: Limits) -> list[Node]:
         if node.held is None and (
             node.is_known or (rules_of(node.op).fills(node.op) and from_nothing.issuperset(node.inputs))
         ):
-            if node.placement.committed and node.handles is not None and not node.is_known:
+            is_placed = node.placement.committed and node.handles is not None
+            if node.nbytes > LITERAL_BYTES if node.is_known else is_placed:
                 layout = layout_of(node.placement, node.shape)
                 copy.held = _Assumed(layout, layout.standard_block(limits.elements(node.dtype.itemsize)))
             else:
