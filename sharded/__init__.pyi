@@ -309,14 +309,19 @@ def intersect1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: builtins.bool = F
 @overload
 def intersect1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: builtins.bool = False, return_indices: builtins.bool = False) -> Any: ...
 @overload
-def jit(fun: Function, /, in_shardings: Any = None, out_shardings: Any = None, *, static_argnums: int | Sequence[int] | None = None, static_argnames: str | Iterable[str] | None = None, donate_argnums: int | Sequence[int] | None = None, donate_argnames: str | Iterable[str] | None = None, keep_unused: builtins.bool = False, device: Any = None, backend: str | None = None, inline: builtins.bool = False, compiler_options: dict[str, Any] | None = None) -> Function:
+def jit(fun: Function, /, in_shardings: Any = None, out_shardings: Any = None, *, static_argnums: int | Sequence[int] | None = None, static_argnames: str | Iterable[str] | None = None, donate_argnums: int | Sequence[int] | None = None, donate_argnames: str | Iterable[str] | None = None, keep_unused: builtins.bool = False, device: Any = None, backend: str | None = None, inline: builtins.bool = False, compiler_options: dict[str, Any] | None = None, replay: builtins.bool = False) -> Function:
     """`fun`, with its arguments placed by `in_shardings` and its results by `out_shardings`.
 
-    Every expression is fused whether or not it is inside `jit`, so `fun` simply runs at each call. `in_shardings`
-    skips the static arguments, `device` stands for both shardings, and the other options have no effect.
+    Every expression is fused whether or not it is inside `jit`, so `fun` simply runs at each call, and what it records
+    is not cut into several runs. `in_shardings` skips the static arguments, `device` stands for both shardings, and
+    JAX's other options have no effect.
+
+    With `replay`, `fun` is traced once for each signature: the structure, shapes, dtypes and shardings of its
+    arguments, and the values of the static ones. Each call then computes the results at once, and runs none of its
+    Python. Numbers that are passed may differ between calls, and random draws advance as they would without `replay`.
     """
 @overload
-def jit(fun: None = None, /, in_shardings: Any = None, out_shardings: Any = None, *, static_argnums: int | Sequence[int] | None = None, static_argnames: str | Iterable[str] | None = None, donate_argnums: int | Sequence[int] | None = None, donate_argnames: str | Iterable[str] | None = None, keep_unused: builtins.bool = False, device: Any = None, backend: str | None = None, inline: builtins.bool = False, compiler_options: dict[str, Any] | None = None) -> Callable[[Function], Function]: ...
+def jit(fun: None = None, /, in_shardings: Any = None, out_shardings: Any = None, *, static_argnums: int | Sequence[int] | None = None, static_argnames: str | Iterable[str] | None = None, donate_argnums: int | Sequence[int] | None = None, donate_argnames: str | Iterable[str] | None = None, keep_unused: builtins.bool = False, device: Any = None, backend: str | None = None, inline: builtins.bool = False, compiler_options: dict[str, Any] | None = None, replay: builtins.bool = False) -> Callable[[Function], Function]: ...
 @overload
 def jvp(fun: Callable[..., T], primals: Sequence[Any], tangents: Sequence[Any], has_aux: Literal[False] = False) -> tuple[T, T]:
     """`fun(*primals)` and its derivative in the direction of `tangents`, then `aux` if `fun` returns one too."""

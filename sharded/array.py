@@ -30,6 +30,7 @@ from sharded.runtime.eager import is_fill
 from sharded.runtime.eager import on_one_core as on_one_core
 from sharded.runtime.pacing import pace
 from sharded.runtime.settings import DRY_RUN as DRY_RUN
+from sharded.runtime.settings import TRACING
 from sharded.sharding.box import Shape
 from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
 from sharded.sharding.placement import Placement, place
@@ -471,6 +472,8 @@ def rebind(x: Array, node: Node) -> None:
     if not x._writeable:
         raise ValueError("assignment destination is read-only")
     base = base_of(x)
+    if check_write := TRACING.get():
+        check_write(base)
     node = write_through(lenses_of(x), before := node_of(base), node)
     if before.chunks:
         node = build.declare(node, before.chunks)

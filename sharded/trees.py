@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from sharded.sharding.shardings import PartitionSpec
@@ -58,3 +58,30 @@ def spread_prefix(prefix: Any, tree: Any) -> list[Any]:
         if isinstance(own, dict) or _is_sequence(own):
             raise ValueError(f"tree structures differ: a {_outline(own)} where there is one array")
     return found
+
+
+def flatten(tree: Any, found: list[Any]) -> Hashable:
+    """Appends the leaves to `found`, and returns the structure. Here dicts keep their order, and None is a leaf."""
+    if isinstance(tree, dict):
+        return type(tree), tuple(tree), tuple([flatten(child, found) for child in tree.values()])
+    if _is_sequence(tree):
+        return type(tree), tuple([flatten(child, found) for child in tree])
+    found.append(tree)
+    return None
+
+
+def refill(tree: Any, new: Iterable[Any]) -> Any:
+    """The same structure with other leaves, in the order of `flatten`."""
+    return _refilled(tree, iter(new))
+
+
+def _refilled(tree: Any, new: Iterator[Any]) -> Any:
+    if isinstance(tree, dict):
+        rebuilt = tree.copy()
+        for key, child in tree.items():
+            rebuilt[key] = _refilled(child, new)
+        return rebuilt
+    if tree is None or not _is_sequence(tree):
+        return next(new)
+    children = [_refilled(child, new) for child in tree]
+    return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)

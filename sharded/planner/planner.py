@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
+
+import numpy as np
 
 import sharded.planner.rules  # noqa: F401
 from sharded.graph import primitives as p
@@ -46,6 +49,11 @@ class Planner:
         if (schedule := self._cache.get(structure)) is None:
             self._cache.put(structure, schedule := _plan(structure, self.limits))
         return schedule
+
+
+def with_constants(schedule: Schedule, values: Sequence[np.ndarray]) -> Schedule:
+    """Another schedule, which has these values in place of its last arguments."""
+    return dataclasses.replace(schedule, number=next(_numbers), constants=(*values, *schedule.constants))
 
 
 def _lowered(rewritten: Rewritten, limits: Limits, stores_files: bool, reblocked: dict[int, Shape]) -> Lowering:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 import struct
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -46,16 +49,23 @@ def refuse(bad: Any, message: str, error: type[Exception] = ValueError) -> None:
         raise error(message)
 
 
+def _words(key: bytes) -> Iterator[tuple[int, int]]:
+    """The offset and the tweak of each request of a call."""
+    while True:
+        key = hashlib.blake2b(key).digest()
+        yield struct.unpack_from("<2Q", key)
+
+
 class Draw:
     """The randomness of one call. Each request gives an array of the call's shape, independent of the others."""
 
-    def __init__(self, key: bytes, shape: Shape, dtype: np.dtype, placement: Placement) -> None:
+    def __init__(self, words: Iterator[tuple[Any, Any]], shape: Shape, dtype: np.dtype, placement: Placement) -> None:
         self.shape, self.dtype = shape, dtype
-        self._key, self._placement = key, placement
+        self._words, self._placement = words, placement
 
-    def _counter(self, offset: int) -> Array:
+    def _counter(self, offset: Any) -> Array:
         """`offset + GOLDEN * index`, from one short range for each axis."""
-        total, stride = as_array(np.uint64(offset)), GOLDEN
+        total, stride = as_array(offset, WORD), GOLDEN
         for axis, length in reversed(list(enumerate(self.shape))):
             if length > 1:
                 total = total + converted(positions(self.shape, axis, self._placement), WORD) * stride
@@ -64,8 +74,7 @@ class Draw:
 
     def bits(self) -> Array:
         """64 random bits for each element."""
-        self._key = hashlib.blake2b(self._key).digest()
-        offset, tweak = struct.unpack_from("<2Q", self._key)
+        offset, tweak = next(self._words)
         state = mix(self._counter(offset), *ROUNDS[0]) + tweak
         state = mix(mix(state, *ROUNDS[1]), *ROUNDS[2])
         return state ^ (state >> 32)
@@ -112,13 +121,25 @@ class Stream:
     """A seed, and a count of the calls made so far."""
 
     def __init__(self, seed: Any = None) -> None:
-        if isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState):
+        is_drawn = isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState)
+        if is_drawn:
             seed = np.random.default_rng(seed).integers(2**63, size=4)
         elif isinstance(seed, Array):
             seed = seed.tolist()
         self._seed = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
         self._key = self._seed.generate_state(8).astype("<u4").tobytes()
         self._calls = 0
+        if seed is not None and not is_drawn and (traced := _TRACED.get()):
+            traced.seeded.append(self._key)
+
+    def _traced_draws(self) -> TracedDraws | None:
+        """Those of the function that is being traced, if this is to give other numbers at each replay of that."""
+        traced = _TRACED.get()
+        return traced if traced and not any(key is self._key for key in traced.seeded) else None
+
+    def _next_words(self) -> Iterator[tuple[int, int]]:
+        self._calls += 1
+        return _words(self._key + struct.pack("<Q", self._calls))
 
     def _draw(self, size: Any, device: Any, *parameters: Any, dtype: DTypeLike = DOUBLE) -> Draw:
         """Starts a call. Its result has `size`, or else the shape and the sharding of its parameters."""
@@ -134,5 +155,41 @@ class Stream:
             placement = new_placement(shape, np.dtype(dtype), leader.placement.mesh)
         else:
             placement = new_placement(shape, np.dtype(dtype), device)
-        self._calls += 1
-        return Draw(self._key + struct.pack("<Q", self._calls), shape, np.dtype(dtype), placement)
+        words = traced.words(self) if (traced := self._traced_draws()) else self._next_words()
+        return Draw(words, shape, np.dtype(dtype), placement)
+
+
+class TracedDraws:
+    """A `with` block in which draws take stand-ins for their words, and leave their generators where they are."""
+
+    def __init__(self, stand_in: Callable[[np.dtype], Array]) -> None:
+        self._stand_in = stand_in
+        self.seeded: list[bytes] = []
+        """The keys of the generators that the block has seeded, and so would seed alike at each call."""
+        self._streams: list[Stream] = []
+        """Of each call."""
+        self._requests: list[int] = []
+        """The call of each. Those of two calls may alternate."""
+
+    def __enter__(self) -> None:
+        self._token = _TRACED.set(self)
+
+    def __exit__(self, *error: object) -> None:
+        _TRACED.reset(self._token)
+        del self._stand_in  # and with it the function's arguments
+
+    def words(self, stream: Stream) -> Iterator[tuple[Array, Array]]:
+        self._streams.append(stream)
+        return map(self._request, itertools.repeat(len(self._streams) - 1))
+
+    def _request(self, call: int) -> tuple[Array, Array]:
+        self._requests.append(call)
+        return self._stand_in(WORD), self._stand_in(WORD)
+
+    def advance(self, replaced: Mapping[Stream, Stream]) -> list[np.ndarray]:
+        """Makes the calls, some on other generators, and returns a value for each stand-in."""
+        calls = [replaced.get(stream, stream)._next_words() for stream in self._streams]
+        return [np.array(word, WORD) for call in self._requests for word in next(calls[call])]
+
+
+_TRACED: ContextVar[TracedDraws | None] = ContextVar("traced_draws", default=None)

@@ -21,7 +21,8 @@ from sharded.graph.periods import Lifetimes, repeating_end
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
 from sharded.runtime.backend import DataLostError
-from sharded.runtime.settings import DRY_RUN
+from sharded.runtime.eager import is_small
+from sharded.runtime.settings import DRY_RUN, SPLIT_ABOVE
 from sharded.stages.cost import Work
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ LOOKS = 3
 """How often a chain is searched, each time at twice the length, before it is run although it does not repeat."""
 FEWEST_STEPS = 100
 """How long a loop is expected to be, at least. One that has gone on is expected to go on several times as long."""
-SMALL_BYTES = 1 << 20
 _LOGGED = 4096
 """The entries from which a log is cleared of the nodes that have been computed or dropped."""
 _PLANNING_NS = 500_000
@@ -148,7 +148,7 @@ class _Pacer:
                 runtime.compute([node])
             return
         self._looks, self._patience, self._deepest = 0, MOST_PENDING, None
-        small = _small_state(graph, loop.start, runtime)
+        small = _small_state(graph, loop.start)
         del graph
         # A loop that comes home and still records is cut like any other.
         if small and self._came_home != (frozenset(loop.keys), runtime.awaited_runs):
@@ -219,7 +219,7 @@ class _Pacer:
             return runtime.limits.fits(x.shard_bytes) or (x.depth >= deep and lifetime <= 2 * period)
 
         state = list(filter(is_state, carried)) or [x for x in carried if x.depth >= deep]
-        largest = max([SMALL_BYTES, *(x.shard_bytes for x in state)])
+        largest = max([SPLIT_ABOVE, *(x.shard_bytes for x in state)])
         results = [x for x in graph.collected(loop.start, cut, period) if x.shard_bytes <= largest]
         _lower_depths(graph, cut)
         return list(dict.fromkeys(state + results))
@@ -282,6 +282,10 @@ def one_piece() -> Iterator[None]:
         pacer.is_joined = pacer.is_joined and calls > 0
 
 
+def is_in_one_piece() -> bool:
+    return _thread.pacer.calls > 0
+
+
 def _keeps_too_much(node: Node) -> bool:
     """Whether running it now would free uploads and closures that no longer fit. A transform would keep them."""
     if node.backlog is None or (node.traces and any(trace.active for trace in node.traces)):
@@ -323,12 +327,11 @@ def _starts(runtime: Runtime, roots: Sequence[Node]) -> bool:
     return True
 
 
-def _small_state(graph: Lifetimes, start: int, runtime: Runtime) -> list[Node]:
+def _small_state(graph: Lifetimes, start: int) -> list[Node]:
     """The values that a loop goes on with, if it has only arrays that can be with the driver."""
     steps = [node for node, moment in graph.born.items() if moment >= start]
     inputs = dict.fromkeys(x for node in steps for x in node.inputs)
-    most = min(SMALL_BYTES, runtime.settings.split_above)
-    if any(x.nbytes > most or x.placement.committed or x.traces for x in (*steps, *inputs)):
+    if not all(is_small(x) and not x.traces for x in (*steps, *inputs)):
         return []
     return [
         x for x in dict.fromkeys([*steps, *inputs]) if x.value is None and x.handles and oldest(x.handles) is not None

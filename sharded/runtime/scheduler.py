@@ -18,7 +18,7 @@ from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.explain import describe, describe_site, estimate
 from sharded.planner.explain.report import Plan
-from sharded.planner.planner import Planner
+from sharded.planner.planner import Planner, with_constants
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, Peers, Replaceable
 from sharded.runtime.backends.local import LocalBackend
@@ -30,7 +30,7 @@ from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.driver.spill_check import require_spill_space
 from sharded.runtime.memory.spill import SpillFolder, require_writable
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
-from sharded.runtime.settings import DRY_RUN, Settings
+from sharded.runtime.settings import DRY_RUN, TRACING, Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
@@ -82,7 +82,7 @@ class Runtime:
         self.folder = SpillFolder(settings.spill_dir)
         """The driver's own, for the versions of sources that it keeps."""
         self.awaited_runs = 0
-        self.fleet.driver.send = self._send
+        self.fleet.driver.send = self.send
         self._planner = Planner(self.limits)
         self.dispatcher.cached_schedules = self._planner.cached
         try:
@@ -105,7 +105,7 @@ class Runtime:
         node.backlog = Backlog.of(node, node.shard_bytes)
         return node
 
-    def _send(self, node: Node) -> None:
+    def send(self, node: Node) -> None:
         """Has the devices hold an array of the driver's."""
         assert node.value is not None
         self._upload(node, node.value)
@@ -224,17 +224,26 @@ class Runtime:
             raise RuntimeError("a function that runs on a device must use NumPy, not sharded arrays")
 
     def _run(self, snapshot: Snapshot, drafts: Sequence[Destination] = (), fetch: bool = False) -> Receipts:
-        if DRY_RUN.get():
+        if DRY_RUN.get() and not TRACING.get():
             raise RuntimeError("a value is needed, but nothing is computed inside sh.dry_run(): use it after the block")
         began = time.time_ns()
         schedule = self._planner.schedule(snapshot.structure)
         roots = {entry: snapshot.nodes[entry][0] for entry in snapshot.structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
-        run = self._execute(schedule, snapshot, drafts, values, began)
+        run = self.execute(schedule, snapshot, drafts, values, began)
         _resolve(snapshot, schedule, run.held, values)
         return run.receipts
 
-    def _execute(
+    def schedule_to_replay(self, snapshot: Snapshot) -> Schedule:
+        """One that the devices remember for as long as it lives. It takes the snapshot's arguments in as constants."""
+        schedule = self._planner.schedule(snapshot.structure)
+        if not schedule.carried_bytes:  # or the planner's cache bounds what the devices keep of it
+            schedule = with_constants(schedule, snapshot.arguments)
+            snapshot.arguments = []
+            self.dispatcher.replayed_schedules[schedule.number] = schedule
+        return schedule
+
+    def execute(
         self,
         schedule: Schedule,
         snapshot: Snapshot,

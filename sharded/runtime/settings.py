@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,8 @@ SPLIT_ABOVE = 1 << 20
 MEMORY_SHARE = 0.5
 """Of a host's memory, unless a limit is given. The rest is for the driver, Ray and the page cache."""
 DRY_RUN = ContextVar("sharded_dry_run", default=False)
+TRACING: ContextVar[Callable[[Any], None] | None] = ContextVar("sharded_tracing", default=None)
+"""While a function is traced to be replayed: what checks an array before a write to it."""
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,24 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from sharded import trees
 from sharded.ops.placement import device_put
 from sharded.running import one_piece
 from sharded.transforms.boundary import check_callable, fresh_handles, replaced
+from sharded.transforms.replay import Replays
 
 __all__ = ["jit"]
 
 
-def _put(tree: Any, shardings: Any) -> Any:
+def _put(tree: Any, shardings: Any, kind: type = object) -> Any:
+    """Places the leaves of this kind."""
     if shardings is None:
         return tree
-    targets = trees.spread_prefix(shardings, tree)
+    pairs = zip(trees.leaves(tree), trees.spread_prefix(shardings, tree))
     return trees.with_leaves(
-        tree, [x if to is None else device_put(x, to) for x, to in zip(trees.leaves(tree), targets)]
+        tree, [device_put(x, to) if to is not None and isinstance(x, kind) else x for x, to in pairs]
     )
 
 
@@ -33,6 +37,16 @@ def _static_numbers(fun: Callable[..., Any], numbers: Any, names: str | Iterable
     named = {names} if isinstance(names, str) else set(names)
     parameters = enumerate(inspect.signature(fun).parameters.values())
     return {number for number, each in parameters if each.name in named and each.kind is each.POSITIONAL_OR_KEYWORD}
+
+
+def _static_names(fun: Callable[..., Any], numbers: Any, names: str | Iterable[str] | None) -> list[str]:
+    """As in JAX, numbers stand for their names only if no names are given."""
+    if names is not None:
+        return [names] if isinstance(names, str) else list(names)
+    if numbers is None:
+        return []
+    static, parameters = _static_numbers(fun, numbers, None), enumerate(inspect.signature(fun).parameters.values())
+    return [each.name for number, each in parameters if number in static and each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def jit(
@@ -50,17 +64,28 @@ def jit(
     backend: str | None = None,
     inline: bool = False,
     compiler_options: dict[str, Any] | None = None,
+    replay: bool = False,
 ) -> Callable[..., Any]:
     """`fun`, with its arguments placed by `in_shardings` and its results by `out_shardings`.
 
-    Every expression is fused whether or not it is inside `jit`, so `fun` simply runs at each call. `in_shardings`
-    skips the static arguments, `device` stands for both shardings, and the other options have no effect.
+    Every expression is fused whether or not it is inside `jit`, so `fun` simply runs at each call, and what it records
+    is not cut into several runs. `in_shardings` skips the static arguments, `device` stands for both shardings, and
+    JAX's other options have no effect.
+
+    With `replay`, `fun` is traced once for each signature: the structure, shapes, dtypes and shardings of its
+    arguments, and the values of the static ones. Each call then computes the results at once, and runs none of its
+    Python. Numbers that are passed may differ between calls, and random draws advance as they would without `replay`.
     """
     if device is not None:
         in_shardings = out_shardings = device
     if fun is None:
         return lambda fun: jit(
-            fun, in_shardings, out_shardings, static_argnums=static_argnums, static_argnames=static_argnames
+            fun,
+            in_shardings,
+            out_shardings,
+            static_argnums=static_argnums,
+            static_argnames=static_argnames,
+            replay=replay,
         )
     check_callable(fun, "jit")
     static = _static_numbers(fun, static_argnums, static_argnames)
@@ -72,4 +97,16 @@ def jit(
         with one_piece():
             return _put(fun(*replaced(args, numbers, given), **fresh_handles(kwargs)), out_shardings)
 
-    return placing
+    if not replay:
+        return placing
+    replays, names = Replays(), _static_names(fun, static_argnums, static_argnames)
+
+    @functools.wraps(fun)
+    def replaying(*args: Any, **kwargs: Any) -> Any:
+        fixed = sorted({number % len(args) for number in static if -len(args) <= number < len(args)})
+        if in_shardings is not None:  # host data goes straight to its place, and arrays move within the run
+            numbers = [number for number in range(len(args)) if number not in fixed]
+            args = tuple(replaced(args, numbers, _put([args[number] for number in numbers], in_shardings, np.ndarray)))
+        return replays(placing, args, kwargs, [*fixed, *names])
+
+    return replaying

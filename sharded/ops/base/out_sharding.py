@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from sharded.array import Array, is_abstract, node_of, wrap
+from sharded.autodiff.axes import open_axes
 from sharded.graph import build
 from sharded.graph.build import placed
 from sharded.ops.base.operands import new_placement
@@ -38,7 +39,7 @@ def takes_out_sharding(function: Function) -> Function:
         result = function(*args, **options)
         node = node_of(result)
         placement = new_placement(node.shape, node.dtype, resolved(out_sharding, result))
-        return wrap((build.pin if is_abstract(node) else placed)(node, placement))
+        return wrap((build.pin if is_abstract(node) and open_axes() else placed)(node, placement))
 
     keyword = inspect.Parameter("out_sharding", inspect.Parameter.KEYWORD_ONLY, default=None)
     parameters = sorted([*signature.parameters.values(), keyword], key=lambda parameter: parameter.kind)
