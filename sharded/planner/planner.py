@@ -109,6 +109,8 @@ def _stays_in_memory(lowering: Lowering) -> bool:
 
 
 def _plan(structure: Structure, limits: Limits) -> Schedule:
+    if structure.repeats:
+        limits = dataclasses.replace(limits, runs=limits.tuning.repeats)
     rewritten = rewrite(structure, limits)
     lowering = _cheapest(rewritten, limits, stores_files=True)
     if any(x.decoded_once for x in lowering.reads) and not _stays_in_memory(lowering):

@@ -40,6 +40,8 @@ class Structure(NamedTuple):
     streamed: frozenset[int]
     named: frozenset[int] = frozenset()
     """Those of the wanted ones that the user can look at again."""
+    repeats: bool = False
+    """Whether it is known to run many times, as a replayed function or the body of a loop does."""
 
 
 class Snapshot:

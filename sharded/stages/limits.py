@@ -29,6 +29,8 @@ class Limits:
     compile_above: int = 1 << 21
     """The operations per device above which a fused loop is worth compiling."""
     tuning: Tuning = field(default_factory=lambda: tuning.TUNING)
+    runs: int = 1
+    """How many times the plan is expected to run."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block_bytes", max(1, min(self.block_bytes, self.memory // 16)))

@@ -44,6 +44,9 @@ class Tuning:
     """How many more runs are expected to use a value that a variable still holds, after the first that does."""
     uses_after_two: float = 2
 
+    repeats: int = 512
+    """How many times a replayed function, or the body of a loop, is expected to run."""
+
     # Fusion.
     most_uses: int = 64
     most_sinks: int = 16

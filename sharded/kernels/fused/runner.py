@@ -23,6 +23,8 @@ Bound = Callable[[Arrays, Arrays], list[State]]
 _RESIDUAL_BYTES = 8
 _NUMPY_CALL, _COMPILED_CALL = 2000, 10_000
 """What a call costs, in the units of `Limits.compile_above`."""
+_NUMPY_FOLD = 4
+"""How many of NumPy's elementwise calls a reduction is worth."""
 _PATIENCE = 8
 _SHAPES_COUNTED = 64
 
@@ -53,17 +55,17 @@ class FusedKernel:
     def over(self, box: Box, shape: Shape) -> Bound:
         """The same as a function of the operands and the outs, for a box that may come many times."""
         prepared, patience = self._prepared, self._patience
-        run, saving = self._in_tier(self._large, box, shape), prepared.saving(size_of(box))
-        if self._large or saving <= 0:
+        run, gain = self._in_tier(self._large, box, shape), prepared.saving(size_of(box))
+        if self._large or gain <= 0 or prepared.program.folds:
             return run
         lost = prepared.lost(shape_of(box))
 
         def run_or_compile(operands: Arrays, outs: Arrays) -> list[State]:
-            nonlocal run, saving
-            if saving:
-                lost[0] += saving
+            nonlocal run, gain
+            if gain:
+                lost[0] += gain
                 if lost[0] > patience:
-                    run, saving = self._in_tier(True, box, shape), 0
+                    run, gain = self._in_tier(True, box, shape), 0
             return run(operands, outs)
 
         return run_or_compile
@@ -94,6 +96,12 @@ def scratch_bytes(program: Program, block: Shape) -> int:
     tile = min(math.prod(block), prepared.tile_size) * prepared.bytes_per_element
     rounded = sum(math.prod(without_axes(block, fold.axes)) for fold in program.folds if not fold.monoid.exact)
     return tile + state_bytes(program.folds, block, prepared.tile_size) + rounded * _RESIDUAL_BYTES
+
+
+def saving(program: Program, elements: int) -> int:
+    """What compiling saves at each call on so many elements: nothing, unless all of the program can be compiled."""
+    prepared = _prepare(program)
+    return prepared.saving(elements) if prepared.division and not prepared.division.interpreted else 0
 
 
 class _DividedRunner:
@@ -131,7 +139,7 @@ class _Prepared:
 
     def saving(self, elements: int) -> int:
         """What compiling would save on a block."""
-        count = 0 if self.program.folds else len(self.program.instructions)
+        count = len(self.program.instructions) + _NUMPY_FOLD * len(self.program.folds)
         return (count - 1) * elements + count * _NUMPY_CALL - _COMPILED_CALL if count > 1 else 0
 
     @functools.cached_property

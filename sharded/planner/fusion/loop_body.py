@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sharded.graph import primitives as p
 from sharded.graph.build import broadcast_axes
+from sharded.kernels.fused.runner import saving
 from sharded.kernels.program import Fold, Instruction, Program
 from sharded.planner.fusion.blame import causes_of
 from sharded.planner.fusion.group import Group
@@ -152,6 +153,8 @@ class LoopBody:
             tuple(Fold(x.op.monoid, arguments(x), x.op.axes) for x in folds),  # type: ignore[attr-defined]
         )
         work = elements * max(1, len(program.instructions) + len(program.folds))
+        if self.limits.runs > 1:
+            work = max(work, self.limits.runs * saving(program, elements))
         return Fused(program, space, work > self.limits.compile_above), [
             (x, IndexMap.following(broadcast_axes(x.shape, space))) for x in operands
         ]
