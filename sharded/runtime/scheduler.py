@@ -236,7 +236,7 @@ class Runtime:
 
     def schedule_to_replay(self, snapshot: Snapshot) -> Schedule:
         """One that the devices remember for as long as it lives. It takes the snapshot's arguments in as constants."""
-        schedule = self._planner.schedule(snapshot.structure)
+        schedule = self._planner.schedule(snapshot.structure._replace(repeats=True))
         if not schedule.carried_bytes:  # or the planner's cache bounds what the devices keep of it
             schedule = with_constants(schedule, snapshot.arguments)
             snapshot.arguments = []
