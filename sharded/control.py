@@ -122,12 +122,18 @@ def make_mesh(
 
 def _arrays(tree: Any) -> list[Array]:
     """With those inside xarray's objects."""
-    inside = ([each._data for each in labelled.variables(leaf)] or [leaf] for leaf in trees.leaves(tree))
-    return [x for own in inside for x in own if isinstance(x, Array)]
+    found = []
+    for leaf in trees.leaves(tree):
+        if isinstance(leaf, Array):
+            found.append(leaf)
+        else:
+            found += [each._data for each in labelled.variables(leaf) if isinstance(each._data, Array)]
+    return found
 
 
 def _nodes(tree: Any) -> list[Node]:
-    return list(map(node_of, _arrays([vars(leaf) if issparse(leaf) else leaf for leaf in trees.leaves(tree)])))
+    leaves = trees.leaves(tree)
+    return list(map(node_of, _arrays([x if isinstance(x, Array) or not issparse(x) else vars(x) for x in leaves])))
 
 
 def block_until_ready(tree: Any) -> Any:

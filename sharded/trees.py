@@ -7,9 +7,11 @@ from typing import Any
 
 from sharded.sharding.shardings import PartitionSpec
 
+_BRANCHES = (dict, list, tuple)
+
 
 def _is_sequence(tree: Any) -> bool:
-    return isinstance(tree, list | tuple) and not isinstance(tree, PartitionSpec)
+    return isinstance(tree, (list, tuple)) and not isinstance(tree, PartitionSpec)
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *prefixes: Any) -> Any:
@@ -40,8 +42,19 @@ def _outline(tree: Any) -> str:
 
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(found.append, tree)
+    _collect([tree], found)
     return found
+
+
+def _collect(children: Iterable[Any], found: list[Any]) -> None:
+    for child in children:
+        if not isinstance(child, _BRANCHES) or isinstance(child, PartitionSpec):
+            if child is not None:
+                found.append(child)
+        elif isinstance(child, dict):
+            _collect([child[key] for key in sorted(child, key=repr)], found)
+        else:
+            _collect(child, found)
 
 
 def with_leaves(tree: Any, new: Iterable[Any]) -> Any:
@@ -62,12 +75,12 @@ def spread_prefix(prefix: Any, tree: Any) -> list[Any]:
 
 def flatten(tree: Any, found: list[Any]) -> Hashable:
     """Appends the leaves to `found`, and returns the structure. Here dicts keep their order, and None is a leaf."""
+    if not isinstance(tree, _BRANCHES) or isinstance(tree, PartitionSpec):
+        found.append(tree)
+        return None
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple([flatten(child, found) for child in tree.values()])
-    if _is_sequence(tree):
-        return type(tree), tuple([flatten(child, found) for child in tree])
-    found.append(tree)
-    return None
+    return type(tree), tuple([flatten(child, found) for child in tree])
 
 
 def refill(tree: Any, new: Iterable[Any]) -> Any:
@@ -76,12 +89,12 @@ def refill(tree: Any, new: Iterable[Any]) -> Any:
 
 
 def _refilled(tree: Any, new: Iterator[Any]) -> Any:
+    if not isinstance(tree, _BRANCHES) or isinstance(tree, PartitionSpec):
+        return next(new)
     if isinstance(tree, dict):
         rebuilt = tree.copy()
         for key, child in tree.items():
             rebuilt[key] = _refilled(child, new)
         return rebuilt
-    if tree is None or not _is_sequence(tree):
-        return next(new)
     children = [_refilled(child, new) for child in tree]
     return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)

@@ -13,7 +13,7 @@ import numpy as np
 from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build, direct
 from sharded.graph import primitives as p
-from sharded.graph.node import Node, topological
+from sharded.graph.node import Node, topological, user_site
 from sharded.graph.results import ResultType
 from sharded.graph.subgraph import Subgraph
 from sharded.planner.snapshot import Snapshot
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 MOST_PLANS = 8
 """Of one function, whose arguments may be cut into blocks in several ways."""
 _UNREAD = np.empty(0)
-"""The value of a node that is only planned with."""
+"""Stands for the value of a node."""
 
 
 class _Blocks:
@@ -151,10 +151,10 @@ class Replayed:
             held = runtime.execute(plan.schedule, bound, (), fetched, began).held
         for value in fetched.values():
             runtime.fleet.driver.count(value)
-        made = []
+        made, site = [], user_site()
         for entry, own in zip(plan.entries, self._types):
-            made.append(node := Node(p.KNOWN, (), *own, fetched.get(entry)))
-            node.held = held[entry]
+            made.append(node := Node(p.KNOWN, (), *own, _UNREAD))  # with no value it would look for the site itself
+            node.held, node.value, node.site = held[entry], fetched.get(entry), site
         return made
 
     def _plan(self, inputs: dict[int, Node]) -> _Plan:

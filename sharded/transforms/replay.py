@@ -31,6 +31,7 @@ from sharded.sharding.shardings import current_mesh
 MOST_SIGNATURES = 64
 """Of one function. The one that was traced first is forgotten first."""
 
+_ARRAYS = (Array, np.ndarray, np.generic)
 _NUMBERS = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
 _NOT_CONCRETE = (
     "this value has no contents: it depends on an argument or a random draw of a function that jit(replay=True) "
@@ -54,9 +55,9 @@ class _Call:
         self.streams: list[Stream] = []
         signature: list[Hashable] = [trees.flatten(self.given, self.leaves), current_mesh()]
         for leaf in self.leaves:
-            if isinstance(leaf, Array | np.ndarray | np.generic):
+            if isinstance(leaf, _ARRAYS):
                 self.nodes.append(x := as_node(leaf))
-                signature.append((x.shape, x.dtype, x.placement, x.chunks, build.is_weak(x)))
+                signature.append((x.shape, x.dtype, x.placement, x.chunks, x.op is p.WEAK))
             elif (kind := type(leaf)) in _NUMBERS:
                 self.scalars.append(np.array(leaf, _NUMBERS[kind]))
                 signature.append(kind)
@@ -109,7 +110,7 @@ class _Traced:
             return x
 
         def argument(leaf: Any) -> Any:
-            if isinstance(leaf, Array | np.ndarray | np.generic):
+            if isinstance(leaf, _ARRAYS):
                 arrays.append(x := stand_in(like := next(nodes), trace, _NOT_CONCRETE))
                 x.chunks = like.chunks
                 return wrap(build.weak(x) if build.is_weak(like) else x, is_value=False)
