@@ -13,20 +13,24 @@ import numpy as np
 
 import sharded.planner.rules  # noqa: F401
 from sharded.graph import primitives as p
+from sharded.graph.node import Node
 from sharded.planner.blocking.refusal import refusal
 from sharded.planner.cost.stages import work_of
 from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.lowering.ordering import in_waves
+from sharded.planner.outline import Outline
 from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.schedule_cache import ScheduleCache
-from sharded.planner.snapshot import Structure
+from sharded.planner.snapshot import Snapshot, Structure
 from sharded.planner.spill_space import least_spill
+from sharded.planner.templates.families import Families
+from sharded.planner.templates.lengths import add_readers, for_any_lengths, rewritten_for_any_lengths
 from sharded.planner.traffic.transfers import peer_readers
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Read, Release, Schedule, Stage
+from sharded.stages.ir import Read, Release, Schedule, Stage, Write
 from sharded.stages.limits import Limits
 
 _numbers = itertools.count()
@@ -38,6 +42,7 @@ class Planner:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self._cache = ScheduleCache(limits)
+        self._families = Families(limits, self._cache)
         self.cached: Set[int] = self._cache.numbers
         """The numbers of the schedules that it remembers, kept up to date."""
 
@@ -45,9 +50,16 @@ class Planner:
     def carried_bytes(self) -> int:
         return self._cache.carried_bytes
 
+    def plan(
+        self, roots: Sequence[Node], writes: Sequence[tuple[Node, Write]] = (), exactly: bool = False
+    ) -> tuple[Snapshot, Schedule]:
+        """What to run for these nodes. A loop's starts and lengths become arguments, unless it plans `exactly`."""
+        return self._families.plan(Outline(roots, writes), self.schedule, exactly)
+
     def schedule(self, structure: Structure) -> Schedule:
         if (schedule := self._cache.get(structure)) is None:
             self._cache.put(structure, schedule := _plan(structure, self.limits))
+            self._families.prune()
         return schedule
 
 
@@ -111,7 +123,7 @@ def _stays_in_memory(lowering: Lowering) -> bool:
 def _plan(structure: Structure, limits: Limits) -> Schedule:
     if structure.repeats:
         limits = dataclasses.replace(limits, runs=limits.tuning.repeats)
-    rewritten = rewrite(structure, limits)
+    rewritten = rewritten_for_any_lengths(structure, limits) if structure.lengths else rewrite(structure, limits)
     lowering = _cheapest(rewritten, limits, stores_files=True)
     if any(x.decoded_once for x in lowering.reads) and not _stays_in_memory(lowering):
         lowering = _cheapest(rewritten, limits, stores_files=False)
@@ -119,6 +131,8 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
         raise refusal(max(lowering.too_large, key=lambda blocking: blocking.scratch))
     kept = {rewritten.originals[x.index]: read for x, read in lowering.reads.items() if x in lowering.kept}
     slots, readers = {read.slot for read in kept.values()}, peer_readers(lowering.stages)
+    if structure.lengths:
+        add_readers(readers, lowering.stages, dict(structure.lengths))
     stages = with_batched_merges(in_waves(lowering.stages, readers, slots, limits), limits)
     releases, leftovers = _releases(stages, readers, slots, limits)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
@@ -126,9 +140,10 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     carried += sum(constant.nbytes for constant in rewritten.constants if constant.nbytes > p.NEGLIGIBLE_BYTES)
     spill = least_spill(stages, releases, limits)
     constants = tuple(rewritten.constants)
-    return Schedule(
+    schedule = Schedule(
         next(_numbers), stages, releases, constants, devices, kept, leftovers, carried, spill, rewritten.shares
     )
+    return for_any_lengths(schedule, structure.lengths) if structure.lengths else schedule
 
 
 def _releases(

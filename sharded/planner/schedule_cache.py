@@ -30,28 +30,32 @@ class ScheduleCache:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._cached: OrderedDict[Structure, _Cached] = OrderedDict()
-        self._nbytes = self.carried_bytes = 0
+        self._cached: OrderedDict[int, _Cached] = OrderedDict()
+        self._by_structure: dict[Structure, Schedule] = {}
+        self._nbytes = self.carried_bytes = self.drops = 0
         self.numbers: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._cached)
 
     def __iter__(self) -> Iterator[Structure]:
-        return iter(self._cached)
+        return iter(self._by_structure)
 
     def get(self, structure: Structure) -> Schedule | None:
-        if (cached := self._cached.get(structure)) is None:
-            return None
-        self._cached.move_to_end(cached.structure)
-        return cached.schedule
+        if (schedule := self._by_structure.get(structure)) is not None:
+            self.touch(schedule)
+        return schedule
+
+    def touch(self, schedule: Schedule) -> None:
+        self._cached.move_to_end(schedule.number)
 
     def put(self, structure: Structure, schedule: Schedule) -> None:
         if not self._limits.fits(schedule.carried_bytes):
             return
         nbytes = schedule.carried_bytes + _RECORD_BYTES * (len(structure.entries) + len(schedule.stages))
         nbytes += sum(entry.op.stored.metadata_bytes for entry in structure.entries if isinstance(entry.op, File))
-        self._cached[structure] = _Cached(structure, schedule, nbytes)
+        self._cached[schedule.number] = _Cached(structure, schedule, nbytes)
+        self._by_structure[structure] = schedule
         self.numbers.add(schedule.number)
         self._nbytes += nbytes
         self.carried_bytes += schedule.carried_bytes
@@ -63,7 +67,8 @@ class ScheduleCache:
             self._drop(next(cached for cached in self._cached.values() if cached.schedule.carried_bytes))
 
     def _drop(self, cached: _Cached) -> None:
-        del self._cached[cached.structure]
+        del self._cached[cached.schedule.number], self._by_structure[cached.structure]
+        self.drops += 1
         self.numbers.discard(cached.schedule.number)
         self._nbytes -= cached.nbytes
         self.carried_bytes -= cached.schedule.carried_bytes

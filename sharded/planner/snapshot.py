@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sharded.driver_memory import LITERAL_BYTES
+from sharded.graph import build
 from sharded.graph import primitives as p
-from sharded.graph.node import Node, topological
-from sharded.graph.results import Call, ResultType
+from sharded.graph.node import Node
+from sharded.graph.results import ResultType
+from sharded.planner.outline import Key, Outline
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 from sharded.stages.ir import Argument, Read, Write
@@ -42,13 +41,26 @@ class Structure(NamedTuple):
     """Those of the wanted ones that the user can look at again."""
     repeats: bool = False
     """Whether it is known to run many times, as a replayed function or the body of a loop does."""
+    lengths: tuple[tuple[int, int], ...] = ()
+    """The lengths in its shapes that are only bounds, each with the argument that has a run's own."""
+
+
+def merged(entries: Iterable[Entry], key: Key, rows: Sequence[int] | None = None) -> tuple[Structure, list[int]]:
+    """A structure in which equal entries are one, and the number there of each of the outline's rows.
+
+    `rows` says which entry each row is, if there are others between them.
+    """
+    distinct: dict[Entry, int] = {}
+    numbers: list[int] = []
+    for op, inputs, *others in entries:
+        entry = Entry(op, tuple([numbers[own] for own in inputs]), *others)  # type: ignore[arg-type]
+        numbers.append(distinct.setdefault(entry, len(distinct)))
+    numbers = numbers if rows is None else [numbers[own] for own in rows]
+    return Structure(tuple(distinct), *(frozenset([numbers[row] for row in own]) for own in key[1:])), numbers  # type: ignore[arg-type]
 
 
 class Snapshot:
-    """A structure, and what a run binds to it. Nodes that compute the same thing become one entry.
-
-    If it `sends`, the devices are given the driver's arrays that are too large to be arguments.
-    """
+    """A structure, and what a run binds to it. Nodes that compute the same thing become one entry."""
 
     def __init__(
         self,
@@ -57,61 +69,50 @@ class Snapshot:
         first_argument: int = 0,
         sends: bool = True,
     ) -> None:
-        self.nodes: list[list[Node]] = []
+        self._take(Outline(roots, writes, sends), first_argument)
+
+    @classmethod
+    def of(cls, outline: Outline) -> Snapshot:
+        snapshot = cls.__new__(cls)
+        snapshot._take(outline, 0)
+        return snapshot
+
+    @classmethod
+    def fitted(
+        cls, outline: Outline, structure: Structure, numbers: Sequence[int], arguments: list[np.ndarray]
+    ) -> Snapshot:
+        """For a structure that is known to compute the outline, given these arguments."""
+        snapshot = cls.__new__(cls)
+        snapshot.arguments, snapshot.held = arguments, outline.held
+        snapshot._place(outline, structure, numbers)
+        return snapshot
+
+    def _take(self, outline: Outline, first_argument: int) -> None:
         self.arguments: list[np.ndarray] = []
         self.held: list[Any] = []
-        self._first_argument, self._sends = first_argument, sends
+        self._first_argument = first_argument
         self._sources: dict[Any, p.Primitive] = {}
-        entries: dict[Entry, int] = {}
-        numbers: dict[Node, int] = {}
-        pending: list[Node] = []
-        order = topological([*roots, *(node for node, _ in writes)], attrgetter("is_known"))
-        asked, listed = set(roots), set(order)
-        for node in order:
-            if node.is_known:
-                entry = Entry(self._source(node), (), node.shape, node.dtype, node.placement)
-            elif isinstance(node.op, p.Placeholder):
-                raise TypeError(node.op.reason)
-            else:
-                pending.append(node)
-                op, inputs = node.op, tuple([numbers[x] for x in node.inputs])
-                if isinstance(op, p.Mark):  # it is its input, unless it is a root and so needs an entry to be kept
-                    if node not in asked or not self.nodes[inputs[0]][0].is_known:
-                        numbers[node] = inputs[0]
-                        self.nodes[inputs[0]].append(node)
-                        continue
-                    op, inputs = p.Pin(), inputs[:1]
-                elif op.carried_bytes:  # each call has pickled the closure anew, but one copy will do
-                    op = self._sources.setdefault(op, op)
-                entry = Entry(op, inputs, node.shape, node.dtype, node.placement)
-                if type(node) is Call:  # the run may as well keep those of its results that it was not asked for
-                    entry = entry._replace(several=(node.types, node.shared))
-                    order += [x for x in node.live_results() if not x.is_known and x not in listed]
-            numbers[node] = number = entries.setdefault(entry, len(entries))
-            if number == len(self.nodes):
-                self.nodes.append([])
-            self.nodes[number].append(node)
-        for node, write in writes:
-            entries[Entry(write, (numbers[node],), node.shape, node.dtype, node.placement)] = len(entries)
-            self.nodes.append([node])
-        edges = Counter([x for node in pending for x in node.inputs])
-        wanted = [node for node in pending if node.references > edges[node]]
-        self.structure = Structure(
-            tuple(entries),
-            frozenset(numbers[node] for node in roots if not node.is_known),
-            frozenset(numbers[node] for node in wanted),
-            frozenset(numbers[node] for node in pending if node.streamed >= 1),
-            frozenset(numbers[node] for node in wanted if node not in asked and node.is_named),
+        entries = (
+            Entry(outline.primitive(number) if inputs or not x.is_known else self._source(x), inputs, x.shape, *others)  # type: ignore[arg-type]
+            for number, (x, (_, inputs, *others)) in enumerate(zip(outline.nodes, outline.key.rows))
         )
+        self._place(outline, *merged(entries, outline.key))
+
+    def _place(self, outline: Outline, structure: Structure, numbers: Sequence[int]) -> None:
+        self.structure, self.numbers = structure, numbers
+        self.nodes: list[list[Node]] = [[] for _ in structure.entries]
+        """Those of each entry. One that a template has added has a stand-in."""
+        for node, row in outline.row_of.items():
+            self.nodes[numbers[row]].append(node)
+        for row in range(len(numbers) - 1, -1, -1):
+            if self.nodes[numbers[row]]:
+                break
+            self.nodes[numbers[row]].append(outline.nodes[row])  # what is written
+        if not all(self.nodes):
+            nobody = [build.scalar(0, build.INDEX, outline.nodes[0].placement.fleet)]
+            self.nodes = [own or nobody for own in self.nodes]
 
     def _source(self, node: Node) -> p.Primitive:
-        if (
-            node.held is None
-            and node.nbytes > LITERAL_BYTES
-            and self._sends
-            and (send := node.placement.fleet.driver.send)
-        ):
-            send(node)
         if (held := node.held) is not None:
             if held not in self._sources:
                 self._sources[held] = Read(len(self.held), held.layout, held.block)

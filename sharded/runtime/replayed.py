@@ -44,7 +44,7 @@ class _Template(Snapshot):
 
     def __init__(self, roots: Sequence[Node], varying: Sequence[Node]) -> None:
         self._varying = {node: Argument(number) for number, node in enumerate(varying)}
-        super().__init__(roots, first_argument=len(varying))
+        super().__init__(roots, first_argument=len(varying), sends=False)
 
     def _source(self, node: Node) -> p.Primitive:
         return self._varying.get(node) or super()._source(node)

@@ -123,10 +123,10 @@ class Runtime:
         self._check(nodes)
         with self.dispatcher.lock:
             self.dispatcher.settle()
-            return self._describe(Snapshot(nodes)) if cluster is None else estimate(nodes, cluster)
-
-    def _describe(self, snapshot: Snapshot) -> Plan:
-        return describe(self._planner.schedule(snapshot.structure), snapshot, self.limits)
+            if cluster is not None:
+                return estimate(nodes, cluster)
+            snapshot, schedule = self._planner.plan(nodes, exactly=True)
+            return describe(schedule, snapshot, self.limits)
 
     def compute(self, nodes: Sequence[Node], fetch: bool = False) -> None:
         """Makes the nodes known. With `fetch`, small ones come home as well."""
@@ -134,7 +134,7 @@ class Runtime:
         with self.dispatcher.lock:
             self.dispatcher.settle()
             if pending := [node for node in nodes if not node.is_known]:
-                self._run(Snapshot(pending), fetch=fetch)
+                self._run(pending, fetch=fetch)
 
     def start(self, nodes: Sequence[Node]) -> None:
         """Has the devices compute the nodes, which stay pending until the next call that needs the devices."""
@@ -144,8 +144,8 @@ class Runtime:
             dispatcher.settle()
             if not (pending := [node for node in nodes if not node.is_known]):
                 return
-            snapshot, began = Snapshot(pending), time.time_ns()
-            schedule = self._planner.schedule(snapshot.structure)
+            began = time.time_ns()
+            snapshot, schedule = self._planner.plan(pending)
 
             def finish(run: Run) -> None:
                 self._record(run.wait(), schedule, snapshot, began)
@@ -194,7 +194,7 @@ class Runtime:
         ]
         with self.dispatcher.lock:
             self.dispatcher.settle()
-            return self._run(Snapshot([], [pair for pair in zip(nodes, writes) if pair[0].size]), drafts)
+            return self._run([], [pair for pair in zip(nodes, writes) if pair[0].size], drafts)
 
     def before_overwriting(self, paths: Iterable[str], nodes: Sequence[Node] = ()) -> list[Node]:
         """Frees the recovery of computed arrays from these files. Returns the `nodes` that have still to read them."""
@@ -223,11 +223,17 @@ class Runtime:
         if threading.current_thread().name.startswith(COMPUTE_THREAD_PREFIX):
             raise RuntimeError("a function that runs on a device must use NumPy, not sharded arrays")
 
-    def _run(self, snapshot: Snapshot, drafts: Sequence[Destination] = (), fetch: bool = False) -> Receipts:
+    def _run(
+        self,
+        nodes: Sequence[Node],
+        writes: Sequence[tuple[Node, Write]] = (),
+        drafts: Sequence[Destination] = (),
+        fetch: bool = False,
+    ) -> Receipts:
         if DRY_RUN.get() and not TRACING.get():
             raise RuntimeError("a value is needed, but nothing is computed inside sh.dry_run(): use it after the block")
         began = time.time_ns()
-        schedule = self._planner.schedule(snapshot.structure)
+        snapshot, schedule = self._planner.plan(nodes, writes)
         roots = {entry: snapshot.nodes[entry][0] for entry in snapshot.structure.roots} if fetch else {}
         values = {entry: np.empty(x.shape, x.dtype) for entry, x in roots.items() if x.nbytes <= RIDES_ON_REPLY}
         run = self.execute(schedule, snapshot, drafts, values, began)

@@ -135,6 +135,8 @@ class Stage:
     origin: int = 0
     idle: frozenset[int] = frozenset()
     """The devices of its mesh that have no work in it, and whose cores its kernels may use."""
+    lengths: tuple[tuple[int, int], ...] = ()
+    """The lengths in its shapes that are only bounds, each with the argument that has a run's own."""
 
     @property
     def loops(self) -> tuple[Loop, ...]:
@@ -150,8 +152,8 @@ class Stage:
 
     @cached_property
     def is_dynamic(self) -> bool:
-        """Whether a device must bind its starts before it can run it."""
-        return any(loop.dynamic for loop in self.loops)
+        """Whether a device must bind its starts or its lengths before it can run it."""
+        return bool(self.lengths) or any(loop.dynamic for loop in self.loops)
 
     @cached_property
     def devices(self) -> set[int]:
@@ -481,3 +483,5 @@ class Schedule:
     """The bytes that each device is sure to have on disk at one time, if any."""
     shares: dict[int, float] = field(default_factory=dict)
     """For the entries that it makes only a part of: that part's share of their cost."""
+    lengths: tuple[tuple[int, int], ...] = ()
+    """Those of all its stages."""

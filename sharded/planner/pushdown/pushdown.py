@@ -14,10 +14,11 @@ from sharded.graph.results import call_of
 from sharded.kernels.contraction import Contraction
 from sharded.planner.pushdown.cuts import Cut, cut_of
 from sharded.planner.pushdown.parts import Part, hull, part_shape, part_size, picked_axes, taken, without_picks
-from sharded.planner.snapshot import Entry
+from sharded.planner.snapshot import Entry, Structure
 from sharded.planner.values import rules_of
 from sharded.sharding.box import intersect, size_of, whole
 from sharded.stages.cost import Work
+from sharded.stages.ir import Write
 from sharded.stages.limits import Limits
 
 _FOR_A_PART = Work(blocks=2)
@@ -29,23 +30,36 @@ def _is_costly(op: p.Primitive) -> bool:
     return isinstance(op, p.Composite) or rules_of(op).is_costly(op)
 
 
+def _takes_little(entry: Entry, entries: Sequence[Entry]) -> bool:
+    is_selection = isinstance(entry.op, p.View | p.Gather | p.Select)
+    return is_selection and 2 * math.prod(entry.shape) < math.prod(entries[entry.inputs[0]].shape)
+
+
+def _after_work(entries: Sequence[Entry], limits: Limits, skipped: Collection[int] = ()) -> list[bool]:
+    """For each entry, whether sizeable work has led to it, by way of none that is `skipped`."""
+    least = limits.cost(_FOR_A_PART) / limits.cost(Work(additions=limits.tuning.opaque_cost))
+    found: list[bool] = []
+    for number, entry in enumerate(entries):
+        sizes = (math.prod(entries[own].shape) for own in (number, *entry.inputs))
+        has_work = any(found[own] for own in entry.inputs) or (_is_costly(entry.op) and max(sizes) >= least)
+        found.append(has_work and number not in skipped)
+    return found
+
+
 def may_push_down(entries: Sequence[Entry], limits: Limits) -> bool:
     """Whether anything takes a small part of what sizeable work has led to. Most graphs end here."""
-    selections = {
-        number
-        for number, entry in enumerate(entries)
-        if isinstance(entry.op, p.View | p.Gather | p.Select)
-        and 2 * math.prod(entry.shape) < math.prod(entries[entry.inputs[0]].shape)
-    }
-    least, per_element = limits.cost(_FOR_A_PART), limits.cost(Work(additions=limits.tuning.opaque_cost))
-    has_work: list[bool] = []
-    for number, entry in enumerate(entries[: max(selections, default=-1) + 1]):
-        if number in selections and has_work[entry.inputs[0]]:
-            return True
-        sizes = (math.prod(entries[own].shape) for own in (number, *entry.inputs))
-        is_work = _is_costly(entry.op) and max(sizes) * per_element >= least
-        has_work.append(is_work or any(has_work[own] for own in entry.inputs))
-    return False
+    sources = [entry.inputs[0] for entry in entries if _takes_little(entry, entries)]
+    return any(map(_after_work(entries[: max(sources, default=-1) + 1], limits).__getitem__, sources))
+
+
+def after_partial_work(structure: Structure, limits: Limits) -> list[bool]:
+    """For each entry, whether it comes from sizeable work of which the run uses only small parts."""
+    entries = structure.entries
+    whole = set(structure.roots) | {number for number, entry in enumerate(entries) if isinstance(entry.op, Write)}
+    for number in reversed(range(len(entries))):
+        if number in whole:
+            whole.update(entries[number].inputs[_takes_little(entries[number], entries) :])
+    return _after_work(entries, limits, whole)
 
 
 class Pushdown:

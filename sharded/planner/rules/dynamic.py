@@ -24,7 +24,8 @@ def _moving_map(value: Any, part: Shape, whole: Shape) -> list[Index]:
     for axis, x in zip(value.op.axes, _starts(value)):
         own, _, step, *_ = indices[axis]
         length = 1 if own is None else part[own]
-        indices[axis] = Index(own, unknown_start((x.index, length, step * (length > 1), whole[axis])), step)
+        name = getattr(x, "index", None)  # a rewrite asks about nodes, and only which axes they follow
+        indices[axis] = Index(own, unknown_start((name, length, step * (length > 1), whole[axis])), step)
     return indices
 
 

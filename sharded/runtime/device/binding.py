@@ -10,15 +10,18 @@ from sharded.graph.dynamic import as_assemble, as_view
 from sharded.runtime.device.context import Execution
 from sharded.sharding.index_map import IndexMap
 from sharded.stages.ir import Argument, Loop, Read, Stage
+from sharded.stages.lengths import lengths_in, with_lengths
 from sharded.stages.needs import ASSEMBLING, BY_MAPS, Step, piece_map, starts_of
 
 
 def bound(stage: Stage, execution: Execution) -> Stage:
-    """With views and assemblies at the starts that this run has."""
+    """With views and assemblies at the starts that this run has, and with its lengths."""
+    if stage.lengths:
+        stage = with_lengths(stage, lengths_in(stage.lengths, execution.arguments))
     loops: dict[str, Any] = {
         name: _bound_loop(own, execution) for name, own in vars(stage).items() if isinstance(own, Loop) and own.dynamic
     }
-    return replace(stage, **loops)
+    return replace(stage, **loops) if loops else stage
 
 
 def _value(step: Step, execution: Execution) -> int:

@@ -15,17 +15,25 @@ from sharded.runtime.driver.progress import watching
 from sharded.runtime.protocol import FromDriver, Order, Span, message
 from sharded.sharding.box import Box, part_of
 from sharded.stages.ir import Schedule
+from sharded.stages.lengths import kept_by
 from sharded.storage.draft import Destination
 
 
 class Run:
     """A run that the devices have been given."""
 
-    def __init__(self, dispatcher: Dispatcher, schedule: Schedule, values: Mapping[int, np.ndarray]) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        schedule: Schedule,
+        arguments: Sequence[np.ndarray],
+        values: Mapping[int, np.ndarray],
+    ) -> None:
         self._dispatcher, self._schedule, self._values = dispatcher, schedule, values
         self._number = run = next(dispatcher.serials)
         self.held = {
-            entry: Held(dispatcher, (run, read.slot), read.layout, read.block) for entry, read in schedule.kept.items()
+            entry: Held(dispatcher, (run, read.slot), read.layout, read.block)
+            for entry, read in kept_by(schedule, arguments).items()
         }
         """The entries that it keeps."""
         self.receipts: list[Any] = []
@@ -104,6 +112,6 @@ def launch(
     profiled: bool = False,
 ) -> Run:
     """Starts a run. `values` has an array to fill for each kept entry that is to come home too."""
-    run = Run(dispatcher, schedule, values)
+    run = Run(dispatcher, schedule, arguments, values)
     run.send(inputs, arguments, drafts, profiled)
     return run

@@ -1,0 +1,65 @@
+"""What the numbers of some outlines with one key have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from sharded.planner.outline import GIVEN, HELD, Outline
+
+LENGTH, START, BLOCK, SCALAR = "length", "start", "block", "scalar"
+SHRINKING = 16
+"""Bounds serve lengths that add up to no less than their own sum divided by this."""
+_MOST_SPLITS = 3
+
+
+def kinds_of(outline: Outline) -> list[str]:
+    """Of each of its numbers."""
+    kinds = [BLOCK] * len(outline.numbers)
+    for row, (x, first, end) in enumerate(zip(outline.nodes, outline.firsts, [*outline.firsts[1:], len(kinds)])):
+        other = {GIVEN: SCALAR, HELD: BLOCK, None: BLOCK}.get(outline.form(row), START)
+        kinds[first:end] = [LENGTH] * x.ndim + [other] * (end - first - x.ndim)
+    return kinds
+
+
+def first_alike(labels: Sequence[Hashable]) -> list[int]:
+    """For each label, where it first appears."""
+    places: dict[Hashable, int] = {}
+    return [places.setdefault(label, place) for place, label in enumerate(labels)]
+
+
+def scalar_types(outline: Outline) -> dict[int, Any]:
+    """The dtype of each scalar, by its place among the numbers."""
+    rows = enumerate(zip(outline.nodes, outline.firsts))
+    return {first: x.dtype for row, (x, first) in rows if not x.shape and outline.form(row) == GIVEN}
+
+
+class History:
+    """Which numbers have varied, and which have always been equal to each other."""
+
+    def __init__(self, outline: Outline, kinds: Sequence[str]) -> None:
+        self._first, self._kinds, self._splits = outline.numbers, kinds, 0
+        self.count, self.due = 1, 3
+        """How many outlines it has seen, and from how many a template is worth making."""
+        self.varied = [False] * len(kinds)
+        types = scalar_types(outline)
+        self.leaders = first_alike(
+            [(kind, str(types.get(at)), n) for at, (kind, n) in enumerate(zip(kinds, self._first))]
+        )
+        """For each number, the first that has always been equal to it."""
+        self.bounds = {at: length for at, length in enumerate(self._first) if kinds[at] == LENGTH}
+
+    def add(self, numbers: Sequence[Any]) -> None:
+        self.count += 1
+        self.varied = [was or own != first for was, own, first in zip(self.varied, numbers, self._first)]
+        leaders = first_alike(list(zip(self.leaders, numbers)))
+        self._splits += self.count > self.due and leaders != self.leaders
+        self.leaders = leaders
+        if self._splits >= _MOST_SPLITS:  # they are equal by chance, and each new chance would cost a plan
+            for at, kind in enumerate(self._kinds):
+                if self.varied[at] and kind in (START, SCALAR):
+                    leaders[at] = at
+        moving = [at for at in self.bounds if self.varied[at]]
+        self.bounds.update({at: 2 * numbers[at] for at in moving if numbers[at] > self.bounds[at]})
+        if SHRINKING * sum(numbers[at] for at in moving) < sum(self.bounds[at] for at in moving):
+            self.bounds.update({at: numbers[at] for at in moving})
