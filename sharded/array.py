@@ -20,7 +20,7 @@ import numpy as np
 from sharded.attached import AttachedMembers
 from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
-from sharded.graph.ancestors import NO_ANCESTRY, Ancestry, child_of
+from sharded.graph.ancestors import NO_DESCENT, Descent, ancestry_of, descent_from
 from sharded.graph.node import Node, Site, user_site
 from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
@@ -95,8 +95,25 @@ class Array(AttachedMembers):
     """
 
     __slots__ = (
-        "__weakref__", "_ancestry", "_base", "_data", "_dtype", "_excerpt", "_is_shared", "_is_value", "_leaf",
-        "_lenses", "_node", "_parents", "_placement", "_scope", "_shape", "_site", "_strides", "_views", "_writeable",
+        "__weakref__",
+        "_base",
+        "_data",
+        "_descent",
+        "_dtype",
+        "_excerpt",
+        "_is_shared",
+        "_is_value",
+        "_leaf",
+        "_lenses",
+        "_node",
+        "_parents",
+        "_placement",
+        "_scope",
+        "_shape",
+        "_site",
+        "_strides",
+        "_views",
+        "_writeable",
         "name",
     )  # fmt: skip
     __hash__ = None  # type: ignore[assignment]
@@ -106,7 +123,7 @@ class Array(AttachedMembers):
     """None until it is next needed, if it has `_data` or its base has been written to."""
     _data: Any
     """Its elements, while the driver has them. Those of a view lie in its base's, and are written to in place."""
-    _ancestry: Ancestry
+    _descent: Descent
     """Of `_data`."""
     _is_shared: bool
     """For a base: whether a node, its own or a view's, may have been made of the present data."""
@@ -336,7 +353,7 @@ def node_of(x: Array) -> Node:
         value = np.asarray(data).view() if base._excerpt is None else np.array(data)
         driver.count(value)
         bind(x, node := build.literal(value, x._placement))
-        node.descend_from([x._ancestry])
+        node.descend_from([ancestry_of(x._descent)])
     elif x is base:
         assert x._excerpt is not None
         x._excerpt.close(x)
@@ -352,11 +369,11 @@ def data_of(x: Array) -> Any:
     if x is not base and (base._data is not None or base._excerpt is not None or data_of(base) is not None):
         data = aliased(base._data, lenses_of(x)) if base._excerpt is None else base._excerpt.alias(x)
         if data is not None:
-            x._ancestry, x._data = base._ancestry if node is None else node.ancestry(), data
+            x._descent, x._data = base._descent if node is None else [node.ancestry()], data
             return data
     if node is None or node.value is None or not is_plain(node):
         return None
-    x._ancestry = node.ancestry()
+    x._descent = [node.ancestry()]
     if x is base:
         x._data, x._excerpt = node.value, None
     return node.value
@@ -378,11 +395,11 @@ def aliased(data: Any, lenses: tuple[Lens, ...]) -> np.ndarray | None:
     return data
 
 
-def own_data(x: Array, written: Ancestry) -> None:
+def own_data(x: Array, written: Descent) -> None:
     """Makes ready for a write to the data of `x`: nodes that have it keep it, and its base may get a copy."""
     base = x if x._base is None else x._base
-    if written is not NO_ANCESTRY:
-        base._ancestry = child_of(base._ancestry, written)
+    if written is not NO_DESCENT:
+        base._descent = descent_from(base._descent, written)
     if not base._is_shared:
         return
     views = views_of(base)

@@ -20,7 +20,7 @@ from sharded.array import (
     node_of,
     views_of,
 )
-from sharded.graph.ancestors import living_handles
+from sharded.graph.ancestors import living_groups, oldest
 from sharded.sharding.placement import layout_of
 
 __all__ = ["live_arrays", "scope"]
@@ -38,8 +38,8 @@ def _arrays_in(tree: Any) -> list[Array]:
 
 def _ancestors(x: Array) -> dict[int, Array]:
     """`x`, and the live arrays that it was made from."""
-    found = living_handles(node_of(x).ancestry())
-    return {id(each): each for each in (x, base_of(x), *found)}
+    found = [oldest(group) for group in living_groups(node_of(x).ancestry())]
+    return {id(each): each for each in (x, base_of(x), *found) if each is not None}
 
 
 def _is_view_of(view: Array, parent: Array) -> bool:

@@ -12,7 +12,7 @@ import pytest
 import sharded as sh
 from sharded.array import node_of
 from sharded.driver_memory import DriverMemory
-from sharded.graph.ancestors import SHORTEST_CHAIN
+from sharded.graph.ancestors import MOST_ANCESTORS
 from sharded.ops.base import excerpts
 from sharded.runtime import session
 from tests.harness import ON_DRIVER, assert_same, counted, normal, tune, use
@@ -161,7 +161,7 @@ def test_lifetimes_are_those_of_other_arrays(small):
         total = scope.keep((view * 2).sum())
         assert view.created_at == f"{__file__}:{line}" and any(x is view for x in sh.live_arrays())
     assert view.is_deleted() and not a.is_deleted()
-    for _ in range(3 * SHORTEST_CHAIN):
+    for _ in range(1500):
         total = total + 1
     total.delete_inputs()
     assert a.is_deleted() and not other.is_deleted()
@@ -176,12 +176,12 @@ def test_a_long_loop_keeps_a_short_ancestry(small):
         x += y[::-1]
         y = sh.where(y > 0, y, x)
         y[...] = sh.roll(y, 1)
-    seen, stack = set(), [node_of(x).ancestry(), node_of(y).ancestry()]
+    seen, stack = set(), [*node_of(x).ancestry(), *node_of(y).ancestry()]
     while stack:
-        if id(each := stack.pop()) not in seen:
-            seen.add(id(each))
-            stack += each[2:]
-    assert len(seen) < 10 * SHORTEST_CHAIN
+        if (each := stack.pop()) not in seen:
+            seen.add(each)
+            stack += each.parents
+    assert sum(1 + len(each.groups) for each in seen) < 5 * MOST_ANCESTORS
 
 
 def down_the_rows(xp, a):

@@ -1,79 +1,118 @@
 """Which handles a value was made from, remembered after it is computed and has let go of its inputs.
 
-An ancestry holds only weak references, so it keeps no blocks, and it is flattened as it grows, so a loop does not
+An ancestry holds only weak references, so it keeps no blocks, and it drops the dead as it grows, so a loop does not
 lengthen it.
 """
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 Handles = list[weakref.ref]
 """The handles that one value has had, oldest first. The oldest that lives stands for the value."""
-Ancestry = list[Any]
-"""How many generations may follow before it is shortened, its `Handles`, and then its parents.
 
-It is a bare list, since every operation on the driver makes one. The handles are then a tuple.
-"""
-
-SHORTEST_CHAIN = 64
 MOST_HANDLES = 8
-NO_ANCESTRY: Ancestry = [1 << 60, ()]
+MOST_ANCESTORS = 32
+"""In one set. More that live become one ancestor, so that joining two sets stays cheap."""
+_SHORTEST_CHAIN = 16
+_BATCH = 512
 
 
-def oldest(group: Iterable[weakref.ref]) -> Any:
+class Ancestor:
+    """The handles of one value; or those of many, with further ancestors of that kind."""
+
+    __slots__ = ("generations_left", "groups", "parents")
+
+    def __init__(self, groups: tuple[Handles, ...], parents: tuple[Ancestor, ...] = ()) -> None:
+        self.groups, self.parents, self.generations_left = groups, parents, _SHORTEST_CHAIN
+        if parents:
+            self.generations_left = min([each.generations_left for each in parents]) - 1
+            if self.generations_left <= 0:
+                self.groups, self.parents = tuple(living_groups([self])), ()
+                self.generations_left = max(_SHORTEST_CHAIN, len(self.groups) // MOST_ANCESTORS)
+
+
+Ancestry = frozenset[Ancestor]
+NOTHING: Ancestry = frozenset()
+
+
+def oldest(group: Handles) -> Any:
     for reference in group:
         if (handle := reference()) is not None:
             return handle
     return None
 
 
-def child_of(first: Ancestry, second: Ancestry, group: Handles | tuple = ()) -> Ancestry:
-    left = first[0] if first[0] < second[0] else second[0]
-    if left > 0:
-        return [left - 1, group, first, second]
-    return descendant_of((first, second), group)
-
-
-def descendant_of(parents: Iterable[Ancestry], group: Handles | tuple = ()) -> Ancestry:
-    ancestry: Ancestry = [SHORTEST_CHAIN, group, *parents]
-    for parent in ancestry[2:]:
-        if parent[0] <= 0:
-            _shorten(parent)
-    ancestry[0] = min([parent[0] for parent in ancestry[2:] if parent is not NO_ANCESTRY], default=SHORTEST_CHAIN) - 1
-    return ancestry
-
-
-def _shorten(ancestry: Ancestry) -> None:
-    living = _living(ancestry[2:])
-    # A lasting operand that is nearly due itself would make all that is computed from it due at once.
-    lasting = min(living.values(), key=lambda each: each[0], default=NO_ANCESTRY)
-    for each, own in [
-        (ancestry, living),
-        *([(lasting, _living(lasting[2:]))] if lasting[0] < SHORTEST_CHAIN // 2 else []),
-    ]:
-        leaves = [one if len(one) == 2 else [NO_ANCESTRY[0], one[1]] for one in own.values()]
-        each[:] = max(SHORTEST_CHAIN, len(leaves)), each[1], *leaves
-
-
-def _living(stack: list[Ancestry]) -> dict[int, Ancestry]:
-    """These and their ancestors, one for each living handle."""
-    seen, found = set(), {}
+def living_groups(ancestry: Iterable[Ancestor]) -> list[Handles]:
+    """One for each handle, however many values it has had."""
+    stack = list(ancestry)
+    seen, found = set(stack), {}
     while stack:
-        if (key := id(each := stack.pop())) not in seen:
-            seen.add(key)
-            stack += each[2:]
-            for reference in each[1]:
-                if (handle := reference()) is not None:
-                    found[id(handle)] = each
-                    break
-    return found
+        ancestor = stack.pop()
+        found.update({id(oldest(group)): group for group in ancestor.groups})
+        stack += (fresh := [parent for parent in ancestor.parents if parent not in seen])
+        seen.update(fresh)
+    found.pop(id(None), None)
+    return list(found.values())
 
 
-def living_handles(ancestry: Ancestry) -> list[Any]:
-    return [handle for each in _living([ancestry]).values() if (handle := oldest(each[1])) is not None]
+def _bounded(ancestry: Ancestry) -> Ancestry:
+    single, many = {}, []
+    for each in ancestry:
+        if each.parents or len(each.groups) != 1:
+            many.append(each)
+        elif (handle := oldest(each.groups[0])) is not None:
+            single[id(handle)] = each
+    if 4 * (len(single) + len(many)) <= 3 * MOST_ANCESTORS:
+        return frozenset([*single.values(), *many])
+    return frozenset([Ancestor(tuple([each.groups[0] for each in single.values()]), tuple(many))])
+
+
+def joined(parents: Iterable[Ancestry], handles: Handles | None = None) -> Ancestry:
+    ancestry = NOTHING.union(*parents, [Ancestor((handles,))] if handles else ())
+    return ancestry if len(ancestry) <= MOST_ANCESTORS else _bounded(ancestry)
+
+
+Descent = list[Any]
+"""An `Ancestry`; or until that is worked out, None, a handle and the descents of its operands.
+
+Data on the driver has one. They are worked out in batches, by when most of the handles have died.
+"""
+
+NO_DESCENT: Descent = [NOTHING]
+_unsettled: list[Descent] = []
+_settling = threading.RLock()
+
+
+def descent_from(first: Descent, second: Descent, handle: weakref.ref | None = None) -> Descent:
+    _unsettled.append(descent := [None, handle, first, second])
+    if len(_unsettled) > _BATCH:
+        _settle()
+    return descent
+
+
+def ancestry_of(descent: Descent) -> Ancestry:
+    if descent[0] is None:
+        _settle()
+    return descent[0]
+
+
+def _settle() -> None:
+    with _settling:
+        batch = _unsettled[:]
+        unions: dict[tuple[Ancestry, Ancestry], Ancestry] = {}
+        for descent in batch:
+            if descent[0] is None:  # or Ctrl-C came in the midst of this batch
+                _, handle, (ancestry,), (other,) = descent
+                if handle is not None and handle() is not None:
+                    ancestry = joined((ancestry, other), [handle])
+                elif other and other is not ancestry:
+                    ancestry = unions.get(pair := (ancestry, other)) or unions.setdefault(pair, joined(pair))
+                descent[:] = (ancestry,)
+        del _unsettled[: len(batch)]
 
 
 class Descendant:
@@ -108,11 +147,9 @@ class Descendant:
     def descend_from(self, parents: Iterable[Ancestry]) -> None:
         """Says what it was made from, unless that is settled."""
         if self._ancestry is None:
-            distinct = {id(parent): parent for parent in parents if parent is not NO_ANCESTRY}.values()
-            if self.handles and oldest(self.handles) is not None:
-                self._ancestry = descendant_of(distinct, self.handles)
-            else:
-                self._ancestry = descendant_of(distinct) if len(distinct) > 1 else next(iter(distinct), NO_ANCESTRY)
+            self._ancestry = joined(
+                parents, self.handles if self.handles and oldest(self.handles) is not None else None
+            )
 
     def ancestry(self) -> Ancestry:
         stack = [self]
@@ -121,5 +158,5 @@ class Descendant:
             if missing := [child for child in node.inputs if child._ancestry is None]:
                 stack += [node, *missing]
             else:
-                node.descend_from([child._ancestry for child in node.inputs])  # type: ignore[misc]
+                node.descend_from([child._ancestry or NOTHING for child in node.inputs])
         return self._ancestry

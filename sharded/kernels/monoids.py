@@ -19,6 +19,8 @@ Item = TypeVar("Item")
 
 _FAN_IN = 16
 """The most terms that are combined one after another, as in NumPy's own pairwise sum."""
+_SHORT_FIBER = 128
+"""NumPy's pairwise sum cuts no fiber up to this long. We leave those to NumPy whole, and so have its very bits."""
 
 _MERGED_AT_ONCE = 8192
 """So that the temporaries of a merge stay in cache."""
@@ -87,6 +89,8 @@ def reduce_as_tree(ufunc: np.ufunc, x: np.ndarray, axes: tuple[int, ...], dtype:
     loop = None if dtype.kind in "mM" else dtype
     trailing = not axes or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes))
     if trailing and (len(axes) < 2 or ufunc.identity is not None):
+        return np.asarray(ufunc.reduce(x, axes, loop))
+    if len(axes) == 1 and x.shape[axes[0]] <= _SHORT_FIBER:
         return np.asarray(ufunc.reduce(x, axes, loop))
     kept = without_axes(x.shape, axes)
     for axis in sorted(axes, key=lambda axis: -x.shape[axis]):

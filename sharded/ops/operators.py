@@ -12,7 +12,7 @@ import numpy as np
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.ops.base import ufuncs
-from sharded.ops.base.on_driver import binary, in_place, unary
+from sharded.ops.base.on_driver import binary, in_place, product, unary
 from sharded.ops.base.operands import BOOL, as_node
 from sharded.ops.math import products
 from sharded.ops.math.sparse_products import is_foreign_sparse
@@ -146,6 +146,13 @@ def _power(x: Array, exponent: Any) -> Any:
     return ufuncs.power(x, exponent)
 
 
+_recorded_matmul = _with_sparse(_forward(products.matmul), products.matmul)
+
+
+def _matmul(x: Array, other: Any, /) -> Any:
+    return _recorded_matmul(x, other) if (result := product(x, other, 3)) is None else result
+
+
 _ARITHMETIC: dict[str, Function] = {
     "add": ufuncs.add,
     "sub": ufuncs.subtract,
@@ -167,7 +174,7 @@ OPERATORS: dict[str, Function] = {
     **{f"__r{name}__": _reflected(function) for name, function in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(function) for name, function in _ARITHMETIC.items()},
     "__pow__": _forward(_power),
-    "__matmul__": _with_sparse(_forward(products.matmul), products.matmul),
+    "__matmul__": _matmul,
     "__rmatmul__": _with_sparse(_reflected(products.matmul), lambda x, other: products.matmul(other, x)),
     "__divmod__": _forward(ufuncs.divmod),
     "__rdivmod__": _reflected(ufuncs.divmod),

@@ -16,7 +16,7 @@ from sharded.autodiff.bodies import STEP_NUMBERS, stand_in
 from sharded.autodiff.tracing import Trace
 from sharded.graph import build
 from sharded.graph import primitives as p
-from sharded.graph.ancestors import descendant_of
+from sharded.graph.ancestors import joined
 from sharded.graph.node import SERIALS, Node
 from sharded.graph.results import ResultType
 from sharded.graph.sharding_rules import StaleArrayError
@@ -163,7 +163,7 @@ class _Traced:
                     continue
                 x = wrap(build.declare(next(remaining), leaf.chunks), is_value=leaf.is_value)
                 leaves.append(x.item() if leaf.is_number else x)
-        origin = descendant_of([x.ancestry() for x in (*call.nodes, *(node for _, node in self._watched))])
+        origin = joined([x.ancestry() for x in (*call.nodes, *(node for _, node in self._watched))])
         for node in nodes:
             if not node.inputs:
                 node.descend_from([origin])

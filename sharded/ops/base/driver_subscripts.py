@@ -21,7 +21,7 @@ from sharded.array import (
     node_of,
     own_data,
 )
-from sharded.graph.ancestors import NO_ANCESTRY
+from sharded.graph.ancestors import NO_DESCENT
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
@@ -35,6 +35,8 @@ from sharded.sharding.placement import Placement
 _INTEGERS = frozenset([int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])])
 _BOUNDS = _INTEGERS | {type(None)}
 _ITEMS = _BOUNDS | {type(...)}
+_MOST_KEYS = 4
+"""How many a view may have been taken by, one after another, before they are merged."""
 
 
 def _basic(key: Any) -> tuple | None:
@@ -80,10 +82,12 @@ def _writable_data(x: Array) -> Any:
     return x._data
 
 
-def _resolve(frame: Frame, key: tuple, view: Array) -> None:
-    slicing = parse_key(frame[1], key).slicing
-    view._strides = slicing.strides(frame[2] or c_strides(frame[1], view.itemsize))
-    view._lenses = slicing.following(frame[0])
+def _resolve(frame: Frame, keys: tuple[tuple, ...], view: Array) -> None:
+    lenses, shape, strides = frame[0], frame[1], frame[2] or c_strides(frame[1], view.itemsize)
+    for key in keys:
+        slicing = parse_key(shape, key).slicing
+        lenses, shape, strides = slicing.following(lenses), slicing.shape, slicing.strides(strides)
+    view._strides, view._lenses = strides, lenses
 
 
 @functools.lru_cache(maxsize=1024)
@@ -138,13 +142,17 @@ def getitem(x: Array, key: Any) -> Array:
         placement = _sliced(placement, tuple(map(type, basic)))
     else:
         placement = _sliced(placement, tuple(map(type, basic)), part.shape, part.itemsize)
-    view = handle_on(part, placement, base_of(x)._ancestry if x._data is None else x._ancestry, NO_ANCESTRY, 2)
+    view = handle_on(part, placement, base_of(x)._descent if x._data is None else x._descent, NO_DESCENT, 2)
     if type(part) is np.ndarray:
         if x._data is None:
-            frame = excerpt.frame  # type: ignore[union-attr]
+            frame, keys = excerpt.frame, (basic,)  # type: ignore[union-attr]
+        elif x._base is None:
+            frame, keys = ((), x._data.shape, x._strides), (basic,)
+        elif type(path := x._lenses) is functools.partial and len(path.args[1]) < _MOST_KEYS:
+            frame, keys = path.args[0], (*path.args[1], basic)
         else:
-            frame = ((), x._data.shape, x._strides) if x._base is None else (lenses_of(x), x.shape, strides_of(x))
-        view._lenses, view._is_value, view._writeable = functools.partial(_resolve, frame, basic), False, x._writeable
+            frame, keys = (lenses_of(x), x.shape, strides_of(x)), (basic,)
+        view._lenses, view._is_value, view._writeable = functools.partial(_resolve, frame, keys), False, x._writeable
         add_view(x, view, LIVE[id(view)])
         if x._strides is not None and is_transposed(x._strides):
             lenses_of(view)
@@ -182,8 +190,8 @@ def _picked(x: Array, key: Any) -> Array | None:
     except IndexError:
         return None
     x._placement.fleet.driver.count(value)
-    ancestries = base_of(x)._ancestry, key._ancestry if type(key) is Array else NO_ANCESTRY
-    result = handle_on(value, x._placement.replicated[value.ndim], *ancestries)
+    descents = base_of(x)._descent, key._descent if type(key) is Array else NO_DESCENT
+    result = handle_on(value, x._placement.replicated[value.ndim], *descents)
     result._is_shared = True  # it may be a view of a temporary
     return result
 
@@ -193,17 +201,17 @@ def setitem(x: Array, key: Any, value: Any) -> None:
     if x._is_value or not x._writeable or x._placement is None or DRY_RUN.get():
         return subscripts.setitem(x, key, value)
     basic, base = _basic(key), x if x._base is None else x._base
-    ancestry, driver = NO_ANCESTRY, x._placement.fleet.driver
+    descent, driver = NO_DESCENT, x._placement.fleet.driver
     if (kind := type(value)) is Array:
         data = data_of(value) if value._data is None else value._data
         if data is None and basic is not None and isinstance(base._excerpt, Excerpt):
             data = base._excerpt.pay_for(value)
         if data is not None:
-            data, ancestry = data if value._placement.fleet.driver is driver else None, value._ancestry
+            data, descent = data if value._placement.fleet.driver is driver else None, value._descent
     else:
         data = value if kind in SCALARS or (kind is np.ndarray and value.dtype.kind in "biufc") else None
     try:
-        if data is not None and _assigned(x, key, basic, data, ancestry):
+        if data is not None and _assigned(x, key, basic, data, descent):
             return None
         excerpt = base._excerpt
         is_small = isinstance(excerpt, Excerpt) and basic is not None and excerpt.locate(basic)[2] <= driver.small_bytes
@@ -215,7 +223,7 @@ def setitem(x: Array, key: Any, value: Any) -> None:
     return None
 
 
-def _assigned(x: Array, key: Any, basic: tuple | None, data: Any, ancestry: Any) -> bool:
+def _assigned(x: Array, key: Any, basic: tuple | None, data: Any, descent: Any) -> bool:
     if type(data) is np.ndarray or isinstance(data, np.generic):
         if data.nbytes > x._placement.fleet.driver.small_bytes:
             return False
@@ -224,7 +232,7 @@ def _assigned(x: Array, key: Any, basic: tuple | None, data: Any, ancestry: Any)
     if basic is None:
         if _index_and_table(x, key) is None or np.ndim(data) > 1:
             return False
-        own_data(x, ancestry)
+        own_data(x, descent)
         if (found := _index_and_table(x, key)) is None:
             return False
         target, key = found[1], found[0].copy()
@@ -236,7 +244,7 @@ def _assigned(x: Array, key: Any, basic: tuple | None, data: Any, ancestry: Any)
             if x._data is None:
                 target, key = part, () if not part.ndim else ...
             del part
-        own_data(x, ancestry)
+        own_data(x, descent)
         if x._data is not None:
             target, key = x._data, basic
         elif base_of(x)._excerpt is None:

@@ -6,7 +6,9 @@ about what the same slices would have cost without one.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import sys
 import threading
 import weakref
@@ -33,13 +35,15 @@ from sharded.array import (
     views_of,
     write_through,
 )
+from sharded.driver_memory import DriverMemory
 from sharded.graph import build
+from sharded.graph.ancestors import ancestry_of
 from sharded.graph.node import INTERNAL, Node
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, size_of, whole
 from sharded.sharding.placement import default_placement
 
-VISITS_IF_HELD, VISITS_IF_PENDING = 4, 16
+VISITS_IF_HELD, VISITS_IF_PENDING = 4, 8
 """How often one instruction must slice an array to be taken for a loop. A pending array would need a run."""
 _REMEMBERED = 32
 _EXCERPTS_AT_ONCE = 8
@@ -74,7 +78,7 @@ class Excerpt:
         """Those of the base and of the handle, when the box was fetched."""
         self.credit: float = 0
         self.earned = self._tuning.slice_bytes
-        self._sent = 0
+        self._sent, self._has_fetched = 0, False
         self._visits: Counter[Any] = Counter()
         self._recent: deque[Bounds] = deque(maxlen=_REMEMBERED)
         self.missed: deque[weakref.ref[Node]] = deque(maxlen=_REMEMBERED)
@@ -163,7 +167,9 @@ class Excerpt:
             frame = frame.f_back
         self._visits[key := (frame.f_code, frame.f_lasti)] += 1
         node = base_of(x)._node
-        return self._visits[key] >= (VISITS_IF_HELD if node is None or node.is_known else VISITS_IF_PENDING)
+        if node is None or self._has_fetched:
+            return True
+        return self._visits[key] >= (VISITS_IF_HELD if node.is_known else VISITS_IF_PENDING)
 
     def _move(self, x: Array) -> None:
         """Fetches the box that the next slices are likely to lie in, if that pays."""
@@ -177,18 +183,17 @@ class Excerpt:
             is_hoarded = len(base._views or ()) > 2 * _REMEMBERED  # as to be stacked, for which nothing need come here
             if is_hoarded or 2 * (driver.sent - self._sent) > self._fetched[0].nbytes:
                 self.credit = -math.inf
-        largest = min(driver.budget // _EXCERPTS_AT_ONCE, driver.budget - driver.used)
         self.credit = min(self.credit, driver.budget)
-        box = _ahead(
-            self._recent,
-            self._axes,
-            min(self.credit, largest) / self._itemsize,
-            self._tuning.fetch_bytes / self._itemsize,
-        )
+        most, latency = min(self.credit, driver.budget // _EXCERPTS_AT_ONCE), self._tuning.fetch_bytes
+        period = min(len(self._visits), _REMEMBERED // 2)
+        box = _ahead(list(self._recent)[-2 * period :], self._axes, most / self._itemsize, latency / self._itemsize)
         if box is None:
             return
         aliases = [view for view in views_of(base) if view._data is not None]
         self.close(base)
+        _open.bases.pop(id(base), None)
+        if not _make_room(driver, size_of(box) * self._itemsize):
+            return
         node = node_of(x)
         self.credit -= self._tuning.fetch_bytes + size_of(box) * self._itemsize
         try:
@@ -197,7 +202,8 @@ class Excerpt:
             self.credit = -math.inf
             return
         driver.count(data)
-        self._nodes, self._sent, base._ancestry = (node_of(base), node), driver.sent, node.ancestry()
+        self._has_fetched, _open.bases[id(base)] = True, base
+        self._nodes, self._sent, base._descent = (node_of(base), node), driver.sent, [node.ancestry()]
         self._fetched, self.whole = (data, box), data if box == self._axes else None
         for view in aliases:
             view._data = self.alias(view)
@@ -225,9 +231,10 @@ class Excerpt:
     def alias(self, view: Array) -> np.ndarray | None:
         if self._fetched is None:
             return None
-        frame, key = getattr(view._lenses, "args", (None, None))
+        frame, keys = getattr(view._lenses, "args", (None, ()))
         if frame is self.frame:
-            return self.part(view, key, may_fetch=False)
+            part = self.part(view, keys[0], may_fetch=False)
+            return None if part is None else functools.reduce(operator.getitem, keys[1:], part)
         lenses, own = lenses_of(view), self.frame.lenses
         is_derived = len(lenses) > len(own) and lenses[: len(own)] == own
         return aliased(self.whole, lenses[len(own) :]) if is_derived else None
@@ -243,7 +250,7 @@ class Excerpt:
                     data,
                     node.placement if is_whole else default_placement(node.placement.mesh, data.shape, data.itemsize),
                 )
-                piece.descend_from([base._ancestry])
+                piece.descend_from([ancestry_of(base._descent)])
                 after = write_through(self.frame.lenses, before, build.overwrite(node, box, piece))
                 self.credit -= self._tuning.fetch_bytes + data.nbytes
             self._fetched = self._nodes = self.whole = None
@@ -251,6 +258,26 @@ class Excerpt:
                 release(view)
             if after is not None:
                 bind(base, after)
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.bases: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        """Those of which this thread has fetched excerpts, oldest first."""
+
+
+_open = _Open()
+
+
+def _make_room(driver: DriverMemory, nbytes: int) -> bool:
+    """Closes the oldest excerpts, until a new one would leave a quarter of the budget to small arrays."""
+    while 4 * (driver.used + nbytes) > 3 * driver.budget:
+        if (key := next(iter(_open.bases), None)) is None:
+            return False
+        base = _open.bases.pop(key, None)
+        if base is not None and base._excerpt is not None and base._placement.fleet.driver is driver:
+            base._excerpt.close(base)
+    return True
 
 
 _ON_USERS_BEHALF = {"getitem", "setitem", "_items", "_assigned"}
@@ -268,13 +295,13 @@ def _ahead(recent: Sequence[Bounds], axes: Box, most: float, latency: float) -> 
     """A box of at most so many elements, around the latest slices and as far along their way as pays."""
     if size_of(axes) <= most:
         return axes
-    boxes, half = list(recent), len(recent) // 2
-    earlier, later, both = _hull(boxes[: half or 1]), _hull(boxes[half:]), _hull(boxes)
+    half = len(recent) // 2
+    earlier, later = _hull(recent[: half or 1]), _hull(recent[half:])
 
     def extended(times: int) -> Box:
         return tuple(
-            range(max(0, low + times * min(0, new[0] - old[0])), min(len(axis), high + times * max(0, new[1] - old[1])))
-            for axis, (low, high), old, new in zip(axes, both, earlier, later)
+            range(max(0, low + times * min(0, low - old[0])), min(len(axis), high + times * max(0, high - old[1])))
+            for axis, (low, high), old in zip(axes, later, earlier)
         )
 
     best, times = extended(1), 1

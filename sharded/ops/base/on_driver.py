@@ -14,15 +14,27 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import DRY_RUN, LIVE, OPEN_SCOPE, QUIET, UNTHREADED_BYTES, Array, data_of, on_one_core, own_data
+from sharded.array import (
+    DRY_RUN,
+    LIVE,
+    OPEN_SCOPE,
+    QUIET,
+    UNTHREADED_BYTES,
+    Array,
+    add_view,
+    data_of,
+    on_one_core,
+    own_data,
+)
 from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
-from sharded.graph.ancestors import NO_ANCESTRY, Ancestry, child_of
+from sharded.graph.ancestors import NO_DESCENT, Descent, descent_from
 from sharded.graph.node import IS_LIBRARY, user_site
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import multiply_matrices
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.interpreter import repeatable
+from sharded.kernels.libraries.resources import BLAS_THREADS
 from sharded.kernels.magnitudes import reduction_monoid
 from sharded.kernels.monoids import Monoid
 from sharded.ops.base.operands import as_axes
@@ -42,7 +54,7 @@ SCALARS: dict[type, Any] = {
 _new, _reference, _frame, _quiet = object.__new__, weakref.ref, sys._getframe, QUIET.copy
 
 
-def handle_on(data: Any, placement: Placement, first: Ancestry, second: Ancestry, depth: int = 3) -> Array:
+def handle_on(data: Any, placement: Placement, first: Descent, second: Descent, depth: int = 3) -> Array:
     """As `wrap`, for data that nothing else has. The user's call is likely to be `depth` frames up."""
     x = _new(Array)
     x._node = x._excerpt = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
@@ -54,10 +66,22 @@ def handle_on(data: Any, placement: Placement, first: Ancestry, second: Ancestry
     code = frame.f_code
     x._site = user_site() if IS_LIBRARY.get(code.co_filename, True) else (code, frame.f_lasti)
     LIVE[id(x)] = reference = _reference(x)
-    x._ancestry = child_of(first, second, (reference,))
+    x._descent = descent_from(first, second, reference)
     if (scope := OPEN_SCOPE.get()) is not None:
         scope._adopt(x)
     return x
+
+
+def view(x: Array, alias: Callable[[np.ndarray], np.ndarray | None]) -> Array | None:
+    """A view of an array that is not split, whose lenses and strides the caller sets."""
+    if type(data := x._data) is not np.ndarray or x._is_value or x._placement.is_split or DRY_RUN.get():
+        return None
+    if (data := alias(data)) is None:
+        return None
+    result = handle_on(data, x._placement.replicated[data.ndim], x._descent, NO_DESCENT)
+    result._is_value = False
+    add_view(x, result, LIVE[id(result)])
+    return result
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,7 +116,7 @@ def unary(ufunc: np.ufunc, x: Any) -> Array | None:
         return None
     if value.nbytes > LITERAL_BYTES:
         placement.fleet.driver.count(value)
-    result = handle_on(value, placement, x._ancestry, NO_ANCESTRY)
+    result = handle_on(value, placement, x._descent, NO_DESCENT)
     return result if x._strides is None else laid_out_like(result, (x,))
 
 
@@ -100,11 +124,11 @@ def binary(ufunc: np.ufunc, x: Any, y: Any) -> Array | None:
     if type(x) is Array:
         if (a := x._data) is None and (a := data_of(x)) is None:
             return None
-        placement, size, first, strides = x._placement, a.size, x._ancestry, x._strides
+        placement, size, first, strides = x._placement, a.size, x._descent, x._strides
         if type(y) is Array:
             if (b := y._data) is None and (b := data_of(y)) is None:
                 return None
-            loop, second, strides = _loop_for(ufunc, a.dtype, b.dtype), y._ancestry, strides or y._strides
+            loop, second, strides = _loop_for(ufunc, a.dtype, b.dtype), y._descent, strides or y._strides
             if loop is not None and (y._placement is not placement or a.shape != b.shape):
                 if (broadcast := _broadcast(a, placement, b, y._placement)) is None:
                     return None
@@ -112,14 +136,14 @@ def binary(ufunc: np.ufunc, x: Any, y: Any) -> Array | None:
         elif (kind := SCALARS.get(type(y))) is None:
             return None
         else:
-            b, loop, second = y, _loop_for(ufunc, a.dtype, kind), NO_ANCESTRY
+            b, loop, second = y, _loop_for(ufunc, a.dtype, kind), NO_DESCENT
     elif type(y) is not Array or (kind := SCALARS.get(type(x))) is None:
         return None
     else:
         if (b := y._data) is None and (b := data_of(y)) is None:
             return None
-        placement, size, first, strides = y._placement, b.size, y._ancestry, y._strides
-        a, loop, second = x, _loop_for(ufunc, kind, b.dtype), NO_ANCESTRY
+        placement, size, first, strides = y._placement, b.size, y._descent, y._strides
+        a, loop, second = x, _loop_for(ufunc, kind, b.dtype), NO_DESCENT
     if loop is None or (nbytes := size * loop[1]) > (driver := placement.fleet.driver).room or DRY_RUN.get():
         return None
     try:
@@ -159,14 +183,14 @@ def in_place(ufunc: np.ufunc, x: Array, y: Any) -> Array | None:
     if type(y) is Array:
         if (y._data is None and data_of(y) is None) or y._placement.fleet is not x._placement.fleet:
             return None
-        kind, ancestry = y.dtype, y._ancestry
+        kind, descent = y.dtype, y._descent
     else:
-        kind, ancestry = SCALARS.get(type(y)), NO_ANCESTRY
+        kind, descent = SCALARS.get(type(y)), NO_DESCENT
     if kind is None or not x._writeable or x._data.nbytes > x._placement.fleet.driver.small_bytes or DRY_RUN.get():
         return None
     if (loop := _loop_for(ufunc, x._data.dtype, kind)) is None:
         return None
-    own_data(x, ancestry)
+    own_data(x, descent)
     a, b = x._data, y if type(y) is not Array else data_of(y) if y._data is None else y._data
     if a is None or b is None:
         return None
@@ -220,7 +244,7 @@ def reduced(ufunc: np.ufunc, x: Any, axis: Any, keepdims: Any) -> Array | None:
     value = value[key] if key else value
     if value.nbytes > LITERAL_BYTES:
         driver.count(value)
-    result = handle_on(value, placement, x._ancestry, NO_ANCESTRY, depth=4)
+    result = handle_on(value, placement, x._descent, NO_DESCENT, depth=4)
     result._is_shared = True  # it may be a view of a temporary
     return result
 
@@ -233,7 +257,17 @@ def _product_placement(first: Placement, second: Placement, is_left_larger: bool
     return place_result(operands, output, (1,) * len(output), 0)
 
 
-def product(x: Any, y: Any) -> Array | None:
+def _matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    product = multiply_matrices(a if a.ndim == 2 else a[None], b if b.ndim == 2 else b[:, None])
+    return product.reshape(a.shape[:-1] + b.shape[1:])
+
+
+def _vectors(a: np.ndarray, b: np.ndarray) -> Any:
+    with BLAS_THREADS:
+        return np.dot(a, b)
+
+
+def product(x: Any, y: Any, depth: int = 4) -> Array | None:
     """`x @ y`, of vectors and matrices of one inexact dtype."""
     if type(x) is not Array or type(y) is not Array:
         return None
@@ -250,14 +284,14 @@ def product(x: Any, y: Any) -> Array | None:
         or y._placement.fleet.driver is not driver
     ):
         return None
-    left, right = a if a.ndim == 2 else a[None], b if b.ndim == 2 else b[:, None]
+    multiply = _matrices if shape else _vectors
     if a.nbytes + b.nbytes > UNTHREADED_BYTES:
-        value = _quiet().run(on_one_core, multiply_matrices, left, right).reshape(shape)
+        value = _quiet().run(on_one_core, multiply, a, b)
     else:
-        value = _quiet().run(multiply_matrices, left, right).reshape(shape)
+        value = _quiet().run(multiply if shape else np.dot, a, b)
     if value.nbytes > LITERAL_BYTES:
         driver.count(value)
     placement = _product_placement(x._placement, y._placement, a.size >= b.size)
-    result = handle_on(value, placement, x._ancestry, y._ancestry)
+    result = handle_on(value, placement, x._descent, y._descent, depth)
     result._is_shared = True  # it is a view of a temporary
     return result

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +14,9 @@ from sharded.graph import build
 from sharded.graph.direct import viewer
 from sharded.graph.node import Node
 from sharded.graph.primitives import Assemble, Reshape, View
+from sharded.ops.base import on_driver
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, shape_of, size_of
-from sharded.sharding.index_map import IndexMap
 from sharded.sharding.reshape import boxes_of_run, count_runs, runs
 
 MOST_PATCHES = 8
@@ -68,6 +69,10 @@ class Derivation(ABC):
         return (*path[:-1], both) if path and (both := self.after(path[-1])) else (*path, self)
 
     def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
+        if (view := on_driver.view(x, self.alias)) is not None:
+            view._lenses, view._strides = self.following(lenses_of(x)), strides
+            view._writeable = writeable and x._writeable
+            return view
         return view_of(x, self, self.following(lenses_of(x)), strides, writeable)
 
 
@@ -83,16 +88,25 @@ class Slicing(Derivation):
         return build.view(parent, self.axes, self.shape)
 
     def alias(self, parent: np.ndarray) -> np.ndarray | None:
+        return self._viewer and self._viewer(parent)
+
+    @functools.cached_property
+    def _viewer(self) -> Callable[[np.ndarray], np.ndarray] | None:
         followed = {own[0] for own in self.axes}
         is_plain = all(length == 1 or (length and axis in followed) for axis, length in enumerate(self.shape))
-        return viewer(self.axes, self.shape)(parent) if is_plain else None
+        return viewer(self.axes, self.shape) if is_plain else None
 
     def after(self, earlier: object) -> Slicing | None:
         if not isinstance(earlier, Slicing) or 0 in self.shape:
             return None
-        return Slicing(
-            tuple(own[:3] for own in IndexMap.affine(earlier.axes).compose(IndexMap.affine(self.axes))), self.shape
-        )
+        axes = [
+            (None, start, 0)
+            if axis is None
+            else (own[0], start + step * own[1], 0 if own[0] is None else step * own[2])
+            for axis, start, step in earlier.axes
+            for own in [() if axis is None else self.axes[axis]]
+        ]
+        return Slicing(tuple(axes), self.shape)
 
     def within(self, box: Box) -> Slicing:
         """The slicing that gives only a box of what this one gives."""
@@ -133,6 +147,11 @@ class Slicing(Derivation):
 
 
 def permutation(shape: Shape, order: Sequence[int]) -> Slicing:
+    return _permutation(shape, tuple(order))
+
+
+@functools.lru_cache(maxsize=256)
+def _permutation(shape: Shape, order: tuple[int, ...]) -> Slicing:
     axes = tuple((list(order).index(axis), 0, 1) for axis in range(len(shape)))
     return Slicing(axes, tuple(shape[axis] for axis in order))
 
