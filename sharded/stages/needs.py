@@ -252,7 +252,7 @@ def extents_needed(steps: Sequence[Step], operands: Operands, extent: Shape) -> 
             count = count if 0 not in first else 0
         else:
             largest = sorted(own.items(), key=lambda each: math.prod(each[0]), reverse=True)[:accesses]
-            first = largest[0][0]
+            first = largest[0][0] if largest else ()  # nothing needs a start once it is bound
             count = sum(times * math.prod(each) for each, times in largest) / max(1, math.prod(first))
         for each, times in largest if step.inputs else ():
             times = min(times, accesses)

@@ -87,6 +87,9 @@ class Tuning:
     imbalance: float = 1.25
     """How much larger a shard may become so that no cut goes through a chunk."""
 
+    kept_chunk_bytes: int = 512 << 20
+    """The most that a device spends on decoded chunks for the next batch of a loop."""
+
     file_threads: int = 0
     """How many threads of a device read and decode local files ahead of its loop. With none, the loop does."""
 

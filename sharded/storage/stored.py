@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -151,6 +151,15 @@ class StoredArray(ABC):
         """Starts a check for changes that is too slow for each fetch. A loop waits for it once."""
         return None
 
+    @property
+    def version(self) -> Hashable | None:
+        """What its chunks are kept under from one run to the next. None if a change to them might go unnoticed."""
+        return self if self.stamp else None
+
+    def check_kept(self, box: Box) -> None:
+        """Raises if these whole chunks, which an earlier run has read, have changed. Any thread may call it."""
+        self._check_unchanged(box)
+
     def twin(self, path: str, stamp: Stamp) -> Self:
         """The array of another file that has the same metadata."""
         return replace(self, path=path, stamp=stamp)
@@ -224,7 +233,7 @@ class StoredArray(ABC):
             for chunk in chunk_boxes(box, chunks, self.shape):
                 if all(clip(span, own.start, own.stop) for span, own in zip(covered, chunk)):
                     continue
-                if (stored := cache.get((self, chunk))) is None:
+                if (stored := cache.find(self, chunk)) is None:
                     absent.append(chunk)
                 else:
                     copy_from(stored, chunk)
@@ -233,7 +242,7 @@ class StoredArray(ABC):
         for chunk in absent:
             stored = self._fetch_new(fetch, chunk)
             copy_from(stored, chunk)
-            cache.put((self, chunk), stored)
+            cache.add(self, chunk, stored)
             del stored  # or it would outlive the next allocation
         return size_of(covered) + sum(map(size_of, absent))
 
@@ -260,8 +269,8 @@ class StoredArray(ABC):
                 own = [index[members] for index in indices]
                 first = interleave(axes, [range(index[0], index[0] + 1) for index in own], rest)
                 for chunk in fetch_boxes(first, chunks, self.shape, together):
-                    if (stored := cache.get((self, chunk))) is None:
-                        cache.put((self, chunk), stored := self._fetch_new(fetch, chunk))
+                    if (stored := cache.find(self, chunk)) is None:
+                        cache.add(self, chunk, stored := self._fetch_new(fetch, chunk))
                         elements += stored.size
                     part = intersect(rest, tuple(span for axis, span in enumerate(chunk) if axis not in axes))
                     taken = take_points(stored, chunk, axes, own, part)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from sharded.graph.primitives import File
 from sharded.runtime.device.context import Execution
 from sharded.sharding.box import Box, blocks
 from sharded.stages.ir import Loop, Read
-from sharded.stages.needs import boxes_needed
+from sharded.stages.needs import boxes_needed, extents_needed
 from sharded.storage import ChunkCache, StoredArray
 from sharded.storage.ahead.window import Reads, Window
 
@@ -52,11 +53,21 @@ class Prefetcher:
         return fetches
 
 
+def _reads_a_part(loop: Loop) -> bool:
+    """Whether it takes little of a file with chunks, as a step of a loop over batches does. A pass needs none again."""
+    files = [index for index, step in enumerate(loop.steps) if isinstance(step.op, File) and step.op.stored.chunks]
+    if not files:
+        return False
+    extents = extents_needed(loop.steps, loop.operands, loop.layout.shape)[0]
+    return any(2 * math.prod(extents[index]) <= math.prod(loop.steps[index].shape) for index in files)
+
+
 class FileReader:
     """Reads the files of one loop, with a cache of chunks. With `reads_of` a subblock, it has a window too."""
 
     def __init__(self, loop: Loop, execution: Execution, reads_of: Callable[[Box], Reads] | None) -> None:
-        self._cache, self._threads_for = ChunkCache(loop.chunk_cache), execution.limits.threads_to_read
+        self._cache = ChunkCache(loop.chunk_cache, execution.store.chunks if _reads_a_part(loop) else None)
+        self._threads_for = execution.limits.threads_to_read
         self._window: Window | None = None
         if reads_of is not None:
             threads_for = self._threads_for  # or the turns would hold this object in a cycle

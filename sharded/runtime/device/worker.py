@@ -199,6 +199,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
     def close(self) -> None:
         self._drop([*self.shards, *self._unfinished])
         self._memos.keep_only(())
+        self.store.chunks.trim(0)
         self.store.pool.trim(0)
         self.store.folder.remove()
         if self._checkpoints.folder.release() or self._sweeps:

@@ -33,6 +33,7 @@ from sharded.sharding.box import (
 )
 from sharded.sharding.reshape import count_runs
 from sharded.stages.limits import Limits
+from sharded.storage.cache import KeptChunks
 
 LISTING_BYTES = 512
 """What the Python objects that describe a block take, also while it is on disk."""
@@ -134,6 +135,8 @@ class BlockStore:
         """Held to follow undos, and to change them or the blocks that they lead to."""
         self._resident_bytes = self._listing_bytes = self._scratch = 0
         self._compute_thread, self._stage_room = 0, limits.room(0)
+        self.chunks = KeptChunks(self._room_for_chunks, self.pool.count)
+        """Decoded chunks of files, which give way to blocks and to scratch."""
 
     @property
     def used_bytes(self) -> int:
@@ -370,6 +373,8 @@ class BlockStore:
         self._resident[block] = nbytes
         self._resident_bytes += nbytes
         self.pool.count_if_small(nbytes)
+        if self.chunks.nbytes:
+            self.chunks.trim(self._room_for_chunks())
         if (used := self._resident_bytes + self._scratch) > self.peak_bytes:
             self.peak_bytes = used
 
@@ -382,8 +387,13 @@ class BlockStore:
         """For the data of blocks."""
         return self._stage_room - self._listing_bytes
 
+    def _room_for_chunks(self) -> int:
+        return min(self._room() - self._resident_bytes, self.limits.memory // 4, self.limits.tuning.kept_chunk_bytes)
+
     def _make_room(self, nbytes: int) -> bool:
         room = self._stage_room - self._listing_bytes - nbytes
+        if self.chunks.nbytes:
+            self.chunks.trim(room - self._resident_bytes)
         while self._resident_bytes > room and self._resident:
             block = next(iter(self._resident))
             self._spill(block)

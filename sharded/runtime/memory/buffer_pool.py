@@ -90,6 +90,11 @@ class BufferPool:
             if self._mapped_bytes + self._small_bytes > self._limit:
                 self.trim()
 
+    def count(self, nbytes: int) -> None:
+        """The same for other memory, of any size."""
+        self._small_bytes += nbytes
+        self.trim()
+
     def _take(self, size: int) -> _Buffer:
         with self._lock:
             self._collect()

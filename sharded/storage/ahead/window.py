@@ -119,7 +119,7 @@ class Window:
         return nbytes
 
     def _keep(self, piece: Piece, stored: np.ndarray) -> None:
-        self._cache.put((piece.array, piece.box), stored.reshape(shape_of(piece.box)))
+        self._cache.add(piece.array, piece.box, stored.reshape(shape_of(piece.box)))
 
     def _stream(self, array: StoredArray, part: Box | Points) -> Iterator[tuple[Piece, np.ndarray, int]]:
         """Each piece of a read, with its stored numbers and the bytes that were read for it."""
@@ -172,7 +172,8 @@ class Window:
     def _start(self, piece: Piece, room: int, is_needed_now: bool) -> bool:
         array, box, extent = piece.array, piece.box, shape_of(piece.box)
         if (flight := self._flights.get((array, box))) is None:
-            cached = self._cache.get((array, box))
+            own = self._cache.get((array, box))
+            cached = self._cache.find_kept(array, box) if own is None else own
             nbytes = array.piece_bytes(extent) if cached is None else cached.nbytes
             if self._used + nbytes > room and not is_needed_now:
                 return False
@@ -182,6 +183,8 @@ class Window:
             if cached is None:
                 stored = self._empty(extent[::-1] if array.fortran else extent, array.stored_dtype)
                 data = self._threads.submit(array.fetch_piece, box, stored.T if array.fortran else stored)
+            elif own is None:
+                data = self._threads.submit(_checked, array, box, cached)
             else:
                 data.set_result(cached)
             flight = self._flights[array, box] = _Flight(data, nbytes, cached is None)
@@ -211,3 +214,8 @@ class Window:
     def _wait(self, future: Future) -> np.ndarray:
         self._outlast(future)
         return future.result()
+
+
+def _checked(array: StoredArray, box: Box, kept: np.ndarray) -> np.ndarray:
+    array.check_kept(box)
+    return kept

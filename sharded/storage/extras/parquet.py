@@ -88,6 +88,10 @@ class ParquetArray(StoredArray):
     def take(self, axes: Sequence[int], indices: Indices, rest: Box, out: np.ndarray, cache: ChunkCache) -> int:
         return StoredArray.take(self._in_loop(cache), axes, indices, rest, out, cache)
 
+    @property
+    def version(self) -> ParquetArray:
+        return replace(self, cursor=None)  # which has the file open
+
     def _in_loop(self, cache: ChunkCache) -> ParquetArray:
         return replace(self, cursor=_CURSORS.setdefault(cache, {}).setdefault(self.columns, _Cursor()))
 

@@ -39,6 +39,17 @@ class RemoteArray(StoredArray):
     def piece_bytes(self, extent: Shape) -> int:
         return self.scratch_for(extent) + SKIPPED_BYTES * (math.prod(extent) > math.prod(self.chunks or ()))
 
+    @property
+    def version(self) -> RemoteArray | None:
+        return self
+
+    def check_kept(self, box: Box) -> None:
+        self.folder.get(self._key_of(box), range(1))
+
+    def _key_of(self, box: Box) -> str:
+        """Of the object that one fetch reads."""
+        return ""
+
     def _chunks_within(self, shape: Shape) -> Shape:
         """As many chunks as one request should bring, of an object that holds this shape."""
         elements = int(REQUEST_BYTES / max(1, self.stored_dtype.itemsize * self._padding))

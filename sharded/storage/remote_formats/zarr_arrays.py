@@ -70,6 +70,10 @@ class CodedRemoteZarr(_RemoteZarr):
     def chunk_scratch(self) -> int:
         return 2 * super().chunk_scratch
 
+    @property
+    def version(self) -> None:
+        return None  # only zarr knows which objects it reads
+
     def _fetch_chunks(self, box: Box, out: np.ndarray) -> None:
         array = _zarr_array(self)
         # zarr decodes together all the chunks that a box touches, and the box may cut through uneven ones.
@@ -106,6 +110,9 @@ class PlainRemoteZarr(_RemoteZarr):
             nbytes = nbytes * 2 // 3  # it is decoded straight into its place
         return nbytes + (3 * self.files.index.nbytes if self.files.index else 0)
 
+    def _key_of(self, box: Box) -> str:
+        return self.files.file_of(box).lstrip("/")
+
     def _fill_item(self) -> np.ndarray:
         return self.files.fill_item(self.stored_dtype)
 
@@ -116,7 +123,7 @@ class PlainRemoteZarr(_RemoteZarr):
     def _encoded(self, chunks: Sequence[Box]) -> Iterator[tuple[Box, memoryview | None]]:
         by_key = defaultdict(list)
         for chunk in chunks:
-            by_key[self.files.file_of(chunk).lstrip("/")].append(chunk)
+            by_key[self._key_of(chunk)].append(chunk)
         for key, own in by_key.items():
             if self.files.index is not None:
                 yield from self._in_shard(key, own)

@@ -79,6 +79,16 @@ class ZarrArray(StoredArray):
             for file in files:
                 self._check_chunk(file)
 
+    def check_kept(self, box: Box) -> None:
+        super().check_kept(box)
+        for file in self._files_of(box) if self.chunk_stamps else ():
+            self._check_chunk(file)
+
+    def _files_of(self, box: Box) -> list[str]:
+        handle = _zarr_handle(self)
+        keys = (handle.array.metadata.encode_chunk_key(place) for place, _ in split(box, handle.cuts))
+        return [os.path.join(self.location, key) for key in keys]
+
     def _check_chunk(self, file: str) -> None:
         if self.chunk_stamps is not None:
             self.chunk_stamps.check(file, self.path)
@@ -107,6 +117,9 @@ class PlainZarrArray(ZarrArray):
     @contextmanager
     def _open(self) -> Iterator[Fetch]:
         yield functools.partial(self._fetch_chunk, {})
+
+    def _files_of(self, box: Box) -> list[str]:
+        return [self.files.file_of(box)]
 
     def _fetch_chunk(self, last_index: dict[str, np.ndarray], chunk: Box, out: np.ndarray) -> None:
         path = self.files.file_of(chunk)
