@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 
 import numpy as np
@@ -21,16 +20,17 @@ from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.lowering.ordering import in_waves
 from sharded.planner.outline import Outline
+from sharded.planner.releases import releases_of
 from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.schedule_cache import ScheduleCache
 from sharded.planner.snapshot import Snapshot, Structure
 from sharded.planner.spill_space import least_spill
 from sharded.planner.templates.families import Families
 from sharded.planner.templates.lengths import add_readers, for_any_lengths, rewritten_for_any_lengths
-from sharded.planner.traffic.transfers import peer_readers
+from sharded.planner.traffic.transfers import peer_readers, peer_transfers, readers_of
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Read, Release, Schedule, Stage, Write
+from sharded.stages.ir import Read, Schedule, Write
 from sharded.stages.limits import Limits
 
 _numbers = itertools.count()
@@ -111,12 +111,12 @@ def _stays_in_memory(lowering: Lowering) -> bool:
     stages, limits = lowering.stages, lowering.limits
     kept = {read.slot for x, read in lowering.reads.items() if x in lowering.kept}
     sizes: dict[int, int] = {}
-    for stage, release in zip(stages, _releases(stages, peer_readers(stages), kept, limits)[0]):
+    for stage, release in zip(stages, releases_of(stages, peer_readers(stages), kept, limits)[0]):
         sizes.update((read.slot, read.layout.shard_size * dtype.itemsize) for read, dtype in stage.outputs)
         if sum(sizes.values()) > limits.room(stage.scratch):
             return False
-        for slot in release.slots:
-            del sizes[slot]
+        for slot in release.freed:
+            sizes.pop(slot, None)
     return True
 
 
@@ -130,11 +130,12 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     if lowering.too_large:
         raise refusal(max(lowering.too_large, key=lambda blocking: blocking.scratch))
     kept = {rewritten.originals[x.index]: read for x, read in lowering.reads.items() if x in lowering.kept}
-    slots, readers = {read.slot for read in kept.values()}, peer_readers(lowering.stages)
+    transfers = peer_transfers(lowering.stages)
+    slots, readers = {read.slot for read in kept.values()}, readers_of(transfers)
     if structure.lengths:
         add_readers(readers, lowering.stages, dict(structure.lengths))
     stages = with_batched_merges(in_waves(lowering.stages, readers, slots, limits), limits)
-    releases, leftovers = _releases(stages, readers, slots, limits)
+    releases, leftovers = releases_of(stages, readers, slots, limits, None if structure.lengths else transfers)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
     carried = sum(op.carried_bytes for op in {entry.op for entry in structure.entries if entry.op.carried_bytes})
     carried += sum(constant.nbytes for constant in rewritten.constants if constant.nbytes > p.NEGLIGIBLE_BYTES)
@@ -144,35 +145,3 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
         next(_numbers), stages, releases, constants, devices, kept, leftovers, carried, spill, rewritten.shares
     )
     return for_any_lengths(schedule, structure.lengths) if structure.lengths else schedule
-
-
-def _releases(
-    stages: Sequence[Stage], readers: dict[int, set[int]], kept: set[int], limits: Limits
-) -> tuple[tuple[Release, ...], tuple[int, ...]]:
-    """A temporary goes after its last stage. One that peers read waits until a wait for them is worthwhile."""
-    sizes: dict[int, int] = {}
-    last_stage: dict[int, int] = {}
-    for number, stage in enumerate(stages):
-        for read, dtype in stage.outputs:
-            sizes[read.slot] = read.layout.shard_size * dtype.itemsize
-            last_stage[read.slot] = number
-        last_stage.update((read.slot, number) for read in stage.inputs)
-    ending = defaultdict(list)
-    for slot in sizes.keys() - kept:
-        ending[last_stage[slot]].append(slot)
-
-    releases: list[Release] = []
-    waiting: list[int] = []
-    waiting_bytes = 0
-    for number in range(len(stages)):
-        private = [slot for slot in ending[number] if not readers[slot]]
-        shared = [slot for slot in ending[number] if readers[slot]]
-        waiting += shared
-        waiting_bytes += sum(sizes[slot] for slot in shared)
-        if number + 1 < len(stages) and waiting_bytes > min(limits.memory // 8, limits.tuning.release_bytes):
-            peers = sorted(set().union(*(readers[slot] for slot in waiting)))
-            releases.append(Release((*private, *waiting), tuple(peers)))
-            waiting, waiting_bytes = [], 0
-        else:
-            releases.append(Release(tuple(private)))
-    return tuple(releases), tuple(waiting)

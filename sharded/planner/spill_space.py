@@ -41,7 +41,7 @@ def least_spill(stages: Sequence[Stage], releases: Sequence[Release], limits: Li
             stored[held.device] += shards[read.slot][1]
         spilled = np.maximum(0, stored - limits.room(0))
         least = np.where((np.bincount(hosts, spilled) > np.bincount(hosts, least))[hosts], spilled, least)
-        for devices, nbytes in map(shards.pop, shards.keys() & release.slots):
+        for devices, nbytes in map(shards.pop, shards.keys() & release.freed):
             stored[devices] -= nbytes
     return {device: int(nbytes) for device, nbytes in enumerate(least.tolist()) if nbytes}
 

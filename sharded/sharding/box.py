@@ -84,12 +84,22 @@ def within(part: Box, outer: Box) -> Box:
 
 def index_within(part: Box, outer: Box) -> tuple:
     """The index that takes `part` from an ndarray holding `outer`: always as a view, even if 0-d."""
-    return (*as_slices(within(part, outer)), ...)
+    index: list = []
+    for own, span in zip(part, outer):  # in one loop, since devices do this for each box that they read
+        if span.step == 1:
+            index.append(slice(own.start - span.start, own.stop - span.start, own.step))
+        else:
+            own = span_within(own, span)
+            index.append(slice(own.start, own.stop, own.step))
+    return (*index, ...)
 
 
 def contains(outer: Box, part: Box) -> bool:
     """For an unstrided `outer` and a non-empty `part`."""
-    return all(big.start <= small.start and small[-1] < big.stop for big, small in zip(outer, part))
+    for big, small in zip(outer, part):  # noqa: SIM110 (a generator takes three times as long)
+        if small.start < big.start or small[-1] >= big.stop:
+            return False
+    return True
 
 
 def around(part: Box, box: Box) -> Iterator[Box]:

@@ -455,11 +455,38 @@ class GatherStage(RoutingStage):
         return self.loop, self.table
 
 
+class Halo(NamedTuple):
+    """All that peers read of an array: the indices within these `depths` of the cuts between its shards."""
+
+    slot: int
+    layout: Layout
+    depths: Shape
+
+    @property
+    def share(self) -> float:
+        """A bound, as a part of the largest shard."""
+        return sum(2 * depth / length for depth, length in zip(self.depths, self.layout.largest_shard) if depth)
+
+    def slabs(self, device: int) -> list[Box]:
+        shard, slabs = self.layout.boxes[device], []
+        for axis, (span, depth, length) in enumerate(zip(shard, self.depths, self.layout.shape)):
+            for slab, is_cut in (span[:depth], span.start), (span[max(0, len(span) - depth) :], span.stop < length):
+                slabs += [(*shard[:axis], slab, *shard[axis + 1 :])] if is_cut else []
+        return list(dict.fromkeys(filter(all, slabs)))
+
+
 class Release(NamedTuple):
     """Slots to free after a stage. If peers may still be reading them, first wait for those `readers`."""
 
     slots: tuple[int, ...] = ()
     readers: tuple[int, ...] = ()
+    halos: tuple[Halo, ...] = ()
+    """Arrays that are freed now but for these, which go with a later release."""
+
+    @property
+    def freed(self) -> tuple[int, ...]:
+        """The slots that take little or no memory after it. Some may have done so before."""
+        return (*self.slots, *(halo.slot for halo in self.halos))
 
 
 @dataclass(frozen=True, eq=False)

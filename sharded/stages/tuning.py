@@ -107,6 +107,8 @@ class Tuning:
     message_bytes: int = 16 << 20
     release_bytes: int = 32 << 20
     """Temporaries that peers read are freed once they take this much, since that needs a wait for the peers."""
+    trimmed_bytes: int = 256 << 10
+    """From this size, it is worth keeping only the halo of a temporary's shard for them."""
 
 
 TUNING = Tuning()

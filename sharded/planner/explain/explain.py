@@ -25,6 +25,7 @@ from sharded.stages.ir import (
     ComputeStage,
     MergeStage,
     Read,
+    Release,
     RoutingStage,
     Schedule,
     SortStage,
@@ -93,7 +94,7 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
                 layout=loop.layout,
             )
         )
-        stored.release(release.slots)
+        stored.release(release)
     seconds = None
     if estimator:
         seconds = len(schedule.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
@@ -144,9 +145,13 @@ class _Stored:
                 self.total += self.sizes[read.slot]
                 self._unspilled.add(read.slot)
 
-    def release(self, slots: Sequence[int]) -> None:
-        self.total -= sum(map(self.sizes.pop, slots))
-        self._unspilled.difference_update(slots)
+    def release(self, release: Release) -> None:
+        self.total -= sum(map(self.sizes.pop, release.slots))
+        self._unspilled.difference_update(release.slots)
+        for halo in release.halos:
+            freed = int(self.sizes[halo.slot] * (1 - halo.share))
+            self.sizes[halo.slot] -= freed
+            self.total -= freed
 
     def spill(self) -> int:
         """The most that spilling now can write: any block may be pushed out, but none is written twice."""

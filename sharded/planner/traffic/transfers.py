@@ -96,13 +96,22 @@ def _start_transfers(stage: Stage) -> list[Transfer]:
     return [_evenly(x.op, x.dtype, devices, 1, x.origin) for x in steps if isinstance(x.op, Read)]
 
 
-def peer_readers(stages: Sequence[Stage]) -> dict[int, set[int]]:
-    """For each slot, the devices that may fetch any of it from another."""
-    readers: dict[int, set[int]] = defaultdict(set)
+def peer_transfers(stages: Sequence[Stage]) -> dict[int, list[Transfer]]:
+    """Those of each slot."""
+    transfers: dict[int, list[Transfer]] = {}
     for transfer in (transfer for stage in stages for transfer in transfers_of(stage)):
         for source in (transfer.source, *transfer.companions):
-            readers[source.slot].update(transfer.readers)
-    return readers
+            transfers.setdefault(source.slot, []).append(transfer)
+    return transfers
+
+
+def readers_of(transfers: dict[int, list[Transfer]]) -> dict[int, set[int]]:
+    """For each slot, the devices that may fetch any of it from another."""
+    return defaultdict(set, {slot: set().union(*(each.readers for each in own)) for slot, own in transfers.items()})
+
+
+def peer_readers(stages: Sequence[Stage]) -> dict[int, set[int]]:
+    return readers_of(peer_transfers(stages))
 
 
 def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:

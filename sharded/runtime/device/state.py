@@ -12,8 +12,9 @@ import numpy as np
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
-from sharded.runtime.protocol import Name, Parts, Progress
+from sharded.runtime.protocol import Name, Parts, Progress, R
 from sharded.sharding.box import Box, shape_of
+from sharded.stages.ir import Halo
 from sharded.stages.limits import Limits
 
 BORROWED_FROM = 128 << 10
@@ -55,6 +56,12 @@ class DeviceState:
         self.shards[name] = self._unfinished.pop(name)
         self._notify()
 
+    def trim(self, name: Name, halo: Halo) -> None:
+        """Frees an array but for the halo, which peers may still read."""
+        if (shard := self.shards.get(name)) is not None:
+            self.shards[name] = self.store.remains(shard, halo.slabs(self.device))
+            self.store.free(shard)
+
     def totals(self) -> Counter[str]:
         return self.counts + Counter(bytes_spilled=self.store.spilled_bytes, blocks=self.blocks_done)
 
@@ -78,13 +85,13 @@ class DeviceState:
         return self.store.pool.empty((nbytes,), np.dtype(np.uint8))
 
     def read(self, run: int, name: Name, box: Box) -> np.ndarray:
-        return self.store.read(self._shard(run, name), box)
+        return self._served(self.store.read, run, name, box)
 
     def read_packed(self, run: int, boxes: Sequence[tuple[Name, Box]]) -> np.ndarray:
         return np.frombuffer(b"".join([self.read(run, name, box).tobytes() for name, box in boxes]), np.uint8)
 
     def parts(self, run: int, name: Name, box: Box) -> Parts:
-        return list(self.store.parts(self._shard(run, name), box))
+        return self._served(lambda shard, box: list(self.store.parts(shard, box)), run, name, box)
 
     def take(self, run: int, name: Name, axes: Sequence[int], at: Sequence[np.ndarray], rest: Box) -> Parts:
         shard = self._shard(run, name)
@@ -99,6 +106,19 @@ class DeviceState:
 
     def wait_until_passed(self, run: int, stage: int) -> None:
         self._wait(run, lambda: self._passed >= (run, stage))
+
+    def _served(self, read: Callable[[Shard, Box], R], run: int, name: Name, box: Box) -> R:
+        """Starts again if the shard was trimmed meanwhile, whatever came of reading it."""
+        while True:
+            shard = self.shards.get(name) or self._shard(run, name)
+            try:
+                answer = read(shard, box)
+            except Exception:
+                if self.shards.get(name) is shard:
+                    raise
+            else:
+                if self.shards.get(name) is shard:
+                    return answer
 
     def _shard(self, run: int, name: Name) -> Shard:
         """Waits only for an array that this run has yet to make here."""

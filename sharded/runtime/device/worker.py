@@ -104,6 +104,8 @@ class Worker(DeviceState, FromDriver, FromPeer):
                         self._run_stage(stage, execution)
             self._passed = (run, number)
             self._notify()
+            for halo in release.halos:
+                self.trim(execution.name(halo.slot), halo)
             if release.slots:
                 self._release(release, number, execution)
 

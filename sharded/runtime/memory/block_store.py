@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import sys
@@ -22,6 +21,7 @@ from sharded.sharding.box import (
     Box,
     Shape,
     blocks,
+    contains,
     index_within,
     intersect,
     part_of,
@@ -117,8 +117,22 @@ class Shard:
             self._cuts = [sorted({end for span in own for end in (span.start, span.stop)}) for own in spans]
         return self._cuts
 
+    def locate(self, box: Box) -> Iterator[tuple[Box, Box]]:
+        """The blocks that a non-empty box meets, each with its part of that."""
+        return ((self.block_box(place), part) for place, part in split(box, self.cuts))
+
     def block_box(self, place: Sequence[int]) -> Box:
         return tuple([range(points[i], points[i + 1]) for points, i in zip(self.cuts, place)])
+
+
+class Remains(Shard):
+    """What is left of a shard for the peers that read its halo: slabs, one of which has any box that they ask for."""
+
+    def locate(self, box: Box) -> Iterator[tuple[Box, Box]]:
+        for slab in self.blocks:
+            if contains(slab, box):
+                return iter([(slab, box)])
+        raise RuntimeError(f"{box} was freed before it had been read: this is a bug in sharded")
 
 
 class BlockStore:
@@ -222,6 +236,15 @@ class BlockStore:
     def move(self, source: Shard, target: Shard) -> None:
         target.blocks, source.blocks = source.blocks, {}
 
+    def remains(self, shard: Shard, slabs: Sequence[Box]) -> Remains:
+        remains = Remains(shard.dtype)
+        for slab in slabs:
+            out = self.pool.empty(shape_of(slab), shard.dtype)
+            if (data := self.read(shard, slab, out)) is not out:
+                out[...] = data
+            self.keep(remains, slab, out)
+        return remains
+
     def free(self, shard: Shard) -> None:
         for block in shard.blocks.values():
             block.users -= 1
@@ -254,11 +277,11 @@ class BlockStore:
         """A non-empty box: a view where it lies in one block that is in memory. Several are joined in `out`."""
         if (block := shard.blocks.get(box)) is not None:
             return self._read_part(shard, box, box) if (data := block.data) is None else data
-        if len(shard.blocks) == 1:
+        if len(shard.blocks) == 1 and type(shard) is Shard:
             return self._read_part(shard, next(iter(shard.blocks)), box)
-        place, first = next(split(box, shard.cuts))
+        own, first = next(shard.locate(box))
         if first == box:
-            return self._read_part(shard, shard.block_box(place), box)
+            return self._read_part(shard, own, box)
         return self.read_into(shard, box, self.pool.empty(shape_of(box), shard.dtype) if out is None else out, copy)
 
     def read_into(self, shard: Shard, box: Box, out: np.ndarray, copy: Copier) -> np.ndarray:
@@ -268,7 +291,7 @@ class BlockStore:
 
     def parts(self, shard: Shard, box: Box) -> Iterator[tuple[tuple, np.ndarray]]:
         """What each block has of a box, with its index in that."""
-        parts = [(shard.block_box(place), part) for place, part in split(box, shard.cuts)]
+        parts = list(shard.locate(box))
         for own, part in parts[1:]:  # all at once, so that the disk has a queue
             block = shard.blocks[own]
             if (
@@ -351,7 +374,7 @@ class BlockStore:
     def _read_part(self, shard: Shard, box: Box, part: Box) -> np.ndarray:
         block = shard.blocks[box]
         if (data := block.data) is not None:
-            return data if part is box else data[_index_within(part, box)]
+            return data if part is box else data[index_within(part, box)]
         if (data := self._read_edited(block, box, part)) is not None:
             return data
         assert block.file is not None
@@ -423,6 +446,3 @@ class BlockStore:
 def _is_unseen(block: Any) -> bool:
     """Whether nothing else refers to a block's array or to its buffer, as every view would. The call holds one too."""
     return sys.getrefcount(block.data) == 2 and sys.getrefcount(block.data.base) == 2 and block.data.flags.writeable
-
-
-_index_within = functools.lru_cache(maxsize=4096)(index_within)
