@@ -99,11 +99,16 @@ class _Generator:
         """The first and the last step may overlap their neighbours, so that all others are whole and aligned."""
         length = self._shape[ALONG]
         early, last = self._early_start(addresses[-1]), self._strip_steps - length
+        dtypes = [*self._program.operands, *map(self._program.dtype_of, self._program.stores)]
+        strides = [  # as constants where they are known, which saves a register and a product for each
+            stride if length == 1 or (own := access.steps[ALONG]) is None else own * dtype.itemsize
+            for stride, access, dtype in zip(self._strip_strides, self._variant.accesses, dtypes)
+        ]
 
         def step(counter: Lanes, _: list[Lanes]) -> list[Lanes]:
             position = counter * length - early
             position = where(position < last, where(position > 0, position, 0), last)
-            self._evaluate([at + position * stride for at, stride in zip(addresses, self._strip_strides)])
+            self._evaluate([at + position * stride for at, stride in zip(addresses, strides)])
             return []
 
         self.code.loop((self._strip_steps + early + (length - 1)).binary("udiv", length), [], step)
@@ -150,8 +155,11 @@ class _Generator:
                 values.append(result)
         for stream, value in enumerate(program.stores, len(program.operands)):
             is_dense = self._variant.accesses[stream].steps[ALONG] is not None
-            if is_dense and not (self._variant.streams or self._variant.sweeps[stream] or self._folds):
-                self._prefetch_strip(stream, addresses[stream], 1)
+            if is_dense and not (self._variant.streams or self._folds):
+                if self._variant.sweeps[stream]:
+                    self._prefetch(stream, addresses[stream], program.dtype_of(value).itemsize)
+                else:
+                    self._prefetch_strip(stream, addresses[stream], 1)
             self._store(stream, addresses[stream], [values[value] for values in vectors])
         return vectors
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -53,6 +54,16 @@ _geometry = attrgetter("shape", "strides", "dtype")
 def _address(x: np.ndarray) -> int:
     """`x.ctypes.data`, in a sixth of its time. NumPy's ABI has the pointer right after the header of the object."""
     return _pointer_at(id(x) + _HEADER_BYTES).value
+
+
+def _trailing(operands: Sequence[np.ndarray], addresses: Sequence[int]) -> frozenset[int]:
+    """The operands that follow closely behind another, as those of a stencil do. They need no prefetching."""
+    long = sorted((x.strides, addresses[at], at) for at, x in enumerate(operands) if x.nbytes >= SWEPT_BYTES)
+    return frozenset(
+        at
+        for (strides, address, at), (others, ahead, _) in itertools.pairwise(long)
+        if strides == others and ahead - address <= SWEPT_BYTES and min(strides) >= 0
+    )
 
 
 def _width(program: Program) -> int:
@@ -118,9 +129,11 @@ class CompiledLoop:
         def run(operands: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> list[State]:
             nonlocal latest
             arrays = [*map(np.asarray, operands), *outs]
+            addresses, states = list(map(_address, arrays)), []
             if (geometry := list(map(_geometry, arrays))) != latest[0] or not geometry:
-                latest = geometry, self._launch(block, tuple(geometry), steps)
-            launch, addresses, states = latest[1], list(map(_address, arrays)), []
+                trailing = _trailing(arrays[: len(operands)], addresses)
+                latest = geometry, self._launch(block, tuple(geometry), steps, trailing)
+            launch = latest[1]
             if steps is not None:
                 addresses.append(first)
             for fold in folds:
@@ -143,7 +156,9 @@ class CompiledLoop:
 
         return load(generate(self._program, variant))
 
-    def _make_launch(self, block: Shape, arrays: tuple[_Geometry, ...], steps: tuple[int, ...] | None) -> _Launch:
+    def _make_launch(
+        self, block: Shape, arrays: tuple[_Geometry, ...], steps: tuple[int, ...] | None, trailing: frozenset[int]
+    ) -> _Launch:
         program = self._program
         dtypes = [*program.operands, *map(program.dtype_of, program.stores)]
         streams = [
@@ -164,7 +179,7 @@ class CompiledLoop:
             if all(nest.reduced_in_strip == reduced for nest in nests):
                 break
         tables = [nest.table() for nest in nests]
-        variants = [self._variant(nest, every, single_strip) for nest in nests]
+        variants = [self._variant(nest, every, single_strip, trailing) for nest in nests]
         calls = [(self._function(variant), table.ctypes.data) for variant, table in zip(variants, tables)]
         return _Launch(
             calls, tables, without_axes(block, self._axes), single_strip, struct.Struct(f"{len(every)}Q").pack
@@ -180,7 +195,9 @@ class CompiledLoop:
         line = CACHE_LINE // program.dtype_of(program.stores[-1]).itemsize
         return elementwise_nests(axes, streams, line if width < line <= most_lanes // 2 else width, most_lanes)
 
-    def _variant(self, nest: Nest, streams: Sequence[tuple[tuple[int, ...], int]], single_strip: bool) -> Variant:
+    def _variant(
+        self, nest: Nest, streams: Sequence[tuple[tuple[int, ...], int]], single_strip: bool, trailing: frozenset[int]
+    ) -> Variant:
         operands, arrays = len(self._program.operands), len(self._program.operands) + len(self._program.stores)
         shape = tuple(loop.extent for loop in nest.lanes)
         merges_lanes = nest.lanes[ALONG].reduced and shape[ALONG] > 1
@@ -194,7 +211,7 @@ class CompiledLoop:
             for at, (_, itemsize) in enumerate(streams)
         ]
         constants = tuple(at for at in range(operands) if not any(streams[at][0]))
-        sweeps = tuple(nest.sweep(at, SWEPT_BYTES) for at in range(arrays))
+        sweeps = tuple(0 if at in trailing else nest.sweep(at, SWEPT_BYTES) for at in range(arrays))
         is_streamed = self._streams and not self._folds and _fills_lines(nest, accesses[-1])
         width = min(self._width, math.prod(shape))
         return Variant(width, tuple(accesses), constants, sweeps, merges_lanes, single_strip, is_streamed)
