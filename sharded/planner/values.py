@@ -141,7 +141,8 @@ class Value:
         self.stored: bool = reblocked or rules.must_store(self)
         """Whether it has to be stored before it can be used. Fusion may choose to store others too."""
         below = [x for x in inputs if not x.stored]
-        self.cost: int = 0 if rules.is_heavy else rules.cost(self.op) + _chain_cost(below)
+        weight = limits.tuning.complex_cost if any(x.dtype.kind == "c" for x in inputs) else 1
+        self.cost: int = 0 if rules.is_heavy else rules.cost(self.op) * weight + _chain_cost(below)
         """Of evaluating an element again, down to the values that are stored or heavy."""
         self.has_heavy: bool = rules.is_heavy or any(x.has_heavy for x in below)
         self.ends_work: bool = any(

@@ -35,6 +35,8 @@ class Tuning:
     # Arithmetic.
     opaque_cost: int = 30
     """Of a kernel that the planner cannot see into: an FFT, a gather, a user's function."""
+    complex_cost: int = 8
+    """How many times as much arithmetic on complex numbers costs."""
     scan_cost: int = 4
     sort_cost: int = 2
     """For each halving of a fiber."""

@@ -6,9 +6,12 @@ import functools
 import operator
 import platform
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from sharded.kernels.compiled import complex_lanes
+from sharded.kernels.compiled.complex_lanes import Pair, is_pair, part_dtype
 from sharded.kernels.compiled.ir import BOOL, FLOAT64, INT32, INT64, Code, Lanes, fma, is_representable, where
 from sharded.kernels.compiled.math.vector_math import FUNCTIONS
 from sharded.kernels.elementwise import Kernel
@@ -158,7 +161,9 @@ def apply(kernel: Kernel, operands: Sequence[Lanes], dtype: np.dtype) -> Lanes |
     """Emits a kernel. Returns None if it has no exact compiled form for these types."""
     first = operands[0]
     result = None
-    if kernel.vector:
+    if any(is_pair(x.dtype) for x in operands) or is_pair(dtype):
+        result = complex_lanes.apply(kernel.name, operands, dtype)
+    elif kernel.vector:
         result = FUNCTIONS[kernel.name](*operands)
     elif kernel.name == "cast":
         result = _cast(first, dtype)
@@ -172,8 +177,15 @@ def apply(kernel: Kernel, operands: Sequence[Lanes], dtype: np.dtype) -> Lanes |
     return result if result is not None and result.dtype == dtype else None
 
 
+def has_lanes(dtype: np.dtype) -> bool:
+    """Whether a compiled program can load and store it."""
+    return is_representable(dtype) or is_pair(dtype)
+
+
 def can_apply(kernel: Kernel, operands: Sequence[np.dtype], dtype: np.dtype) -> bool:
-    if not operands or not all(map(is_representable, [*operands, dtype])):
+    if not operands or not all(map(has_lanes, [*operands, dtype])):
         return False
     code = Code()
-    return apply(kernel, [code.constant(0, operand, 1) for operand in operands], dtype) is not None
+    zeros = [code.constant(0, part_dtype(operand), 1) for operand in operands]
+    values: list[Any] = [Pair(x, x) if is_pair(operand) else x for x, operand in zip(zeros, operands)]
+    return apply(kernel, values, dtype) is not None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sharded.kernels.compiled import complex_lanes
 from sharded.kernels.compiled.access import CACHE_LINE, Access, load, prefetch_sweep, store
 from sharded.kernels.compiled.arithmetic import apply
 from sharded.kernels.compiled.folds import LaneFold, lane_fold
@@ -201,8 +202,11 @@ class _Generator:
 
     def _load(self, stream: int, address: Lanes, dtype: np.dtype) -> list[Lanes]:
         access, stored = self._variant.accesses[stream], BYTE if dtype == BOOL else dtype
+        if complex_lanes.is_pair(dtype):
+            return complex_lanes.load(access, address, self._lane_strides[stream], dtype, self._variant.width)
         return [x.astype(dtype) for x in load(access, address, self._lane_strides[stream], stored, self._variant.width)]
 
     def _store(self, stream: int, address: Lanes, vectors: Sequence[Lanes]) -> None:
         vectors = [x.astype(BYTE) if x.dtype == BOOL else x for x in vectors]
-        store(self._variant.accesses[stream], address, self._lane_strides[stream], vectors, self._variant.streams)
+        write = complex_lanes.store if complex_lanes.is_pair(vectors[0].dtype) else store
+        write(self._variant.accesses[stream], address, self._lane_strides[stream], vectors, self._variant.streams)

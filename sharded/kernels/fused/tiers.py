@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sharded.kernels.compiled.arithmetic import can_apply
+from sharded.kernels.compiled.arithmetic import can_apply, has_lanes
 from sharded.kernels.compiled.folds import lane_fold
-from sharded.kernels.compiled.ir import is_representable
 from sharded.kernels.program import Program
 
 _LONGEST_COMPILED = 400
@@ -94,7 +93,7 @@ def divide(program: Program) -> Division | None:
     numpy_stores: dict[int, int] = {}
     stores: dict[int, int] = {}
     for out, value in enumerate(program.stores, count):
-        by_numpy = value in interpreted or not is_representable(program.dtype_of(value))
+        by_numpy = value in interpreted or not has_lanes(program.dtype_of(value))
         (numpy_stores if by_numpy else stores)[out] = value
     folded = _fold_arguments(program, (at for folds in by_axes.values() for at in folds))
     wanted = _ancestors(program, [*stores.values(), *folded], interpreted) & interpreted
