@@ -10,6 +10,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType
@@ -577,6 +578,11 @@ def _without_runs(nodes: list[Node]) -> None:
     for node in nodes:
         if node.value is None and node.held is None:
             evaluate(node)
+
+
+def no_runs(node: Node) -> AbstractContextManager[Any]:
+    """Keeps other threads from starting a run, while pending nodes change how they are made."""
+    return session.runtime_of(node).dispatcher.lock
 
 
 def compute_nodes(nodes: list[Node]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 Handles = list[weakref.ref]
 """The handles that one value has had, oldest first. The oldest that lives stands for the value."""
@@ -143,6 +143,13 @@ class Descendant:
         inputs, self.inputs = self.inputs, ()
         for node in inputs:
             node.references -= 1
+
+    def made_from(self, *originals: Descendant) -> Self:
+        """Counts other nodes among its ancestors, for a new node that has bypassed them."""
+        if self.handles is None:
+            self.handles = []
+        self._ancestry = descendant_of([x.ancestry() for x in (*originals, *self.inputs)], self.handles)
+        return self
 
     def descend_from(self, parents: Iterable[Ancestry]) -> None:
         """Says what it was made from, unless that is settled."""

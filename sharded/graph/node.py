@@ -142,6 +142,16 @@ class Node(Descendant):
         same.references += 1
         self.op, self.inputs = Mark(None), (same,)
 
+    def take_over(self, other: Node) -> None:
+        """Is made, from now on, in the way of another pending node that has the same value."""
+        self.ancestry()
+        for node in other.inputs:
+            node.references += 1
+        before = self.inputs
+        self.op, self.inputs = other.op, other.inputs
+        for node in before:
+            node.references -= 1
+
     def resolve(self, held: Any, op: Primitive) -> None:
         """Records that it has been computed, and lets go of how it was made."""
         self.held, self.depth, self.backlog = held, 0, None

@@ -20,6 +20,7 @@ _ARITHMETIC = frozenset(
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor invert left_shift
     right_shift isnan isinf isfinite isnat signbit copysign latest""".split()  # noqa: SIM905
 )
+_NEVER_RAISE = _ARITHMETIC | VECTOR_MATH - {"power"} | {"floor_divide", "fmod", "remainder"}
 TRANSCENDENTAL_COST = 10
 
 
@@ -40,7 +41,7 @@ class Kernel:
     @property
     def never_raises(self) -> bool:
         """Whether it is known to accept any numbers. NumPy's `power` refuses some integers."""
-        return self.vector or self.name in _ARITHMETIC or self.name in VECTOR_MATH - {"power"} or self in (CAST, WHERE)
+        return self.vector or self.name in _NEVER_RAISE or self in (CAST, WHERE, REAL, IMAG, COMPLEX)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,10 +12,12 @@ import numpy as np
 from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Blockwise, Elementwise
+from sharded.graph.primitives import Blockwise, Elementwise, Select
+from sharded.graph.selections import unflattened
 from sharded.kernels.elementwise import CAST
 from sharded.kernels.indexing import CheckIndex, check_range
 from sharded.kernels.monoids import without_axes
+from sharded.ops.base import masks
 from sharded.ops.base.array_steps import from_front, to_front
 from sharded.ops.base.index_keys import Index, Key
 from sharded.ops.base.operands import INDEX, aligned, as_node
@@ -22,17 +25,32 @@ from sharded.ops.base.ufunc_call import apply_ufunc
 from sharded.ops.base.ufunc_reduce import extremes
 from sharded.sharding.box import Shape
 
+_RANGES: weakref.WeakKeyDictionary[Node, tuple[int, int]] = weakref.WeakKeyDictionary()
+
 
 def index_range(index: Index) -> tuple[int, int]:
     """The least and the greatest of some indices."""
-    lowest, highest = (index.min(), index.max()) if isinstance(index, np.ndarray) else extremes(index)[0]
-    return int(lowest), int(highest)
+    if isinstance(index, np.ndarray):
+        return int(index.min()), int(index.max())
+    if (found := _RANGES.get(node := node_of(index))) is None:
+        lowest, highest = extremes(index)[0]
+        found = _RANGES[node] = int(lowest), int(highest)
+    return found
+
+
+def _is_selected_from_valid(index: Node, length: int) -> bool:
+    """Whether all that a mask chose from are in bounds and not negative. One look at those serves every mask."""
+    op, inputs = index.op, index.inputs
+    if not isinstance(op, Select) or index.is_known or index.traces:
+        return False
+    lowest, highest = index_range(wrap(unflattened(inputs[0])))
+    return lowest >= 0 and highest < length
 
 
 def count_true(mask: Index) -> int:
     if isinstance(mask, np.ndarray):
         return int(np.count_nonzero(mask))
-    return int(mask.sum()) if mask.size else 0
+    return masks.count(node_of(mask))
 
 
 def _before_widening(index: Node) -> Node:
@@ -50,7 +68,9 @@ def checked(index: Index, length: int, axis: int, at_once: bool) -> Index:
     if isinstance(index, Array) and length and (not at_once or is_abstract(node_of(index))):
         labels, given = tuple(range(index.ndim)), _before_widening(node_of(index))
         return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels), [given], INDEX))
-    lowest, highest = index_range(index)
+    if isinstance(index, Array) and _is_selected_from_valid(given := _before_widening(node_of(index)), length):
+        return index
+    lowest, highest = index_range(wrap(given) if isinstance(index, Array) else index)
     check_range(lowest, highest, length, axis)
     if isinstance(index, Array) and lowest == highest and not index.ndim:
         return np.asarray(lowest % length)
@@ -68,19 +88,15 @@ def select(x: Node, mask: Index, axis: int = 0, position: int = 0) -> Node:
         index = np.flatnonzero(mask) if isinstance(mask, np.ndarray) else flat_positions(mask)
         return Points([index], [axis], position).read(x)
     count, x = count_true(mask), to_front(x, range(axis, axis + mask.ndim))
-    rest = x.shape[mask.ndim :]
-    if count and x.size:
-        rows = build.reshape(x, (mask.size, *rest))
-        chosen = build.select(rows, build.reshape(as_node(mask), (mask.size,)), count)
-    else:
-        chosen = _zeros((count, *rest), x)
+    chosen = masks.selected(x, as_node(mask), count) if count and x.size else _zeros((count, *x.shape[mask.ndim :]), x)
     return from_front(chosen, [position])
 
 
 def flat_positions(mask: Array) -> Array:
     """The row-major positions of the true elements."""
     flat = build.reshape(node_of(mask), (mask.size,))
-    return wrap(select(build.pin(build.iota(mask.size, flat.placement.fleet), flat.placement), wrap(flat)))
+    positions = build.pin(build.iota(mask.size, flat.placement.fleet), flat.placement)
+    return wrap(build.select(positions, flat, count) if (count := count_true(mask)) else _zeros((0,), positions))
 
 
 def unravelled(flat: Index, shape: Shape) -> list[Index]:

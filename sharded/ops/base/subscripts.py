@@ -18,6 +18,7 @@ from sharded.kernels.monoids import without_axes
 from sharded.ops.base.dtype_views import Field
 from sharded.ops.base.gather_scatter import Points, combined, select
 from sharded.ops.base.index_keys import Key, Pick, parse_key
+from sharded.ops.base.masks import spread
 from sharded.ops.base.operands import ArrayLike, aligned, as_node
 from sharded.ops.base.strides import strides_of
 from sharded.ops.base.views import MOST_PATCHES, Derivation, Slicing, is_view_of
@@ -72,15 +73,17 @@ def _slice_written(x: Node, slicing: Slicing, value: Node, combine: np.ufunc | N
 
 
 def _mask_filled(x: Node, mask: Pick, position: int, value: Node, combine: np.ufunc | None) -> Node | None:
-    """If every selected slice gets the same value, nothing has to be counted or moved."""
+    """Nothing has to move if every selected slice gets the same value, or one made from slices under the same mask."""
     rest = without_axes(x.shape, tuple(mask.axes))
     selected_axis = position - len(rest) - 1
     if value.ndim >= -selected_axis and value.shape[selected_axis] != 1:
-        return None
-    value = aligned(value, (*rest[:position], 1, *rest[position:]))
-    value = build.expand_dims(build.reshape(value, rest), mask.axes)
-    condition = build.expand_dims(as_node(mask.index), [axis for axis in range(x.ndim) if axis not in mask.axes])
-    return build.elementwise(WHERE, [condition, combined(combine, x, value), x], x.dtype)
+        if mask.axis or position or not (rows := spread(value, keep := as_node(mask.index), x.shape)):
+            return None
+    else:
+        keep, rows = as_node(mask.index), aligned(value, (*rest[:position], 1, *rest[position:]))
+        rows = build.expand_dims(build.reshape(rows, rest), mask.axes)
+    condition = build.expand_dims(keep, [axis for axis in range(x.ndim) if axis not in mask.axes])
+    return build.elementwise(WHERE, [condition, combined(combine, x, rows), x], x.dtype).made_from(value)
 
 
 def _written_in_turn(x: Node, slicing: Slicing, points: Points, rows: Node, combine: np.ufunc | None) -> Node:

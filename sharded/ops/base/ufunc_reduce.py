@@ -13,6 +13,7 @@ from sharded.array import Array, fetch_nodes, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
+from sharded.graph.selections import Unselection, can_be_masked
 from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.magnitudes import is_float_product, reduction_monoid
 from sharded.kernels.monoids import Monoid, UfuncMonoid, neutral, without_axes
@@ -94,6 +95,11 @@ def reduce_nodes(monoid: Monoid, inputs: Sequence[Node], axes: Sequence[int]) ->
         return reduced_to(np.zeros((), monoid.dtype), inputs[0], axes, monoid.dtype)
     if not axes:
         inputs, axes = [build.expand_dims(x, [x.ndim]) for x in inputs], [inputs[0].ndim]
+    if can_be_masked(monoid, len(inputs), axes) and not inputs[0].traces:  # a derivative would see the other rows
+        whole = Unselection.of(inputs[0])
+        if whole and whole.is_cheap:  # here, and not in a rewrite, so that every count has the same plan
+            placement = build.reduce(monoid, inputs, axes).placement
+            return build.placed(whole.reduced(monoid, axes), placement).made_from(*inputs)
     return build.reduce(monoid, inputs, axes)
 
 
