@@ -160,3 +160,14 @@ def test_bypassed_arrays_are_still_inputs_and_sources_are_let_go():
     del x
     gc.collect()
     assert source() is None
+
+
+def test_a_loop_of_scatters_is_one_and_keeps_their_order():
+    x, expected = sh.asarray(np.zeros(200)), np.zeros(200)
+    for step, index in enumerate(np.random.default_rng(0).integers(20, size=(7, 9))):
+        x[index] = expected[index] = np.arange(9.0) + 10 * step
+        if step == 2:
+            between, expected_between = x + 1, expected + 1
+    assert str(sh.explain(x, between)).count("scatter over") == 2
+    assert_same(between, expected_between)
+    assert_same(x, expected)

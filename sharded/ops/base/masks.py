@@ -15,7 +15,8 @@ from sharded.kernels.elementwise import ufunc_kernel
 from sharded.ops.base.operands import broadcasts_to
 
 _COUNTS: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
-_NARROWED: weakref.WeakKeyDictionary[Node, weakref.ref[Node]] = weakref.WeakKeyDictionary()
+_LATEST: weakref.WeakKeyDictionary[Node, weakref.ref[Node]] = weakref.WeakKeyDictionary()
+"""The last mask that was made from a node."""
 _NEGATIONS = [p.Elementwise(ufunc_kernel(ufunc)) for ufunc in (np.logical_not, np.invert)]
 _PACKED_BELOW = 0.5
 """A selection from which others are made leaves its rows where they are, until only this share of them is left."""
@@ -44,13 +45,14 @@ def _unpacked(x: Node) -> Unselection | None:
     return whole if x.size >= _PACKED_BELOW * whole.source.size and not whole.reads_files else None
 
 
-def _narrowed(keep: Node, mask: Node) -> Node:
-    """`keep & mask`, as one node for both of `x[~done]` and `y[~done]`."""
-    both = build.elementwise(ufunc_kernel(np.logical_and), [keep, mask], mask.dtype)
-    if keep in _NARROWED and (latest := _NARROWED[keep]()) is not None and is_same(latest, both):
+def _shared(mask: Node) -> Node:
+    """One node for both masks of `x[~done], y[~done]`, which could not be compared once either is computed."""
+    if mask.is_known or mask.traces or not (inputs := mask.inputs):
+        return mask
+    if inputs[0] in _LATEST and (latest := _LATEST[inputs[0]]()) is not None and is_same(latest, mask):
         return latest
-    _NARROWED[keep] = weakref.ref(both)
-    return both
+    _LATEST[inputs[0]] = weakref.ref(mask)
+    return mask
 
 
 def _within_selection(mask: Node) -> tuple[Node, Node] | None:
@@ -60,7 +62,7 @@ def _within_selection(mask: Node) -> tuple[Node, Node] | None:
             return None
         both = whole.source
         if both not in _COUNTS or _COUNTS[both] != _COUNTS.get(mask):  # else it has no true rows outside
-            both = _narrowed(whole.keep, both)
+            both = _shared(build.elementwise(ufunc_kernel(np.logical_and), [whole.keep, both], mask.dtype))
         if mask in _COUNTS:
             _COUNTS[both] = _COUNTS[mask]
         whole.adopt(both)
@@ -74,7 +76,7 @@ def selected(x: Node, mask: Node, found: int) -> Node:
             if (whole := _unpacked(x)) and is_same(whole.keep, masks[1]):
                 whole.adopt()
                 return selections.select(whole.source, masks[0], found).made_from(x, mask)
-    return selections.select(x, mask, found)
+    return selections.select(x, _shared(mask), found)
 
 
 def spread(value: Node, mask: Node, shape: tuple[int, ...]) -> Node | None:

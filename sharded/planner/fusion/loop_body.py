@@ -152,7 +152,8 @@ class LoopBody:
             tuple(numbers[x] for x in stores),
             tuple(Fold(x.op.monoid, arguments(x), x.op.axes) for x in folds),  # type: ignore[attr-defined]
         )
-        work = elements * max(1, len(program.instructions) + len(program.folds))
+        weights = (self.limits.tuning.complex_cost if x.dtype.kind == "c" else 1 for x in ordered)
+        work = elements * max(1, sum(weights) + len(program.folds))
         if self.limits.runs > 1:
             work = max(work, self.limits.runs * saving(program, elements))
         return Fused(program, space, work > self.limits.compile_above), [
