@@ -148,7 +148,7 @@ class Descendant:
         """Counts other nodes among its ancestors, for a new node that has bypassed them."""
         if self.handles is None:
             self.handles = []
-        self._ancestry = descendant_of([x.ancestry() for x in (*originals, *self.inputs)], self.handles)
+        self._ancestry = joined([x.ancestry() for x in (*originals, *self.inputs)]) | {Ancestor((self.handles,))}
         return self
 
     def descend_from(self, parents: Iterable[Ancestry]) -> None:

@@ -95,9 +95,10 @@ class Unselection:
     def adopt(self, source: Node | None = None) -> None:
         """Makes each step a selection from its source, so that later work starts from those. No run may be recorded
         meanwhile. The root may be given another `source` with the same selected rows."""
+        is_other = source is not None and source is not self.source
         self.source = self._sources[self._root] = source or self.source
         for x, own in self._sources.items():
-            if own.shape[self.keep.ndim :] == x.shape[1:] and (x is self._root or not isinstance(x.op, p.Select)):
+            if not x.is_known and (not isinstance(x.op, p.Select) or (is_other and x is self._root)):
                 x.take_over(select(own, self.keep, x.shape[0]))
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sharded.kernels.compiled.routines import few_vectors
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.compiled.routines.small_products import are_small, small_products
 from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
@@ -29,6 +30,8 @@ _KEEPS_THE_GIL = 500
 """`np.matmul` blocks other threads unless its result has more elements than this."""
 _WORTH_COMPILING = 1 << 17
 """The elements in an operand."""
+_WORTH_A_PASS = 64
+"""The shorter side of a matrix from which a few vectors go faster without BLAS."""
 _DOT_ROW = 4096
 """A long dot product is summed in rows of this length."""
 
@@ -62,6 +65,24 @@ class ConjugateDots:
         a, b = a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
         with resources.BLAS_THREADS:
             return np.vecdot(a, b.mT).reshape(result.shape).transpose(result.axes)
+
+
+@dataclass(frozen=True)
+class BothWays:
+    """For some rows of a matrix `a`: their terms of `a @ x` and of `y @ a`, in one vector. `y` may be `a @ x`."""
+
+    rows: int
+    """Of the whole matrix."""
+
+    def __call__(self, a: np.ndarray, x: np.ndarray, positions: np.ndarray, y: np.ndarray | None = None) -> np.ndarray:
+        out = np.zeros(self.rows + a.shape[1], a.dtype)
+        dots, sums = out[positions[0] :][: len(a)], out[self.rows :]
+        if a.size >= _WORTH_COMPILING and has_rows(a) and can_compile():
+            few_vectors.both_ways(a, np.ascontiguousarray(x), y if y is None else np.ascontiguousarray(y), dots, sums)
+        else:
+            dots[:] = multiply_matrices(a, x[:, None]).reshape(-1)
+            sums[:] = multiply_matrices((dots if y is None else y)[None], a).reshape(-1)
+        return out
 
 
 class _Arrangement(NamedTuple):
@@ -121,15 +142,29 @@ def multiply_matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _vector_product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
-    """By a compiled kernel, if one of the two is a vector and the other has a contiguous axis."""
+    """By a compiled kernel, if one of the two is a vector or a few, and the other has a contiguous axis."""
     if 1 not in (len(a), b.shape[1]):
-        return None
+        return _few_vectors(a, b)
     matrix, vector = (a, b[:, 0]) if b.shape[1] == 1 else (b.T, a[0])
     if len(matrix) == 1:
         return _long_dot(matrix[0], vector) if has_rows(matrix) and has_rows(vector) else None
     if has_rows(matrix):
         return row_dots(matrix, np.ascontiguousarray(vector))
     return column_dots(matrix.T, vector) if has_rows(matrix.T) else None
+
+
+def _few_vectors(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    is_right = b.shape[1] < len(a)
+    vectors, matrix = (b.T, a.T) if is_right else (a, b)
+    if not 1 < len(vectors) <= few_vectors.most_vectors() or min(matrix.shape) < _WORTH_A_PASS or is_thin(a, b):
+        return None
+    if has_rows(matrix):
+        product = few_vectors.weighted_rows(vectors, matrix)
+    elif has_rows(matrix.T):
+        product = few_vectors.dots_with_rows(vectors, matrix.T)
+    else:
+        return None
+    return np.ascontiguousarray(product.T) if is_right else product
 
 
 def _long_dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:

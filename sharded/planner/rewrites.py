@@ -12,6 +12,7 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.graph.results import again, call_of, record
+from sharded.planner.paired_products import PairedProducts
 from sharded.planner.partial_sums import PartialSums
 from sharded.planner.pushdown.pushdown import Pushdown, may_push_down
 from sharded.planner.scatter_chains import ScatterChains
@@ -52,7 +53,7 @@ class _Rewriter:
         """The results of each entry."""
         made: list[Sequence[Node]] = []
         sorted_parts, partial_sums = SortedParts(self.structure, self.limits), PartialSums(self.structure)
-        scatters = ScatterChains(self.structure)
+        scatters, products = ScatterChains(self.structure), PairedProducts(self.structure, self.limits)
         for index, (op, inputs, shape, dtype, placement, several) in enumerate(self.structure.entries):
             if isinstance(op, p.Result):
                 made.append([made[inputs[0]][op.index]])
@@ -60,7 +61,7 @@ class _Rewriter:
             operands = [made[own][0] for own in inputs]
             own = record(op, operands, *several) if several else [Node(op, tuple(operands), shape, dtype, placement)]
             part = sorted_parts.selected(index, made) or partial_sums.merged_once(index, made)
-            part = part or scatters.joined(index, made)
+            part = part or scatters.joined(index, made) or products.paired(index, made)
             made.append(self._replaced(own, [part], index) if part else self._rewritten(own, index))
         return made
 

@@ -252,16 +252,16 @@ def test_long_programs_reuse_their_scratch(large):
 
 def test_only_what_cannot_be_compiled_goes_to_numpy():
     steps = (
-        Instruction(MULTIPLY, (0, 0), COMPLEX),
+        Instruction(ufunc_kernel(np.exp), (0,), COMPLEX),
         Instruction(REAL, (1,), DOUBLE),
         Instruction(ADD, (2, 2), DOUBLE),
     )
     program = Program((COMPLEX,), steps, (), (Fold(UfuncMonoid(np.add, DOUBLE), (3,), (0,)),))
     division = divide(program)
-    assert [step.kernel for step in division.interpreted.program.instructions] == [MULTIPLY, REAL]
-    assert [step.kernel for step in division.compiled[0].program.instructions] == [ADD]
+    assert [step.kernel for step in division.interpreted.program.instructions] == [ufunc_kernel(np.exp)]
+    assert [step.kernel for step in division.compiled[0].program.instructions] == [REAL, ADD]
     x = np.arange(200_000).reshape(500, 400) % 11 + 2j
-    np.testing.assert_array_equal(run(program, True, [x], x.shape)[1][0][0], 2 * (x * x).real.sum(axis=0))
+    np.testing.assert_allclose(run(program, True, [x], x.shape)[1][0][0], 2 * np.exp(x).real.sum(axis=0), 1e-13)
 
 
 @both_tiers

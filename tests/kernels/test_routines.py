@@ -107,3 +107,14 @@ def test_large_arrays_take_them():
     value = normal(1 << 16, 16)
     for program in (lambda a: a @ a[:5].T, lambda a: a.T @ a, lambda a: a.cumsum(0), lambda a: a.argsort(None)):
         assert_same(program(sh.asarray(value)), program(value))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("count", "rows", "columns"), [(2, 67, 131), (4, 64, 64), (3, 70, 45_000)])
+def test_products_with_a_few_vectors_take_any_strides(count, rows, columns, dtype, monkeypatch):
+    monkeypatch.setattr(contraction, "_WORTH_COMPILING", 0)
+    matrix = integers(rows, columns, high=5, dtype=dtype)
+    for a, b in (integers(count, rows, dtype=dtype), matrix), (matrix, integers(columns, count, dtype=dtype)):
+        expected = a @ b
+        for x, y in zip(laid_out(a) * 2, laid_out(b) + laid_out(b)[::-1]) if columns < 1000 else [(a, b)]:
+            np.testing.assert_array_equal(contraction.multiply_matrices(x, y), expected, strict=True)

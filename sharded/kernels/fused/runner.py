@@ -12,7 +12,7 @@ from sharded.kernels.compiled.loop import Empty, compiled_loop
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.fused.interpreter import Arrays, Interpreter, RegisterCode, picker
 from sharded.kernels.fused.tiers import Division, Subprogram, divide
-from sharded.kernels.monoids import State, UfuncMonoid, without_axes
+from sharded.kernels.monoids import Monoid, State, UfuncMonoid, without_axes
 from sharded.kernels.program import Program
 from sharded.kernels.tiles import Runner, Scratch, run_in_tiles, state_bytes, tile_size
 from sharded.sharding.box import Box, Shape, shape_of, size_of
@@ -34,7 +34,7 @@ class FusedKernel:
 
     One that `streams` has outs that will have left the caches before they are read. States that are likely to be
     stored as they are come from `empty`. One that is not large is compiled too, once NumPy has spent some times
-    `compile_above` on blocks of one shape. That is only if it has no folds, whose last bits depend on the tier.
+    `compile_above` on blocks of one shape. That is not if it folds floats, whose last bits depend on the tier.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class FusedKernel:
         """The same as a function of the operands and the outs, for a box that may come many times."""
         prepared, patience = self._prepared, self._patience
         run, gain = self._in_tier(self._large, box, shape), prepared.saving(size_of(box))
-        if self._large or gain <= 0 or prepared.program.folds:
+        if self._large or gain <= 0 or not all(_is_exact(fold.monoid) for fold in prepared.program.folds):
             return run
         lost = prepared.lost(shape_of(box))
 
@@ -88,6 +88,10 @@ class FusedKernel:
             return run_in_tiles(runner.run, prepared.program.folds, prepared.tile_size, operands, outs, box, shape)
 
         return run
+
+
+def _is_exact(monoid: Monoid) -> bool:
+    return type(monoid) is UfuncMonoid and monoid.dtype.kind in "biu"
 
 
 def scratch_bytes(program: Program, block: Shape) -> int:

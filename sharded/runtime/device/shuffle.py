@@ -22,16 +22,20 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     """Packs the chosen rows at the front of each block, and then reads them off in order."""
     evaluator = Evaluator(stage.loop, execution)
     pieces = Output(execution, *stage.pieces[0])
-    counts: dict[int, int] = {}
+    shape, counts, rows_at = stage.target.layout.shape, {}, {}
+    rides = len(shape) == 1 and shape[0] * stage.dtype.itemsize <= execution.limits.tuning.batched_bytes
     for box in evaluator.blocks():
         chosen = _chosen(evaluator, box, stage.dtype)
         counts[box[0].start] = len(chosen)
-        pieces.put((box[0][: len(chosen)], *box[1:]), chosen)
-    pieces.publish(list(counts.items()))
+        if rides:  # so few elements go with the counts, which saves a call
+            rows_at[box[0].start] = chosen.copy()
+        else:
+            pieces.put((box[0][: len(chosen)], *box[1:]), chosen)
+    pieces.publish([(start, count, rows_at.get(start)) for start, count in counts.items()])
 
     output = Output(execution, stage.target, stage.dtype)
     packed = [each for notes in execution.notes(pieces.target) for each in notes]
-    ends = [0, *itertools.accumulate(count for _, count in packed)]
+    ends = [0, *itertools.accumulate(count for _, count, _ in packed)]
     if ends[-1] != stage.target.layout.shape[0]:
         raise RuntimeError(f"a mask that selected {stage.target.layout.shape[0]} elements now selects {ends[-1]}")
     shard = stage.target.layout.boxes.get(execution.device)
@@ -39,8 +43,12 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
         execution.tick()
         out = execution.empty(shape_of(box), stage.dtype)
         for group, rows in split_span(box[0], ends):
-            first = packed[group][0] + rows.start - ends[group]
-            piece = execution.read(pieces.target, pieces.shard.dtype, (range(first, first + len(rows)), *box[1:]))
+            (start, _, piece), first = packed[group], rows.start - ends[group]
+            if piece is None:
+                own = range(start + first, start + first + len(rows))
+                piece = execution.read(pieces.target, pieces.shard.dtype, (own, *box[1:]))
+            else:
+                piece = piece[first : first + len(rows)]
             out[rows.start - box[0].start : rows.stop - box[0].start] = piece
         output.put(box, out)
     output.publish()

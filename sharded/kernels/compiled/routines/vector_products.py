@@ -10,8 +10,8 @@ import numpy as np
 from sharded.kernels.compiled.ir import SCALAR, Lanes, fma
 from sharded.kernels.compiled.routines.routine import routine
 
-_VECTOR_BYTES = 64
-_STREAMS = 8
+VECTOR_BYTES = 64
+STREAMS = 8
 
 
 def has_rows(x: np.ndarray) -> bool:
@@ -42,8 +42,8 @@ def _by_bands(
     is_vector: bool,
 ) -> None:
     """A band has a row from each of several equal parts of the matrix. The rows that are left come one by one."""
-    vectors, rest = divmod(a.shape[1], lanes := _VECTOR_BYTES // a.itemsize)
-    streams = _STREAMS if is_vector else _STREAMS // 2
+    vectors, rest = divmod(a.shape[1], lanes := VECTOR_BYTES // a.itemsize)
+    streams = STREAMS if is_vector else STREAMS // 2
     bands, left = divmod(len(a), streams)
     (x, y, z), a_row = (own.ctypes.data for own in (a, b, out)), a.strides[0]
     for first, count, height in (0, bands, streams), (len(a) - left, left, 1):
@@ -52,12 +52,12 @@ def _by_bands(
             run(x + first * a_row, y + first * b_row, z + first * out_row, a_row, b_row, count, vectors)
 
 
-def _total(x: Lanes) -> Lanes:
+def lanes_total(x: Lanes) -> Lanes:
     """Of its lanes, in pairs."""
     if x.width == 1:
         return x.lane(0)
     half = x.width // 2
-    total = _total(x.take(range(half)) + x.take(range(half, 2 * half)))
+    total = lanes_total(x.take(range(half)) + x.take(range(half, 2 * half)))
     return total + x.lane(x.width - 1) if x.width % 2 else total
 
 
@@ -71,7 +71,7 @@ def _row_dots(dtype: np.dtype, height: int, lanes: int, rest: int, is_vector: bo
             starts = [(a + a_row * row, b if is_vector else b + b_row * row) for row in rows]
 
             def step(at: Lanes, sums: Sequence[Lanes]) -> list[Lanes]:
-                offset, width = at * _VECTOR_BYTES, sums[0].width
+                offset, width = at * VECTOR_BYTES, sums[0].width
                 return [
                     fma((x + offset).load(dtype, width), (y + offset).load(dtype, width), total)
                     for (x, y), total in zip(starts, sums)
@@ -80,7 +80,7 @@ def _row_dots(dtype: np.dtype, height: int, lanes: int, rest: int, is_vector: bo
             parts = [code.loop(vectors, [code.constant(0, dtype, lanes)] * height, step)] if lanes else []
             parts += [step(vectors, [code.constant(0, dtype, rest)] * height)] if rest else []
             for row, *sums in zip(rows, *parts):
-                (out + row * dtype.itemsize).store(functools.reduce(Lanes.__add__, map(_total, sums)))
+                (out + row * dtype.itemsize).store(functools.reduce(Lanes.__add__, map(lanes_total, sums)))
             return []
 
         code.loop(bands, [], band)
@@ -99,7 +99,7 @@ def _column_dots(dtype: np.dtype, height: int, lanes: int, rest: int, is_vector:
             scalars = [y.load(dtype, SCALAR) for _, y in starts] if is_vector else []
 
             def step(at: Lanes, width: int) -> list[Lanes]:
-                offset, total = at * _VECTOR_BYTES, code.constant(0, dtype, width)
+                offset, total = at * VECTOR_BYTES, code.constant(0, dtype, width)
                 factors = [y.splat(width) for y in scalars] or [(y + offset).load(dtype, width) for _, y in starts]
                 for (x, _), factor in zip(starts, factors):
                     total = fma((x + offset).load(dtype, width), factor, total)
