@@ -12,6 +12,7 @@ from sharded.stages.cost import Work
 
 Uses = list[tuple[Group, IndexMap]]
 """The loops that use a value, each with an access."""
+_THIN = 8
 
 
 def share_of(value: Value, uses: Uses) -> float:
@@ -40,7 +41,7 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
     if not value.inputs or value.is_view:
         return True
     tuning, share = value.limits.tuning, share_of(value, uses)
-    if len(uses) > tuning.most_uses:
+    if len(uses) > tuning.most_uses or _multiplies_slices(value, uses):
         return False
     if value.rules.is_heavy and share > 0.5:
         return len(uses) == 1 and _runs_in_place(value, *uses[0])
@@ -48,6 +49,33 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
     if is_moved and value.on_devices and isinstance(value.op, p.Elementwise):
         return False  # send the result, not each of its operands
     return share <= 1 or not _costs_more_again(value, share - 1)
+
+
+def _multiplies_slices(value: Value, uses: Uses) -> bool:
+    """Whether a value that is made anyway has thin slices taken of it, and is made from several such of another.
+
+    So it is in each step of an elimination. Fused, every step would multiply the small boxes of all those before it.
+    """
+    if len(uses) < 3 or not value.limits.fits(value.shard_bytes):
+        return False
+    shares = sorted(group.coverage(access, value.shape) for group, access in uses)
+    if shares[1] * _THIN > 1 or shares[-1] <= 0.5:
+        return False
+    slices, seen, waiting = 0, {value}, [value]
+    while waiting and slices < 2 and len(seen) < value.limits.tuning.most_operands:
+        x = waiting.pop()
+        if x.is_view and x.inputs:
+            source = x.inputs[0]
+            if _THIN * math.prod(x.shape[axis] for axis in x.maps[0].axes) <= source.size:
+                slices += bool(source.inputs) and not source.stored
+                continue
+        is_write = isinstance(x.op, p.Assemble | p.DynamicUpdate)
+        fresh = [
+            own for own in dict.fromkeys(x.inputs[:1] if is_write else x.inputs) if not own.stored and own not in seen
+        ]
+        seen.update(fresh)
+        waiting += fresh
+    return slices >= 2
 
 
 def is_worth_decoding_once(value: Value, uses: Uses) -> bool:
