@@ -19,20 +19,19 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from sharded.attached import AttachedMembers
-from sharded.driver_memory import LITERAL_BYTES
+from sharded.driver_memory import LITERAL_BYTES, WeakKey
 from sharded.graph import build
 from sharded.graph.ancestors import NO_DESCENT, Descent, ancestry_of, descent_from
 from sharded.graph.node import Node, Site, user_site
 from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
-from sharded.runtime.eager import UNTHREADED_BYTES as UNTHREADED_BYTES
+from sharded.runtime.eager import before_blas as before_blas
 from sharded.runtime.eager import evaluate as evaluate
 from sharded.runtime.eager import is_fill
-from sharded.runtime.eager import on_one_core as on_one_core
 from sharded.runtime.pacing import pace
 from sharded.runtime.settings import DRY_RUN as DRY_RUN
 from sharded.runtime.settings import TRACING
-from sharded.sharding.box import Shape
+from sharded.sharding.box import Box, Shape
 from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
 from sharded.sharding.placement import Placement, place
 from sharded.sharding.shardings import Index, Sharding, sharding_of
@@ -42,8 +41,9 @@ from sharded.stages.limits import Limits
 if TYPE_CHECKING:
     from sharded.runtime.memory.spill import SpillFolder
 
-LIVE: dict[int, weakref.ref[Array]] = {}
-"""Every handle that has not been deleted, oldest first."""
+LIVE: dict[WeakKey, None] = {}
+"""Every handle, oldest first."""
+UNLIST = LIVE.pop
 OPEN_SCOPE: ContextVar[Any] = ContextVar("sharded_scope", default=None)
 
 
@@ -139,7 +139,7 @@ class Array(AttachedMembers):
     """The path from its base, or what will set that and `_strides`. Read it by `lenses_of`."""
     _parents: tuple[weakref.ref[Array], ...]
     """The views between its base and itself, whose deletion ends it too."""
-    _views: dict[int, weakref.ref[Array]] | None
+    _views: dict[WeakKey, None] | None
     _strides: tuple[int, ...] | None
     """In bytes, as NumPy would have them, to decide between view and copy as it does. None means C order."""
     _writeable: bool
@@ -153,12 +153,9 @@ class Array(AttachedMembers):
     name: str | None
     """A label of the user's choice."""
 
-    def __del__(self, live: dict[int, Any] = LIVE) -> None:  # bound here, since globals go first at exit
-        live.pop(id(self), None)
+    def __del__(self) -> None:
         if self._node is not None:
             self._node.references -= 1
-        if self._base is not None and (views := self._base._views):
-            views.pop(id(self), None)
 
     @property
     def shape(self) -> Shape:
@@ -316,7 +313,7 @@ def wrap(node: Node, *, is_value: bool = True) -> Array:
     x._node = x._data = x._excerpt = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
     x._lenses, x._parents, x._writeable, x._is_value = (), (), True, is_value and not node.shape
     x._site = (node.handles is None and node.site) or user_site()
-    LIVE[id(x)] = weakref.ref(x)
+    LIVE[WeakKey(x, UNLIST)] = None
     if (scope := OPEN_SCOPE.get()) is not None:
         scope._adopt(x)
     bind(x, node)
@@ -441,7 +438,7 @@ def base_of(x: Array) -> Array:
 
 
 def views_of(base: Array) -> list[Array]:
-    return [view for own in list(base._views.values()) if (view := own()) is not None] if base._views else []
+    return [view for own in list(base._views) if (view := own()) is not None] if base._views else []
 
 
 def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ...], writeable: bool) -> Array:
@@ -454,18 +451,24 @@ def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ..
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
         view._lenses = path
-        add_view(x, view, weakref.ref(view))
+        add_view(x, view)
     return view
 
 
-def add_view(parent: Array, view: Array, reference: weakref.ref[Array]) -> None:
+def add_view(parent: Array, view: Array) -> None:
     if (base := parent._base) is None:
         base = parent
     else:
         view._parents = (*[each for each in parent._parents if each() is not None], weakref.ref(parent))
-    if base._views is None:
-        base._views = {}
-    view._base, base._views[id(view)] = base, reference
+    if (views := base._views) is None:
+        views = base._views = {}
+    view._base, views[WeakKey(view, views.pop)] = base, None
+
+
+def strike_off(x: Array, listing: dict[WeakKey, None] | None) -> None:
+    for reference in weakref.getweakrefs(x) if listing else ():
+        if type(reference) is WeakKey:
+            listing.pop(reference, None)  # type: ignore[union-attr]
 
 
 def read_through(x: Array, base: Node) -> Node:
@@ -531,23 +534,20 @@ def end(x: Array) -> None:
     if views := views_of(x):
         _leave_driver(x)
         heir = wrap(node_of(x), is_value=False)
-        _unlist(heir)
+        strike_off(heir, LIVE)
+        if heir._scope is not None:
+            heir._scope.detach(heir)
         heir._views, heir._strides, heir._writeable = x._views, x._strides, x._writeable
         for view in views:
             lenses_of(view)
             view._base = heir
-    if x._base is not None and x._base._views:
-        del x._base._views[id(x)]
-    _unlist(x)
+    if x._base is not None:
+        strike_off(x, x._base._views)
+    if x._scope is not None:
+        x._scope.detach(x)
     bind(x, None)
     x._base = x._views = x._leaf = x._data = x._excerpt = x._placement = None  # type: ignore[assignment]
     x._lenses = ()
-
-
-def _unlist(x: Array) -> None:
-    LIVE.pop(id(x), None)
-    if x._scope is not None:
-        x._scope.detach(x)
 
 
 # What the public functions may ask of the runtime.
@@ -599,9 +599,13 @@ def fetch_nodes(nodes: list[Node]) -> list[np.ndarray]:
     return session.runtime_of(nodes[0]).fetch(nodes) if nodes else []
 
 
+def fetch_box(node: Node, box: Box) -> np.ndarray:
+    return session.runtime_of(node).fetch_box(node, box)
+
+
 def put(value: np.ndarray, placement: Placement) -> Node:
     """A node with a copy of a host array."""
-    driver = placement.fleet.driver
+    (driver := placement.fleet.driver).recount()
     stays = value.nbytes <= max(driver.room, 0 if placement.is_split else LITERAL_BYTES) and not placement.committed
     if stays or not value.size:
         driver.count(value := value.copy())

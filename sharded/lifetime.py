@@ -55,7 +55,7 @@ def _delete(x: Array, spared: Any = ()) -> None:
 
 def live_arrays() -> list[Array]:
     """Every array that is still referred to and not deleted, oldest first. `created_at` says where each was made."""
-    arrays = [reference() for reference in LIVE.copy().values()]
+    arrays = [reference() for reference in list(LIVE)]
     return [x for x in arrays if x is not None and not x.is_deleted()]
 
 

@@ -13,7 +13,7 @@ import sharded as sh
 from sharded.array import node_of
 from sharded.driver_memory import DriverMemory
 from sharded.graph.ancestors import MOST_ANCESTORS
-from sharded.ops.base import excerpts
+from sharded.ops.indexing import excerpts
 from sharded.runtime import session
 from tests.harness import ON_DRIVER, assert_same, counted, normal, tune, use
 from tests.ops.test_random_programs import Program

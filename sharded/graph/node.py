@@ -37,7 +37,8 @@ IS_LIBRARY: dict[str, bool] = {}
 def user_site() -> Site:
     """The innermost line that is in no installed library; where the whole program is installed, the one that called."""
     frame: Any = sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(INTERNAL):
+    # By the globals, since each look at a frame's code calls any audit hooks, and one of Ray's imports adds one.
+    while (frame.f_globals.get("__file__") or "").startswith(INTERNAL) and frame.f_back is not None:
         frame = frame.f_back
     caller = frame
     while frame is not None:
@@ -126,7 +127,7 @@ class Node(Descendant):
     def is_named(self) -> bool:
         """Whether a variable shows all of it. The handle of `a @ b` in `(a @ b)[0]` lives on only as a view's base."""
         for handle in self.handles or ():
-            views = None if handle() is None else [view() for view in (handle()._views or {}).copy().values()]  # type: ignore[union-attr]
+            views = None if handle() is None else [view() for view in list(handle()._views or ())]  # type: ignore[union-attr]
             if views is not None and sys.getrefcount(handle()) - 1 > len(views):
                 return True
             if any(

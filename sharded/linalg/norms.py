@@ -18,6 +18,7 @@ from sharded.linalg.systems import inverse, slogdet
 from sharded.ops.base.array_steps import converted, reshaped
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.base.ufuncs import isnan, sqrt
 
@@ -59,6 +60,7 @@ def _of_matrices(x: Array, ord: Any, axes: tuple[int, ...]) -> Array:
     return sizes.max(axis=-1, initial=0) if ord > 0 else sizes.min(axis=-1)
 
 
+@remembered
 def norm(x: ArrayLike, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Array:
     """The norm of vectors along one axis, or of matrices over two."""
     x = _inexact(x)

@@ -15,13 +15,13 @@ import numpy as np
 from sharded.array import Array, compute_nodes, extends_array, fetch_nodes, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.base import driver_subscripts, dtype_views, elementwise, shapes, ufuncs
+from sharded.ops.base import dtype_views, elementwise, shapes, ufuncs
 from sharded.ops.base.caller import drops_result
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_shape
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.strides import strides_of
 from sharded.ops.creation import arrays
-from sharded.ops.indexing import coordinates, indexing
+from sharded.ops.indexing import coordinates, driver_subscripts, indexing
 from sharded.ops.indexing.at import At
 from sharded.ops.indexing.flat import Flat
 from sharded.ops.manipulation import rearranging

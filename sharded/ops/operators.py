@@ -14,6 +14,7 @@ from sharded.graph import build
 from sharded.ops.base import ufuncs
 from sharded.ops.base.on_driver import binary, in_place, product, unary
 from sharded.ops.base.operands import BOOL, as_node
+from sharded.ops.base.remembering import remembered
 from sharded.ops.math import products
 from sharded.ops.math.sparse_products import is_foreign_sparse
 
@@ -139,11 +140,16 @@ def _records_equal(a: Array, b: Array) -> Array:
     return functools.reduce(ufuncs.logical_and, (same.all(tuple(range(len(shape), same.ndim))) for same in fields))
 
 
+@remembered
+def _raised(x: Array, exponent: Any) -> Any:
+    return ufuncs.power(x, exponent)
+
+
 def _power(x: Array, exponent: Any) -> Any:
     """NumPy's arrays take `** 2` for `square`, whose dtype differs from that of `power` for booleans."""
     if type(exponent) is int and exponent == 2 and (x.dtype.kind in "iufc" or (x.dtype == BOOL and not x._is_value)):
         return ufuncs.square(x)
-    return ufuncs.power(x, exponent)
+    return _raised(x, exponent)
 
 
 _recorded_matmul = _with_sparse(_forward(products.matmul), products.matmul)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,22 +11,19 @@ from sharded.graph import primitives as p
 from sharded.graph.direct import function_of, is_direct
 from sharded.graph.node import Node
 from sharded.graph.results import Call
-from sharded.kernels.libraries.resources import lending
 from sharded.runtime import session
 from sharded.runtime.settings import DRY_RUN
-
-UNTHREADED_BYTES = 32 << 10
-"""BLAS starts no threads for operands up to this size."""
 
 QUIET = contextvars.Context()
 """A copy of it runs NumPy without floating-point warnings, as devices do, at a tenth of the cost of `errstate`."""
 QUIET.run(np.seterr, all="ignore")
 
 
-def on_one_core(function: Callable[..., Any], *operands: np.ndarray) -> Any:
-    """The number of BLAS's threads changes the last bits, and local devices set it for the whole process."""
-    with lending(1, np.empty):
-        return function(*operands)
+def before_blas() -> None:
+    """Waits for local devices, which set BLAS's threads for the whole process, since that changes the last bits."""
+    runtime = session.running()
+    if runtime and runtime.dispatcher.unawaited is not None and runtime.settings.backend == "local":
+        runtime.dispatcher.settle()
 
 
 def is_small(node: Node) -> bool:
@@ -44,7 +40,8 @@ def is_fill(node: Node) -> bool:
 
 def evaluate(root: Node) -> bool:
     """Gives a pending node its value, if it and all on the way are small. An error is left for the devices to meet."""
-    arrivals = root.placement.fleet.driver.arrivals
+    (driver := root.placement.fleet.driver).recount()
+    arrivals = driver.arrivals
     if root.refused == arrivals or not is_small(root) or DRY_RUN.get():
         return False
     order, seen, stack = [], set(), [root]
@@ -100,6 +97,6 @@ def _computed(node: Node, several: dict[Node, Any]) -> Any:
             raise NotImplementedError("its form needs the devices")
         return [x.value for x in results] if type(node) is Call else results[0].value
     function, operands = function_of(op, node, inputs), [several.get(x, x.value) for x in inputs]
-    if type(op) is p.Blockwise and sum(x.nbytes for x in inputs) > UNTHREADED_BYTES:
-        return on_one_core(function, *operands)
+    if type(op) is p.Blockwise:
+        before_blas()
     return function(*operands)

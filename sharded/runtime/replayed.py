@@ -18,7 +18,7 @@ from sharded.graph.results import ResultType
 from sharded.graph.subgraph import Subgraph
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY
-from sharded.runtime.eager import QUIET, UNTHREADED_BYTES, evaluate, on_one_core
+from sharded.runtime.eager import QUIET, before_blas, evaluate
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import Argument, Schedule
@@ -121,9 +121,9 @@ class Replayed:
             inputs[number].value if number in inputs else values[number] for number in range(self._count)
         ]
         given += [x.value for x in self._closed.values()] + constants
-        call = (on_one_core, function) if 2 * self._largest > UNTHREADED_BYTES else (function,)
+        before_blas()
         try:
-            results = QUIET.copy().run(*call, *given)  # type: ignore[arg-type]
+            results = QUIET.copy().run(function, *given)  # type: ignore[arg-type]
         except Exception:
             return None
         for value in results:

@@ -32,6 +32,7 @@ from sharded.runtime.memory.spill import SpillFolder, require_writable
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, TRACING, Settings
 from sharded.runtime.stats import Stats
+from sharded.sharding.box import Box
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.stages.ir import Schedule, Write
@@ -178,6 +179,12 @@ class Runtime:
                     self.dispatcher.record_value(node.held, value)
             values.append(node.value.copy())
         return values
+
+    def fetch_box(self, node: Node, box: Box) -> np.ndarray:
+        """A part of a held array, for which nothing is planned."""
+        self._check([node])
+        download = functools.partial(host_transfer.download, self.dispatcher, self.limits, node.held, node.dtype, box)
+        return self.dispatcher.attempt(download, [node.held])
 
     def bring_home(self, nodes: Sequence[Node]) -> None:
         """Gives small nodes their values, so that operations on them can run at the call."""

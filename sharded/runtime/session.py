@@ -79,6 +79,10 @@ def inside_ray_worker() -> bool:
     return is_worker()
 
 
+def running() -> Runtime | None:
+    return _runtime
+
+
 def is_current(fleet: Fleet) -> bool:
     return (runtime := _runtime) is not None and fleet is runtime.fleet
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from sharded.array import Array, extends_array, node_of, rebind, release, wrap
+from sharded.array import Array, extends_array, lenses_of, node_of, rebind, release, strike_off, wrap
 from sharded.autodiff.terms import full_like
 from sharded.autodiff.tracing import Trace, forget, stopped
 from sharded.autodiff.transpose import Linearization
@@ -68,8 +68,9 @@ class _Gradients:
             require_inexact([node_of(self)])
         node = stopped(node_of(self))
         if self._base is not None:  # it becomes an array of its own
+            lenses_of(self)
             release(self)
-            self._base._views.pop(id(self), None)
+            strike_off(self, self._base._views)
             self._base, self._lenses = None, ()
         writeable, self._writeable, self._leaf = self._writeable, True, Leaf() if wanted else None
         rebind(self, node)

@@ -26,6 +26,7 @@ from sharded.ops.base.operands import (
     new_node,
     promoted,
 )
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.strides import laid_out_like
 from sharded.ops.base.ufunc_reduce import UNSET, filled
 from sharded.stages.limits import Limits
@@ -52,6 +53,7 @@ __all__ = [
 ]
 
 
+@remembered
 def where(condition: ArrayLike, x: ArrayLike = UNSET, y: ArrayLike = UNSET, /) -> Any:
     """`x` where the condition holds, and `y` elsewhere. With neither, the indices where it holds."""
     if x is UNSET:
@@ -76,6 +78,7 @@ def astype(
     return laid_out_like(wrap(new_node(array, target, device), is_value=array._is_value), [x])
 
 
+@remembered
 def clip(
     a: ArrayLike,
     a_min: ArrayLike = None,
@@ -119,6 +122,7 @@ def by_parts(function: Callable[[Array], Array], x: Array) -> Array:
     return from_parts(*map(function, complex_parts(x))) if x.dtype.kind == "c" else function(x)
 
 
+@remembered
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
     """Rounds to a number of decimal places, with halves going to the even neighbour."""
     x, decimals = as_array(a), operator.index(decimals)

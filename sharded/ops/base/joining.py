@@ -16,6 +16,7 @@ from sharded.graph.node import Node
 from sharded.ops.base import shapes
 from sharded.ops.base.array_steps import along, flattened
 from sharded.ops.base.operands import WEAK, ArrayLike, DTypeLike, as_array, as_dtype, as_node, check_out, deliver
+from sharded.ops.base.remembering import remembered
 from sharded.sharding.layout import even_cuts
 
 __all__ = [
@@ -56,6 +57,7 @@ def _with_numbers_promoted(arrays: Iterable[ArrayLike], dtype: DTypeLike) -> lis
     return [x if isinstance(x, Array) else as_array(x, np.result_type(*dtypes, x)) for x in parts]
 
 
+@remembered
 def concatenate(
     arrays: Iterable[ArrayLike],
     /,
@@ -74,6 +76,7 @@ def concatenate(
 concat = concatenate
 
 
+@remembered
 def stack(
     arrays: Iterable[ArrayLike],
     axis: int = 0,
@@ -95,11 +98,13 @@ def _with_axes(x: Node, ndim: int) -> Node:
     return build.expand_dims(x, range(ndim - x.ndim))
 
 
+@remembered
 def vstack(tup: Iterable[ArrayLike], *, dtype: DTypeLike = None, casting: Any = "same_kind") -> Array:
     """Joins arrays along their first axis. Vectors become rows."""
     return _join([_with_axes(part, 2) for part in _nodes(tup, "concatenate")], 0, None, dtype, casting)
 
 
+@remembered
 def hstack(tup: Iterable[ArrayLike], *, dtype: DTypeLike = None, casting: Any = "same_kind") -> Array:
     """Joins arrays along their second axis, or vectors end to end."""
     parts = [_with_axes(part, 1) for part in _nodes(tup, "concatenate")]
@@ -112,6 +117,7 @@ def dstack(tup: Iterable[ArrayLike]) -> Array:
     return _join([x if x.ndim > 2 else build.expand_dims(x, [2]) for x in parts], 2, None, None, "same_kind")
 
 
+@remembered
 def column_stack(tup: Iterable[ArrayLike]) -> Array:
     """Joins arrays along their second axis. Vectors become columns."""
     parts = [x if x.ndim > 1 else build.reshape(x, (x.size, 1)) for x in _nodes(tup, "concatenate")]

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +18,14 @@ from sharded.array import (
     LIVE,
     OPEN_SCOPE,
     QUIET,
-    UNTHREADED_BYTES,
+    UNLIST,
     Array,
     add_view,
+    before_blas,
     data_of,
-    on_one_core,
     own_data,
 )
-from sharded.driver_memory import LITERAL_BYTES
+from sharded.driver_memory import LITERAL_BYTES, WeakKey
 from sharded.graph import build
 from sharded.graph.ancestors import NO_DESCENT, Descent, descent_from
 from sharded.graph.node import IS_LIBRARY, user_site
@@ -34,7 +33,6 @@ from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import multiply_matrices
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.interpreter import repeatable
-from sharded.kernels.libraries.resources import BLAS_THREADS
 from sharded.kernels.magnitudes import reduction_monoid
 from sharded.kernels.monoids import Monoid
 from sharded.ops.base.operands import as_axes
@@ -51,7 +49,7 @@ SCALARS: dict[type, Any] = {
 }
 """What each type of number is to NumPy's promotion."""
 
-_new, _reference, _frame, _quiet = object.__new__, weakref.ref, sys._getframe, QUIET.copy
+_new, _frame, _quiet = object.__new__, sys._getframe, QUIET.copy
 
 
 def handle_on(data: Any, placement: Placement, first: Descent, second: Descent, depth: int = 3) -> Array:
@@ -65,7 +63,7 @@ def handle_on(data: Any, placement: Placement, first: Descent, second: Descent, 
     frame = _frame(depth)
     code = frame.f_code
     x._site = user_site() if IS_LIBRARY.get(code.co_filename, True) else (code, frame.f_lasti)
-    LIVE[id(x)] = reference = _reference(x)
+    LIVE[reference := WeakKey(x, UNLIST)] = None
     x._descent = descent_from(first, second, reference)
     if (scope := OPEN_SCOPE.get()) is not None:
         scope._adopt(x)
@@ -74,13 +72,15 @@ def handle_on(data: Any, placement: Placement, first: Descent, second: Descent, 
 
 def view(x: Array, alias: Callable[[np.ndarray], np.ndarray | None]) -> Array | None:
     """A view of an array that is not split, whose lenses and strides the caller sets."""
+    if x._data is None:
+        data_of(x)
     if type(data := x._data) is not np.ndarray or x._is_value or x._placement.is_split or DRY_RUN.get():
         return None
     if (data := alias(data)) is None:
         return None
     result = handle_on(data, x._placement.replicated[data.ndim], x._descent, NO_DESCENT)
     result._is_value = False
-    add_view(x, result, LIVE[id(result)])
+    add_view(x, result)
     return result
 
 
@@ -98,7 +98,8 @@ def _loop_for(ufunc: np.ufunc, *types: Any) -> tuple[Callable[..., Any], int] | 
 
     def call(*operands: Any) -> Any:
         arrays = list(map(np.asarray, operands, dtypes))
-        function(*arrays, out=(out := np.empty(np.broadcast(*arrays).shape, result)))
+        shape = arrays[0].shape if len(arrays) == 1 else np.broadcast(*arrays).shape
+        function(*arrays, out=(out := np.empty(shape, result)))
         return out
 
     return call, result.itemsize
@@ -262,11 +263,6 @@ def _matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return product.reshape(a.shape[:-1] + b.shape[1:])
 
 
-def _vectors(a: np.ndarray, b: np.ndarray) -> Any:
-    with BLAS_THREADS:
-        return np.dot(a, b)
-
-
 def product(x: Any, y: Any, depth: int = 4) -> Array | None:
     """`x @ y`, of vectors and matrices of one inexact dtype."""
     if type(x) is not Array or type(y) is not Array:
@@ -284,11 +280,8 @@ def product(x: Any, y: Any, depth: int = 4) -> Array | None:
         or y._placement.fleet.driver is not driver
     ):
         return None
-    multiply = _matrices if shape else _vectors
-    if a.nbytes + b.nbytes > UNTHREADED_BYTES:
-        value = _quiet().run(on_one_core, multiply, a, b)
-    else:
-        value = _quiet().run(multiply if shape else np.dot, a, b)
+    before_blas()
+    value = _quiet().run(_matrices if shape else np.dot, a, b)
     if value.nbytes > LITERAL_BYTES:
         driver.count(value)
     placement = _product_placement(x._placement, y._placement, a.size >= b.size)

@@ -19,6 +19,7 @@ from sharded.ops.base.composite import shortcut
 from sharded.ops.base.gather_scatter import Points, checked, count_true, select
 from sharded.ops.base.index_keys import Index, as_index
 from sharded.ops.base.operands import BOOL, WEAK, ArrayLike, DTypeLike, aligned, as_array, as_node, deliver, promoted
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.shapes import broadcast_to, flatten, reshape, strides_of
 from sharded.ops.base.subscripts import check_writeable, setitem
 from sharded.ops.base.ufunc_call import as_mask
@@ -59,6 +60,7 @@ def _resolved(index: Index, length: int, axis: int, mode: str | None, at_once: b
     return checked(index, length, axis, at_once) if mode in (None, "raise") else bounded(index, length, str(mode))
 
 
+@remembered
 def take(
     a: ArrayLike,
     indices: ArrayLike,

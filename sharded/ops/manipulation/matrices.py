@@ -10,6 +10,7 @@ import numpy as np
 from sharded.array import Array, node_of
 from sharded.ops.base.array_steps import converted, flattened, placed, positions, replaced, reshaped
 from sharded.ops.base.operands import INDEX, ArrayLike, DTypeLike, as_array, as_dtype, as_shape, new_placement
+from sharded.ops.base.remembering import remembered
 from sharded.ops.creation.arrays import array
 from sharded.ops.creation.ranges import arange
 from sharded.ops.manipulation.padding import pad
@@ -75,11 +76,13 @@ def _triangle(m: ArrayLike, k: int, is_outside: Any) -> Array:
     return replaced(x, is_outside(column, diagonal), np.zeros((), x.dtype))
 
 
+@remembered
 def tril(m: ArrayLike, k: int = 0) -> Array:
     """A copy with zeros above the `k`-th diagonal of the last two axes."""
     return _triangle(m, k, operator.gt)
 
 
+@remembered
 def triu(m: ArrayLike, k: int = 0) -> Array:
     """A copy with zeros below the `k`-th diagonal of the last two axes."""
     return _triangle(m, k, operator.lt)

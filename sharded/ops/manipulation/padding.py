@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, node_of
 from sharded.ops.base.array_steps import along, converted, joined, laid_along, placed_like, stretched, with_length
 from sharded.ops.base.operands import ArrayLike, as_array
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.shapes import flip
 from sharded.ops.base.ufuncs import rint
 from sharded.ops.creation.arrays import zeros
@@ -118,6 +119,7 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
     return _pairs(widths, ndim).tolist()
 
 
+@remembered
 def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Array:
     """The array with margins, in any of NumPy's named modes and with their options."""
     x = as_array(array)

@@ -28,6 +28,7 @@ from sharded.ops.base.gather_scatter import index_range
 from sharded.ops.base.index_keys import as_index
 from sharded.ops.base.operands import INDEX, ArrayLike, Axes, as_array, as_axes, as_shape, is_sharded
 from sharded.ops.base.out_sharding import takes_out_sharding
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduceat import count_up_to
 from sharded.ops.base.ufuncs import minimum
 from sharded.ops.creation.arrays import array, ones, zeros
@@ -93,6 +94,7 @@ def repeat(
     return along(x, axis, count_up_to(minimum(ends[:-1], total), total))
 
 
+@remembered
 def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Array:
     """Shifts elements along axes. Those that fall off one end come back at the other."""
     x = as_array(a)

@@ -14,6 +14,7 @@ from sharded.ops.base.array_steps import along, laid_along, with_length
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes, as_node, broadcast_to_shape, is_sharded
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduce import UNSET
 from sharded.ops.reductions import reductions
 from sharded.ops.reductions.scans import cumsum
@@ -25,6 +26,7 @@ def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
     return along(x, axis, slice(start, stop))
 
 
+@remembered
 def diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = UNSET, append: ArrayLike = UNSET) -> Array:
     """The difference of neighbours along an axis, taken `n` times."""
     x = as_array(a)

@@ -20,6 +20,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Label
 from sharded.ops.base.operands import DTypeLike, as_dtype, check_out, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
+from sharded.ops.base.remembering import remembered
 from sharded.ops.math.products import Term, without_stretched
 from sharded.ops.math.sparse_products import as_factor, cast_factor, contract_factors
 from sharded.sharding.box import Shape
@@ -121,6 +122,7 @@ def _contract_all(terms: list[Term], output: Labels) -> Node:
     return sum_to_labels(*terms[0], output)
 
 
+@remembered
 @takes_out_sharding
 def einsum(
     *operands: Any,

@@ -26,6 +26,7 @@ from sharded.ops.base.operands import (
     check_out,
     deliver,
 )
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduce import (
     UNSET,
     deliver_reduced,
@@ -142,6 +143,7 @@ def _mean(x: Node, axes: tuple[int, ...], dtype: DTypeLike, mask: Node | None) -
     return as_node(ufuncs.divide(total, _count(x, axes, mask)), x.dtype if is_half else total.dtype)
 
 
+@remembered
 def mean(
     a: ArrayLike,
     axis: Axes = None,
@@ -155,7 +157,7 @@ def mean(
     x = as_node(a)
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     if not fiber_length(x, axes):
-        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
+        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=3)
     return deliver_reduced(_mean(x, axes, dtype, where_mask(where, x)), axes, keepdims, out)
 
 
@@ -183,6 +185,7 @@ def _variance_about(
     return as_node(total / ufuncs.maximum(_count(x, axes, mask) - ddof, 0), total.dtype)
 
 
+@remembered
 def var(
     a: ArrayLike,
     axis: Axes = None,
@@ -216,6 +219,7 @@ def var(
     return deliver_reduced(result, axes, keepdims, out)
 
 
+@remembered
 def std(
     a: ArrayLike,
     axis: Axes = None,
@@ -248,11 +252,13 @@ def _locate(largest: bool, a: ArrayLike, axis: int | None, out: Any, keepdims: b
     return deliver_reduced(arg_extremum(largest, x, axes), axes, keepdims, out)
 
 
+@remembered
 def argmax(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Array:
     """The index of the first greatest element, along an axis or in the flattened array."""
     return _locate(True, a, axis, out, keepdims)
 
 
+@remembered
 def argmin(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Array:
     """The index of the first least element, along an axis or in the flattened array."""
     return _locate(False, a, axis, out, keepdims)

@@ -11,6 +11,7 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.ops.base.array_steps import as_fibers, with_length
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_node, deliver
+from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduce import accumulate_by, filled
 from sharded.ops.reductions.skip_nan import replace_nan
 
@@ -35,6 +36,7 @@ def _cumulative(
     return deliver(build.concatenate([first, running], along), out)
 
 
+@remembered
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike = None, out: Any = None) -> Array:
     """The running sum along an axis, or of the flattened array."""
     return _running(np.add, a, axis, dtype, out)

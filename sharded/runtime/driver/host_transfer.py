@@ -9,7 +9,18 @@ import numpy as np
 
 from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
 from sharded.runtime.protocol import FromDriver, message
-from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of
+from sharded.sharding.box import (
+    Box,
+    Shape,
+    blocks,
+    fit_block,
+    index_within,
+    intersect,
+    part_of,
+    shape_of,
+    size_of,
+    whole,
+)
 from sharded.sharding.layout import Layout
 from sharded.stages.limits import Limits
 
@@ -52,16 +63,24 @@ def upload(
     return held
 
 
-def download(dispatcher: Dispatcher, limits: Limits, held: Held, dtype: np.dtype) -> np.ndarray:
+def download(
+    dispatcher: Dispatcher, limits: Limits, held: Held, dtype: np.dtype, part: Box | None = None
+) -> np.ndarray:
+    """All of an array, or a non-empty part without gaps."""
+    wanted = whole(held.layout.shape) if part is None else part
+
     def calls(device: int, shard: Box) -> Iterator[Call]:
-        for box in _batches(shard, held.layout, held.block, dtype.itemsize, limits):
+        own = intersect(shard, wanted)
+        is_short = size_of(own) * dtype.itemsize <= limits.transfer_bytes
+        for box in (
+            ([own] if is_short else _batches(own, held.layout, held.block, dtype.itemsize, limits)) if all(own) else ()
+        ):
             yield device, message(FromDriver.download, held.name, box)
 
-    out = np.empty(held.layout.shape, dtype)
+    out = np.empty(shape_of(wanted), dtype)
     window = CALLS_IN_FLIGHT if out.nbytes > limits.transfer_bytes else None
     with dispatcher.lock:
         requests = _in_turns(itertools.starmap(calls, first_owners(held.layout).items()))
         for (_, asked), reply in dispatcher.replies(requests, window=window):
-            _, box = asked.args
-            part_of(out, box)[...] = reply.fetched[0]
+            out[index_within(asked.args[1], wanted)] = reply.fetched[0]
     return out

@@ -26,6 +26,7 @@ from sharded.array import (
     bind,
     current_limits,
     data_of,
+    fetch_box,
     fetch_nodes,
     is_plain,
     lenses_of,
@@ -128,16 +129,18 @@ class Excerpt:
         items, bounds, nbytes = self.locate(key)
         if not nbytes:
             return np.broadcast_to(np.empty((), x.dtype), self.frame.shape)[key].copy() if self._fetched else None
-        if nbytes <= self._driver.small_bytes and may_fetch:
+        if not may_fetch:
+            return self._within(items, bounds)
+        if is_small := nbytes <= self._driver.small_bytes:
             self._recent.append(bounds)
-            self.credit += self.earned + 2 * nbytes
-            if (part := self._within(items, bounds)) is not None or not self._is_due(x):
-                return part
-            with self._lock:
-                self._move(x)
-            if x._data is not None:
-                return x._data[key]
-        return self._within(items, bounds)
+        elif self._fetched is None:
+            return None
+        self.credit += self.earned + 2 * nbytes
+        if (part := self._within(items, bounds)) is not None or not self._is_due(x):
+            return part
+        with self._lock:
+            self._move(x, only_whole=not is_small)
+        return self._within(items, bounds) if x._data is None else x._data[key]
 
     def _within(self, items: Sequence[Any], bounds: Bounds) -> Any:
         if (fetched := self._fetched) is None:
@@ -171,7 +174,7 @@ class Excerpt:
             return True
         return self._visits[key] >= (VISITS_IF_HELD if node.is_known else VISITS_IF_PENDING)
 
-    def _move(self, x: Array) -> None:
+    def _move(self, x: Array, only_whole: bool) -> None:
         """Fetches the box that the next slices are likely to lie in, if that pays."""
         base, driver = base_of(x), self._driver
         if base.nbytes <= driver.small_bytes:
@@ -180,14 +183,14 @@ class Excerpt:
                 data_of(x)
             return
         if self._fetched is not None:
-            is_hoarded = len(base._views or ()) > 2 * _REMEMBERED  # as to be stacked, for which nothing need come here
+            is_hoarded = len(base._views or ()) > 2 * _REMEMBERED  # as to be stacked, which the devices can do
             if is_hoarded or 2 * (driver.sent - self._sent) > self._fetched[0].nbytes:
                 self.credit = -math.inf
         self.credit = min(self.credit, driver.budget)
         most, latency = min(self.credit, driver.budget // _EXCERPTS_AT_ONCE), self._tuning.fetch_bytes
         period = min(len(self._visits), _REMEMBERED // 2)
         box = _ahead(list(self._recent)[-2 * period :], self._axes, most / self._itemsize, latency / self._itemsize)
-        if box is None:
+        if box is None or (only_whole and box != self._axes):
             return
         aliases = [view for view in views_of(base) if view._data is not None]
         self.close(base)
@@ -197,7 +200,7 @@ class Excerpt:
         node = node_of(x)
         self.credit -= self._tuning.fetch_bytes + size_of(box) * self._itemsize
         try:
-            (data,) = self._bring_home([], [build.take_box(node, box)])
+            data, *_ = self._bring_home([], [] if node.held else [build.take_box(node, box)]) or [fetch_box(node, box)]
         except Exception:  # it may come from elements that the loop will never ask for
             self.credit = -math.inf
             return

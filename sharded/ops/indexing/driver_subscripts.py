@@ -10,7 +10,6 @@ import numpy as np
 
 from sharded.array import (
     DRY_RUN,
-    LIVE,
     QUIET,
     Array,
     add_view,
@@ -25,10 +24,10 @@ from sharded.graph.ancestors import NO_DESCENT
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
-from sharded.ops.base.excerpts import Excerpt, Frame
 from sharded.ops.base.index_keys import parse_key
 from sharded.ops.base.on_driver import SCALARS, handle_on
 from sharded.ops.base.strides import c_strides, is_transposed, strides_of
+from sharded.ops.indexing.excerpts import Excerpt, Frame
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 
@@ -153,7 +152,7 @@ def getitem(x: Array, key: Any) -> Array:
         else:
             frame, keys = (lenses_of(x), x.shape, strides_of(x)), (basic,)
         view._lenses, view._is_value, view._writeable = functools.partial(_resolve, frame, keys), False, x._writeable
-        add_view(x, view, LIVE[id(view)])
+        add_view(x, view)
         if x._strides is not None and is_transposed(x._strides):
             lenses_of(view)
     return view
