@@ -48,12 +48,18 @@ class DataLostError(RuntimeError):
 class Peers(Protocol):
     """How a device reaches the others."""
 
+    gives_views: bool
+    """Whether they share its process, so that a request copies nothing."""
+
     def request(self, device: int, message: Message[R]) -> R:
         """Delivers a message beside another device's compute thread, and returns the answer.
 
         The call may block there for as long as that device computes. Its exceptions keep their type.
         Arrays in the result must not be written to.
         """
+
+    def begin(self, device: int, message: Message[R]) -> Callable[[], R]:
+        """Sends a request, and returns what waits for its answer. To drop that gives the request up."""
 
     def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier) -> bool:
         """Fills `out` from the memory of a device on this host, or returns False if only `request` can reach it."""

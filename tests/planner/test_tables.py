@@ -38,7 +38,7 @@ def test_the_planner_has_a_record_for_every_primitive():
 def test_the_devices_can_evaluate_every_step():
     in_programs, gone = {p.Elementwise, p.Reduce, PartialReduce}, {p.Known, p.Mark, p.Placeholder, p.Composite}
     steps = {kind for kind, rules in RULES.items() if rules.lower is None} - in_programs - gone - {ir.Write}
-    assert set(preparer.RULES) == steps - ours(p.Dynamic)  # which a device first makes views and assemblies
+    assert set(preparer.RULES) == steps
 
 
 def test_the_transforms_have_a_rule_for_every_primitive_with_inputs():

@@ -249,3 +249,13 @@ def test_a_listener_outlasts_failed_accepts(silent_port, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "accept", failing)
     assert connect(silent_port)[0].ask(1, "echo", 7) == 7 and not failures
+
+
+def test_requests_that_have_begun_end_in_any_order_or_are_dropped(workers):
+    peers = workers[0].peers
+    blocked, dropped = (peers.begin(1, message(FakeWorker.block)) for _ in range(2))
+    del dropped
+    assert peers.begin(1, message(FakeWorker.echo, 7))() == 7
+    workers[1].release()
+    assert blocked() is True
+    assert not peers._peers[1].busy

@@ -7,7 +7,7 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ class _Call(Ticket):
 class LocalBackend:
     """Runs each device on a thread that starts with its first work. `devices=None` asks for one for each core."""
 
+    gives_views = True
+
     def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
         cores = usable_cores()
         count = devices or cores
@@ -65,6 +67,9 @@ class LocalBackend:
 
     def request(self, device: int, message: Message[R]) -> R:
         return message.deliver(self._workers[device])
+
+    def begin(self, device: int, message: Message[R]) -> Callable[[], R]:
+        return lambda: self.request(device, message)
 
     def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier) -> bool:
         return False  # a request gives views already

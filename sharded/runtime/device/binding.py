@@ -9,9 +9,25 @@ from sharded.graph import primitives as p
 from sharded.graph.dynamic import as_assemble, as_view
 from sharded.runtime.device.context import Execution
 from sharded.sharding.index_map import IndexMap
-from sharded.stages.ir import Argument, Loop, Read, Stage
+from sharded.stages.ir import Argument, ComputeStage, Loop, Read, Stage
 from sharded.stages.lengths import lengths_in, with_lengths
 from sharded.stages.needs import ASSEMBLING, BY_MAPS, Step, piece_map, starts_of
+
+
+def needs_binding(stage: Stage) -> bool:
+    """For a dynamic stage. The scripts of a fused loop take starts themselves, if those decide only their own boxes."""
+    if not isinstance(stage, ComputeStage) or stage.lengths or stage.loop.looks_ahead:
+        return True
+    steps, is_updated = stage.loop.steps, list[bool]()
+    for op, inputs, *_ in steps:
+        if isinstance(op, p.DynamicSlice) and not isinstance(steps[inputs[0]].op, Read | Argument):
+            return True
+        if isinstance(op, p.File) or (isinstance(op, p.DynamicUpdate) and is_updated[inputs[0]]):
+            return True
+        if isinstance(op, p.Gather):  # which reads steps at points
+            return True
+        is_updated.append(isinstance(op, p.DynamicUpdate) or any(is_updated[own] for own in inputs))
+    return False
 
 
 def bound(stage: Stage, execution: Execution) -> Stage:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from operator import itemgetter, methodcaller
@@ -82,7 +83,10 @@ def _prepare_block(preparer: Preparer, calls: Sequence[_Call], block: Box) -> No
     stores = [store for call in calls for store in call.stores]
     for store in stores:
         store.begin(block)
-    for subblock in loop.subblocks(block):
+    subblocks = loop.subblocks(block)
+    if not (loop.window_bytes or loop.looks_ahead or loop.chunk_cache or any(call.folds for call in calls)):
+        subblocks.sort(key=size_of, reverse=True)  # the thin ones at the edges last, when their halos have come
+    for subblock in subblocks:
         operands, places = preparer.operands(subblock), dict[Need, Register]()
         wanted = [store.wants(subblock, places) for store in stores]
         wanted += [[operands[number] for number in call.operands] for call in calls]
@@ -156,8 +160,7 @@ class _Move(_Store):
     def begin(self, block: Box) -> None:
         super().begin(block)
         self._edited = self._source() if self._may_edit else None
-        self._indices: list[tuple] = []
-        self._pieces: list[Register] = []
+        self._writes: list[Register] = []
 
     def _source(self) -> Read | None:
         """The array on this device that the block is a copy of, if but little of it is written over."""
@@ -169,17 +172,16 @@ class _Move(_Store):
         if not isinstance(source := base.op, Read) or base.dtype != self._dtype:
             return None
         own, itemsize = source.layout.boxes.get(preparer.state.device), self._dtype.itemsize
-        written = [size_of(part) * itemsize for _, part in writes]
-        if writes and (preparer.loop.window_bytes or not is_worth_editing(written, size_of(box) * itemsize)):
+        written = [size_of(part) * itemsize for _, part, _ in writes if part is not None]
+        if written and (preparer.loop.window_bytes or not is_worth_editing(written, size_of(box) * itemsize)):
             return None
         return source if own is not None and contains(own, box) else None
 
     def wants(self, subblock: Box, places: dict[Need, Register]) -> Sequence[Need]:
         need = self._need(subblock)
         if self._edited:
-            writes = writes_over(self._preparer.steps, *need)[1]
-            self._indices += [index_within(part, self._box) for _, part in writes]
-            return [piece for piece, _ in writes]
+            self._written = writes_over(self._preparer.steps, *need)[1]
+            return [need for each in self._written for need in each.needs]
         self._place = NOTHING
         if subblock is not self._block or isinstance(self._target, Read):
             self._place = self.place(subblock)
@@ -188,8 +190,15 @@ class _Move(_Store):
 
     def take(self, subblock: Box, registers: Sequence[Register]) -> None:
         preparer = self._preparer
-        if self._edited:  # as copies, since a piece may be a view of the block
-            self._pieces += [preparer.add(np.array, piece) for piece in registers]
+        if self._edited:
+            given, nbytes = iter(registers), size_of(self._box) * self._dtype.itemsize
+            for step, part, needs in self._written:
+                own = list(itertools.islice(given, len(needs)))
+                if part is None:
+                    write = preparer.dynamic_write(step, self._need(subblock)[1], self._box, own)
+                else:
+                    write = preparer.add(functools.partial(_paired, index_within(part, self._box)), *own)
+                self._writes.append(preparer.add(functools.partial(_detached, nbytes), write))
         elif self._place == NOTHING:
             (self._out,) = registers
         else:
@@ -199,9 +208,18 @@ class _Move(_Store):
     def end(self) -> None:
         if not self._edited:
             return super().end()
-        edit = prepare_edit(self._edited, self._dtype, self._box, self._indices, self._preparer.copy)
-        self._preparer.add(edit, self._output, *self._pieces)
+        edit = prepare_edit(self._edited, self._dtype, self._box, self._preparer.copy)
+        self._preparer.add(edit, self._output, *self._writes)
         return None
+
+
+def _paired(index: tuple, piece: np.ndarray) -> tuple[tuple, np.ndarray]:
+    return index, piece
+
+
+def _detached(nbytes: int, write: tuple[tuple, np.ndarray] | None) -> tuple[tuple, np.ndarray] | None:
+    """With a copy of its piece if it may be written in place, since that could be a view of the very block."""
+    return (write[0], np.array(write[1])) if write and is_worth_editing([write[1].nbytes], nbytes) else write
 
 
 class _Fold:

@@ -25,6 +25,8 @@ from sharded.storage.remote.uploads import Uploads
 S = TypeVar("S")
 
 _READ = FromPeer.read.__name__
+_MOST_ASKED = 8
+"""Each takes a connection, and a thread of its owner."""
 
 
 class Execution:
@@ -45,6 +47,8 @@ class Execution:
         self.uploads = Uploads(check=functools.partial(state.check, order.run))
         self._counting = threading.Lock()  # a loop may read ahead on another thread
         self.preloaded: dict[tuple[Name, Box], np.ndarray] = {}
+        self.asked: dict[tuple[Name, Box], Callable[[], np.ndarray]] = {}
+        """The small boxes that are on their way."""
 
     def name(self, slot: int) -> Name:
         inputs = self.order.inputs
@@ -73,6 +77,18 @@ class Execution:
     ) -> np.ndarray:
         """A non-empty box, which must not be written to. If it has to be put together or fetched, that is in `out`."""
         return prepare_read(self.state, source, dtype, box, copy)(self, out)
+
+    def ask_ahead(self, pieces: Iterable[tuple[int, int, Box]]) -> None:
+        """Asks owners for small boxes of slots, which then come side by side, and while this device computes."""
+        for owner, slot, box in pieces:
+            if (key := (self.name(slot), box)) not in self.asked:
+                self.asked[key] = self.peers.begin(owner, Message(_READ, (self.order.run, *key)))
+
+    def _piece(self, owner: int, name: Name, box: Box) -> np.ndarray:
+        if self.asked and (wait := self.asked.pop((name, box), None)):
+            self._count(data := wait())
+            return data
+        return self.ask(owner, Message(_READ, (self.order.run, name, box)))
 
     def _fetch(self, owner: int, name: Name, box: Box, out: np.ndarray, copy: Copier) -> np.ndarray:
         """A large box that one device on this host has all of. It arrives in `out` where that spares a copy."""
@@ -131,9 +147,15 @@ Reader = Callable[[Execution, np.ndarray | None], np.ndarray]
 
 
 def prepare_read(
-    state: DeviceState, source: Read, dtype: np.dtype, box: Box, copy: Copier, script: Script | None = None
+    state: DeviceState,
+    source: Read,
+    dtype: np.dtype,
+    box: Box,
+    copy: Copier,
+    script: Script | None = None,
+    ahead: list[tuple[int, int, Box]] | None = None,
 ) -> Reader:
-    """A `script` is charged for what the reader holds of its parts."""
+    """A `script` is charged for what the reader holds of its parts. Those to `ask_ahead` for are added to `ahead`."""
     own = source.layout.boxes.get(state.device)
     if own is not None and contains(own, box):
         return _prepare_own_read(state, source, own, box, copy)
@@ -149,20 +171,25 @@ def prepare_read(
             pieces.append((owner, piece, index_within(piece, box), borrows))
     if script is not None:
         script.nbytes += CALL_BYTES * len(pieces)
+    if ahead is not None:
+        small = (
+            each for each in pieces if each[0] != state.device and size_of(each[1]) * dtype.itemsize < BORROWED_FROM
+        )
+        ahead += [(owner, slot, piece) for owner, piece, _, _ in small][: _MOST_ASKED - len(ahead)]
 
     def read(execution: Execution, out: np.ndarray | None) -> np.ndarray:
-        name, run = execution.name(slot), execution.order.run
+        name = execution.name(slot)
         if execution.preloaded and (data := execution.preloaded.pop((name, box), None)) is not None:
             return data
         if out is None and len(pieces) == 1:
             owner, _, _, borrows = pieces[0]
             if borrows:
                 return np.asarray(execution._fetch(owner, name, box, make(), copy), order="C")
-            return np.asarray(execution.ask(owner, Message(_READ, (run, name, box))), order="C")  # as it is off a wire
+            return np.asarray(execution._piece(owner, name, box), order="C")  # as it is off a wire
         out = make() if out is None else out
         for owner, piece, index, borrows in pieces:
             if not borrows:
-                copy(out[index], execution.ask(owner, Message(_READ, (run, name, piece))))
+                copy(out[index], execution._piece(owner, name, piece))
             elif (data := execution._fetch(owner, name, piece, target := out[index], copy)) is not target:
                 copy(target, data)
         return out

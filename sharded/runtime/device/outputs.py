@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -58,15 +58,13 @@ def prepare_put(target: Read, box: Box, copy: Copier, is_own: bool = False) -> C
     return put
 
 
-def prepare_edit(
-    source: Read, dtype: np.dtype, box: Box, indices: Sequence[tuple], copy: Copier
-) -> Callable[..., None]:
-    """Stores a block of a source with pieces written at these indices, in order: in its own memory if possible."""
+def prepare_edit(source: Read, dtype: np.dtype, box: Box, copy: Copier) -> Callable[..., None]:
+    """Stores a block of a source with pieces written at their indices, in order: in its own memory if possible."""
 
-    def edit(output: Output, *pieces: np.ndarray) -> None:
+    def edit(output: Output, *given: tuple[tuple, np.ndarray] | None) -> None:
         execution = output.execution
         execution.check()
-        block, writes = execution.own_block(source, box), list(zip(indices, pieces))
+        block, writes = execution.own_block(source, box), [write for write in given if write]
         if not writes and output.share(box, block):
             return
         if not (block and writes and execution.store.edit(output.shard, box, block, writes)):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sharded.graph import primitives as p
+from sharded.graph.dynamic import prepare_slice
 from sharded.kernels.fused.copying import Copier, compiled_copy, plain_copy
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.points import interleave
@@ -18,15 +19,28 @@ from sharded.runtime.device.context import Execution, prepare_read
 from sharded.runtime.device.places import PLACES, is_in, prepare_pieces, reshaped_view
 from sharded.runtime.device.point_reader import PointReader, prepare_arrangement
 from sharded.runtime.device.prefetch import Fetches, FileReader
-from sharded.runtime.device.script import EXECUTION, NOTHING, SOURCES, Register, Script
+from sharded.runtime.device.script import CALL_BYTES, EXECUTION, NOTHING, SOURCES, Register, Script
 from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.tasks import Need, Tasks, borders_suffice, solid_piece, tasks_for
 from sharded.runtime.memory.buffer_pool import is_pooled
-from sharded.sharding.box import Box, Shape, around, as_slices, index_within, shape_of, whole
+from sharded.sharding.box import (
+    Box,
+    Shape,
+    around,
+    as_slices,
+    index_within,
+    intersect,
+    part_of,
+    shape_of,
+    whole,
+    within,
+)
 from sharded.stages.ir import Argument, Fused, Loop, Read
 from sharded.stages.needs import Step, overlapping_pieces
 
 Place = np.ndarray | None
+Write = tuple[tuple, np.ndarray]
+"""An index, and the piece that goes there."""
 Registers = Sequence[Register]
 _COPY_OPERATIONS = 4
 """What NumPy takes to copy an element between strides, in the units of `Limits.compile_above`."""
@@ -58,13 +72,18 @@ class Preparer:
         self._copy_to_place: Copier = functools.partial(compiled_copy, streams=True) if self._streams else self.copy
         fixed = loop.fixed_boxes(state.device) if self.shard and loop.fixed else ()
         self._fixed = {(loop.reads[index], box) for index, box in fixed}
-        self._is_free = not (loop.looks_ahead or fixed)  # which go by the boxes that steps need
+        self._is_free = not (loop.looks_ahead or loop.window_bytes or fixed)  # which go by the boxes that steps need
         self._assembled: Register | None = None
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
+        self._ahead: list[tuple[int, int, Box]] | None = None
+        """The small boxes of peers that the script asks for as it begins."""
         self.script = Script()
 
     def begin(self, given: int = NOTHING + 1) -> Script:
-        self.script = Script(given)
+        self.script, self._ahead = Script(given), None
+        if not (self.state.peers.gives_views or self.loop.looks_ahead):
+            ahead = self._ahead = []
+            self.add(lambda execution: ahead and execution.ask_ahead(ahead), EXECUTION)
         return self.script
 
     def add(self, function: Callable[..., Any], *arguments: Register) -> Register:
@@ -143,7 +162,9 @@ class Preparer:
 
     def _read(self, step: Step, op: Read, box: Box, inputs: Registers, place: Register) -> Register:
         key, copy = (op, box), self.copy if place == NOTHING else self._copy_to_place
-        read = prepare_read(self.state, op, step.dtype, box, copy, self.script)
+        read = prepare_read(
+            self.state, op, step.dtype, box, copy, self.script, None if key in self._fixed else self._ahead
+        )
 
         def kept(sources: Sources) -> np.ndarray:
             if key not in sources.fixed:
@@ -188,7 +209,7 @@ class Preparer:
     def _same(self, step: Step, op: p.Primitive, box: Box, inputs: Registers, place: Register) -> Register:
         return inputs[0]
 
-    def _view(self, step: Step, op: p.View, box: Box, inputs: Registers, place: Register) -> Register:
+    def _view(self, step: Step, op: p.View | p.DynamicSlice, box: Box, inputs: Registers, place: Register) -> Register:
         register = inputs[0]
         for function in prepare_arrangement(op.map, shape_of(box)):
             register = self.add(function, register)
@@ -264,6 +285,51 @@ class Preparer:
         self._assembled = assembled if is_own else self._assembled
         return assembled
 
+    def _dynamic_slice(self, step: Step, op: p.DynamicSlice, box: Box, inputs: Registers, place: Register) -> Register:
+        source, copy = self.steps[step.inputs[0]], self.copy
+        moved = prepare_slice(op, step.shape, source.shape, box)
+
+        def read(execution: Execution, *starts: np.ndarray) -> np.ndarray:
+            if isinstance(source.op, Argument):
+                return part_of(execution.arguments[source.op.number], moved(starts))
+            assert isinstance(source.op, Read)
+            return execution.read(source.op, source.dtype, moved(starts), None, copy)
+
+        return self._view(step, op, box, [self.add(read, EXECUTION, *inputs)], place)
+
+    def _dynamic_update(self, step: Step, op: Any, box: Box, inputs: Registers, place: Register) -> Register:
+        make, copy = self.state.store.pool.maker(shape_of(box), step.dtype), self.copy
+
+        def update(place: Place, base: np.ndarray, write: Write | None) -> np.ndarray:
+            if write is None:
+                return base
+            copy(out := make() if place is None else place, base)
+            out[write[0]] = write[1]
+            return out
+
+        return self.add(update, place, inputs[0], self.dynamic_write(step, box, box, inputs[1:]))
+
+    def dynamic_write(self, step: Step, box: Box, outer: Box, starts: Registers) -> Register:
+        """What an update writes in a box, if anything, with its index in an `outer` one."""
+        op, piece = step.op, step.inputs[0]
+        assert isinstance(op, p.DynamicUpdate)
+        moved = prepare_slice(op, self.steps[piece].shape, step.shape, whole(self.steps[piece].shape))
+        latest: tuple[Box | None, Any] = None, None
+
+        def write(sources: Sources, *starts: np.ndarray) -> Write | None:
+            nonlocal latest
+            if not all(part := intersect(box, filled := moved(starts))):
+                return None
+            if (needed := within(part, filled)) != latest[0]:
+                latest = needed, self.begin().finish(self.make([(piece, needed)]))
+            return index_within(part, outer), latest[1].run(sources.execution, sources, None)[0]
+
+        self.script.nbytes += CALL_BYTES * piece
+        self.script.origin, before = step.origin, self.script.origin
+        written = self.add(write, SOURCES, *starts)
+        self.script.origin = before
+        return written
+
     def _reshape(self, step: Step, op: p.Reshape, box: Box, inputs: Registers, place: Register) -> Register:
         shape, source, empty = shape_of(box), self.steps[step.inputs[0]].shape, self.empty
         views = functools.cache(lambda: prepare_pieces(step, source, box))
@@ -275,9 +341,9 @@ class Preparer:
             if place is None or views()[0](place) is None:
                 place = None
             out, fill = (empty(shape, step.dtype), plain) if place is None else (place, copy)
-            for within, piece in zip(views(), blocks, strict=True):
+            for view_of, piece in zip(views(), blocks, strict=True):
                 if not is_in(place, piece):
-                    fill(within(out), piece)
+                    fill(view_of(out), piece)
             return out
 
         return self.add(reshape, place, *inputs)
@@ -303,6 +369,8 @@ RULES: dict[type, Callable[[Preparer, Step, Any, Box, Registers, Register], Regi
     p.Blockwise: Preparer._blockwise,
     p.ByGroup: Preparer._blockwise,
     p.Assemble: Preparer._assemble,
+    p.DynamicSlice: Preparer._dynamic_slice,
+    p.DynamicUpdate: Preparer._dynamic_update,
     p.Reshape: Preparer._reshape,
     p.Gather: Preparer._gather,
 }

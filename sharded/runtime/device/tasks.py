@@ -5,16 +5,24 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sharded.graph import primitives as p
 from sharded.sharding.box import Box, around, size_of, union, within
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import Read
-from sharded.stages.needs import Step, edited_step, overlapping_pieces, shows_through
+from sharded.stages.needs import Step, edited_step, overlapping_pieces, shows_through, starts_of
 
 Need = tuple[int, Box]
 Tasks = list[tuple[Need, Sequence[Need]]]
+
+
+class Written(NamedTuple):
+    """A piece that a step writes over a `part` of its base. If only a run knows that, it `needs` the starts instead."""
+
+    step: Step
+    part: Box | None
+    needs: Sequence[Need]
 
 
 def tasks_for(
@@ -40,7 +48,9 @@ def tasks_for(
         index, _, _, box = heapq.heappop(waiting)
         step = steps[-index]
         needs = step.needs.boxes(step, steps, box) if step.inputs and all(box) else ()
-        if step.accesses > 1 and isinstance(step.op, p.File) and all(box):  # boxes that overlap are read as one
+        if needs and isinstance(step.op, p.Dynamic):  # it finds the rest itself
+            needs = [*needs[1:], *start_needs(step)]
+        elif step.accesses > 1 and isinstance(step.op, p.File) and all(box):  # boxes that overlap are read as one
             nearest = waiting[:32]  # of what may be thousands, in a stack of slices
             unions = (union(box, own) for at, _, _, own in nearest if at == index and all(own))
             needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
@@ -77,11 +87,18 @@ def borders_suffice(steps: Sequence[Step], step: Step, layout: Layout) -> bool:
     return isinstance(steps[base].op, p.Assemble) and isinstance(source, Read) and source.layout == layout
 
 
-def writes_over(steps: Sequence[Step], index: int, box: Box) -> tuple[Step, list[tuple[Need, Box]]]:
-    """The step that this one is a changed copy of, and the pieces over a box with their parts, earliest first."""
-    step, writes = steps[index], list[tuple[Need, Box]]()
+def start_needs(step: Step) -> list[Need]:
+    return [(start, ()) for start in starts_of(step)]
+
+
+def writes_over(steps: Sequence[Step], index: int, box: Box) -> tuple[Step, list[Written]]:
+    """The step that this one is a changed copy of, and what is written over a box of that, earliest first."""
+    step, writes = steps[index], list[Written]()
     while (base := shows_through(step)) is not None:
         if isinstance(op := step.op, p.Assemble):
-            writes += [((step.inputs[i], within(part, op.boxes[i])), part) for i, part in overlapping_pieces(op, box)]
+            parts = overlapping_pieces(op, box)
+            writes += [Written(step, part, [(step.inputs[i], within(part, op.boxes[i]))]) for i, part in parts]
+        elif isinstance(op, p.DynamicUpdate):
+            writes.append(Written(step, None, start_needs(step)))
         step = steps[base]
     return step, writes[::-1]

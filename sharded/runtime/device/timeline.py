@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ class Timeline:
     def __init__(self, peers: Peers, totals: Callable[[], Counter[str]]) -> None:
         self.spans: list[Span] = []
         self._peers, self._totals = peers, totals
+        self.gives_views = peers.gives_views
         self._waits = self._waited = 0
 
     @contextlib.contextmanager
@@ -35,8 +37,14 @@ class Timeline:
         self.spans.append(Span(start, time.time_ns(), number, details))
 
     def request(self, device: int, message: Message[R]) -> R:
+        return self._timed(device, message, lambda: self._peers.request(device, message))
+
+    def begin(self, device: int, message: Message[R]) -> Callable[[], R]:
+        return functools.partial(self._timed, device, message, self._peers.begin(device, message))
+
+    def _timed(self, device: int, message: Message[R], wait: Callable[[], R]) -> R:
         start = time.time_ns()
-        answer = self._peers.request(device, message)
+        answer = wait()
         is_parts = message.method in (FromPeer.take.__name__, FromPeer.records.__name__)
         arrays = [part for _, part in cast(Parts, answer)] if is_parts else [answer]
         self._note_wait(start, device, sum(getattr(each, "nbytes", 0) for each in arrays))

@@ -13,7 +13,7 @@ import numpy as np
 from sharded.kernels.libraries.resources import lending
 from sharded.machine import usable_cores
 from sharded.runtime.backend import Peers
-from sharded.runtime.device.binding import bound
+from sharded.runtime.device.binding import bound, needs_binding
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.device.compute import run_compute
 from sharded.runtime.device.context import Execution
@@ -83,6 +83,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
             fetched = [self.store.read(self.shards[execution.name(slot)], box) for slot, box in order.fetch]
         finally:
             TURNS.leave()
+            execution.asked.clear()
             if self._running == order.run:  # or this thread was given up, and another has the store
                 self.store.reserve(0)
         reply = self._reply(fetched)
@@ -129,7 +130,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
         run, memo = STAGES[type(stage)], execution.memo
         try:
             self._reserve_for(stage)
-            if stage.is_dynamic:
+            if stage.is_dynamic and id(stage) not in memo.kept and needs_binding(stage):
                 execution.memo, stage = Memo(), bound(stage, execution)
             if stage.idle:
                 with lending(self._cores_for(stage), execution.empty):

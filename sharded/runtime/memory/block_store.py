@@ -197,7 +197,9 @@ class BlockStore:
 
         The old one keeps what they overwrite, so it is not lost to a peer, to another array, or if the run fails.
         """
-        undo_bytes = _undo_bytes([piece.nbytes for _, piece in writes])
+        if not is_worth_editing(written := [piece.nbytes for _, piece in writes], old.nbytes):
+            return False
+        undo_bytes = _undo_bytes(written)
         self._make_room(undo_bytes + LISTING_BYTES)
         if old.data is None or not is_pooled(old.data) or old.undone_bytes * _EDITED_SHARE > old.nbytes:
             return False

@@ -59,6 +59,7 @@ def encode_call(message: Message, borrows: bool = False) -> Encoded:
 class TcpPeers:
     """A device's server and its connections to peers."""
 
+    gives_views = False
     _worker: Served
 
     def __init__(self, ip: str, secret: bytes) -> None:
@@ -99,6 +100,18 @@ class TcpPeers:
             channel.send(call)
             reply = channel.receive(self._worker.allocate)
         return decode_outcome(reply())
+
+    def begin(self, device: int, message: Message[R]) -> Callable[[], R]:
+        def halves() -> Iterator[Any]:
+            with self._channel_to(device) as channel:
+                channel.send(call)
+                yield None
+                reply = channel.receive(self._worker.allocate)
+            yield decode_outcome(reply())
+
+        call = encode_call(message)
+        next(request := halves())
+        return request.__next__
 
     def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier = plain_copy) -> bool:
         peer = self._peers[device]
