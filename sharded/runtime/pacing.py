@@ -135,6 +135,7 @@ class _Pacer:
 
     def _search(self, runtime: Runtime, node: Node) -> None:
         runtime.dispatcher.settle()
+        del self.nodes[: len(self.nodes) - len(self.keys)]  # Ctrl-C may have come between the two
         self._forget(next((moment for moment, own in enumerate(self.nodes) if _is_pending(own())), 0))
         graph = self._lifetimes(runtime)
         _lower_depths(graph, 0)

@@ -6,7 +6,6 @@ signature here, and the worker's own method too.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, TypeVarTuple
@@ -90,7 +89,7 @@ class Span(NamedTuple):
 class Reply:
     """A device's answer to the driver: its figures, and any arrays that were asked for."""
 
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=dict)
     """What has happened since the last reply."""
     peak_bytes: int = 0
     held_bytes: int = 0

@@ -216,7 +216,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
                 self.store.free(shard)
 
     def _reply(self, fetched: Sequence[np.ndarray] = ()) -> Reply:
-        counts, self.counts = self.counts, Counter()
+        counts, self.counts = dict(self.counts), Counter()  # which is slow to pickle
         counts["bytes_spilled"], self.store.spilled_bytes = self.store.spilled_bytes, 0
         return Reply(counts, self.store.peak_bytes, self.store.held_bytes, fetched, cached_bytes=self._cached_bytes)
 

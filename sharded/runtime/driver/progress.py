@@ -47,7 +47,7 @@ class Bar:
         self._line: Any = None
 
     def note_reply(self, device: int, reply: Reply) -> None:
-        self._finished[device] = reply.counts
+        self._finished[device] = Counter(reply.counts)
 
     def update(self) -> None:
         """To be called now and then while waiting. It waits for no device, since one may hold its GIL for long."""
