@@ -31,6 +31,8 @@ class Recording:
         self, start: int, schedule: Schedule, snapshot: Snapshot, timelines: Mapping[int, Sequence[Span]]
     ) -> None:
         """A run that began, with its planning, at `start` and has just ended."""
+        if start < self._start:  # it was not waited for
+            return
         self._runs += 1
         stages = schedule.stages
         self._add(_DRIVER, "run", Span(start, time.time_ns(), f"run {self._runs}", {"stages": len(stages)}))
