@@ -11,7 +11,7 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -90,6 +90,10 @@ class _Loop:
         return self.cut + len(self.keys) + 1
 
 
+def _no_node() -> None:
+    return None
+
+
 class _Pacer:
     """One thread's log, and what has been made of it."""
 
@@ -101,20 +105,29 @@ class _Pacer:
         self.calls, self.is_joined = 0, False
         self._call_depth = 0
         """Of the pending graph, when the outermost open call began."""
-        self._deepest: weakref.ref[Node] | None = None
+        self._deepest: Callable[[], Node | None] = _no_node
         self._loop: _Loop | None = None
         self._looks, self._patience = 0, MOST_PENDING
-        self._searched: weakref.ref[Node] | None = None
+        self._searched: Callable[[], Node | None] = _no_node
         """A node of the chain in which no loop has been found so far."""
         self._came_home: object = None
 
     def begin_call(self) -> None:
-        deepest = self._deepest and self._deepest()
+        deepest = self._deepest()
         if deepest is not None and deepest.depth > MOST_PENDING and _runtime_of(deepest):
             self.consider(deepest)
         self._call_depth = deepest.depth if deepest else 0
 
     def consider(self, node: Node) -> None:
+        try:
+            self._consider(node)
+        except BaseException:  # or the next operation on any array would start the same work again
+            self._forget(len(self.nodes))
+            self._leave_loop()
+            self._deepest = _no_node
+            raise
+
+    def _consider(self, node: Node) -> None:
         runtime = session.runtime_of(node)
         if self._loop and self._loop.awaited_runs != runtime.awaited_runs:
             self._leave_loop()
@@ -126,9 +139,9 @@ class _Pacer:
             self._trim()
         if node.depth <= MOST_PENDING:
             return
-        if (deepest := self._deepest and self._deepest()) is None or deepest.depth <= node.depth:
+        if (deepest := self._deepest()) is None or deepest.depth <= node.depth:
             self._deepest = weakref.ref(node)
-        if self._looks and not _is_pending(self._searched and self._searched()):
+        if self._looks and not _is_pending(self._searched()):
             self._looks, self._patience = 0, MOST_PENDING
         if node.depth > self._patience and (not self.calls or node.depth > self._call_depth + ORDINARY_CALL):
             self._search(runtime, node)
@@ -148,7 +161,7 @@ class _Pacer:
                 del graph
                 runtime.compute([node])
             return
-        self._looks, self._patience, self._deepest = 0, MOST_PENDING, None
+        self._looks, self._patience, self._deepest = 0, MOST_PENDING, _no_node
         small = _small_state(graph, loop.start)
         del graph
         # A loop that comes home and still records is cut like any other.

@@ -123,7 +123,7 @@ class Replayed:
         given += [x.value for x in self._closed.values()] + constants
         before_blas()
         try:
-            results = QUIET.copy().run(function, *given)  # type: ignore[arg-type]
+            results = QUIET.copy().run(function, *given)
         except Exception:
             return None
         for value in results:

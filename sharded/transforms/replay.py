@@ -53,7 +53,7 @@ class _Call:
         self.nodes: list[Node] = []
         self.scalars: list[np.ndarray] = []
         self.streams: list[Stream] = []
-        signature: list[Hashable] = [trees.flatten(self.given, self.leaves), current_mesh()]
+        signature: list[Any] = [trees.flatten(self.given, self.leaves), current_mesh()]
         for leaf in self.leaves:
             if isinstance(leaf, _ARRAYS):
                 self.nodes.append(x := as_node(leaf))

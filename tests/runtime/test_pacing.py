@@ -184,6 +184,16 @@ def test_ctrl_c_while_waiting_loses_nothing(monkeypatch):
     assert x.tolist() == [steps] * 4
 
 
+def test_shutdown_ends_an_unawaited_run():
+    endless, before = sh.sin(sh.arange(10**13)).sum(), set(threading.enumerate())
+    session.current().start([node_of(endless)])
+    devices = set(threading.enumerate()) - before
+    sh.shutdown()
+    for thread in devices:
+        thread.join(60)
+    assert devices and not any(thread.is_alive() for thread in devices)
+
+
 def test_dead_arrays_are_freed_while_a_run_is_unawaited():
     dead = sh.ones(1000).block_until_ready()
     until_a_run_starts(lambda x: x + 1, sh.zeros(4))

@@ -64,6 +64,20 @@ def test_a_loop_resumes_from_a_checkpoint_after_step_5000(on_ray):
     assert sh.stats().recoveries == 1 and psutil.pid_exists(sh.devices()[1].pid)
 
 
+def test_a_device_is_lost_in_an_unawaited_run(on_ray):
+    def step(x, n):
+        return x[::-1] * 3 + n
+
+    before, replayed = sh.stats().recoveries, sh.jit(step, replay=True)
+    x, expected = sh.device_put(np.arange(1000), sh.make_mesh((2,), ("i",))), np.arange(1000)
+    for n in range(200):
+        if n == 150:
+            psutil.Process(sh.devices()[0].pid).kill()
+        x, expected = (step if n % 190 > 5 else replayed)(x, n), step(expected, n)
+    np.testing.assert_array_equal(x, expected)
+    assert sh.stats().recoveries == before + 1
+
+
 def test_work_that_kills_its_device_is_given_up(on_ray, tmp_path):
     def crash(block):
         if block[0] == 0:
@@ -130,6 +144,16 @@ def test_ctrl_c_stops_hours_of_work_and_the_runtime_goes_on(on_both, interrupt_a
         float(sh.sin(sh.arange(10**13)).sum())
     assert int(kept.sum()) == 499500
     assert (sh.stats().bytes_held, sh.stats().recoveries) == (before.bytes_held, before.recoveries)
+
+
+def test_ctrl_c_stops_the_runs_of_a_loop(on_both, interrupt_after):
+    kept = sh.arange(1000).block_until_ready()
+    x = sh.sin(sh.arange(10**13)).sum() + kept
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_after(0.3)
+        while True:
+            x = x + 1
+    assert int(kept.sum()) == 499500
 
 
 def test_ctrl_c_may_land_in_the_midst_of_any_message(on_both, interrupt_after):

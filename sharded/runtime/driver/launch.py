@@ -72,7 +72,8 @@ class Run:
         dispatcher, schedule, run = self._dispatcher, self._schedule, self._number
         try:
             with watching(dispatcher.backend, schedule, run) as bar:
-                for (device, _), reply in dispatcher.replies((), self.pending, run=run, watch=bar and bar.update):
+                watch = bar.update if bar else None
+                for (device, _), reply in dispatcher.replies((), self.pending, run=run, watch=watch):
                     if bar:
                         bar.note_reply(device, reply)
                     self.receipts += reply.receipts
