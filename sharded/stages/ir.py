@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -126,6 +127,16 @@ def count_blocks(loop: Loop | Read) -> int:
     return math.prod(-(-length // own) for length, own in zip(loop.layout.largest_shard, loop.block))
 
 
+class Duration(enum.Enum):
+    """How long a stage takes, as far as can be told from its blocks."""
+
+    BRIEF = enum.auto()
+    """Its kernels are so short that threads gain nothing by running them side by side."""
+    SHORT = enum.auto()
+    """It has one block."""
+    LONG = enum.auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     """One part of a schedule. Each device finishes its share before it starts on the next."""
@@ -161,9 +172,13 @@ class Stage:
         return {device for layout in layouts for device in layout.devices}
 
     @cached_property
-    def is_brief(self) -> bool:
-        """Whether its kernels are known to be so short that threads gain nothing by running them side by side."""
-        return self.scratch <= TUNING.brief_bytes and not any(map(_may_take_long, self._ops))
+    def duration(self) -> Duration:
+        if any(map(_may_take_long, self._ops)):
+            return Duration.LONG
+        if self.scratch <= TUNING.brief_bytes:
+            return Duration.BRIEF
+        arrays = (*self.loops, *(read for read, _ in self.outputs))
+        return Duration.SHORT if all(count_blocks(each) == 1 for each in arrays) else Duration.LONG
 
     @property
     def _ops(self) -> list[p.Primitive]:

@@ -132,7 +132,7 @@ class DeviceState:
 
     def _wait(self, run: int, ready: Callable[[], bool]) -> None:
         if not ready():
-            sleeper = Sleeper(TURNS.is_mine)
+            sleeper = Sleeper(TURNS.mine)
             with self._lock:
                 self._waiting[sleeper] = lambda: ready() or run <= self._aborted
             self._notify()  # in case it has come about meanwhile

@@ -97,7 +97,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
         for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
             self._began = (run, number, self.blocks_done)
             if self.device in stage.devices:
-                TURNS.before(stage)
+                TURNS.before(stage.duration)
                 if timeline is None:
                     self._run_stage(stage, execution)
                 else:
