@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from sharded.kernels.compiled.routines import few_vectors
 from sharded.kernels.compiled.routines.routine import can_compile
-from sharded.kernels.compiled.routines.small_products import are_small, small_products
-from sharded.kernels.compiled.routines.thin_product import is_thin, thin_product
+from sharded.kernels.compiled.routines.small_products import LONGEST_SIDE, are_small, small_products
+from sharded.kernels.compiled.routines.thin_product import is_thin, may_be_thin, thin_product
 from sharded.kernels.compiled.routines.vector_products import column_dots, has_rows, row_dots
 from sharded.kernels.libraries import resources
 from sharded.sharding.box import Shape
@@ -45,12 +45,8 @@ class Contraction:
     output: Labels
 
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        is_swapped, first, second, result = _as_matrices(self, a.shape, b.shape, (a if a.size >= b.size else b).strides)
-        a, b = (b, a) if is_swapped else (a, b)
-        product = multiply_matrices(
-            a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
-        )
-        return product.reshape(result.shape).transpose(result.axes)
+        strides = (a if a.size >= b.size else b).strides
+        return _prepared(self.left, self.right, self.output, a.shape, b.shape, strides, a.dtype, b.dtype)(a, b)
 
 
 @dataclass(frozen=True)
@@ -88,6 +84,43 @@ class BothWays:
 class _Arrangement(NamedTuple):
     axes: list[int]
     shape: list[int]
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(
+    left: Labels, right: Labels, output: Labels, a: Shape, b: Shape, strides: Shape, dtype: np.dtype, other: np.dtype
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A contraction of blocks of these shapes. Most are plain matrices, which go straight to BLAS."""
+    is_swapped, first, second, result = _as_matrices(Contraction(left, right, output), a, b, strides)
+    *batch, rows, depth = first.shape
+    columns = second.shape[-1]
+
+    def in_any_way(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        a, b = (b, a) if is_swapped else (a, b)
+        a, b = a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
+        return multiply_matrices(a, b).reshape(result.shape).transpose(result.axes)
+
+    is_plain = dtype.char in "fd" and dtype.isnative and dtype == other and min(rows, columns) > 1
+    if batch:
+        is_plain = is_plain and max(rows, depth, columns) > LONGEST_SIDE
+    else:
+        is_plain = is_plain and rows * columns > _KEEPS_THE_GIL and not may_be_thin(rows, depth, columns)
+    if not is_plain:
+        return in_any_way
+    # Where a stack's rows can lie as the result has them, no copy has to put them there.
+    is_in_order = result.shape == [*batch, rows, columns] and result.axes[-1] == len(batch) + 1
+    shape = tuple(result.shape[axis] for axis in result.axes) if is_in_order else (*batch, rows, columns)
+    back = sorted(range(len(result.axes)), key=result.axes.__getitem__)
+
+    def by_blas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        a, b = (b, a) if is_swapped else (a, b)
+        a, b = a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
+        a, b, out = _for_blas(a), _for_blas(b), resources.empty(shape, dtype)
+        with resources.BLAS_THREADS:
+            np.matmul(a, b, out.transpose(back) if is_in_order else out)
+        return out if is_in_order else out.reshape(result.shape).transpose(result.axes)
+
+    return by_blas
 
 
 @functools.lru_cache(maxsize=1024)
@@ -207,6 +240,8 @@ def _float_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _for_blas(x: np.ndarray) -> np.ndarray:
     """BLAS takes matrices with one axis contiguous, and the other at any pitch that does not overlap."""
+    if x.flags.c_contiguous:
+        return x
     for inner, outer in ((-1, -2), (-2, -1)):
         contiguous = x.shape[inner] == 1 or x.strides[inner] == x.itemsize
         if contiguous and (x.shape[outer] == 1 or x.strides[outer] >= x.shape[inner] * x.itemsize):

@@ -17,7 +17,7 @@ from sharded.sharding.box import Box, Shape
 State = tuple[np.ndarray, ...]
 Item = TypeVar("Item")
 
-_FAN_IN = 16
+FAN_IN = 16
 """The most terms that are combined one after another, as in NumPy's own pairwise sum."""
 _SHORT_FIBER = 128
 """NumPy's pairwise sum cuts no fiber up to this long. We leave those to NumPy whole, and so have its very bits."""
@@ -95,9 +95,9 @@ def reduce_as_tree(ufunc: np.ufunc, x: np.ndarray, axes: tuple[int, ...], dtype:
     kept = without_axes(x.shape, axes)
     for axis in sorted(axes, key=lambda axis: -x.shape[axis]):
         before = (slice(None),) * axis
-        while x.shape[axis] > _FAN_IN and not (x.flags.c_contiguous and axis == x.ndim - 1):
-            groups, extra = divmod(x.shape[axis], _FAN_IN)
-            grouped = x.shape[:axis] + (_FAN_IN, groups) + x.shape[axis + 1 :]
+        while x.shape[axis] > FAN_IN and not (x.flags.c_contiguous and axis == x.ndim - 1):
+            groups, extra = divmod(x.shape[axis], FAN_IN)
+            grouped = x.shape[:axis] + (FAN_IN, groups) + x.shape[axis + 1 :]
             partial = ufunc.reduce(x[*before, extra:].reshape(grouped), axis, loop)
             if extra:
                 first = partial[*before, :1]
@@ -273,14 +273,14 @@ class Accumulator:
     @staticmethod
     def most_states(monoid: Monoid, count: int) -> int:
         """How many it holds at once while `count` are added, the one being added included."""
-        return min(count, 2 if monoid.exact else 1 + math.ceil(math.log(max(2, count), _FAN_IN)))
+        return min(count, 2 if monoid.exact else 1 + math.ceil(math.log(max(2, count), FAN_IN)))
 
     def add(self, state: State) -> None:
         """Takes the state over: its arrays may be overwritten, unless they are read-only."""
         count = 1
-        while self._levels and (self._monoid.exact or self._levels[-1][1] < _FAN_IN * count):
+        while self._levels and (self._monoid.exact or self._levels[-1][1] < FAN_IN * count):
             earlier, merged = self._levels.pop()
-            state, full, count = self._monoid.merge(earlier, state), _FAN_IN * count, merged + count
+            state, full, count = self._monoid.merge(earlier, state), FAN_IN * count, merged + count
             if count < full:
                 break
         self._levels.append((tuple(part if part.flags.writeable else np.array(part) for part in state), count))
@@ -300,7 +300,7 @@ class Accumulator:
 def merge_all(monoid: Monoid, parts: Sequence[Callable[[Item], State]], source: Item) -> State:
     """As an `Accumulator` merges the states that these read from a source. Only the first may be overwritten."""
     state = parts[0](source)
-    if len(parts) <= _FAN_IN:
+    if len(parts) <= FAN_IN:
         for read in parts[1:]:
             state = monoid.merge(state, read(source))
         return state

@@ -18,7 +18,7 @@ from sharded.planner.cost.stages import work_of
 from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.lowering import Lowering
-from sharded.planner.lowering.ordering import in_waves
+from sharded.planner.lowering.ordering import in_waves, with_streamed_results
 from sharded.planner.outline import Outline
 from sharded.planner.releases import releases_of
 from sharded.planner.rewrites import Rewritten, rewrite
@@ -134,7 +134,8 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     slots, readers = {read.slot for read in kept.values()}, readers_of(transfers)
     if structure.lengths:
         add_readers(readers, lowering.stages, dict(structure.lengths))
-    stages = with_batched_merges(in_waves(lowering.stages, readers, slots, limits), limits)
+    ordered = in_waves(lowering.stages, readers, slots, limits)
+    stages = with_batched_merges(with_streamed_results(ordered, limits), limits)
     releases, leftovers = releases_of(stages, readers, slots, limits, None if structure.lengths else transfers)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
     carried = sum(op.carried_bytes for op in {entry.op for entry in structure.entries if entry.op.carried_bytes})

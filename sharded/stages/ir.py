@@ -188,7 +188,7 @@ class Stage:
 def _may_take_long(op: p.Primitive) -> bool:
     """However small its blocks are."""
     if isinstance(op, p.Blockwise):
-        return not (op.is_view or isinstance(op.kernel, Contraction))
+        return not (op.is_view or op.cost is not None or isinstance(op.kernel, Contraction))
     return isinstance(op, p.File | p.Callback | Write)
 
 
@@ -246,6 +246,8 @@ class ComputeStage(LoopStage):
     """One loop that stores, writes and reduces any number of values."""
 
     calls: tuple[KernelCall, ...]
+    streams: bool = False
+    """Whether what it stores will have left the caches before it is read, even if that is little."""
 
     @cached_property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:

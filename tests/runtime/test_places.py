@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.runtime.device.context import Execution
+from sharded.runtime.device.state import DeviceState
 from sharded.runtime.memory import buffer_pool
 from tests.harness import counted, tune, use
 
@@ -50,8 +50,8 @@ def test_a_move_takes_no_buffer_but_those_of_its_result(name, monkeypatch):
 def test_all_the_columns_of_a_peers_rows_come_as_one_box(monkeypatch):
     sh.init(devices=2, backend="local", split_above=0)
     value = VALUE.reshape(-1, 3)
-    x, widths, fetch = sh.asarray(value).block_until_ready(), [], Execution._fetch
-    monkeypatch.setattr(Execution, "_fetch", lambda *args: widths.append(len(args[3][1])) or fetch(*args))
+    x, widths, fetch = sh.asarray(value).block_until_ready(), [], DeviceState.read
+    monkeypatch.setattr(DeviceState, "read", lambda *args: widths.append(len(args[3][1])) or fetch(*args))
     result = sh.cross(x, x[::-1])
     assert counted(result.block_until_ready).bytes_moved == value.nbytes
     assert widths == [3, 3]

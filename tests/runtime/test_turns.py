@@ -1,11 +1,19 @@
-"""Threads that take turns: one at a time, and never held up for good."""
+"""Threads that take turns: few at a time, and never held up for good."""
 
 import threading
-from types import SimpleNamespace
 
+import pytest
+
+from sharded.runtime.device import turns as module
 from sharded.runtime.device.turns import Sleeper, Turns
+from sharded.stages.ir import Duration
 
-BRIEF, LONG = SimpleNamespace(is_brief=True), SimpleNamespace(is_brief=False)
+BRIEF, SHORT, LONG = Duration
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    monkeypatch.setattr(module, "_PATIENCE", 60)
 
 
 def started(function):
@@ -14,44 +22,46 @@ def started(function):
     return thread
 
 
-def test_a_long_stage_leaves_the_turn_and_needs_none():
-    turns = Turns()
+def test_longer_stages_run_beside_brief_ones(patient):
+    turns, taken = Turns(2), []
     turns.before(BRIEF)
-    assert turns.is_mine
-    started(lambda: turns.before(LONG)).join()
-    assert turns.is_mine
+    for duration in LONG, SHORT, LONG:
+        started(lambda duration=duration: (turns.before(duration), taken.append(turns.mine))).join()
+    assert taken == [LONG, SHORT, LONG] and turns.mine is BRIEF
     turns.before(LONG)
-    assert not turns.is_mine
+    assert turns.mine is LONG
 
 
-def test_a_thread_that_is_stuck_loses_the_turn():
-    turns, taken = Turns(), []
-    turns.before(BRIEF)
-    started(lambda: (turns.before(BRIEF), taken.append(turns.is_mine))).join(30)
-    assert taken == [True] and not turns.is_mine
+@pytest.mark.parametrize(("cores", "duration"), [(2, BRIEF), (1, SHORT)])
+def test_a_thread_that_is_stuck_loses_its_turn(cores, duration):
+    turns, taken = Turns(cores), []
+    turns.before(duration)
+    started(lambda: (turns.before(duration), taken.append(turns.mine))).join(30)
+    assert taken == [duration] and turns.mine is LONG
 
 
-def test_a_sleeper_lends_the_turn_and_wakes_with_it():
-    turns, events = Turns(), []
-    turns.before(BRIEF)
-    sleeper = Sleeper(wants_turn=True)
+@pytest.mark.parametrize(("cores", "duration"), [(2, BRIEF), (1, SHORT)])
+def test_a_sleeper_lends_its_turn_and_wakes_with_it(patient, cores, duration):
+    turns, events = Turns(cores), []
+    turns.before(duration)
+    sleeper = Sleeper(duration)
 
     def other():
-        turns.before(BRIEF)
-        events.append("other")
+        turns.before(duration)
         turns.wake(sleeper)
+        events.append("other")
         turns.leave()
 
     thread = started(other)
     turns.sleep(sleeper)
+    assert events == ["other"] and turns.mine is duration
     thread.join()
-    assert events == ["other"] and turns.is_mine
 
 
-def test_a_sleeper_may_be_woken_before_it_sleeps():
-    turns = Turns()
-    for wants_turn in (False, True):
-        turns.before(BRIEF if wants_turn else LONG)
-        turns.wake(sleeper := Sleeper(wants_turn))
-        turns.sleep(sleeper)
-        assert turns.is_mine == wants_turn
+@pytest.mark.parametrize("duration", Duration)
+def test_a_sleeper_may_be_woken_before_it_sleeps(patient, duration):
+    turns = Turns(2)
+    turns.before(duration)
+    turns.wake(sleeper := Sleeper(duration))
+    turns.sleep(sleeper)
+    assert turns.mine is duration

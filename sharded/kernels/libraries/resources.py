@@ -19,8 +19,10 @@ class _Lent(threading.local):
     """Outside a device there are no cores to lend, and libraries keep their own settings."""
 
     def __init__(self) -> None:
-        self.cores = 0
+        self.cores, self.thread = 0, threading.current_thread()
         self.empty: Callable[[Shape, np.dtype], np.ndarray] = np.empty
+        self.checked: object = None
+        """What BLAS's threads were last found right for. Only this loan trusts it, since users may change them."""
 
 
 _LENT = _Lent()
@@ -29,7 +31,7 @@ _LENT = _Lent()
 @contextlib.contextmanager
 def lending(cores: int, empty: Callable[[Shape, np.dtype], np.ndarray]) -> Iterator[None]:
     before = _LENT.cores, _LENT.empty
-    _LENT.cores, _LENT.empty = cores, empty
+    _LENT.cores, _LENT.empty, _LENT.checked = cores, empty, None
     try:
         yield
     finally:
@@ -59,6 +61,7 @@ def _set_threads(library: LibController, count: int) -> None:
     clear = getattr(library, "clear_controlling_thread", lambda force: None)
     clear(force=True)
     library.set_num_threads(count)
+    BLAS_THREADS.changes += 1
     clear(force=True)
 
 
@@ -85,27 +88,34 @@ class _BlasThreads:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._callers: list[tuple[threading.Thread, int]] = []
+        self._callers: list[threading.Thread] = []
+        self._wanted = self.changes = 0
         self._before: Counts = []
 
     def __enter__(self) -> None:
         while wanted := _LENT.cores:
             with self._lock:
-                self._callers = [each for each in self._callers if each[0].is_alive()]
-                if all(count == wanted for _, count in self._callers):
-                    self._callers.append((threading.current_thread(), wanted))
-                    self._before += set_blas_threads(wanted)
+                if wanted == self._wanted or not self._has_callers():
+                    self._wanted = wanted
+                    self._callers.append(_LENT.thread)
+                    if _LENT.checked != (wanted, self.changes, len(sys.modules)):
+                        self._before += set_blas_threads(wanted)
+                        _LENT.checked = wanted, self.changes, len(sys.modules)
                     return
             time.sleep(2e-4)  # a thread that is given up at any line could leave a condition's waiters asleep
+
+    def _has_callers(self) -> bool:
+        self._callers = [each for each in self._callers if each.is_alive()]
+        return bool(self._callers)
 
     def __exit__(self, error: type | None, *_: object) -> None:
         if not _LENT.cores:
             return
         with self._lock:
-            self._callers.remove((threading.current_thread(), _LENT.cores))
+            self._callers.remove(_LENT.thread)
             if error is SystemExit:  # the run was given up, and the backend has since put back the user's setting
                 self._before.clear()
-            if not self._callers:
+            if self._before and not self._has_callers():
                 restore_blas_threads(self._before)
 
 

@@ -67,7 +67,7 @@ def checked(index: Index, length: int, axis: int, at_once: bool) -> Index:
         return index
     if isinstance(index, Array) and length and (not at_once or is_abstract(node_of(index))):
         labels, given = tuple(range(index.ndim)), _before_widening(node_of(index))
-        return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels), [given], INDEX))
+        return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels, cost=4), [given], INDEX))
     if isinstance(index, Array) and _is_selected_from_valid(given := _before_widening(node_of(index)), length):
         return index
     lowest, highest = index_range(wrap(given) if isinstance(index, Array) else index)

@@ -114,7 +114,7 @@ def take_along_axis(
     if axis < x.ndim - 1 or x.shape[:-1] != index.shape[:-1] or table.placement.grid[-1] > 1 or not index.size:
         return wrap(points.read(table))
     rows = tuple(range(axis))  # each row of indices needs just one row, which its device has
-    op = Blockwise(take_in_rows, ((*rows, "fiber"), (*rows, axis)), (*rows, axis), frozenset(["fiber"]))
+    op = Blockwise(take_in_rows, ((*rows, "fiber"), (*rows, axis)), (*rows, axis), frozenset(["fiber"]), cost=4)
     taken = build.blockwise(op, [table, as_node(index)], x.dtype)
     return shortcut(taken, 4 * max(x.shape[-1], index.shape[-1]) * x.itemsize, _taken_in_rows, stacks=(True, True))
 

@@ -119,6 +119,7 @@ class Blocking:
         seams += () if group.first.has_own_stage else self._seams()
         steps, cut, looks_ahead = tuple(body.steps), {seam.axis for seam in seams}, self.ahead > 0
         fixed = frozenset(each for each in self._fixed if cut.isdisjoint(each[1].axes))
+        fixed = fixed if seams or self.extent != self.shard else frozenset()  # one block reads it once anyway
         layout, operands = group.layout, body.operands
         loop = Loop(layout, self.block, self.order, steps, operands, tuple(seams), self.chunk_cache, looks_ahead, fixed)
         return replace(loop, upload_bytes=self.upload_bytes, window_bytes=self.window_bytes)

@@ -164,10 +164,10 @@ class Fusion:
                 own = group.normalised(group.identity, value.shape)
                 if space.operands[0][0] is not value or [access for user, access in uses if user is group] != [own]:
                     continue
-            elif not (shared := group.sources & value.sources):
+            elif not (shared := group.sources & value.sources) or (
+                value.size > 1 and not shared & ~self._of_size[1] and not _is_worth_joining(value, group)
+            ):
                 continue
-            elif value.size > 1 and not shared & ~self._of_size[1] and len(group.spaces) >= tuning.most_sinks // 4:
-                continue  # the room is for values that have more than a scalar in common
             if not _reaches(users - {group}, group):
                 return group, space
         return None
@@ -203,6 +203,13 @@ def _stacking_axis(value: Value, access: IndexMap) -> int | None:
     if not isinstance(op, p.Assemble) or count <= value.limits.tuning.most_operands or value.shape[op.axis] != count:
         return None
     return access[op.axis].axis if access[op.axis].step else None
+
+
+def _is_worth_joining(value: Value, group: Group) -> bool:
+    """With only a scalar in common. That saves a call, but a loop over many arrays at once reads them slowly."""
+    limits, tuning = value.limits, value.limits.tuning
+    is_small = limits.cost(limits.storing(value.shard_bytes)) < tuning.prices.pieces
+    return is_small and len(group.spaces) < tuning.most_sinks // 4  # the rest is for closer kin
 
 
 def _reads_once(value: Value, group: Group, access: IndexMap) -> bool:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
-from sharded.stages.ir import MergeStage, Stage
+from sharded.stages.ir import ComputeStage, MergeStage, Stage
 from sharded.stages.limits import Limits
+
+_CACHES = 4
 
 
 def in_waves(
@@ -28,6 +31,20 @@ def in_waves(
     ordered = [stages[number] for number in sorted(range(len(stages)), key=ranks.__getitem__)]
     before, after = _peak_bytes(stages, kept), _peak_bytes(ordered, kept)
     return ordered if limits.fits(after) and after <= before + limits.tuning.release_bytes else stages
+
+
+def with_streamed_results(stages: Sequence[Stage], limits: Limits) -> Sequence[Stage]:
+    """A run that stores far more than the caches hold writes past them what it does not read again."""
+    stored = sum(read.layout.shard_size * dtype.itemsize for stage in stages for read, dtype in stage.outputs)
+    if stored <= _CACHES * limits.tuning.cached_bytes:
+        return stages
+    used = {read.slot for stage in stages for read in stage.inputs}
+    return [
+        replace(stage, streams=True)
+        if isinstance(stage, ComputeStage) and used.isdisjoint(read.slot for read, _ in stage.outputs)
+        else stage
+        for stage in stages
+    ]
 
 
 def _peak_bytes(stages: Sequence[Stage], kept: Collection[int]) -> int:

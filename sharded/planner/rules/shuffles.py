@@ -93,6 +93,7 @@ def _table(combine: np.ufunc, base: Node, updates: Node, indices: Sequence[Node]
         output=("row", *rest),
         whole=frozenset(["row"]),
         combine=KernelTotals(combine, dtype),
+        cost=limits.tuning.opaque_cost,
         workspace=1 + build.INDEX.itemsize // dtype.itemsize,
     )
     return build.reshape(build.blockwise(op, [updates, flat], dtype, {"row": count}), base.shape)

@@ -21,8 +21,9 @@ from sharded.runtime.device.script import EXECUTION, NOTHING, SOURCES, Register,
 from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.tasks import Need, writes_over
 from sharded.runtime.memory.block_store import is_worth_editing
+from sharded.runtime.memory.buffer_pool import POOLED_FROM
 from sharded.sharding.box import Box, blocks, contains, index_within, shape_of, size_of
-from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, Read, Write
+from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Read, Write
 from sharded.stages.limits import Limits
 
 _PENDING = NOTHING + 1
@@ -42,14 +43,14 @@ def run_compute(stage: ComputeStage, execution: Execution) -> None:
             output.publish()
 
 
-def _streams(call: KernelCall, loop: Loop, limits: Limits) -> bool:
+def _streams(call: KernelCall, stage: ComputeStage, limits: Limits) -> bool:
     """Whether a kernel's outs are stored as they are, and too many to be in a cache when they are next read."""
-    block, nbytes = call.stores and call.map.of_extent(loop.block, call.shape), 0
+    block, nbytes = call.stores and call.map.of_extent(stage.loop.block, call.shape), 0
     for target, dtype in call.stores:
         if isinstance(target, Write) or target.block != block:
             return False
         nbytes += target.layout.shard_size * dtype.itemsize
-    return nbytes > limits.tuning.cached_bytes
+    return nbytes > (POOLED_FROM if stage.streams else limits.tuning.cached_bytes)
 
 
 def _scripts(stage: ComputeStage, state: DeviceState) -> Iterator[Script]:
@@ -57,7 +58,7 @@ def _scripts(stage: ComputeStage, state: DeviceState) -> Iterator[Script]:
     loop = stage.loop
     if (shard := loop.layout.boxes.get(state.device)) is None:
         return
-    streams = [_streams(call, loop, state.limits) for call in stage.calls]
+    streams = [_streams(call, stage, state.limits) for call in stage.calls]
     preparer = Preparer(loop, state, any(streams))
     outputs = {target.slot: register for register, (target, _) in enumerate(stage.outputs, _PENDING + 1)}
     firsts = itertools.accumulate((call.operands for call in stage.calls), initial=0)

@@ -168,6 +168,7 @@ def prepare_read(
         for positions in blocks(whole(shape), fit_block(shape, elements)) if size_of(part) > elements else [None]:
             piece = tuple(span[own.start : own.stop] for span, own in zip(part, positions)) if positions else part
             borrows = is_near and size_of(piece) * dtype.itemsize >= BORROWED_FROM
+            borrows = borrows and (owner == state.device or not state.peers.gives_views)
             pieces.append((owner, piece, index_within(piece, box), borrows))
     if script is not None:
         script.nbytes += CALL_BYTES * len(pieces)

@@ -8,17 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.copying import plain_copy
+from sharded.kernels.fused.runner import Bound, FusedKernel
 from sharded.kernels.magnitudes import BoundedTotal, scan_direction
-from sharded.kernels.monoids import Monoid, State, merge_all
+from sharded.kernels.monoids import FAN_IN, Monoid, State, UfuncMonoid, merge_all
+from sharded.kernels.program import Instruction, Program
 from sharded.kernels.scanning import hold_within, scan_block
 from sharded.runtime.device.context import BORROWED_FROM, Execution, prepare_preload, prepare_read
 from sharded.runtime.device.evaluator import Evaluator
-from sharded.runtime.device.outputs import Output, prepare_state_put
-from sharded.runtime.device.script import CALL_BYTES, EXECUTION, NOTHING, Script
+from sharded.runtime.device.outputs import Output, prepare_put, prepare_state_put
+from sharded.runtime.device.script import CALL_BYTES, EXECUTION, NOTHING, Register, Script
 from sharded.runtime.device.state import DeviceState
-from sharded.sharding.box import Box, blocks, shape_of, size_of
+from sharded.sharding.box import Box, blocks, shape_of, size_of, whole
 from sharded.stages.ir import MergeStage, Read, ScanStage
+
+_OUTPUT = NOTHING + 1
+_TERMS = 4
+"""How many partial sums are added in one pass, and so are held at once."""
 
 
 def _state_boxes(sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -> list[tuple[Read, np.dtype, Box]]:
@@ -64,8 +71,45 @@ def _merge(monoid: Monoid, parts: Sequence[Callable[[Execution], State]], execut
     return merge_all(monoid, parts, execution)
 
 
+def _is_short_sum(monoid: Monoid, parts: range) -> bool:
+    is_sum = isinstance(monoid, UfuncMonoid) and monoid.ufunc is np.add and len(monoid.state_dtypes) == 1
+    return is_sum and monoid.dtype.kind in "fc" and 1 < len(parts) <= FAN_IN
+
+
+@functools.cache
+def _sum_program(count: int, dtype: np.dtype) -> Program:
+    sums = [Instruction(ufunc_kernel(np.add), (count + n - 2 if n > 1 else 0, n), dtype) for n in range(1, count)]
+    return Program((dtype,) * count, tuple(sums), (2 * count - 2,))
+
+
+def _sum_script(stage: MergeStage, state: DeviceState, parts: range, box: Box) -> Script:
+    """The same additions as `merge_all` makes, several in each pass over the data."""
+    sink, (source,), (dtype,) = stage.sink, stage.sources, stage.sink.monoid.state_dtypes
+    script, shape = Script(_OUTPUT + 1), (1, *shape_of(box))
+    make, terms = state.store.pool.maker(shape, dtype), list[Register]()
+    script.add(Execution.tick, EXECUTION)
+    for part in parts:
+        read = prepare_read(state, source, dtype, (range(part, part + 1), *box), plain_copy, script)
+        terms.append(script.add(read, EXECUTION, NOTHING))
+        if len(terms) == _TERMS or part == parts[-1]:
+            kernel = FusedKernel(_sum_program(len(terms), dtype), False, compile_above=state.limits.compile_above)
+            terms = [script.add(functools.partial(_added, kernel.over(whole(shape), shape), make), *terms)]
+    if sink.partial:
+        put = prepare_put(sink.target, (sink.target.layout.boxes[state.device][0], *box), plain_copy, is_own=True)
+    else:
+        put = prepare_put(sink.target, box, plain_copy, is_own=dtype == sink.monoid.dtype)
+        terms = [script.add(lambda total: sink.monoid.finish((total[0, ...],)), *terms)]
+    script.add(put, _OUTPUT, *terms)
+    return script.finish()
+
+
+def _added(run: Bound, make: Callable[[], np.ndarray], *terms: np.ndarray) -> np.ndarray:
+    run(terms, (out := make(),))
+    return out
+
+
 def _scripts(stage: MergeStage, state: DeviceState) -> Iterator[Script]:
-    monoid, outputs = stage.sink.monoid, range(NOTHING + 1, NOTHING + 1 + len(stage.outputs))
+    monoid, outputs = stage.sink.monoid, range(_OUTPUT, _OUTPUT + len(stage.outputs))
     if stage.batch:
         wanted = [
             wanted
@@ -79,6 +123,9 @@ def _scripts(stage: MergeStage, state: DeviceState) -> Iterator[Script]:
         script.nbytes += CALL_BYTES * len(wanted)
         yield script.finish()
     for group, box in _merged_boxes(stage, state.device):
+        if _is_short_sum(monoid, group):
+            yield _sum_script(stage, state, group, box)
+            continue
         parts = [_prepare_state(state, stage.sources, monoid, part, box, part == group[0]) for part in group]
         script = Script(outputs.stop)
         merged = script.add(functools.partial(_merge, monoid, parts), EXECUTION)

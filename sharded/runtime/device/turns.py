@@ -1,8 +1,8 @@
 """Devices that are threads of one process take turns at stages of one block.
 
 NumPy lets go of the GIL in each call. If another thread wants it, every call then costs a switch of threads, which
-takes far longer than a call on a small block, and evicts a larger one from the cache. So as many devices run as there
-are cores, and only one of them brief stages. Each goes on until it must wait for a peer, while the others sleep.
+takes far longer than a call on a small block, and evicts a larger one from the cache. So hardly more devices run than
+there are cores, and only one runs brief stages. Each goes on until it must wait for a peer, while the others sleep.
 A device with a process of its own always finds a turn free.
 """
 
@@ -34,8 +34,8 @@ class Sleeper:
 class Turns:
     """Which threads run now, and which are next. That changes only when things run, never what they give."""
 
-    def __init__(self, cores: int) -> None:
-        self._cores = cores
+    def __init__(self, count: int) -> None:
+        self._count = count
         self.reset()
 
     def reset(self) -> None:
@@ -118,8 +118,8 @@ class Turns:
 
     def _admit(self) -> None:
         """Gives the free turns to those that have waited longest."""
-        while self._queue and len(self._holders) < self._cores:
-            ahead = self._queue[: 4 * self._cores]
+        while self._queue and len(self._holders) < self._count:
+            ahead = self._queue[: 4 * self._count]
             fitting = (each for each in ahead if each.duration is not Duration.BRIEF or self._brief is None)
             if (sleeper := next(fitting, None)) is None:
                 return
@@ -131,6 +131,6 @@ class Turns:
             sleeper.bell.release()
 
 
-TURNS = Turns(usable_cores())
-"""One for the process, like the GIL."""
+TURNS = Turns(usable_cores() * 3 // 2)
+"""One for the process, like the GIL. There are more turns than cores, since a thread may be waiting for that."""
 os.register_at_fork(after_in_child=TURNS.reset)

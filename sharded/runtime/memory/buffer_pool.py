@@ -35,6 +35,7 @@ class _Buffer(mmap.mmap):
     """Mapped directly, so that dropping it always gives the memory back to the system."""
 
     idle_since = 0.0
+    lease: weakref.ref | None = None
 
 
 def _mapped(size: int) -> _Buffer:
@@ -66,8 +67,9 @@ class BufferPool:
         step = max(mmap.PAGESIZE, 1 << (nbytes.bit_length() - 5))
         buffer = self._take(-(-nbytes // step) * step)
         lease = np.frombuffer(buffer, np.uint8)
-        weakref.finalize(lease, self._returned.append, buffer).atexit = False
-        return lease[:nbytes].view(dtype).reshape(shape)
+        give_back = self._returned.append
+        buffer.lease = weakref.ref(lease, lambda _: give_back(buffer))
+        return np.ndarray(shape, dtype, lease)
 
     def maker(self, shape: Shape, dtype: np.dtype) -> Callable[[], np.ndarray]:
         """`empty`, for a shape that comes many times."""

@@ -11,12 +11,12 @@ from sharded.kernels.compiled.ir import SCALAR, Lanes, fma
 from sharded.kernels.compiled.routines.routine import routine
 from sharded.kernels.libraries import resources
 
-_LONGEST_SIDE = 8
+LONGEST_SIDE = 8
 """A row is one vector, and the loops over a matrix are written out."""
 
 
 def are_small(a: np.ndarray, b: np.ndarray) -> bool:
-    return max(*a.shape[-2:], b.shape[-1]) <= _LONGEST_SIDE
+    return max(*a.shape[-2:], b.shape[-1]) <= LONGEST_SIDE
 
 
 def small_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:

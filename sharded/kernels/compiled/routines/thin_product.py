@@ -29,11 +29,15 @@ def _tile_bytes() -> int:
     return 256 if has_avx512() else 64
 
 
+def may_be_thin(rows: int, depth: int, columns: int) -> bool:
+    return rows * depth * columns >= _FEWEST_PRODUCTS and min(rows, columns) >= 2 and columns <= _MOST_COLUMNS
+
+
 def is_thin(a: np.ndarray, b: np.ndarray) -> bool:
     if a.ndim != 2 or a.dtype != b.dtype or a.dtype.char not in "fd" or not a.dtype.isnative:
         return False
     (rows, depth), columns = a.shape, b.shape[1]
-    if a.size * columns < _FEWEST_PRODUCTS or min(rows, columns) < 2 or columns > _MOST_COLUMNS:
+    if not may_be_thin(rows, depth, columns):
         return False
     if depth <= _DEPTH:
         return can_compile()
