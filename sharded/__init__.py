@@ -70,6 +70,7 @@ from sharded.sharding.mesh import Device, Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from sharded.transforms import backward as _backward
 from sharded.transforms.collectives import *
+from sharded.transforms.control_flow import *
 from sharded.transforms.custom import *
 from sharded.transforms.derivatives import *
 from sharded.transforms.jacobians import *

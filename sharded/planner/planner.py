@@ -77,6 +77,7 @@ def _lowered(rewritten: Rewritten, limits: Limits, stores_files: bool, reblocked
         values.append(Value(index, rewritten.origins[index], entry, inputs, limits, index in reblocked))
     fusion = Fusion(values, rewritten.structure, rewritten.originals, stores_files)
     lowering = Lowering(limits, values, fusion.kept, reblocked, rewritten.slots)
+    lowering.plan = functools.partial(_plan, limits=limits)
     for group in fusion.groups():
         lowering.lower(group)
     return lowering

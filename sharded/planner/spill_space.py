@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sharded.planner.traffic.box_table import holdings
+from sharded.stages.control import ControlStage
 from sharded.stages.ir import (
     ComputeStage,
     GatherStage,
@@ -48,6 +49,8 @@ def least_spill(stages: Sequence[Stage], releases: Sequence[Release], limits: Li
 
 def _new_arrays(stage: Stage) -> Sequence[tuple[Read, np.dtype]]:
     """The outputs that take all their size in new blocks: no changed copy, and no pieces that the data decides."""
+    if isinstance(stage, ControlStage):
+        return stage.results[stage.carries :] if stage.is_loop else ()
     if isinstance(stage, ComputeStage):
         return () if len(stage.calls) == 1 and stage.calls[0].is_copy and _may_share(stage.loop) else stage.outputs
     if isinstance(stage, ScatterStage):

@@ -6,14 +6,16 @@ import hashlib
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from sharded.array import Array, is_abstract, node_of, wrap
+from sharded.autodiff.bodies import STEP_NUMBERS
 from sharded.graph import build
+from sharded.graph.node import Node
 from sharded.kernels.elementwise import BITCAST, Kernel
 from sharded.kernels.sampling import GOLDEN, ROUNDS, mix
 from sharded.ops.base import ufuncs
@@ -54,6 +56,14 @@ def _words(key: bytes) -> Iterator[tuple[int, int]]:
     while True:
         key = hashlib.blake2b(key).digest()
         yield struct.unpack_from("<2Q", key)
+
+
+def _at_steps(steps: Sequence[Node], offset: Any, tweak: Any) -> tuple[Any, Any]:
+    """Other words for each step of the loops that are being traced."""
+    for step in steps:
+        tweak = mix(mix(converted(wrap(step), WORD) * GOLDEN + tweak, *ROUNDS[0]), *ROUNDS[1])
+        offset = mix(tweak, *ROUNDS[2]) + offset
+    return offset, tweak
 
 
 class Draw:
@@ -120,6 +130,9 @@ def _single(bits: Array) -> Array:
 class Stream:
     """A seed, and a count of the calls made so far."""
 
+    _seeded_at = 0
+    """If the body of a loop seeded it, and so would again at each step: the serial of that loop's step number."""
+
     def __init__(self, seed: Any = None) -> None:
         is_drawn = isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState)
         if is_drawn:
@@ -129,6 +142,8 @@ class Stream:
         self._seed = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
         self._key = self._seed.generate_state(8).astype("<u4").tobytes()
         self._calls = 0
+        if STEP_NUMBERS.get() and not (seed is None or is_drawn or self._seed.spawn_key):
+            self._seeded_at = STEP_NUMBERS.get()[-1].serial
         if seed is not None and not is_drawn and (traced := _TRACED.get()):
             traced.seeded.append(self._key)
 
@@ -156,6 +171,8 @@ class Stream:
         else:
             placement = new_placement(shape, np.dtype(dtype), device)
         words = traced.words(self) if (traced := self._traced_draws()) else self._next_words()
+        if steps := [step for step in STEP_NUMBERS.get() if step.serial > self._seeded_at]:
+            words = (_at_steps(steps, *each) for each in words)
         return Draw(words, shape, np.dtype(dtype), placement)
 
 

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
-Name = tuple[int, int]
-"""An array's name on the devices: the run that made it, and its slot there."""
+Name = tuple[int, ...]
+"""An array's name on the devices: the run that made it, its slot there, and the path to the step of any loop."""
+Position = tuple[int, ...]
+"""A run, the path to the step of any loop, and a stage. Later ones compare as greater."""
 Place = Name | str
 """An array in a device's store, or a checkpoint's file. A relative path is a `HostFolder`'s name and a file in it."""
 Parts = list[tuple[tuple, np.ndarray]]
@@ -138,5 +140,5 @@ class FromPeer(Protocol):
     def take(self, run: int, name: Name, axes: Sequence[int], at: Sequence[np.ndarray], rest: Box) -> Parts: ...
     def records(self, run: int, name: Name, lane: Box, bucket: int, rows: range) -> Parts: ...
     def notes(self, run: int, name: Name) -> Any: ...
-    def wait_until_passed(self, run: int, stage: int) -> None: ...
+    def wait_until_passed(self, position: Position) -> None: ...
     def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray: ...

@@ -73,6 +73,21 @@ def test_a_loss_at_any_call_changes_no_bit(start, tmp_path):
         assert sh.stats().bytes_held == 0
 
 
+def test_loops_on_the_devices_outlast_a_loss_at_any_call(start):
+    def loops():
+        x = sh.fori_loop(0, 3, lambda i, x: x[::-1] / x.std() + i, sh.asarray(DATA)).block_until_ready()
+        _, sums = sh.scan(lambda total, row: (total + row.sum(),) * 2, 0.0, x)
+        return sh.device_get(sh.cond(sums[-1] > 0, lambda: x.T * sums, lambda: x.T)).tobytes()
+
+    backend = start(3)
+    expected = loops()
+    for moment in range(len(backend.calls)):
+        backend.fuses = {moment % 3: moment}
+        assert loops() == expected, moment
+        backend.fuses = {}
+        assert sh.stats().bytes_held == 0
+
+
 def test_a_loss_is_logged_counted_and_shown(start, caplog):
     backend = start()
     x, pid = sh.asarray(DATA), sh.devices()[2].pid

@@ -156,6 +156,17 @@ def test_ctrl_c_stops_the_runs_of_a_loop(on_both, interrupt_after):
     assert int(kept.sum()) == 499500
 
 
+@pytest.mark.parametrize("length", [10, 10**6])
+def test_ctrl_c_stops_an_endless_loop(on_both, interrupt_after, length):
+    x = sh.ones(length).block_until_ready()
+    before = sh.stats()
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_after(0.15)
+        sh.while_loop(lambda x: x.sum() > 0, sh.flip, x).block_until_ready()
+    assert float(sh.fori_loop(0, 3, lambda i, x: x[::-1] + i, x).sum()) == 4 * length
+    assert (sh.stats().bytes_held, sh.stats().recoveries) == (before.bytes_held, before.recoveries)
+
+
 def test_ctrl_c_may_land_in_the_midst_of_any_message(on_both, interrupt_after):
     rng, value = random.Random(0), np.arange(2**21)
     recoveries = sh.stats().recoveries

@@ -3,6 +3,7 @@
 It has a process of its own, since JAX's device count is fixed at its first use.
 """
 
+import functools
 import json
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sharded as sh
+from tests.transforms.loop_programs import PROGRAMS
 
 MESHES = [(8,), (2, 4), (4, 2), (2, 2, 2), (1, 8), (3, 2)]
 SHAPE = (24, 24, 24)
@@ -101,6 +103,14 @@ def complex_values(rng):
         yield name, derivatives(jax, getattr(jnp, name), z), derivatives(sh, getattr(sh, name), z)
 
 
+def loops():
+    """Only JAX's answers, since ours are wanted in several settings."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    for name, (program, inputs) in PROGRAMS.items():
+        results = jax.jit(functools.partial(program, jax, jax.lax, jnp))(*inputs)
+        yield name, [(x.dtype.name, x.shape, x.tolist()) for x in jax.tree.leaves(results)]
+
+
 def main():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
@@ -110,7 +120,7 @@ def main():
         answers = {"layouts": [row for number in range(48) for row in layouts(rng, number)]}
     with sh.init(devices=3, backend="local", split_above=0):
         answers["values"] = list(complex_values(rng))
-    print(json.dumps(answers))
+    print(json.dumps(answers | {"loops": dict(loops())}))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import sharded as sh
+from sharded import trees
+from tests.transforms.loop_programs import PROGRAMS
+
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("jax") is None, reason="needs JAX")
 
 
@@ -25,3 +29,12 @@ def test_complex_reductions_and_derivatives_are_jaxs(answers):
     assert len(answers["values"]) == 20
     for name, theirs, ours in answers["values"]:
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9, err_msg=name)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_loops_and_branches_are_jaxs(answers, form, name):
+    program, inputs = PROGRAMS[name]
+    results = sh.device_get(trees.leaves(program(sh, sh, sh, *map(sh.asarray, inputs))))
+    for ours, (dtype, shape, theirs) in zip(results, answers["loops"][name], strict=True):
+        assert (ours.dtype, list(ours.shape)) == (dtype, shape)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5 if dtype == "float32" else 1e-8, atol=1e-10)

@@ -8,6 +8,7 @@ from typing import Any
 
 from sharded.planner.cost.loops import LoopWork, mean_subblock
 from sharded.stages import ir
+from sharded.stages.control import BranchStage, RepeatStage, SerialStage
 from sharded.stages.cost import Work, total
 from sharded.stages.limits import Limits
 from sharded.stages.tuning import Tuning
@@ -73,5 +74,6 @@ OWN_WORK: dict[type, Callable[[Any, Tuning], Work]] = {
     ir.SortStage: _sort,
     ir.RankedStage: _ranked,
     ir.LookUpStage: _look_up,
+    **dict.fromkeys([SerialStage, RepeatStage, BranchStage], lambda stage, tuning: stage.work),
 }
 """What each kind of stage does besides its loops."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from sharded.planner.snapshot import Snapshot
 from sharded.planner.traffic.transfers import Transfer, transfers_of
 from sharded.planner.values import rules_of
 from sharded.sharding.mesh import Mesh
+from sharded.stages.control import ControlStage, RepeatStage, SerialStage
 from sharded.stages.ir import (
     ComputeStage,
     MergeStage,
@@ -54,10 +57,19 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
 
 
 def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
+    stored = _Stored((entry.op, entry.dtype) for entry in snapshot.structure.entries if isinstance(entry.op, Read))
+    plan = _describe(schedule, stored, functools.cache(functools.partial(_origin, snapshot)), limits, estimator)
+    if estimator is None:
+        return plan
+    overhead = len(schedule.devices) * estimator.model.run_overhead
+    return replace(plan, seconds=overhead + sum(each.seconds or 0 for each in plan.stages))
+
+
+def _describe(
+    schedule: Schedule, stored: _Stored, origin: Callable[[int], _Origin], limits: Limits, estimator: Estimator | None
+) -> Plan:
     stages = []
     peak = spilled = 0
-    stored = _Stored(snapshot)
-    meshes = functools.cache(functools.partial(_meshes_of, snapshot))
     for stage, release in zip(schedule.stages, schedule.releases):
         stored.add(stage.outputs)
         total, room = stored.total + schedule.carried_bytes, max(0, limits.room(stage.scratch))
@@ -72,33 +84,63 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
         if total > room:
             spilled += stored.spill() + rounds * run_bytes
         transfers = [each for each in transfers_of(stage) if each.received]
-        collectives = tuple(_collective(each, snapshot, meshes(each.origin), estimator) for each in transfers)
+        collectives = tuple(_collective(each, origin(each.origin), estimator) for each in transfers)
         seconds = None
         if estimator:
-            touched = sum(stored.sizes[read.slot] for read in (*stage.inputs, *(read for read, _ in stage.outputs)))
+            touched = sum(
+                stored.sizes.get(read.slot, 0) for read in (*stage.inputs, *(read for read, _ in stage.outputs))
+            )
             touched += 2 * rounds * run_bytes
             seconds = estimator.compute_seconds(work_of(stage, limits), touched * max(0, total - room) / max(1, total))
             seconds += sum(each.seconds or 0 for each in collectives)
         loop = stage.loops[0] if stage.loops else stage.outputs[0][0]
-        stages.append(
-            PlanStage(
-                operations=operations_of(stage),
-                shape=loop.layout.shape,
-                block=tuple(map(min, loop.block, loop.layout.largest_shard)),
-                blocks_per_device=count_blocks(loop),
-                devices=len(stage.devices),
-                collectives=collectives,
-                line=line_of(stage.origin, snapshot),
-                bytes_per_device=total + stage.scratch,
-                seconds=seconds,
-                layout=loop.layout,
-            )
+        described = PlanStage(
+            operations=operations_of(stage),
+            shape=loop.layout.shape,
+            block=tuple(map(min, loop.block, loop.layout.largest_shard)),
+            blocks_per_device=count_blocks(loop),
+            devices=len(stage.devices),
+            collectives=collectives,
+            line=origin(stage.origin).line,
+            bytes_per_device=total + stage.scratch,
+            seconds=seconds,
+            layout=loop.layout,
         )
+        if isinstance(stage, ControlStage):
+            own, given = origin(stage.origin), stage.parameters if isinstance(stage, RepeatStage) else ()
+            besides = total + sum(x.layout.shard_size * dtype.itemsize for x, (_, dtype) in zip(given, stage.sources))
+            plans = [
+                _describe(body.schedule, _Stored((), besides), lambda _, own=own: own, limits, estimator)  # type: ignore[misc]
+                for body in stage.bodies
+            ]
+            described = _with_bodies(described, stage, plans)
+            peak = max([peak, *(plan.peak_bytes_per_device for plan in plans)])
+            spilled += (stage.length or 1) * max((plan.spill_bytes_per_device for plan in plans), default=0)
+            if described.bytes_per_device > limits.room(0):
+                spilled += stored.spill()
+        stages.append(described)
         stored.release(release)
-    seconds = None
-    if estimator:
-        seconds = len(schedule.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in stages)
-    return Plan(tuple(stages), peak, spilled, seconds)
+    return Plan(tuple(stages), peak, spilled)
+
+
+def _with_bodies(described: PlanStage, stage: ControlStage, plans: Sequence[Plan]) -> PlanStage:
+    """A loop of unknown length counts for one step, and a choice for the branch that moves the most."""
+    steps, is_exact = stage.length or 1, stage.is_loop and stage.length is not None
+    repeated = tuple(
+        replace(
+            each, bytes=steps * each.bytes, exact=each.exact and is_exact, seconds=each.seconds and steps * each.seconds
+        )
+        for each in (max(plans, key=lambda plan: plan.bytes_moved).collectives if plans else ())
+    )
+    return replace(
+        described,
+        collectives=described.collectives + repeated,
+        bytes_per_device=max(
+            [described.bytes_per_device, *(each.bytes_per_device for plan in plans for each in plan.stages)]
+        ),
+        seconds=described.seconds and described.seconds + sum(each.seconds or 0 for each in repeated),
+        bodies=tuple(plan.stages for plan in plans),
+    )
 
 
 def _rewritten_runs(stage: Stage) -> tuple[int, int]:
@@ -112,19 +154,25 @@ def line_of(entry: int, snapshot: Snapshot) -> str:
     return describe_site(snapshot.nodes[entry][0].site)
 
 
-def _meshes_of(snapshot: Snapshot, entry: int) -> list[Mesh]:
+class _Origin(NamedTuple):
+    line: str
+    meshes: list[Mesh]
+
+
+def _origin(snapshot: Snapshot, entry: int) -> _Origin:
     entries = snapshot.structure.entries
-    return list(dict.fromkeys(entries[index].placement.mesh for index in (entry, *entries[entry].inputs)))
+    meshes = dict.fromkeys(entries[index].placement.mesh for index in (entry, *entries[entry].inputs))
+    return _Origin(line_of(entry, snapshot), list(meshes))
 
 
-def _collective(transfer: Transfer, snapshot: Snapshot, meshes: list[Mesh], estimator: Estimator | None) -> Collective:
+def _collective(transfer: Transfer, origin: _Origin, estimator: Estimator | None) -> Collective:
     flows = flows_of(transfer)
     return Collective(
         transfer.kind,
         sum(transfer.received.values()),
         transfer.exact,
-        line_of(transfer.origin, snapshot),
-        flows.mesh_axes(meshes),
+        origin.line,
+        flows.mesh_axes(origin.meshes),
         estimator.transfer_seconds(flows) if estimator else None,
     )
 
@@ -132,11 +180,11 @@ def _collective(transfer: Transfer, snapshot: Snapshot, meshes: list[Mesh], esti
 class _Stored:
     """The arrays that exist as a run goes on, each with the bytes of its largest shard."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, inputs: Iterable[tuple[Read, np.dtype]], besides: int = 0) -> None:
         self.sizes: dict[int, int] = {}
-        self.total = 0
+        self.total = besides
         self._unspilled: set[int] = set()
-        self.add((entry.op, entry.dtype) for entry in snapshot.structure.entries if isinstance(entry.op, Read))
+        self.add(inputs)
 
     def add(self, arrays: Iterable[tuple[Read, np.dtype]]) -> None:
         for read, dtype in arrays:
@@ -160,6 +208,14 @@ class _Stored:
 
 
 def operations_of(stage: Stage) -> tuple[str, ...]:
+    if isinstance(stage, ControlStage):
+        steps = (
+            f"{stage.length} x {stage.unrolled}"
+            if isinstance(stage, RepeatStage) and stage.unrolled > 1
+            else stage.length
+        )
+        kind = "cond" if not stage.is_loop else f"loop of {steps} steps" if stage.length else "while_loop"
+        return (kind, *(stage.names if isinstance(stage, SerialStage) else ()))
     if isinstance(stage, MergeStage):
         return (f"merge {monoid_name(stage.sink.monoid)}",)
     ops = [step.op for loop in stage.loops for step in loop.steps]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sharded.sharding.box import Shape
@@ -49,8 +50,13 @@ class PlanStage:
     seconds: float | None
     """With its collectives, on the cluster that the plan is for."""
     layout: Layout = field(repr=False)
+    bodies: tuple[tuple[PlanStage, ...], ...] | None = None
+    """For a loop or a `cond`: the stages of one step or of each branch, whose `collectives` its own include."""
 
     def __str__(self) -> str:
+        if self.bodies is not None:
+            devices = f"{self.devices} device{'s' * (self.devices > 1)}"
+            return f"{', '.join(self.operations)}: on {devices}{_about(self.seconds)}"
         return (
             f"{', '.join(self.operations)} over {self.shape}: "
             f"{self.devices} x {self.blocks_per_device} blocks of {self.block}{_about(self.seconds)}"
@@ -78,10 +84,16 @@ class Plan:
         return sum(collective.bytes for collective in self.collectives)
 
     def __repr__(self) -> str:
-        lines = [summary(self)]
-        for number, stage in enumerate(self.stages, 1):
-            lines += [f"{number:3}. {stage}", *(f"       {collective}" for collective in stage.collectives)]
-        return "\n".join(lines)
+        return "\n".join([summary(self), *_lines(self.stages)])
+
+
+def _lines(stages: Sequence[PlanStage], with_collectives: bool = True) -> Iterator[str]:
+    for number, stage in enumerate(stages, 1):
+        yield f"{number:3}. {stage}"
+        for index, body in enumerate(stage.bodies or ()):
+            yield from [f"     branch {index}:"] * (len(stage.bodies or ()) > 1)
+            yield from (f"     {line}" for line in _lines(body, with_collectives=False))
+        yield from (f"       {collective}" for collective in stage.collectives if with_collectives)
 
 
 def summary(plan: Plan) -> str:

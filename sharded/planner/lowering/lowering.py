@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from sharded.graph.primitives import Control
 from sharded.kernels.monoids import without_axes
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.blocking.materialize import badly_read, reblocked_reads, worth_trying
@@ -13,16 +15,20 @@ from sharded.planner.blocking.reblocking import pieces_for, rounds
 from sharded.planner.fusion.group import Group
 from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.lowering.collectives import StageList, parts_layout
+from sharded.planner.snapshot import Structure
 from sharded.planner.traffic.box_table import shards_of
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Read, Write
+from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Read, Schedule, Write
 from sharded.stages.limits import Limits
 
 
 class Lowering(StageList):
     """The stages of the groups so far, with the stored array that each value is read from."""
+
+    plan: Callable[[Structure], Schedule]
+    """Makes the schedule of a loop's body."""
 
     def __init__(
         self, limits: Limits, values: list[Value], kept: set[Value], reblocked: dict[int, Shape], slots: int
@@ -40,6 +46,9 @@ class Lowering(StageList):
         """The arrays of each reduction that stops at its partial results."""
 
     def lower(self, group: Group) -> None:
+        if isinstance(group.first.op, Control) and (lower := group.first.rules.lower):  # it has no blocks of its own
+            lower(self, group.first, group)
+            return
         blocking = self.blocking(group)
         if lower := group.first.rules.lower:
             self.stages.append(lower(self, group.first, blocking))

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from sharded.graph import primitives as p
+from sharded.graph.control import Branch, Repeat
 from sharded.planner.rules import (
     arithmetic,
     by_group,
     common,
+    control,
     dynamic,
     gather,
     look_up,
@@ -49,6 +51,8 @@ RULES.update(
         p.Sort: sort.SORT,
         p.Ranked: sort.RANKED,
         p.LookUp: look_up.LOOK_UP,
+        Repeat: control.CONTROL,
+        Branch: control.CONTROL,
         # These never become values: a rewrite spells out the first, and a snapshot takes out the others.
         p.Composite: common.COMPOSITE,
         p.Known: common.STEP,

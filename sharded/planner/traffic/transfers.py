@@ -16,6 +16,7 @@ from sharded.graph.primitives import Dynamic
 from sharded.kernels.monoids import Monoid
 from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
+from sharded.stages.control import BranchStage, ControlStage, RepeatStage, SerialStage
 from sharded.stages.ir import (
     ComputeStage,
     GatherStage,
@@ -194,6 +195,20 @@ def _carry_transfers(stage: ScanStage) -> list[Transfer]:
     return transfers
 
 
+def _control_transfers(stage: ControlStage) -> list[Transfer]:
+    """What its bodies read counts as theirs, but must not be freed early."""
+    transfers = [
+        Transfer(source, dtype.itemsize, shards_of(layout), stage.origin)
+        for (source, dtype), layout in ((stage.sources[number], layout) for number, layout in stage.fetches)
+        if isinstance(source, Read)
+    ]
+    for body in stage.bodies:
+        shared = [stage.sources[own] for slot, own in enumerate(body.reads) if slot in body.shared]
+        readers = tuple(sorted(body.readers))
+        transfers += [_evenly(x, dtype, readers, 0, stage.origin) for x, dtype in shared if isinstance(x, Read)]
+    return transfers
+
+
 OWN_TRANSFERS: dict[type, Callable[[Any], list[Transfer]]] = {
     ComputeStage: lambda stage: [],
     MergeStage: _merge_transfers,
@@ -203,6 +218,7 @@ OWN_TRANSFERS: dict[type, Callable[[Any], list[Transfer]]] = {
     **dict.fromkeys([SelectStage, SortStage], _shuffle_transfers),
     ScatterStage: _route_transfers,
     GatherStage: _gather_transfers,
+    **dict.fromkeys([SerialStage, RepeatStage, BranchStage], _control_transfers),
 }
 """What each kind of stage fetches besides the operands of its loops."""
 

@@ -36,7 +36,10 @@ class Execution:
         self, state: DeviceState, order: Order, constants: Sequence[np.ndarray] = (), memo: Memo | None = None
     ) -> None:
         self.arguments = (*order.arguments, *constants)
-        self.state, self.order = state, order
+        self.state, self.order, self.inputs = state, order, order.inputs
+        self.path: tuple[int, ...] = ()
+        """For each loop that it is inside: the stage before that, and the step."""
+        self.stage = self.reserved = 0
         self.device, self.store, self.limits = state.device, state.store, state.limits
         self.memo = memo or Memo()
         self.empty = state.store.pool.empty
@@ -51,8 +54,14 @@ class Execution:
         """The small boxes that are on their way."""
 
     def name(self, slot: int) -> Name:
-        inputs = self.order.inputs
-        return inputs[slot] if slot < len(inputs) else (self.order.run, slot)
+        inputs = self.inputs
+        return inputs[slot] if 0 <= slot < len(inputs) else (self.order.run, slot, *self.path)
+
+    def inner(self, path: tuple[int, ...], reserved: int) -> Execution:
+        """That of one step of a loop, which keeps so much scratch of its own. The loop binds its inputs."""
+        inner = object.__new__(Execution)
+        vars(inner).update(vars(self), path=path, reserved=self.reserved + reserved, timeline=None, inputs=())
+        return inner
 
     def check(self) -> None:
         """Raises if the driver has given this run up."""

@@ -12,7 +12,7 @@ import numpy as np
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
-from sharded.runtime.protocol import Name, Parts, Progress, R
+from sharded.runtime.protocol import Name, Parts, Position, Progress, R
 from sharded.sharding.box import Box, shape_of
 from sharded.stages.ir import Halo
 from sharded.stages.limits import Limits
@@ -43,10 +43,16 @@ class DeviceState:
         self._aborted = -1
         self._began = (-1, 0, 0)
         """The last run and stage that this device has begun, and its `blocks_done` by then."""
-        self._passed = (-1, 0)
+        self._passed: Position = (-1, 0)
         """The last run and stage that this device has finished."""
+        self.has_inner_arrays = False
+        """Whether a loop may have left arrays behind, which the driver knows nothing of."""
 
     # On the compute thread.
+
+    def pass_to(self, position: Position) -> None:
+        self._passed = position
+        self._notify()
 
     def begin(self, name: Name, dtype: np.dtype) -> Shard:
         shard = self._unfinished[name] = Shard(dtype)
@@ -104,8 +110,8 @@ class DeviceState:
     def notes(self, run: int, name: Name) -> Any:
         return self._shard(run, name).notes
 
-    def wait_until_passed(self, run: int, stage: int) -> None:
-        self._wait(run, lambda: self._passed >= (run, stage))
+    def wait_until_passed(self, position: Position) -> None:
+        self._wait(position[0], lambda: self._passed >= position)
 
     def _served(self, read: Callable[[Shard, Box], R], run: int, name: Name, box: Box) -> R:
         """Starts again if the shard was trimmed meanwhile, whatever came of reading it."""

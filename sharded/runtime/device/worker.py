@@ -17,6 +17,7 @@ from sharded.runtime.device.binding import bound, needs_binding
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.device.compute import run_compute
 from sharded.runtime.device.context import Execution
+from sharded.runtime.device.control import run_branch, run_repeat, run_serial
 from sharded.runtime.device.look_up import run_look_up
 from sharded.runtime.device.merges import run_merge, run_scan
 from sharded.runtime.device.ranked import run_ranked
@@ -27,6 +28,7 @@ from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.turns import TURNS
 from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
 from sharded.sharding.box import Box, Shape
+from sharded.stages.control import BranchStage, RepeatStage, SerialStage
 from sharded.stages.ir import (
     ComputeStage,
     GatherStage,
@@ -52,6 +54,9 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
     SortStage: run_sort,
     RankedStage: run_ranked,
     LookUpStage: run_look_up,
+    SerialStage: run_serial,
+    RepeatStage: run_repeat,
+    BranchStage: run_branch,
 }
 
 
@@ -93,9 +98,11 @@ class Worker(DeviceState, FromDriver, FromPeer):
         return reply
 
     def run_stages(self, schedule: Schedule, execution: Execution) -> None:
-        run, timeline = execution.order.run, execution.timeline
+        run, path, timeline = execution.order.run, execution.path, execution.timeline
         for number, (stage, release) in enumerate(zip(schedule.stages, schedule.releases)):
-            self._began = (run, number, self.blocks_done)
+            execution.stage = number
+            if not path:
+                self._began = (run, number, self.blocks_done)
             if self.device in stage.devices:
                 TURNS.before(stage.duration)
                 if timeline is None:
@@ -103,19 +110,20 @@ class Worker(DeviceState, FromDriver, FromPeer):
                 else:
                     with timeline.stage(number):
                         self._run_stage(stage, execution)
-            self._passed = (run, number)
+            self._passed = (run, *path, number)
             self._notify()
             for halo in release.halos:
                 self.trim(execution.name(halo.slot), halo)
             if release.slots:
-                self._release(release, number, execution)
+                self._release(release, execution)
 
-    def _release(self, release: Release, stage: int, execution: Execution) -> None:
+    def _release(self, release: Release, execution: Execution) -> None:
         names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
         for reader in release.readers if names else ():
             if reader != self.device:
-                execution.peers.request(reader, message(FromPeer.wait_until_passed, execution.order.run, stage))
-        self._released.update(names)
+                execution.peers.request(reader, message(FromPeer.wait_until_passed, self._passed))
+        if not execution.path:
+            self._released.update(names)
         for name in names:
             self.store.free(self.shards.pop(name))
 
@@ -129,7 +137,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
     def _run_stage(self, stage: Any, execution: Execution) -> None:
         run, memo = STAGES[type(stage)], execution.memo
         try:
-            self._reserve_for(stage)
+            self._reserve_for(stage, execution.reserved)
             if stage.is_dynamic and id(stage) not in memo.kept and needs_binding(stage):
                 execution.memo, stage = Memo(), bound(stage, execution)
             if stage.idle:
@@ -151,10 +159,10 @@ class Worker(DeviceState, FromDriver, FromPeer):
         )
         return max(self._cores, min(self._cores * (idle + busy), self._most_cores) // max(1, busy))
 
-    def _reserve_for(self, stage: Any) -> None:
+    def _reserve_for(self, stage: Any, reserved: int) -> None:
         """A stage that only saves may pass the limit when the spill disk is full: it is how data is rescued."""
         try:
-            self.store.reserve(stage.scratch + self._carried_bytes)
+            self.store.reserve(stage.scratch + reserved + self._carried_bytes)
         except OSError as error:
             if stage.outputs or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -209,6 +217,9 @@ class Worker(DeviceState, FromDriver, FromPeer):
             self.store.folder.sweep_abandoned()
 
     def _drop(self, names: Sequence[Place]) -> None:
+        if self.has_inner_arrays:  # of a loop that has failed or was interrupted
+            names = [*names, *(name for name in (*self.shards, *self._unfinished) if len(name) > 2)]
+            self.has_inner_arrays = False
         for name in names:
             if isinstance(name, str):
                 self._checkpoints.delete(name)

@@ -15,6 +15,7 @@ from sharded.planner.explain.explain import operations_of
 from sharded.runtime.backend import Backend, Ticket
 from sharded.runtime.protocol import FromDriver, Progress, Reply, message
 from sharded.sizes import format_bytes
+from sharded.stages.control import ControlStage, SerialStage
 from sharded.stages.ir import MergeStage, Schedule, ShuffleStage, Stage, count_blocks
 
 SHOW_AFTER_S = 0.5
@@ -29,6 +30,8 @@ def _is_watched() -> bool:
 
 def _blocks_of(stage: Stage) -> int:
     """About as many as its busiest device will count."""
+    if isinstance(stage, ControlStage):
+        return max(1, (stage.length or 0) if isinstance(stage, SerialStage) else round(stage.work.blocks))
     total = sum(map(count_blocks, stage.loops))
     if isinstance(stage, MergeStage) or (isinstance(stage, ShuffleStage) and len(stage.loops) == 1):
         total += count_blocks(stage.outputs[0][0])

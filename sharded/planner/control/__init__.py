@@ -1,0 +1,1 @@
+"""Plans loops and branches: as one function on one device, or as a schedule that the devices repeat."""
