@@ -25,8 +25,8 @@ STEP_NUMBERS: ContextVar[tuple[Node, ...]] = ContextVar("step_numbers", default=
 
 _IN_A_BODY = (
     "a value inside scan, fori_loop, while_loop or cond is not concrete, since the function is traced once: use "
-    "sh.cond or sh.where in place of `if` or a boolean mask, and sh.dynamic_slice for a slice that moves. To get a "
-    "value out, return it: a write to an array that the function closes over cannot be carried"
+    "sh.cond or sh.where in place of `if` or a boolean mask, sh.dynamic_slice for a slice that moves, and sh.asarray "
+    "on a list or a NumPy array that it indexes. To have the value outside the function, return it"
 )
 
 

@@ -104,7 +104,7 @@ class ControlStage(Stage):
     @cached_property
     def devices(self) -> set[int]:
         layouts = [read.layout for read, _ in self.results] + [layout for _, layout in self.fetches]
-        return {device for each in (*layouts, *(body.schedule for body in self.bodies)) for device in each.devices}
+        return set().union(*(each.devices for each in layouts), *(body.schedule.devices for body in self.bodies))
 
 
 @dataclass(frozen=True, kw_only=True)

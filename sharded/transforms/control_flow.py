@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 import sharded.autodiff.control_reverse  # noqa: F401
-from sharded import trees
-from sharded.array import Array, current_fleet, is_abstract, wrap
+from sharded import running, trees
+from sharded.array import LIVE, Array, current_fleet, is_abstract, wrap
 from sharded.autodiff import bodies
 from sharded.autodiff.bodies import STEP_NUMBERS, remake, stand_ins
 from sharded.autodiff.terms import Term, call
 from sharded.autodiff.tracing import Trace
 from sharded.graph import build
-from sharded.graph import primitives as p
+from sharded.graph.build import is_weak
 from sharded.graph.node import Node
 from sharded.graph.subgraph import Subgraph
 from sharded.ops.base.operands import BOOL, INDEX, as_node
@@ -42,16 +42,12 @@ def _nodes(tree: Any) -> list[Node]:
 def _arrays(tree: Any, nodes: Sequence[Node], weak: Sequence[bool] = ()) -> Any:
     """Arguments for a user's function, which may write to them."""
     nodes = [build.weak(x) if number < len(weak) and weak[number] else x for number, x in enumerate(nodes)]
-    return trees.with_leaves(tree, (wrap(x, is_value=x.op is p.WEAK) for x in nodes))
-
-
-def _is_weak(x: Node) -> bool:
-    return x.op is p.WEAK
+    return trees.with_leaves(tree, (wrap(x, is_value=is_weak(x)) for x in nodes))
 
 
 def _takes(x: Node, dtype: np.dtype) -> bool:
     """Whether it is a number that would take this dtype on meeting it."""
-    return _is_weak(x) and dtype.kind in "iufc" and np.result_type(x.dtype.type().item(), dtype) == dtype
+    return is_weak(x) and dtype.kind in "iufc" and np.result_type(build.number_type(x)(), dtype) == dtype
 
 
 def _describe(x: Node) -> str:
@@ -77,7 +73,7 @@ class _Carry:
         self.name, self.tree, self.nodes = name, outline(tree), _nodes(tree)
 
     def arrays(self, nodes: Sequence[Node]) -> Any:
-        return _arrays(self.tree, nodes, list(map(_is_weak, self.nodes)))
+        return _arrays(self.tree, nodes, list(map(is_weak, self.nodes)))
 
     def following(self, tree: Any) -> list[Node]:
         rule = f"the body of {self.name} must return a carry like the one that it gets"
@@ -86,7 +82,7 @@ class _Carry:
         promoted = [build.cast(x, y.dtype) if _takes(x, y.dtype) else x for x, y in pairs]
         if promoted != self.nodes:
             self.nodes = [
-                build.weak(new) if _is_weak(y) and new is not x else new for new, (x, y) in zip(promoted, pairs)
+                build.weak(new) if is_weak(y) and new is not x else new for new, (x, y) in zip(promoted, pairs)
             ]
             raise _Promoted
         for number, (x, y) in enumerate(pairs):
@@ -100,10 +96,21 @@ class _Carry:
 
 
 @contextlib.contextmanager
-def _at_step(number: Node) -> Iterator[None]:
-    token = STEP_NUMBERS.set((*STEP_NUMBERS.get(), number))
+def _tracing(name: str, step: Node | None = None) -> Iterator[None]:
+    """Around a user's function. Nothing runs at the call, and a write that would happen only once is refused."""
+    outside = list(LIVE)
+
+    def check_write(x: Array) -> None:
+        if any(reference() is x for reference in outside):
+            raise TypeError(
+                f"a function that {name} traces cannot write to the array made at {x.created_at}, which it closes "
+                "over: pass that in the carry or as an operand, and return its new value"
+            )
+
+    token = STEP_NUMBERS.set((*STEP_NUMBERS.get(), *([step] if step else [])))
     try:
-        yield
+        with running.tracing(check_write):
+            yield
     finally:
         STEP_NUMBERS.reset(token)
 
@@ -112,13 +119,12 @@ def _zero() -> Node:
     return build.scalar(0, INDEX, current_fleet())
 
 
-def _unrolled(unroll: Any, length: int | None) -> int:
-    count = (
-        max(1, length or 0) if unroll is True else 1 if unroll is None or unroll is False else operator.index(unroll)
-    )
+def _unrolled(unroll: Any, length: int) -> int:
+    """True and 0 stand for all the steps."""
+    count = 1 if unroll is None or unroll is False else 0 if unroll is True else operator.index(unroll)
     if count < 0:
         raise ValueError(f"unroll must be a bool or a number of steps, not {unroll}")
-    return count or max(1, length or 0)
+    return count or max(1, length)
 
 
 def _scanned(
@@ -135,7 +141,7 @@ def _scanned(
 
     def step(carries: list[Node], rows: list[Node]) -> tuple[list[Node], list[Node]]:
         nonlocal ys
-        with _at_step(number := carries[-1]):
+        with _tracing(carry.name, number := carries[-1]):
             result = body(number, carry.arrays(carries[:-1]), _arrays(xs, rows))
         if not isinstance(result, tuple | list) or len(result) != 2:
             found = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
@@ -151,7 +157,7 @@ def _scanned(
 
 
 def _strong(x: Node) -> Node:
-    return x.inputs[0] if _is_weak(x) else x
+    return x.inputs[0] if is_weak(x) else x
 
 
 def scan(
@@ -198,14 +204,14 @@ def _while(carry: _Carry, cond_fun: Callable[[Any], Any], body_fun: Callable[[An
     """The condition is worked out at the end of each step, with which it shares its work."""
 
     def step(carries: list[Node], rows: list[Node]) -> tuple[list[Node], list[Node]]:
-        with _at_step(number := carries[-1]):
+        with _tracing(carry.name, number := carries[-1]):
             following = [*carry.following(body_fun(carry.arrays(carries[1:-1]))), (Term(number) + 1).node]
         return [*condition.apply([*following, *closed], remake), *following], []
 
     while True:
         trace, init = Trace(abstract=True), [*carry.nodes, _zero()]
         parameters = stand_ins(init, trace)
-        with _at_step(parameters[-1]):
+        with _tracing(carry.name, parameters[-1]):
             goes_on = _scalar(cond_fun(carry.arrays(parameters[:-1])), "the result of cond_fun", "b")
         condition, closed = Subgraph.between(parameters, [goes_on], lambda x, trace=trace: trace in x.traces)  # type: ignore[misc]
         with contextlib.suppress(_Promoted):
@@ -232,7 +238,7 @@ def fori_loop(
     """
     _check_callable("fori_loop", body_fun=body_fun)
     bounds = [_scalar(bound, "each bound of fori_loop", "iu") for bound in (lower, upper)]
-    dtypes = [x.dtype for x, given in zip(bounds, (lower, upper)) if type(given) is not int and not _is_weak(x)]
+    dtypes = [x.dtype for x, given in zip(bounds, (lower, upper)) if type(given) is not int and not is_weak(x)]
     dtype = np.result_type(*dtypes or [INDEX])
     if dtype.kind == "f":
         raise TypeError(f"the bounds of fori_loop have no common integer dtype: they are {dtypes[0]} and {dtypes[1]}")
@@ -240,7 +246,8 @@ def fori_loop(
     if is_abstract(first) or is_abstract(last):
         if unroll not in (None, False, 1) or unroll is True:
             raise ValueError("fori_loop can unroll only between bounds that are not traced")
-        carry = _Carry("fori_loop", (init_val, wrap(first if dtypes else build.weak(first))))
+        carry = _Carry("fori_loop", (init_val, 0))
+        carry.nodes[-1] = first if dtypes else build.weak(first)
         return _while(carry, lambda c: c[1] < wrap(last), lambda c: (body_fun(c[1], c[0]), c[1] + 1))[0]
 
     def body(number: Node, val: Any, _: None) -> tuple[Any, None]:
@@ -256,7 +263,8 @@ def _choose(name: str, index: Node, functions: Sequence[Callable[..., Any]], ope
 
     def traced(function: Callable[..., Any]) -> Callable[[list[Node]], list[Node]]:
         def of_nodes(parameters: list[Node]) -> list[Node]:
-            result = function(*_arrays(operands, parameters, list(map(_is_weak, nodes))))
+            with _tracing(name):
+                result = function(*_arrays(operands, parameters, list(map(is_weak, nodes))))
             results.append(outline(result))
             return _nodes(result)
 
@@ -268,7 +276,7 @@ def _choose(name: str, index: Node, functions: Sequence[Callable[..., Any]], ope
             _check_structure(results[0], other, f"{rule}, in the same tuples, lists and dicts")
         dtypes = []
         for number, leaves in enumerate(zip(*branches)):
-            strong = [y.dtype for y in leaves if not _is_weak(y)]
+            strong = [y.dtype for y in leaves if not is_weak(y)]
             dtypes.append(dtype := strong[0] if strong else np.result_type(*(y.dtype for y in leaves)))
             if any(y.shape != leaves[0].shape or (y.dtype != dtype and not _takes(y, dtype)) for y in leaves):
                 which = f"leaf {number} is" if len(branches[0]) > 1 else "they give"

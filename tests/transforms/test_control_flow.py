@@ -110,6 +110,15 @@ def test_empty_arrays_and_other_dtypes_are_carried(form):
     assert last[0].shape == (0, 3) and ys.shape == (3, 0) and last[1] == np.datetime64("2000-01-04")
 
 
+def test_small_arrays_wait_for_their_branch_and_an_index_is_a_python_number(stopped):
+    sh.init(2, backend="local")
+    x = sh.ones(4, "f4")
+    assert sh.cond(x[0] > 1, lambda: x[sh.arange(1) + 9].sum(), lambda: 0.0) == 0
+    assert_same(
+        sh.vmap(lambda n: sh.fori_loop(0, n, lambda i, y: y + i, x[0]))(sh.arange(4)), np.array([1, 1, 2, 4], "f4")
+    )
+
+
 def test_unused_results_are_not_made(form):
     x = sh.arange(6.0).block_until_ready()
     last = sh.scan(lambda c, _: ((c[0] + 1, sh.sin(c[1])), sh.cos(c[0])), (x, x), length=9)[0][0]
@@ -247,12 +256,6 @@ def test_carries_stacks_and_residuals_spill(stopped, tmp_path, steps, rows):
     assert meter.peak <= limit
 
 
-def leaks_by_a_write():
-    out = sh.zeros(3)
-    sh.fori_loop(0, 3, lambda i, _: out.__setitem__(i, 1), None)
-    return np.asarray(out)
-
-
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -267,7 +270,7 @@ def leaks_by_a_write():
         (lambda x: sh.while_loop(lambda c: c > 0, sh.sin, x), TypeError, r"must be a boolean scalar, not bool\[4\]"),
         (lambda x: sh.fori_loop(0, 2, lambda i, c: c if i else -c, x), TypeError, "not concrete.*sh.cond"),
         (lambda x: sh.fori_loop(0, 2, lambda i, c: c + x[i : i + 1], x), TypeError, "dynamic_slice"),
-        (lambda x: leaks_by_a_write(), TypeError, "closes over"),
+        (lambda x: sh.fori_loop(0, 3, lambda i, _: x[1:].fill(i), None), TypeError, "closes over"),
         (lambda x: sh.fori_loop(0, 2.5, max, x), TypeError, "must be an integer scalar"),
         (lambda x: sh.scan(lambda c, row: c + row, 0.0, x), TypeError, r"a pair \(carry, y\)"),
         (lambda x: sh.scan(max, 0.0, (x, x[1:])), ValueError, r"\[4, 3\]"),

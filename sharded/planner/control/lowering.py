@@ -100,7 +100,7 @@ class _Forms:
             **fields,
         )
 
-    def _body(self, body: Subgraph, sources: Sequence[Read | Argument]) -> Body:
+    def _body(self, body: Subgraph, sources: Sequence[Read | Argument], repeats: bool = False) -> Body:
         used = body.below(body.outputs)
         numbers: dict[type, list[int]] = {Read: [], Argument: []}
         nodes: dict[Read | Argument, Node] = {}
@@ -113,7 +113,9 @@ class _Forms:
         made = body.values({own: nodes[sources[own]] for own in used if own < len(sources)}, body.outputs)
         roots = [y if y.inputs else Node(p.Pin(), (y,), *body.types[own]) for y, own in zip(made, body.outputs)]
         snapshot = Snapshot(roots)
-        schedule = self.lowering.plan(snapshot.structure._replace(wanted=frozenset(), named=frozenset()))
+        schedule = self.lowering.plan(
+            snapshot.structure._replace(wanted=frozenset(), named=frozenset(), repeats=repeats)
+        )
         entries = {node: number for number, own in enumerate(snapshot.nodes) for node in own}
         readers = {slot: own for slot, own in peer_readers(schedule.stages).items() if own}
         return Body(
@@ -162,11 +164,11 @@ class _Forms:
         room = min(limits.block_bytes, limits.memory // 32)
         fields = self._loop_fields(op, room)
         parameters = [self._array(_layout(own), own.dtype)[0] for own in op.body.parameters[:end]]
-        constants = [source for source, _ in sources[end:]]
-        body = self._body(op.body, [*parameters, *constants])
+        constants, repeats = [source for source, _ in sources[end:]], (op.length or USUAL_STEPS) >= USUAL_STEPS
+        body = self._body(op.body, [*parameters, *constants], repeats)
         if (blocks := [read.block for read in body.outputs[:count]]) != [read.block for read in parameters[:count]]:
             parameters[:count] = [replace(read, block=block) for read, block in zip(parameters, blocks)]
-            body = self._body(op.body, [*parameters, *constants])  # so that no step has to cut a carry anew
+            body = self._body(op.body, [*parameters, *constants], repeats)  # so that no step has to cut a carry anew
         results = [self._array(read.layout, own.dtype, read.block) for read, own in zip(parameters[:count], self.types)]
         for row, own in zip(body.outputs[count:], self.types[count:]):
             block = (fields["segment"], *own.shape[1:]) if fields["segment"] > 1 else (1, *row.block)
