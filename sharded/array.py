@@ -19,9 +19,20 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from sharded.attached import AttachedMembers
-from sharded.driver_memory import LITERAL_BYTES, WeakKey
+from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
-from sharded.graph.ancestors import NO_DESCENT, Descent, ancestry_of, descent_from
+from sharded.graph.ancestors import Claim
+from sharded.graph.handles import (
+    NO_DESCENT,
+    Descent,
+    Listing,
+    ancestry_of,
+    descent_from,
+    list_handle,
+    list_view,
+    strike_off,
+)
+from sharded.graph.handles import views_of as views_of
 from sharded.graph.node import Node, Site, user_site
 from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
@@ -41,9 +52,6 @@ from sharded.stages.limits import Limits
 if TYPE_CHECKING:
     from sharded.runtime.memory.spill import SpillFolder
 
-LIVE: dict[WeakKey, None] = {}
-"""Every handle, oldest first."""
-UNLIST = LIVE.pop
 OPEN_SCOPE: ContextVar[Any] = ContextVar("sharded_scope", default=None)
 
 
@@ -96,25 +104,8 @@ class Array(AttachedMembers):
     """
 
     __slots__ = (
-        "__weakref__",
-        "_base",
-        "_data",
-        "_descent",
-        "_dtype",
-        "_excerpt",
-        "_is_shared",
-        "_is_value",
-        "_leaf",
-        "_lenses",
-        "_node",
-        "_parents",
-        "_placement",
-        "_scope",
-        "_shape",
-        "_site",
-        "_strides",
-        "_views",
-        "_writeable",
+        "__weakref__", "_base", "_claim", "_data", "_descent", "_dtype", "_excerpt", "_is_shared", "_is_value", "_leaf",
+        "_lenses", "_node", "_parents", "_placement", "_scope", "_shape", "_site", "_strides", "_views", "_writeable",
         "name",
     )  # fmt: skip
     __hash__ = None  # type: ignore[assignment]
@@ -122,6 +113,7 @@ class Array(AttachedMembers):
 
     _node: Node | None
     """None until it is next needed, if it has `_data` or its base has been written to."""
+    _claim: Claim | None
     _data: Any
     """Its elements, while the driver has them. Those of a view lie in its base's, and are written to in place."""
     _descent: Descent
@@ -139,7 +131,7 @@ class Array(AttachedMembers):
     """The path from its base, or what will set that and `_strides`. Read it by `lenses_of`."""
     _parents: tuple[weakref.ref[Array], ...]
     """The views between its base and itself, whose deletion ends it too."""
-    _views: dict[WeakKey, None] | None
+    _views: Listing | None
     _strides: tuple[int, ...] | None
     """In bytes, as NumPy would have them, to decide between view and copy as it does. None means C order."""
     _writeable: bool
@@ -152,10 +144,6 @@ class Array(AttachedMembers):
     """A file and a line, or else an instruction, which is quicker to note."""
     name: str | None
     """A label of the user's choice."""
-
-    def __del__(self) -> None:
-        if self._node is not None:
-            self._node.references -= 1
 
     @property
     def shape(self) -> Shape:
@@ -313,7 +301,7 @@ def wrap(node: Node, *, is_value: bool = True) -> Array:
     x._node = x._data = x._excerpt = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
     x._lenses, x._parents, x._writeable, x._is_value = (), (), True, is_value and not node.shape
     x._site = (node.handles is None and node.site) or user_site()
-    LIVE[WeakKey(x, UNLIST)] = None
+    list_handle(x)
     if (scope := OPEN_SCOPE.get()) is not None:
         scope._adopt(x)
     bind(x, node)
@@ -321,12 +309,10 @@ def wrap(node: Node, *, is_value: bool = True) -> Array:
 
 
 def bind(x: Array, node: Node | None) -> None:
-    if x._node is not None:
-        x._node.references -= 1
-    x._node = node
+    x._node, x._claim = node, None
     if node is not None:
         x._shape, x._dtype, x._placement, x._is_shared = node.shape, node.dtype, node.placement, True
-        node.add_handle(x)
+        x._claim = node.add_handle(x)
         if node.value is None and node.held is None and (is_fill(node) or not evaluate(node)):
             pace(node)
 
@@ -437,10 +423,6 @@ def base_of(x: Array) -> Array:
     return x if x._base is None else x._base
 
 
-def views_of(base: Array) -> list[Array]:
-    return [view for own in list(base._views) if (view := own()) is not None] if base._views else []
-
-
 def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ...], writeable: bool) -> Array:
     """A handle that writes through to `x`, and sees what is written to it. `path` leads to it from the base."""
     parent = node_of(x)
@@ -451,24 +433,16 @@ def view_of(x: Array, lens: Lens, path: tuple[Lens, ...], strides: tuple[int, ..
     if not x._is_value:
         view._strides, view._writeable = strides, writeable and x._writeable
         view._lenses = path
-        add_view(x, view)
+        view._base, view._parents = base_of(x), parents_below(x)
+        list_view(view)
     return view
 
 
-def add_view(parent: Array, view: Array) -> None:
-    if (base := parent._base) is None:
-        base = parent
-    else:
-        view._parents = (*[each for each in parent._parents if each() is not None], weakref.ref(parent))
-    if (views := base._views) is None:
-        views = base._views = {}
-    view._base, views[WeakKey(view, views.pop)] = base, None
-
-
-def strike_off(x: Array, listing: dict[WeakKey, None] | None) -> None:
-    for reference in weakref.getweakrefs(x) if listing else ():
-        if type(reference) is WeakKey:
-            listing.pop(reference, None)  # type: ignore[union-attr]
+def parents_below(parent: Array) -> tuple[weakref.ref[Array], ...]:
+    """The `_parents` of a view of this handle."""
+    return (
+        () if parent._base is None else (*[each for each in parent._parents if each() is not None], weakref.ref(parent))
+    )
 
 
 def read_through(x: Array, base: Node) -> Node:
@@ -534,7 +508,7 @@ def end(x: Array) -> None:
     if views := views_of(x):
         _leave_driver(x)
         heir = wrap(node_of(x), is_value=False)
-        strike_off(heir, LIVE)
+        strike_off(heir)
         if heir._scope is not None:
             heir._scope.detach(heir)
         heir._views, heir._strides, heir._writeable = x._views, x._strides, x._writeable

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from sharded import trees
 from sharded.array import (
-    LIVE,
     OPEN_SCOPE,
     Array,
     base_of,
@@ -21,6 +20,7 @@ from sharded.array import (
     views_of,
 )
 from sharded.graph.ancestors import living_groups, oldest
+from sharded.graph.handles import living_handles
 from sharded.sharding.placement import layout_of
 
 __all__ = ["live_arrays", "scope"]
@@ -55,8 +55,7 @@ def _delete(x: Array, spared: Any = ()) -> None:
 
 def live_arrays() -> list[Array]:
     """Every array that is still referred to and not deleted, oldest first. `created_at` says where each was made."""
-    arrays = [reference() for reference in list(LIVE)]
-    return [x for x in arrays if x is not None and not x.is_deleted()]
+    return [x for x in living_handles() if not x.is_deleted()]
 
 
 class scope:

@@ -6,7 +6,6 @@ lengthen it.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, Self
@@ -18,7 +17,6 @@ MOST_HANDLES = 8
 MOST_ANCESTORS = 32
 """In one set. More that live become one ancestor, so that joining two sets stays cheap."""
 _SHORTEST_CHAIN = 16
-_BATCH = 512
 
 
 class Ancestor:
@@ -76,43 +74,17 @@ def joined(parents: Iterable[Ancestry], handles: Handles | None = None) -> Ances
     return ancestry if len(ancestry) <= MOST_ANCESTORS else _bounded(ancestry)
 
 
-Descent = list[Any]
-"""An `Ancestry`; or until that is worked out, None, a handle and the descents of its operands.
+class Claim:
+    """A handle's count among the references of its node."""
 
-Data on the driver has one. They are worked out in batches, by when most of the handles have died.
-"""
+    __slots__ = ("_node",)
 
-NO_DESCENT: Descent = [NOTHING]
-_unsettled: list[Descent] = []
-_settling = threading.RLock()
+    def __init__(self, node: Descendant) -> None:
+        self._node = node
+        node.references += 1
 
-
-def descent_from(first: Descent, second: Descent, handle: weakref.ref | None = None) -> Descent:
-    _unsettled.append(descent := [None, handle, first, second])
-    if len(_unsettled) > _BATCH:
-        _settle()
-    return descent
-
-
-def ancestry_of(descent: Descent) -> Ancestry:
-    if descent[0] is None:
-        _settle()
-    return descent[0]
-
-
-def _settle() -> None:
-    with _settling:
-        batch = _unsettled[:]
-        unions: dict[tuple[Ancestry, Ancestry], Ancestry] = {}
-        for descent in batch:
-            if descent[0] is None:  # or Ctrl-C came in the midst of this batch
-                _, handle, (ancestry,), (other,) = descent
-                if handle is not None and handle() is not None:
-                    ancestry = joined((ancestry, other), [handle])
-                elif other and other is not ancestry:
-                    ancestry = unions.get(pair := (ancestry, other)) or unions.setdefault(pair, joined(pair))
-                descent[:] = (ancestry,)
-        del _unsettled[: len(batch)]
+    def __del__(self) -> None:
+        self._node.references -= 1
 
 
 class Descendant:
@@ -129,13 +101,13 @@ class Descendant:
         for node in self.inputs:
             node.references -= 1
 
-    def add_handle(self, handle: object) -> None:
-        self.references += 1
+    def add_handle(self, handle: object) -> Claim:
         reference, group = weakref.ref(handle), self.handles
         if group is None:
             self.handles = [reference]
         else:  # in place, since ancestries share the list
             group[:] = [*[own for own in group if own() is not None and own is not reference][:MOST_HANDLES], reference]
+        return Claim(self)
 
     def drop_inputs(self) -> None:
         """Lets go of its inputs, and remembers their handles."""

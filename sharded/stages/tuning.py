@@ -78,7 +78,7 @@ class Tuning:
     # The driver.
     driver_bytes: int = 256 << 20
     """The most that it keeps of small arrays and excerpts together."""
-    slice_bytes: int = 256 << 10
+    slice_bytes: int = 512 << 10
     """What it could fetch in the time that recording, planning and running one slice takes."""
     fetch_bytes: int = 1 << 20
     """What it could fetch in the time that a fetch takes to start."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from sharded.array import Array, extends_array, lenses_of, node_of, rebind, release, strike_off, wrap
+from sharded.array import Array, extends_array, lenses_of, node_of, rebind, release, wrap
 from sharded.autodiff.terms import full_like
 from sharded.autodiff.tracing import Trace, forget, stopped
 from sharded.autodiff.transpose import Linearization
+from sharded.graph.handles import strike_off
 from sharded.graph.node import Node, topological
 from sharded.transforms.derivatives import gradient_for, matched, require_inexact
 

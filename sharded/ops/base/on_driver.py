@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,19 +16,18 @@ import numpy as np
 
 from sharded.array import (
     DRY_RUN,
-    LIVE,
     OPEN_SCOPE,
     QUIET,
-    UNLIST,
     Array,
-    add_view,
+    base_of,
     before_blas,
     data_of,
     own_data,
+    parents_below,
 )
-from sharded.driver_memory import LITERAL_BYTES, WeakKey
+from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
-from sharded.graph.ancestors import NO_DESCENT, Descent, descent_from
+from sharded.graph.handles import BATCH, NO_DESCENT, NOTED, Descent, settle
 from sharded.graph.node import IS_LIBRARY, user_site
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import multiply_matrices
@@ -49,22 +49,29 @@ SCALARS: dict[type, Any] = {
 }
 """What each type of number is to NumPy's promotion."""
 
-_new, _frame, _quiet = object.__new__, sys._getframe, QUIET.copy
+_new, _reference, _frame, _quiet = object.__new__, weakref.ref, sys._getframe, QUIET.copy
 
 
-def handle_on(data: Any, placement: Placement, first: Descent, second: Descent, depth: int = 3) -> Array:
-    """As `wrap`, for data that nothing else has. The user's call is likely to be `depth` frames up."""
+def handle_on(
+    data: Any, placement: Placement, first: Descent, second: Descent, depth: int = 3, base: Array | None = None
+) -> Array:
+    """As `wrap`, for data that nothing else has, or a view of a base's. The user's call is likely `depth` frames up."""
     x = _new(Array)
-    x._node = x._excerpt = x._leaf = x._base = x._views = x._strides = x._scope = x.name = None
+    x._node = x._excerpt = x._leaf = x._views = x._strides = x._scope = x.name = None
     x._lenses = x._parents = ()
-    x._data, x._placement, x._writeable = data, placement, True
+    x._data = data
+    x._placement = placement
+    x._base = base
+    x._writeable = True
     x._is_shared = False
-    x._is_value = not data.ndim
+    x._is_value = base is None and not data.ndim
     frame = _frame(depth)
     code = frame.f_code
     x._site = user_site() if IS_LIBRARY.get(code.co_filename, True) else (code, frame.f_lasti)
-    LIVE[reference := WeakKey(x, UNLIST)] = None
-    x._descent = descent_from(first, second, reference)
+    if len(NOTED) > BATCH:
+        settle()
+    x._descent = descent = [None, _reference(x), first, second]
+    NOTED.append(descent)
     if (scope := OPEN_SCOPE.get()) is not None:
         scope._adopt(x)
     return x
@@ -78,9 +85,8 @@ def view(x: Array, alias: Callable[[np.ndarray], np.ndarray | None]) -> Array | 
         return None
     if (data := alias(data)) is None:
         return None
-    result = handle_on(data, x._placement.replicated[data.ndim], x._descent, NO_DESCENT)
-    result._is_value = False
-    add_view(x, result)
+    result = handle_on(data, x._placement.replicated[data.ndim], x._descent, NO_DESCENT, 4, base_of(x))
+    result._parents = parents_below(x)
     return result
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from sharded.array import DRY_RUN, QUIET, Array, before_blas, current_limits, data_of, is_plain, node_of, wrap
 from sharded.autodiff.tracing import Trace
 from sharded.graph import build
-from sharded.graph.ancestors import NO_DESCENT, descent_from
 from sharded.graph.direct import Flattened, flatten
+from sharded.graph.handles import NO_DESCENT, descent_from
 from sharded.graph.primitives import Placeholder
 from sharded.ops.base.on_driver import SCALARS, handle_on
 from sharded.ops.base.strides import Strides

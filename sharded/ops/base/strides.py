@@ -25,7 +25,10 @@ def c_strides(shape: Shape, itemsize: int) -> Strides:
 
 def strides_of(x: Array) -> Strides:
     """In bytes."""
-    lenses_of(x)
+    if x._strides is None and (base := x._base) is not None:
+        if x._data is not None and base._strides is None and base._data is not None and base._data.flags.c_contiguous:
+            return x._data.strides
+        lenses_of(x)
     return c_strides(x.shape, x.itemsize) if x._strides is None else x._strides
 
 

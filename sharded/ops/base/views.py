@@ -6,6 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from sharded.ops.base.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, shape_of, size_of
 from sharded.sharding.reshape import boxes_of_run, count_runs, runs
 
+MOST_DEFERRED = 4
 MOST_PATCHES = 8
 """Up to this many boxes are overwritten one by one."""
 
@@ -30,6 +32,20 @@ def _is_same(a: Node, b: Node) -> bool:
             return False
         a, b = a.inputs[0], b.inputs[0]
     return True
+
+
+class Derived(NamedTuple):
+    """A step in a path that has yet to be worked out. The other steps are keys."""
+
+    lens: Any
+    strides: Strides
+
+
+def deferred(x: Array, step: tuple) -> functools.partial | None:
+    """If the path to `x` has yet to be worked out, and is short: the same with one more step."""
+    if type(path := x._lenses) is not functools.partial or len(path.args[1]) >= MOST_DEFERRED:
+        return None
+    return functools.partial(path.func, path.args[0], (*path.args[1], step))
 
 
 class Derivation(ABC):
@@ -70,7 +86,7 @@ class Derivation(ABC):
 
     def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
         if (view := on_driver.view(x, self.alias)) is not None:
-            view._lenses, view._strides = self.following(lenses_of(x)), strides
+            view._lenses, view._strides = deferred(x, Derived(self, strides)) or self.following(lenses_of(x)), strides
             view._writeable = writeable and x._writeable
             return view
         return view_of(x, self, self.following(lenses_of(x)), strides, writeable)

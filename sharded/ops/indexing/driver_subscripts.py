@@ -12,21 +12,22 @@ from sharded.array import (
     DRY_RUN,
     QUIET,
     Array,
-    add_view,
     base_of,
     data_of,
     evaluate,
     lenses_of,
     node_of,
     own_data,
+    parents_below,
 )
-from sharded.graph.ancestors import NO_DESCENT
+from sharded.graph.handles import NO_DESCENT
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
 from sharded.ops.base.index_keys import parse_key
 from sharded.ops.base.on_driver import SCALARS, handle_on
 from sharded.ops.base.strides import c_strides, is_transposed, strides_of
+from sharded.ops.base.views import Derived, deferred
 from sharded.ops.indexing.excerpts import Excerpt, Frame
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
@@ -34,8 +35,6 @@ from sharded.sharding.placement import Placement
 _INTEGERS = frozenset([int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])])
 _BOUNDS = _INTEGERS | {type(None)}
 _ITEMS = _BOUNDS | {type(...)}
-_MOST_KEYS = 4
-"""How many a view may have been taken by, one after another, before they are merged."""
 
 
 def _basic(key: Any) -> tuple | None:
@@ -84,8 +83,12 @@ def _writable_data(x: Array) -> Any:
 def _resolve(frame: Frame, keys: tuple[tuple, ...], view: Array) -> None:
     lenses, shape, strides = frame[0], frame[1], frame[2] or c_strides(frame[1], view.itemsize)
     for key in keys:
-        slicing = parse_key(shape, key).slicing
-        lenses, shape, strides = slicing.following(lenses), slicing.shape, slicing.strides(strides)
+        if type(key) is Derived:
+            lens, strides = key
+        else:
+            lens = parse_key(shape, key).slicing
+            strides = lens.strides(strides)
+        lenses, shape = lens.following(lenses), lens.shape
     view._strides, view._lenses = strides, lenses
 
 
@@ -121,7 +124,7 @@ def getitem(x: Array, key: Any) -> Array:
     if (basic := _basic(key)) is None:
         picked = _picked(x, key)
         return subscripts.getitem(x, key) if picked is None else picked
-    excerpt = None
+    excerpt: Any = None
     try:
         if (data := x._data) is None:
             part, excerpt = _excerpted(x, basic)
@@ -141,20 +144,21 @@ def getitem(x: Array, key: Any) -> Array:
         placement = _sliced(placement, tuple(map(type, basic)))
     else:
         placement = _sliced(placement, tuple(map(type, basic)), part.shape, part.itemsize)
-    view = handle_on(part, placement, base_of(x)._descent if x._data is None else x._descent, NO_DESCENT, 2)
-    if type(part) is np.ndarray:
-        if x._data is None:
-            frame, keys = excerpt.frame, (basic,)  # type: ignore[union-attr]
-        elif x._base is None:
-            frame, keys = ((), x._data.shape, x._strides), (basic,)
-        elif type(path := x._lenses) is functools.partial and len(path.args[1]) < _MOST_KEYS:
-            frame, keys = path.args[0], (*path.args[1], basic)
-        else:
-            frame, keys = (lenses_of(x), x.shape, strides_of(x)), (basic,)
-        view._lenses, view._is_value, view._writeable = functools.partial(_resolve, frame, keys), False, x._writeable
-        add_view(x, view)
-        if x._strides is not None and is_transposed(x._strides):
-            lenses_of(view)
+    if type(part) is not np.ndarray:
+        return handle_on(part, placement, base_of(x)._descent, NO_DESCENT, 2)
+    if (base := x._base) is None:
+        view = handle_on(part, placement, x._descent, NO_DESCENT, 2, x)
+        frame = ((), x._data.shape, x._strides) if x._data is not None else excerpt.frame
+        view._lenses = functools.partial(_resolve, frame, (basic,))
+    else:
+        view = handle_on(part, placement, base._descent if excerpt else x._descent, NO_DESCENT, 2, base)
+        if (path := deferred(x, basic)) is None or excerpt:
+            frame = excerpt.frame if excerpt else (lenses_of(x), x.shape, strides_of(x))
+            path = functools.partial(_resolve, frame, (basic,))
+        view._lenses, view._parents = path, parents_below(x)
+    view._writeable = x._writeable
+    if x._strides is not None and is_transposed(x._strides):
+        lenses_of(view)
     return view
 
 

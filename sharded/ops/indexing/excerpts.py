@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from sharded.array import (
     aliased,
     base_of,
     bind,
+    compute_nodes,
     current_limits,
     data_of,
     fetch_box,
@@ -38,16 +40,21 @@ from sharded.array import (
 )
 from sharded.driver_memory import DriverMemory
 from sharded.graph import build
-from sharded.graph.ancestors import ancestry_of
+from sharded.graph.handles import ancestry_of
 from sharded.graph.node import INTERNAL, Node
+from sharded.graph.primitives import Assemble, Pin, View
 from sharded.ops.base.strides import Strides, strides_of
-from sharded.sharding.box import Box, Shape, size_of, whole
+from sharded.sharding.box import Box, Shape, index_within, intersect, part_of, shape_of, size_of, span_within, whole
 from sharded.sharding.placement import default_placement
 
 VISITS_IF_HELD, VISITS_IF_PENDING = 4, 8
 """How often one instruction must slice an array to be taken for a loop. A pending array would need a run."""
 _REMEMBERED = 32
 _EXCERPTS_AT_ONCE = 8
+_MOST_WASTED = 3
+"""Boxes in a row whose slices went back to the devices. Some do while a loop's other arrays are still there."""
+_DEVICES_FASTER = 16
+"""How many elements the devices are taken to compute while one is planned for, computed and fetched."""
 
 Bounds = list[tuple[int, int]]
 """The first index along each axis, and the one after the last."""
@@ -79,7 +86,8 @@ class Excerpt:
         """Those of the base and of the handle, when the box was fetched."""
         self.credit: float = 0
         self.earned = self._tuning.slice_bytes
-        self._sent, self._has_fetched = 0, False
+        self._sent = self._planned = self._wasted = 0
+        self._has_fetched = False
         self._visits: Counter[Any] = Counter()
         self._recent: deque[Bounds] = deque(maxlen=_REMEMBERED)
         self.missed: deque[weakref.ref[Node]] = deque(maxlen=_REMEMBERED)
@@ -170,9 +178,10 @@ class Excerpt:
             frame = frame.f_back
         self._visits[key := (frame.f_code, frame.f_lasti)] += 1
         node = base_of(x)._node
-        if node is None or self._has_fetched:
-            return True
-        return self._visits[key] >= (VISITS_IF_HELD if node.is_known else VISITS_IF_PENDING)
+        is_soon = node is None or node.is_known or frame.f_code is _open.code
+        if is_due := self._has_fetched or self._visits[key] >= (VISITS_IF_HELD if is_soon else VISITS_IF_PENDING):
+            _open.code = frame.f_code
+        return is_due
 
     def _move(self, x: Array, only_whole: bool) -> None:
         """Fetches the box that the next slices are likely to lie in, if that pays."""
@@ -183,8 +192,10 @@ class Excerpt:
                 data_of(x)
             return
         if self._fetched is not None:
-            is_hoarded = len(base._views or ()) > 2 * _REMEMBERED  # as to be stacked, which the devices can do
-            if is_hoarded or 2 * (driver.sent - self._sent) > self._fetched[0].nbytes:
+            is_hoarded = len(views_of(base)) > 2 * _REMEMBERED  # as to be stacked, which the devices can do
+            is_sent_back = 2 * (driver.sent - self._sent) > self._fetched[0].nbytes
+            self._wasted = self._wasted + 1 if is_sent_back else 0
+            if is_hoarded or self._wasted == _MOST_WASTED:
                 self.credit = -math.inf
         self.credit = min(self.credit, driver.budget)
         most, latency = min(self.credit, driver.budget // _EXCERPTS_AT_ONCE), self._tuning.fetch_bytes
@@ -200,7 +211,7 @@ class Excerpt:
         node = node_of(x)
         self.credit -= self._tuning.fetch_bytes + size_of(box) * self._itemsize
         try:
-            data, *_ = self._bring_home([], [] if node.held else [build.take_box(node, box)]) or [fetch_box(node, box)]
+            data = self._read(node, box)
         except Exception:  # it may come from elements that the loop will never ask for
             self.credit = -math.inf
             return
@@ -210,6 +221,35 @@ class Excerpt:
         self._fetched, self.whole = (data, box), data if box == self._axes else None
         for view in aliases:
             view._data = self.alias(view)
+
+    def _read(self, node: Node, box: Box) -> np.ndarray:
+        """With no run, as far as the box is made of constants and of held arrays, such as earlier excerpts."""
+        layers = _layers(node, box)
+        pending = [(x, own) for x, own, _ in layers if not x.is_known]
+        self._planned += sum(size_of(own) for _, own in pending)
+        # The devices would have made all of it by now, for what the parts have cost.
+        compute_nodes(
+            [
+                x
+                for x, _ in pending
+                if x.size <= _DEVICES_FASTER * self._planned and current_limits().fits(x.shard_bytes)
+            ]
+        )
+        pending = [(x, own) for x, own in pending if not x.is_known]
+        computed = dict(zip(pending, self._bring_home([], [build.take_box(*each) for each in pending])))
+        out = None
+        for x, own, place in layers:
+            if (x, own) in computed:
+                part = computed[x, own]
+            else:
+                part = fetch_box(x, own) if x.value is None else part_of(x.value, own)
+            if out is None and part.shape == shape_of(box) and x.value is None:
+                out = part
+            else:
+                out = np.empty(shape_of(box), node.dtype) if out is None else out
+                out[index_within(place, box)] = part
+        assert out is not None
+        return out
 
     def _bring_home(self, small: Sequence[Node], others: Sequence[Node] = ()) -> list[np.ndarray]:
         """The slices that were missed come too, so that what the loop has made of them can be computed here."""
@@ -235,7 +275,7 @@ class Excerpt:
         if self._fetched is None:
             return None
         frame, keys = getattr(view._lenses, "args", (None, ()))
-        if frame is self.frame:
+        if frame is self.frame and all(type(key) is tuple for key in keys):
             part = self.part(view, keys[0], may_fetch=False)
             return None if part is None else functools.reduce(operator.getitem, keys[1:], part)
         lenses, own = lenses_of(view), self.frame.lenses
@@ -267,6 +307,8 @@ class _Open(threading.local):
     def __init__(self) -> None:
         self.bases: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         """Those of which this thread has fetched excerpts, oldest first."""
+        self.code: CodeType | None = None
+        """The function that last had one fetched. Its other arrays should follow soon."""
 
 
 _open = _Open()
@@ -284,6 +326,28 @@ def _make_room(driver: DriverMemory, nbytes: int) -> bool:
 
 
 _ON_USERS_BEHALF = {"getitem", "setitem", "_items", "_assigned"}
+
+
+def _layers(node: Node, box: Box) -> list[tuple[Node, Box, Box]]:
+    """Boxes of nodes, each with its place in `box`, which give that box of `node` when laid one over another."""
+    layers: list[tuple[Node, Box, Box]] = []
+    while not node.is_known:
+        op, inputs = node.op, node.inputs
+        if isinstance(op, Pin) and inputs:
+            node = inputs[0]
+        elif isinstance(op, View) and inputs and not inputs[0].ndim:
+            return [(inputs[0], (), box), *layers]
+        elif (
+            isinstance(op, Assemble) and len(inputs) == 2 > len(op.boxes) and all(own.step == 1 for own in op.boxes[0])
+        ):
+            if all(place := intersect(box, op.boxes[0])):
+                layers.insert(0, (inputs[0], tuple(map(span_within, place, op.boxes[0])), place))
+                if place == box:
+                    return layers
+            node = inputs[1]
+        else:
+            break
+    return [(node, box, box), *layers]
 
 
 def _ends(span: range) -> tuple[int, int]:
