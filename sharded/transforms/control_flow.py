@@ -11,13 +11,14 @@ import numpy as np
 
 import sharded.autodiff.control_reverse  # noqa: F401
 from sharded import running, trees
-from sharded.array import LIVE, Array, current_fleet, is_abstract, wrap
+from sharded.array import Array, current_fleet, is_abstract, wrap
 from sharded.autodiff import bodies
 from sharded.autodiff.bodies import STEP_NUMBERS, remake, stand_ins
 from sharded.autodiff.terms import Term, call
 from sharded.autodiff.tracing import Trace
 from sharded.graph import build
 from sharded.graph.build import is_weak
+from sharded.graph.handles import living_handles
 from sharded.graph.node import Node
 from sharded.graph.subgraph import Subgraph
 from sharded.ops.base.operands import BOOL, INDEX, as_node
@@ -98,10 +99,10 @@ class _Carry:
 @contextlib.contextmanager
 def _tracing(name: str, step: Node | None = None) -> Iterator[None]:
     """Around a user's function. Nothing runs at the call, and a write that would happen only once is refused."""
-    outside = list(LIVE)
+    outside = living_handles()
 
     def check_write(x: Array) -> None:
-        if any(reference() is x for reference in outside):
+        if any(each is x for each in outside):
             raise TypeError(
                 f"a function that {name} traces cannot write to the array made at {x.created_at}, which it closes "
                 "over: pass that in the carry or as an operand, and return its new value"
