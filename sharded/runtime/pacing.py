@@ -13,10 +13,10 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from sharded.graph.ancestors import oldest
-from sharded.graph.node import Node
+from sharded.graph.node import Node, Site
 from sharded.graph.periods import Lifetimes, repeating_end
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
@@ -43,21 +43,19 @@ _PLANNING_NS = 500_000
 _RUN = Work(messages=4)
 
 
-class _Key(NamedTuple):
-    """What recurs in each step of a loop. Offsets, lengths and scalars may differ, as they may within one plan."""
+_Key = tuple[Site | None, str, bool]
+"""What recurs in each step of a loop: a line, a primitive, and whether one call joins it to the entry before.
 
-    site: object
-    operation: str
-    is_joined: bool
-    """To the entry before, by a call in one piece."""
+Offsets, lengths and scalars may differ, as they may within one plan.
+"""
 
 
 @dataclass
 class _Loop:
     """The loop that a thread is in."""
 
-    keys: list[_Key]
-    """Of a step, from where it is cut."""
+    keys: list[tuple[str, bool]]
+    """Of a step, from where it is cut. They lack its lines, since the same steps may go on in another loop."""
     start: int
     """The moment at which its first step that is still to run starts. The first step may be a part of one."""
     end: int
@@ -98,7 +96,7 @@ class _Pacer:
     """One thread's log, and what has been made of it."""
 
     def __init__(self) -> None:
-        self.keys: list[tuple] = []
+        self.keys: list[_Key] = []
         self.nodes: list[weakref.ref[Node]] = []
         self.due = _LOGGED
         """The length at which the log is next looked at."""
@@ -191,7 +189,7 @@ class _Pacer:
         place = min(places, key=lambda moment: (carried[moment], (moment - start) % period))
         limits = runtime.limits
         loop = _Loop(
-            keys=[_Key(*key) for key in keys[place : place + period]],
+            keys=[key[1:] for key in keys[place : place + period]],
             start=start,
             end=start + 1 + (place - start - 1) % period,
             depth=max(1, round(depth * period / (count - start))),
@@ -207,7 +205,7 @@ class _Pacer:
         assert loop is not None
         period = len(loop.keys)
         while len(self.keys) >= loop.due:
-            if self.keys[loop.end : loop.due - 1] != loop.keys * loop.steps:
+            if [key[1:] for key in self.keys[loop.end : loop.due - 1]] != loop.keys * loop.steps:
                 return self._leave_loop()
             dispatcher.settle()
             roots = self._roots(runtime, loop)

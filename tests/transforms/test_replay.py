@@ -224,6 +224,23 @@ def test_transforms_and_dry_runs_see_through_it():
         assert sh.explain(fast(x)).stages
 
 
+def test_loops_on_the_devices_draw_alike_around_it_and_inside_it():
+    def noisy(rng, x):
+        return x * 0.5 + rng.random(4)
+
+    def loop(step, rng, x, count):
+        return sh.fori_loop(0, count, lambda _, x: step(rng, x), x)
+
+    ours, plain, x = sh.random.default_rng(0), sh.random.default_rng(0), sh.ones(4)
+    outer = replayed(loop)
+    for count in 3, 5:
+        same(outer(noisy, ours, x, count), loop(noisy, plain, x, count))
+        same(loop(replayed(noisy), ours, x, count), loop(noisy, plain, x, count))
+    assert outer.traces == 1
+    choose = replayed(lambda x, flag: sh.cond(flag, sh.sin, sh.cos, x))
+    same([choose(x, True), choose(x, False)], [sh.sin(x), sh.cos(x)])
+
+
 @on_devices
 def test_inside_a_plain_jit_it_is_a_part_of_the_one_run():
     fast, x = replayed(lambda x: x[::-1] + 1), sh.asarray(X)
