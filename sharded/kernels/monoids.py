@@ -308,6 +308,6 @@ def merge_all(monoid: Monoid, parts: Sequence[Callable[[Item], State]], source: 
     accumulator.add(state)
     for read in parts[1:]:
         for array in (state := read(source)):
-            array.setflags(False)
+            array.setflags(write=False)
         accumulator.add(state)
     return accumulator.result()

@@ -42,10 +42,15 @@ class Program:
         count = len(self.operands)
         return self.operands[value] if value < count else self.instructions[value - count].dtype
 
+    @property
+    def used(self) -> set[int]:
+        """The values that an instruction or a fold takes."""
+        return set().union(*[each.arguments for each in self.instructions], *[each.arguments for each in self.folds])
+
     def with_stores(self, stores: Sequence[int]) -> tuple[Program, list[int]]:
         """The same with only these stores, and without the operands that it then ignores; and those that it keeps."""
         count = len(self.operands)
-        used = {*stores, *(value for each in (*self.instructions, *self.folds) for value in each.arguments)}
+        used = self.used.union(stores)
         kept = [value for value in range(count) if value in used]
         numbers = {value: at for at, value in enumerate([*kept, *range(count, count + len(self.instructions))])}
 

@@ -56,7 +56,7 @@ def broadcast(shape: Shape, x: np.ndarray) -> np.ndarray:
         return np.broadcast_to(x, shape)
     strides = [0] * (len(shape) - x.ndim) + [0 if n == 1 else step for n, step in zip(x.shape, x.strides)]
     view = np.ndarray(shape, x.dtype, x, 0, strides)
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

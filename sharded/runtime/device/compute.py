@@ -203,7 +203,7 @@ class _Move(_Store):
         elif self._place == NOTHING:
             (self._out,) = registers
         else:
-            filled = preparer.fill(self._place, *registers, or_take=subblock is self._block)
+            filled = preparer.fill(self._place, registers[0], or_take=subblock is self._block)
             self._out = filled if subblock is self._block else self._out
 
     def end(self) -> None:
@@ -296,7 +296,7 @@ class _Call:
     def _divide(self, op: Fused, first: int, outputs: dict[int, Register], streams: bool) -> None:
         """Takes the stores of operands out of the program."""
         call, preparer, program = self._call, self._preparer, op.program
-        used = {value for each in (*program.instructions, *program.folds) for value in each.arguments}
+        used = program.used
         computed = []
         for number, value in enumerate(program.stores):
             if value < call.operands and self._is_unbroadcast(first + value):

@@ -381,7 +381,7 @@ def run_kernel(op: p.Blockwise, inputs: Sequence[np.ndarray]) -> Any:
     """What a kernel returns. Stored blocks are shared, so it gets views that it cannot write to."""
     views = [block.view() for block in inputs]
     for view in views:
-        view.setflags(False)
+        view.setflags(write=False)
     return op.kernel(*views)
 
 
