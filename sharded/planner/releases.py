@@ -46,7 +46,7 @@ def releases_of(
         halos, is_last = [], number + 1 == len(stages)
         for slot in filter(readers.get, ending[number]):
             is_worthwhile = not is_last and sizes[slot] >= limits.tuning.trimmed_bytes
-            halo = _halo(slot, transfers[slot]) if transfers and is_worthwhile else None
+            halo = halo_of(slot, transfers[slot]) if transfers and is_worthwhile else None
             halos += [halo] if halo else []
             waiting.append(slot)
             waiting_bytes += sizes[slot] * (halo.share if halo else 1)
@@ -59,7 +59,7 @@ def releases_of(
     return tuple(releases), tuple(waiting)
 
 
-def _halo(slot: int, transfers: Sequence[Transfer]) -> Halo | None:
+def halo_of(slot: int, transfers: Sequence[Transfer]) -> Halo | None:
     """How far the readers of an array reach beyond their own shards of it, if that is not far."""
     layout = transfers[0].source.layout
     held, depths = holdings(layout), np.zeros(len(layout.shape), np.int64)

@@ -14,7 +14,7 @@ from sharded.graph.direct import Type, function_of
 from sharded.kernels.libraries import resources
 from sharded.sharding.layout import Layout
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Read, Schedule, Stage
+from sharded.stages.ir import Argument, Halo, Read, Schedule, Stage
 
 Source = tuple[Read | Argument, np.dtype]
 
@@ -31,6 +31,8 @@ class Body(NamedTuple):
     shared: frozenset[int]
     """The slots that devices read from each other."""
     readers: frozenset[int]
+    halos: tuple[Halo, ...] = ()
+    """For those of the shared parameters that they read no more of."""
 
 
 class _GivenUp(NamedTuple):

@@ -147,3 +147,17 @@ def test_a_stencil_keeps_only_halos_for_its_peers(mesh, monkeypatch):
     schedules = session.current().dispatcher.backend._workers[0]._schedules.values()
     scratch = max(stage.scratch for schedule in schedules for stage in schedule.stages)
     assert max(store.peak_bytes for store in stores) - scratch < 4.5 * VALUE.nbytes / len(stores)
+
+
+def test_a_loop_on_the_devices_keeps_only_the_halos_of_its_past_carries(monkeypatch):
+    def relaxed(a):
+        return (a[:-2] + a[2:]) / 2
+
+    tune(monkeypatch, trimmed_bytes=0)
+    use(2, block_bytes=1 << 18)
+    expected = VALUE.copy()
+    for _ in range(30):
+        expected[1:-1] = relaxed(expected)
+    x = sh.asarray(VALUE).block_until_ready()
+    np.testing.assert_array_equal(sh.fori_loop(0, 30, lambda i, a: a.at[1:-1].set(relaxed(a)), x), expected)
+    assert sh.stats().peak_bytes_per_device < 5 * VALUE.nbytes  # where all 30 shards would take 15

@@ -18,8 +18,9 @@ from sharded.planner.control.serial import USUAL_STEPS, NotSerialError, Writer
 from sharded.planner.cost.stages import work_of
 from sharded.planner.fusion.group import Group
 from sharded.planner.lowering.lowering import Lowering
+from sharded.planner.releases import halo_of
 from sharded.planner.snapshot import Snapshot
-from sharded.planner.traffic.transfers import peer_readers
+from sharded.planner.traffic.transfers import peer_transfers, readers_of
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
@@ -117,7 +118,9 @@ class _Forms:
             snapshot.structure._replace(wanted=frozenset(), named=frozenset(), repeats=repeats)
         )
         entries = {node: number for number, own in enumerate(snapshot.nodes) for node in own}
-        readers = {slot: own for slot, own in peer_readers(schedule.stages).items() if own}
+        readers = readers_of(transfers := peer_transfers(schedule.stages))
+        least = self.lowering.limits.tuning.trimmed_bytes
+        slots = [x.op.slot for x in nodes.values() if isinstance(x.op, Read) and x.shard_bytes >= least]
         return Body(
             schedule,
             tuple(numbers[Read]),
@@ -125,6 +128,7 @@ class _Forms:
             tuple(schedule.kept[entries[y]] for y in roots),
             frozenset(readers),
             frozenset().union(*readers.values()),
+            tuple(halo for slot in slots if slot in transfers and (halo := halo_of(slot, transfers[slot]))),
         )
 
     def _work(self, body: Body) -> Work:

@@ -308,12 +308,13 @@ class _Call:
                 computed.append(value)
             self.stores.append(store)
         self.computes = bool(computed or program.folds)
+        if not self.computes:
+            self.operands = ()
+            return
         if len(computed) < len(program.stores):
             program, kept = program.with_stores(computed)
             self.operands = [first + value for value in kept]
-        if self.computes:
-            limits = preparer.state.limits
-            self._fused = FusedKernel(program, op.large, streams, preparer.empty, limits.compile_above)
+        self._fused = FusedKernel(program, op.large, streams, preparer.empty, preparer.state.limits.compile_above)
 
     def _is_unbroadcast(self, operand: int) -> bool:
         step, own = self._preparer.loop.operands[operand]

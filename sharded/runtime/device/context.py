@@ -210,10 +210,12 @@ def prepare_read(
 def _prepare_own_read(state: DeviceState, source: Read, shard: Box, box: Box, copy: Copier) -> Reader:
     """The block that the box begins in is likely to be there, but some stages store smaller ones than they declare."""
     shards, store, slot = state.shards, state.store, source.slot
-    firsts = [span.start // length * length for span, length in zip(box, source.block)]
-    block = tuple([clip(own, first, first + length) for own, first, length in zip(shard, firsts, source.block)])
-    if not contains(block, box):
-        return lambda execution, out: store.read(shards[execution.name(slot)], box, out, copy)
+    block = shard
+    if source.block != source.layout.shape:
+        firsts = [span.start // length * length for span, length in zip(box, source.block)]
+        block = tuple([clip(own, first, first + length) for own, first, length in zip(shard, firsts, source.block)])
+        if not contains(block, box):
+            return lambda execution, out: store.read(shards[execution.name(slot)], box, out, copy)
     index = None if block == box else index_within(box, block)
 
     def read(execution: Execution, out: np.ndarray | None) -> np.ndarray:

@@ -16,7 +16,7 @@ from sharded.runtime.device.outputs import Output
 from sharded.runtime.protocol import FromPeer, Name, message
 from sharded.sharding.box import Box, blocks, contains, index_within, intersect_spans, part_of, shape_of, whole
 from sharded.stages.control import Body, BranchStage, ControlStage, RepeatStage, SerialStage
-from sharded.stages.ir import Argument, Read
+from sharded.stages.ir import Argument, Halo, Read
 
 _MOST_WAITING = 512
 """How many arrays of past steps may wait for the peers that read them, however small they are."""
@@ -98,6 +98,8 @@ class _Steps:
         if stage.length is None:
             self._readers = frozenset(stage.devices)
         self.shared: set[Name] = set()
+        self._halos: dict[Name, Halo] = {}
+        """Of the parameters of the latest step."""
         self._living: set[Name] = set()
         self._waiting: list[Name] = []
         self._waiting_bytes = 0
@@ -119,7 +121,11 @@ class _Steps:
         inner.arguments = (*[given[parameters[own].source.number] for own in body.arguments], *body.schedule.constants)
         self._state.run_stages(body.schedule, inner)  # type: ignore[attr-defined]
         self._living.update(map(inner.name, [*body.schedule.leftovers, *(read.slot for read in body.outputs)]))
-        self.shared.update(self._living.intersection(map(inner.name, body.shared)))
+        names = list(map(inner.name, body.shared))
+        for halo in body.halos:  # unless peers have read it in any other way
+            if (name := inner.name(halo.slot)) not in self.shared and names.count(name) == 1:
+                self._halos[name] = halo
+        self.shared.update(self._living.intersection(names))
 
     def end(self, kept: Sequence[_Array] | None) -> None:
         """Lets go of the arrays of past steps, but for these. None means that the last step is over."""
@@ -131,12 +137,15 @@ class _Steps:
         for name in dead - self._living:
             if name in self.shared:
                 self.shared.remove(name)
+                if name in self._halos:
+                    state.trim(name, self._halos[name])
                 self._waiting.append(name)
                 self._waiting_bytes += (
                     sum(each.nbytes for each in state.shards[name].blocks.values()) if name in state.shards else 0
                 )
             else:
                 self._free(name)
+        self._halos.clear()
         is_due = len(self._waiting) > _MOST_WAITING or self._waiting_bytes > min(
             limits.memory // 8, limits.tuning.release_bytes
         )

@@ -78,17 +78,14 @@ class Preparer:
         """A block that only one step will see. A chain of writes then copies it once, not once for each."""
         self._ahead: list[tuple[int, int, Box]] | None = None
         """The small boxes of peers that the script asks for as it begins."""
-        self.script = Script()
 
     def begin(self, given: int = NOTHING + 1) -> Script:
         self.script, self._ahead = Script(given), None
+        self.add = self.script.add
         if not (self.state.peers.gives_views or self.loop.looks_ahead):
             ahead = self._ahead = []
             self.add(lambda execution: ahead and execution.ask_ahead(ahead), EXECUTION)
         return self.script
-
-    def add(self, function: Callable[..., Any], *arguments: Register) -> Register:
-        return self.script.add(function, *arguments)
 
     def allocate(self, box: Box, dtype: np.dtype) -> Register:
         return self.add(self.state.store.pool.maker(shape_of(box), dtype))
@@ -163,6 +160,9 @@ class Preparer:
 
     def _read(self, step: Step, op: Read, box: Box, inputs: Registers, place: Register) -> Register:
         key, copy = (op, box), self.copy if place == NOTHING else self._copy_to_place
+        if not (self._fixed or self.loop.looks_ahead):
+            read = prepare_read(self.state, op, step.dtype, box, copy, self.script, self._ahead)
+            return self.add(read, EXECUTION, place)
         read = prepare_read(
             self.state, op, step.dtype, box, copy, self.script, None if key in self._fixed else self._ahead
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ EXECUTION, SOURCES, NOTHING = range(3)
 CALL_BYTES = 768
 """About what a call takes, with its boxes and indices."""
 MOST_BYTES = 64 << 20
+_picker = functools.lru_cache(maxsize=4096)(picker)  # scripts share them, and so take less of the caches
 
 
 class Script:
@@ -43,7 +45,7 @@ class Script:
         calls, needed = self._calls, {*range(self._given), *results}
         for number in reversed(range(len(calls))):
             function, arguments = calls[number]
-            calls[number] = function, picker(arguments), tuple([each for each in arguments if each not in needed])
+            calls[number] = function, _picker(arguments), [each for each in arguments if each not in needed]
             needed.update(arguments)
         self._results = results
         return self
