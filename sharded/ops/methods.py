@@ -120,7 +120,7 @@ class _Attributes:
 class _Methods:
     """Those whose arguments differ from the function's, or that have no function."""
 
-    def __new__(
+    def __new__(  # type: ignore[misc]
         cls: Any,
         shape: Any,
         dtype: DTypeLike = float,

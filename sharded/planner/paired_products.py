@@ -86,8 +86,8 @@ class PairedProducts:
         rows, columns = self._entries[matrix].shape
 
         def node(own: int) -> Node:
-            op, inputs, *result, _ = self._entries[own]
-            return made[own][0] if own < index else Node(op, tuple(map(node, inputs)), *result)
+            op, inputs, shape, dtype, placement, _ = self._entries[own]
+            return made[own][0] if own < index else Node(op, tuple(map(node, inputs)), shape, dtype, placement)
 
         if dots not in self._made:
             a = node(matrix)

@@ -16,16 +16,18 @@ from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.autodiff.bodies import STEP_NUMBERS
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.kernels.elementwise import BITCAST, Kernel
+from sharded.graph.primitives import Iota
+from sharded.kernels.elementwise import BITCAST, Kernel, ufunc_kernel
 from sharded.kernels.sampling import GOLDEN, ROUNDS, mix
 from sharded.ops.base import ufuncs
-from sharded.ops.base.array_steps import converted, positions, stretched
+from sharded.ops.base.array_steps import converted
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_node, as_shape, is_sharded, new_placement
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 
 WORD = np.dtype(np.uint64)
 DOUBLE = np.dtype(np.float64)
+_ADD, _MULTIPLY = ufunc_kernel(np.add), ufunc_kernel(np.multiply)
 _BITS_OF_ONE = 0x3FF << 52
 
 
@@ -74,13 +76,19 @@ class Draw:
         self._words, self._placement = words, placement
 
     def _counter(self, offset: Any) -> Array:
-        """`offset + GOLDEN * index`, from one short range for each axis."""
-        total, stride = as_array(offset, WORD), GOLDEN
+        """`offset + GOLDEN * index`, from one short range for each axis.
+
+        The ranges get no handles, or the driver would compute them, and devices could not make any box by themselves.
+        """
+        total, stride, placement = as_node(offset, WORD), GOLDEN, self._placement
         for axis, length in reversed(list(enumerate(self.shape))):
             if length > 1:
-                total = total + converted(positions(self.shape, axis, self._placement), WORD) * stride
+                line = build.source(Iota(), (length,), build.INDEX, placement.with_axes([placement.axes[axis]]))
+                line = build.expand_dims(line, [other for other in range(len(self.shape)) if other != axis])
+                factors = [build.cast(line, WORD), build.scalar(stride, WORD, placement.fleet)]
+                total = build.elementwise(_ADD, [total, build.elementwise(_MULTIPLY, factors, WORD)], WORD)
             stride = stride * length % 2**64
-        return stretched(total, self.shape)
+        return wrap(build.broadcast(total, self.shape))
 
     def bits(self) -> Array:
         """64 random bits for each element."""

@@ -43,7 +43,7 @@ def _is_selected_from_valid(index: Node, length: int) -> bool:
     op, inputs = index.op, index.inputs
     if not isinstance(op, Select) or index.is_known or index.traces:
         return False
-    lowest, highest = index_range(wrap(unflattened(inputs[0])))
+    lowest, highest = _RANGES.get(source := unflattened(inputs[0])) or index_range(wrap(source))
     return lowest >= 0 and highest < length
 
 
@@ -126,7 +126,7 @@ def expand_masks(key: Key) -> list[tuple[Index, int | None]]:
     return indices
 
 
-def common_shape(indices: Sequence[Index]) -> Shape:
+def common_shape(indices: Sequence[Index | Node]) -> Shape:
     shapes = [index.shape for index in indices]
     try:
         return build.broadcast_shape(shapes)
@@ -140,7 +140,7 @@ def common_shape(indices: Sequence[Index]) -> Shape:
 class Points:
     """Indices that broadcast together, within bounds and not negative, for some ascending axes."""
 
-    indices: Sequence[Index]
+    indices: Sequence[Index | Node]
     axes: Sequence[int]
     position: int
     """Where the indices' own axes go among the others."""
@@ -169,7 +169,7 @@ class Points:
         return without_axes(table.shape, tuple(self.axes))
 
     def _nodes(self) -> list[Node]:
-        return [build.broadcast(as_node(index), self.shape) for index in self.indices]
+        return [build.broadcast(x if isinstance(x, Node) else as_node(x), self.shape) for x in self.indices]
 
     def _ascend(self) -> bool:
         """Whether the host can see that they do, along the first axis. A sample tells enough for a hint."""

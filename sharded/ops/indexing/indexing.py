@@ -13,6 +13,7 @@ from sharded.array import Array, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
+from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.indexing import take_in_rows
 from sharded.ops.base.array_steps import along, as_fibers, counting, laid_along, replaced
 from sharded.ops.base.composite import shortcut
@@ -226,9 +227,13 @@ class _Diagonal(Derivation):
 
     def _points(self, parent: Node) -> Points:
         length = max(0, min(parent.shape[axis] - start for axis, start in self.starts))
-        steps = counting(length, parent)
-        axes = [axis for axis, _ in self.starts]
-        return Points([steps + start for _, start in self.starts], axes, parent.ndim - len(axes))
+        steps, fleet = node_of(counting(length, parent)), parent.placement.fleet
+        # With handles the driver would compute these, and devices could not make any part of them by themselves.
+        indices = [
+            build.elementwise(ufunc_kernel(np.add), [steps, build.scalar(start, steps.dtype, fleet)], steps.dtype)
+            for _, start in self.starts
+        ]
+        return Points(indices, [axis for axis, _ in self.starts], parent.ndim - len(indices))
 
     def __call__(self, parent: Node) -> Node:
         return self._points(parent).read(parent)
