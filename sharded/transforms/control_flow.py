@@ -235,25 +235,20 @@ def fori_loop(
 ) -> Any:
     """Repeats `val = body_fun(i, val)` for `i` in `range(lower, upper)`, on the devices, and gives the last `val`.
 
-    It is a `scan`, or a `while_loop` if a bound is itself traced. Between Python integers `i` promotes as one does.
+    It is a `scan`, or a `while_loop` if a bound is itself traced. `i` promotes as a Python integer does.
     """
     _check_callable("fori_loop", body_fun=body_fun)
-    bounds = [_scalar(bound, "each bound of fori_loop", "iu") for bound in (lower, upper)]
-    dtypes = [x.dtype for x, given in zip(bounds, (lower, upper)) if type(given) is not int and not is_weak(x)]
-    dtype = np.result_type(*dtypes or [INDEX])
-    if dtype.kind == "f":
-        raise TypeError(f"the bounds of fori_loop have no common integer dtype: they are {dtypes[0]} and {dtypes[1]}")
-    first, last = (build.cast(x, dtype) for x in bounds)
+    first, last = (build.cast(_scalar(bound, "each bound of fori_loop", "iu"), INDEX) for bound in (lower, upper))
     if is_abstract(first) or is_abstract(last):
         if unroll not in (None, False, 1) or unroll is True:
             raise ValueError("fori_loop can unroll only between bounds that are not traced")
         carry = _Carry("fori_loop", (init_val, 0))
-        carry.nodes[-1] = first if dtypes else build.weak(first)
+        carry.nodes[-1] = build.weak(first)
         return _while(carry, lambda c: c[1] < wrap(last), lambda c: (body_fun(c[1], c[0]), c[1] + 1))[0]
 
     def body(number: Node, val: Any, _: None) -> tuple[Any, None]:
-        i = build.cast(number, dtype) if start == 0 else (Term(first) + Term(build.cast(number, dtype))).node
-        return body_fun(wrap(i if dtypes else build.weak(i)), val), None
+        i = (Term(number) + start).node if start else number
+        return body_fun(wrap(build.weak(i)), val), None
 
     start, stop = operator.index(lower), operator.index(upper)
     return _scanned(_Carry("fori_loop", init_val), body, None, [], max(0, stop - start), False, unroll)[0]
