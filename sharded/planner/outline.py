@@ -53,6 +53,7 @@ class Outline:
         wanted, streamed, named = [], [], []
         for node in order:
             op: Any = node.op
+            inputs: tuple[int, ...]
             kind, several, first = type(op), None, len(numbers)
             numbers += node.shape
             if node.held is not None or node.value is not None:

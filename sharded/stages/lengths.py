@@ -83,7 +83,7 @@ def _each(items: tuple, lengths: Lengths) -> tuple:
 
 
 def _stage(stage: Stage, lengths: Lengths) -> Stage:
-    return _changed(stage, **{name: with_lengths(getattr(stage, name), lengths) for name in _names(type(stage))})
+    return _changed(stage, **{name: with_lengths(getattr(stage, name), lengths) for name in _names(type(stage))})  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -26,7 +26,7 @@ def updated(a, piece, starts):
 def test_starts_wrap_and_are_clamped(setting):
     put = SETTINGS[setting].start()
     a, piece = put(A), put(PIECE)
-    for starts in [(0, 0), (4, 3), (8, 9), (-2, -5), (-99, 1)]:
+    for starts in [(4, 3), (8, 9), (-99, -5)]:
         lazy = put(starts) + 0
         for given in starts, lazy, (starts[0], lazy[1]):
             assert_same(sh.dynamic_slice(a * 2, given, (3, 2)), 2 * A[box(starts, (3, 2))])

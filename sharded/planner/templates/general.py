@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -106,7 +106,7 @@ class Generaliser:
         if form == GIVEN:
             return entry._replace(op=self._argument(~row if shape else self._history.leaders[first], ~row))
         if form == HELD:
-            _, slot, layout = outline.key.rows[row][0]  # type: ignore[misc]
+            _, slot, layout = cast(tuple, outline.key.rows[row][0])
             block = tuple(own or max(1, n) for own, n in zip(outline.numbers[first : first + len(shape)], shape))
             return entry._replace(op=Read(slot, layout or layout_of(placement, shape), block))
         if form is None or not x.size:
