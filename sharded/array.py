@@ -34,6 +34,7 @@ from sharded.graph.handles import (
 )
 from sharded.graph.handles import views_of as views_of
 from sharded.graph.node import Node, Site, user_site
+from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
 from sharded.runtime.eager import before_blas as before_blas
@@ -584,4 +585,6 @@ def put(value: np.ndarray, placement: Placement) -> Node:
     if stays or not value.size:
         driver.count(value := value.copy())
         return build.literal(value, placement)
+    if is_stale(placement):
+        raise StaleArrayError
     return session.current().upload(value, placement)

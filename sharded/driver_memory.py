@@ -16,7 +16,7 @@ class WeakKey(weakref.ref):
     """A weak reference that is a key by itself. With its dict's `pop` as the callback, it leaves it for free."""
 
     __slots__ = ()
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
 
 class DriverMemory:

@@ -187,6 +187,7 @@ def in_place(ufunc: np.ufunc, x: Array, y: Any) -> Array | None:
     """`ufunc(x, y, out=x)`."""
     if x._data is None and (data_of(x) is None or x._data is None):
         return None
+    kind: Any
     if type(y) is Array:
         if (y._data is None and data_of(y) is None) or y._placement.fleet is not x._placement.fleet:
             return None
@@ -287,7 +288,8 @@ def product(x: Any, y: Any, depth: int = 4) -> Array | None:
     ):
         return None
     before_blas()
-    value = _quiet().run(_matrices if shape else np.dot, a, b)
+    multiply: Any = _matrices if shape else np.dot
+    value = _quiet().run(multiply, a, b)
     if value.nbytes > LITERAL_BYTES:
         driver.count(value)
     placement = _product_placement(x._placement, y._placement, a.size >= b.size)

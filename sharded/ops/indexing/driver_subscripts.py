@@ -28,7 +28,7 @@ from sharded.ops.base.index_keys import parse_key
 from sharded.ops.base.on_driver import SCALARS, handle_on
 from sharded.ops.base.strides import c_strides, is_transposed, strides_of
 from sharded.ops.base.views import Derived, deferred
-from sharded.ops.indexing.excerpts import Excerpt, Frame
+from sharded.ops.indexing.excerpts import Excerpt
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 
@@ -80,7 +80,7 @@ def _writable_data(x: Array) -> Any:
     return x._data
 
 
-def _resolve(frame: Frame, keys: tuple[tuple, ...], view: Array) -> None:
+def _resolve(frame: tuple, keys: tuple[tuple, ...], view: Array) -> None:
     lenses, shape, strides = frame[0], frame[1], frame[2] or c_strides(frame[1], view.itemsize)
     for key in keys:
         if type(key) is Derived:

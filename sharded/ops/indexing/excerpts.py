@@ -31,6 +31,7 @@ from sharded.array import (
     fetch_box,
     fetch_nodes,
     is_plain,
+    is_stale,
     lenses_of,
     node_of,
     put,
@@ -104,13 +105,16 @@ class Excerpt:
                 return None
         if base._node is None or base._node.value is not None or not is_plain(base._node) or not x.ndim:
             return None
+        if is_stale(x._placement):
+            return None
         base._excerpt = excerpt = cls(x)
         return excerpt
 
     def locate(self, key: tuple) -> tuple[list[Any], Bounds, int]:
         """A key with its slices as ranges and no negative index; its bounds; and the bytes that it selects."""
         items: list[Any] = []
-        bounds, nbytes, axes = [], self._itemsize, self._axes
+        bounds: Bounds = []
+        nbytes, axes = self._itemsize, self._axes
         for item in key:
             if item is ...:
                 for axis in axes[len(bounds) : len(bounds) + len(axes) - len(key) + 1 + key.count(None)]:
@@ -274,7 +278,7 @@ class Excerpt:
     def alias(self, view: Array) -> np.ndarray | None:
         if self._fetched is None:
             return None
-        frame, keys = getattr(view._lenses, "args", (None, ()))
+        frame, keys = getattr(view._lenses, "args", (None, []))
         if frame is self.frame and all(type(key) is tuple for key in keys):
             part = self.part(view, keys[0], may_fetch=False)
             return None if part is None else functools.reduce(operator.getitem, keys[1:], part)
