@@ -36,7 +36,12 @@ def write_both(a, b, i):
     b[i] = a[i] + b[i - 1]
 
 
-@pytest.mark.parametrize("write", [write_row, write_column, write_both])
+def write_at_indices(a, b, i):
+    a[np.array([i, 300, i])] = np.arange(3)[:, None]
+    np.add.at(b, (np.array([i, 399, i]), np.array([0, 5, 0])), i)
+
+
+@pytest.mark.parametrize("write", [write_row, write_column, write_both, write_at_indices])
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_small_write_takes_no_buffer(write, devices, buffers):
     use(devices)

@@ -12,8 +12,9 @@ from sharded.graph import primitives as p
 from sharded.kernels.points import take_by_cells, take_points, update_points
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
-from sharded.runtime.device.outputs import Output
+from sharded.runtime.device.outputs import Output, is_one_block
 from sharded.runtime.device.routing import Arrivals, Router
+from sharded.runtime.memory.block_store import Block, is_worth_editing
 from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, size_of, split_span, whole
 from sharded.stages.ir import GatherStage, ScatterStage, SelectStage
 
@@ -78,12 +79,37 @@ def run_scatter(stage: ScatterStage, execution: Execution) -> None:
     evaluator, output = Evaluator(stage.base, execution), Output(execution, stage.target, stage.dtype)
     for box, arrivals in router.receive():
         execution.tick()
-        if arrivals or not output.share(box, evaluator.unchanged_block(box)):
+        block = evaluator.unchanged_block(box) if is_one_block(box, stage.target) else None
+        if not (
+            _edited(output, box, block, router, arrivals, stage.op.combine) if arrivals else output.share(box, block)
+        ):
             out = execution.empty(shape_of(box), stage.dtype)
             out[...] = evaluator.operands(box)[0]
             output.put(box, _updated(out, box, router, arrivals, stage.op.combine))
             del out
     output.publish()
+
+
+def _edited(
+    output: Output, box: Box, block: Block | None, router: Router, arrivals: Arrivals, combine: np.ufunc | None
+) -> bool:
+    """Applies a few updates in the memory of the old block, if that is possible."""
+    counts = {lane: sum(count for count, _ in sources) for lane, sources in arrivals.items()}
+    itemsize, store = output.shard.dtype.itemsize, output.execution.store
+    row_bytes = output.execution.limits.tuning.piece_bytes  # what the work for each row is worth
+    written = [count * max(size_of(lane) * itemsize, row_bytes) for lane, count in counts.items()]
+    if block is None or block.data is None or not is_worth_editing(written, block.nbytes):
+        return False
+    writes = []
+    for lane, sources in arrivals.items():
+        *indices, rows = map(np.concatenate, zip(*router.batches(lane, sources)))
+        points, numbers = np.unique(np.stack(indices, axis=1), axis=0, return_inverse=True)
+        parts = [(*(range(at, at + 1) for at in point), *lane) for point in points.tolist()]
+        old = np.stack([block.data[index_within(part, box)].reshape(shape_of(lane)) for part in parts])
+        update_points(old, whole(old.shape), [numbers.reshape(-1)], rows, combine)
+        writes += [(index_within(part, box), old[at, ...]) for at, part in enumerate(parts)]
+    output.execution.check()
+    return store.edit(output.shard, box, block, writes)
 
 
 def _updated(out: np.ndarray, box: Box, router: Router, arrivals: Arrivals, combine: np.ufunc | None) -> np.ndarray:
