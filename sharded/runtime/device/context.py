@@ -224,7 +224,16 @@ def _prepare_own_read(state: DeviceState, source: Read, shard: Box, box: Box, co
             return store.read(shard, box, out, copy)
         return data if index is None else data[index]
 
-    return read
+    def read_shard(execution: Execution, out: np.ndarray | None) -> np.ndarray:
+        """A lone block of the shard's shape is the shard, and need not be looked up: boxes are slow to hash."""
+        for found in shards[execution.name(slot)].blocks.values():
+            if (data := found.data) is not None and data.shape == shape:
+                return data if index is None else data[index]
+            break
+        return read(execution, out)
+
+    shape = shape_of(shard)
+    return read_shard if block == shard else read
 
 
 def prepare_preload(state: DeviceState, wanted: Iterable[tuple[Read, np.dtype, Box]]) -> Callable[[Execution], None]:

@@ -28,9 +28,12 @@ class Evaluator(Sources):
 
     def __init__(self, loop: Loop, execution: Execution) -> None:
         self.loop, self.steps, self.execution = loop, loop.steps, execution
-        self.shard: Box | None = loop.layout.boxes.get(execution.device)
         self.fetches, self.fixed = {}, {}
         self._prefetcher = Prefetcher(loop, execution) if loop.looks_ahead and self.shard else None
+
+    @functools.cached_property
+    def shard(self) -> Box | None:
+        return self.loop.layout.boxes.get(self.execution.device)
 
     @functools.cached_property
     def files(self) -> FileReader:  # type: ignore[override]
