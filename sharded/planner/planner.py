@@ -17,6 +17,7 @@ from sharded.planner.blocking.refusal import refusal
 from sharded.planner.cost.stages import work_of
 from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
+from sharded.planner.lowering.loose import with_loose_arrays
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.lowering.ordering import in_waves, with_streamed_results
 from sharded.planner.outline import Outline
@@ -136,6 +137,8 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     if structure.lengths:
         add_readers(readers, lowering.stages, dict(structure.lengths))
     ordered = in_waves(lowering.stages, readers, slots, limits)
+    if structure.repeats and not structure.lengths:
+        ordered = with_loose_arrays(ordered, readers, slots, limits)
     stages = with_batched_merges(with_streamed_results(ordered, limits), limits)
     releases, leftovers = releases_of(stages, readers, slots, limits, None if structure.lengths else transfers)
     devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))

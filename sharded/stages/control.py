@@ -14,7 +14,7 @@ from sharded.graph.direct import Type, function_of
 from sharded.kernels.libraries import resources
 from sharded.sharding.layout import Layout
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Halo, Read, Schedule, Stage
+from sharded.stages.ir import Argument, Duration, Halo, Read, Schedule, Stage
 
 Source = tuple[Read | Argument, np.dtype]
 
@@ -93,7 +93,7 @@ class ControlStage(Stage):
     """For how many steps at a time rows are read from stacks, and written to them."""
     bodies: tuple[Body, ...] = ()
 
-    is_brief = False
+    duration = Duration.LONG
 
     @property
     def inputs(self) -> tuple[Read, ...]:

@@ -146,6 +146,8 @@ class Stage:
     origin: int = 0
     idle: frozenset[int] = frozenset()
     """The devices of its mesh that have no work in it, and whose cores its kernels may use."""
+    loose: frozenset[int] = frozenset()
+    """The slots among its inputs and outputs whose one block the run holds itself, outside the store."""
     lengths: tuple[tuple[int, int], ...] = ()
     """The lengths in its shapes that are only bounds, each with the argument that has a run's own."""
 

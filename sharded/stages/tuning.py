@@ -71,6 +71,9 @@ class Tuning:
     piece_bytes: int = 32 << 10
     """Below this, the work for each piece of a reblocked array outweighs the work on its data."""
 
+    loose_bytes: int = 128 << 10
+    """A smaller temporary takes longer to list in the store than to make."""
+
     # Threads.
     brief_bytes: int = 1 << 20
     """With no more scratch than this, a stage's kernels take less time than a switch of threads."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
+from sharded.runtime.memory.block_store import BlockStore
 from tests.harness import normal, use
 from tests.planner.test_traffic import check_bytes
 
@@ -148,3 +149,23 @@ def test_the_gradient_of_one_pick_from_each_row_moves_nothing(put, name):
     assert (not sh.explain(gradient).collectives) == (name not in ("not each row", "two of each row"))
     np.add.at(expected := np.zeros(value.size), places, weights)
     np.testing.assert_allclose(gradient, expected.reshape(value.shape), atol=1e-6)
+
+
+def test_a_replayed_step_keeps_its_small_temporaries_out_of_the_store(put, monkeypatch):
+    def step(weights, x):
+        value, gradients = sh.value_and_grad(lambda weights: network(sh, weights, x))(weights)
+        return value, [w - 0.1 * g for w, g in zip(weights, gradients)]
+
+    x, stored, keep = put(floats(20, 8), "a", "b"), [], BlockStore.keep
+    weights = [sh.device_put(floats(8, 8, seed=seed), sh.NamedSharding(x.sharding.mesh, P())) for seed in range(3)]
+    expected = sh.device_get(step(sh.block_until_ready(weights), x))
+    monkeypatch.setattr(BlockStore, "keep", lambda *args: stored.append(1) or keep(*args))
+    counts = []
+    for function in sh.jit(step), sh.jit(step, replay=True):
+        sh.block_until_ready(function(weights, x))
+        stored.clear()
+        value, updated = sh.device_get(sh.block_until_ready(function(weights, x)))
+        counts.append(len(stored))
+        np.testing.assert_allclose([value], [expected[0]], rtol=1e-5)
+        np.testing.assert_allclose(updated, expected[1], atol=1e-5)
+    assert counts[1] < counts[0]

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 
 from sharded.graph.primitives import Blockwise, ByGroup
+from sharded.kernels.contraction import Contraction
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.monoids import Accumulator, State, without_axes
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
-from sharded.runtime.device.outputs import Output, is_one_block, prepare_edit, prepare_put, prepare_state_put
+from sharded.runtime.device.outputs import (
+    Output,
+    is_one_block,
+    prepare_edit,
+    prepare_loose_state,
+    prepare_put,
+    prepare_state_put,
+    put_loose,
+)
 from sharded.runtime.device.preparer import Preparer, prepare_kernel
 from sharded.runtime.device.script import EXECUTION, NOTHING, SOURCES, Register, Script
 from sharded.runtime.device.state import DeviceState
@@ -33,7 +42,7 @@ _Pending = dict[object, Accumulator]
 
 def run_compute(stage: ComputeStage, execution: Execution) -> None:
     evaluator = Evaluator(stage.loop, execution)
-    outputs = [Output(execution, target, dtype) for target, dtype in stage.outputs]
+    outputs = [Output(execution, target, dtype) for target, dtype in stage.outputs if target.slot not in stage.loose]
     pending: _Pending = {}
     with execution.uploads as uploads:
         uploads.room = stage.loop.upload_bytes
@@ -59,13 +68,14 @@ def _scripts(stage: ComputeStage, state: DeviceState) -> Iterator[Script]:
     if (shard := loop.layout.boxes.get(state.device)) is None:
         return
     streams = [_streams(call, stage, state.limits) for call in stage.calls]
-    preparer = Preparer(loop, state, any(streams))
-    outputs = {target.slot: register for register, (target, _) in enumerate(stage.outputs, _PENDING + 1)}
+    preparer = Preparer(loop, state, any(streams), stage.loose)
+    stored = [target.slot for target, _ in stage.outputs if target.slot not in stage.loose]
+    outputs = dict.fromkeys(stage.loose, EXECUTION) | dict(zip(stored, itertools.count(_PENDING + 1)))
     firsts = itertools.accumulate((call.operands for call in stage.calls), initial=0)
     calls = [_Call(call, preparer, first, outputs, own) for call, first, own in zip(stage.calls, firsts, streams)]
     folds = [fold for call in calls for fold in call.folds]
     for block in blocks(shard, loop.block, loop.order):
-        script = preparer.begin(_PENDING + 1 + len(outputs))
+        script = preparer.begin(_PENDING + 1 + len(stored))
         script.add(Execution.tick, EXECUTION)
         _prepare_block(preparer, calls, block)
         for fold in folds:
@@ -73,7 +83,7 @@ def _scripts(stage: ComputeStage, state: DeviceState) -> Iterator[Script]:
                 fold.flush()
         yield script.finish()
     if any(fold.open for fold in folds):
-        script = preparer.begin(_PENDING + 1 + len(outputs))
+        script = preparer.begin(_PENDING + 1 + len(stored))
         for fold in folds:
             fold.flush()
         yield script.finish()
@@ -143,7 +153,11 @@ class _Store:
             execution.check()
             execution.order.drafts[target.number].write(box, data, execution.uploads)
 
-        put = prepare_put(target, box, preparer.copy, self._is_own) if isinstance(target, Read) else write
+        put: Callable[[Any, np.ndarray], None] = write
+        if isinstance(target, Read) and target.slot in preparer.loose:
+            put = functools.partial(put_loose, target.slot)
+        elif isinstance(target, Read):
+            put = prepare_put(target, box, preparer.copy, self._is_own)
         preparer.add(put, self._output, self._out)
 
 
@@ -171,6 +185,8 @@ class _Move(_Store):
             return None
         base, writes = writes_over(preparer.steps, self._step, box)
         if not isinstance(source := base.op, Read) or base.dtype != self._dtype:
+            return None
+        if not preparer.loose.isdisjoint((source.slot, self._target.slot)):
             return None
         own, itemsize = source.layout.boxes.get(preparer.state.device), self._dtype.itemsize
         written = [size_of(part) * itemsize for _, part, _ in writes if part is not None]
@@ -229,6 +245,7 @@ class _Fold:
     def __init__(self, sink: FoldSink, call: KernelCall, preparer: Preparer, outputs: dict[int, Register]) -> None:
         self.sink, self._preparer = sink, preparer
         self._outputs = [outputs[target.slot] for target, _ in sink.outputs]
+        self._is_own = isinstance(call.kernel, Fused) or isinstance(call.kernel.kernel, Contraction)
         self._axes = {own for axis in sink.axes for own in call.map[axis].axes}
         order = preparer.loop.order
         self._varies_fastest = self._axes == set(order[len(order) - len(self._axes) :])
@@ -274,7 +291,10 @@ class _Fold:
         self.open.clear()
 
     def _put(self, box: Box, state: Register) -> None:
-        self._preparer.add(prepare_state_put(self.sink, self._preparer.state.device, box), state, *self._outputs)
+        put: Callable[..., None] = prepare_state_put(self.sink, self._preparer.state.device, box)
+        if self.sink.target.slot in self._preparer.loose:
+            put = prepare_loose_state(self.sink, self._is_own)
+        self._preparer.add(put, state, *self._outputs)
 
 
 class _Call:

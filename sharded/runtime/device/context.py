@@ -52,6 +52,8 @@ class Execution:
         self.preloaded: dict[tuple[Name, Box], np.ndarray] = {}
         self.asked: dict[tuple[Name, Box], Callable[[], np.ndarray]] = {}
         """The small boxes that are on their way."""
+        self.loose: dict[int, np.ndarray] = {}
+        """The blocks of the loose arrays, by slot. They count as `reserved`."""
 
     def name(self, slot: int) -> Name:
         inputs = self.inputs
@@ -61,6 +63,7 @@ class Execution:
         """That of one step of a loop, which keeps so much scratch of its own. The loop binds its inputs."""
         inner = object.__new__(Execution)
         vars(inner).update(vars(self), path=path, reserved=self.reserved + reserved, timeline=None, inputs=())
+        inner.loose = {}
         return inner
 
     def check(self) -> None:

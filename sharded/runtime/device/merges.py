@@ -17,7 +17,7 @@ from sharded.kernels.program import Instruction, Program
 from sharded.kernels.scanning import hold_within, scan_block
 from sharded.runtime.device.context import BORROWED_FROM, Execution, prepare_preload, prepare_read
 from sharded.runtime.device.evaluator import Evaluator
-from sharded.runtime.device.outputs import Output, prepare_put, prepare_state_put
+from sharded.runtime.device.outputs import Output, prepare_loose_state, prepare_put, prepare_state_put
 from sharded.runtime.device.script import CALL_BYTES, EXECUTION, NOTHING, Register, Script
 from sharded.runtime.device.state import DeviceState
 from sharded.sharding.box import Box, blocks, shape_of, size_of, whole
@@ -94,6 +94,9 @@ def _sum_script(stage: MergeStage, state: DeviceState, parts: range, box: Box) -
         if len(terms) == _TERMS or part == parts[-1]:
             kernel = FusedKernel(_sum_program(len(terms), dtype), False, compile_above=state.limits.compile_above)
             terms = [script.add(functools.partial(_added, kernel.over(whole(shape), shape), make), *terms)]
+    if stage.loose:
+        script.add(prepare_loose_state(sink, is_own=True), script.add(lambda total: (total[0, ...],), *terms), _OUTPUT)
+        return script.finish()
     if sink.partial:
         put = prepare_put(sink.target, (sink.target.layout.boxes[state.device][0], *box), plain_copy, is_own=True)
     else:
@@ -129,15 +132,16 @@ def _scripts(stage: MergeStage, state: DeviceState) -> Iterator[Script]:
         parts = [_prepare_state(state, stage.sources, monoid, part, box, part == group[0]) for part in group]
         script = Script(outputs.stop)
         merged = script.add(functools.partial(_merge, monoid, parts), EXECUTION)
-        script.add(prepare_state_put(stage.sink, state.device, box), merged, *outputs)
+        put = prepare_loose_state(stage.sink, True) if stage.loose else prepare_state_put(stage.sink, state.device, box)
+        script.add(put, merged, *outputs)
         script.nbytes += 2 * CALL_BYTES * len(parts) * len(stage.sources)
         yield script.finish()
 
 
 def run_merge(stage: MergeStage, execution: Execution) -> None:
-    outputs = [Output(execution, target, dtype) for target, dtype in stage.outputs]
+    outputs = [] if stage.loose else [Output(execution, target, dtype) for target, dtype in stage.outputs]
     for script in execution.scripts(stage, _scripts):
-        script.run(execution, None, None, *outputs)
+        script.run(execution, None, None, *(outputs or [execution]))
     for output in outputs:
         output.publish()
 

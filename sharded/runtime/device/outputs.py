@@ -58,6 +58,22 @@ def prepare_put(target: Read, box: Box, copy: Copier, is_own: bool = False) -> C
     return put
 
 
+def put_loose(slot: int, execution: Execution, data: np.ndarray) -> None:
+    """The data is in row-major order, and nothing will write to it."""
+    execution.loose[slot] = data
+    execution.reserved += data.nbytes
+
+
+def prepare_loose_state(sink: FoldSink, is_own: bool) -> Callable[[State, Execution], None]:
+    """Holds the result of a reduction. A state that `is_own` is new, and no user's function still has it."""
+    slot, monoid, copy = sink.target.slot, sink.monoid, None if is_own else True
+
+    def put(state: State, execution: Execution) -> None:
+        put_loose(slot, execution, np.array(monoid.finish(state), monoid.dtype, copy=copy, order="C"))
+
+    return put
+
+
 def prepare_edit(source: Read, dtype: np.dtype, box: Box, copy: Copier) -> Callable[..., None]:
     """Stores a block of a source with pieces written at their indices, in order: in its own memory if possible."""
 

@@ -63,7 +63,10 @@ class Preparer:
     result. It may make that in its place, if it has one and that is not None in the run.
     """
 
-    def __init__(self, loop: Loop, state: DeviceState, streams: bool = False) -> None:
+    def __init__(
+        self, loop: Loop, state: DeviceState, streams: bool = False, loose: frozenset[int] = frozenset()
+    ) -> None:
+        self.loose = loose
         self.loop, self.steps, self.state, self.empty = loop, loop.steps, state, state.store.pool.empty
         self.shard: Box | None = loop.layout.boxes.get(state.device)
         self._kernels: dict[tuple[int, bool], FusedKernel] = {}
@@ -159,6 +162,9 @@ class Preparer:
         return kernel
 
     def _read(self, step: Step, op: Read, box: Box, inputs: Registers, place: Register) -> Register:
+        if (slot := op.slot) in self.loose:
+            block = self.add(lambda execution: execution.loose[slot], EXECUTION)
+            return self._part(block, box, op.layout.boxes[self.state.device])
         key, copy = (op, box), self.copy if place == NOTHING else self._copy_to_place
         if not (self._fixed or self.loop.looks_ahead):
             read = prepare_read(self.state, op, step.dtype, box, copy, self.script, self._ahead)

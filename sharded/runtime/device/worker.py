@@ -118,8 +118,15 @@ class Worker(DeviceState, FromDriver, FromPeer):
                 self._release(release, execution)
 
     def _release(self, release: Release, execution: Execution) -> None:
-        names = [name for slot in release.slots if (name := execution.name(slot)) in self.shards]
-        for reader in release.readers if names else ():
+        names = []
+        for slot in release.slots:
+            if (data := execution.loose.pop(slot, None)) is not None:
+                execution.reserved -= data.nbytes
+            elif (name := execution.name(slot)) in self.shards:
+                names.append(name)
+        if not names:
+            return
+        for reader in release.readers:
             if reader != self.device:
                 execution.peers.request(reader, message(FromPeer.wait_until_passed, self._passed))
         if not execution.path:
