@@ -179,7 +179,7 @@ class Stage:
             return Duration.LONG
         if self.scratch <= TUNING.brief_bytes:
             return Duration.BRIEF
-        arrays = (*self.loops, *(read for read, _ in self.outputs))
+        arrays: tuple[Loop | Read, ...] = (*self.loops, *(read for read, _ in self.outputs))
         return Duration.SHORT if all(count_blocks(each) == 1 for each in arrays) else Duration.LONG
 
     @property

@@ -140,8 +140,9 @@ def _scripts(stage: MergeStage, state: DeviceState) -> Iterator[Script]:
 
 def run_merge(stage: MergeStage, execution: Execution) -> None:
     outputs = [] if stage.loose else [Output(execution, target, dtype) for target, dtype in stage.outputs]
+    targets: Sequence[object] = [execution] if stage.loose else outputs
     for script in execution.scripts(stage, _scripts):
-        script.run(execution, None, None, *(outputs or [execution]))
+        script.run(execution, None, None, *targets)
     for output in outputs:
         output.publish()
 
