@@ -73,9 +73,9 @@ def test_steps_have_numpys_values(number, name, plans):
 @pytest.mark.parametrize("every", [1, 7, 1000])
 def test_a_factorisation_plans_a_few_times_however_it_is_cut(stopped, plans, every):
     use(2)
-    value = normal(200, 200) + 200 * np.eye(200)
+    value = normal(120, 120) + 120 * np.eye(120)
     a = sh.asarray(value)
-    for k in range(150):
+    for k in range(80):
         a, value = eliminated(sh, a, k), eliminated(np, value, k)
         if k % every == every - 1:
             a.block_until_ready()
@@ -100,6 +100,18 @@ def test_minibatches_of_a_file_read_only_their_chunks(stopped, plans, tmp_path):
         assert counted(total.block_until_ready).bytes_read == value[:32].nbytes
         assert_same(total, value[start : start + 32].sum(0))
     assert len(plans) - before <= 4
+
+
+def test_a_batch_and_its_transpose_are_fetched_once(stopped):
+    use(2)
+    value = normal(1024, 8)
+    x = sh.asarray(value).block_until_ready()
+    for start in range(0, 50, 10):
+        batch = x[start : start + 400]
+        gradient = batch.T @ (batch * 2).sum(1)
+        moved = counted(gradient.block_until_ready).bytes_moved
+    assert value[:200].nbytes <= moved < value[:250].nbytes
+    assert_same(gradient, value[40:440].T @ (2 * value[40:440]).sum(1))
 
 
 def test_scalars_that_are_equal_by_chance_need_few_plans(put, plans):

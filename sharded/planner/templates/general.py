@@ -135,7 +135,17 @@ class Generaliser:
         x = self._outline.nodes[row]
         self._moved.append(self._outline.key.rows[row][1][0])
         self._moved_bytes += x.dtype.itemsize * math.prod(x.shape[a] // x.placement.grid[a] for a in entry.op.map.axes)
-        return self._dynamic(p.DynamicSlice, entry, entry.op.map, {axis: first + axis for axis in axes})
+        starts, order = {axis: first + axis for axis in axes}, [a for a in entry.op.map.follows if a is not None]
+        if order == sorted(order):
+            return self._dynamic(p.DynamicSlice, entry, entry.op.map, starts)
+        # Transposed afterwards, so that `batch` and `batch.T` are one read.
+        indices = [own if own.axis is None else own._replace(axis=order.index(own.axis)) for own in entry.op.map]
+        shape, placement = (
+            tuple(entry.shape[a] for a in order),
+            x.placement.with_axes([x.placement.axes[a] for a in order]),
+        )
+        part = self._dynamic(p.DynamicSlice, entry._replace(shape=shape, placement=placement), indices, starts)
+        return entry._replace(op=p.View(IndexMap.following(tuple(order))), inputs=(self._add(part),))
 
     def _write(self, entry: Any, row: int, first: int) -> Entry:
         indices = [Index(axis, span.start, span.step) for axis, span in enumerate(entry.op.boxes[0])]
