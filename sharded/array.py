@@ -39,7 +39,7 @@ from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
 from sharded.runtime.eager import before_blas as before_blas
 from sharded.runtime.eager import evaluate as evaluate
-from sharded.runtime.eager import is_fill
+from sharded.runtime.eager import is_fill, is_small
 from sharded.runtime.pacing import pace
 from sharded.runtime.settings import DRY_RUN as DRY_RUN
 from sharded.runtime.settings import TRACING
@@ -314,7 +314,7 @@ def bind(x: Array, node: Node | None) -> None:
     if node is not None:
         x._shape, x._dtype, x._placement, x._is_shared = node.shape, node.dtype, node.placement, True
         x._claim = node.add_handle(x)
-        if node.value is None and node.held is None and (is_fill(node) or not evaluate(node)):
+        if node.value is None and node.held is None and (not is_small(node) or is_fill(node) or not evaluate(node)):
             pace(node)
 
 
@@ -368,8 +368,8 @@ def is_plain(node: Node) -> bool:
     """Whether it is just numbers, with nothing that an operation on the driver's data would lose."""
     placement = node.placement
     is_free = not (node.traces or node.chunks or placement.committed) and placement.mesh == placement.fleet.mesh
-    is_small = node.value is None or node.nbytes <= placement.fleet.driver.small_bytes
-    return is_free and is_small and not build.is_weak(node) and node.dtype.kind in "biufc"
+    fits = node.value is None or node.nbytes <= placement.fleet.driver.small_bytes
+    return is_free and fits and not build.is_weak(node) and node.dtype.kind in "biufc"
 
 
 def aliased(data: Any, lenses: tuple[Lens, ...]) -> np.ndarray | None:

@@ -182,14 +182,24 @@ def blockwise(
 
 def view(x: Node, axes: Iterable[tuple], shape: Shape) -> Node:
     """`axes` has an `Index`, or its `(axis, start, step)`, for each axis of `x`."""
-    own = IndexMap.affine(axes)
-    if shape == x.shape and own == IndexMap.identity(len(shape)):
+    own, placement = _view_rule(tuple(axes), shape, x.shape, x.placement, x.dtype.itemsize)
+    if own is None:
         return x
-    placement = place_result((_operand(x, own.follows),), tuple(range(len(shape))), shape, x.dtype.itemsize)
     op, inputs = x.op, x.inputs  # read before the test, since another thread may compute `x` at any moment
     if isinstance(op, p.View) and not x.is_known and x.placement.mesh == inputs[0].placement.mesh:
-        own, x = op.map.compose(own), inputs[0]
-    return Node(p.View(own), (x,), shape, x.dtype, placement)
+        own, x = p.View(op.map.compose(own.map)), inputs[0]
+    return Node(own, (x,), shape, x.dtype, placement)
+
+
+@functools.lru_cache(maxsize=1024)
+def _view_rule(
+    axes: tuple[tuple, ...], shape: Shape, source: Shape, placement: Placement, itemsize: int
+) -> tuple[p.View | None, Placement]:
+    own = IndexMap.affine(axes)
+    if shape == source and own == IndexMap.identity(len(shape)):
+        return None, placement
+    operand = placement, math.prod(source) * itemsize, own.follows
+    return p.View(own), place_result((operand,), tuple(range(len(shape))), shape, itemsize)
 
 
 def take_box(x: Node, box: Sequence[range]) -> Node:

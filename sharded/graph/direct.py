@@ -79,7 +79,7 @@ def _result(op: p.Result, result: Type, inputs: Sequence[Type]) -> Function:
 
 def _assemble(op: p.Assemble, result: Type, inputs: Sequence[Type]) -> Function:
     shape, dtype = result.shape, result.dtype
-    keys = [(*(slice(span.start, span.stop, span.step) for span in box), ...) for box in op.boxes]
+    keys: list[Any] = [(*(slice(span.start, span.stop, span.step) for span in box), ...) for box in op.boxes]
 
     def assemble(*pieces: np.ndarray) -> np.ndarray:
         out = pieces[-1].copy() if len(pieces) > len(keys) else np.empty(shape, dtype)

@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,22 @@ IS_LIBRARY: dict[str, bool] = {}
 """By the name of a file."""
 
 
+_SITE: ContextVar[Site | None] = ContextVar("sharded_site", default=None)
+
+
+def at_one_site(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls what runs none of the user's code. Its nodes share one search of the stack, made while that is short."""
+    token = _SITE.set(user_site())
+    try:
+        return function(*args)
+    finally:
+        _SITE.reset(token)
+
+
 def user_site() -> Site:
     """The innermost line that is in no installed library; where the whole program is installed, the one that called."""
+    if (site := _SITE.get()) is not None:
+        return site
     frame: Any = sys._getframe(2)
     # By the globals, since each look at a frame's code calls any audit hooks, and one of Ray's imports adds one.
     while (frame.f_globals.get("__file__") or "").startswith(INTERNAL) and frame.f_back is not None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
+from sharded.graph.node import at_one_site
 from sharded.ops.base import ufuncs
 from sharded.ops.base.on_driver import binary, in_place, product, unary
 from sharded.ops.base.operands import BOOL, as_node
@@ -55,7 +56,7 @@ def _forward(function: Function) -> Function:
             return result
         if type(other) not in _PLAIN and (_outranks(other) or (other := _operand(other)) is None):
             return NotImplemented
-        return NotImplemented if _is_repeated(other, self, function) else function(self, other)
+        return NotImplemented if _is_repeated(other, self, function) else at_one_site(function, self, other)
 
     return operator
 
@@ -68,7 +69,7 @@ def _reflected(function: Function) -> Function:
             return result
         if type(other) not in _PLAIN and (other := _operand(other)) is None:
             return NotImplemented
-        return NotImplemented if _is_repeated(other, self, function) else function(other, self)
+        return NotImplemented if _is_repeated(other, self, function) else at_one_site(function, other, self)
 
     return operator
 

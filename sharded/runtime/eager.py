@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import math
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,12 @@ def before_blas() -> None:
 
 def is_small(node: Node) -> bool:
     """Whether it may stay with the driver."""
-    placement = node.placement
-    return node.nbytes <= placement.fleet.driver.room and not placement.committed and not node.chunks
+    placement, nbytes = node.placement, math.prod(node.shape) * node.dtype.itemsize
+    if nbytes > (driver := placement.fleet.driver).small_bytes or placement.committed or node.chunks:
+        return False
+    if nbytes > driver.room:
+        driver.recount()
+    return nbytes <= driver.room
 
 
 def is_fill(node: Node) -> bool:
@@ -40,8 +45,7 @@ def is_fill(node: Node) -> bool:
 
 def evaluate(root: Node) -> bool:
     """Gives a pending node its value, if it and all on the way are small. An error is left for the devices to meet."""
-    (driver := root.placement.fleet.driver).recount()
-    arrivals = driver.arrivals
+    arrivals = root.placement.fleet.driver.arrivals
     if root.refused == arrivals or not is_small(root) or DRY_RUN.get():
         return False
     order, seen, stack = [], set(), [root]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from sharded.sharding.box import Shape
 
 Index = np.ndarray | Array
 
+_PLAIN = frozenset([int, type(None), type(...)])
 _INVALID = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean arrays "
     "are valid indices"
@@ -112,6 +114,23 @@ def _mask_picks(mask: Index, shape: Shape, axis: int, named_axis: int) -> list[P
 def parse_key(shape: Shape, key: Any, check_integers: bool = True) -> Key:
     """Without `check_integers`, an integer that is out of bounds becomes a pick for the caller to deal with."""
     items = key if isinstance(key, tuple) else (key,)
+    plain: list[Any] = []
+    for item in items:
+        if type(item) is slice and _PLAIN.issuperset(map(type, own := (item.start, item.stop, item.step))):
+            plain.append(own)  # a slice cannot be hashed before Python 3.12
+        elif type(item) in _PLAIN:
+            plain.append(item)
+        else:
+            return _parse(shape, items, check_integers)
+    return _parse_plain(shape, tuple(plain), check_integers)
+
+
+@functools.lru_cache(maxsize=512)
+def _parse_plain(shape: Shape, items: tuple, check_integers: bool) -> Key:
+    return _parse(shape, tuple([slice(*item) if type(item) is tuple else item for item in items]), check_integers)
+
+
+def _parse(shape: Shape, items: tuple, check_integers: bool) -> Key:
     entries = list(map(_entry, items))
     if (ellipses := sum(entry is ... for entry in entries)) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")

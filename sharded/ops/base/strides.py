@@ -15,6 +15,7 @@ from sharded.sharding.reshape import axis_groups
 Strides = tuple[int, ...]
 
 
+@functools.lru_cache(maxsize=1024)
 def c_strides(shape: Shape, itemsize: int) -> Strides:
     strides = []
     for length in reversed(shape):

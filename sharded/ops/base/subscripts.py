@@ -48,9 +48,9 @@ def read(x: Node, key: Key) -> Node:
 
 
 def written(x: Node, key: Key, value: Node, combine: np.ufunc | None = None) -> Node:
-    sliced = key.slicing(x)
     if not key.picks:
         return _slice_written(x, key.slicing, value, combine)
+    sliced = key.slicing(x)
     if traced := _traced_integers(x, key):
         starts, shape, rest = traced
         piece = _slice_written(build.dynamic_slice(x, starts, shape, checked=True), rest, value, combine)
@@ -69,7 +69,8 @@ def written(x: Node, key: Key, value: Node, combine: np.ufunc | None = None) -> 
 
 
 def _slice_written(x: Node, slicing: Slicing, value: Node, combine: np.ufunc | None) -> Node:
-    return slicing.write(x, combined(combine, slicing(x), aligned(value, slicing.shape)))
+    value = aligned(value, slicing.shape)
+    return slicing.write(x, build.cast(value, x.dtype) if combine is None else combined(combine, slicing(x), value))
 
 
 def _mask_filled(x: Node, mask: Pick, position: int, value: Node, combine: np.ufunc | None) -> Node | None:

@@ -53,10 +53,15 @@ def apply_ufunc(
     casting: Any = "same_kind",
 ) -> list[Node]:
     """A node for each output, in the dtype of the loop that NumPy would choose."""
-    operands = [x if type(x) in (int, float, complex) else as_node(x) for x in args]
-    like = next((x for x in operands if isinstance(x, Node)), None)
-    dtypes: tuple = tuple([x.dtype if isinstance(x, Node) else type(x) for x in operands])
-    has_weak = any(map(is_weak, operands))
+    operands: list[Any] = []
+    types, like, has_weak = [], None, False
+    for x in args:
+        if (kind := type(x)) not in (int, float, complex):
+            x = node_of(x) if kind is Array else as_node(x)
+            like, kind, has_weak = like or x, x.dtype, has_weak or is_weak(x)
+        operands.append(x)
+        types.append(kind)
+    dtypes: tuple = tuple(types)
     if has_weak:  # an integer is compared at full width, since narrowing it might change its value
         kinds = "fc" if ufunc in _COMPARISONS else "ifc"
         dtypes = tuple(number_type(x) if is_weak(x) and own.kind in kinds else own for x, own in zip(operands, dtypes))

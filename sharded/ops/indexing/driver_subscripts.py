@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from typing import Any
 
@@ -21,6 +22,7 @@ from sharded.array import (
     parents_below,
 )
 from sharded.graph.handles import NO_DESCENT
+from sharded.graph.node import at_one_site
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
@@ -107,6 +109,9 @@ def _excerpted(x: Array, key: tuple) -> tuple[Any, Excerpt | None]:
     if excerpt is None or excerpt.frame.lenses:
         if x._placement is None or x._placement.committed or x._placement.fleet.driver.small_bytes < 0:
             return None, None
+        base, small = base_of(x), x._placement.fleet.driver.small_bytes
+        if base._excerpt is None and math.prod(parse_key(x.shape, key).slicing.shape) * x.dtype.itemsize > small:
+            return None, None
         if (data := _writable_data(x)) is not None:
             return data[key], None
         if (excerpt := Excerpt.following(x)) is None:
@@ -133,7 +138,7 @@ def getitem(x: Array, key: Any) -> Array:
     except (IndexError, ValueError):
         part = None
     if part is None:
-        result = subscripts.getitem(x, key)
+        result = at_one_site(subscripts.getitem, x, key)
         if excerpt is not None and result.nbytes <= x._placement.fleet.driver.small_bytes:
             excerpt.missed.append(weakref.ref(node_of(result)))
         return result
@@ -220,7 +225,7 @@ def setitem(x: Array, key: Any, value: Any) -> None:
         is_small = isinstance(excerpt, Excerpt) and basic is not None and excerpt.locate(basic)[2] <= driver.small_bytes
     except (IndexError, TypeError, ValueError, OverflowError):  # NumPy raises these before it writes
         excerpt, is_small = None, False
-    subscripts.setitem(x, key, value)
+    at_one_site(subscripts.setitem, x, key, value)
     if is_small:  # the loop goes on
         base._excerpt = excerpt
     return None
