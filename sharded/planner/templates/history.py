@@ -60,6 +60,8 @@ class History:
                 if self.varied[at] and kind in (START, SCALAR):
                     leaders[at] = at
         moving = [at for at in self.bounds if self.varied[at]]
-        self.bounds.update({at: 2 * numbers[at] for at in moving if numbers[at] > self.bounds[at]})
+        if any(numbers[at] > self.bounds[at] for at in moving):  # the others that have grown would follow one by one
+            grown = [at for at in moving if numbers[at] > min(self._first[at], self.bounds[at])]
+            self.bounds.update({at: max(self.bounds[at], 2 * numbers[at]) for at in grown})
         if SHRINKING * sum(numbers[at] for at in moving) < sum(self.bounds[at] for at in moving):
             self.bounds.update({at: numbers[at] for at in moving})
