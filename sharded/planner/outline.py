@@ -86,7 +86,7 @@ class Outline:
                     op = _assembly(op, len(inputs), numbers)
                 elif kind is p.Mark:
                     op, inputs = p.Pin(), inputs[:1]
-                elif kind is p.Placeholder:
+                elif isinstance(op, p.Placeholder):  # so is a step across a mapped axis
                     raise TypeError(op.reason)
                 elif op.carried_bytes:  # each call has pickled the closure anew, but one copy will do
                     op = closures.setdefault(op, op)
