@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sharded.array import Array
+from sharded.autodiff.bodies import STEP_NUMBERS
 from sharded.ops.base.operands import ArrayLike, DTypeLike, is_sharded
 from sharded.random.generator import Generator
 from sharded.random.streams import parameter
@@ -27,8 +28,8 @@ _STATE = "sharded-1"
 
 
 def _plain(result: Any, *arguments: Any) -> Any:
-    """One number is Python's own, as in NumPy, unless it was drawn from sharded parameters or for a device."""
-    if not isinstance(result, Array) or result.ndim or result.committed:
+    """One number is Python's own, as in NumPy, unless it is from sharded parameters, for a device or in a body."""
+    if not isinstance(result, Array) or result.ndim or result.committed or STEP_NUMBERS.get():
         return result
     return (
         result if any(is_sharded(each) or (type(each) is tuple and not each) for each in arguments) else result.item()

@@ -212,6 +212,7 @@ def test_each_step_draws_other_numbers(form):
 
     (numbers, seeded), (again, _) = draws(0), draws(0)
     assert len(np.unique([numbers, draws(1)[0]])) == 72 and (numbers == again).all()
+    assert len(np.unique(sh.device_get(sh.scan(lambda *_: (None, sh.random.rand()), None, length=3)[1]))) == 3
     assert (seeded == np.asarray(sh.random.default_rng(5).random(4))).all()
 
 
