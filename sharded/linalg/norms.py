@@ -16,9 +16,9 @@ from sharded.linalg.singular import svdvals
 from sharded.linalg.stacks import finished, on_diagonal, operand, real_dtype
 from sharded.linalg.systems import inverse, slogdet
 from sharded.ops.base.array_steps import converted, reshaped
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.base.ufuncs import isnan, sqrt
 

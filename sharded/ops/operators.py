@@ -13,9 +13,9 @@ from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import at_one_site
 from sharded.ops.base import ufuncs
-from sharded.ops.base.on_driver import binary, in_place, product, unary
+from sharded.ops.base.driver.primitives import binary, in_place, product, unary
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import BOOL, as_node
-from sharded.ops.base.remembering import remembered
 from sharded.ops.math import products
 from sharded.ops.math.sparse_products import is_foreign_sparse
 

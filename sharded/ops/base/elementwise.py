@@ -15,6 +15,7 @@ from sharded.graph.results import ResultType
 from sharded.kernels.elementwise import COMPLEX, IMAG, REAL, WHERE
 from sharded.ops.base import ufuncs
 from sharded.ops.base.composite import Operation
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import (
     BOOL,
     ArrayLike,
@@ -26,7 +27,6 @@ from sharded.ops.base.operands import (
     new_node,
     promoted,
 )
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.strides import laid_out_like
 from sharded.ops.base.ufunc_reduce import UNSET, filled
 from sharded.stages.limits import Limits

@@ -15,8 +15,8 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base import shapes
 from sharded.ops.base.array_steps import along, flattened
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import WEAK, ArrayLike, DTypeLike, as_array, as_dtype, as_node, check_out, deliver
-from sharded.ops.base.remembering import remembered
 from sharded.sharding.layout import even_cuts
 
 __all__ = [

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.ops.base.on_driver import binary, unary
+from sharded.ops.base.driver.primitives import binary, unary
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_array, as_dtype, as_node, deliver
 from sharded.ops.base.scalar_tracing import apply_traced, traced_dtype, traced_formula
 from sharded.ops.base.strides import laid_out_like

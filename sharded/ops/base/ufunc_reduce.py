@@ -18,8 +18,8 @@ from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.magnitudes import is_float_product, reduction_monoid
 from sharded.kernels.monoids import Monoid, UfuncMonoid, neutral, without_axes
 from sharded.kernels.refusal import Refusal
-from sharded.ops.base import on_driver
 from sharded.ops.base.array_steps import to_front
+from sharded.ops.base.driver import primitives as on_driver
 from sharded.ops.base.operands import (
     INDEX,
     ArrayLike,

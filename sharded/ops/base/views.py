@@ -15,7 +15,7 @@ from sharded.graph import build
 from sharded.graph.direct import viewer
 from sharded.graph.node import Node
 from sharded.graph.primitives import Assemble, Reshape, View
-from sharded.ops.base import on_driver
+from sharded.ops.base.driver import primitives as on_driver
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, shape_of, size_of
 from sharded.sharding.reshape import boxes_of_run, count_runs, runs

@@ -26,8 +26,8 @@ from sharded.graph.node import at_one_site
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
+from sharded.ops.base.driver.primitives import SCALARS, handle_on
 from sharded.ops.base.index_keys import parse_key
-from sharded.ops.base.on_driver import SCALARS, handle_on
 from sharded.ops.base.strides import c_strides, is_transposed, strides_of
 from sharded.ops.base.views import Derived, deferred
 from sharded.ops.indexing.excerpts import Excerpt

@@ -17,10 +17,10 @@ from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.indexing import take_in_rows
 from sharded.ops.base.array_steps import along, as_fibers, counting, laid_along, replaced
 from sharded.ops.base.composite import shortcut
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.gather_scatter import Points, checked, count_true, select
 from sharded.ops.base.index_keys import Index, as_index
 from sharded.ops.base.operands import BOOL, WEAK, ArrayLike, DTypeLike, aligned, as_array, as_node, deliver, promoted
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.shapes import broadcast_to, flatten, reshape, strides_of
 from sharded.ops.base.subscripts import check_writeable, setitem
 from sharded.ops.base.ufunc_call import as_mask

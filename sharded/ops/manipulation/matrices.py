@@ -9,8 +9,8 @@ import numpy as np
 
 from sharded.array import Array, node_of
 from sharded.ops.base.array_steps import converted, flattened, placed, positions, replaced, reshaped
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import INDEX, ArrayLike, DTypeLike, as_array, as_dtype, as_shape, new_placement
-from sharded.ops.base.remembering import remembered
 from sharded.ops.creation.arrays import array
 from sharded.ops.creation.ranges import arange
 from sharded.ops.manipulation.padding import pad

@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, node_of
 from sharded.ops.base.array_steps import along, converted, joined, laid_along, placed_like, stretched, with_length
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import ArrayLike, as_array
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.shapes import flip
 from sharded.ops.base.ufuncs import rint
 from sharded.ops.creation.arrays import zeros

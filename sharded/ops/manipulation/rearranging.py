@@ -24,11 +24,11 @@ from sharded.ops.base.array_steps import (
     with_axis,
     with_length,
 )
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.gather_scatter import index_range
 from sharded.ops.base.index_keys import as_index
 from sharded.ops.base.operands import INDEX, ArrayLike, Axes, as_array, as_axes, as_shape, is_sharded
 from sharded.ops.base.out_sharding import takes_out_sharding
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduceat import count_up_to
 from sharded.ops.base.ufuncs import minimum
 from sharded.ops.creation.arrays import array, ones, zeros

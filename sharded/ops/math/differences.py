@@ -11,10 +11,10 @@ from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.ops.base import ufuncs
 from sharded.ops.base.array_steps import along, laid_along, with_length
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes, as_node, broadcast_to_shape, is_sharded
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduce import UNSET
 from sharded.ops.reductions import reductions
 from sharded.ops.reductions.scans import cumsum

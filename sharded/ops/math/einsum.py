@@ -18,9 +18,9 @@ from sharded.graph.build import Labels
 from sharded.graph.contract import sum_to_labels
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import DTypeLike, as_dtype, check_out, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
-from sharded.ops.base.remembering import remembered
 from sharded.ops.math.products import Term, without_stretched
 from sharded.ops.math.sparse_products import as_factor, cast_factor, contract_factors
 from sharded.sharding.box import Shape

@@ -18,9 +18,9 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.results import ResultType
 from sharded.kernels.contraction import ConjugateDots, Contraction
-from sharded.ops.base import on_driver
 from sharded.ops.base.array_steps import to_back
 from sharded.ops.base.composite import shortcut
+from sharded.ops.base.driver import primitives as on_driver
 from sharded.ops.base.joining import stack
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_dtype, as_node, check_out, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding

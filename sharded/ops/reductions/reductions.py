@@ -13,6 +13,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.monoids import ArgExtremum, Variance
 from sharded.ops.base import ufuncs
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import (
     BOOL,
     INDEX,
@@ -26,7 +27,6 @@ from sharded.ops.base.operands import (
     check_out,
     deliver,
 )
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduce import (
     UNSET,
     deliver_reduced,

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.ops.base.array_steps import as_fibers, with_length
+from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_node, deliver
-from sharded.ops.base.remembering import remembered
 from sharded.ops.base.ufunc_reduce import accumulate_by, filled
 from sharded.ops.reductions.skip_nan import replace_nan
 

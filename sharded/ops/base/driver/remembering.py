@@ -15,7 +15,7 @@ from sharded.graph import build
 from sharded.graph.direct import Flattened, flatten
 from sharded.graph.handles import NO_DESCENT, descent_from
 from sharded.graph.primitives import Placeholder
-from sharded.ops.base.on_driver import SCALARS, handle_on
+from sharded.ops.base.driver.primitives import SCALARS, handle_on
 from sharded.ops.base.strides import Strides
 from sharded.sharding.placement import Placement
 

@@ -1,0 +1,1 @@
+"""Operations on the arrays that the driver has, without their nodes."""
