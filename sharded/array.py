@@ -34,6 +34,7 @@ from sharded.graph.handles import (
 )
 from sharded.graph.handles import views_of as views_of
 from sharded.graph.node import Node, Site, user_site
+from sharded.graph.primitives import KNOWN, UNASKED
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
@@ -337,7 +338,7 @@ def node_of(x: Array) -> Node:
         # A node that kept an excerpt alive would keep far more than it needs.
         value = np.asarray(data).view() if base._excerpt is None else np.array(data)
         driver.count(value)
-        bind(x, node := build.literal(value, x._placement))
+        bind(x, node := Node(UNASKED, (), value.shape, value.dtype, x._placement, value))
         node.descend_from([ancestry_of(x._descent)])
     elif x is base:
         assert x._excerpt is not None
@@ -553,6 +554,8 @@ def _without_runs(nodes: list[Node]) -> None:
     for node in nodes:
         if node.value is None and node.held is None:
             evaluate(node)
+        if node.op is UNASKED:
+            node.op = KNOWN
 
 
 def no_runs(node: Node) -> AbstractContextManager[Any]:

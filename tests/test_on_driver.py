@@ -144,6 +144,16 @@ def test_a_large_result_of_small_operands_is_left_to_the_devices(small):
     assert float(outer[-1, -1]) == 25e8
 
 
+def test_a_small_result_has_a_stage_until_it_is_asked_for(small):
+    x = sh.asarray(normal(4))
+    y = x + 1
+    plan = sh.explain(x, y, sh.sort(x))
+    assert (len(plan.stages), plan.bytes_moved) == (2, 0) and "on the driver" in repr(plan)
+    assert not sh.explain(y.block_until_ready()).stages
+    with sh.dry_run():
+        assert sh.explain(y * 2).stages[0].devices == 2
+
+
 def test_the_driver_keeps_to_its_budget(stopped):
     sh.init(devices=2, backend="local", memory_limit="4MiB")
     x, driver = sh.asarray(normal(8192)), session.current().fleet.driver

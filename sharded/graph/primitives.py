@@ -49,6 +49,8 @@ class Known(Primitive):
 
 
 KNOWN = Known()
+UNASKED = Known()
+"""By its identity: what the driver computed at the call, and nobody has asked for since."""
 
 
 @dataclass(frozen=True)

@@ -284,8 +284,8 @@ class _Methods:
 for _name, _function in {
     **{name: getattr(module, name) for module, names in _SAME_AS_FUNCTIONS.items() for name in names.split()},
     **OPERATORS,
-    "__getitem__": driver_subscripts.getitem,
-    "__setitem__": driver_subscripts.setitem,
+    "__getitem__": driver_subscripts.get_item,
+    "__setitem__": driver_subscripts.set_item,
     "_set_shape": shapes.set_shape,
 }.items():
     setattr(Array, _name, _function)

@@ -90,7 +90,7 @@ def _evaluate_all(order: list[Node]) -> None:
             node.placement.fleet.driver.count(value)
             node.value = value
             if node.op is not p.WEAK:
-                node.resolve(node.held, p.KNOWN)
+                node.resolve(node.held, p.UNASKED)
 
 
 def _computed(node: Node, several: dict[Node, Any]) -> Any:

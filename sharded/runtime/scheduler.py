@@ -16,7 +16,7 @@ from sharded.graph.node import Node, topological
 from sharded.graph.primitives import KNOWN, File
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.explain.cost_model import ClusterModel
-from sharded.planner.explain.explain import describe, describe_site, estimate
+from sharded.planner.explain.explain import describe, describe_site, estimate, with_drivers_work
 from sharded.planner.explain.report import Plan
 from sharded.planner.planner import Planner, with_constants
 from sharded.planner.snapshot import Snapshot
@@ -125,9 +125,9 @@ class Runtime:
         with self.dispatcher.lock:
             self.dispatcher.settle()
             if cluster is not None:
-                return estimate(nodes, cluster)
+                return with_drivers_work(estimate(nodes, cluster), nodes)
             snapshot, schedule = self._planner.plan(nodes, exactly=True)
-            return describe(schedule, snapshot, self.limits)
+            return with_drivers_work(describe(schedule, snapshot, self.limits), nodes)
 
     def compute(self, nodes: Sequence[Node], fetch: bool = False) -> None:
         """Makes the nodes known. With `fetch`, small ones come home as well."""

@@ -47,10 +47,16 @@ class DeviceGroup:
 class Fleet:
     """All the devices of one runtime, and the size above which it splits an array."""
 
+    driver = DriverMemory()
+    """A pickled fleet has none of its own."""
+
     def __init__(self, hosts: Sequence[tuple[str, int]], split_above: int, driver: DriverMemory | None = None) -> None:
         self.devices = tuple(Device(number, node, pid, self) for number, (node, pid) in enumerate(hosts))
         self.split_above, self.driver = split_above, driver or DriverMemory()
         self.mesh = flat_mesh(frozenset(self.devices))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "driver"}
 
 
 class Mesh:

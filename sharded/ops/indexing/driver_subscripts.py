@@ -122,7 +122,7 @@ def _excerpted(x: Array, key: tuple) -> tuple[Any, Excerpt | None]:
     return data[key], excerpt
 
 
-def getitem(x: Array, key: Any) -> Array:
+def get_item(x: Array, key: Any) -> Array:
     """`x[key]`: a view for slices, a copy for arrays, and a value for one element."""
     if x._is_value or DRY_RUN.get():
         return subscripts.getitem(x, key)
@@ -204,7 +204,7 @@ def _picked(x: Array, key: Any) -> Array | None:
     return result
 
 
-def setitem(x: Array, key: Any, value: Any) -> None:
+def set_item(x: Array, key: Any, value: Any) -> None:
     """`x[key] = value`. Where an index repeats, the last value stays."""
     if x._is_value or not x._writeable or x._placement is None or DRY_RUN.get():
         return subscripts.setitem(x, key, value)

@@ -329,7 +329,7 @@ def _make_room(driver: DriverMemory, nbytes: int) -> bool:
     return True
 
 
-_ON_USERS_BEHALF = {"getitem", "setitem", "_items", "_assigned"}
+_ON_USERS_BEHALF = {"get_item", "set_item", "_items", "_assigned"}
 
 
 def _layers(node: Node, box: Box) -> list[tuple[Node, Box, Box]]:

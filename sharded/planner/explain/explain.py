@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded.graph.node import Node, Site
+from sharded.graph.primitives import UNASKED
 from sharded.planner.cost.stages import work_of
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.estimating import Estimator
@@ -23,6 +24,7 @@ from sharded.planner.snapshot import Snapshot
 from sharded.planner.traffic.transfers import Transfer, transfers_of
 from sharded.planner.values import rules_of
 from sharded.sharding.mesh import Mesh
+from sharded.sharding.placement import layout_of
 from sharded.stages.control import ControlStage, RepeatStage, SerialStage
 from sharded.stages.ir import (
     ComputeStage,
@@ -41,6 +43,17 @@ from sharded.stages.limits import Limits
 
 def describe_site(site: Site | None, full: bool = False) -> str:
     return "an unknown line" if site is None else f"{site[0] if full else os.path.basename(site[0])}:{site[1]}"
+
+
+def with_drivers_work(plan: Plan, nodes: Sequence[Node]) -> Plan:
+    """With a stage for each result that would still be pending, had it not been small."""
+    seconds = None if plan.seconds is None else 0.0
+    stages = [
+        PlanStage((), x.shape, x.shape, 1, 0, (), describe_site(x.site), 0, seconds, layout_of(x.placement, x.shape))
+        for x in dict.fromkeys(nodes)
+        if x.op is UNASKED
+    ]
+    return replace(plan, stages=(*stages, *plan.stages))
 
 
 def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:

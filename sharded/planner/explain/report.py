@@ -36,7 +36,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class PlanStage:
-    """One loop that each device runs over its own blocks."""
+    """One loop that each device runs over its own blocks; or, with no `devices`, a small result of the driver's."""
 
     operations: tuple[str, ...]
     shape: Shape
@@ -54,6 +54,8 @@ class PlanStage:
     """For a loop or a `cond`: the stages of one step or of each branch, whose `collectives` its own include."""
 
     def __str__(self) -> str:
+        if not self.devices:
+            return f"{self.shape} was computed at the call, on the driver"
         if self.bodies is not None:
             devices = f"{self.devices} device{'s' * (self.devices > 1)}"
             return f"{', '.join(self.operations)}: on {devices}{_about(self.seconds)}"

@@ -77,7 +77,7 @@ def handle_on(
     return x
 
 
-def view(x: Array, alias: Callable[[np.ndarray], np.ndarray | None]) -> Array | None:
+def aliasing(x: Array, alias: Callable[[np.ndarray], np.ndarray | None]) -> Array | None:
     """A view of an array that is not split, whose lenses and strides the caller sets."""
     if x._data is None:
         data_of(x)
