@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.graph.ancestors import Ancestry
+from sharded.graph.ancestors import Ancestor
 from tests.harness import assert_same, normal, use
 
 A = normal(7, 4)
@@ -78,7 +78,7 @@ def test_a_long_loop_remembers_its_first_input_in_constant_memory():
         for _ in range(1500):
             x = x + first
         gc.collect()
-        counts.append(sum(type(each) is Ancestry for each in gc.get_objects()))
+        counts.append(sum(type(each) is Ancestor for each in gc.get_objects()))
     assert counts[1] <= counts[0] + 130
     assert x.delete_inputs().tolist() == [3001] * 4
     assert first.is_deleted()

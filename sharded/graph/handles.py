@@ -17,7 +17,7 @@ Listing = dict[WeakKey, None]
 Descent = list[Any]
 """An `Ancestry`; or until that is worked out, None, a weak handle if any, and the descents of its two operands."""
 
-BATCH = 512
+BATCH = 256
 NO_DESCENT: Descent = [NOTHING]
 NOTED: list[Descent] = []
 _live: Listing = {}

@@ -17,6 +17,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base import dtype_views, elementwise, shapes, ufuncs
 from sharded.ops.base.caller import drops_result
+from sharded.ops.base.driver.primitives import copied
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_shape
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.strides import strides_of
@@ -168,6 +169,8 @@ class _Methods:
 
     def copy(self: Any, order: str = "C") -> Array:
         """An independent array, which shares its blocks with this one until either is written to."""
+        if order == "C" and (result := copied(self)) is not None:
+            return result
         return wrap(node_of(self)) if self._is_value else arrays.copy(self, order)
 
     def fill(self: Any, value: ArrayLike) -> None:

@@ -77,6 +77,18 @@ def handle_on(
     return x
 
 
+def copied(x: Array) -> Array | None:
+    """A copy in C's order. Sharing the data would only put the copying off until the next write."""
+    if type(data := x._data) is not np.ndarray or not data.ndim or DRY_RUN.get():
+        return None
+    if data.nbytes > (driver := x._placement.fleet.driver).room:
+        return None
+    driver.count(data := data.copy())
+    result = handle_on(data, x._placement, x._descent, NO_DESCENT)
+    result._descent = x._descent  # the original stands for both
+    return result
+
+
 def aliasing(x: Array, alias: Callable[[np.ndarray], np.ndarray | None]) -> Array | None:
     """A view of an array that is not split, whose lenses and strides the caller sets."""
     if x._data is None:
