@@ -37,11 +37,11 @@ def _takes_little(entry: Entry, entries: Sequence[Entry]) -> bool:
 
 def _after_work(entries: Sequence[Entry], limits: Limits, skipped: Collection[int] = ()) -> list[bool]:
     """For each entry, whether sizeable work has led to it, by way of none that is `skipped`."""
-    least = limits.cost(_FOR_A_PART) / limits.cost(Work(additions=limits.tuning.opaque_cost))
+    least, per_element = limits.cost(_FOR_A_PART), limits.cost(Work(additions=limits.tuning.opaque_cost))
     found: list[bool] = []
     for number, entry in enumerate(entries):
         sizes = (math.prod(entries[own].shape) for own in (number, *entry.inputs))
-        has_work = any(found[own] for own in entry.inputs) or (_is_costly(entry.op) and max(sizes) >= least)
+        has_work = any(found[own] for own in entry.inputs) or (_is_costly(entry.op) and max(sizes) * per_element >= least)
         found.append(has_work and number not in skipped)
     return found
 
