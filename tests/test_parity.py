@@ -15,7 +15,8 @@ def test_agrees_with_numpy(setting, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_numpy_on_the_driver(name):
-    check_case(CASES[name], ON_DRIVER)
+    for _ in range(5):  # the last time, functions are remembered
+        check_case(CASES[name], ON_DRIVER)
 
 
 def test_the_spilling_setting_keeps_no_block_in_memory():

@@ -150,7 +150,8 @@ def _power(x: Array, exponent: Any) -> Any:
     """NumPy's arrays take `** 2` for `square`, whose dtype differs from that of `power` for booleans."""
     if type(exponent) is int and exponent == 2 and (x.dtype.kind in "iufc" or (x.dtype == BOOL and not x._is_value)):
         return ufuncs.square(x)
-    return _raised(x, exponent)
+    is_read = type(exponent) is Array and not exponent.ndim  # its value may choose another function, such as `sqrt`
+    return ufuncs.power(x, exponent) if is_read else _raised(x, exponent)
 
 
 _recorded_matmul = _with_sparse(_forward(products.matmul), products.matmul)

@@ -204,7 +204,7 @@ def var(
     if x.dtype.kind not in "biufc":
         raise TypeError(f"the variance needs numbers, not dtype {x.dtype}")
     if fiber_length(x, axes) <= ddof:
-        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=2)
+        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=3)
     if dtype is None and x.dtype.kind in "biu":
         dtype = np.float64
     if mean is not UNSET and mean is not None:

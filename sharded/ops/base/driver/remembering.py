@@ -70,8 +70,9 @@ def _trace(function: Callable[..., Any], args: tuple, options: dict[str, Any]) -
         x._strides = item._strides
         return x
 
+    args, values = standing_in((args, tuple(options.values())))  # in the order of the signature
     try:
-        result = function(*map(standing_in, args), **{name: standing_in(item) for name, item in options.items()})
+        result = function(*args, **dict(zip(options, values)))
     except Exception:
         return None
     if type(result) is not Array or result._base is not None or result.dtype.kind not in "biufc" or result.committed:
