@@ -474,12 +474,13 @@ def rebind(x: Array, node: Node) -> None:
     node = write_through(lenses_of(x), before := node_of(base), node)
     if before.chunks:
         node = build.declare(node, before.chunks)
+    node = node if base._leaf is None else base._leaf.track(node)
     _leave_driver(base)
-    if x is base or node.placement.fleet.driver.small_bytes < x.nbytes:  # which ends any loop over its slices
-        base._excerpt = None
+    if x is base or node.placement.fleet.driver.small_bytes < x.nbytes or not is_plain(node):
+        base._excerpt = None  # any loop over its slices has ended, or must stay on the devices
     for view in views_of(base):
         bind(view, None)
-    bind(base, node if base._leaf is None else base._leaf.track(node))
+    bind(base, node)
 
 
 def _leave_driver(base: Array) -> None:

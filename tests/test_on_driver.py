@@ -120,6 +120,17 @@ def test_nothing_warns_and_errors_are_as_recorded(small):
     assert x.tolist() == [0, 1, 2]
 
 
+def test_a_function_gives_the_same_once_it_is_remembered(small):
+    x, low, half = sh.asarray([-np.inf, -0.0, 4]), sh.asarray([1.0, 1, 5]), sh.array(0.5)
+    for _ in range(6):
+        assert sh.clip(x, max=low).tolist() == [-np.inf, 0, 4]
+        assert sh.diff(low, prepend=low + 1).tolist() == [0, 4, -5, 0, 4]
+        assert str((x**half).tolist()) == "[nan, -0.0, 2.0]"
+    with pytest.warns(RuntimeWarning, match="freedom") as caught:
+        low.var(ddof=3)
+    assert caught[0].filename == __file__
+
+
 def test_a_write_in_place_leaves_earlier_values_alone(small):
     x, large = sh.arange(4.0) + 0, sh.ones((1 << 18, 4))
     x[0] = 5
@@ -229,6 +240,29 @@ def test_a_loop_over_slices_takes_few_calls_and_little_memory(tiny, loop):
     assert counted(lambda: assert_same(loop(sh, a), loop(np, value))).driver_calls < 400
     assert_same(a, value, shards=True)
     assert driver.used <= driver.budget
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+def test_a_gradient_follows_what_a_loop_writes_to_a_large_array(tiny, through_view):
+    def last_row(w):
+        out = sh.zeros((40, 100))
+        for i in range(1, 40):
+            row = out[i - 1] + w
+            target, key = (out[i], ...) if through_view else (out, i)
+            target[key] = row
+        return (out[-1] + w).sum()
+
+    assert_same(sh.grad(last_row)(sh.ones(100)), np.full(100, 40.0))
+
+
+def test_a_record_is_a_value_also_in_a_loop(tiny):
+    a = sh.zeros((1000, 2))
+    records = a.view([("x", "f8"), ("y", "f8")])[:, 0]
+    taken = [records[i] for i in range(20)]
+    for i in range(20):
+        records[i] = records[-1 - i]
+        a[i] = 1
+    assert [each.item() for each in taken] == [(0, 0)] * 20
 
 
 def test_only_a_loop_of_the_users_fetches(tiny):

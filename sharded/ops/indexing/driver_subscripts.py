@@ -16,6 +16,7 @@ from sharded.array import (
     base_of,
     data_of,
     evaluate,
+    is_plain,
     lenses_of,
     node_of,
     own_data,
@@ -226,7 +227,7 @@ def set_item(x: Array, key: Any, value: Any) -> None:
     except (IndexError, TypeError, ValueError, OverflowError):  # NumPy raises these before it writes
         excerpt, is_small = None, False
     at_one_site(subscripts.setitem, x, key, value)
-    if is_small:  # the loop goes on
+    if is_small and (base._node is None or is_plain(base._node)):  # the loop goes on
         base._excerpt = excerpt
     return None
 

@@ -77,7 +77,7 @@ class Excerpt:
 
     def __init__(self, x: Array) -> None:
         self.frame = Frame(lenses_of(x), x.shape, strides_of(x))
-        self.placement, self._itemsize = x._placement, x.itemsize
+        self._itemsize = x.itemsize
         self._driver, self._tuning = x._placement.fleet.driver, current_limits().tuning
         self._axes = whole(x.shape)
         self.whole: np.ndarray | None = None
@@ -105,7 +105,7 @@ class Excerpt:
                 return None
         if base._node is None or base._node.value is not None or not is_plain(base._node) or not x.ndim:
             return None
-        if is_stale(x._placement):
+        if is_stale(x._placement) or x.dtype.kind not in "biufc":
             return None
         base._excerpt = excerpt = cls(x)
         return excerpt
@@ -193,6 +193,7 @@ class Excerpt:
         if base.nbytes <= driver.small_bytes:
             if base.nbytes <= driver.room:
                 self._bring_home([node_of(base)])
+                data_of(base)
                 data_of(x)
             return
         if self._fetched is not None:
@@ -290,7 +291,7 @@ class Excerpt:
         with self._lock:
             if self._fetched is None or self._nodes is None:
                 return
-            (data, box), (before, node), after = self._fetched, self._nodes, None
+            (data, box), (before, node) = self._fetched, self._nodes
             if base._node is None:
                 is_whole = self.whole is not None
                 piece = put(
@@ -298,13 +299,11 @@ class Excerpt:
                     node.placement if is_whole else default_placement(node.placement.mesh, data.shape, data.itemsize),
                 )
                 piece.descend_from([ancestry_of(base._descent)])
-                after = write_through(self.frame.lenses, before, build.overwrite(node, box, piece))
                 self.credit -= self._tuning.fetch_bytes + data.nbytes
-            self._fetched = self._nodes = self.whole = None
-            for view in views_of(base):
+                bind(base, write_through(self.frame.lenses, before, build.overwrite(node, box, piece)))
+            for view in views_of(base):  # in this order, Ctrl-C loses nothing
                 release(view)
-            if after is not None:
-                bind(base, after)
+            self._fetched = self._nodes = self.whole = None
 
 
 class _Open(threading.local):
