@@ -41,7 +41,8 @@ def _after_work(entries: Sequence[Entry], limits: Limits, skipped: Collection[in
     found: list[bool] = []
     for number, entry in enumerate(entries):
         sizes = (math.prod(entries[own].shape) for own in (number, *entry.inputs))
-        has_work = any(found[own] for own in entry.inputs) or (_is_costly(entry.op) and max(sizes) * per_element >= least)
+        is_sizeable = _is_costly(entry.op) and max(sizes) * per_element >= least
+        has_work = is_sizeable or any(found[own] for own in entry.inputs)
         found.append(has_work and number not in skipped)
     return found
 
