@@ -23,7 +23,7 @@ is_only_recording = DRY_RUN.get
 @contextlib.contextmanager
 def tracing(check_write: Callable[[Any], None]) -> Iterator[None]:
     """In this block no operation runs unless its value is asked for, and each array is checked before a write to it."""
-    tokens = DRY_RUN.set(True), TRACING.set(check_write)
+    tokens = DRY_RUN.set(DRY_RUN.get() or "tracing"), TRACING.set(check_write)
     try:
         yield
     finally:

@@ -30,7 +30,7 @@ from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.driver.spill_check import require_spill_space
 from sharded.runtime.memory.spill import SpillFolder, require_writable
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
-from sharded.runtime.settings import DRY_RUN, TRACING, Settings
+from sharded.runtime.settings import DRY_RUN, Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.box import Box
 from sharded.sharding.mesh import Fleet
@@ -237,7 +237,7 @@ class Runtime:
         drafts: Sequence[Destination] = (),
         fetch: bool = False,
     ) -> Receipts:
-        if DRY_RUN.get() and not TRACING.get():
+        if DRY_RUN.get() is True:
             raise RuntimeError("a value is needed, but nothing is computed inside sh.dry_run(): use it after the block")
         began = time.time_ns()
         snapshot, schedule = self._planner.plan(nodes, writes)
@@ -300,7 +300,7 @@ def _resolve(
             node.streamed += shares.get(entry, 1)
             if entry in held:
                 node.resolve(held[entry], KNOWN)
-                node.value = values.get(entry)
+                node.value = values.get(entry, node.value)  # the driver may have made it during an unawaited run
 
 
 def _name_users_line(error: BaseException, snapshot: Snapshot) -> None:

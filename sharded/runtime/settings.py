@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from sharded.driver_memory import DriverMemory
 from sharded.machine import usable_memory
@@ -20,9 +20,10 @@ SMALLEST_DEFAULT_BLOCK = 8 << 10
 SPLIT_ABOVE = 1 << 20
 MEMORY_SHARE = 0.5
 """Of a host's memory, unless a limit is given. The rest is for the driver, Ray and the page cache."""
-DRY_RUN = ContextVar("sharded_dry_run", default=False)
+DRY_RUN: ContextVar[bool | Literal["tracing"]] = ContextVar("sharded_dry_run", default=False)
+"""Whether operations are only recorded. While a function is traced, a value that is asked for is still computed."""
 TRACING: ContextVar[Callable[[Any], None] | None] = ContextVar("sharded_tracing", default=None)
-"""While a function is traced to be replayed: what checks an array before a write to it."""
+"""While a function is traced: what checks an array before a write to it."""
 
 
 @dataclass(frozen=True)

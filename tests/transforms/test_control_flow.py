@@ -8,7 +8,10 @@ import pytest
 
 import sharded as sh
 from sharded import P
+from sharded.array import node_of
+from sharded.planner.control import lowering
 from sharded.runtime import session
+from sharded.stages.control import RepeatStage
 from tests.harness import assert_same, counted, normal, use
 from tests.runtime.allocations import metered
 from tests.transforms.loop_programs import BIAS, H0, XS, U, W, conjugate_gradients, rnn
@@ -101,6 +104,29 @@ def test_writes_in_place_reach_no_other_value(form):
         earlier = x[::-1].copy()
     for ours, theirs in zip(ys, zip(*expected)):
         assert_same(ours, np.array(theirs))
+
+
+def test_two_writes_to_one_carry_stay_apart(form):
+    def step(i, x):
+        return (x.at[0].set(i) * 2 + x.at[1].set(-i)).at[2].set(1.0)
+
+    assert sh.fori_loop(0, 3, step, sh.ones(4)).tolist() == [7, 4, 1, 27]
+
+
+def test_the_index_of_a_branch_in_a_loop_waits_for_all_devices(monkeypatch):
+    monkeypatch.setattr(lowering._Forms, "serial", lambda *_: None)
+    use(3)
+    flag = sh.arange(6).sum() > 0
+    x = sh.fori_loop(0, 2, lambda _, x: sh.cond(flag, lambda x: x + 1, lambda x: x, x), sh.zeros(6))
+    _, schedule = session.current()._planner.plan([node_of(x)], exactly=True)
+    (loop,) = (stage for stage in schedule.stages if isinstance(stage, RepeatStage))
+    (index,) = (read for read in loop.inputs if not read.layout.shape)
+    assert index.slot in schedule.leftovers and x.tolist() == [2] * 6
+
+
+def test_a_body_computes_nothing_in_a_dry_run(form):
+    with sh.dry_run(), pytest.raises(RuntimeError, match="dry_run"):
+        sh.fori_loop(0, 3, lambda _, x: x * float(sh.ones(4).sum()), 1.0)
 
 
 def test_empty_arrays_and_other_dtypes_are_carried(form):

@@ -129,7 +129,8 @@ def _require_reach(stored: StoredArray) -> None:
     """Another process may lack the module of a class, and another host the file."""
     fleet, host, pid = current_fleet(), socket.gethostname(), os.getpid()
     is_pickled = isinstance(stored, SliceableArray)
-    if DRY_RUN.get() or all(own.node == host and (own.pid == pid or not is_pickled) for own in fleet.devices):
+    is_near = all(own.node == host and (own.pid == pid or not is_pickled) for own in fleet.devices)
+    if is_near or DRY_RUN.get() is True:
         return
     shape = (len(fleet.devices),)
     one_each = default_placement(fleet.mesh, shape, fleet.split_above + 1)

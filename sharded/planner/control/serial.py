@@ -35,7 +35,7 @@ class NotSerialError(Exception):
 
 
 def _overwritten(order: Sequence[Node], carries: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
-    """The bases that a write can change in place: its last user comes after all others, and the loop owns it."""
+    """The bases that can be changed in place: the loop owns each, and its one write comes after its other users."""
     users: dict[Node, list[Node]] = {}
     for x in order:
         for own in x.inputs:
@@ -47,7 +47,7 @@ def _overwritten(order: Sequence[Node], carries: Sequence[Node], outputs: Sequen
     for base in owned.difference(outputs).intersection(users):
         *others, last = users[base]
         if base_of(last) is base and not any(
-            x is last or isinstance(x, Call) or isinstance(x.op, p.Control) for x in others
+            base_of(x) is base or isinstance(x, Call) or isinstance(x.op, p.Control) for x in others
         ):
             found.add(base)
     return found

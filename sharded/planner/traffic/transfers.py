@@ -6,7 +6,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -205,7 +205,11 @@ def _control_transfers(stage: ControlStage) -> list[Transfer]:
     for body in stage.bodies:
         shared = [stage.sources[own] for slot, own in enumerate(body.reads) if slot in body.shared]
         readers = tuple(sorted(body.readers))
-        transfers += [_evenly(x, dtype, readers, 0, stage.origin) for x, dtype in shared if isinstance(x, Read)]
+        for x, dtype in shared:
+            if isinstance(x, Read):  # a branch in the body reads its index from one owner, though it have a replica
+                transfers.append(
+                    _evenly(replace(x, layout=x.layout.without_replicas()), dtype, readers, 0, stage.origin)
+                )
     return transfers
 
 
