@@ -55,6 +55,8 @@ if TYPE_CHECKING:
     from sharded.runtime.memory.spill import SpillFolder
 
 OPEN_SCOPE: ContextVar[Any] = ContextVar("sharded_scope", default=None)
+READS: dict[object, set[int]] = {}
+"""For each function that is being traced for a replay: the ids of the handles whose values have been used."""
 
 
 class Lens(Protocol):
@@ -255,7 +257,7 @@ class Array(AttachedMembers):
 
     def _element(self) -> Any:
         data = self._data
-        return fetch_nodes([node_of(self)])[0] if data is None or is_stale(self._placement) else data
+        return fetch_nodes([node_of(self)])[0] if data is None or READS or is_stale(self._placement) else data
 
     def _scalar(self) -> Any:
         if self.shape:
@@ -324,7 +326,14 @@ def is_abstract(node: Node) -> bool:
     return any(trace.abstract for trace in node.traces)
 
 
+def _note_read(x: Array) -> None:
+    for noted in list(READS.values()):
+        noted.add(id(x))
+
+
 def node_of(x: Array) -> Node:
+    if READS:
+        _note_read(x)
     if (node := x._node) is not None:
         return node
     if x._placement is None:

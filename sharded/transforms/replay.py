@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sharded import running, trees
-from sharded.array import Array, current_fleet, node_of, wrap
+from sharded.array import READS, Array, current_fleet, node_of, wrap
 from sharded.autodiff.axes import open_axes
 from sharded.autodiff.bodies import STEP_NUMBERS, stand_in
 from sharded.autodiff.tracing import Trace
@@ -132,7 +133,7 @@ class _Traced:
 
         self._draws = TracedDraws(lambda dtype: wrap(scalar(dtype)))
         leaves: list[Any] = []
-        with running.tracing(check_write), self._draws:
+        with running.tracing(check_write), self._draws, _noting_reads() as read:
             given = trees.refill(call.given, map(argument, call.leaves)) | call.static
             args = [given.pop(number) for number in range(sum(isinstance(key, int) for key in given))]
             trees.flatten(returned := function(*args, **given), leaves)
@@ -142,7 +143,10 @@ class _Traced:
         """Whether it closes over a value that a transform follows, which a replay would hide from that."""
         self._leaves = list(map(_described, leaves))
         self._outline = trees.refill(returned, [None] * len(leaves))
-        self._watched = _handles_of(set(closed), list(outside.values()))
+        self._watched = [
+            (weakref.ref(x), node_of(x)) for key, x in outside.items() if key in read and not x.is_deleted()
+        ]
+        """Not only those in the graph: the value of one may have chosen a branch, an index or a shape."""
         self._replayed = running.replayed(graph, closed)
 
     def is_current(self) -> bool:
@@ -153,16 +157,18 @@ class _Traced:
         return True
 
     def __call__(self, call: _Call) -> Any:
-        scalars = call.scalars + self._draws.advance(dict(zip(self._streams, call.streams)))
+        scalars = call.scalars + self._draws.advance(streams := dict(zip(self._streams, call.streams)))
         nodes = self._replayed(call.nodes, scalars, running.is_in_one_piece())
         remaining, leaves = iter(nodes), []
         with running.one_piece():
             for leaf in self._leaves:
-                if type(leaf) is not _Result:
+                if type(leaf) is _Result:
+                    x = wrap(build.declare(next(remaining), leaf.chunks), is_value=leaf.is_value)
+                    leaves.append(x.item() if leaf.is_number else x)
+                elif isinstance(leaf, Stream):
+                    leaves.append(streams.get(leaf, leaf))
+                else:
                     leaves.append(leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
-                    continue
-                x = wrap(build.declare(next(remaining), leaf.chunks), is_value=leaf.is_value)
-                leaves.append(x.item() if leaf.is_number else x)
         origin = joined([x.ancestry() for x in (*call.nodes, *(node for _, node in self._watched))])
         for node in nodes:
             if not node.inputs:
@@ -186,15 +192,13 @@ def _is_followed(x: Node) -> bool:
     return any(trace.active or trace.abstract for trace in x.traces)
 
 
-def _handles_of(closed: set[Node], arrays: list[Array]) -> list[tuple[weakref.ref[Array], Node]]:
-    """The arrays that may have given these nodes. A view or a reshape of one goes straight to its input."""
-    found = []
-    for x in arrays:
-        if (node := x._node) is not None:
-            is_skipped = isinstance(node.op, p.View | p.Reshape) and x._base is None and not node.is_known
-            if node in closed or (is_skipped and node.inputs[0] in closed):
-                found.append((weakref.ref(x), node))
-    return found
+@contextlib.contextmanager
+def _noting_reads() -> Iterator[set[int]]:
+    READS[key := object()] = noted = set[int]()
+    try:
+        yield noted
+    finally:
+        del READS[key]
 
 
 class Replays:

@@ -153,6 +153,34 @@ def test_a_write_to_a_closed_over_array_is_seen():
     assert fast.traces == 3
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: x**n,
+        lambda x, n: x[n],
+        lambda x, n: x * float(n),
+        lambda x, n: sh.cond(n, sh.sin, sh.cos, x),
+        lambda x, n: sh.fori_loop(0, n, lambda _, x: x + 1, x),
+    ],
+)
+def test_a_write_is_seen_though_only_the_value_was_used(use):
+    n, other = sh.array(1), sh.zeros(2)
+    fast = replayed(lambda x: use(x, n))
+    for value in 1, 0:
+        n[...] = value
+        for _ in range(2):
+            other += 1
+            same(fast(X), use(sh.asarray(X), n))
+    assert fast.traces == 2
+
+
+def test_a_generator_that_is_returned_is_the_one_that_was_passed():
+    fast, ours, plain = replayed(lambda rng: (rng.random(2), rng)), sh.random.default_rng(0), sh.random.default_rng(0)
+    for _ in range(3):
+        drawn, ours = fast(ours)
+        same(drawn, plain.random(2))
+
+
 def test_writes_inside_reach_nothing_outside():
     x, total = sh.asarray(X), sh.zeros(4)
 
