@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from sharded.attached import AttachedMembers
-from sharded.driver_memory import LITERAL_BYTES
+from sharded.driver_memory import LITERAL_BYTES, trimmed
 from sharded.graph import build
 from sharded.graph.ancestors import Claim
 from sharded.graph.handles import (
@@ -344,8 +344,8 @@ def node_of(x: Array) -> Node:
     base, driver = base_of(x), x._placement.fleet.driver
     base._is_shared = True
     if (data := x._data) is not None and data.nbytes <= driver.small_bytes:
-        # A node that kept an excerpt alive would keep far more than it needs.
-        value = np.asarray(data).view() if base._excerpt is None else np.array(data)
+        # An excerpt is written to without regard to nodes.
+        value = trimmed(np.asarray(data).view()) if base._excerpt is None else np.array(data)
         driver.count(value)
         bind(x, node := Node(UNASKED, (), value.shape, value.dtype, x._placement, value))
         node.descend_from([ancestry_of(x._descent)])
@@ -390,24 +390,31 @@ def aliased(data: Any, lenses: tuple[Lens, ...]) -> np.ndarray | None:
     return data
 
 
-def own_data(x: Array, written: Descent) -> None:
-    """Makes ready for a write to the data of `x`: nodes that have it keep it, and its base may get a copy."""
+def own_data(x: Array, written: Descent) -> bool:
+    """Makes ready for a write to the data of `x`: nodes that have it keep it, and its base may get a copy.
+
+    False if the driver has no room for that.
+    """
     base = x if x._base is None else x._base
     if written is not NO_DESCENT:
         base._descent = descent_from(base._descent, written)
     if not base._is_shared:
-        return
+        return True
     views = views_of(base)
     for each in (base, *views):
         bind(each, None)
     aliases = [view for view in views if view._data is not None]
     if base._data is not None and not _is_alone(base, len(aliases)):
+        (driver := base._placement.fleet.driver).recount()
+        if base._data.nbytes > driver.room:
+            return False
         base._data = np.array(base._data, order="C")
-        base._placement.fleet.driver.count(base._data)
+        driver.count(base._data)
         for view in aliases:
             release(view)
             data_of(view)
     base._is_shared = False
+    return True
 
 
 def _is_alone(base: Array, aliases: int) -> bool:

@@ -12,6 +12,11 @@ LITERAL_BYTES = 4096
 """An array up to this size counts as code: it travels with the programs that use it, and no budget covers it."""
 
 
+def trimmed(value: np.ndarray) -> np.ndarray:
+    """The value, or a copy if it is a view that would keep a much larger buffer alive."""
+    return value.copy("K") if type(value.base) is np.ndarray and 4 * value.nbytes < value.base.nbytes else value
+
+
 class WeakKey(weakref.ref):
     """A weak reference that is a key by itself. With its dict's `pop` as the callback, it leaves it for free."""
 

@@ -175,6 +175,21 @@ def test_the_driver_keeps_to_its_budget(stopped):
     assert driver.used == x.nbytes
 
 
+@pytest.mark.parametrize(
+    ("sample", "stays"),
+    [(lambda u: u[:2].copy(), True), (lambda u: sh.dynamic_slice(u, [0], [2]), True), (lambda u: u.copy(), False)],
+)
+def test_the_history_of_an_array_that_is_written_to_keeps_to_the_budget(stopped, sample, stays):
+    sh.init(devices=2, backend="local", memory_limit="4MiB")
+    u, history, driver = sh.arange(8192.0) + 0, [], session.current().fleet.driver
+    for step in range(40):
+        history.append(sample(u))
+        u += 1
+        u[1] = -step
+    assert driver.used <= (u.nbytes if stays else driver.budget + u.nbytes)
+    assert [x[0] for x in sh.device_get(history)] == list(range(40))
+
+
 def test_lifetimes_are_those_of_other_arrays(small):
     a, other = sh.asarray(normal(4)), sh.asarray(normal(4))
     with sh.scope() as scope:

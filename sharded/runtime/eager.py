@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.driver_memory import trimmed
 from sharded.graph import primitives as p
 from sharded.graph.direct import function_of, is_direct
 from sharded.graph.node import Node
@@ -86,7 +87,7 @@ def _evaluate_all(order: list[Node]) -> None:
             several[node] = _computed(node, several)
             order += node.live_results()
         else:
-            value = _computed(node, several)
+            value = trimmed(_computed(node, several))
             node.placement.fleet.driver.count(value)
             node.value = value
             if node.op is not p.WEAK:

@@ -241,8 +241,7 @@ def _assigned(x: Array, key: Any, basic: tuple | None, data: Any, descent: Any) 
     if basic is None:
         if _index_and_table(x, key) is None or np.ndim(data) > 1:
             return False
-        own_data(x, descent)
-        if (found := _index_and_table(x, key)) is None:
+        if not own_data(x, descent) or (found := _index_and_table(x, key)) is None:
             return False
         target, key = found[1], found[0].copy()
     else:
@@ -253,7 +252,8 @@ def _assigned(x: Array, key: Any, basic: tuple | None, data: Any, descent: Any) 
             if x._data is None:
                 target, key = part, () if not part.ndim else ...
             del part
-        own_data(x, descent)
+        if not own_data(x, descent):
+            return False
         if x._data is not None:
             target, key = x._data, basic
         elif base_of(x)._excerpt is None:

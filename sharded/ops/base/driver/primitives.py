@@ -208,9 +208,8 @@ def in_place(ufunc: np.ufunc, x: Array, y: Any) -> Array | None:
         kind, descent = SCALARS.get(type(y)), NO_DESCENT
     if kind is None or not x._writeable or x._data.nbytes > x._placement.fleet.driver.small_bytes or DRY_RUN.get():
         return None
-    if (loop := _loop_for(ufunc, x._data.dtype, kind)) is None:
+    if (loop := _loop_for(ufunc, x._data.dtype, kind)) is None or not own_data(x, descent):
         return None
-    own_data(x, descent)
     a, b = x._data, y if type(y) is not Array else data_of(y) if y._data is None else y._data
     if a is None or b is None:
         return None
