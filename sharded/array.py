@@ -40,7 +40,8 @@ from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
 from sharded.runtime.eager import before_blas as before_blas
 from sharded.runtime.eager import evaluate as evaluate
-from sharded.runtime.eager import is_fill, is_small
+from sharded.runtime.eager import is_fill
+from sharded.runtime.eager import is_small as is_small
 from sharded.runtime.pacing import pace
 from sharded.runtime.settings import DRY_RUN as DRY_RUN
 from sharded.runtime.settings import TRACING

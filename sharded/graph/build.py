@@ -182,7 +182,7 @@ def blockwise(
 
 def view(x: Node, axes: Iterable[tuple], shape: Shape) -> Node:
     """`axes` has an `Index`, or its `(axis, start, step)`, for each axis of `x`."""
-    own, placement = _view_rule(tuple(axes), shape, x.shape, x.placement, x.dtype.itemsize)
+    own, placement = view_rule(tuple(axes), shape, x.shape, x.placement, x.dtype.itemsize)
     if own is None:
         return x
     op, inputs = x.op, x.inputs  # read before the test, since another thread may compute `x` at any moment
@@ -192,7 +192,7 @@ def view(x: Node, axes: Iterable[tuple], shape: Shape) -> Node:
 
 
 @functools.lru_cache(maxsize=1024)
-def _view_rule(
+def view_rule(
     axes: tuple[tuple, ...], shape: Shape, source: Shape, placement: Placement, itemsize: int
 ) -> tuple[p.View | None, Placement]:
     own = IndexMap.affine(axes)

@@ -84,10 +84,17 @@ def _memory_order(arrays: tuple[tuple[Shape, Strides], ...], ndim: int) -> tuple
 
 def laid_out(x: Array, axes: Sequence[int]) -> Array:
     """Gives a new array dense strides, with the axes in this order from slowest to fastest."""
-    if list(axes) != sorted(axes):
-        strides = c_strides(tuple(x.shape[axis] for axis in axes), x.itemsize)
-        x._strides = tuple(strides[axes.index(axis)] for axis in range(x.ndim))
+    if strides := _dense_strides(x.shape, x.itemsize, tuple(axes)):
+        x._strides = strides
     return x
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: Shape, itemsize: int, axes: tuple[int, ...]) -> Strides | None:
+    if list(axes) == sorted(axes):
+        return None
+    strides = c_strides(tuple(shape[axis] for axis in axes), itemsize)
+    return tuple(strides[axes.index(axis)] for axis in range(len(shape)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -85,7 +85,7 @@ class Derivation(ABC):
         return (*path[:-1], both) if path and (both := self.after(path[-1])) else (*path, self)
 
     def view(self, x: Array, strides: Strides, writeable: bool = True) -> Array:
-        if (view := on_driver.aliasing(x, self.alias)) is not None:
+        if (view := on_driver.aliasing(x, self.alias, self.axes if isinstance(self, Slicing) else None)) is not None:
             view._lenses, view._strides = deferred(x, Derived(self, strides)) or self.following(lenses_of(x)), strides
             view._writeable = writeable and x._writeable
             return view

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,11 @@ from sharded.array import (
     evaluate,
     is_plain,
     lenses_of,
-    node_of,
     own_data,
     parents_below,
 )
 from sharded.graph.handles import NO_DESCENT
-from sharded.graph.node import at_one_site
+from sharded.graph.node import SERIALS, at_one_site
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
@@ -139,10 +137,9 @@ def get_item(x: Array, key: Any) -> Array:
     except (IndexError, ValueError):
         part = None
     if part is None:
-        result = at_one_site(subscripts.getitem, x, key)
-        if excerpt is not None and result.nbytes <= x._placement.fleet.driver.small_bytes:
-            excerpt.missed.append(weakref.ref(node_of(result)))
-        return result
+        if excerpt is not None and excerpt.missed_from is None:
+            excerpt.missed_from = next(SERIALS)
+        return at_one_site(subscripts.getitem, x, key)
     placement = x._placement
     if not placement.is_split:
         placement = placement.replicated[part.ndim]

@@ -31,6 +31,7 @@ from sharded.array import (
     fetch_box,
     fetch_nodes,
     is_plain,
+    is_small,
     is_stale,
     lenses_of,
     node_of,
@@ -41,9 +42,9 @@ from sharded.array import (
 )
 from sharded.driver_memory import DriverMemory
 from sharded.graph import build
-from sharded.graph.handles import ancestry_of
+from sharded.graph.handles import ancestry_of, living_handles
 from sharded.graph.node import INTERNAL, Node
-from sharded.graph.primitives import Assemble, Pin, View
+from sharded.graph.primitives import Assemble, Pin, Placeholder, View
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, index_within, intersect, part_of, shape_of, size_of, span_within, whole
 from sharded.sharding.placement import default_placement
@@ -91,8 +92,8 @@ class Excerpt:
         self._has_fetched = False
         self._visits: Counter[Any] = Counter()
         self._recent: deque[Bounds] = deque(maxlen=_REMEMBERED)
-        self.missed: deque[weakref.ref[Node]] = deque(maxlen=_REMEMBERED)
-        """The latest slices that were left to the devices."""
+        self.missed_from: int | None = None
+        """The serial number of the first slice that was left to the devices since the last fetch."""
         self._lock = threading.RLock()
 
     @classmethod
@@ -257,13 +258,14 @@ class Excerpt:
         return out
 
     def _bring_home(self, small: Sequence[Node], others: Sequence[Node] = ()) -> list[np.ndarray]:
-        """The slices that were missed come too, so that what the loop has made of them can be computed here."""
-        nodes = [*small, *(node for own in self.missed if (node := own()) and not node.is_known)]
+        """What has been made since a slice was missed comes too, if it is small, or the loop would stay lazy."""
+        first, self.missed_from = self.missed_from, None
+        made = [] if first is None else [x._node for x in living_handles() if x._node and x._node.serial > first]
+        nodes = [*small, *(x for x in made if x.value is None and is_small(x) and is_plain(x) and _is_real(x))]
         values = fetch_nodes([*nodes, *others])
         for node, value in zip(nodes, values):
             self._driver.count(value)
             node.value = value
-        self.missed.clear()
         self._driver.arrivals += 1
         return values[len(nodes) :]
 
@@ -351,6 +353,10 @@ def _layers(node: Node, box: Box) -> list[tuple[Node, Box, Box]]:
         else:
             break
     return [(node, box, box), *layers]
+
+
+def _is_real(node: Node) -> bool:
+    return not is_stale(node.placement) and not isinstance(node.op, Placeholder)
 
 
 def _ends(span: range) -> tuple[int, int]:

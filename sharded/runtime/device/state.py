@@ -12,13 +12,11 @@ import numpy as np
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
+from sharded.runtime.net.process_memory import BORROWED_FROM as BORROWED_FROM
 from sharded.runtime.protocol import Name, Parts, Position, Progress, R
 from sharded.sharding.box import Box, shape_of
 from sharded.stages.ir import Halo
 from sharded.stages.limits import Limits
-
-BORROWED_FROM = 128 << 10
-"""The bytes from which a box is worth taking straight from the memory of a device on the same host."""
 
 
 class RunAbortedError(RuntimeError):

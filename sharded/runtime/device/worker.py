@@ -26,6 +26,7 @@ from sharded.runtime.device.shuffle import run_gather, run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
 from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.turns import TURNS
+from sharded.runtime.net.process_memory import lend
 from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
 from sharded.sharding.box import Box, Shape
 from sharded.stages.control import BranchStage, RepeatStage, SerialStage
@@ -72,9 +73,11 @@ class Worker(DeviceState, FromDriver, FromPeer):
         self._cached_bytes = self._carried_bytes = 0
         """Of the schedules that it remembers; and of those with the one that it is running."""
         self._running = -1
+        self._lent: list[np.ndarray] = []
         self._sweeps = False
 
     def run(self, order: Order) -> Reply:
+        self._lent = []
         self._drop(order.free)
         schedule = self._schedules[order.number] if order.schedule is None else self._learn(order, order.schedule)
         is_remembered = order.number in self._schedules
@@ -187,6 +190,13 @@ class Worker(DeviceState, FromDriver, FromPeer):
     def download(self, name: Name, box: Box) -> Reply:
         return self._reply([self.store.read(self.shards[name], box)])
 
+    def lend(self, name: Name, box: Box) -> Reply:
+        reply = self._reply()
+        indices, arrays = zip(*self.store.parts(self.shards[name], box))
+        loan, self._lent = lend(arrays, self.allocate)
+        reply.loan = indices, loan
+        return reply
+
     def copy(self, run: int, copies: Sequence[Copy]) -> Reply:
         for copy in copies:
             self._checkpoints.copy(run, copy)
@@ -210,6 +220,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
         return self._reply()
 
     def free(self, names: Sequence[Place]) -> Reply:
+        self._lent = []
         self._drop(names)
         self.store.pool.trim()
         return self._reply()
@@ -234,6 +245,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
                 self.store.free(shard)
 
     def _reply(self, fetched: Sequence[np.ndarray] = ()) -> Reply:
+        self._lent = []
         counts, self.counts = dict(self.counts), Counter()  # which is slow to pickle
         counts["bytes_spilled"], self.store.spilled_bytes = self.store.spilled_bytes, 0
         return Reply(counts, self.store.peak_bytes, self.store.held_bytes, fetched, cached_bytes=self._cached_bytes)

@@ -18,7 +18,7 @@ import numpy as np
 
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.snapshot import Snapshot
-from sharded.runtime.backend import Backend, DeviceLostError, Ticket
+from sharded.runtime.backend import Backend, DeviceInfo, DeviceLostError, Ticket
 from sharded.runtime.protocol import FromDriver, Message, Name, Place, Reply, message
 from sharded.runtime.settings import Settings
 from sharded.runtime.stats import Stats
@@ -89,6 +89,8 @@ class Dispatcher:
         self.serials = itertools.count()
         self.totals: Counter[str] = Counter()
         self.closed = False
+        self.out_of_reach: list[DeviceInfo] = []
+        """The devices whose memory the driver has found that it cannot read."""
         self.losses: list[int] = []
         """The devices that have been replaced, in order."""
         self.schedules: dict[int, set[int]] = defaultdict(set)

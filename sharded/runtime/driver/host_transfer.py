@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from sharded.kernels.fused.copying import plain_copy
 from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
+from sharded.runtime.net.process_memory import BORROWED_FROM, copy_loan
 from sharded.runtime.protocol import FromDriver, message
 from sharded.sharding.box import (
     Box,
@@ -70,17 +74,40 @@ def download(
     wanted = whole(held.layout.shape) if part is None else part
 
     def calls(device: int, shard: Box) -> Iterator[Call]:
-        own = intersect(shard, wanted)
-        is_short = size_of(own) * dtype.itemsize <= limits.transfer_bytes
-        for box in (
-            ([own] if is_short else _batches(own, held.layout, held.block, dtype.itemsize, limits)) if all(own) else ()
-        ):
-            yield device, message(FromDriver.download, held.name, box)
+        if all(own := intersect(shard, wanted)):
+            is_short = size_of(own) * dtype.itemsize <= limits.transfer_bytes
+            for box in [own] if is_short else _batches(own, held.layout, held.block, dtype.itemsize, limits):
+                yield device, message(FromDriver.download, held.name, box)
 
     out = np.empty(shape_of(wanted), dtype)
     window = CALLS_IN_FLIGHT if out.nbytes > limits.transfer_bytes else None
     with dispatcher.lock:
-        requests = _in_turns(itertools.starmap(calls, first_owners(held.layout).items()))
+        requests = list(_in_turns(itertools.starmap(calls, first_owners(held.layout).items())))
+        if out.nbytes >= BORROWED_FROM and not dtype.hasobject:
+            requests = _borrow(dispatcher, requests, wanted, out)
         for (_, asked), reply in dispatcher.replies(requests, window=window):
             out[index_within(asked.args[1], wanted)] = reply.fetched[0]
     return out
+
+
+def _borrow(dispatcher: Dispatcher, requests: list[Call], wanted: Box, out: np.ndarray) -> list[Call]:
+    """Copies boxes straight from the memory of other processes on this host. Returns the requests that remain."""
+    infos, remaining = dispatcher.backend.devices, []
+    waiting = deque(requests)
+    while waiting:
+        turn: dict[int, Call] = {}  # a loan lasts until the device's next call
+        while waiting and waiting[0][0] not in turn:
+            device, _ = call = waiting.popleft()
+            if infos[device].pid == os.getpid() or infos[device] in dispatcher.out_of_reach:
+                remaining.append(call)
+            else:
+                turn[device] = call
+        loans = [(device, message(FromDriver.lend, *asked.args)) for device, asked in turn.values()]
+        for (device, asked), reply in dispatcher.replies(loans):
+            place, (indices, loan) = out[index_within(asked.args[1], wanted)], reply.loan
+            if copy_loan(loan, [place[index] for index in indices], plain_copy):
+                dispatcher.totals["bytes_to_driver"] += place.nbytes
+            else:
+                dispatcher.out_of_reach.append(infos[device])
+                remaining.append(turn[device])
+    return remaining

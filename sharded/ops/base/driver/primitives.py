@@ -89,15 +89,20 @@ def copied(x: Array) -> Array | None:
     return result
 
 
-def aliasing(x: Array, alias: Callable[[np.ndarray], np.ndarray | None]) -> Array | None:
-    """A view of an array that is not split, whose lenses and strides the caller sets."""
+def aliasing(x: Array, alias: Callable[[np.ndarray], np.ndarray | None], axes: tuple | None) -> Array | None:
+    """A view, whose lenses and strides the caller sets. One of a split array needs the `axes` of a slicing."""
     if x._data is None:
         data_of(x)
-    if type(data := x._data) is not np.ndarray or x._is_value or x._placement.is_split or DRY_RUN.get():
+    placement = x._placement
+    if type(parent := x._data) is not np.ndarray or x._is_value or DRY_RUN.get():
         return None
-    if (data := alias(data)) is None:
+    if (placement.is_split and axes is None) or (data := alias(parent)) is None:
         return None
-    result = handle_on(data, x._placement.replicated[data.ndim], x._descent, NO_DESCENT, 4, base_of(x))
+    if placement.is_split:
+        placement = build.view_rule(axes, data.shape, parent.shape, placement, data.itemsize)[1]
+    else:
+        placement = placement.replicated[data.ndim]
+    result = handle_on(data, placement, x._descent, NO_DESCENT, 4, base_of(x))
     result._parents = parents_below(x)
     return result
 
