@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from sharded.graph.handles import newer_handles
 from sharded.graph.node import Node
 from sharded.graph.subgraph import Subgraph
 from sharded.runtime import session
@@ -21,8 +22,17 @@ is_only_recording = DRY_RUN.get
 
 
 @contextlib.contextmanager
-def tracing(check_write: Callable[[Any], None]) -> Iterator[None]:
-    """In this block no operation runs unless its value is asked for, and each array is checked before a write to it."""
+def tracing(tracer: str) -> Iterator[None]:
+    """In this block no operation runs unless its value is asked for, and only its own arrays can be written to."""
+    is_newer = newer_handles()
+
+    def check_write(x: Any) -> None:
+        if not is_newer(x):
+            raise TypeError(
+                f"a function that {tracer} traces only once cannot write to the array made at {x.created_at}, which "
+                "it closes over: pass that in, and return its new value"
+            )
+
     tokens = DRY_RUN.set(DRY_RUN.get() or "tracing"), TRACING.set(check_write)
     try:
         yield

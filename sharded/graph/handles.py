@@ -6,14 +6,16 @@ when most of them have died.
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from sharded.driver_memory import WeakKey
 from sharded.graph.ancestors import NOTHING, Ancestry, joined
 
-Listing = dict[WeakKey, None]
+Listing = dict[WeakKey, Any]
 Descent = list[Any]
 """An `Ancestry`; or until that is worked out, None, a weak handle if any, and the descents of its two operands."""
 
@@ -21,6 +23,8 @@ BATCH = 256
 NO_DESCENT: Descent = [NOTHING]
 NOTED: list[Descent] = []
 _live: Listing = {}
+"""With a serial for each."""
+_serials = itertools.count()
 _settling = threading.RLock()
 
 
@@ -46,7 +50,7 @@ def settle() -> None:
                 _, reference, (ancestry,), (other,) = descent
                 if reference is not None and (handle := reference()) is not None:
                     ancestry = joined((ancestry, other), [reference])
-                    _live[WeakKey(handle, _live.pop)] = None
+                    _live[WeakKey(handle, _live.pop)] = next(_serials)
                     if handle._base is not None:
                         list_view(handle)
                 elif other and other is not ancestry:
@@ -58,7 +62,7 @@ def settle() -> None:
 def list_handle(handle: object) -> None:
     if NOTED:
         settle()
-    _live[WeakKey(handle, _live.pop)] = None
+    _live[WeakKey(handle, _live.pop)] = next(_serials)
 
 
 def list_view(view: Any) -> None:
@@ -77,6 +81,18 @@ def living_handles() -> list[Any]:
     """Oldest first."""
     settle()
     return [handle for reference in list(_live) if (handle := reference()) is not None]
+
+
+def newer_handles() -> Callable[[object], bool]:
+    """A test of whether a handle has been made since this call."""
+    settle()
+    now = next(_serials)
+
+    def is_newer(handle: object) -> bool:
+        settle()
+        return any(type(key) is WeakKey and _live.get(key, -1) > now for key in weakref.getweakrefs(handle))
+
+    return is_newer
 
 
 def views_of(base: Any) -> list[Any]:

@@ -18,7 +18,6 @@ from sharded.autodiff.terms import Term, call
 from sharded.autodiff.tracing import Trace
 from sharded.graph import build
 from sharded.graph.build import is_weak
-from sharded.graph.handles import living_handles
 from sharded.graph.node import Node
 from sharded.graph.subgraph import Subgraph
 from sharded.ops.base.operands import BOOL, INDEX, as_node
@@ -99,18 +98,9 @@ class _Carry:
 @contextlib.contextmanager
 def _tracing(name: str, step: Node | None = None) -> Iterator[None]:
     """Around a user's function. Nothing runs at the call, and a write that would happen only once is refused."""
-    outside = living_handles()
-
-    def check_write(x: Array) -> None:
-        if any(each is x for each in outside):
-            raise TypeError(
-                f"a function that {name} traces cannot write to the array made at {x.created_at}, which it closes "
-                "over: pass that in the carry or as an operand, and return its new value"
-            )
-
     token = STEP_NUMBERS.set((*STEP_NUMBERS.get(), *([step] if step else [])))
     try:
-        with running.tracing(check_write):
+        with running.tracing(name):
             yield
     finally:
         STEP_NUMBERS.reset(token)

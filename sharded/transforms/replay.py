@@ -123,17 +123,9 @@ class _Traced:
             return leaf
 
         outside = {id(x): x for x in live_arrays()}
-
-        def check_write(x: Array) -> None:
-            if id(x) in outside:
-                raise TypeError(
-                    f"a function that jit(replay=True) traces only once cannot write to the array made at "
-                    f"{x.created_at}, which it closes over: pass that as an argument, and return its new value"
-                )
-
         self._draws = TracedDraws(lambda dtype: wrap(scalar(dtype)))
         leaves: list[Any] = []
-        with running.tracing(check_write), self._draws, _noting_reads() as read:
+        with running.tracing("jit(replay=True)"), self._draws, _noting_reads() as read:
             given = trees.refill(call.given, map(argument, call.leaves)) | call.static
             args = [given.pop(number) for number in range(sum(isinstance(key, int) for key in given))]
             trees.flatten(returned := function(*args, **given), leaves)
