@@ -135,11 +135,14 @@ class UfuncMonoid(Monoid):
 
 
 class KernelTotals(UfuncMonoid):
-    """Adds what a kernel has summed itself, as BLAS does. That is rounded already, so wider states gain nothing."""
+    """Adds what a kernel has summed itself, as BLAS does. That is rounded already, so wider states gain nothing.
+
+    Only float16 is widened, since the sum of a few parts may overflow where that of all does not.
+    """
 
     @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
-        return (np.dtype(self.dtype),)
+        return (np.dtype(np.float32 if self.dtype == np.float16 else self.dtype),)
 
 
 def add_parts(x: np.ndarray) -> np.ndarray:

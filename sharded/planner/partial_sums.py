@@ -14,6 +14,8 @@ from sharded.graph.node import Node
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.monoids import KernelTotals, add_parts
 from sharded.planner.snapshot import Structure
+from sharded.stages.cost import Work
+from sharded.stages.limits import Limits
 
 _PART = "part"
 
@@ -21,8 +23,8 @@ _PART = "part"
 class PartialSums:
     """Knows the entries that are sums of products along a split axis, which nothing else needs."""
 
-    def __init__(self, structure: Structure) -> None:
-        self._entries = structure.entries
+    def __init__(self, structure: Structure, limits: Limits) -> None:
+        self._entries, self._limits = structure.entries, limits
         self._uses = Counter(own for entry in self._entries for own in entry.inputs)
         self._uses.update([*structure.roots, *structure.wanted])
         self._parts: dict[int, Node] = {}
@@ -60,6 +62,10 @@ class PartialSums:
         count = a.placement.grid[axes[0]]
         is_gathered = tuple(kept) != product.placement.axes and product.nbytes > a.nbytes + b.nbytes
         if count == 1 or a.shape[axes[0]] % count or is_gathered:  # its operands then move, and nothing is merged
+            return None
+        # A product with one more axis may lose its best kernel, which costs about a pass over its operands.
+        merging = Work(moved_bytes=product.shard_bytes, messages=count - 1, blocks=1)
+        if self._limits.cost(merging) < self._limits.cost(Work(memory_bytes=a.shard_bytes + b.shard_bytes)):
             return None
         factors = []
         for x, labels, axis in zip((a, b), op.inputs, axes):

@@ -52,7 +52,7 @@ class _Rewriter:
     def made(self) -> list[Sequence[Node]]:
         """The results of each entry."""
         made: list[Sequence[Node]] = []
-        sorted_parts, partial_sums = SortedParts(self.structure, self.limits), PartialSums(self.structure)
+        sorted_parts, partial_sums = SortedParts(self.structure, self.limits), PartialSums(self.structure, self.limits)
         scatters, products = ScatterChains(self.structure), PairedProducts(self.structure, self.limits)
         for index, (op, inputs, shape, dtype, placement, several) in enumerate(self.structure.entries):
             if isinstance(op, p.Result):

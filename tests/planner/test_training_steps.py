@@ -106,6 +106,19 @@ def test_a_sum_of_products_is_merged_once(put, inner, left, right, result):
     np.testing.assert_allclose(total, sum(sign * a @ b for sign, (a, b) in zip((1, 1, -1), pairs)), atol=1e-4)
 
 
+def test_products_of_large_operands_are_merged_apart(stopped):
+    use(2)
+    a, b = sh.compute(sh.ones(1 << 20), sh.full(1 << 20, 2.0))
+    assert not any("add_parts" in stage.operations for stage in sh.explain(a @ a + a @ b).stages)
+
+
+def test_tables_of_halves_do_not_overflow_as_they_merge(stopped):
+    use(2, block_bytes=4096)
+    table, updates = sh.zeros(4, np.float16), np.repeat(np.float16([128, -128]), 8192)
+    sh.add.at(table, sh.arange(len(updates)) % 4, sh.asarray(updates))
+    np.testing.assert_array_equal(table, 0)
+
+
 def test_a_product_that_is_still_wanted_is_not_made_twice(put):
     a, b = put(floats(8, 16), None, "i"), put(floats(16, 6), "i")
     first = sh.matmul(a, b, out_sharding=P())
