@@ -300,6 +300,13 @@ def test_slices_that_are_only_collected_soon_stay_on_the_devices(tiny):
     assert counted(lambda: [a[i] for i in range(2000)]).bytes_to_driver < value.nbytes / 5
 
 
+@pytest.mark.parametrize("step", [1, 50])
+def test_a_loop_computes_little_more_of_a_vast_array_than_it_takes(tiny, step):
+    a = sh.sin(sh.arange(4e6).reshape(-1, 100))
+    took = counted(lambda: [assert_same(a[step * i, 0], np.sin(100.0 * step * i)) for i in range(30)])
+    assert took.bytes_to_driver <= 17 * 30 * 8
+
+
 def test_threads_may_read_one_array(tiny):
     value, totals = normal(300, 40), {}
     a = sh.asarray(value)

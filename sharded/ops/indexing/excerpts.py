@@ -88,7 +88,9 @@ class Excerpt:
         """Those of the base and of the handle, when the box was fetched."""
         self.credit: float = 0
         self.earned = self._tuning.slice_bytes
-        self._sent = self._planned = self._wasted = 0
+        self._sent = self._planned = self._wasted = self._asked = 0
+        self._source: weakref.ref[Node] | None = None
+        """What lies under the writes to the base."""
         self._has_fetched = False
         self._visits: Counter[Any] = Counter()
         self._recent: deque[Bounds] = deque(maxlen=_REMEMBERED)
@@ -149,6 +151,7 @@ class Excerpt:
         elif self._fetched is None:
             return None
         self.credit += self.earned + 2 * nbytes
+        self._asked += nbytes
         if (part := self._within(items, bounds)) is not None or not self._is_due(x):
             return part
         with self._lock:
@@ -205,6 +208,8 @@ class Excerpt:
                 self.credit = -math.inf
         self.credit = min(self.credit, driver.budget)
         most, latency = min(self.credit, driver.budget // _EXCERPTS_AT_ONCE), self._tuning.fetch_bytes
+        if self._is_vast(base):  # its elements may cost anything, so make few that the loop has no use for
+            most = min(most, _DEVICES_FASTER * self._asked - self._planned * self._itemsize)
         period = min(len(self._visits), _REMEMBERED // 2)
         box = _ahead(list(self._recent)[-2 * period :], self._axes, most / self._itemsize, latency / self._itemsize)
         if box is None or (only_whole and box != self._axes):
@@ -227,6 +232,13 @@ class Excerpt:
         self._fetched, self.whole = (data, box), data if box == self._axes else None
         for view in aliases:
             view._data = self.alias(view)
+
+    def _is_vast(self, base: Array) -> bool:
+        """Whether it has yet to be computed, and the credit is far from paying for all of that."""
+        if self._source is None:
+            self._source = weakref.ref(_layers(node_of(base), whole(base.shape))[0][0])
+        source = self._source()
+        return source is not None and not source.is_known and source.nbytes > _DEVICES_FASTER * self.credit
 
     def _read(self, node: Node, box: Box) -> np.ndarray:
         """With no run, as far as the box is made of constants and of held arrays, such as earlier excerpts."""
