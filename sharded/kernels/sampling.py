@@ -181,7 +181,7 @@ def _propose_hypergeometric(
 ) -> tuple[Floats, np.ndarray]:
     """Stadlober's ratio of uniforms (1990), for at most half of the items, of which at most half are good."""
 
-    def log_inverse_mass(k: Floats) -> Floats:
+    def log_inverse_mass(k: Floats) -> Floats | int:
         return sum(_stirling(x) + _stirling_tail(x) for x in (k, good - k, n - k, bad - n + k))
 
     u, v = _uniform(seeds, number), _uniform(seeds, number + 1) - 0.5

@@ -88,7 +88,7 @@ def _mask_filled(x: Node, mask: Pick, position: int, value: Node, combine: np.uf
 
 
 def _written_in_turn(x: Node, slicing: Slicing, points: Points, rows: Node, combine: np.ufunc | None) -> Node:
-    for row, point in enumerate(np.broadcast(*points.indices)):
+    for row, point in enumerate(np.broadcast(*map(np.asarray, points.indices))):
         spans = {axis: range(index, index + 1) for axis, index in zip(points.axes, point)}
         place = slicing.within(tuple(spans.get(axis, span) for axis, span in enumerate(whole(slicing.shape))))
         value = build.take_box(rows, (range(row, row + 1), *whole(rows.shape[1:])))

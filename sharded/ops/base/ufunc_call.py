@@ -54,6 +54,7 @@ def apply_ufunc(
 ) -> list[Node]:
     """A node for each output, in the dtype of the loop that NumPy would choose."""
     operands: list[Any] = []
+    kind: Any
     types, like, has_weak = [], None, False
     for x in args:
         if (kind := type(x)) not in (int, float, complex):

@@ -111,7 +111,8 @@ class Flat(Elements):
         check_writeable(x)
         values = as_array(value, x.dtype)
         if parsed.picks:
-            put_flat(x, Points.of(parsed, writing=True).indices[0], values)
+            index: Any = Points.of(parsed, writing=True).indices[0]
+            put_flat(x, index, values)
         elif parsed.names_element:
             put_flat(x, np.asarray(parsed.slicing.axes[0][1]), reshape(values, ()))
         elif parsed.slicing.axes != ((0, 0, 1),) or parsed.slicing.shape != (x.size,):
