@@ -51,8 +51,8 @@ def tasks_for(
         if needs and isinstance(step.op, p.Dynamic):  # it finds the rest itself
             needs = [*needs[1:], *start_needs(step)]
         elif step.accesses > 1 and isinstance(step.op, p.File) and all(box):  # boxes that overlap are read as one
-            nearest = waiting[:32]  # of what may be thousands, in a stack of slices
-            unions = (union(box, own) for at, _, _, own in nearest if at == index and all(own))
+            nearest = [own for at, _, _, own in waiting[:32] if at == index and all(own)]  # of what may be thousands
+            unions = (union(box, own) for own in _overlapping(box, nearest))
             needs = [(-index, own) for own in itertools.islice(filter(None, unions), 1)]
         elif step.accesses > 1 and isinstance(step.op, Read) and box and all(box) and layout:
             rows = (-index, (*box[:-1], range(step.shape[-1])))
@@ -65,6 +65,13 @@ def tasks_for(
             needs = [needs[0], *((needs[1][0], slab) for slab in around(part, box))]
         tasks.append(((-index, box), needs))
     return tasks, uses
+
+
+def _overlapping(box: Box, others: list[Box]) -> list[Box]:
+    """Those whose bounds meet the box's. To join any other would read more than both."""
+    for axis, span in enumerate(box):
+        others = [own for own in others if own[axis].start < span.stop and span.start < own[axis].stop]
+    return others
 
 
 def _has_every_column(rows: Need, needed: Container[Need]) -> bool:
