@@ -34,7 +34,7 @@ class FusedKernel:
 
     One that `streams` has outs that will have left the caches before they are read. States that are likely to be
     stored as they are come from `empty`. One that is not large is compiled too, once NumPy has spent some times
-    `compile_above` on blocks of one shape. That is not if it folds floats, whose last bits depend on the tier.
+    `compile_above` on blocks of one shape. That is not if its results could depend on the tier.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class FusedKernel:
         """The same as a function of the operands and the outs, for a box that may come many times."""
         prepared, patience = self._prepared, self._patience
         run, gain = self._in_tier(self._large, box, shape), prepared.saving(size_of(box))
-        if self._large or gain <= 0 or not all(_is_exact(fold.monoid) for fold in prepared.program.folds):
+        if self._large or gain <= 0 or not prepared.may_change_tier:
             return run
         lost = prepared.lost(shape_of(box))
 
@@ -145,6 +145,12 @@ class _Prepared:
         """What compiling would save on a block."""
         count = len(self.program.instructions) + _NUMPY_FOLD * len(self.program.folds)
         return (count - 1) * elements + count * _NUMPY_CALL - _COMPILED_CALL if count > 1 else 0
+
+    @functools.cached_property
+    def may_change_tier(self) -> bool:
+        """The tiers may differ in the last bits of a fold of floats, and in the sign of a NaN."""
+        shows_signs = any(step.kernel.name in ("copysign", "signbit") for step in self.program.instructions)
+        return not shows_signs and all(_is_exact(fold.monoid) for fold in self.program.folds)
 
     @functools.cached_property
     def division(self) -> Division | None:
