@@ -48,10 +48,11 @@ def test_other_starts_need_no_other_scripts(prepared):
         assert step < 4 or not prepared  # by then there is one plan, and each device has written a row
 
 
-def test_a_stage_of_many_blocks_is_not_kept():
+@pytest.mark.parametrize("function", [np.negative, np.cumsum])
+def test_a_stage_of_many_blocks_is_not_kept(function):
     use(1, block_bytes=64, memory_limit=1 << 20)
     x = sh.asarray(np.arange(800)).block_until_ready()
-    assert_same(x + 1, np.arange(800) + 1)
+    assert_same(function(x), function(np.arange(800)))
     assert not memos().nbytes
 
 
@@ -78,3 +79,10 @@ def test_a_repeated_program_is_compiled_and_keeps_its_bits(monkeypatch):
         np.testing.assert_array_equal(step(x), step(value))
         assert count or not loops
     assert len(loops) == 1
+
+
+def test_a_repeated_program_keeps_the_signs_that_it_takes_from_nans():
+    use(1, compile_above=20_000)
+    special = [0, np.nan, -np.nan, np.inf, -np.inf, 1] * 6
+    x, y = sh.block_until_ready([sh.asarray(np.repeat(special, 36)), sh.asarray(np.tile(special, 36))])
+    assert len({np.asarray(sh.copysign(1, -(x * y) + x / y - y)).tobytes() for _ in range(24)}) == 1

@@ -126,7 +126,6 @@ class _Store:
     def begin(self, block: Box) -> None:
         self._block, self._box = block, self._call.map.of_box(block, self._call.shape)
         self._out: Register | None = None
-        self._is_own = True
 
     def wants(self, subblock: Box, places: dict[Need, Register]) -> Sequence[Need]:
         """The boxes of steps that it takes itself. It may give them places."""
@@ -157,7 +156,7 @@ class _Store:
         if isinstance(target, Read) and target.slot in preparer.loose:
             put = functools.partial(put_loose, target.slot)
         elif isinstance(target, Read):
-            put = prepare_put(target, box, preparer.copy, self._is_own)
+            put = prepare_put(target, box, preparer.copy, is_own=True)
         preparer.add(put, self._output, self._out)
 
 

@@ -17,7 +17,7 @@ from sharded.runtime.device.preparer import Preparer, Sources
 from sharded.runtime.device.tasks import Need, writes_over
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import Box, blocks, shape_of, size_of
-from sharded.stages.ir import Loop, Read
+from sharded.stages.ir import Loop, Read, count_blocks
 from sharded.stages.needs import boxes_needed
 
 Blocks = list[np.ndarray]
@@ -67,7 +67,8 @@ class Evaluator(Sources):
         if (script := memo.kept.get(key)) is None:
             preparer = self._preparer
             script = preparer.begin().finish(preparer.make(preparer.operands(block)))
-            memo.keep(key, self.loop, script, script.nbytes)
+            if memo.could_hold(script.nbytes * count_blocks(self.loop)):  # some of many would only push others out
+                memo.keep(key, self.loop, script, script.nbytes)
         return script.run(self.execution, self, None)
 
     def operands_once(self, box: Box) -> Blocks:

@@ -73,6 +73,10 @@ class Memo:
         self.kept: dict[Hashable, Any] = {}
         self.nbytes = 0
 
+    def could_hold(self, nbytes: int) -> bool:
+        """Whether so many bytes in all are within the limit."""
+        return self._memos is not None and nbytes <= self._memos.limit
+
     def keep(self, key: Hashable, owner: object, prepared: object, nbytes: int) -> None:
         """The key has the `id` of the owner, a stage or a loop, since to hash one takes longer than to run it."""
         if self._memos is not None and self._memos.make_room(self, nbytes):
@@ -87,7 +91,7 @@ class Memo:
         nbytes = CALL_BYTES
         for script in scripts:
             nbytes += script.nbytes
-            if kept is not None and self._memos is not None and self.nbytes + nbytes <= self._memos.limit:
+            if kept is not None and self.could_hold(self.nbytes + nbytes):
                 kept.append(script)
             else:
                 kept = None

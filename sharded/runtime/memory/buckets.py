@@ -61,7 +61,7 @@ class Buckets:
             grouping.group(column, out)
         start = next(reversed(self._shard.blocks))[0].stop if self._shard.blocks else 0
         box = (range(start, start + len(packed)),)
-        self._store.put(self._shard, box, packed, (box[0].stop,))
+        self._store.keep(self._shard, box, packed)
         self._blocks.append(self._shard.blocks[box])
         self._table.frombytes((grouping.starts + self._table[-self._width :]).tobytes())
 
