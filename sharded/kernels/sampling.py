@@ -182,7 +182,8 @@ def _propose_hypergeometric(
     """Stadlober's ratio of uniforms (1990), for at most half of the items, of which at most half are good."""
 
     def log_inverse_mass(k: Floats) -> Floats | int:
-        return sum(_stirling(x) + _stirling_tail(x) for x in (k, good - k, n - k, bad - n + k))
+        a, b, c, d = (_stirling(x) + _stirling_tail(x) for x in (k, good - k, n - k, bad - n + k))
+        return a + b + c + d
 
     u, v = _uniform(seeds, number), _uniform(seeds, number + 1) - 0.5
     total = np.maximum(good + bad, 2)
