@@ -43,7 +43,7 @@ from sharded.array import (
 from sharded.driver_memory import DriverMemory
 from sharded.graph import build
 from sharded.graph.handles import ancestry_of, living_handles
-from sharded.graph.node import INTERNAL, Node
+from sharded.graph.node import INTERNAL, SERIALS, Node
 from sharded.graph.primitives import Assemble, Pin, Placeholder, View
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.sharding.box import Box, Shape, index_within, intersect, part_of, shape_of, size_of, span_within, whole
@@ -54,7 +54,9 @@ VISITS_IF_HELD, VISITS_IF_PENDING = 4, 8
 _REMEMBERED = 32
 _EXCERPTS_AT_ONCE = 8
 _MOST_WASTED = 3
-"""Boxes in a row whose slices went back to the devices. Some do while a loop's other arrays are still there."""
+"""Boxes in a row that did not pay, or whose slices went back to the devices. The first of a loop may be such."""
+_RECENT_NODES = 2000
+"""About the most that a loop records before it gets an excerpt."""
 _DEVICES_FASTER = 16
 """How many elements the devices are taken to compute while one is planned for, computed and fetched."""
 
@@ -87,6 +89,7 @@ class Excerpt:
         self._nodes: tuple[Node, Node] | None = None
         """Those of the base and of the handle, when the box was fetched."""
         self.credit: float = 0
+        self._credit_before: float = 0
         self.earned = self._tuning.slice_bytes
         self._sent = self._planned = self._wasted = self._asked = 0
         self._source: weakref.ref[Node] | None = None
@@ -200,14 +203,14 @@ class Excerpt:
                 data_of(base)
                 data_of(x)
             return
-        if self._fetched is not None:
-            is_hoarded = len(views_of(base)) > 2 * _REMEMBERED  # as to be stacked, which the devices can do
-            is_sent_back = 2 * (driver.sent - self._sent) > self._fetched[0].nbytes
-            self._wasted = self._wasted + 1 if is_sent_back else 0
-            if is_hoarded or self._wasted == _MOST_WASTED:
-                self.credit = -math.inf
+        if self._fetched is not None and len(views_of(base)) > 2 * _REMEMBERED:
+            self.credit = -math.inf  # they are being collected, as to be stacked, which the devices can do
+        largest = driver.budget // _EXCERPTS_AT_ONCE
+        spread = math.prod([high - low for low, high in _hull(list(self._recent)[-_REMEMBERED // 2 :])])
+        if spread * self._itemsize > largest:  # they jump about
+            return
         self.credit = min(self.credit, driver.budget)
-        most, latency = min(self.credit, driver.budget // _EXCERPTS_AT_ONCE), self._tuning.fetch_bytes
+        most, latency = min(self.credit, largest), self._tuning.fetch_bytes
         if self._is_vast(base):  # its elements may cost anything, so make few that the loop has no use for
             most = min(most, _DEVICES_FASTER * self._asked - self._planned * self._itemsize)
         period = min(len(self._visits), _REMEMBERED // 2)
@@ -217,9 +220,10 @@ class Excerpt:
         aliases = [view for view in views_of(base) if view._data is not None]
         self.close(base)
         _open.bases.pop(id(base), None)
-        if not _make_room(driver, size_of(box) * self._itemsize):
+        if self._wasted == _MOST_WASTED or not _make_room(driver, size_of(box) * self._itemsize):
             return
         node = node_of(x)
+        self._credit_before = self.credit
         self.credit -= self._tuning.fetch_bytes + size_of(box) * self._itemsize
         try:
             data = self._read(node, box)
@@ -272,9 +276,15 @@ class Excerpt:
     def _bring_home(self, small: Sequence[Node], others: Sequence[Node] = ()) -> list[np.ndarray]:
         """What has been made since a slice was missed comes too, if it is small, or the loop would stay lazy."""
         first, self.missed_from = self.missed_from, None
-        made = [] if first is None else [x._node for x in living_handles() if x._node and x._node.serial > first]
-        nodes = [*small, *(x for x in made if x.value is None and is_small(x) and is_plain(x) and _is_real(x))]
-        values = fetch_nodes([*nodes, *others])
+        first = first and max(first, next(SERIALS) - _RECENT_NODES)
+        made = [x._node for x in living_handles() if x._node and x._node.serial > first] if first else []
+        made = [x for x in made if x.value is None and is_small(x) and is_plain(x) and _is_real(x)]
+        try:
+            values = fetch_nodes([*(nodes := [*small, *made]), *others])
+        except Exception:
+            if not made:
+                raise
+            values = fetch_nodes([*(nodes := [*small]), *others])  # the error may be that of one of those
         for node, value in zip(nodes, values):
             self._driver.count(value)
             node.value = value
@@ -318,6 +328,10 @@ class Excerpt:
             for view in views_of(base):  # in this order, Ctrl-C loses nothing
                 release(view)
             self._fetched = self._nodes = self.whole = None
+            is_sent_back = 2 * (self._driver.sent - self._sent) > data.nbytes
+            self._wasted = self._wasted + 1 if is_sent_back or self.credit < self._credit_before else 0
+            if self._wasted == _MOST_WASTED:
+                self.credit = -math.inf
 
 
 class _Open(threading.local):
