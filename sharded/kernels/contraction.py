@@ -76,8 +76,8 @@ class BothWays:
         if a.size >= _WORTH_COMPILING and has_rows(a) and can_compile():
             few_vectors.both_ways(a, np.ascontiguousarray(x), y if y is None else np.ascontiguousarray(y), dots, sums)
         else:
-            dots[:] = multiply_matrices(a, x[:, None]).reshape(-1)
-            sums[:] = multiply_matrices((dots if y is None else y)[None], a).reshape(-1)
+            dots[:] = _multiply(a, x[:, None]).reshape(-1)
+            sums[:] = _multiply((dots if y is None else y)[None], a).reshape(-1)
         return out
 
 
@@ -98,7 +98,7 @@ def _prepared(
     def in_any_way(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         a, b = (b, a) if is_swapped else (a, b)
         a, b = a.transpose(first.axes).reshape(first.shape), b.transpose(second.axes).reshape(second.shape)
-        return multiply_matrices(a, b).reshape(result.shape).transpose(result.axes)
+        return _multiply(a, b).reshape(result.shape).transpose(result.axes)
 
     is_plain = dtype.char in "fd" and dtype.isnative and dtype == other and min(rows, columns) > 1
     if batch:
@@ -152,7 +152,7 @@ def contraction_workspace(dtype: np.dtype) -> int:
     return 1 + 16 // dtype.itemsize if dtype.kind in "biu" else 1
 
 
-def multiply_matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The elements of `a @ b`, in any shape, for stacks of matrices."""
     rows, columns, dtype = a.shape[-2], b.shape[-1], a.dtype
     is_compilable = dtype.char in "fd" and dtype.isnative and dtype == b.dtype and a.shape[-1] == b.shape[-2]

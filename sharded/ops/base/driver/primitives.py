@@ -30,7 +30,6 @@ from sharded.graph import build
 from sharded.graph.handles import BATCH, NO_DESCENT, NOTED, Descent, settle
 from sharded.graph.node import IS_LIBRARY, user_site
 from sharded.graph.sharding_rules import place_result
-from sharded.kernels.contraction import multiply_matrices
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.interpreter import repeatable
 from sharded.kernels.magnitudes import reduction_monoid
@@ -281,11 +280,6 @@ def _product_placement(first: Placement, second: Placement, is_left_larger: bool
     return place_result(operands, output, (1,) * len(output), 0)
 
 
-def _matrices(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    product = multiply_matrices(a if a.ndim == 2 else a[None], b if b.ndim == 2 else b[:, None])
-    return product.reshape(a.shape[:-1] + b.shape[1:])
-
-
 def product(x: Any, y: Any, depth: int = 4) -> Array | None:
     """`x @ y`, of vectors and matrices of one inexact dtype."""
     if type(x) is not Array or type(y) is not Array:
@@ -304,11 +298,9 @@ def product(x: Any, y: Any, depth: int = 4) -> Array | None:
     ):
         return None
     before_blas()
-    multiply: Any = _matrices if shape else np.dot
+    multiply: Any = np.matmul if shape else np.dot  # `dot` copies a reversed vector for BLAS
     value = _quiet().run(multiply, a, b)
     if value.nbytes > LITERAL_BYTES:
         driver.count(value)
     placement = _product_placement(x._placement, y._placement, a.size >= b.size)
-    result = handle_on(value, placement, x._descent, y._descent, depth)
-    result._is_shared = True  # it is a view of a temporary
-    return result
+    return handle_on(value, placement, x._descent, y._descent, depth)
