@@ -233,6 +233,15 @@ def back_along_the_columns(xp, a):
     return out
 
 
+def one_way_and_then_another(xp, a):
+    for _ in range(2):
+        for j in range(3, 200):
+            a[:, j] = (a[:, j - 1] + a[:, j - 2] - a[:, j - 3]) / 3 + a[:, j]
+        for i in range(196, -1, -1):
+            a[i] = (a[i + 1] + a[i + 2] - a[i + 3]) / 3 + a[i]
+    return a
+
+
 def through_a_reshape(xp, a):
     pairs, total = a.reshape(-1, 2, a.shape[1]), 0
     for pair in pairs:
@@ -325,3 +334,10 @@ def test_threads_may_read_one_array(tiny):
 def test_without_split_above_nothing_stays():
     use(2)
     assert counted(lambda: float(sh.asarray(normal(4)).sum())).driver_calls > 0
+
+
+def test_a_loop_that_turns_gets_excerpts_again(tiny):
+    value = normal(200, 200)
+    a, runtime = sh.asarray(value), session.current()
+    assert_same(one_way_and_then_another(sh, a), one_way_and_then_another(np, value))
+    assert runtime.stats().bytes_to_driver > 4 * value.nbytes

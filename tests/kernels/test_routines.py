@@ -117,4 +117,4 @@ def test_products_with_a_few_vectors_take_any_strides(count, rows, columns, dtyp
     for a, b in (integers(count, rows, dtype=dtype), matrix), (matrix, integers(columns, count, dtype=dtype)):
         expected = a @ b
         for x, y in zip(laid_out(a) * 2, laid_out(b) + laid_out(b)[::-1]) if columns < 1000 else [(a, b)]:
-            np.testing.assert_array_equal(contraction.multiply_matrices(x, y), expected, strict=True)
+            np.testing.assert_array_equal(contraction._multiply(x, y), expected, strict=True)

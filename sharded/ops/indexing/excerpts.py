@@ -91,7 +91,7 @@ class Excerpt:
         self.credit: float = 0
         self._credit_before: float = 0
         self.earned = self._tuning.slice_bytes
-        self._sent = self._planned = self._wasted = self._asked = 0
+        self._sent = self._planned = self._wasted = self._pauses = self._asked = 0
         self._source: weakref.ref[Node] | None = None
         """What lies under the writes to the base."""
         self._has_fetched = False
@@ -204,23 +204,25 @@ class Excerpt:
                 data_of(x)
             return
         if self._fetched is not None and len(views_of(base)) > 2 * _REMEMBERED:
-            self.credit = -math.inf  # they are being collected, as to be stacked, which the devices can do
-        largest = driver.budget // _EXCERPTS_AT_ONCE
-        spread = math.prod([high - low for low, high in _hull(list(self._recent)[-_REMEMBERED // 2 :])])
-        if spread * self._itemsize > largest:  # they jump about
+            self._pause()  # they are being collected, as to be stacked, which the devices can do
             return
+        largest = driver.budget // _EXCERPTS_AT_ONCE
+        recent = list(self._recent)[-2 * len(self._visits) :]
+        if _spread(list(self._recent)[-_REMEMBERED // 2 :]) * self._itemsize > largest:  # they jump about
+            return
+        if _spread(recent) * self._itemsize > largest:  # the older ones are another loop's
+            recent = recent[-_REMEMBERED // 2 :]
         self.credit = min(self.credit, driver.budget)
         most, latency = min(self.credit, largest), self._tuning.fetch_bytes
         if self._is_vast(base):  # its elements may cost anything, so make few that the loop has no use for
             most = min(most, _DEVICES_FASTER * self._asked - self._planned * self._itemsize)
-        period = min(len(self._visits), _REMEMBERED // 2)
-        box = _ahead(list(self._recent)[-2 * period :], self._axes, most / self._itemsize, latency / self._itemsize)
+        box = _ahead(recent, self._axes, most / self._itemsize, latency / self._itemsize)
         if box is None or (only_whole and box != self._axes):
             return
         aliases = [view for view in views_of(base) if view._data is not None]
         self.close(base)
         _open.bases.pop(id(base), None)
-        if self._wasted == _MOST_WASTED or not _make_room(driver, size_of(box) * self._itemsize):
+        if self.credit <= -driver.budget or not _make_room(driver, size_of(box) * self._itemsize):
             return
         node = node_of(x)
         self._credit_before = self.credit
@@ -236,6 +238,11 @@ class Excerpt:
         self._fetched, self.whole = (data, box), data if box == self._axes else None
         for view in aliases:
             view._data = self.alias(view)
+
+    def _pause(self) -> None:
+        """Twice as long each time. A later loop over the same array may do better."""
+        self.credit, self._wasted = -self._driver.budget * 2**self._pauses, 0
+        self._pauses += 1
 
     def _is_vast(self, base: Array) -> bool:
         """Whether it has yet to be computed, and the credit is far from paying for all of that."""
@@ -331,7 +338,7 @@ class Excerpt:
             is_sent_back = 2 * (self._driver.sent - self._sent) > data.nbytes
             self._wasted = self._wasted + 1 if is_sent_back or self.credit < self._credit_before else 0
             if self._wasted == _MOST_WASTED:
-                self.credit = -math.inf
+                self._pause()
 
 
 class _Open(threading.local):
@@ -391,6 +398,10 @@ def _ends(span: range) -> tuple[int, int]:
 
 def _hull(boxes: Sequence[Bounds]) -> Bounds:
     return [(min(low for low, _ in own), max(high for _, high in own)) for own in zip(*boxes)]
+
+
+def _spread(boxes: Sequence[Bounds]) -> int:
+    return math.prod([high - low for low, high in _hull(boxes)])
 
 
 def _ahead(recent: Sequence[Bounds], axes: Box, most: float, latency: float) -> Box | None:
