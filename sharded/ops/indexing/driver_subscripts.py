@@ -17,7 +17,6 @@ from sharded.array import (
     evaluate,
     is_plain,
     lenses_of,
-    own_data,
     parents_below,
 )
 from sharded.graph.handles import NO_DESCENT
@@ -25,6 +24,7 @@ from sharded.graph.node import SERIALS, at_one_site
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
+from sharded.ops.base.driver.ownership import own_data
 from sharded.ops.base.driver.primitives import SCALARS, handle_on
 from sharded.ops.base.index_keys import parse_key
 from sharded.ops.base.strides import c_strides, is_transposed, strides_of

@@ -44,9 +44,10 @@ from sharded.driver_memory import DriverMemory
 from sharded.graph import build
 from sharded.graph.handles import ancestry_of, living_handles
 from sharded.graph.node import INTERNAL, SERIALS, Node
-from sharded.graph.primitives import Assemble, Pin, Placeholder, View
+from sharded.graph.primitives import Placeholder
 from sharded.ops.base.strides import Strides, strides_of
-from sharded.sharding.box import Box, Shape, index_within, intersect, part_of, shape_of, size_of, span_within, whole
+from sharded.ops.indexing.excerpt_boxes import Bounds, box_ahead, ends_of, layers_of, spread_of
+from sharded.sharding.box import Box, Shape, index_within, part_of, shape_of, size_of, whole
 from sharded.sharding.placement import default_placement
 
 VISITS_IF_HELD, VISITS_IF_PENDING = 4, 8
@@ -59,9 +60,6 @@ _RECENT_NODES = 2000
 """About the most that a loop records before it gets an excerpt."""
 _DEVICES_FASTER = 16
 """How many elements the devices are taken to compute while one is planned for, computed and fetched."""
-
-Bounds = list[tuple[int, int]]
-"""The first index along each axis, and the one after the last."""
 
 
 class Frame(NamedTuple):
@@ -135,7 +133,7 @@ class Excerpt:
                 bounds.append((own, own + 1))
             else:
                 items.append(own)
-                bounds.append((own.start, own.stop) if own.step == 1 else _ends(own))
+                bounds.append((own.start, own.stop) if own.step == 1 else ends_of(own))
                 nbytes *= len(own)
         for axis in axes[len(bounds) :]:
             bounds.append((0, len(axis)))
@@ -208,15 +206,15 @@ class Excerpt:
             return
         largest = driver.budget // _EXCERPTS_AT_ONCE
         recent = list(self._recent)[-2 * len(self._visits) :]
-        if _spread(list(self._recent)[-_REMEMBERED // 2 :]) * self._itemsize > largest:  # they jump about
+        if spread_of(list(self._recent)[-_REMEMBERED // 2 :]) * self._itemsize > largest:  # they jump about
             return
-        if _spread(recent) * self._itemsize > largest:  # the older ones are another loop's
+        if spread_of(recent) * self._itemsize > largest:  # the older ones are another loop's
             recent = recent[-_REMEMBERED // 2 :]
         self.credit = min(self.credit, driver.budget)
         most, latency = min(self.credit, largest), self._tuning.fetch_bytes
         if self._is_vast(base):  # its elements may cost anything, so make few that the loop has no use for
             most = min(most, _DEVICES_FASTER * self._asked - self._planned * self._itemsize)
-        box = _ahead(recent, self._axes, most / self._itemsize, latency / self._itemsize)
+        box = box_ahead(recent, self._axes, most / self._itemsize, latency / self._itemsize)
         if box is None or (only_whole and box != self._axes):
             return
         aliases = [view for view in views_of(base) if view._data is not None]
@@ -247,13 +245,13 @@ class Excerpt:
     def _is_vast(self, base: Array) -> bool:
         """Whether it has yet to be computed, and the credit is far from paying for all of that."""
         if self._source is None:
-            self._source = weakref.ref(_layers(node_of(base), whole(base.shape))[0][0])
+            self._source = weakref.ref(layers_of(node_of(base), whole(base.shape))[0][0])
         source = self._source()
         return source is not None and not source.is_known and source.nbytes > _DEVICES_FASTER * self.credit
 
     def _read(self, node: Node, box: Box) -> np.ndarray:
         """With no run, as far as the box is made of constants and of held arrays, such as earlier excerpts."""
-        layers = _layers(node, box)
+        layers = layers_of(node, box)
         pending = [(x, own) for x, own, _ in layers if not x.is_known]
         self._planned += sum(size_of(own) for _, own in pending)
         # The devices would have made all of it by now, for what the parts have cost.
@@ -366,63 +364,5 @@ def _make_room(driver: DriverMemory, nbytes: int) -> bool:
 _ON_USERS_BEHALF = {"get_item", "set_item", "_items", "_assigned"}
 
 
-def _layers(node: Node, box: Box) -> list[tuple[Node, Box, Box]]:
-    """Boxes of nodes, each with its place in `box`, which give that box of `node` when laid one over another."""
-    layers: list[tuple[Node, Box, Box]] = []
-    while not node.is_known:
-        op, inputs = node.op, node.inputs
-        if isinstance(op, Pin) and inputs:
-            node = inputs[0]
-        elif isinstance(op, View) and inputs and not inputs[0].ndim:
-            return [(inputs[0], (), box), *layers]
-        elif (
-            isinstance(op, Assemble) and len(inputs) == 2 > len(op.boxes) and all(own.step == 1 for own in op.boxes[0])
-        ):
-            if all(place := intersect(box, op.boxes[0])):
-                layers.insert(0, (inputs[0], tuple(map(span_within, place, op.boxes[0])), place))
-                if place == box:
-                    return layers
-            node = inputs[1]
-        else:
-            break
-    return [(node, box, box), *layers]
-
-
 def _is_real(node: Node) -> bool:
     return not is_stale(node.placement) and not isinstance(node.op, Placeholder)
-
-
-def _ends(span: range) -> tuple[int, int]:
-    return (min(span[0], span[-1]), max(span[0], span[-1]) + 1) if span else (0, 0)
-
-
-def _hull(boxes: Sequence[Bounds]) -> Bounds:
-    return [(min(low for low, _ in own), max(high for _, high in own)) for own in zip(*boxes)]
-
-
-def _spread(boxes: Sequence[Bounds]) -> int:
-    return math.prod([high - low for low, high in _hull(boxes)])
-
-
-def _ahead(recent: Sequence[Bounds], axes: Box, most: float, latency: float) -> Box | None:
-    """A box of at most so many elements, around the latest slices and as far along their way as pays."""
-    if size_of(axes) <= most:
-        return axes
-    half = len(recent) // 2
-    earlier, later = _hull(recent[: half or 1]), _hull(recent[half:])
-
-    def extended(times: int) -> Box:
-        return tuple(
-            range(max(0, low + times * min(0, low - old[0])), min(len(axis), high + times * max(0, high - old[1])))
-            for axis, (low, high), old in zip(axes, later, earlier)
-        )
-
-    best, times = extended(1), 1
-    if size_of(best) > most:
-        return None
-    # Twice as far must make each step a tenth cheaper.
-    while (box := extended(times := 2 * times)) != best and size_of(box) <= most:
-        if latency + size_of(box) > 1.8 * (latency + size_of(best)):
-            break
-        best = box
-    return best

@@ -22,7 +22,6 @@ from sharded.array import (
     base_of,
     before_blas,
     data_of,
-    own_data,
     parents_below,
 )
 from sharded.driver_memory import LITERAL_BYTES
@@ -34,6 +33,7 @@ from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.interpreter import repeatable
 from sharded.kernels.magnitudes import reduction_monoid
 from sharded.kernels.monoids import Monoid
+from sharded.ops.base.driver.ownership import own_data
 from sharded.ops.base.operands import as_axes
 from sharded.ops.base.strides import laid_out_like
 from sharded.sharding.box import whole
