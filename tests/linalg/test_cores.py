@@ -9,7 +9,16 @@ import sharded as sh
 from sharded.kernels.libraries import lapack, resources
 from sharded.linalg.local import per_matrix
 from sharded.machine import usable_cores
+from sharded.runtime import session
 from tests.harness import assert_same, normal, use
+
+
+@pytest.fixture
+def undisturbed():
+    """Two devices that free nothing in the background, since BLAS has their setting during any call to them."""
+    use(2)
+    with session.current().dispatcher.lock:
+        yield
 
 
 def blas_threads():
@@ -20,8 +29,7 @@ def threads_seen(a):
     return np.full(a.shape[:-2], max(blas_threads(), default=resources.cores()), float)
 
 
-def test_only_a_device_that_others_wait_for_gets_their_cores():
-    use(2)
+def test_only_a_device_that_others_wait_for_gets_their_cores(undisturbed):
     sh.ones(2).block_until_ready()
     before, share = blas_threads(), max(1, usable_cores() // 2)
     alone, stack = sh.asarray(normal(4, 4)), sh.asarray(normal(2, 4, 4))
@@ -32,8 +40,7 @@ def test_only_a_device_that_others_wait_for_gets_their_cores():
     assert blas_threads() == before
 
 
-def test_the_users_own_blas_gets_its_cores_back():
-    use(2)
+def test_the_users_own_blas_gets_its_cores_back(undisturbed):
     before = resources.set_blas_threads(2)
     try:
         sh.ones(4).block_until_ready()
