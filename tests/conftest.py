@@ -3,6 +3,7 @@ import pytest
 import sharded as sh
 from sharded.fft import fibers
 from sharded.linalg import local
+from sharded.planner import planner
 from tests.harness import SETTINGS
 from tests.s3 import Bucket, server
 
@@ -26,6 +27,14 @@ def stopped():
     sh.shutdown()
     yield
     sh.shutdown()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """A list that gains an item for each plan that is made."""
+    made, plan = [], planner._plan
+    monkeypatch.setattr(planner, "_plan", lambda *arguments: made.append(None) or plan(*arguments))
+    return made
 
 
 @pytest.fixture

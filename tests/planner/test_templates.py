@@ -6,18 +6,10 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.planner import planner
 from tests.harness import SETTINGS, assert_same, counted, integers, normal, use
 
 N = 40
 A, V, ROWS = normal(N, N) + N * np.eye(N), normal(N), integers(N, high=N)
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    made, plan = [], planner._plan
-    monkeypatch.setattr(planner, "_plan", lambda *arguments: made.append(None) or plan(*arguments))
-    return made
 
 
 def written(a, key, value):

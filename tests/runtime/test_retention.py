@@ -8,7 +8,7 @@ import pytest
 
 import sharded as sh
 from sharded.array import node_of
-from sharded.planner import planner, schedule_cache
+from sharded.planner import schedule_cache
 from sharded.runtime import scheduler, session
 from sharded.runtime.recovery import checkpoint_policy
 from tests.runtime.mortal_backend import MortalBackend
@@ -29,13 +29,6 @@ def start(stopped, monkeypatch, tmp_path):
         return session.current().dispatcher.backend
 
     return start
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    made, plan = [], planner._plan
-    monkeypatch.setattr(planner, "_plan", lambda *arguments: made.append(None) or plan(*arguments))
-    return made
 
 
 def look_up(x, value, nbytes):
