@@ -33,6 +33,7 @@ from sharded.graph.handles import views_of as views_of
 from sharded.graph.node import Node, Site, user_site
 from sharded.graph.primitives import KNOWN, UNASKED
 from sharded.graph.sharding_rules import StaleArrayError
+from sharded.kernels.dtypes import kind_of
 from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
 from sharded.runtime.eager import before_blas as before_blas
@@ -377,7 +378,7 @@ def is_plain(node: Node) -> bool:
     placement = node.placement
     is_free = not (node.traces or node.chunks or placement.committed) and placement.mesh == placement.fleet.mesh
     fits = node.value is None or node.nbytes <= placement.fleet.driver.small_bytes
-    return is_free and fits and not build.is_weak(node) and node.dtype.kind in "biufc"
+    return is_free and fits and not build.is_weak(node) and kind_of(node.dtype) in "biufc"
 
 
 def aliased(data: Any, lenses: tuple[Lens, ...]) -> np.ndarray | None:

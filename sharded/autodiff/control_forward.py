@@ -23,6 +23,7 @@ from sharded.graph.control import Branch, Repeat
 from sharded.graph.node import Node
 from sharded.graph.results import Call, call_of
 from sharded.graph.subgraph import Equation, Maker, Subgraph
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import WHERE
 from sharded.kernels.indexing import CheckIndex
 from sharded.kernels.monoids import UfuncMonoid
@@ -33,7 +34,7 @@ PRIMALS: weakref.WeakKeyDictionary[Node, dict[int, weakref.ref[Node]]] = weakref
 
 def _passes_tangents(equation: Equation) -> bool:
     is_stop = isinstance(equation.op, p.Mark) and equation.op.rule is STOP
-    return not is_stop and any(own.dtype.kind in "fc" for own in equation.types)
+    return not is_stop and any(kind_of(own.dtype) in "fc" for own in equation.types)
 
 
 def _pushed(
@@ -58,7 +59,7 @@ def _loop_jvp(call: Node, op: Repeat, tangents: Tangents, wanted: Sequence[int])
         own
         for own in op.live(wanted)
         if (own if own < count else op.body.outputs[own]) in reached
-        and op.body.types[op.body.outputs[own]].dtype.kind in "fc"
+        and kind_of(op.body.types[op.body.outputs[own]].dtype) in "fc"
     ]
     if not active:
         return {}

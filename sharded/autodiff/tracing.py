@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
+from sharded.kernels.dtypes import kind_of
 
 Function = Callable[[Sequence[Node]], Node]
 
@@ -53,7 +54,7 @@ def forget(node: Node, traces: set[Trace]) -> None:
 
 
 def is_inexact(x: Node) -> bool:
-    return x.dtype.kind in "fc"
+    return kind_of(x.dtype) in "fc"
 
 
 STOP = "stop_gradient"

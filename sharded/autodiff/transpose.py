@@ -23,6 +23,7 @@ from sharded.graph.contract import contract
 from sharded.graph.node import Node, topological
 from sharded.graph.results import call_of
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.sharding.index_map import Index
 
@@ -64,7 +65,7 @@ def pull_back(
                 pending += _unseen(trace, [defined], seen)
                 _add(sums, [(defined, sums.pop(node))])
             else:
-                linear = [trace in x.traces and x.dtype.kind in "fc" for x in node.inputs]
+                linear = [trace in x.traces and kind_of(x.dtype) in "fc" for x in node.inputs]
                 if type(node.op) not in RULES or sum(linear) < sum(trace in x.traces for x in node.inputs):
                     raise not_linear(node)
                 rule, cotangent = RULES[type(node.op)], sums.pop(node)

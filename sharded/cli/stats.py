@@ -14,6 +14,7 @@ import numpy as np
 
 import sharded as sh
 from sharded.cli import options
+from sharded.kernels.dtypes import kind_of
 from sharded.storage.remote.credentials import without_credentials
 from sharded.storage.sniff import resolve
 
@@ -51,7 +52,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError("--axis needs --out FILE, for its results" if out is None else "--out needs --axis N")
     files, shape, dtype = options.describe_source(arguments.file, arguments.name)
     label = files[0].label if len(files) == 1 else without_credentials(arguments.file)
-    if dtype.kind not in "biuf":
+    if kind_of(dtype) not in "biuf":
         raise TypeError(f"{label} has dtype {dtype}, but stats needs real numbers")
     if axis is not None:
         if not -len(shape) <= axis < len(shape):

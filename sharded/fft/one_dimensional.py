@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, node_of
 from sharded.fft.fibers import resized, transform
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.libraries.fourier import Fourier, Kind
 from sharded.ops.base.array_steps import converted
 from sharded.ops.base.operands import ArrayLike, as_array, deliver
@@ -31,7 +32,7 @@ def _transformed(kind: Kind, a: ArrayLike, n: int | None, axis: int, power: floa
         n = 2 * (x.shape[axis] - 1) if kind == "irfft" else x.shape[axis]
     if (n := operator.index(n)) < 1:
         raise ValueError(f"Invalid number of FFT data points ({n}) specified.")
-    if x.dtype.kind not in ("biuf" if kind == "rfft" else "biufc"):
+    if kind_of(x.dtype) not in ("biuf" if kind == "rfft" else "biufc"):
         raise TypeError(f"{kind} takes {'real ' if kind == 'rfft' else ''}numbers, not dtype {x.dtype}")
     dtype = np.result_type(x.dtype, 1j)
     taken = converted(x, np.finfo(dtype).dtype if kind == "rfft" else dtype)

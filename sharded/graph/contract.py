@@ -12,6 +12,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import Contraction, Labels, contraction_workspace
+from sharded.kernels.dtypes import FLOAT32, is_narrow
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.monoids import KernelTotals, UfuncMonoid
 
@@ -26,8 +27,8 @@ def contract(
     left, right, output = (tuple(numbers[label] for label in own) for own in (a_labels, b_labels, out_labels))
     if not a.size or not b.size:
         return _zeros([(a, left), (b, right)], output)
-    if a.dtype == np.float16:  # partial results would be rounded, and might overflow
-        wide = np.dtype(np.float32)
+    if is_narrow(a.dtype):  # partial results would be rounded, and might overflow
+        wide = FLOAT32
         return build.cast(contract(build.cast(a, wide), left, build.cast(b, wide), right, output), a.dtype)
     for own, other in ((left, right), (right, left)):
         if _sums_inside_first(own, other, output):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import WHERE
 from sharded.kernels.monoids import Monoid, UfuncMonoid, Variance, neutral
 
@@ -75,7 +76,7 @@ class Unselection:
             return self._source_of(inputs[0])
         elif isinstance(op, p.Elementwise) and op.kernel.never_raises:  # a row that is left out must not raise
             self.is_costly |= op.kernel.cost > 1
-            if all(each.dtype.kind in "biufc" for each in inputs):
+            if all(kind_of(each.dtype) in "biufc" for each in inputs):
                 node = build.elementwise(op.kernel, [self._source_of(each) for each in inputs], x.dtype)
                 if isinstance(node.op, p.Elementwise):
                     node.op = op  # the size of the selection has fixed the implementation, and so the last bits

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of
+
 VECTOR_MATH = frozenset(
     """exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 power hypot cbrt sin cos tan arcsin arccos arctan
     arctan2 sinh cosh tanh arcsinh arccosh arctanh""".split()  # noqa: SIM905
@@ -93,7 +95,7 @@ def ufunc_kernel(ufunc: np.ufunc, output: int = 0) -> Kernel:
 
 
 def _cast(x: np.ndarray, *, out: np.ndarray) -> None:
-    drops_imaginary = x.dtype.kind == "c" and out.dtype.kind in "iuf"
+    drops_imaginary = x.dtype.kind == "c" and kind_of(out.dtype) in "iuf"
     np.copyto(out, x.real if drops_imaginary else x, casting="unsafe")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import neutral
 from sharded.kernels.points import update_points
 from sharded.sharding.box import whole
@@ -49,7 +50,7 @@ class CombineRows:
     rows: int
 
     def __call__(self, updates: np.ndarray, index: np.ndarray) -> np.ndarray:
-        is_signed = self.ufunc is np.add and updates.dtype.kind in "fc"  # -0.0 keeps the sign of a zero
+        is_signed = self.ufunc is np.add and kind_of(updates.dtype) in "fc"  # -0.0 keeps the sign of a zero
         start = -0.0 if is_signed else neutral(self.ufunc, updates.dtype)
         table = np.full((self.rows, *updates.shape[1:]), start, updates.dtype)
         update_points(table, whole(table.shape), [index], updates, self.ufunc)

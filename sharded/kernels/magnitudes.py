@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import Monoid, State, UfuncMonoid, reduce_as_tree, widened, without_axes
 from sharded.sharding.box import Box, Shape
 
@@ -118,7 +119,7 @@ def scan_direction(monoid: Monoid, own: State, through: State) -> np.ndarray:
 
 
 def is_float_product(ufunc: object, dtype: np.dtype) -> bool:
-    return ufunc is np.multiply and dtype.kind in "fc"
+    return ufunc is np.multiply and kind_of(dtype) in "fc"
 
 
 def reduction_monoid(ufunc: np.ufunc, dtype: np.dtype) -> UfuncMonoid:
@@ -127,4 +128,4 @@ def reduction_monoid(ufunc: np.ufunc, dtype: np.dtype) -> UfuncMonoid:
 
 def scan_monoid(ufunc: np.ufunc, dtype: np.dtype) -> UfuncMonoid:
     """Gives the totals from which the devices along a scan's axis start."""
-    return (BoundedTotal if ufunc in (np.add, np.multiply) and dtype.kind in "fc" else UfuncMonoid)(ufunc, dtype)
+    return (BoundedTotal if ufunc in (np.add, np.multiply) and kind_of(dtype) in "fc" else UfuncMonoid)(ufunc, dtype)

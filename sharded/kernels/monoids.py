@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of, working_dtype
 from sharded.kernels.libraries import resources
 from sharded.sharding.box import Box, Shape
 
@@ -67,9 +68,9 @@ def neutral(ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:
     if ufunc.identity is not None:
         return np.asarray(ufunc.reduce(np.empty(0, dtype)), dtype)
     highest = ufunc in (np.minimum, np.fmin)
-    if dtype.kind in "fcmM" and ufunc in (np.fmin, np.fmax):
+    if kind_of(dtype) in "fcmM" and ufunc in (np.fmin, np.fmax):
         return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
-    if dtype.kind in "fc":
+    if kind_of(dtype) in "fc":
         end = np.inf if highest else -np.inf
         return np.array(complex(end, end) if dtype.kind == "c" else end, dtype)
     if dtype.kind in "mM":
@@ -117,11 +118,11 @@ class UfuncMonoid(Monoid):
     @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
         dtype = np.dtype(self.dtype)
-        return (widened(dtype) if self.ufunc is np.add and dtype.kind in "fc" else dtype,)
+        return (widened(dtype) if self.ufunc is np.add and kind_of(dtype) in "fc" else dtype,)
 
     @property
     def exact(self) -> bool:
-        return np.dtype(self.dtype).kind not in "fc" or self.ufunc in _SELECTIONS
+        return kind_of(np.dtype(self.dtype)) not in "fc" or self.ufunc in _SELECTIONS
 
     def lift(self, operands: Sequence[np.ndarray], axes: tuple[int, ...], box: Box, shape: Shape) -> State:
         return (reduce_as_tree(self.ufunc, operands[0], axes, self.state_dtypes[0]),)
@@ -137,12 +138,12 @@ class UfuncMonoid(Monoid):
 class KernelTotals(UfuncMonoid):
     """Adds what a kernel has summed itself, as BLAS does. That is rounded already, so wider states gain nothing.
 
-    Only float16 is widened, since the sum of a few parts may overflow where that of all does not.
+    Only narrow floats are widened, since the sum of a few parts may overflow where that of all does not.
     """
 
     @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
-        return (np.dtype(np.float32 if self.dtype == np.float16 else self.dtype),)
+        return (working_dtype(np.dtype(self.dtype)),)
 
 
 def add_parts(x: np.ndarray) -> np.ndarray:

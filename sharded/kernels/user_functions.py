@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of
 from sharded.sharding.box import Shape, part_of
 
 
@@ -293,6 +294,6 @@ def checked_block(result: object, shape: Shape, dtype: np.dtype, source: str) ->
 
 def sample(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """A stand-in for a block. Floats differ, so that matrices have inverses and fibers have a spread."""
-    if dtype.kind not in "fc":
+    if kind_of(dtype) not in "fc":
         return np.ones(shape, dtype)
     return np.random.default_rng(0).uniform(0.25, 0.75, math.prod(shape)).astype(dtype).reshape(shape)

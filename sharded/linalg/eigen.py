@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded.array import Array, is_abstract, node_of
+from sharded.kernels.dtypes import kind_of
 from sharded.linalg.declaring import Rule, constant, declared
 from sharded.linalg.local import per_matrix, require_one_device
 from sharded.linalg.singular import reciprocal_where
@@ -99,7 +100,7 @@ def _eigvals_tangent(a: Array, values: Array, da: Array) -> list[Array]:
 def _narrowed(results: list[Array], dtype: np.dtype) -> list[Array]:
     """Real if the matrices and all their eigenvalues, which come first, are. Inside `vmap` that cannot be known."""
     values = results[0]
-    are_real = dtype.kind == "f" and not is_abstract(node_of(values)) and not values.imag.any()
+    are_real = kind_of(dtype) == "f" and not is_abstract(node_of(values)) and not values.imag.any()
     if are_real and np.isrealobj(np.linalg.eigvals([[1.0]])):  # NumPy 2.5 gives complex results all the same
         return [converted(x.real, dtype) for x in results]
     return [converted(x, np.result_type(dtype, np.complex64)) for x in results]

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.linalg import LinAlgError
 
 from sharded.array import Array
+from sharded.kernels.dtypes import kind_of
 from sharded.linalg.declaring import constant
 from sharded.linalg.singular import svdvals
 from sharded.linalg.stacks import finished, on_diagonal, operand, real_dtype
@@ -25,7 +26,7 @@ from sharded.ops.base.ufuncs import isnan, sqrt
 
 def _inexact(x: ArrayLike) -> Array:
     x = as_array(x)
-    return x if x.dtype.kind in "fc" else converted(x, float)
+    return x if kind_of(x.dtype) in "fc" else converted(x, float)
 
 
 def _with_axes_kept(result: Array, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:

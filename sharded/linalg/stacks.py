@@ -9,6 +9,7 @@ from numpy.linalg import LinAlgError
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.array_steps import converted, joined, placed_like, positions, stretched
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike, as_array
@@ -32,7 +33,7 @@ def result_dtype(*operands: Array) -> np.dtype:
     for x in operands:
         if x.dtype.char not in "fdFD" and x.dtype.kind not in "biu":
             raise TypeError(f"array type {x.dtype} is unsupported in linalg: convert it to float32 or float64")
-    return np.result_type(*(x.dtype if x.dtype.kind in "fc" else np.float64 for x in operands))
+    return np.result_type(*(x.dtype if kind_of(x.dtype) in "fc" else np.float64 for x in operands))
 
 
 def real_dtype(dtype: np.dtype) -> np.dtype:

@@ -15,6 +15,7 @@ import numpy as np
 from sharded.array import Array, compute_nodes, extends_array, fetch_nodes, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import dtype_views, elementwise, shapes, ufuncs
 from sharded.ops.base.caller import drops_result
 from sharded.ops.base.driver.primitives import copied
@@ -163,7 +164,7 @@ class _Methods:
 
     def conjugate(self: Any) -> Array:
         """The complex conjugate. A real array is its own."""
-        return self if self.dtype.kind in "biuf" else ufuncs.conjugate(self)
+        return self if kind_of(self.dtype) in "biuf" else ufuncs.conjugate(self)
 
     conj = conjugate
 

@@ -12,6 +12,7 @@ import numpy as np
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import at_one_site
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import ufuncs
 from sharded.ops.base.driver.primitives import binary, in_place, product, unary
 from sharded.ops.base.driver.remembering import remembered
@@ -126,7 +127,7 @@ def _equality(function: Function, if_unlike: bool) -> Function:
                 if self.dtype.names and self.dtype.names == unlike.dtype.names:
                     same = _records_equal(self, wrap(unlike))
                     return ~same if if_unlike else same
-                if "V" in (self.dtype.kind, unlike.dtype.kind):
+                if "V" in (kind_of(self.dtype), kind_of(unlike.dtype)):
                     raise
                 shape = unlike.shape
         answer = build.full(if_unlike, self.shape, BOOL, node_of(self).placement)
@@ -148,7 +149,11 @@ def _raised(x: Array, exponent: Any) -> Any:
 
 def _power(x: Array, exponent: Any) -> Any:
     """NumPy's arrays take `** 2` for `square`, whose dtype differs from that of `power` for booleans."""
-    if type(exponent) is int and exponent == 2 and (x.dtype.kind in "iufc" or (x.dtype == BOOL and not x._is_value)):
+    if (
+        type(exponent) is int
+        and exponent == 2
+        and (kind_of(x.dtype) in "iufc" or (x.dtype == BOOL and not x._is_value))
+    ):
         return ufuncs.square(x)
     is_read = type(exponent) is Array and not exponent.ndim  # its value may choose another function, such as `sqrt`
     return ufuncs.power(x, exponent) if is_read else _raised(x, exponent)

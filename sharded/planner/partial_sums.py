@@ -12,6 +12,7 @@ from sharded.graph import primitives as p
 from sharded.graph.contract import contract
 from sharded.graph.node import Node
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import KernelTotals, add_parts
 from sharded.planner.snapshot import Structure
 from sharded.stages.cost import Work
@@ -33,7 +34,7 @@ class PartialSums:
     def merged_once(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
         """A form for an entry that takes one merge rather than one for each term, given the nodes of those before."""
         op, inputs, shape, dtype, *_ = self._entries[index]
-        if not isinstance(op, p.Elementwise) or op.name not in ("add", "subtract") or dtype.kind not in "fc":
+        if not isinstance(op, p.Elementwise) or op.name not in ("add", "subtract") or kind_of(dtype) not in "fc":
             return None
         if any(self._uses[own] > 1 or self._entries[own].shape != shape for own in inputs):
             return None

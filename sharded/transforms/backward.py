@@ -11,6 +11,7 @@ from sharded.autodiff.tracing import Trace, forget, stopped
 from sharded.autodiff.transpose import Linearization
 from sharded.graph.handles import strike_off
 from sharded.graph.node import Node, topological
+from sharded.kernels.dtypes import kind_of
 from sharded.transforms.derivatives import gradient_for, matched, require_inexact
 
 
@@ -103,7 +104,7 @@ class _Gradients:
             raise RuntimeError("an array that requires a gradient was written to after this was made: compute it again")
         if not leaves:
             raise RuntimeError("this array depends on none that requires a gradient: first set x.requires_grad = True")
-        if gradient is None and (y.shape or y.dtype.kind != "f"):
+        if gradient is None and (y.shape or kind_of(y.dtype) != "f"):
             raise TypeError(
                 f"backward() needs a real scalar, not shape {y.shape} of {y.dtype}: sum it, or pass a gradient"
             )

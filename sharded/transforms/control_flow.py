@@ -20,6 +20,7 @@ from sharded.graph import build
 from sharded.graph.build import is_weak
 from sharded.graph.node import Node
 from sharded.graph.subgraph import Subgraph
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.operands import BOOL, INDEX, as_node
 from sharded.transforms.boundary import arrays_like, outline
 
@@ -47,7 +48,7 @@ def _arrays(tree: Any, nodes: Sequence[Node], weak: Sequence[bool] = ()) -> Any:
 
 def _takes(x: Node, dtype: np.dtype) -> bool:
     """Whether it is a number that would take this dtype on meeting it."""
-    return is_weak(x) and dtype.kind in "iufc" and np.result_type(build.number_type(x)(), dtype) == dtype
+    return is_weak(x) and kind_of(dtype) in "iufc" and np.result_type(build.number_type(x)(), dtype) == dtype
 
 
 def _describe(x: Node) -> str:
@@ -185,7 +186,7 @@ def scan(
 def _scalar(value: Any, what: str, kinds: str) -> Node:
     found = trees.leaves(value)
     x = as_node(value) if len(found) == 1 and found[0] is value else None
-    if x is None or x.shape or x.dtype.kind not in kinds:
+    if x is None or x.shape or kind_of(x.dtype) not in kinds:
         wanted = {"b": "a boolean", "iu": "an integer"}.get(kinds, "a boolean or real")
         raise TypeError(f"{what} must be {wanted} scalar, not {_describe(x) if x else type(value).__name__}")
     return x

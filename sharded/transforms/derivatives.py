@@ -19,6 +19,7 @@ from sharded.autodiff.tracing import Trace, is_inexact
 from sharded.autodiff.transpose import Linearization
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.operands import WEAK, as_node
 from sharded.running import one_piece
 from sharded.transforms.boundary import (
@@ -165,7 +166,7 @@ def check_holomorphic(holomorphic: bool, inputs: Sequence[Node], outputs: Sequen
     """One pass gives the whole derivative only if the function is holomorphic, or the `real` side is real."""
     if holomorphic and any(x.dtype.kind != "c" for x in (*inputs, *outputs)):
         raise TypeError("holomorphic=True needs complex arguments and results: convert them with astype(complex)")
-    if not holomorphic and (wrong := next((x for x in real if x.dtype.kind != "f"), None)):
+    if not holomorphic and (wrong := next((x for x in real if kind_of(x.dtype) != "f"), None)):
         side = "result" if real is outputs else "argument"
         remedy = "pass holomorphic=True, or use sh.jvp or sh.vjp" if is_inexact(wrong) else "use astype(float)"
         raise TypeError(f"this derivative needs a real floating-point {side}, not {wrong.dtype}: {remedy}")

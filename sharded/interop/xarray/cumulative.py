@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import ufuncs
 from sharded.ops.base.array_steps import along, replaced
 from sharded.ops.base.elementwise import where
@@ -20,7 +21,7 @@ def _axes(rolling: Any) -> tuple[int, ...]:
     """Those of the windows, if each reaches back to the start of a sharded array of numbers."""
     obj = rolling.obj
     is_cumulative = all(width >= obj.sizes[dim] for dim, width in zip(rolling.dim, rolling.window))
-    is_ours = isinstance(obj.variable._data, Array) and obj.dtype.kind in "biuf" and obj.size
+    is_ours = isinstance(obj.variable._data, Array) and kind_of(obj.dtype) in "biuf" and obj.size
     return obj.get_axis_num(rolling.dim) if is_ours and is_cumulative and not any(rolling.center) else ()
 
 
@@ -38,7 +39,7 @@ def _variance(x: Array, axis: int, ddof: float) -> Array:
     before = along(pad(mean, {axis: (1, 0)}), axis, slice(-1))
     terms = where(count > 1, ufuncs.square(wide - before) * ((count - 1) / count), 0)
     squares = where(is_valid, terms + (wide - wide), 0).cumsum(axis)  # NaN from the first infinity on
-    dtype = x.dtype if x.dtype.kind == "f" else np.promote_types(x.dtype, np.float32)
+    dtype = x.dtype if kind_of(x.dtype) == "f" else np.promote_types(x.dtype, np.float32)
     return where(count > ddof, squares / (count - ddof), np.nan).astype(dtype)
 
 

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build, sliding
 from sharded.graph.results import ResultType
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import LATEST
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.kernels.windows import Moving
@@ -58,7 +59,7 @@ def push(original: Callable[..., Any], array: Any, n: int | None, axis: int, **o
     limit = array.shape[axis] if n is None else operator.index(n)
     if limit < 0:
         raise ValueError(f"limit must not be negative, but is {limit}")
-    if array.dtype.kind not in "fcmM" or not array.size or not limit:
+    if kind_of(array.dtype) not in "fcmM" or not array.size or not limit:
         return array.copy()
     if limit + 1 >= array.shape[axis]:
         return _filled(array, axis)

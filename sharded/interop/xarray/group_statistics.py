@@ -10,6 +10,7 @@ import numpy as np
 from xarray.core import duck_array_ops
 
 from sharded.array import Array
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.groups.blocks import GroupKernel, Quantiles, Statistic
 from sharded.kernels.groups.monoids import Earliest, Extreme, Spread, Total, missing
 from sharded.kernels.monoids import widened
@@ -62,7 +63,7 @@ class Reduction:
 
     def _skips_nan(self, dtype: np.dtype) -> bool:
         by_default = "fcmM" if self.name in ("count", "first", "last") else "fc"
-        return dtype.kind in by_default if self.skipna is None else self.skipna and dtype.kind in "fcmM"
+        return kind_of(dtype) in by_default if self.skipna is None else self.skipna and kind_of(dtype) in "fcmM"
 
     def scanned(self, codes: np.ndarray, x: Any, axis: int, dtype: np.dtype) -> Array:
         ufunc, x = SCANS[self.name], asarray(x)
@@ -112,7 +113,7 @@ class Reduction:
         total = Total(_UFUNCS.get(name), own, counter, dtype, skips_nan, int(marks))
         if name in ("sum", "prod", "mean"):
             least = max(marks, self.min_count or 0) if skips_nan or self.skipna else marks
-            wide = widened(dtype) if dtype.kind in "fc" else dtype
+            wide = widened(dtype) if kind_of(dtype) in "fc" else dtype
             return replace(total, wide=wide, least=0 if name == "mean" else int(least), is_mean=name == "mean")
         if skips_nan and name in ("min", "max"):
             return replace(total, ufunc=np.fmin if name == "min" else np.fmax, skips_nan=False, least=0)

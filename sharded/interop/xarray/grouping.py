@@ -20,6 +20,7 @@ from xarray.core.resample import Resample
 from sharded.array import Array
 from sharded.interop.xarray.group_statistics import KINDS, SCANS, Reduction, with_gaps
 from sharded.interop.xarray.lazy_labels import with_own_codes
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.groups.monoids import missing
 from sharded.ops.creation.arrays import asarray
 from sharded.ops.ordering.groups import for_each_group
@@ -45,7 +46,7 @@ def _is_sharded(obj: Any) -> bool:
 def _is_plain(variable: xr.Variable) -> bool:
     """Whether the statistics take it."""
     is_ours = isinstance(variable._data, Array) or variable.chunks is None
-    return is_ours and isinstance(variable.dtype, np.dtype) and variable.dtype.kind in KINDS and variable.size > 0
+    return is_ours and isinstance(variable.dtype, np.dtype) and kind_of(variable.dtype) in KINDS and variable.size > 0
 
 
 def _like(obj: Any, variables: dict[Any, xr.Variable], coords: Any = None, attrs: Any = None) -> Any:
@@ -125,8 +126,8 @@ class _Labels:
 
     def _on_grid(self, data: Any, dims: Dims, example: xr.Variable, is_marked: bool) -> xr.Variable:
         if not (is_marked or self.is_filled is None or self.is_filled.all()):
-            dtype = with_gaps(data.dtype) if data.dtype.kind in KINDS else np.dtype(object)
-            filler = missing(dtype) if dtype.kind in KINDS else np.nan
+            dtype = with_gaps(data.dtype) if kind_of(data.dtype) in KINDS else np.dtype(object)
+            filler = missing(dtype) if kind_of(dtype) in KINDS else np.nan
             data = np.where(self.is_filled.reshape(-1, *[1] * len(dims)), data.astype(dtype), filler)
         result = xr.Variable((*self.grid.dims, *dims), data.reshape(*self.shape, *data.shape[1:]), example.attrs)
         return result.transpose(*self.grid.dims, *example.dims, ..., missing_dims="ignore")

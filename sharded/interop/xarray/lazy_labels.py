@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from xarray.groupers import BinGrouper, UniqueGrouper
 
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.ordering.groups import codes_of
 
 _EXACT = 1 << 53
@@ -18,7 +19,7 @@ _EXACT = 1 << 53
 def _numbers(values: Any) -> np.ndarray | None:
     """As floats, if they are distinct numbers that those tell apart."""
     values = np.asarray(values)
-    if values.dtype.kind not in "iuf" or values.itemsize > 8 or values.ndim != 1 or not values.size:
+    if kind_of(values.dtype) not in "iuf" or values.itemsize > 8 or values.ndim != 1 or not values.size:
         return None
     floats = values.astype(float)
     is_exact = (np.isinf(floats) | (abs(floats) < _EXACT)).all()
@@ -27,7 +28,7 @@ def _numbers(values: Any) -> np.ndarray | None:
 
 def with_own_codes(grouper: Any, labels: xr.DataArray, codes: xr.DataArray) -> xr.DataArray:
     """The same `codes` by a search in a table of edges, if the grouper is one that such a table describes."""
-    if labels.dtype.kind not in "iuf" or labels.dtype.itemsize > 8 or not labels.ndim:
+    if kind_of(labels.dtype) not in "iuf" or labels.dtype.itemsize > 8 or not labels.ndim:
         return codes
     side: Any = "right"
     if type(grouper) is UniqueGrouper and (values := _numbers(grouper.labels)) is not None and values.max() < np.inf:

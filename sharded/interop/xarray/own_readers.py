@@ -15,6 +15,7 @@ from xarray.core import indexing
 
 from sharded.array import Array, wrap
 from sharded.interop.xarray import backends
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.operands import as_dtype, file_node
 from sharded.storage.conventions import Decoding
 from sharded.storage.remote.clients import head, place_to_read
@@ -69,7 +70,7 @@ def from_layers(layers: Sequence[Any]) -> Array | None:
 
 def _stored(backend: Any) -> StoredArray | None:
     if backends.is_zarr(array := backends.library_array(backend)):
-        return _stored_zarr(array) if array.dtype.kind in "biufcmMSU" else None
+        return _stored_zarr(array) if kind_of(array.dtype) in "biufcmMSU" else None
     dataset, place = getattr(array, "_h5ds", None), backends.remote_place(backend)
     if dataset is None or place is None or dataset.shape != backend.shape:  # h5netcdf pads a short variable
         return None
@@ -99,7 +100,7 @@ def _decoding(stored: np.dtype, dtype: np.dtype, functions: Sequence[Any]) -> De
     names = [getattr(getattr(each, "func", None), "__name__", None) for each in functions]
     is_known = names in (["_apply_mask"], ["_scale_offset_decoding"], ["_apply_mask", "_scale_offset_decoding"])
     given = {name: value for each in functions if is_known for name, value in each.keywords.items()}
-    is_exact = is_known and stored.kind in "iuf" and np.can_cast(stored, first := functions[0].keywords["dtype"])
+    is_exact = is_known and kind_of(stored) in "iuf" and np.can_cast(stored, first := functions[0].keywords["dtype"])
     is_float = is_exact and dtype.kind == np.dtype(first).kind == "f"
     if not (is_float and np.isnan(given.get("decoded_fill_value", np.nan))):
         return _Functions(stored, dtype, functions=tuple(functions))

@@ -12,6 +12,7 @@ from sharded.kernels import points
 from sharded.kernels.compiled.ir import is_representable
 from sharded.kernels.compiled.routines import moments
 from sharded.kernels.compiled.routines.routine import can_compile
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import ArgExtremum, Monoid, State, Variance, neutral
 from sharded.sharding.box import Box, Shape, whole
 
@@ -21,7 +22,7 @@ NOWHERE = np.iinfo(np.intp).max
 
 def missing(dtype: np.dtype) -> np.ndarray:
     """The value of a group without elements. For a dtype that has none, the caller must mask the result."""
-    return np.array("NaT" if dtype.kind in "mM" else np.nan if dtype.kind in "fc" else 0, dtype)
+    return np.array("NaT" if dtype.kind in "mM" else np.nan if kind_of(dtype) in "fc" else 0, dtype)
 
 
 def _combine(table: np.ndarray, codes: np.ndarray, rows: np.ndarray, ufunc: np.ufunc) -> np.ndarray:
@@ -85,7 +86,7 @@ class Total(GroupMonoid):
 
     @property
     def exact(self) -> bool:
-        return self.wide.kind not in "fc"
+        return kind_of(self.wide) not in "fc"
 
     def _empty(self) -> Sequence[object]:
         return [neutral(self.ufunc, self.wide), 0] if self.ufunc else [0]

@@ -12,6 +12,7 @@ import numpy as np
 from sharded.array import Array, rebind, wrap
 from sharded.graph import build
 from sharded.graph.results import ResultType
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import COMPLEX, IMAG, REAL, WHERE
 from sharded.ops.base import ufuncs
 from sharded.ops.base.composite import Operation
@@ -130,7 +131,7 @@ def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
         return deliver(as_node(x), out, "same_kind")
     if not decimals:
         return ufuncs.rint(x, out=out)
-    if x.dtype.kind not in "iufc":
+    if kind_of(x.dtype) not in "iufc":
         raise TypeError(f"cannot round dtype {x.dtype} to {decimals} decimals")
     scale = float(f"1e{abs(decimals)}")
 
@@ -200,7 +201,7 @@ def nan_to_num(
             result = where(found, as_array(value, part.dtype), result)
         return result
 
-    node = as_node(by_parts(finite, array) if array.dtype.kind in "fc" else array)
+    node = as_node(by_parts(finite, array) if kind_of(array.dtype) in "fc" else array)
     if copy or array._is_value:
         return wrap(node)
     rebind(array, node)
@@ -233,7 +234,7 @@ def isreal(x: ArrayLike) -> Array:
 
 def _is_infinity(x: ArrayLike, infinity: float, out: Any) -> Array:
     x = as_array(x)
-    if x.dtype.kind not in "biuf":
+    if kind_of(x.dtype) not in "biuf":
         raise TypeError(f"the sign of an infinity is not defined for dtype {x.dtype}")
     return ufuncs.equal(x, infinity, out=out)
 

@@ -14,6 +14,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Elementwise, Select
 from sharded.graph.selections import unflattened
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import CAST
 from sharded.kernels.indexing import CheckIndex, check_range
 from sharded.kernels.monoids import without_axes
@@ -201,7 +202,7 @@ class Points:
 def _can_share_dtype(combine: np.ufunc, base: np.dtype, updates: np.dtype) -> bool:
     """Whether casting the updates first changes the result by no more than rounding."""
     loop = combine.resolve_dtypes((base, updates, None))[:2]
-    kinds = {dtype.kind for dtype in (base, *loop)}
+    kinds = {kind_of(dtype) for dtype in (base, *loop)}
     wraps_around = kinds <= {"i", "u"} and combine in (np.add, np.subtract, np.multiply)
     return loop == (base, base) or kinds in ({"f"}, {"c"}) or wraps_around
 

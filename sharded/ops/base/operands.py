@@ -18,6 +18,7 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.graph.primitives import File
 from sharded.kernels.dates import UNITS, finest_unit
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.base.sources import is_dask, is_source, source_node
 from sharded.sharding.box import Shape
@@ -143,7 +144,7 @@ def cast_dtype(x: Node, requested: DTypeLike) -> np.dtype:
     if dtype == np.dtype("M8") and x.dtype.kind in "SU" and x.size:  # the text decides, so it is read now
         op = p.Blockwise(finest_unit, (tuple(range(x.ndim)),), (), combine=UfuncMonoid(np.maximum, INDEX), workspace=2)
         return np.dtype(f"M8[{UNITS[int(wrap(build.blockwise(op, [x], INDEX)))]}]")
-    return np.empty(0, x.dtype).astype(dtype).dtype if dtype.kind in "SUVmM" else dtype
+    return np.empty(0, x.dtype).astype(dtype).dtype if kind_of(dtype) in "SUVmM" else dtype
 
 
 def _uploaded(x: Any, dtype: DTypeLike = None) -> Node:

@@ -13,6 +13,7 @@ from sharded.array import Array, current_fleet, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.build import is_weak, number_type
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import WHERE, Kernel, ufunc_kernel
 from sharded.kernels.vector_functions import CUBE, uses_vector_math
 from sharded.ops.base.operands import BOOL, ArrayLike, as_dtype, as_node, broadcast_to_shape, check_out
@@ -65,7 +66,9 @@ def apply_ufunc(
     dtypes: tuple = tuple(types)
     if has_weak:  # an integer is compared at full width, since narrowing it might change its value
         kinds = "fc" if ufunc in _COMPARISONS else "ifc"
-        dtypes = tuple(number_type(x) if is_weak(x) and own.kind in kinds else own for x, own in zip(operands, dtypes))
+        dtypes = tuple(
+            number_type(x) if is_weak(x) and kind_of(own) in kinds else own for x, own in zip(operands, dtypes)
+        )
     stays_weak = has_weak and all(isinstance(own, type) for own in dtypes) and signature is None
     if like is None and ufunc in _COMPARISONS:
         dtypes = tuple(np.asarray(x).dtype for x in operands)
@@ -97,7 +100,7 @@ def _simple_power(base: Node, exponent: complex) -> Node | None:
     def step(kernel: Kernel, x: Node) -> Node:
         return build.elementwise(kernel, [x], x.dtype)
 
-    if exponent in _SIMPLE_POWERS and (base.dtype.kind == "f" or exponent == 2):
+    if exponent in _SIMPLE_POWERS and (kind_of(base.dtype) == "f" or exponent == 2):
         return step(ufunc_kernel(_SIMPLE_POWERS[exponent]), base)
     if exponent in (3, 4) and uses_vector_math(math.prod(base.shape), base.dtype):
         square = ufunc_kernel(np.square)  # twice over, it is off by at most 1.92 ulp

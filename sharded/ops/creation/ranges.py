@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, wrap
 from sharded.graph import build
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import ufuncs
 from sharded.ops.base.array_steps import converted, from_front, laid_along, placed, positions, replaced, stretched
 from sharded.ops.base.operands import (
@@ -92,7 +93,7 @@ def arange(
     start = 0 if start is None else start
     if dtype is None:
         dtype = as_dtype(np.result_type(INDEX, *map(np.asarray, (start, stop, step))))
-    if dtype.kind not in "biufc":
+    if kind_of(dtype) not in "biufc":
         raise TypeError(f"arange() not supported for inputs with DType {dtype}")
     quotient = (stop - start) / step
     if isinstance(quotient, complex) and dtype.kind == "c":

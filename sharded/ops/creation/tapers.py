@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.special import scipy_ufunc
 from sharded.ops.base.operands import ArrayLike, as_array
 from sharded.ops.base.ufunc_call import call_ufunc
@@ -24,7 +25,7 @@ def i0(x: ArrayLike) -> Array:
     x = as_array(x)
     if x.dtype.kind == "c":
         raise TypeError("i0 not supported for complex values")
-    dtype = x.dtype if x.dtype.kind == "f" else np.dtype(float)
+    dtype = x.dtype if kind_of(x.dtype) == "f" else np.dtype(float)
     return as_array(call_ufunc(scipy_ufunc("i0"), as_array(x, float)), dtype)
 
 

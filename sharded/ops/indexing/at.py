@@ -12,6 +12,7 @@ import numpy as np
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.array_steps import replaced, with_length
 from sharded.ops.base.gather_scatter import Points, common_shape, expand_masks, index_range
 from sharded.ops.base.index_keys import Key, parse_key
@@ -28,7 +29,7 @@ def default_fill(dtype: np.dtype) -> Any:
     """What JAX reads where an index is out of bounds."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
-    return {"f": np.nan, "c": np.nan, "b": True, "m": "NaT", "M": "NaT"}.get(dtype.kind, np.zeros((), dtype))
+    return {"f": np.nan, "c": np.nan, "b": True, "m": "NaT", "M": "NaT"}.get(kind_of(dtype), np.zeros((), dtype))
 
 
 def _clipped(key: Key, wrap_negative: bool) -> tuple[list[Array], Array]:

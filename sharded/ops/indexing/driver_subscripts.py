@@ -22,6 +22,7 @@ from sharded.array import (
 from sharded.graph.handles import NO_DESCENT
 from sharded.graph.node import SERIALS, at_one_site
 from sharded.graph.sharding_rules import place_result
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts
 from sharded.ops.base.driver.ownership import own_data
@@ -215,7 +216,7 @@ def set_item(x: Array, key: Any, value: Any) -> None:
         if data is not None:
             data, descent = data if value._placement.fleet.driver is driver else None, value._descent
     else:
-        data = value if kind in SCALARS or (kind is np.ndarray and value.dtype.kind in "biufc") else None
+        data = value if kind in SCALARS or (kind is np.ndarray and kind_of(value.dtype) in "biufc") else None
     try:
         if data is not None and _assigned(x, key, basic, data, descent):
             return None

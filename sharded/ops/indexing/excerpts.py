@@ -45,6 +45,7 @@ from sharded.graph import build
 from sharded.graph.handles import ancestry_of, living_handles
 from sharded.graph.node import INTERNAL, SERIALS, Node
 from sharded.graph.primitives import Placeholder
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.ops.indexing.excerpt_boxes import Bounds, box_ahead, ends_of, layers_of, spread_of
 from sharded.sharding.box import Box, Shape, index_within, part_of, shape_of, size_of, whole
@@ -109,7 +110,7 @@ class Excerpt:
                 return None
         if base._node is None or base._node.value is not None or not is_plain(base._node) or not x.ndim:
             return None
-        if is_stale(x._placement) or x.dtype.kind not in "biufc":
+        if is_stale(x._placement) or kind_of(x.dtype) not in "biufc":
             return None
         base._excerpt = excerpt = cls(x)
         return excerpt

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, node_of
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.array_steps import converted, flattened, placed, positions, replaced, reshaped
 from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import INDEX, ArrayLike, DTypeLike, as_array, as_dtype, as_shape, new_placement
@@ -46,7 +47,7 @@ def eye(
 ) -> Array:
     """Ones on the `k`-th diagonal, and zeros elsewhere."""
     diagonal, column = _new_grid(N, M, k, dtype := as_dtype(dtype), device)
-    if dtype.kind in "biufc":
+    if kind_of(dtype) in "biufc":
         matrix = converted(column == diagonal, dtype)
     else:
         matrix = replaced(np.zeros((), dtype), column == diagonal, np.ones((), dtype))

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, node_of
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.array_steps import along, converted, joined, laid_along, placed_like, stretched, with_length
 from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import ArrayLike, as_array
@@ -55,7 +56,7 @@ def _statistic(reduce: Callable[[Array, int], Array], x: Array, axis: int, width
     if count < 0:
         raise ValueError("stat_length can't contain negative values")
     value = reduce(_last(x, axis, count), axis)
-    return converted(rint(value) if x.dtype.kind in "iu" and value.dtype.kind == "f" else value, x.dtype)
+    return converted(rint(value) if x.dtype.kind in "iu" and kind_of(value.dtype) == "f" else value, x.dtype)
 
 
 def _wrap(x: Array, axis: int, width: int, option: None = None) -> Array:

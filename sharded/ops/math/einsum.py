@@ -18,6 +18,7 @@ from sharded.graph.build import Labels
 from sharded.graph.contract import sum_to_labels
 from sharded.graph.node import Node
 from sharded.graph.primitives import Label
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import DTypeLike, as_dtype, check_out, deliver
 from sharded.ops.base.out_sharding import takes_out_sharding
@@ -142,7 +143,7 @@ def einsum(
     if dtype is None:
         dtype = np.result_type(*(x.dtype for x in nodes), *([] if out is None else [check_out(out).dtype]))
     dtype = as_dtype(dtype)
-    if dtype.kind not in "biufc" and (len(nodes) > 1 or len(output) < nodes[0].ndim):
+    if kind_of(dtype) not in "biufc" and (len(nodes) > 1 or len(output) < nodes[0].ndim):
         raise TypeError(f"invalid data type for einsum: {dtype}")
     for x in nodes:
         if not np.can_cast(x.dtype, dtype, casting):

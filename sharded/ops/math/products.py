@@ -18,6 +18,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.results import ResultType
 from sharded.kernels.contraction import ConjugateDots, Contraction
+from sharded.kernels.dtypes import is_ml_float
 from sharded.ops.base.array_steps import to_back
 from sharded.ops.base.composite import shortcut
 from sharded.ops.base.driver import primitives as on_driver
@@ -45,6 +46,10 @@ def without_stretched(x: Node, labels: Sequence[Label], sizes: dict[Label, int])
 
 @functools.lru_cache(maxsize=256)
 def _loop_dtype(left: np.dtype, right: np.dtype, dtype: np.dtype | None, casting: Any) -> np.dtype:
+    if dtype is None and (is_ml_float(left) or is_ml_float(right)):
+        dtype = np.result_type(left, right)
+    if dtype is not None and is_ml_float(dtype):  # NumPy's matmul has no loop for it, and would give float32
+        return np.multiply.resolve_dtypes((left, right, None), casting=casting, signature=(None, None, dtype))[2]
     options: dict[str, Any] = {} if dtype is None else {"signature": (None, None, dtype)}
     return np.matmul.resolve_dtypes((left, right, None), casting=casting, **options)[2]
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, wrap
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import ufuncs
 from sharded.ops.base.elementwise import clip, where
 from sharded.ops.base.operands import INDEX, ArrayLike, as_array, promoted
@@ -93,7 +94,11 @@ def _data(a: ArrayLike, weights: ArrayLike) -> tuple[Array, Array | None]:
 def _even_bin(x: Array, edges: np.ndarray) -> Array | None:
     """Finds bins by arithmetic, which fuses, if that is certain to agree with a search among the edges."""
     count = len(edges) - 1
-    if edges.dtype.kind != "f" or x.dtype.kind not in "iuf" or not 0 < float(edges[-1]) - float(edges[0]) < math.inf:
+    if (
+        kind_of(edges.dtype) != "f"
+        or kind_of(x.dtype) not in "iuf"
+        or not 0 < float(edges[-1]) - float(edges[0]) < math.inf
+    ):
         return None
     first = np.float64(edges[0])
     density, numbers = count / (edges[-1] - first), np.arange(count + 1)

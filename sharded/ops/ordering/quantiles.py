@@ -15,6 +15,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Ranked
 from sharded.graph.results import ResultType
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import without_axes
 from sharded.kernels.ordering import sieve
 from sharded.kernels.ordering.quantiles import MEDIAN, FiberQuantiles, FromPairs, PairStarts, QuantileRule
@@ -74,7 +75,7 @@ def _by_sieving(fibers: _Fibers, rule: QuantileRule, q: Array) -> Node:
     """For one fiber."""
     x = as_node(flattened(wrap(fibers.node)))
     count = as_node((wrap(fibers.node) == wrap(fibers.node)).sum() if rule.skips_nan else x.size, INDEX)
-    with_last, whole = not rule.skips_nan and x.dtype.kind in "fmM", frozenset(["q", "pair", "rank"])
+    with_last, whole = not rule.skips_nan and kind_of(x.dtype) in "fmM", frozenset(["q", "pair", "rank"])
     op = Blockwise(PairStarts(rule, with_last), ((), ("q",)), ("pair",), whole)
     starts = build.blockwise(op, [count, as_node(q)], INDEX, {"pair": q.size + with_last})
     pairs = Node(Ranked((0,), 2), (x, starts), (2 * starts.size,), x.dtype, x.placement.with_axes([()]))
@@ -183,9 +184,9 @@ def _statistic(
         return deliver(build.full(filler, shape, sample.dtype, x.placement.with_axes([()] * len(shape))), out)
 
     q = q.reshape(-1) / 100 if name.endswith("percentile") else q.reshape(-1)
-    if q.dtype.kind != "f":  # just 0 and 1, which need no interpolation
+    if kind_of(q.dtype) != "f":  # just 0 and 1, which need no interpolation
         q, method = q.astype(float), "lower" if method == "linear" else method
-    rule = QuantileRule(method, name.startswith("nan") and x.dtype.kind in "fcmM", is_weak, sample.dtype)
+    rule = QuantileRule(method, name.startswith("nan") and kind_of(x.dtype) in "fcmM", is_weak, sample.dtype)
     fibers = _Fibers.of(x, axes)
     if weights is not None:
         each = stretched(aligned_weights(as_array(weights), x.shape, axis), x.shape)

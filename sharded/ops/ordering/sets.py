@@ -14,6 +14,7 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.indexing import JoinItems
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.kernels.ordering.lookups import DIFFERS, IsIn
@@ -59,7 +60,7 @@ class UniqueInverseResult(NamedTuple):
 
 
 def _differs(a: Array, b: Array) -> Array:
-    return wrap(build.elementwise(DIFFERS, [as_node(a), as_node(b)], BOOL)) if a.dtype.kind == "V" else a != b
+    return wrap(build.elementwise(DIFFERS, [as_node(a), as_node(b)], BOOL)) if kind_of(a.dtype) == "V" else a != b
 
 
 def _sorted_and_order(keys: Array, is_order_used: bool) -> list[Array]:
@@ -104,7 +105,7 @@ class _SortedGroups(_Groups):
         self._sorted, self._order = _sorted_and_order(keys, with_order)
         earlier, later = self._sorted[:-1], self._sorted[1:]
         changes = _differs(earlier, later)
-        if equal_nan and keys.dtype.kind in "fcmM":
+        if equal_nan and kind_of(keys.dtype) in "fcmM":
             changes = changes & (earlier == earlier)  # only NaN follows NaN
         super().__init__(concatenate([np.ones(min(keys.size, 1), bool), changes]))
 
@@ -233,7 +234,7 @@ class _IsIn(Search):
 
 def _compared_as(needles: Node, table: Node) -> np.dtype | None:
     """None if the two can have nothing in common."""
-    kinds = {needles.dtype.kind, table.dtype.kind}
+    kinds = {kind_of(needles.dtype), kind_of(table.dtype)}
     # Text equals no other kind, but NumPy converts both if it sorts, which it does by this rule.
     if len(kinds) > 1 and kinds & {"S", "U"} and table.size < 10 * needles.size**0.145:
         return None

@@ -11,6 +11,7 @@ import numpy as np
 from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import finfo, is_narrow, kind_of
 from sharded.kernels.monoids import ArgExtremum, Variance
 from sharded.ops.base import ufuncs
 from sharded.ops.base.driver.remembering import remembered
@@ -136,7 +137,7 @@ def _count(x: Node, axes: tuple[int, ...], mask: Node | None) -> ArrayLike:
 
 
 def _mean(x: Node, axes: tuple[int, ...], dtype: DTypeLike, mask: Node | None) -> Node:
-    is_half = dtype is None and x.dtype == np.float16
+    is_half = dtype is None and is_narrow(x.dtype)
     if dtype is None:
         dtype = np.float32 if is_half else np.float64 if x.dtype.kind in "biu" else None
     total = sum(wrap(x), axes, dtype, where=True if mask is None else wrap(mask))
@@ -169,10 +170,10 @@ def lost_degrees(ddof: float, correction: float) -> float:
 
 
 def _variance(x: Node, axes: tuple[int, ...], dtype: np.dtype, ddof: float, mask: Node | None) -> Node:
-    real = np.finfo(dtype).dtype
+    real = finfo(dtype).dtype
     if not fiber_length(x, axes):
         return reduced_to(0 if ddof < 0 else np.nan, x, axes, real)
-    x = x if x.dtype.kind in "fc" else build.cast(x, np.dtype(float))
+    x = x if kind_of(x.dtype) in "fc" else build.cast(x, np.dtype(float))
     return reduce_nodes(Variance(x.dtype, real, ddof), [x] if mask is None else [x, mask], axes)
 
 
@@ -201,7 +202,7 @@ def var(
     """The variance over the given axes, in one pass that stays accurate when the mean is large."""
     x, ddof = as_node(a), lost_degrees(ddof, correction)
     axes, mask = tuple(sorted(as_axes(axis, x.ndim))), where_mask(where, x)
-    if x.dtype.kind not in "biufc":
+    if kind_of(x.dtype) not in "biufc":
         raise TypeError(f"the variance needs numbers, not dtype {x.dtype}")
     if fiber_length(x, axes) <= ddof:
         warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=3)
@@ -211,7 +212,7 @@ def var(
         result = _variance_about(mean, x, axes, dtype, ddof, mask)
     elif dtype is None:
         result = _variance(x, axes, x.dtype, ddof, mask)
-    elif (dtype := as_dtype(dtype)).kind == "c" or (dtype.kind == "f" and x.dtype.kind != "c"):
+    elif (dtype := as_dtype(dtype)).kind == "c" or (kind_of(dtype) == "f" and x.dtype.kind != "c"):
         result = build.cast(_variance(x, axes, dtype, ddof, mask), dtype)
     else:  # NumPy takes deviations from a mean that this dtype has truncated
         center = wrap(build.expand_dims(_mean(x, axes, dtype, mask), axes))

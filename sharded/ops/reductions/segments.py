@@ -15,6 +15,7 @@ from sharded.graph.node import Node
 from sharded.graph.results import ResultType
 from sharded.graph.sharding_rules import common_mesh
 from sharded.kernels.binning import BinCounts, BinTotals
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.magnitudes import is_float_product
 from sharded.kernels.monoids import UfuncMonoid, neutral
 from sharded.ops.base import ufuncs
@@ -206,6 +207,6 @@ def segment_mean(
     values = as_array(data)
     dtype = np.dtype(float) if values.dtype.kind in "biu" else values.dtype
     index, count = _segments(values, segment_ids, num_segments, mode)
-    totals = binned(index, count, as_array(values, np.promote_types(dtype, float) if dtype.kind in "fc" else dtype))
+    totals = binned(index, count, as_array(values, np.promote_types(dtype, float) if kind_of(dtype) in "fc" else dtype))
     sizes = binned(index, count).reshape(count, *[1] * (totals.ndim - 1))
     return as_array(ufuncs.divide(totals, sizes), dtype)

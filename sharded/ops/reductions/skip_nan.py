@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, wrap
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import elementwise, ufuncs
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_array, as_node, deliver
 from sharded.ops.base.ufunc_reduce import UNSET, reduce_by, refuse_where, where_mask
@@ -17,15 +18,15 @@ __all__ = ["nanargmax", "nanargmin", "nanmax", "nanmean", "nanmin", "nanprod", "
 
 def replace_nan(a: ArrayLike, value: float) -> Array:
     x = as_array(a)
-    return elementwise.where(ufuncs.isnan(x), value, x) if x.dtype.kind in "fc" else x
+    return elementwise.where(ufuncs.isnan(x), value, x) if kind_of(x.dtype) in "fc" else x
 
 
 def _counted(x: Array, where: ArrayLike, dtype: DTypeLike, out: Any) -> ArrayLike:
     """The mask of the elements that a moment takes in."""
-    if x.dtype.kind not in "fc":
+    if kind_of(x.dtype) not in "fc":
         return where
     for name, requested in [("dtype", dtype), ("out", getattr(out, "dtype", None))]:
-        if requested is not None and np.dtype(requested).kind not in "fc":
+        if requested is not None and kind_of(np.dtype(requested)) not in "fc":
             raise TypeError(f"If a is inexact, then {name} must be inexact")
     mask = where_mask(where, as_node(x))
     return ~ufuncs.isnan(x) if mask is None else ~ufuncs.isnan(x) & wrap(mask)
@@ -111,7 +112,7 @@ def nanvar(
     x, ddof = as_array(a), reductions.lost_degrees(ddof, correction)
     mask = _counted(x, where, dtype, out)
     variance = reductions.var(x, axis, dtype, None, ddof, keepdims, where=mask, mean=mean)
-    if ddof and x.dtype.kind in "fc":
+    if ddof and kind_of(x.dtype) in "fc":
         variance = elementwise.where(reductions.sum(mask, axis, keepdims=keepdims) > ddof, variance, np.nan)
     return deliver(as_node(variance), out)
 
@@ -135,7 +136,7 @@ def nanstd(
 
 def _locate(largest: bool, a: ArrayLike, axis: int | None, out: Any, keepdims: bool) -> Array:
     x, find = as_array(a), reductions.argmax if largest else reductions.argmin
-    if x.dtype.kind not in "fc":
+    if kind_of(x.dtype) not in "fc":
         return find(x, axis, out, keepdims=keepdims)
     index = as_node(find(replace_nan(x, -np.inf if largest else np.inf), axis, keepdims=keepdims))
     is_all_nan = reductions.all(ufuncs.isnan(x), axis, keepdims=keepdims)

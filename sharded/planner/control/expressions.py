@@ -11,6 +11,7 @@ from sharded.graph import direct
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import CAST, WHERE
 from sharded.kernels.fused.interpreter import repeatable
 from sharded.planner.cost.kernels import blockwise_work
@@ -95,9 +96,9 @@ class Expressions:
         ufunc, dtypes = op.kernel.function, tuple(own.dtype for own in x.inputs)
         if not x.shape and op.kernel == WHERE:
             return "{1} if {0} else {2}".format(*names)
-        if not x.shape and op.kernel == CAST and x.dtype.kind == "f" and dtypes[0].kind in "biuf":
+        if not x.shape and op.kernel == CAST and kind_of(x.dtype) == "f" and kind_of(dtypes[0]) in "biuf":
             return f"{self.constant(x.dtype.type)}({names[0]})"
-        if not (isinstance(ufunc, np.ufunc) and len(set(dtypes)) == 1 and dtypes[0].kind in "biuf"):
+        if not (isinstance(ufunc, np.ufunc) and len(set(dtypes)) == 1 and kind_of(dtypes[0]) in "biuf"):
             return general
         if ufunc.resolve_dtypes((*dtypes, None)) != (*dtypes, x.dtype):
             return general

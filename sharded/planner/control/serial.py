@@ -10,6 +10,7 @@ from sharded.graph import primitives as p
 from sharded.graph.control import Branch, Repeat
 from sharded.graph.node import Node, topological
 from sharded.graph.results import Call, again
+from sharded.kernels.dtypes import kind_of
 from sharded.planner.control.bodies import parameters_of
 from sharded.planner.control.expressions import (
     CALL,
@@ -70,7 +71,7 @@ class Writer:
         """For a loop of so many steps in all. Each call makes as many as it is told, on stacks of that length."""
         names = self._fresh(inputs)
         self._line(f"def run(steps, check, {listed(names)}):", 1)
-        for name in (name for name, x in zip(names, inputs) if not x.shape and x.dtype.kind in "biuf"):
+        for name in (name for name, x in zip(names, inputs) if not x.shape and kind_of(x.dtype) in "biuf"):
             self._line(f"{name} = {name}[()]")
         results, work = self._loop(op, inputs, "steps", steps) if isinstance(op, Repeat) else self._branch(op, inputs)
         self._line(f"return ({listed(results)})")

@@ -12,6 +12,7 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.graph.results import call_of
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.dtypes import kind_of
 from sharded.planner.pushdown.cuts import Cut, cut_of
 from sharded.planner.pushdown.parts import Part, hull, part_shape, part_size, picked_axes, taken, without_picks
 from sharded.planner.snapshot import Entry, Structure
@@ -195,7 +196,7 @@ def _selects(x: Node) -> bool:
 
 def _rounds(x: Node) -> bool:
     """Whether an element's last bits can depend on the box that it is computed in."""
-    return x.dtype.kind in "fc" and isinstance(call_of(x)[0].op, p.Blockwise | p.Reduce | p.Scan)
+    return kind_of(x.dtype) in "fc" and isinstance(call_of(x)[0].op, p.Blockwise | p.Reduce | p.Scan)
 
 
 def _may_disagree(x: Node, cuts: Sequence[Cut]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.indexing import CombineRows
 from sharded.kernels.monoids import KernelTotals
@@ -69,7 +70,11 @@ def _by_tables(node: Any, limits: Limits) -> list[Node] | None:
             return None
         value = build.view(updates, [(None, 0, 0)], ())
         return [build.elementwise(WHERE, [build.cast(marks, np.dtype(bool)), value, base], base.dtype)]
-    if base.dtype.kind not in "iuf" or combine not in (np.add, np.minimum, np.maximum) or updates.dtype != base.dtype:
+    if (
+        kind_of(base.dtype) not in "iuf"
+        or combine not in (np.add, np.minimum, np.maximum)
+        or updates.dtype != base.dtype
+    ):
         return None
     table = _table(combine, base, updates, indices, limits)
     return None if table is None else [build.elementwise(ufunc_kernel(combine), [base, table], base.dtype)]

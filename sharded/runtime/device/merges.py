@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.copying import plain_copy
 from sharded.kernels.fused.runner import Bound, FusedKernel
@@ -73,7 +74,7 @@ def _merge(monoid: Monoid, parts: Sequence[Callable[[Execution], State]], execut
 
 def _is_short_sum(monoid: Monoid, parts: range) -> bool:
     is_sum = isinstance(monoid, UfuncMonoid) and monoid.ufunc is np.add and len(monoid.state_dtypes) == 1
-    return is_sum and monoid.dtype.kind in "fc" and 1 < len(parts) <= FAN_IN
+    return is_sum and kind_of(monoid.dtype) in "fc" and 1 < len(parts) <= FAN_IN
 
 
 @functools.cache

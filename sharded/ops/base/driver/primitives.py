@@ -29,6 +29,7 @@ from sharded.graph import build
 from sharded.graph.handles import BATCH, NO_DESCENT, NOTED, Descent, settle
 from sharded.graph.node import IS_LIBRARY, user_site
 from sharded.graph.sharding_rules import place_result
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.interpreter import repeatable
 from sharded.kernels.magnitudes import reduction_monoid
@@ -113,7 +114,7 @@ def _loop_for(ufunc: np.ufunc, *types: Any) -> tuple[Callable[..., Any], int] | 
         *dtypes, result = ufunc.resolve_dtypes((*types, None))
     except TypeError:
         return None
-    if ufunc is np.power or result.kind not in "biufc":  # some powers are recorded as other functions
+    if ufunc is np.power or kind_of(result) not in "biufc":  # some powers are recorded as other functions
         return None
     if (function := repeatable(ufunc_kernel(ufunc), result, tuple(dtypes))) is ufunc:
         return ufunc, result.itemsize

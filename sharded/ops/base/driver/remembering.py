@@ -15,6 +15,7 @@ from sharded.graph import build
 from sharded.graph.direct import Flattened, flatten
 from sharded.graph.handles import NO_DESCENT, descent_from
 from sharded.graph.primitives import Placeholder
+from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.driver.primitives import SCALARS, handle_on
 from sharded.ops.base.strides import Strides
 from sharded.sharding.placement import Placement
@@ -75,7 +76,12 @@ def _trace(function: Callable[..., Any], args: tuple, options: dict[str, Any]) -
         result = function(*args, **dict(zip(options, values)))
     except Exception:
         return None
-    if type(result) is not Array or result._base is not None or result.dtype.kind not in "biufc" or result.committed:
+    if (
+        type(result) is not Array
+        or result._base is not None
+        or kind_of(result.dtype) not in "biufc"
+        or result.committed
+    ):
         return None
     if any(x is result or x._node is not own or not own.size for x, own in given):
         return None
