@@ -76,6 +76,7 @@ from sharded.transforms.derivatives import *
 from sharded.transforms.jacobians import *
 from sharded.transforms.jit import *
 from sharded.transforms.manual import *
+from sharded.transforms.shapes import *
 from sharded.transforms.vectorizing import *
 
 __version__ = "0.1.0"

@@ -52,8 +52,8 @@ class Generator(Continuous, Discrete):
 
     def spawn(self, n_children: int) -> list[Generator]:
         """New generators, independent of this one and of each other."""
-        if self._traced_draws():
-            raise TypeError("under jit(replay=True) each call would get the same children: spawn them outside it")
+        if traced := self._traced_draws():
+            raise TypeError(f"under {traced.tracer} each call would get the same children: spawn them outside it")
         return [type(self)(seed) for seed in self._seed.spawn(n_children)]
 
     def _order(self, length: int) -> Array:

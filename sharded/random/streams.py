@@ -153,7 +153,7 @@ class Stream:
         if STEP_NUMBERS.get() and not (seed is None or is_drawn or self._seed.spawn_key):
             self._seeded_at = STEP_NUMBERS.get()[-1].serial
         if seed is not None and not is_drawn and (traced := _TRACED.get()):
-            traced.seeded.append(self._key)
+            traced.own(self)
 
     def _traced_draws(self) -> TracedDraws | None:
         """Those of the function that is being traced, if this is to give other numbers at each replay of that."""
@@ -187,8 +187,8 @@ class Stream:
 class TracedDraws:
     """A `with` block in which draws take stand-ins for their words, and leave their generators where they are."""
 
-    def __init__(self, stand_in: Callable[[np.dtype], Array]) -> None:
-        self._stand_in = stand_in
+    def __init__(self, tracer: str, stand_in: Callable[[np.dtype], Array]) -> None:
+        self.tracer, self._stand_in = tracer, stand_in
         self.seeded: list[bytes] = []
         """The keys of the generators that the block has seeded, and so would seed alike at each call."""
         self._streams: list[Stream] = []
@@ -202,6 +202,11 @@ class TracedDraws:
     def __exit__(self, *error: object) -> None:
         _TRACED.reset(self._token)
         del self._stand_in  # and with it the function's arguments
+
+    def own(self, stream: Stream) -> Stream:
+        """Lets a generator draw as one that the block has seeded."""
+        self.seeded.append(stream._key)
+        return stream
 
     def words(self, stream: Stream) -> Iterator[tuple[Array, Array]]:
         self._streams.append(stream)
