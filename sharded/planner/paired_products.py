@@ -78,7 +78,7 @@ class PairedProducts:
                 return True
         return False
 
-    def paired(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
+    def replacement(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
         """A product as a part of the pair's result, given the nodes of the entries before it."""
         if index not in self._pairs:
             return None

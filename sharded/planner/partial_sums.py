@@ -31,7 +31,7 @@ class PartialSums:
         self._parts: dict[int, Node] = {}
         """For such a sum: each device's own total, along a new first axis."""
 
-    def merged_once(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
+    def replacement(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
         """A form for an entry that takes one merge rather than one for each term, given the nodes of those before."""
         op, inputs, shape, dtype, *_ = self._entries[index]
         if not isinstance(op, p.Elementwise) or op.name not in ("add", "subtract") or kind_of(dtype) not in "fc":

@@ -20,6 +20,7 @@ from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.loose import with_loose_arrays
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.lowering.ordering import in_waves, with_streamed_results
+from sharded.planner.lowering.repeats import Forms, RepeatingLowering
 from sharded.planner.outline import Outline
 from sharded.planner.releases import releases_of
 from sharded.planner.rewrites import Rewritten, rewrite
@@ -31,7 +32,7 @@ from sharded.planner.templates.lengths import add_readers, for_any_lengths, rewr
 from sharded.planner.traffic.transfers import peer_readers, peer_transfers, readers_of
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Read, Schedule, Write
+from sharded.stages.ir import Read, Schedule, Write, once_for_each_model
 from sharded.stages.limits import Limits
 
 _numbers = itertools.count()
@@ -69,7 +70,9 @@ def with_constants(schedule: Schedule, values: Sequence[np.ndarray]) -> Schedule
     return dataclasses.replace(schedule, number=next(_numbers), constants=(*values, *schedule.constants))
 
 
-def _lowered(rewritten: Rewritten, limits: Limits, stores_files: bool, reblocked: dict[int, Shape]) -> Lowering:
+def _lowered(
+    rewritten: Rewritten, limits: Limits, stores_files: bool, forms: Forms, reblocked: dict[int, Shape]
+) -> Lowering:
     values: list[Value] = []
     for index, entry in enumerate(rewritten.structure.entries):
         if not math.prod(entry.shape) and not isinstance(entry.op, Read):
@@ -77,7 +80,9 @@ def _lowered(rewritten: Rewritten, limits: Limits, stores_files: bool, reblocked
         inputs = [values[own] for own in entry.inputs]
         values.append(Value(index, rewritten.origins[index], entry, inputs, limits, index in reblocked))
     fusion = Fusion(values, rewritten.structure, rewritten.originals, stores_files)
-    lowering = Lowering(limits, values, fusion.kept, reblocked, rewritten.slots)
+    lowering = RepeatingLowering(
+        forms, values, limits=limits, kept=fusion.kept, reblocked=reblocked, slots=rewritten.slots
+    )
     lowering.plan = functools.partial(_plan, limits=limits)
     for group in fusion.groups():
         lowering.lower(group)
@@ -94,11 +99,12 @@ def _settled(lowered: Callable[[dict[int, Shape]], Lowering], reblocked: dict[in
 
 
 def _cost(lowering: Lowering) -> float:
-    return sum(lowering.limits.cost(work_of(stage, lowering.limits)) for stage in lowering.stages)
+    cost = once_for_each_model(lambda stage: lowering.limits.cost(work_of(stage, lowering.limits)))
+    return sum(map(cost, lowering.stages))
 
 
 def _cheapest(rewritten: Rewritten, limits: Limits, stores_files: bool) -> Lowering:
-    lowered = functools.partial(_lowered, rewritten, limits, stores_files)
+    lowered = functools.partial(_lowered, rewritten, limits, stores_files, Forms())
     lowering = _settled(lowered, {})
     while not lowering.worth_trying.keys() <= lowering.reblocked.keys():
         other = _settled(lowered, lowering.worth_trying | lowering.reblocked)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +21,22 @@ from sharded.planner.sorted_parts import SortedParts
 from sharded.planner.values import rules_of
 from sharded.stages.ir import Argument, Read, Write
 from sharded.stages.limits import Limits
+
+
+class _Finder(Protocol):
+    """A rewrite that takes several nodes. It looks at the whole structure first."""
+
+    def replacement(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
+        """A better form for an entry, given the nodes of those before it."""
+
+
+_ACROSS_NODES: tuple[Callable[[Structure, Limits], _Finder], ...] = (
+    SortedParts,
+    PartialSums,
+    ScatterChains,
+    PairedProducts,
+)
+"""The first that has a replacement for an entry makes it."""
 
 
 class Rewritten(NamedTuple):
@@ -52,16 +68,14 @@ class _Rewriter:
     def made(self) -> list[Sequence[Node]]:
         """The results of each entry."""
         made: list[Sequence[Node]] = []
-        sorted_parts, partial_sums = SortedParts(self.structure, self.limits), PartialSums(self.structure, self.limits)
-        scatters, products = ScatterChains(self.structure), PairedProducts(self.structure, self.limits)
+        finders = [finder(self.structure, self.limits) for finder in _ACROSS_NODES]
         for index, (op, inputs, shape, dtype, placement, several) in enumerate(self.structure.entries):
             if isinstance(op, p.Result):
                 made.append([made[inputs[0]][op.index]])
                 continue
             operands = [made[own][0] for own in inputs]
             own = record(op, operands, *several) if several else [Node(op, tuple(operands), shape, dtype, placement)]
-            part = sorted_parts.selected(index, made) or partial_sums.merged_once(index, made)
-            part = part or scatters.joined(index, made) or products.paired(index, made)
+            part = next(filter(None, (finder.replacement(index, made) for finder in finders)), None)
             made.append(self._replaced(own, [part], index) if part else self._rewritten(own, index))
         return made
 

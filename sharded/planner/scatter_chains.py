@@ -10,12 +10,13 @@ from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.planner.snapshot import Entry, Structure
+from sharded.stages.limits import Limits
 
 
 class ScatterChains:
     """Knows the scatters that only the next needs. Updates apply in order, so those of several can be joined."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: Structure, limits: Limits) -> None:
         self._entries = entries = structure.entries
         self._chains: dict[int, list[int]] = {}
         """By its last entry."""
@@ -39,7 +40,7 @@ class ScatterChains:
     def _kind(self, entry: Entry) -> tuple:
         return entry.op, entry.placement, tuple(self._entries[own].dtype for own in entry.inputs)
 
-    def joined(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
+    def replacement(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
         """One scatter for the chain that an entry ends, given the nodes of those before it."""
         if len(chain := self._chains.get(index, ())) < 2:
             return None

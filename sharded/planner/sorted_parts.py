@@ -42,7 +42,7 @@ class SortedParts:
             if index not in structure.roots and index not in structure.streamed:
                 self._uses[index] = earlier - 1 + users[index]
 
-    def selected(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
+    def replacement(self, index: int, made: Sequence[Sequence[Node]]) -> Node | None:
         """A cheaper form for an entry, given the nodes of those before it."""
         view: Any = self._entries[index]
         if index not in self._below or not isinstance(view.op, p.View) or not math.prod(view.shape):

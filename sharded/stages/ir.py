@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from sharded.sharding.layout import Layout
 from sharded.stages.needs import Step
 from sharded.stages.routes import Rounds
 from sharded.stages.tuning import TUNING
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,8 @@ class Stage:
     """The slots among its inputs and outputs whose one block the run holds itself, outside the store."""
     lengths: tuple[tuple[int, int], ...] = ()
     """The lengths in its shapes that are only bounds, each with the argument that has a run's own."""
+    model: Stage | None = field(default=None, compare=False, repr=False)
+    """An earlier stage that does the same work and makes the same transfers, on other slots and for other lines."""
 
     @property
     def loops(self) -> tuple[Loop, ...]:
@@ -185,6 +189,18 @@ class Stage:
     @property
     def _ops(self) -> list[p.Primitive]:
         return [step.op for loop in self.loops for step in loop.steps]
+
+
+def once_for_each_model(function: Callable[[Stage], T]) -> Callable[[Stage], T]:
+    """The same function of a stage, for one that ignores slots and lines. The repeats of a model share its answer."""
+    answers: dict[int, tuple[Stage, T]] = {}  # with the stage, so that no other gets its id
+
+    def answer(stage: Stage) -> T:
+        if id(model := stage.model or stage) not in answers:
+            answers[id(model)] = model, function(model)
+        return answers[id(model)][1]
+
+    return answer
 
 
 def _may_take_long(op: p.Primitive) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -32,6 +33,7 @@ from sharded.stages.ir import (
     ShuffleStage,
     SortStage,
     Stage,
+    once_for_each_model,
 )
 from sharded.stages.needs import starts_of
 
@@ -52,6 +54,8 @@ class Transfer:
     """Gives the elements that each device fetches, where its blocks may ask for some of them twice."""
     companions: Sequence[Read] = ()
     """The other arrays of a reduction's state, of which the same boxes travel. `itemsize` includes them."""
+    model: Transfer | None = None
+    """The same transfer in the model of its stage, which has the same boxes and bytes."""
 
     @cached_property
     def _elsewhere(self) -> np.ndarray:
@@ -60,11 +64,11 @@ class Transfer:
     @cached_property
     def readers(self) -> set[int]:
         """Every device that may fetch any of it."""
-        return set(self.requests.device[self._elsewhere > 0].tolist())
+        return self.model.readers if self.model else set(self.requests.device[self._elsewhere > 0].tolist())
 
     @cached_property
     def _recounted(self) -> Counter[int] | None:
-        return self.recount() if self.recount else None
+        return self.model._recounted if self.model else self.recount() if self.recount else None
 
     @property
     def exact(self) -> bool:
@@ -73,14 +77,18 @@ class Transfer:
     @cached_property
     def received(self) -> dict[int, int]:
         """Bytes for each device that fetches any."""
+        if self.model:
+            return self.model.received
         if (counts := self._recounted) is None:
             counts = Counter()
             for device, count in zip(self.requests.device.tolist(), self._elsewhere.tolist()):
                 counts[device] += count if self.share is None else math.ceil(count * self.share)
         return {device: count * self.itemsize for device, count in counts.items() if count}
 
-    @property
+    @cached_property
     def kind(self) -> str:
+        if self.model:
+            return self.model.kind
         return self.known_kind or _kind(self.source, self.requests, self._elsewhere > 0)
 
 
@@ -88,6 +96,33 @@ def transfers_of(stage: Stage) -> list[Transfer]:
     transfers = [transfer for loop in stage.loops for transfer in _loop_transfers(loop)]
     transfers += _start_transfers(stage) if stage.is_dynamic else ()
     return [transfer for transfer in (*transfers, *OWN_TRANSFERS[type(stage)](stage)) if transfer.readers]
+
+
+class Traffic:
+    """Gives `transfers_of` the stages of one plan, and works them out once for each model."""
+
+    def __init__(self) -> None:
+        self._of_model = once_for_each_model(transfers_of)
+
+    def of(self, stage: Stage) -> list[Transfer]:
+        if not (transfers := self._of_model(stage)) or (model := stage.model) is None:
+            return transfers
+        reads = {theirs.slot: ours for theirs, ours in zip(model.inputs, stage.inputs)}
+        origins = dict(zip(_origins(model), _origins(stage)))
+        return [
+            replace(
+                each,
+                source=reads[each.source.slot],
+                origin=origins[each.origin],
+                companions=[reads[own.slot] for own in each.companions],
+                model=each,
+            )
+            for each in transfers
+        ]
+
+
+def _origins(stage: Stage) -> list[int]:
+    return [stage.origin, *[step.origin for loop in stage.loops for step in loop.steps]]
 
 
 def _start_transfers(stage: Stage) -> list[Transfer]:
@@ -100,7 +135,7 @@ def _start_transfers(stage: Stage) -> list[Transfer]:
 def peer_transfers(stages: Sequence[Stage]) -> dict[int, list[Transfer]]:
     """Those of each slot."""
     transfers: dict[int, list[Transfer]] = {}
-    for transfer in (transfer for stage in stages for transfer in transfers_of(stage)):
+    for transfer in itertools.chain.from_iterable(map(Traffic().of, stages)):
         for source in (transfer.source, *transfer.companions):
             transfers.setdefault(source.slot, []).append(transfer)
     return transfers
