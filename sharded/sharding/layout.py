@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from sharded.sharding.box import Box, Shape, fit_block, intersect, size_of, split
+
+Owners = tuple[tuple[int, ...], ...]
 
 
 def even_cuts(length: int, parts: int, grain: int = 1) -> tuple[int, ...]:
@@ -62,7 +64,7 @@ class Layout:
 
     @cached_property
     def devices(self) -> tuple[int, ...]:
-        return tuple(sorted(itertools.chain.from_iterable(self.owners)))
+        return _devices_of(self.owners)
 
     @cached_property
     def filled_owners(self) -> list[tuple[int, ...]]:
@@ -73,7 +75,7 @@ class Layout:
     def largest_shard(self) -> Shape:
         return tuple(max(b - a for a, b in itertools.pairwise(points)) for points in self.cuts)
 
-    @property
+    @cached_property
     def shard_size(self) -> int:
         return math.prod(self.largest_shard)
 
@@ -95,19 +97,14 @@ class Layout:
         return self.as_period(fit_block(self.largest_shard, elements))
 
     def with_cuts(self, cuts: Sequence[Sequence[int]]) -> Layout:
-        return Layout(cuts, self.owners)
+        return _with_cuts(self, tuple(map(tuple, cuts)))
 
     def select_axes(self, axes: Sequence[int | None], shape: Shape) -> Layout:
         """The layout of an array whose axis `i` follows our axis `axes[i]`, or is uncut if that is None.
 
         Cells that differ only along our other axes become replicas of one cell.
         """
-        cuts = [(0, length) if axis is None else self.cuts[axis] for axis, length in zip(axes, shape)]
-        cells = itertools.product(*(range(len(points) - 1) for points in cuts))
-        owners: dict[tuple[int, ...], list[int]] = {cell: [] for cell in cells}
-        for cell, devices in self.cells():
-            owners[tuple(0 if axis is None else cell[axis] for axis in axes)] += devices
-        return Layout(cuts, [sorted(devices) for devices in owners.values()])
+        return _selected(self, tuple(axes), shape)
 
     def shared_out(self) -> Layout:
         """Each cell divided among its replicas, of which all cells must have the same number."""
@@ -121,6 +118,36 @@ class Layout:
 
     def without_replicas(self) -> Layout:
         return Layout(self.cuts, [owners[:1] for owners in self.owners])
+
+
+# A plan derives the same few layouts again and again, and each takes a loop over the devices.
+
+
+@lru_cache(maxsize=64)
+def _devices_of(owners: Owners) -> tuple[int, ...]:
+    return tuple(sorted(itertools.chain.from_iterable(owners)))
+
+
+@lru_cache(maxsize=512)
+def _with_cuts(layout: Layout, cuts: tuple[tuple[int, ...], ...]) -> Layout:
+    return layout if cuts == layout.cuts else Layout(cuts, layout.owners)
+
+
+@lru_cache(maxsize=1024)
+def _selected(layout: Layout, axes: tuple[int | None, ...], shape: Shape) -> Layout:
+    cuts = [(0, length) if axis is None else layout.cuts[axis] for axis, length in zip(axes, shape)]
+    cut = [axis for axis, parts in enumerate(layout.grid) if parts > 1]
+    kept = tuple(cut.index(axis) for axis in axes if axis in cut)
+    selected = Layout(cuts, _owners_along(layout.owners, tuple(layout.grid[axis] for axis in cut), kept))
+    return layout if selected == layout else selected
+
+
+@lru_cache(maxsize=64)
+def _owners_along(owners: Owners, grid: Shape, axes: tuple[int, ...]) -> Owners:
+    merged: dict[Shape, list[int]] = {cell: [] for cell in itertools.product(*(range(grid[axis]) for axis in axes))}
+    for cell, devices in zip(itertools.product(*map(range, grid)), owners):
+        merged[tuple([cell[axis] for axis in axes])] += devices
+    return tuple(tuple(sorted(devices)) for devices in merged.values())
 
 
 def spread(shape: Shape, devices: Sequence[int], axes: Sequence[int], grain: Shape | None = None) -> Layout:

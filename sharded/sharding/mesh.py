@@ -80,6 +80,7 @@ class Mesh:
         self.devices = grid
         self.axis_names = names
         self.device_set = frozenset(members)
+        self._ids = np.array([device.id for device in members]).reshape(grid.shape)
         self._key = (members, grid.shape, names)
         self._hash = hash(self._key)
 
@@ -97,7 +98,7 @@ class Mesh:
 
     @property
     def device_ids(self) -> np.ndarray:
-        return np.array([device.id for device in self.devices.flat]).reshape(self.devices.shape)
+        return self._ids.copy()
 
     @property
     def local_devices(self) -> list[Device]:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 from sharded.sharding.box import Shape
-from sharded.sharding.layout import Layout, even_cuts
+from sharded.sharding.layout import Layout, Owners, even_cuts
 from sharded.sharding.mesh import Mesh, fleet_of
 
 MeshAxes = tuple[str, ...]
@@ -43,6 +43,11 @@ class Placement:
         used = [self.mesh.axis_names.index(name) for names in self.axes for name in names]
         unused = [axis for axis in range(len(self.mesh.axis_names)) if axis not in used]
         return self.mesh.device_ids.transpose(used + unused).reshape(math.prod(self.grid), -1).tolist()
+
+    @functools.cached_property
+    def sorted_owners(self) -> Owners:
+        """As a layout has them. All layouts of the placement share these."""
+        return tuple(tuple(sorted(devices)) for devices in self.owners)
 
 
 class _Replicated(dict[int, Placement]):
@@ -83,4 +88,4 @@ def default_placement(mesh: Mesh, shape: Shape, itemsize: int, committed: bool =
 @functools.lru_cache(maxsize=1024)
 def layout_of(placement: Placement, shape: Shape) -> Layout:
     cuts = [even_cuts(length, parts) for length, parts in zip(shape, placement.grid)]
-    return Layout(cuts, [sorted(owners) for owners in placement.owners])
+    return Layout(cuts, placement.sorted_owners)

@@ -174,8 +174,10 @@ class Stage:
 
     @cached_property
     def devices(self) -> set[int]:
+        if self.model:
+            return self.model.devices
         layouts = [loop.layout for loop in self.loops] + [read.layout for read, _ in self.outputs]
-        return {device for layout in layouts for device in layout.devices}
+        return set().union(*{layout.devices for layout in layouts})
 
     @cached_property
     def duration(self) -> Duration:

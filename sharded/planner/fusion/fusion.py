@@ -129,7 +129,7 @@ class Fusion:
                 self._open[space.layout].append(group)
         group.sinks[value], self._stored_by[value] = space, group
         group.sources |= value.sources
-        group.downstream |= users - {group}
+        group.precede(users - {group})
         for x in results or [value]:
             for user, _ in self._uses[x]:
                 if user is not group:
@@ -168,7 +168,7 @@ class Fusion:
                 value.size > 1 and not shared & ~self._of_size[1] and not _is_worth_joining(value, group)
             ):
                 continue
-            if not _reaches(users - {group}, group):
+            if not group.comes_after(users - {group}):
                 return group, space
         return None
 
@@ -191,7 +191,7 @@ class Fusion:
         for group in reversed(self._groups[-tuning.recent_groups :] if row_axis(value, space) is not None else ()):
             if len(group.sinks) >= tuning.most_sinks or not group.sources & value.sources:
                 continue
-            if (shared := along_rows(value, space, group)) and shared.at and not _reaches(users, group):
+            if (shared := along_rows(value, space, group)) and shared.at and not group.comes_after(users):
                 group.whole |= group.identity.axes - shared.at.axes
                 return group, shared
         return None, space
@@ -236,12 +236,3 @@ def _suit_one_loop(sinks: dict[Value, Space]) -> bool:
                 return False
     folds = {x: space.reduced for x, space in sinks.items() if space.reduced}
     return len(set(folds.values())) <= 1 or all(16 * x.nbytes <= x.limits.block_bytes for x in folds)
-
-
-def _reaches(starts: set[Group], goal: Group) -> bool:
-    seen, stack = set(starts), list(starts)
-    while stack:
-        for later in stack.pop().downstream - seen:
-            seen.add(later)
-            stack.append(later)
-    return goal in seen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
@@ -33,6 +34,9 @@ class Group:
         """For a member that only one layer of a long stack needs: that axis of the loop, and the layer's number."""
         self._runs: dict[Index, int] = {}
         self.downstream: set[Group] = set()
+        self._upstream: list[weakref.ref[Group]] = []  # weak, since a cycle would outlive the plan
+        self._height = 0
+        """More than that of any group downstream."""
         self.prelude: Group | None = None
         """A loop that prepares for this one, in the same stage."""
 
@@ -44,6 +48,27 @@ class Group:
     @property
     def folded_bytes(self) -> int:
         return sum(x.state_bytes for x, space in self.sinks.items() if space.reduced)
+
+    def precede(self, users: set[Group]) -> None:
+        """Notes that these groups read what this one stores."""
+        for user in users - self.downstream:
+            user._upstream.append(weakref.ref(self))
+        self.downstream |= users
+        rising = [(self, max((user._height + 1 for user in users), default=0))]
+        while rising:
+            group, height = rising.pop()
+            if height > group._height:
+                group._height = height
+                rising += [(earlier, height + 1) for own in group._upstream if (earlier := own())]
+
+    def comes_after(self, others: set[Group]) -> bool:
+        """Whether it is one of them, or downstream of one. Only the groups above its own height can lead to it."""
+        seen, stack = set(others), list(others)
+        while stack and self not in seen:
+            if (group := stack.pop())._height > self._height:
+                stack += (fresh := group.downstream - seen)
+                seen |= fresh
+        return self in seen
 
     def operands(self, space: Space) -> list[tuple[Value, IndexMap]]:
         """Those of a sink's space, with their accesses."""

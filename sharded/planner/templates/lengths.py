@@ -121,7 +121,7 @@ def for_any_lengths(schedule: ir.Schedule, lengths: Sequence[tuple[int, int]]) -
         if own := {length: arguments[length] for shape in shapes for length in shape if length in arguments}:
             if type(stage) not in _STAGES:
                 raise NotGeneralError
-            stage = replace(stage, lengths=tuple(own.items()))
+            stage = replace(stage, lengths=tuple(own.items()), model=None)
         stages.append(stage)
     if schedule.least_spill:  # which would refuse runs that have room
         raise NotGeneralError
