@@ -12,6 +12,7 @@ from sharded import reduce_ops as reduce_ops
 from sharded import signal as signal
 from sharded import sparse as sparse
 from sharded import special as special
+from sharded import tree as tree
 from sharded.array import Array, Shard
 from sharded.control import *
 from sharded.display import notebook as _notebook
@@ -85,7 +86,7 @@ __array_namespace_info__ = _array_api.NamespaceInfo
 P = PartitionSpec
 ndarray = Array
 
-_SUBMODULES = ("fft", "linalg", "nn", "random", "reduce_ops", "signal", "sparse", "special")
+_SUBMODULES = ("fft", "linalg", "nn", "random", "reduce_ops", "signal", "sparse", "special", "tree")
 __all__ = sorted(
     name
     for name, value in globals().items()

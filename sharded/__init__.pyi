@@ -16,7 +16,7 @@ from numpy import (
 )
 from sharded import (
     fft as fft, lib as lib, linalg as linalg, nn as nn, random as random, reduce_ops as reduce_ops, signal as signal,
-    sparse as sparse, special as special,
+    sparse as sparse, special as special, tree as tree,
 )
 from sharded.array import Array as Array, Shard as Shard
 from sharded.control import (
@@ -238,7 +238,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, 
     With `length`, as in JAX, nothing runs to find the size: larger values are dropped and negative ones count as 0.
     """
 def block_until_ready(tree: T) -> T:
-    """Computes all arrays in nested lists, tuples, dicts and xarray's objects in one run, and keeps them."""
+    """Computes all arrays of a tree, also those in xarray's objects, in one run, and keeps them."""
 def broadcast_to(array: ArrayLike, shape: Any, subok: builtins.bool = False, *, out_sharding: Any = None) -> Array:
     """A read-only view that repeats the array to fill a shape."""
 def common_type(*arrays: Any) -> type[np.inexact]:
@@ -247,7 +247,7 @@ def compute(*arrays: *Ts) -> tuple[*Ts]:
     """Computes arrays in one run, which reads their shared inputs once, and returns them as a tuple."""
 @overload
 def device_get(tree: Array) -> np.ndarray:
-    """The same nested structure with a NumPy copy of each array, whatever its size."""
+    """The same tree with a NumPy copy of each array, whatever its size."""
 @overload
 def device_get(tree: Record) -> Any: ...
 @overload
@@ -262,7 +262,7 @@ def device_get(tree: Any) -> Any: ...
 def device_put(x: Leaf, device: Any = None) -> Array:
     """A new array with the value of `x`, committed to a sharding, a `Device` or a `Mesh`.
 
-    `x` may be nested lists, tuples and dicts of arrays, with one target for all or a matching tree of them.
+    `x` may be a tree of arrays, with one target for all or a matching tree of them.
     """
 @overload
 def device_put(x: Tree, device: Any = None) -> Tree: ...
@@ -543,10 +543,10 @@ __all__ = [
     'signedinteger', 'sin', 'sinc', 'single', 'sinh', 'size', 'sliding_window_view', 'sort', 'sort_complex', 'spacing',
     'sparse', 'special', 'split', 'sqrt', 'square', 'squeeze', 'stack', 'stats', 'std', 'stop_gradient', 'str_',
     'subtract', 'sum', 'swapaxes', 'switch', 'take', 'take_along_axis', 'tan', 'tanh', 'tensordot', 'tile',
-    'timedelta64', 'trace', 'transpose', 'trapezoid', 'tri', 'tril', 'tril_indices', 'tril_indices_from', 'trim_zeros',
-    'triu', 'triu_indices', 'triu_indices_from', 'true_divide', 'trunc', 'ufunc', 'uint', 'uint16', 'uint32', 'uint64',
-    'uint8', 'uintp', 'union1d', 'unique', 'unique_all', 'unique_counts', 'unique_inverse', 'unique_values',
-    'unpackbits', 'unravel_index', 'unsignedinteger', 'unstack', 'unwrap', 'value_and_grad', 'vander', 'var', 'vdot',
-    'vecdot', 'vecmat', 'vectorize', 'view_as_complex', 'view_as_real', 'visualize_sharding', 'vjp', 'vmap', 'vsplit',
-    'vstack', 'where', 'while_loop', 'with_sharding_constraint', 'zeros', 'zeros_like',
+    'timedelta64', 'trace', 'transpose', 'trapezoid', 'tree', 'tri', 'tril', 'tril_indices', 'tril_indices_from',
+    'trim_zeros', 'triu', 'triu_indices', 'triu_indices_from', 'true_divide', 'trunc', 'ufunc', 'uint', 'uint16',
+    'uint32', 'uint64', 'uint8', 'uintp', 'union1d', 'unique', 'unique_all', 'unique_counts', 'unique_inverse',
+    'unique_values', 'unpackbits', 'unravel_index', 'unsignedinteger', 'unstack', 'unwrap', 'value_and_grad', 'vander',
+    'var', 'vdot', 'vecdot', 'vecmat', 'vectorize', 'view_as_complex', 'view_as_real', 'visualize_sharding', 'vjp',
+    'vmap', 'vsplit', 'vstack', 'where', 'while_loop', 'with_sharding_constraint', 'zeros', 'zeros_like',
 ]

@@ -120,24 +120,26 @@ def make_mesh(
     return Mesh(np.array(available[:size], object).reshape(axis_shapes), axis_names)
 
 
-def _arrays(tree: Any) -> list[Array]:
+def _arrays(leaves: list[Any]) -> list[Array]:
     """With those inside xarray's objects."""
     found = []
-    for leaf in trees.leaves(tree):
+    for leaf in leaves:
         if isinstance(leaf, Array):
             found.append(leaf)
+        elif labelled.is_labelled(leaf):
+            found += [each._data for each in labelled.variables(leaf)]
         else:
-            found += [each._data for each in labelled.variables(leaf) if isinstance(each._data, Array)]
+            trees.refuse_hidden(leaf)
     return found
 
 
 def _nodes(tree: Any) -> list[Node]:
-    leaves = trees.leaves(tree)
-    return list(map(node_of, _arrays([x if isinstance(x, Array) or not issparse(x) else vars(x) for x in leaves])))
+    opened = [x if isinstance(x, Array) or not issparse(x) else vars(x) for x in trees.leaves(tree)]
+    return list(map(node_of, _arrays(trees.leaves(opened))))
 
 
 def block_until_ready(tree: Any) -> Any:
-    """Computes all arrays in nested lists, tuples, dicts and xarray's objects in one run, and keeps them."""
+    """Computes all arrays of a tree, also those in xarray's objects, in one run, and keeps them."""
     compute_nodes(_nodes(tree))
     return tree
 
@@ -148,9 +150,11 @@ def compute(*arrays: Any) -> tuple:
 
 
 def device_get(tree: Any) -> Any:
-    """The same nested structure with a NumPy copy of each array, whatever its size."""
-    values = iter(fetch_nodes(list(map(node_of, _arrays(tree)))))
-    return trees.map_leaves(lambda x: next(values) if isinstance(x, Array) else labelled.with_values(x, values), tree)
+    """The same tree with a NumPy copy of each array, whatever its size."""
+    leaves = trees.leaves(tree)
+    values = iter(fetch_nodes(list(map(node_of, _arrays(leaves)))))
+    fetched = [next(values) if isinstance(x, Array) else labelled.with_values(x, values) for x in leaves]
+    return trees.with_leaves(tree, fetched)
 
 
 def explain(*arrays: Any, cluster: ClusterModel | None = None) -> Plan:
@@ -159,7 +163,7 @@ def explain(*arrays: Any, cluster: ClusterModel | None = None) -> Plan:
     With a `ClusterModel`, the plan is the one for its memory and nodes, and has `seconds`. Arrays that were created
     on a sharding, as by `sh.zeros(shape, device=sharding)`, then count as inputs that the devices already hold.
     """
-    if any(map(callable, arrays)):
+    if any(callable(each) and not trees.is_branch(each) for each in arrays):
         raise TypeError("explain takes arrays, not a function: call it, as in sh.explain(f(x)), since arrays are lazy")
     if cluster is not None and not isinstance(cluster, ClusterModel):
         raise TypeError(f"cluster must be a sh.ClusterModel(nodes, devices_per_node, ...), not {cluster!r}")

@@ -22,6 +22,7 @@ from sharded.array import (
 from sharded.graph.ancestors import living_groups, oldest
 from sharded.graph.handles import living_handles
 from sharded.sharding.placement import layout_of
+from sharded.trees.structures import form_of
 
 __all__ = ["live_arrays", "scope"]
 
@@ -29,11 +30,15 @@ Tree = TypeVar("Tree")
 
 
 def _arrays_in(tree: Any) -> list[Array]:
-    leaves = trees.leaves(tree)
+    """An object's other fields are passed over, but a stray item of a list, tuple or dict is a mistake."""
+    form_of(tree, items := list[Any](), lambda each: not isinstance(each, list | tuple | dict))
+    for item in items:
+        if not isinstance(item, Array) and not trees.is_branch(item):
+            raise TypeError(f"expected sharded arrays, alone or in a tree, not {type(item).__name__}")
+    leaves = trees.leaves(items)
     for leaf in leaves:
-        if not isinstance(leaf, Array):
-            raise TypeError(f"expected sharded arrays, alone or in lists, tuples and dicts, not {type(leaf).__name__}")
-    return leaves
+        trees.refuse_hidden(leaf)
+    return [leaf for leaf in leaves if isinstance(leaf, Array)]
 
 
 def _ancestors(x: Array) -> dict[int, Array]:
@@ -61,7 +66,7 @@ def live_arrays() -> list[Array]:
 class scope:
     """A `with` block that deletes, at its end, the arrays that this thread made in it.
 
-    Its methods take an array, or nested lists, tuples and dicts of them, and return what they were given.
+    Its methods take an array, or a tree of them, and return what they were given.
     """
 
     def __init__(self) -> None:

@@ -43,7 +43,7 @@ _Bounds = tuple[tuple[int | None, int | None], ...]
 def device_put(x: Any, device: Any = None) -> Any:
     """A new array with the value of `x`, committed to a sharding, a `Device` or a `Mesh`.
 
-    `x` may be nested lists, tuples and dicts of arrays, with one target for all or a matching tree of them.
+    `x` may be a tree of arrays, with one target for all or a matching tree of them.
     """
 
     def put_leaf(leaf: Any, target: Any) -> Array:

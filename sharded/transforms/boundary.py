@@ -10,6 +10,9 @@ from sharded import trees
 from sharded.array import Array, node_of, wrap
 from sharded.graph.node import Node
 from sharded.ops.base.operands import as_node
+from sharded.trees.branches import Branch, Parts
+from sharded.trees.hidden import holds_arrays
+from sharded.trees.structures import filled, form_of
 
 
 def nodes_of(tree: Any) -> list[Node]:
@@ -26,10 +29,15 @@ def arrays_like(tree: Any, nodes: Iterable[Node]) -> Any:
 
 
 def fresh_handles(tree: Any) -> Any:
-    """So that writes to an argument never reach the caller."""
-    if not any(isinstance(leaf, Array) for leaf in trees.leaves(tree)):
+    """So that writes to an argument never reach the caller, unless it is an object that is there to be changed."""
+    form = form_of(tree, leaves := list[Any](), split=_split_if_fresh)
+    if not any(isinstance(leaf, Array) for leaf in leaves):
         return tree
-    return trees.map_leaves(lambda x: wrap(node_of(x), is_value=False) if isinstance(x, Array) else x, tree)
+    return filled(form, (wrap(node_of(x), is_value=False) if isinstance(x, Array) else x for x in leaves))
+
+
+def _split_if_fresh(branch: Branch, node: Any) -> Parts | None:
+    return branch.split(node) if node.__dataclass_params__.frozen and holds_arrays(node) else None
 
 
 def check_callable(function: Any, transform: str) -> None:

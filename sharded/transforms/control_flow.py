@@ -55,12 +55,14 @@ def _describe(x: Node) -> str:
     return f"{x.dtype}{list(x.shape)}"
 
 
-def _check_structure(first: Any, second: Any, complaint: str) -> None:
-    def text(tree: Any) -> str:
-        return repr(trees.map_leaves(lambda _: ..., tree)).replace("Ellipsis", "*")
-
-    if outline(first) != outline(second):
-        raise TypeError(f"{complaint}, but one is {text(first)} and the other {text(second)}")
+def _nodes_like(model: Any, tree: Any, rule: str) -> list[Node]:
+    """In the order of the leaves of `model`, whose structure the tree must have."""
+    try:
+        leaves = trees.leaves_like(model, tree)
+    except ValueError:
+        found = f"one is {trees.text(model)} and the other {trees.text(tree)}"
+        raise TypeError(f"{rule}, in the same tuples, lists, dicts and classes, but {found}") from None
+    return _nodes(leaves)
 
 
 class _Promoted(Exception):
@@ -78,8 +80,7 @@ class _Carry:
 
     def following(self, tree: Any) -> list[Node]:
         rule = f"the body of {self.name} must return a carry like the one that it gets"
-        _check_structure(self.tree, tree, f"{rule}, in the same tuples, lists and dicts")
-        pairs = list(zip(self.nodes, _nodes(tree)))
+        pairs = list(zip(self.nodes, _nodes_like(self.tree, tree, rule)))
         promoted = [build.cast(x, y.dtype) if _takes(x, y.dtype) else x for x, y in pairs]
         if promoted != self.nodes:
             self.nodes = [
@@ -247,20 +248,18 @@ def fori_loop(
 
 def _choose(name: str, index: Node, functions: Sequence[Callable[..., Any]], operands: Any) -> Any:
     nodes, results = _nodes(operands), []
+    rule = f"the branches of {name} must return the same shapes and dtypes"
 
     def traced(function: Callable[..., Any]) -> Callable[[list[Node]], list[Node]]:
         def of_nodes(parameters: list[Node]) -> list[Node]:
             with _tracing(name):
                 result = function(*_arrays(operands, parameters, list(map(is_weak, nodes))))
             results.append(outline(result))
-            return _nodes(result)
+            return _nodes_like(results[0], result, rule)
 
         return of_nodes
 
     def agreed(branches: list[list[Node]]) -> list[list[Node]]:
-        rule = f"the branches of {name} must return the same shapes and dtypes"
-        for other in results[1:]:
-            _check_structure(results[0], other, f"{rule}, in the same tuples, lists and dicts")
         dtypes = []
         for number, leaves in enumerate(zip(*branches)):
             strong = [y.dtype for y in leaves if not is_weak(y)]

@@ -100,7 +100,8 @@ def require_inexact(nodes: Sequence[Node]) -> None:
         if not is_inexact(x):
             raise TypeError(
                 f"cannot differentiate with respect to an array of {x.dtype}: "
-                "convert it with astype(float), or leave it out of the differentiated arguments"
+                "convert it with astype(float), or leave it out of the differentiated arguments; "
+                'in a dataclass, field(metadata={"static": True}) does that'
             )
 
 

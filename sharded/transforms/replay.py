@@ -28,6 +28,9 @@ from sharded.random.streams import Stream, TracedDraws
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import default_placement
 from sharded.sharding.shardings import current_mesh
+from sharded.trees.branches import Dataclass, Parts
+from sharded.trees.hidden import holds_arrays, remedy_for
+from sharded.trees.structures import filled, form_of
 
 MOST_SIGNATURES = 64
 """Of one function. The one that was traced first is forgotten first."""
@@ -54,7 +57,8 @@ class _Call:
         self.nodes: list[Node] = []
         self.scalars: list[np.ndarray] = []
         self.streams: list[Stream] = []
-        signature: list[Any] = [trees.flatten(self.given, self.leaves), current_mesh()]
+        self.form = form_of(list(self.given.values()), self.leaves, None, _split_argument)
+        signature: list[Any] = [self.form, *self.given, current_mesh()]
         for leaf in self.leaves:
             if isinstance(leaf, _ARRAYS):
                 self.nodes.append(x := as_node(leaf))
@@ -69,22 +73,48 @@ class _Call:
                 signature.append((kind, leaf))
         if self.static:
             leaves: list[Any] = []
-            signature += [trees.flatten(self.static, leaves), *[(type(leaf), leaf) for leaf in leaves]]
+            signature += [*self.static, form_of(list(self.static.values()), leaves, _is_whole)]
+            signature += [(type(leaf), leaf) for leaf in leaves]
         self.signature = tuple(signature)
 
     def unhashable(self) -> TypeError:
         for key, tree in (self.static | self.given).items():
-            for leaf in trees.leaves(tree):
-                if key in self.static or not isinstance(leaf, Array | np.ndarray):
-                    try:
-                        hash(leaf)
-                    except TypeError:
-                        return TypeError(
-                            f"jit(replay=True) cannot tell whether argument {key!r} has changed, since it has an "
-                            f"unhashable {type(leaf).__name__}: pass arrays as arguments that are not static, alone "
-                            "or in tuples, lists and dicts, and make any other object hashable"
-                        )
+            leaves: list[Any] = []
+            form = (
+                form_of(tree, leaves, _is_whole) if key in self.static else form_of(tree, leaves, None, _split_argument)
+            )
+            found = [
+                type(x).__name__
+                for x in leaves
+                if (key in self.static or not isinstance(x, _ARRAYS)) and not _is_hashable(x)
+            ]
+            if found or not _is_hashable(form):
+                return TypeError(
+                    f"jit(replay=True) cannot tell whether argument {key!r} has changed, since it has an unhashable "
+                    f"{found[0] if found else 'static field'}: pass arrays in trees that are not static, such as "
+                    "dicts and dataclasses, and make anything else hashable"
+                )
         raise AssertionError
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_whole(static: Any) -> bool:
+    """Whether a static branch is compared by its own rules."""
+    return not isinstance(static, list | tuple | dict) and _is_hashable(static)
+
+
+def _split_argument(branch: Dataclass, node: Any) -> Parts | None:
+    """A dataclass that can be hashed is a configuration: only its sharded arrays may differ between calls."""
+    if not _is_hashable(node):
+        return branch.split(node)
+    return branch.split(node, _NUMBERS) if holds_arrays(node) else None
 
 
 class _Result(NamedTuple):
@@ -126,15 +156,14 @@ class _Traced:
         self._draws = TracedDraws("jit(replay=True)", lambda dtype: wrap(scalar(dtype)))
         leaves: list[Any] = []
         with running.tracing("jit(replay=True)"), self._draws, _noting_reads() as read:
-            given = trees.refill(call.given, map(argument, call.leaves)) | call.static
+            given = dict(zip(call.given, filled(call.form, map(argument, call.leaves)))) | call.static
             args = [given.pop(number) for number in range(sum(isinstance(key, int) for key in given))]
-            trees.flatten(returned := function(*args, **given), leaves)
+            self._form = form_of(function(*args, **given), leaves, None, _split_argument)
             outputs = [node_of(leaf) for leaf in leaves if isinstance(leaf, Array)]
         graph, closed = Subgraph.between([*arrays, *scalars], outputs, lambda x: x.serial > first and not x.is_known)
         self.is_followed = any(map(_is_followed, closed))
         """Whether it closes over a value that a transform follows, which a replay would hide from that."""
         self._leaves = list(map(_described, leaves))
-        self._outline = trees.refill(returned, [None] * len(leaves))
         self._watched = [
             (weakref.ref(x), node_of(x)) for key, x in outside.items() if key in read and not x.is_deleted()
         ]
@@ -165,7 +194,7 @@ class _Traced:
         for node in nodes:
             if not node.inputs:
                 node.descend_from([origin])
-        return trees.refill(self._outline, leaves)
+        return filled(self._form, iter(leaves))
 
 
 def _described(leaf: Any) -> Any:
@@ -173,10 +202,7 @@ def _described(leaf: Any) -> Any:
         return _Result(node_of(leaf).chunks, leaf._is_value, build.is_weak(node_of(leaf)))
     members = getattr(leaf, "__dict__", {}).values()
     if any(isinstance(x, Array) and _is_followed(node_of(x)) for x in trees.leaves(list(members))):
-        raise TypeError(
-            f"jit(replay=True) cannot return the arrays inside a {type(leaf).__name__}: "
-            "return them alone, or in tuples, named tuples, lists and dicts"
-        )
+        raise TypeError(f"jit(replay=True) cannot return the arrays inside a {type(leaf).__name__}: {remedy_for(leaf)}")
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 

@@ -1,7 +1,6 @@
 """`jit(replay=True)` gives what the function gives, and runs its Python once for each signature."""
 
 import collections
-import dataclasses
 import sys
 
 import cloudpickle
@@ -216,9 +215,11 @@ def test_constants_may_be_made_concrete():
     same(replayed(lambda x: x[sh.arange(6) % 2 == 0] * float(sh.ones(3).sum()))(X), X[::2] * 3)
 
 
-@dataclasses.dataclass
 class Box:
-    x: object
+    __hash__ = None
+
+    def __init__(self, x):
+        self.x = x
 
 
 def test_what_cannot_be_replayed_is_named():

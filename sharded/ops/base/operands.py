@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.shardings import requested_placement
 from sharded.storage import StoredArray, from_memmap
+from sharded.trees import hidden, is_branch
 
 ArrayLike = Any
 DTypeLike = Any
@@ -105,7 +106,25 @@ def host_array(x: Any, dtype: DTypeLike = None) -> np.ndarray:
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask: pass x.filled(value) instead")
     value = np.asarray(x, dtype)
+    if (value.dtype.hasobject and not value.ndim and value[()] is x) or (value.ndim == 1 and _is_mapping(x)):
+        _refuse_object(x)
     return value.astype(as_dtype(value.dtype), copy=False)
+
+
+def _is_mapping(x: Any) -> bool:
+    """NumPy would make an array of its keys."""
+    return type(x) not in (np.ndarray, list) and isinstance(x, Mapping) and not hasattr(x, "__array__")
+
+
+def _refuse_object(x: Any) -> None:
+    hidden.refuse_hidden(x)
+    if is_branch(x) and x is not None:
+        remedy = "apply the function to its leaves with sh.tree.map"
+    elif hidden.holds_arrays(x, np.ndarray):
+        remedy = hidden.remedy_for(x)
+    else:
+        remedy = "convert it to numbers or fixed-width strings"
+    raise TypeError(f"sharded arrays cannot hold dtype object, which this {type(x).__name__} would need: {remedy}")
 
 
 def file_node(stored: StoredArray) -> Node:
