@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.planner.traffic import remote_reads
+from sharded.planner.traffic import remote_reads, tracing
 from tests.harness import counted, normal, use, without_overheads
 from tests.planner.test_random_graphs import Programs
 
@@ -36,6 +36,8 @@ def test_random_graphs_move_what_their_plans_say(seed, tmp_path, monkeypatch, st
     options = {"block_bytes": int(rng.choice([40, 200, 1 << 20])), "split_above": int(rng.choice([0, 300]))}
     if seed % 2:
         without_overheads(monkeypatch)
+    if seed % 4 < 2:  # as for many devices
+        monkeypatch.setattr(tracing, "FEWEST_ROWS", -100)
     sh.init(devices=int(np.prod(shape)), backend="local", **options)
     plans, fetch = [], sh.device_get
     monkeypatch.setattr(sh, "device_get", lambda arrays: plans.append(check_bytes(*arrays)) or fetch(arrays))

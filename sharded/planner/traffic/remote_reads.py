@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from sharded.planner.traffic.box_table import BoxTable, from_boxes, joined, shards_of
-from sharded.sharding.box import Box, blocks, regular_cuts
+from sharded.planner.traffic.box_table import BoxTable, joined, shards_of
+from sharded.planner.traffic.tracing import ROWS_FOR_A_BOX, Tracer
+from sharded.sharding.box import regular_cuts
 from sharded.sharding.index_map import WHOLE, IndexMap
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Loop, Read, seam_cuts
-from sharded.stages.needs import Step, boxes_needed
+from sharded.stages.ir import Loop, Seam, seam_cuts
+from sharded.stages.needs import Step
 
 MOST_PROBES = 10_000
 """How many boxes, beyond the shards themselves, an exact count may follow for each of a loop's first few sources."""
+_ROWS_AT_ONCE = 4096
+_FAR = 1 << 62
 
 
 class LoopReads:
@@ -33,16 +37,13 @@ class LoopReads:
         """What each device would ask for if its shard were one block. No block asks for anything outside that."""
         loop, asked = self.loop, {}
         in_place = {IndexMap.identity(len(loop.block))}
-        irregular: dict[int, list[tuple[int, Box]]] = {}
         for index, source in self.sources.items():
-            if (paths := self._paths[index]) is None:
-                irregular[index] = []
-            elif paths and not (paths == in_place and source.layout == loop.layout):
-                asked[index] = joined([_along(path, self._shards, source) for path in paths])
-        for cell, owners in loop.layout.cells() if irregular else ():
-            for index, box in boxes_needed(loop.steps, loop.operands, loop.layout.cell_box(cell), irregular):
-                irregular[index] += [(device, box) for device in owners]
-        return asked | {index: from_boxes(boxes, len(loop.steps[index].shape)) for index, boxes in irregular.items()}
+            if (paths := self._paths[index]) and not (paths == in_place and source.layout == loop.layout):
+                asked[index] = joined([self._shards.mapped(path, source.layout.shape) for path in paths])
+        if irregular := {index for index in self.sources if self._paths[index] is None}:
+            for index, boxes in Tracer(loop, irregular).needed(self._shards).items():
+                asked[index] = boxes._replace(device=self._shards.device[boxes.device])
+        return asked
 
     @cached_property
     def _shards(self) -> BoxTable:
@@ -56,7 +57,7 @@ class LoopReads:
         source, shards = self.sources[index], self._shards
         for path in self._paths[index] or ():
             repeats = 1 if (index, path) in self.loop.fixed else self._repeats(path, shards)
-            elements = _along(path, shards, source).elsewhere(source.layout) * repeats
+            elements = shards.mapped(path, source.layout.shape).elsewhere(source.layout) * repeats
             counts.update(dict(zip(shards.device.tolist(), elements.tolist())))
         return +counts
 
@@ -72,41 +73,54 @@ class LoopReads:
     @cached_property
     def _probed(self) -> dict[int, Counter[int]] | None:
         """`fetched` for all the reads that have no formula, by one walk over the blocks."""
-        counts: dict[int, Counter[int]] = {index: Counter() for index in self.by_shard if not self._has_formula(index)}
-        readers: set[int] = set()
-        for index in counts:
-            requests = self.by_shard[index]
-            readers.update(requests.device[requests.elsewhere(self.sources[index].layout) > 0].tolist())
-        loop = self.loop
-        waiting = [(device, loop.layout.boxes[device]) for device in readers]
-        left = MOST_PROBES * min(len(counts), 4) + sum(len(self.by_shard[index].device) for index in counts)
-        fixed = {device: loop.fixed_boxes(device) for device in readers}
-        kept: set[tuple[int, int, Box]] = set()
-        while waiting and left >= 0:
-            device, box = waiting.pop()
-            needed = boxes_needed(loop.steps, loop.operands, box, counts)
-            left -= max(1, len(needed))
-            needed = [(i, own) for i, own in needed if (device, i, own) not in kept]
-            remote = [(i, n) for i, own in needed if (n := self.sources[i].layout.count_elsewhere(own, device))]
-            if remote and len(parts := self._parts(box, len(remote))) > 1:  # no all-local part is looked into
-                waiting += [(device, part) for part in parts]
-            else:
-                kept.update((device, *each) for each in fixed[device].intersection(needed))
-                for index, count in remote:
-                    counts[index][device] += count
-        return None if waiting else counts
+        loop, shards = self.loop, self._shards
+        counts = {
+            index: np.zeros(len(shards.device), np.int64) for index in self.by_shard if not self._has_formula(index)
+        }
+        fixed = [(i, shards.mapped(own, loop.steps[i].shape)) for i, own in loop.fixed if i in counts]
+        kept = np.zeros((len(fixed), len(shards.device)), bool)
+        most = MOST_PROBES * min(len(counts), 4) + sum(len(self.by_shard[index].device) for index in counts)
+        tracer, waiting = Tracer(loop, counts), [shards._replace(device=np.arange(len(shards.device)))]
+        while waiting:
+            if tracer.effort + sum(len(own.device) for own in waiting) / ROWS_FOR_A_BOX > most:
+                return None
+            boxes = waiting.pop()
+            cuts = [self._middle_cuts(boxes, axis) for axis in range(len(loop.block))]
+            is_cut = np.any([np.zeros_like(boxes.device), *cuts], axis=0)
+            is_remote = np.zeros_like(is_cut)
+            for index, needed in tracer.needed(boxes).items():
+                row, shard = needed.device, boxes.device[needed.device]
+                elements = needed._replace(device=shards.device[shard]).elsewhere(self.sources[index].layout)
+                for (own, same), seen in zip(fixed, kept):
+                    if own == index:
+                        is_kept = needed.equals(same.rows(shard)) & (elements > 0)
+                        first = is_kept & ~seen[shard]
+                        counts[index][shard[first]] += elements[
+                            first
+                        ]  # once for each shard, however often it is listed
+                        seen[shard[first]], elements[is_kept] = True, 0
+                is_remote[row[elements > 0]] = True
+                np.add.at(counts[index], shard, elements * ~is_cut[row])
+            chosen = is_cut & is_remote  # no all-local part is looked into
+            boxes = _halves(boxes.rows(chosen), [own[chosen] for own in cuts])
+            for at in range(0, len(boxes.device), _ROWS_AT_ONCE):
+                waiting.append(BoxTable(*(column[at : at + _ROWS_AT_ONCE] for column in boxes)))
+        return {index: +Counter(dict(zip(shards.device.tolist(), own.tolist()))) for index, own in counts.items()}
 
-    def _parts(self, box: Box, remote: int) -> list[Box]:
-        """Two halves made of whole blocks; all its blocks, if it has about as many `remote` boxes; or its subblocks."""
-        if 1 < len(few := list(itertools.islice(blocks(box, self.loop.block), 8 * remote))) < 8 * remote:
-            return few
-        for axis, (span, block) in enumerate(zip(box, self.loop.block)):
-            first, last = span.start // block, span[-1] // block
-            if first < last:
-                middle = (first + last + 1) // 2 * block
-                halves = range(span.start, middle), range(middle, span.stop)
-                return [(*box[:axis], half, *box[axis + 1 :]) for half in halves]
-        return self.loop.subblocks(box)
+    def _middle_cuts(self, boxes: BoxTable, axis: int) -> np.ndarray:
+        """Where blocks or seams cut each box near its middle, or 0 if they do not cut it."""
+        start, length = boxes.start[:, axis], boxes.length[:, axis]
+        grids = [Seam(axis, 0, self.loop.block[axis], ()), *(seam for seam in self.seams if seam.axis == axis)]
+        found = np.zeros_like(start)
+        for after in start, start + (length - 1) // 2:
+            cut = start + length
+            for _, shift, period, others in grids:
+                cut = np.minimum(cut, ((after + shift) // period + 1) * period - shift)
+                if others:
+                    later = np.array([*others, _FAR])
+                    cut = np.minimum(cut, later[np.searchsorted(later, after + shift, "right")] - shift)
+            found = np.where(cut < start + length, cut, found)
+        return found
 
     def _repeats(self, path: IndexMap, shards: BoxTable) -> np.ndarray:
         """How many subblocks of each shard ask for the same box: all those along the axes that a path ignores."""
@@ -123,7 +137,9 @@ class LoopReads:
 
 
 def _is_everywhere(layout: Layout, loop: Loop) -> bool:
-    return len(layout.owners) == 1 and set(layout.owners[0]).issuperset(loop.layout.devices)
+    return len(layout.owners) == 1 and (
+        layout.devices == loop.layout.devices or set(layout.devices).issuperset(loop.layout.devices)
+    )
 
 
 def _paths(loop: Loop) -> dict[int, set[IndexMap] | None]:
@@ -156,13 +172,14 @@ def _may_coincide(a: IndexMap, b: IndexMap) -> bool:
     return not any(x.start != y.start and x._replace(start=0) == y._replace(start=0) for x, y in zip(a, b))
 
 
-def _along(path: IndexMap, shards: BoxTable, source: Read) -> BoxTable:
-    start, length, step = np.ones((3, len(shards.device), len(path)), np.int64)
-    for axis, own in enumerate(path):
-        if own.axis is None:
-            start[:, axis], length[:, axis] = own.start, source.layout.shape[axis] if own == WHOLE else 1
-        else:
-            first, count = shards.start[:, own.axis], shards.length[:, own.axis]
-            start[:, axis] = own.start + own.step * (first if own.step > 0 else first + count - 1)
-            length[:, axis], step[:, axis] = count, abs(own.step)
-    return BoxTable(shards.device, start, length, step)
+def _halves(boxes: BoxTable, cuts: Sequence[np.ndarray]) -> BoxTable:
+    """Each box in two parts along every axis for which it has a cut."""
+    origin = np.arange(len(boxes.device))
+    for axis, own in enumerate(cuts):
+        if len(split := np.flatnonzero(own[origin])):
+            upper, cut = boxes.rows(split), own[origin[split]]
+            boxes.length[split, axis] = below = cut - upper.start[:, axis]
+            upper.start[:, axis] = cut
+            upper.length[:, axis] -= below
+            boxes, origin = joined([boxes, upper]), np.concatenate([origin, origin[split]])
+    return boxes
