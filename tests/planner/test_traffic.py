@@ -110,6 +110,14 @@ def test_an_operand_too_large_to_keep_is_counted_each_time_it_is_fetched(stopped
     assert check_bytes(x @ x).bytes_moved > 2 * x.nbytes
 
 
+def test_boxes_that_a_broadcast_makes_equal_are_fetched_once(stopped, monkeypatch):
+    monkeypatch.setattr(tracing, "FEWEST_ROWS", -100)
+    sh.init(devices=6, backend="local", block_bytes=40, split_above=0)
+    x = sh.device_put(normal(2, 10, 3), sh.NamedSharding(sh.make_mesh((6,), ("a",)), P(None, "a")))
+    plan = check_bytes(sh.broadcast_to(x.reshape(60, 1, 1), (60, 3, 3)).reshape(60, 9) + 1)
+    assert all(each.exact for each in plan.collectives)
+
+
 def test_too_many_irregular_blocks_give_an_estimate_that_says_so(on, monkeypatch):
     monkeypatch.setattr(remote_reads, "MOST_PROBES", 4)
     x = sh.device_put(normal(64, 64), on("b"))

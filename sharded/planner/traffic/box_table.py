@@ -32,6 +32,8 @@ class BoxTable(NamedTuple):
 
     def distinct(self) -> BoxTable:
         """Each device's boxes once each."""
+        if (self.device[1:] > self.device[:-1]).all():
+            return self
         keys = np.column_stack([self.device, self.start, self.length, np.where(self.length > 1, self.step, 1)])
         order = np.lexsort(keys.T[::-1])
         return self.rows(order[np.diff(keys[order], axis=0, prepend=-1).any(axis=1)])

@@ -48,8 +48,7 @@ class Tracer:
         for index in sorted(self._leading, reverse=True):
             if index not in asked:
                 continue
-            table = joined(parts := asked.pop(index)).filled()
-            table = table.distinct() if len(parts) > 1 else table
+            table = joined(asked.pop(index)).filled().distinct()
             if index in self._wanted and len(table.device):
                 tables[index] = table
             for source, own in self._of_inputs(steps[index], table) if steps[index].inputs else ():
@@ -68,7 +67,7 @@ class Tracer:
             return [(step.inputs[0], whole)]
         found = [(row, step.needs.boxes(step, steps, box)) for row, box in table.boxes()]
         self.effort += sum(len(own) for _, own in found)
-        return [(source, own.distinct()) for source, own in _tables(steps, found).items()]
+        return list(_tables(steps, found).items())
 
 
 def _tables(steps: Sequence[Step], found: Sequence[tuple[int, Sequence[tuple[int, Box]]]]) -> dict[int, BoxTable]:
