@@ -30,9 +30,11 @@ from sharded.graph.handles import (
     strike_off,
 )
 from sharded.graph.handles import views_of as views_of
-from sharded.graph.node import Node, Site, user_site
+from sharded.graph.host_data import unsent
+from sharded.graph.node import Node
 from sharded.graph.primitives import KNOWN, UNASKED
 from sharded.graph.sharding_rules import StaleArrayError
+from sharded.graph.sites import Site, user_site
 from sharded.kernels.dtypes import kind_of
 from sharded.runtime import session
 from sharded.runtime.eager import QUIET as QUIET
@@ -189,7 +191,7 @@ class Array(AttachedMembers):
     @property
     def created_at(self) -> str:
         """The file and line of the call that made it."""
-        where, at = self._site
+        where, at = self._site[:2]
         if isinstance(where, CodeType):
             return f"{where.co_filename}:{next(line for _, end, line in where.co_lines() if at < end)}"
         return f"{where}:{at}"
@@ -571,4 +573,6 @@ def put(value: np.ndarray, placement: Placement) -> Node:
         return build.literal(value, placement)
     if is_stale(placement):
         raise StaleArrayError
+    if DRY_RUN.get() is True:
+        return unsent(value, placement)
     return session.current().upload(value, placement)

@@ -172,7 +172,11 @@ def explain(*arrays: Any, cluster: ClusterModel | None = None) -> Plan:
 
 @contextlib.contextmanager
 def dry_run() -> Iterator[None]:
-    """In this `with` block, operations are only recorded, however many there are. Asking for a value raises."""
+    """In this `with` block, operations are only recorded, however many there are. Asking for a value raises.
+
+    Nothing reaches the devices: the driver keeps a copy of each NumPy array until a run needs it. Zeros, and the
+    repeats in a broadcast view, take no memory.
+    """
     token = DRY_RUN.set(True)
     try:
         yield

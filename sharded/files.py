@@ -14,8 +14,9 @@ import numpy as np
 from sharded import storage
 from sharded.array import Array, compute_nodes, fetch_nodes, gather_limit, wrap
 from sharded.graph import build
-from sharded.graph.node import Node, user_site
+from sharded.graph.node import Node
 from sharded.graph.primitives import File
+from sharded.graph.sites import user_site
 from sharded.ops.base.joining import concatenate
 from sharded.ops.base.operands import as_node, file_node
 from sharded.ops.base.stored_chunks import chunks_to_store
@@ -175,7 +176,7 @@ def warn_of_detour(node: Node, store: str) -> None:
     if node.nbytes > gather_limit(node):
         cause = f"{store} is not known to be the same store in other processes"
         warnings.warn_explicit(
-            f"{cause}, so the driver writes all {format_bytes(node.nbytes)}", RuntimeWarning, *user_site()
+            f"{cause}, so the driver writes all {format_bytes(node.nbytes)}", RuntimeWarning, *user_site()[:2]
         )
 
 

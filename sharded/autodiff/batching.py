@@ -19,6 +19,7 @@ from sharded.graph.contract import contract
 from sharded.graph.node import Node
 from sharded.graph.results import Call, ResultType, again, record, types_of
 from sharded.graph.sharding_rules import place_result
+from sharded.graph.sites import Rerecording
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.libraries.lapack import Lapack
 from sharded.kernels.user_functions import Looped
@@ -56,12 +57,14 @@ def batch(axis: Axis, roots: Sequence[Node]) -> list[Batch]:
     def batched(x: Node) -> Batch:
         return done.get(x) or Batch(x, False, axis)
 
-    for node in axis.scope.tape(roots):
-        if isinstance(node.op, p.Result):
-            done[node] = several[node.inputs[0]][node.op.index]
-        else:
-            several[node] = _batch_node(axis, node, list(map(batched, node.inputs)))
-            done[node] = several[node][0]
+    with Rerecording() as sites:
+        for node in axis.scope.tape(roots):
+            if isinstance(node.op, p.Result):
+                done[node] = several[node.inputs[0]][node.op.index]
+            else:
+                sites.at(node.site)
+                several[node] = _batch_node(axis, node, list(map(batched, node.inputs)))
+                done[node] = several[node][0]
     return list(map(batched, roots))
 
 

@@ -20,6 +20,7 @@ from sharded.graph import primitives as p
 from sharded.graph.build import placed
 from sharded.graph.node import Node, topological
 from sharded.graph.results import call_of
+from sharded.graph.sites import Rerecording
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.magnitudes import reduction_monoid
 from sharded.kernels.monoids import UfuncMonoid, Variance
@@ -33,23 +34,25 @@ def push_forward(tape: Sequence[Node], seeds: Mapping[Node, Node], roots: Sequen
     tangents = dict(seeds)
     nodes = _differentiated(tape, roots)
     several: dict[Node, Mapping[int, Node]] = {}
-    for node in nodes:
-        call, index = call_of(node)
-        given = [tangents.get(x) for x in call.inputs]
-        if node in seeds or not any(given):
-            continue
-        if isinstance(call.op, p.Control):  # its rule gives the tangents of all the results that need one
-            if call not in several:
-                wanted = [own for maker, own in map(call_of, nodes) if maker is call]
-                several[call] = RULES[type(call.op)](call, call.op, given, wanted)
-            tangent = several[call].get(index)
-        else:
-            if not isinstance(node.op, axes.Crossing):
-                given = [t and axes.varied_like(t, x, node) for t, x in zip(given, call.inputs)]
-            tangent = RULES[type(call.op)](node, call.op, given)
-        if tangent is not None:
-            tangent = build.broadcast(build.cast(tangent, node.dtype), node.shape)
-            tangents[node] = placed(tangent, node.placement)
+    with Rerecording() as sites:
+        for node in nodes:
+            call, index = call_of(node)
+            given = [tangents.get(x) for x in call.inputs]
+            if node in seeds or not any(given):
+                continue
+            sites.at(node.site)
+            if isinstance(call.op, p.Control):  # its rule gives the tangents of all the results that need one
+                if call not in several:
+                    wanted = [own for maker, own in map(call_of, nodes) if maker is call]
+                    several[call] = RULES[type(call.op)](call, call.op, given, wanted)
+                tangent = several[call].get(index)
+            else:
+                if not isinstance(node.op, axes.Crossing):
+                    given = [t and axes.varied_like(t, x, node) for t, x in zip(given, call.inputs)]
+                tangent = RULES[type(call.op)](node, call.op, given)
+            if tangent is not None:
+                tangent = build.broadcast(build.cast(tangent, node.dtype), node.shape)
+                tangents[node] = placed(tangent, node.placement)
     return [tangents.get(root) for root in roots]
 
 

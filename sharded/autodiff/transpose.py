@@ -22,6 +22,7 @@ from sharded.graph.build import placed
 from sharded.graph.contract import contract
 from sharded.graph.node import Node, topological
 from sharded.graph.results import call_of
+from sharded.graph.sites import Rerecording
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import UfuncMonoid
@@ -55,26 +56,28 @@ def pull_back(
     _add(sums, cotangents)
     pending = trace.tape(sums)
     seen, ends = set(pending), set(seeds)
-    while pending:
-        node = pending.pop()
-        if node in sums and node not in ends:
-            step, index = call_of(node)
-            if isinstance(step.op, p.Control):  # its turn comes after those of all its results
-                several.setdefault(step, {})[index] = sums.pop(node)
-            elif defined := _spelled_out(trace, node):
-                pending += _unseen(trace, [defined], seen)
-                _add(sums, [(defined, sums.pop(node))])
-            else:
-                linear = [trace in x.traces and kind_of(x.dtype) in "fc" for x in node.inputs]
-                if type(node.op) not in RULES or sum(linear) < sum(trace in x.traces for x in node.inputs):
-                    raise not_linear(node)
-                rule, cotangent = RULES[type(node.op)], sums.pop(node)
-                own = [i for i, x in enumerate(node.inputs) if linear[i] and x.size]
-                _add(sums, [(node.inputs[i], rule(node, node.op, cotangent, i, linear)) for i in own])
-        if node in several:
-            pairs = RULES[type(node.op)](node, node.op, several.pop(node), trace)
-            pending += _unseen(trace, [x for x, _ in pairs], seen)
-            _add(sums, pairs)
+    with Rerecording(backward=True) as sites:
+        while pending:
+            node = pending.pop()
+            sites.at(node.site)
+            if node in sums and node not in ends:
+                step, index = call_of(node)
+                if isinstance(step.op, p.Control):  # its turn comes after those of all its results
+                    several.setdefault(step, {})[index] = sums.pop(node)
+                elif defined := _spelled_out(trace, node):
+                    pending += _unseen(trace, [defined], seen)
+                    _add(sums, [(defined, sums.pop(node))])
+                else:
+                    linear = [trace in x.traces and kind_of(x.dtype) in "fc" for x in node.inputs]
+                    if type(node.op) not in RULES or sum(linear) < sum(trace in x.traces for x in node.inputs):
+                        raise not_linear(node)
+                    rule, cotangent = RULES[type(node.op)], sums.pop(node)
+                    own = [i for i, x in enumerate(node.inputs) if linear[i] and x.size]
+                    _add(sums, [(node.inputs[i], rule(node, node.op, cotangent, i, linear)) for i in own])
+            if node in several:
+                pairs = RULES[type(node.op)](node, node.op, several.pop(node), trace)
+                pending += _unseen(trace, [x for x, _ in pairs], seen)
+                _add(sums, pairs)
     return [sums.get(seed) for seed in seeds]
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from html import escape
 
 from sharded.array import Array, extends_array, node_of
 from sharded.display.facts import facts_of
 from sharded.display.svg import picture, thumbnail
-from sharded.planner.explain.report import Plan, PlanStage, summary
+from sharded.planner.explain.amounts import Table
+from sharded.planner.explain.report import MOST_LINES, Plan, PlanStage, folded, is_listed, summary, tables
 from sharded.sharding.placement import layout_of
 from sharded.sizes import format_bytes
 
-MOST_STAGES = 100
 _BAR = "display:inline-block;height:8px;background:#d9822b"
 _CELL = 'style="text-align:left;vertical-align:middle;padding:3px 8px"'
 
@@ -42,22 +43,37 @@ class _ArrayView:
         return {"text/plain": f"Array({'; '.join(facts_of(node_of(self)).values())})"}
 
 
-def _stage_row(number: int, stage: PlanStage, most_bytes: int) -> list[str]:
+def _stage_row(label: str, stage: PlanStage, most_bytes: int) -> list[str]:
     bars = [
         f"<div><b>{escape(str(each))}</b> "
         f'<span style="{_BAR};width:{max(1, 100 * each.bytes // most_bytes)}px"></span></div>'
-        for each in stage.collectives
+        for each in stage.collectives[:MOST_LINES]
     ]
     note = f'<div style="opacity:.7">{escape(stage.line)}, {format_bytes(stage.bytes_per_device)} per device</div>'
-    return [str(number), thumbnail(stage.layout), escape(str(stage)) + note + "".join(bars)]
+    return [label, thumbnail(stage.layout), escape(str(stage)) + note + "".join(bars)]
+
+
+def _totals(table: Table) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        styles = ["left;white-space:pre", *["right"] * len(cells)]
+        tags = (f'<{tag} style="padding:1px 8px;text-align:{a}">{escape(b)}</{tag}>' for a, b in zip(styles, cells))
+        return f"<tr>{''.join(tags)}</tr>"
+
+    rows = [row("th", table.header), *(row("td", cells) for cells in table.rows)]
+    return f'<table style="border-collapse:collapse">{"".join(rows)}</table>'
 
 
 def _plan_html(plan: Plan) -> str:
     most_bytes = max((each.bytes for each in plan.collectives), default=1)
-    rows = [_stage_row(number, stage, most_bytes) for number, stage in enumerate(plan.stages[:MOST_STAGES], 1)]
-    if (more := len(plan.stages) - MOST_STAGES) > 0:
-        rows.append(["", "", f"and {more} more stages: print the plan to see them all"])
-    return f"<div><b>{escape(summary(plan))}</b>{_table(rows)}</div>"
+    if is_listed(plan):
+        heading, labelled = "", [(str(number), stage) for number, stage in enumerate(plan.stages, 1)]
+    else:
+        heading, groups = folded(plan)
+        labelled = [(f"{count}&nbsp;x", stage) for count, stage in groups]
+    style = "display:flex;flex-wrap:wrap;align-items:flex-start;gap:8px 24px;margin:8px 0"
+    totals = f'<div style="{style}">{"".join(map(_totals, tables(plan)))}</div>'
+    stages = _table([_stage_row(label, stage, most_bytes) for label, stage in labelled])
+    return f"<div><b>{escape(summary(plan))}</b>{totals}{escape(heading)}{stages}</div>"
 
 
 Plan._repr_html_ = _plan_html  # type: ignore[attr-defined]

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,53 +14,15 @@ from sharded.graph.ancestors import Descendant
 from sharded.graph.backlog import Backlog
 from sharded.graph.chunk_rules import derive
 from sharded.graph.primitives import Mark, Primitive
+from sharded.graph.sites import user_site
 from sharded.sharding.box import Shape
 from sharded.sharding.chunking import Chunks
 from sharded.sharding.placement import Placement
-
-Site = tuple[str, int]
-"""The file and line of the user's call."""
 
 SERIALS = itertools.count(1)
 """Numbers the nodes as they are made, by which a branch knows those that it has recorded."""
 
 NO_TRACES: frozenset[Any] = frozenset()
-INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
-_PYTHONS_OWN = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("scripts") + os.sep, "<frozen ")
-_INSTALLED = {"site-packages", "dist-packages"}
-IS_LIBRARY: dict[str, bool] = {}
-"""By the name of a file."""
-
-
-_SITE: ContextVar[Site | None] = ContextVar("sharded_site", default=None)
-
-
-def at_one_site(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls what runs none of the user's code. Its nodes share one search of the stack, made while that is short."""
-    token = _SITE.set(user_site())
-    try:
-        return function(*args)
-    finally:
-        _SITE.reset(token)
-
-
-def user_site() -> Site:
-    """The innermost line that is in no installed library; where the whole program is installed, the one that called."""
-    if (site := _SITE.get()) is not None:
-        return site
-    frame: Any = sys._getframe(2)
-    # By the globals, since each look at a frame's code calls any audit hooks, and one of Ray's imports adds one.
-    while (frame.f_globals.get("__file__") or "").startswith(INTERNAL) and frame.f_back is not None:
-        frame = frame.f_back
-    caller = frame
-    while frame is not None:
-        if (is_library := IS_LIBRARY.get(file := frame.f_code.co_filename)) is None:
-            is_installed = not _INSTALLED.isdisjoint(file.split(os.sep))
-            is_library = IS_LIBRARY[file] = is_installed or file.startswith(INTERNAL + _PYTHONS_OWN)
-        if not is_library:
-            return file, frame.f_lineno
-        frame = frame.f_back
-    return caller.f_code.co_filename, caller.f_lineno
 
 
 class Node(Descendant):

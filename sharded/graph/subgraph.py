@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sharded.graph import primitives as p
-from sharded.graph.node import Node, Site, topological
+from sharded.graph.node import Node, topological
 from sharded.graph.results import Call, ResultType, record, types_of
+from sharded.graph.sites import Rerecording, Site
 
 
 class Equation(NamedTuple):
@@ -108,11 +109,12 @@ class Subgraph:
     def values(self, given: Mapping[int, Node], wanted: Sequence[int], make: Maker = as_recorded) -> list[Node]:
         """Records what it takes to have the wanted values."""
         needed, made = self.below(wanted, given), dict(given)
-        for each in self.equations:
-            if any(own in needed and own not in made for own in each.results):
-                for number, x in zip(each.results, make(each, [made[own] for own in each.inputs])):
-                    if made.setdefault(number, x) is x and x.references == 0:
-                        x.site = each.site
+        with Rerecording() as sites:
+            for each in self.equations:
+                if any(own in needed and own not in made for own in each.results):
+                    sites.at(each.site)
+                    for number, x in zip(each.results, make(each, [made[own] for own in each.inputs])):
+                        made.setdefault(number, x)
         return [made[number] for number in wanted]
 
     def apply(self, arguments: Sequence[Node], make: Maker = as_recorded) -> list[Node]:

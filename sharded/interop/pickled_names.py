@@ -22,7 +22,7 @@ from sharded.linalg.singular import SVDResult
 from sharded.linalg.systems import SlogdetResult
 from sharded.ops.base.ufunc_class import from_numpy
 from sharded.ops.ordering.sets import UniqueAllResult, UniqueCountsResult, UniqueInverseResult
-from sharded.planner.explain.report import Collective, PlanStage
+from sharded.planner.explain.report import Collective, PlanStage, Traffic
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.stats import Stats
 from sharded.sharding.layout import Layout
@@ -33,7 +33,7 @@ UNLISTED: dict[str, Any] = dict(  # noqa: C408
     EighResult=EighResult, Fleet=Fleet, Layout=Layout, NamespaceInfo=NamespaceInfo, PlanStage=PlanStage,
     QRResult=QRResult, SVDResult=SVDResult, SlogdetResult=SlogdetResult, StaleArrayError=StaleArrayError, Stats=Stats,
     UniqueAllResult=UniqueAllResult, UniqueCountsResult=UniqueCountsResult, UniqueInverseResult=UniqueInverseResult,
-    _from_numpy=from_numpy, _restore=restore,
+    Traffic=Traffic, _from_numpy=from_numpy, _restore=restore,
 )  # fmt: skip
 """What pickles name besides the public API. These become attributes of `sharded`, and the keys must never change."""
 

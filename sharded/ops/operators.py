@@ -11,7 +11,7 @@ import numpy as np
 
 from sharded.array import Array, node_of, wrap
 from sharded.graph import build
-from sharded.graph.node import at_one_site
+from sharded.graph.sites import at_one_site
 from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import ufuncs
 from sharded.ops.base.driver.primitives import binary, in_place, product, unary

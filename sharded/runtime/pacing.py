@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sharded.graph.ancestors import oldest
-from sharded.graph.node import Node, Site
+from sharded.graph.node import Node
 from sharded.graph.periods import Lifetimes, repeating_end
 from sharded.graph.sharding_rules import StaleArrayError
+from sharded.graph.sites import Site
 from sharded.runtime import session
 from sharded.runtime.backend import DataLostError
 from sharded.runtime.eager import is_small

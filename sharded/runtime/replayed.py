@@ -13,8 +13,9 @@ import numpy as np
 from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build, direct
 from sharded.graph import primitives as p
-from sharded.graph.node import Node, topological, user_site
+from sharded.graph.node import Node, topological
 from sharded.graph.results import ResultType
+from sharded.graph.sites import user_site
 from sharded.graph.subgraph import Subgraph
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY

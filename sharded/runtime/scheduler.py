@@ -16,8 +16,10 @@ from sharded.graph.node import Node, topological
 from sharded.graph.primitives import KNOWN, File
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.explain.cost_model import ClusterModel
-from sharded.planner.explain.explain import describe, describe_site, estimate, with_drivers_work
+from sharded.planner.explain.explain import describe, estimate, with_drivers_work
+from sharded.planner.explain.lines import describe_site
 from sharded.planner.explain.report import Plan
+from sharded.planner.explain.resident import as_if_sent
 from sharded.planner.planner import Planner, with_constants
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, Peers, Replaceable
@@ -126,7 +128,8 @@ class Runtime:
             self.dispatcher.settle()
             if cluster is not None:
                 return with_drivers_work(estimate(nodes, cluster), nodes)
-            snapshot, schedule = self._planner.plan(nodes, exactly=True)
+            graph = as_if_sent(nodes, self.limits)
+            snapshot, schedule = self._planner.plan(graph[: len(nodes)], exactly=True)
             return with_drivers_work(describe(schedule, snapshot, self.limits), nodes)
 
     def compute(self, nodes: Sequence[Node], fetch: bool = False) -> None:

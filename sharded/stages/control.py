@@ -11,10 +11,11 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.graph.direct import Type, function_of
+from sharded.graph.sites import Site
 from sharded.kernels.libraries import resources
 from sharded.sharding.layout import Layout
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Duration, Halo, Read, Schedule, Stage
+from sharded.stages.ir import Argument, Halo, Read, Schedule, Stage
 
 Source = tuple[Read | Argument, np.dtype]
 
@@ -33,6 +34,8 @@ class Body(NamedTuple):
     readers: frozenset[int]
     halos: tuple[Halo, ...] = ()
     """For those of the shared parameters that they read no more of."""
+    sites: tuple[Site | None, ...] = ()
+    """Of each entry that its stages name as their origin."""
 
 
 class _GivenUp(NamedTuple):
@@ -93,7 +96,7 @@ class ControlStage(Stage):
     """For how many steps at a time rows are read from stacks, and written to them."""
     bodies: tuple[Body, ...] = ()
 
-    duration = Duration.LONG
+    _takes_long = True
 
     @property
     def inputs(self) -> tuple[Read, ...]:

@@ -22,7 +22,7 @@ from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.needs import Step
 from sharded.stages.routes import Rounds
-from sharded.stages.tuning import TUNING
+from sharded.stages.tuning import Tuning
 
 T = TypeVar("T")
 
@@ -179,12 +179,17 @@ class Stage:
         layouts = [loop.layout for loop in self.loops] + [read.layout for read, _ in self.outputs]
         return set().union(*{layout.devices for layout in layouts})
 
-    @cached_property
-    def duration(self) -> Duration:
-        if any(map(_may_take_long, self._ops)):
+    def duration(self, tuning: Tuning) -> Duration:
+        if self._takes_long:
             return Duration.LONG
-        if self.scratch <= TUNING.brief_bytes:
-            return Duration.BRIEF
+        return Duration.BRIEF if self.scratch <= tuning.brief_bytes else self._duration_of_blocks
+
+    @cached_property
+    def _takes_long(self) -> bool:
+        return any(map(_may_take_long, self._ops))
+
+    @cached_property
+    def _duration_of_blocks(self) -> Duration:
         arrays: tuple[Loop | Read, ...] = (*self.loops, *(read for read, _ in self.outputs))
         return Duration.SHORT if all(count_blocks(each) == 1 for each in arrays) else Duration.LONG
 

@@ -48,6 +48,8 @@ class Tuning:
 
     repeats: int = 512
     """How many times a replayed function, or the body of a loop, is expected to run."""
+    serial_loops: bool = True
+    """Whether one device may run a whole loop or branch for its mesh, where that costs less."""
 
     # Fusion.
     most_uses: int = 64

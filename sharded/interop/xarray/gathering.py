@@ -7,7 +7,7 @@ import warnings
 from types import FrameType
 
 from sharded.array import Array, gather_limit, node_of
-from sharded.graph.node import user_site
+from sharded.graph.sites import user_site
 from sharded.sizes import format_bytes
 
 _QUIET_BYTES = 1 << 20
@@ -35,4 +35,4 @@ def announce(x: Array, caller: FrameType) -> None:
     need = f"xarray's {operation} needs an array of shape {x.shape} ({format_bytes(x.nbytes)}) on the driver"
     if x.nbytes > limit:
         raise MemoryError(f"{need}, above the gather_limit of {format_bytes(limit)}: select less, or raise the limit")
-    warnings.warn_explicit(f"{need}: call .compute() first if that is meant", RuntimeWarning, *user_site())
+    warnings.warn_explicit(f"{need}: call .compute() first if that is meant", RuntimeWarning, *user_site()[:2])

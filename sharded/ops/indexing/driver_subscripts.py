@@ -20,8 +20,9 @@ from sharded.array import (
     parents_below,
 )
 from sharded.graph.handles import NO_DESCENT
-from sharded.graph.node import SERIALS, at_one_site
+from sharded.graph.node import SERIALS
 from sharded.graph.sharding_rules import place_result
+from sharded.graph.sites import at_one_site
 from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import CAST
 from sharded.ops.base import subscripts

@@ -43,8 +43,9 @@ from sharded.array import (
 from sharded.driver_memory import DriverMemory
 from sharded.graph import build
 from sharded.graph.handles import ancestry_of, living_handles
-from sharded.graph.node import INTERNAL, SERIALS, Node
+from sharded.graph.node import SERIALS, Node
 from sharded.graph.primitives import Placeholder
+from sharded.graph.sites import INTERNAL
 from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.ops.indexing.excerpt_boxes import Bounds, box_ahead, ends_of, layers_of, spread_of

@@ -129,6 +129,7 @@ class _Forms:
             frozenset(readers),
             frozenset().union(*readers.values()),
             tuple(halo for slot in slots if slot in transfers and (halo := halo_of(slot, transfers[slot]))),
+            tuple(own[0].site for own in snapshot.nodes),
         )
 
     def _work(self, body: Body) -> Work:
@@ -204,7 +205,7 @@ def lower(lowering: Lowering, value: Any, group: Group) -> None:
     types += [ResultType.of(made[own]) for own in kept[count:]]  # type: ignore[arg-type]
     forms, first = _Forms(lowering, value, types), len(lowering.stages)
     sources = [(lowering.reads.get(x, x.op), x.dtype) for x in inputs]
-    serial = forms.serial(op, sources, list(map(ResultType.of, inputs)))
+    serial = forms.serial(op, sources, list(map(ResultType.of, inputs))) if limits.tuning.serial_loops else None
     stages: Sequence[ControlStage] = [serial] if serial else []
     steps = 1 if isinstance(op, Branch) else USUAL_STEPS if op.length is None else op.length / _FUSED_STEPS
     if serial is None or limits.cost(serial.work) > limits.cost(_STEP.times(steps + 2)):

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
+
+import numpy as np
 
 from sharded.sizes import parse_bytes
 from sharded.stages.limits import BLOCK_BYTES
@@ -13,6 +16,10 @@ from sharded.stages.limits import BLOCK_BYTES
 _SIZES = ("bandwidth", "memory_limit", "block_bytes", "local_bandwidth", "memory_bandwidth", "disk_bandwidth")
 _COUNTS = ("nodes", "devices_per_node")
 _DELAYS = ("latency", "local_latency", "block_overhead", "run_overhead")
+_ACCELERATOR: dict[str, Any] = dict(  # noqa: C408
+    bandwidth="400GB", latency=5e-6, memory_limit="80GiB", local_bandwidth="400GB", local_latency=2e-6, flops=5e14,
+    additions=3e13, memory_bandwidth="3000GB", disk_bandwidth="2GB", block_overhead=5e-6, run_overhead=0, spills=False,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,9 @@ class ClusterModel:
         disk_bandwidth: Of one device, for files and for spilling.
         block_overhead: What a device spends on each block besides its data.
         run_overhead: What the driver spends on each device in a run.
+        spills: False for accelerators. They work on whole shards and overlap arithmetic with memory traffic, and their
+            plan is the same whatever the `memory_limit`, which it may exceed. `block_bytes` plays no part.
+        flops_by_dtype: The rates that differ from `flops`, by the dtype of a product's operands: `{"float32": 5e13}`.
     """
 
     nodes: int
@@ -48,19 +58,40 @@ class ClusterModel:
     disk_bandwidth: float | Any = 5e8
     block_overhead: float = 1e-4
     run_overhead: float = 5e-4
+    spills: bool = True
+    flops_by_dtype: Mapping[Any, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self)):
+        if not isinstance(self.spills, bool | np.bool_):
+            raise ValueError(f"spills must be True or False, not {self.spills!r}")
+        for name in (each.name for each in fields(self) if each.name not in ("spills", "flops_by_dtype")):
             value = getattr(self, name)
             if name in _SIZES:
                 object.__setattr__(self, name, value := parse_bytes(value, name))
             if name in _COUNTS and not (isinstance(value, numbers.Integral) and int(value) > 0):
                 raise ValueError(f"{name} must be a whole number from 1, not {value!r}")
-            is_number = isinstance(value, numbers.Real) and math.isfinite(value)
-            if not is_number or value < 0 or (value == 0 and name not in _DELAYS):
-                wanted = "a number of seconds, 0 or more" if name in _DELAYS else "a number above 0"
-                raise ValueError(f"{name} must be {wanted}, not {value!r}")
+            _check_number(value, name)
+        if (rates := self.flops_by_dtype) is not None:
+            if not isinstance(rates, Mapping):
+                raise ValueError(f"flops_by_dtype must be a dict such as {{'float32': 5e13}}, not {rates!r}")
+            for dtype, rate in rates.items():
+                _check_number(rate, f"flops_by_dtype[{dtype!r}]")
+            object.__setattr__(self, "flops_by_dtype", {np.dtype(dtype).name: rate for dtype, rate in rates.items()})
+
+    @classmethod
+    def accelerators(cls, nodes: int, devices_per_node: int = 8, **parameters: Any) -> ClusterModel:
+        """Nodes of accelerators, with round figures that describe no one product: 80 GiB, 500 TFLOP/s and 3 TB/s of
+        memory for each device, and 400 GB/s between devices and out of each node. Any parameter may be given instead.
+        """
+        return cls(nodes, devices_per_node, **_ACCELERATOR | parameters)
 
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+
+def _check_number(value: Any, name: str) -> None:
+    is_number = isinstance(value, numbers.Real) and math.isfinite(value)
+    if not is_number or value < 0 or (value == 0 and name not in _DELAYS):
+        wanted = "a number of seconds, 0 or more" if name in _DELAYS else "a number above 0"
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")

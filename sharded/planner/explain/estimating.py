@@ -2,12 +2,35 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.flows import Flows
 from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
+
+_UNLIMITED = 1 << 56
+_CACHE_LINE_BYTES = 64
+
+
+def _prices(model: ClusterModel, usual: Work) -> Work:
+    """The nanoseconds that the model's devices take for each kind of work."""
+    is_local, memory, disk = model.nodes == 1, 1e9 / model.memory_bandwidth, 1e9 / model.disk_bandwidth
+    return usual._replace(
+        additions=1e9 / model.additions,
+        flops=1e9 / model.flops,
+        memory_bytes=memory,
+        assembled_bytes=2 * memory,
+        misses=_CACHE_LINE_BYTES * memory,
+        file_bytes=disk,
+        spilled_bytes=disk,
+        moved_bytes=1e9 / (model.local_bandwidth if is_local else model.bandwidth / model.devices_per_node),
+        messages=1e9 * (model.local_latency if is_local else model.latency),
+        pieces=0,
+        blocks=1e9 * model.block_overhead,
+    )
 
 
 class Estimator:
@@ -17,16 +40,20 @@ class Estimator:
         self.model = model
         self.hosts = np.arange(devices) // model.devices_per_node
         self.limits = Limits(model.memory_limit, model.block_bytes, tuple(map(str, self.hosts.tolist())))
+        if not model.spills:  # with room for anything, a block is a whole shard
+            tuning = replace(self.limits.tuning, prices=_prices(model, self.limits.tuning.prices), serial_loops=False)
+            self.limits = replace(self.limits, memory=_UNLIMITED, block_bytes=_UNLIMITED, tuning=tuning)
 
-    def compute_seconds(self, work: Work, spilled_bytes: float) -> float:
-        model = self.model
-        return (
-            work.additions / model.additions
-            + work.flops / model.flops
-            + work.memory_bytes / model.memory_bandwidth
-            + (work.file_bytes + spilled_bytes) / model.disk_bandwidth
-            + work.blocks * model.block_overhead
-        )
+    def compute_seconds(self, work: Work, spilled_bytes: float, dtype: np.dtype | None) -> float:
+        """`dtype` is that of the operands of its products."""
+        model, rates = self.model, self.model.flops_by_dtype
+        flops = rates.get(dtype.name, model.flops) if rates and dtype is not None else model.flops
+        arithmetic = work.additions / model.additions + work.flops / flops
+        memory = work.memory_bytes / model.memory_bandwidth
+        disk = (work.file_bytes + spilled_bytes) / model.disk_bandwidth
+        if model.spills:
+            return arithmetic + memory + disk + work.blocks * model.block_overhead
+        return max(arithmetic, memory) + disk + model.block_overhead
 
     def transfer_seconds(self, flows: Flows) -> float:
         """Set by the slowest of: a device that fetches, a device that serves its host, and a host's link."""

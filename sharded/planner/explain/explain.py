@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from sharded.graph.node import Node, Site
-from sharded.graph.primitives import UNASKED
+from sharded.graph.node import Node
+from sharded.graph.primitives import UNASKED, Blockwise
+from sharded.graph.sites import Site
+from sharded.kernels.contraction import Contraction
 from sharded.planner.cost.stages import work_of
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.estimating import Estimator
 from sharded.planner.explain.flows import flows_of
+from sharded.planner.explain.lines import Line, describe_site, lines_of
+from sharded.planner.explain.memory import INPUTS, RESULTS, SCRATCH, TEMPORARIES, Stored, Use, bytes_between_kernels
 from sharded.planner.explain.report import Collective, Plan, PlanStage
 from sharded.planner.explain.resident import with_resident_inputs
 from sharded.planner.planner import Planner
@@ -30,7 +35,6 @@ from sharded.stages.ir import (
     ComputeStage,
     MergeStage,
     Read,
-    Release,
     RoutingStage,
     Schedule,
     SortStage,
@@ -39,10 +43,6 @@ from sharded.stages.ir import (
     count_blocks,
 )
 from sharded.stages.limits import Limits
-
-
-def describe_site(site: Site | None, full: bool = False) -> str:
-    return "an unknown line" if site is None else f"{site[0] if full else os.path.basename(site[0])}:{site[1]}"
 
 
 def with_drivers_work(plan: Plan, nodes: Sequence[Node]) -> Plan:
@@ -70,90 +70,175 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
 
 
 def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
-    stored = _Stored((entry.op, entry.dtype) for entry in snapshot.structure.entries if isinstance(entry.op, Read))
-    plan = _describe(schedule, stored, functools.cache(functools.partial(_origin, snapshot)), limits, estimator)
+    entries, sites = snapshot.structure.entries, [own[0].site for own in snapshot.nodes]
+    lines = lines_of([*sites, *_sites_in_bodies(schedule)])
+
+    @functools.cache
+    def origin(entry: int) -> _Origin:
+        meshes = dict.fromkeys(entries[index].placement.mesh for index in (entry, *entries[entry].inputs))
+        return _Origin(lines[sites[entry]], list(meshes))
+
+    stored = Stored()
+    for entry, site in zip(entries, sites):
+        if isinstance(entry.op, Read):
+            stored.add(entry.op, entry.dtype.itemsize, (INPUTS, lines[site].name))
+    results = {read.slot: (RESULTS, origin(entry).line.name) for entry, read in schedule.kept.items()}
+    plan = _Describer(limits, estimator, lines).plan(schedule, stored, origin, results)
     if estimator is None:
-        return plan
-    overhead = len(schedule.devices) * estimator.model.run_overhead
-    return replace(plan, seconds=overhead + sum(each.seconds or 0 for each in plan.stages))
+        return replace(plan, memory_limit=limits.memory)
+    seconds = len(schedule.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in plan.stages)
+    return replace(plan, seconds=seconds, memory_limit=estimator.model.memory_limit)
 
 
-def _describe(
-    schedule: Schedule, stored: _Stored, origin: Callable[[int], _Origin], limits: Limits, estimator: Estimator | None
-) -> Plan:
-    stages = []
-    peak = spilled = 0
-    for stage, release in zip(schedule.stages, schedule.releases):
-        stored.add(stage.outputs)
-        total, room = stored.total + schedule.carried_bytes, max(0, limits.room(stage.scratch))
-        rounds, run_bytes = _rewritten_runs(stage)
-        if rounds:  # a round has the old runs and the new, but not yet the result
-            total += max(0, run_bytes - stored.sizes[stage.outputs[0][0].slot])
-        if isinstance(stage, RoutingStage):  # later rounds hold a bucket of the round before
-            later = [route for route in stage.routes if route.rounds.later]
-            total += sum(2 * route.shard_bytes // route.rounds.first for route in later)
-            rounds, run_bytes = 1, sum(route.rounds.later * route.shard_bytes for route in later)
-        peak = max(peak, min(limits.memory, total + stage.scratch))
-        if total > room:
-            spilled += stored.spill() + rounds * run_bytes
-        transfers = [each for each in transfers_of(stage) if each.received]
-        collectives = tuple(_collective(each, origin(each.origin), estimator) for each in transfers)
-        seconds = None
-        if estimator:
-            touched = sum(
-                stored.sizes.get(read.slot, 0) for read in (*stage.inputs, *(read for read, _ in stage.outputs))
-            )
-            touched += 2 * rounds * run_bytes
-            seconds = estimator.compute_seconds(work_of(stage, limits), touched * max(0, total - room) / max(1, total))
+class _Origin(NamedTuple):
+    line: Line
+    meshes: list[Mesh]
+
+
+def _sites_in_bodies(schedule: Schedule) -> Iterator[Site | None]:
+    for stage in schedule.stages:
+        for body in stage.bodies if isinstance(stage, ControlStage) else ():
+            yield from body.sites
+            yield from _sites_in_bodies(body.schedule)
+
+
+class _Describer:
+    """Goes through a schedule, and through those of its loops and branches."""
+
+    def __init__(self, limits: Limits, estimator: Estimator | None, lines: Mapping[Site | None, Line]) -> None:
+        self.limits, self.estimator, self.lines = limits, estimator, lines
+        self.spills = estimator is None or estimator.model.spills
+
+    def plan(
+        self, schedule: Schedule, stored: Stored, origin: Callable[[int], _Origin], results: Mapping[int, Use]
+    ) -> Plan:
+        limits, stages = self.limits, []
+        peak = spilled = needed = 0
+        at_peak: Callable[[], Counter[Use]] = Counter
+        for stage, release in zip(schedule.stages, schedule.releases):
+            line = origin(stage.origin).line.name
+            for read, dtype in stage.outputs:
+                stored.add(read, dtype.itemsize, results.get(read.slot, (TEMPORARIES, line)))
+            transfers = [each for each in transfers_of(stage) if each.received]
+            scratch = stage.scratch if self.spills else _scratch_without_blocks(stage, transfers, limits)
+            total, room = stored.total + schedule.carried_bytes, max(0, limits.room(scratch))
+            rounds, run_bytes = _rewritten_runs(stage)
+            if rounds:  # a round has the old runs and the new, but not yet the result
+                total += max(0, run_bytes - stored.sizes[stage.outputs[0][0].slot])
+            if isinstance(stage, RoutingStage):  # later rounds hold a bucket of the round before
+                later = [route for route in stage.routes if route.rounds.later]
+                total += sum(2 * route.shard_bytes // route.rounds.first for route in later)
+                rounds, run_bytes = 1, sum(route.rounds.later * route.shard_bytes for route in later)
+            peak, on_disk = max(peak, min(limits.memory, total + scratch)), 0.0
+            if total > room:
+                spilled += stored.spill() + rounds * run_bytes
+                touched = [*stage.inputs, *(read for read, _ in stage.outputs)]
+                on_disk = sum(stored.sizes.get(read.slot, 0) for read in touched) + 2 * rounds * run_bytes
+                on_disk *= (total - room) / total
+            collectives = tuple(_collective(each, origin(each.origin), self.estimator) for each in transfers)
+            described = self._stage(stage, collectives, line, total + scratch, on_disk)
+            inner: list[tuple[Use, int]] = []
+            if isinstance(stage, ControlStage) and stage.bodies:
+                plans = self._bodies(stage, total, origin(stage.origin))
+                described = self._with_bodies(described, stage, plans)
+                peak = max([peak, *(plan.peak_bytes_per_device for plan in plans)])
+                spilled += (stage.length or 1) * max(plan.spill_bytes_per_device for plan in plans)
+                fullest = max(plans, key=lambda plan: plan.needed_bytes_per_device)
+                if fullest.needed_bytes_per_device == described.bytes_per_device:
+                    inner = [((role, own), nbytes) for role, own, nbytes in fullest._at_peak]
+            if isinstance(stage, ControlStage) and described.bytes_per_device > limits.room(0):
+                spilled += stored.spill()
+            if described.bytes_per_device > needed:
+                needed = described.bytes_per_device
+                rest = needed - stored.total - sum(nbytes for _, nbytes in inner)
+                at_peak = functools.partial(stored.uses_at, stored.moment, [*inner, ((SCRATCH, line), rest)])
+            stages.append(described)
+            stored.release(release)
+        return Plan(tuple(stages), peak, spilled, _at_peak=tuple((*use, n) for use, n in at_peak().most_common()))
+
+    def _stage(
+        self, stage: Stage, collectives: tuple[Collective, ...], line: str, nbytes: int, on_disk: float
+    ) -> PlanStage:
+        work, seconds = work_of(stage, self.limits), None
+        if self.estimator:
+            seconds = self.estimator.compute_seconds(work, on_disk, _product_dtype(stage) if work.flops else None)
             seconds += sum(each.seconds or 0 for each in collectives)
         loop = stage.loops[0] if stage.loops else stage.outputs[0][0]
-        described = PlanStage(
+        layout = loop.layout
+        shards = len(layout.owners[0]) * math.prod(layout.shape) / max(1, layout.shard_size)
+        return PlanStage(
             operations=operations_of(stage),
-            shape=loop.layout.shape,
-            block=tuple(map(min, loop.block, loop.layout.largest_shard)),
+            shape=layout.shape,
+            block=tuple(map(min, loop.block, layout.largest_shard)),
             blocks_per_device=count_blocks(loop),
             devices=len(stage.devices),
             collectives=collectives,
-            line=origin(stage.origin).line,
-            bytes_per_device=total + stage.scratch,
+            line=line,
+            bytes_per_device=nbytes,
             seconds=seconds,
-            layout=loop.layout,
+            layout=layout,
+            bodies=() if isinstance(stage, ControlStage) else None,
+            flops=work.flops * shards,
         )
-        if isinstance(stage, ControlStage):
-            own, given = origin(stage.origin), stage.parameters if isinstance(stage, RepeatStage) else ()
-            besides = total + sum(x.layout.shard_size * dtype.itemsize for x, (_, dtype) in zip(given, stage.sources))
-            plans = [
-                _describe(body.schedule, _Stored((), besides), lambda _, own=own: own, limits, estimator)  # type: ignore[misc]
-                for body in stage.bodies
-            ]
-            described = _with_bodies(described, stage, plans)
-            peak = max([peak, *(plan.peak_bytes_per_device for plan in plans)])
-            spilled += (stage.length or 1) * max((plan.spill_bytes_per_device for plan in plans), default=0)
-            if described.bytes_per_device > limits.room(0):
-                spilled += stored.spill()
-        stages.append(described)
-        stored.release(release)
-    return Plan(tuple(stages), peak, spilled)
+
+    def _bodies(self, stage: ControlStage, total: int, own: _Origin) -> list[Plan]:
+        given = stage.parameters if isinstance(stage, RepeatStage) else ()
+        besides = total + sum(x.layout.shard_size * dtype.itemsize for x, (_, dtype) in zip(given, stage.sources))
+
+        def origin(sites: Sequence[Site | None], entry: int) -> _Origin:
+            return own._replace(line=self.lines[sites[entry]]) if sites[entry] else own
+
+        return [
+            self.plan(body.schedule, Stored(besides), functools.partial(origin, body.sites), {})
+            for body in stage.bodies
+        ]
+
+    def _with_bodies(self, described: PlanStage, stage: ControlStage, plans: Sequence[Plan]) -> PlanStage:
+        """A loop of unknown length counts for one step, and a choice for the branch that moves the most."""
+        steps, is_exact = stage.length or 1, stage.is_loop and stage.length is not None
+        repeated = tuple(
+            replace(x, bytes=steps * x.bytes, exact=x.exact and is_exact, seconds=x.seconds and steps * x.seconds)
+            for x in max(plans, key=lambda plan: plan.bytes_moved).collectives
+        )
+        collectives, seconds = described.collectives + repeated, described.seconds
+        if seconds is not None:
+            # The time of the bodies' stages, since each has a rate and a bottleneck of its own.
+            own = steps * max(replace(plan, seconds=0).compute_seconds or 0 for plan in plans)
+            before = seconds - sum(each.seconds or 0 for each in described.collectives)
+            seconds = (before if self.spills else own) + sum(each.seconds or 0 for each in collectives)
+        return replace(
+            described,
+            collectives=collectives,
+            bytes_per_device=max(described.bytes_per_device, *(plan.needed_bytes_per_device for plan in plans)),
+            seconds=seconds,
+            bodies=tuple(plan.stages for plan in plans),
+            flops=steps * max(plan.flops for plan in plans),
+        )
 
 
-def _with_bodies(described: PlanStage, stage: ControlStage, plans: Sequence[Plan]) -> PlanStage:
-    """A loop of unknown length counts for one step, and a choice for the branch that moves the most."""
-    steps, is_exact = stage.length or 1, stage.is_loop and stage.length is not None
-    repeated = tuple(
-        replace(
-            each, bytes=steps * each.bytes, exact=each.exact and is_exact, seconds=each.seconds and steps * each.seconds
-        )
-        for each in (max(plans, key=lambda plan: plan.bytes_moved).collectives if plans else ())
-    )
-    return replace(
-        described,
-        collectives=described.collectives + repeated,
-        bytes_per_device=max(
-            [described.bytes_per_device, *(each.bytes_per_device for plan in plans for each in plan.stages)]
-        ),
-        seconds=described.seconds and described.seconds + sum(each.seconds or 0 for each in repeated),
-        bodies=tuple(plan.stages for plan in plans),
-    )
+def _scratch_without_blocks(stage: Stage, transfers: Sequence[Transfer], limits: Limits) -> int:
+    """What an accelerator needs besides stored arrays. What it only copies or merges lands in its place."""
+    if isinstance(stage, MergeStage) or (isinstance(stage, ComputeStage) and all(call.is_copy for call in stage.calls)):
+        transfers = ()
+    fetched = sum(max(each.received.values()) for each in transfers)
+    return fetched + max((bytes_between_kernels(loop, limits) for loop in stage.loops), default=0)
+
+
+def _product_dtype(stage: Stage) -> np.dtype | None:
+    """That of the operands of its first product."""
+
+    def is_product(op: object) -> bool:
+        return isinstance(op, Blockwise) and isinstance(op.kernel, Contraction)
+
+    for loop in stage.loops:
+        operands = [step.inputs[0] for step in loop.steps if is_product(step.op)]
+        first = 0
+        for call in stage.calls if isinstance(stage, ComputeStage) else ():
+            operands += [loop.operands[first][0]] if is_product(call.kernel) else []
+            first += call.operands
+        if operands:
+            return loop.steps[operands[0]].dtype
+    return None
 
 
 def _rewritten_runs(stage: Stage) -> tuple[int, int]:
@@ -167,57 +252,17 @@ def line_of(entry: int, snapshot: Snapshot) -> str:
     return describe_site(snapshot.nodes[entry][0].site)
 
 
-class _Origin(NamedTuple):
-    line: str
-    meshes: list[Mesh]
-
-
-def _origin(snapshot: Snapshot, entry: int) -> _Origin:
-    entries = snapshot.structure.entries
-    meshes = dict.fromkeys(entries[index].placement.mesh for index in (entry, *entries[entry].inputs))
-    return _Origin(line_of(entry, snapshot), list(meshes))
-
-
 def _collective(transfer: Transfer, origin: _Origin, estimator: Estimator | None) -> Collective:
     flows = flows_of(transfer)
     return Collective(
         transfer.kind,
         sum(transfer.received.values()),
         transfer.exact,
-        origin.line,
+        origin.line.name,
         flows.mesh_axes(origin.meshes),
         estimator.transfer_seconds(flows) if estimator else None,
+        origin.line.backward,
     )
-
-
-class _Stored:
-    """The arrays that exist as a run goes on, each with the bytes of its largest shard."""
-
-    def __init__(self, inputs: Iterable[tuple[Read, np.dtype]], besides: int = 0) -> None:
-        self.sizes: dict[int, int] = {}
-        self.total = besides
-        self._unspilled: set[int] = set()
-        self.add(inputs)
-
-    def add(self, arrays: Iterable[tuple[Read, np.dtype]]) -> None:
-        for read, dtype in arrays:
-            if read.slot not in self.sizes:
-                self.sizes[read.slot] = read.layout.shard_size * dtype.itemsize
-                self.total += self.sizes[read.slot]
-                self._unspilled.add(read.slot)
-
-    def release(self, release: Release) -> None:
-        self.total -= sum(map(self.sizes.pop, release.slots))
-        self._unspilled.difference_update(release.slots)
-        for halo in release.halos:
-            freed = int(self.sizes[halo.slot] * (1 - halo.share))
-            self.sizes[halo.slot] -= freed
-            self.total -= freed
-
-    def spill(self) -> int:
-        """The most that spilling now can write: any block may be pushed out, but none is written twice."""
-        slots, self._unspilled = self._unspilled, set()
-        return sum(self.sizes[slot] for slot in slots)
 
 
 def operations_of(stage: Stage) -> tuple[str, ...]:

@@ -107,7 +107,7 @@ class Worker(DeviceState, FromDriver, FromPeer):
             if not path:
                 self._began = (run, number, self.blocks_done)
             if self.device in stage.devices:
-                TURNS.before(stage.duration)
+                TURNS.before(stage.duration(self.limits.tuning))
                 if timeline is None:
                     self._run_stage(stage, execution)
                 else:

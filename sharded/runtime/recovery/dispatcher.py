@@ -15,7 +15,7 @@ import numpy as np
 
 from sharded.graph import primitives as p
 from sharded.graph.sharding_rules import StaleArrayError
-from sharded.planner.explain.explain import describe_site
+from sharded.planner.explain.lines import describe_site
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held

@@ -27,8 +27,8 @@ from sharded.array import (
 from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
 from sharded.graph.handles import BATCH, NO_DESCENT, NOTED, Descent, settle
-from sharded.graph.node import IS_LIBRARY, user_site
 from sharded.graph.sharding_rules import place_result
+from sharded.graph.sites import IS_LIBRARY, user_site
 from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.interpreter import repeatable

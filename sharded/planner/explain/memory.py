@@ -1,0 +1,86 @@
+"""Follows what a device holds as a run goes on."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from sharded.planner.values import rules_of
+from sharded.stages.ir import Loop, Read, Release
+from sharded.stages.limits import Limits
+from sharded.stages.needs import extents_needed
+
+Use = tuple[str, str]
+"""What some memory is for: its role, and the user's line that made it."""
+INPUTS, RESULTS, TEMPORARIES, SCRATCH = "inputs", "results", "temporaries", "scratch"
+
+
+class Stored:
+    """The arrays that exist, each with the bytes of its largest shard."""
+
+    def __init__(self, besides: int = 0) -> None:
+        self.sizes: dict[int, int] = {}
+        self.total = besides
+        self._uses: dict[int, Use] = {}
+        self._changes: list[tuple[Use, int]] = []
+        self._unspilled: set[int] = set()
+
+    def add(self, read: Read, itemsize: int, use: Use) -> None:
+        if read.slot not in self.sizes:
+            self.sizes[read.slot], self._uses[read.slot] = 0, use
+            self._grow(read.slot, read.layout.shard_size * itemsize)
+            self._unspilled.add(read.slot)
+
+    def _grow(self, slot: int, nbytes: int) -> None:
+        self.sizes[slot] += nbytes
+        self.total += nbytes
+        self._changes.append((self._uses[slot], nbytes))
+
+    def release(self, release: Release) -> None:
+        for slot in release.slots:
+            self._grow(slot, -self.sizes[slot])
+            del self.sizes[slot]
+        self._unspilled.difference_update(release.slots)
+        for halo in release.halos:
+            self._grow(halo.slot, -int(self.sizes[halo.slot] * (1 - halo.share)))
+
+    def spill(self) -> int:
+        """The most that spilling now can write: any block may be pushed out, but none is written twice."""
+        slots, self._unspilled = self._unspilled, set()
+        return sum(self.sizes[slot] for slot in slots)
+
+    @property
+    def moment(self) -> int:
+        return len(self._changes)
+
+    def uses_at(self, moment: int, others: Iterable[tuple[Use, int]]) -> Counter[Use]:
+        uses: Counter[Use] = Counter()
+        for use, nbytes in (*self._changes[:moment], *others):
+            uses[use] += nbytes
+        return +uses
+
+
+def bytes_between_kernels(loop: Loop, limits: Limits) -> int:
+    """The most that a loop's steps hand on at once, on a device that reads and writes whole shards where they lie."""
+    steps = loop.steps
+    if all(isinstance(step.op, Read) for step in steps):
+        return 0
+    extents, copies = extents_needed(steps, loop.operands, loop.layout.largest_shard)
+    held = [
+        0 if isinstance(step.op, Read) else rules_of(step.op).scratch(step, extent, 0, limits)[0] * count
+        for step, extent, count in zip(steps, extents, copies)
+    ]
+    last_use = list(range(len(steps)))
+    for index, _ in loop.operands:
+        last_use[index] = len(steps)
+    for index in reversed(range(len(steps))):
+        for source in steps[index].inputs:  # a step that holds nothing is a view, which keeps its input alive
+            last_use[source] = max(last_use[source], index if held[index] else last_use[index])
+    released, live, peak = [0.0] * (len(steps) + 1), 0.0, 0.0
+    for index, nbytes in enumerate(held):
+        live += nbytes
+        peak = max(peak, live)
+        released[last_use[index]] += nbytes
+        live -= released[index]
+    return math.ceil(peak)
