@@ -3,16 +3,17 @@
 
 import builtins, numpy as np
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from ml_dtypes import bfloat16 as bfloat16
 from numpy import (
     bool as bool, bool_ as bool_, bytes_ as bytes_, cdouble as cdouble, complex128 as complex128,
     complex64 as complex64, complexfloating as complexfloating, csingle as csingle, datetime64 as datetime64,
     double as double, dtype as dtype, e as e, errstate as errstate, euler_gamma as euler_gamma, float16 as float16,
     float32 as float32, float64 as float64, floating as floating, generic as generic, half as half, inexact as inexact,
     inf as inf, int16 as int16, int32 as int32, int64 as int64, int8 as int8, int_ as int_, integer as integer,
-    intp as intp, isdtype as isdtype, nan as nan, newaxis as newaxis, number as number, pi as pi,
-    promote_types as promote_types, signedinteger as signedinteger, single as single, str_ as str_,
-    timedelta64 as timedelta64, uint as uint, uint16 as uint16, uint32 as uint32, uint64 as uint64, uint8 as uint8,
-    uintp as uintp, unsignedinteger as unsignedinteger,
+    intp as intp, nan as nan, newaxis as newaxis, number as number, pi as pi, promote_types as promote_types,
+    signedinteger as signedinteger, single as single, str_ as str_, timedelta64 as timedelta64, uint as uint,
+    uint16 as uint16, uint32 as uint32, uint64 as uint64, uint8 as uint8, uintp as uintp,
+    unsignedinteger as unsignedinteger,
 )
 from sharded import (
     fft as fft, lib as lib, linalg as linalg, nn as nn, random as random, reduce_ops as reduce_ops, signal as signal,
@@ -29,7 +30,8 @@ from sharded.files import load as load, save as save
 from sharded.hints import AnyLeaf, Branch, Function, Gradient, Key, Leaf, Record, T, Tree, Ts, ValueAndGradient
 from sharded.interop.array_api import NamespaceInfo
 from sharded.interop.dtypes import (
-    can_cast as can_cast, finfo as finfo, iinfo as iinfo, issubdtype as issubdtype, result_type as result_type,
+    can_cast as can_cast, finfo as finfo, iinfo as iinfo, isdtype as isdtype, issubdtype as issubdtype,
+    result_type as result_type,
 )
 from sharded.lifetime import live_arrays as live_arrays, scope as scope
 from sharded.ops.base.elementwise import (
@@ -503,16 +505,16 @@ __all__ = [
     'arctanh', 'argmax', 'argmin', 'argpartition', 'argsort', 'argwhere', 'around', 'array', 'array2string',
     'array_equal', 'array_equiv', 'array_repr', 'array_split', 'array_str', 'asanyarray', 'asarray',
     'ascontiguousarray', 'asfortranarray', 'asin', 'asinh', 'astype', 'atan', 'atan2', 'atanh', 'atleast_1d',
-    'atleast_2d', 'atleast_3d', 'average', 'axis_index', 'axis_size', 'bartlett', 'bincount', 'bitwise_and',
-    'bitwise_count', 'bitwise_invert', 'bitwise_left_shift', 'bitwise_not', 'bitwise_or', 'bitwise_right_shift',
-    'bitwise_xor', 'blackman', 'block', 'block_until_ready', 'bool', 'bool_', 'broadcast_arrays', 'broadcast_shapes',
-    'broadcast_to', 'bytes_', 'c_', 'can_cast', 'cbrt', 'cdouble', 'ceil', 'choose', 'clip', 'collapse',
-    'column_stack', 'common_type', 'complex128', 'complex64', 'complexfloating', 'compress', 'compute', 'concat',
-    'concatenate', 'cond', 'conj', 'conjugate', 'convolve', 'copy', 'copysign', 'copyto', 'corrcoef', 'correlate',
-    'cos', 'cosh', 'count_nonzero', 'cov', 'cross', 'csingle', 'cumprod', 'cumsum', 'cumulative_prod',
-    'cumulative_sum', 'custom_jvp', 'datetime64', 'deg2rad', 'degrees', 'delete', 'device_count', 'device_get',
-    'device_put', 'devices', 'diag', 'diag_indices', 'diag_indices_from', 'diagflat', 'diagonal', 'diff', 'digitize',
-    'divide', 'divmod', 'dot', 'double', 'dry_run', 'dsplit', 'dstack', 'dtype', 'dynamic_index_in_dim',
+    'atleast_2d', 'atleast_3d', 'average', 'axis_index', 'axis_size', 'bartlett', 'bfloat16', 'bincount',
+    'bitwise_and', 'bitwise_count', 'bitwise_invert', 'bitwise_left_shift', 'bitwise_not', 'bitwise_or',
+    'bitwise_right_shift', 'bitwise_xor', 'blackman', 'block', 'block_until_ready', 'bool', 'bool_',
+    'broadcast_arrays', 'broadcast_shapes', 'broadcast_to', 'bytes_', 'c_', 'can_cast', 'cbrt', 'cdouble', 'ceil',
+    'choose', 'clip', 'collapse', 'column_stack', 'common_type', 'complex128', 'complex64', 'complexfloating',
+    'compress', 'compute', 'concat', 'concatenate', 'cond', 'conj', 'conjugate', 'convolve', 'copy', 'copysign',
+    'copyto', 'corrcoef', 'correlate', 'cos', 'cosh', 'count_nonzero', 'cov', 'cross', 'csingle', 'cumprod', 'cumsum',
+    'cumulative_prod', 'cumulative_sum', 'custom_jvp', 'datetime64', 'deg2rad', 'degrees', 'delete', 'device_count',
+    'device_get', 'device_put', 'devices', 'diag', 'diag_indices', 'diag_indices_from', 'diagflat', 'diagonal', 'diff',
+    'digitize', 'divide', 'divmod', 'dot', 'double', 'dry_run', 'dsplit', 'dstack', 'dtype', 'dynamic_index_in_dim',
     'dynamic_slice', 'dynamic_slice_in_dim', 'dynamic_update_index_in_dim', 'dynamic_update_slice',
     'dynamic_update_slice_in_dim', 'e', 'ediff1d', 'einsum', 'einsum_path', 'empty', 'empty_like', 'equal', 'errstate',
     'euler_gamma', 'eval_shape', 'exp', 'exp2', 'expand_dims', 'explain', 'expm1', 'extract', 'eye', 'fabs', 'fft',

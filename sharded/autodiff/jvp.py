@@ -22,6 +22,7 @@ from sharded.graph.node import Node, topological
 from sharded.graph.results import call_of
 from sharded.graph.sites import Rerecording
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.dtypes import working_dtype
 from sharded.kernels.magnitudes import reduction_monoid
 from sharded.kernels.monoids import UfuncMonoid, Variance
 
@@ -110,14 +111,16 @@ def _reduce(node: Node, op: p.Reduce, tangents: Sequence[Node]) -> Node:
 
 def _variance(node: Node, reduced: tuple[int, ...], ddof: float, t: Term) -> Node:
     x, *masks = map(Term, node.inputs)
+    x, t = (own.cast(working_dtype(x.node.dtype)) for own in (x, t))  # a rounded mean would shift every deviation
     if masks:
         count = masks[0].cast(build.INDEX).sum(reduced)
         mean = where(masks[0], x, 0).sum(reduced) / call(np.maximum, count, 1).cast(x.node.dtype)
         deviation, t = where(masks[0], x - mean.expand(reduced), 0), where(masks[0], t, 0)
-        return ((t * deviation.conj).real.sum(reduced) / ((count - ddof) / 2).cast(node.dtype)).node
-    size = math.prod(x.node.shape[axis] for axis in reduced)
-    deviation = x - (x.sum(reduced) / size).expand(reduced)
-    return ((t * deviation.conj).real.sum(reduced) / float((size - ddof) / 2)).node
+        half: Term | float = ((count - ddof) / 2).cast(working_dtype(node.dtype))
+    else:
+        size = math.prod(x.node.shape[axis] for axis in reduced)
+        deviation, half = x - (x.sum(reduced) / size).expand(reduced), float((size - ddof) / 2)
+    return ((t * deviation.conj).real.sum(reduced) / half).cast(node.dtype).node
 
 
 def _unless_annulled(factor: Term, other: Term) -> Term:

@@ -16,6 +16,7 @@ from sharded.graph import primitives as p
 from sharded.graph import results
 from sharded.graph.node import Node
 from sharded.graph.sharding_rules import Operand, place_result
+from sharded.kernels.dtypes import FLOAT32, is_ml_float
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.vector_functions import for_array
@@ -306,6 +307,8 @@ def _written_placement(base: Node, others: Sequence[Node]) -> Placement:
 def scan(ufunc: np.ufunc, x: Node, axis: int, associative: bool = True) -> Node:
     if x.shape[axis] <= 1:
         return x
+    if associative and is_ml_float(x.dtype):  # a running sum in bfloat16 stalls at 256 times its terms
+        return cast(scan(ufunc, cast(x, FLOAT32), axis), x.dtype)
     return Node(p.Scan(ufunc, axis, associative), (x,), x.shape, x.dtype, x.placement)
 
 

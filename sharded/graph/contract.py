@@ -12,7 +12,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Label
 from sharded.graph.sharding_rules import place_result
 from sharded.kernels.contraction import Contraction, Labels, contraction_workspace
-from sharded.kernels.dtypes import FLOAT32, is_narrow
+from sharded.kernels.dtypes import BFLOAT16, FLOAT32, is_narrow
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.monoids import KernelTotals, UfuncMonoid
 
@@ -27,7 +27,7 @@ def contract(
     left, right, output = (tuple(numbers[label] for label in own) for own in (a_labels, b_labels, out_labels))
     if not a.size or not b.size:
         return _zeros([(a, left), (b, right)], output)
-    if is_narrow(a.dtype):  # partial results would be rounded, and might overflow
+    if is_narrow(a.dtype) and a.dtype != BFLOAT16:  # partial results might overflow in so short a range
         wide = FLOAT32
         return build.cast(contract(build.cast(a, wide), left, build.cast(b, wide), right, output), a.dtype)
     for own, other in ((left, right), (right, left)):

@@ -15,7 +15,7 @@ from sharded.graph.dynamic import clamped
 from sharded.graph.node import Node, topological
 from sharded.kernels.fused.interpreter import repeatable
 from sharded.kernels.ordering.sorting import SortFibers
-from sharded.kernels.points import update_points
+from sharded.kernels.points import combining_dtype, update_points
 from sharded.kernels.scanning import scan_block
 from sharded.kernels.user_functions import checked_block, is_users
 from sharded.sharding.box import Shape, whole
@@ -133,8 +133,9 @@ def _gather(op: p.Gather, result: Type, inputs: Sequence[Type]) -> Function:
 
 def _scatter(op: p.Scatter, result: Type, inputs: Sequence[Type]) -> Function:
     def scatter(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-        update_points(out := base.copy(), whole(base.shape), indices, updates, op.combine)
-        return out
+        out = base.astype(combining_dtype(op.combine, base.dtype), "C")
+        update_points(out, whole(base.shape), indices, updates, op.combine)
+        return out.astype(base.dtype, copy=False)
 
     return scatter
 

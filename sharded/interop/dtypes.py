@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from sharded.array import Array
+from sharded.kernels.dtypes import FLOAT32, ML_FLOATS, is_ml_float
 
 _FROM_NUMPY = {
     "integers": "int8 int16 int32 int64 int_ intp uint8 uint16 uint32 uint64 uint uintp",
@@ -14,17 +16,25 @@ _FROM_NUMPY = {
     "other dtypes": "bool bool_ bytes_ str_ datetime64 timedelta64",
     "kinds": "generic number integer signedinteger unsignedinteger inexact floating complexfloating",
     "constants": "e euler_gamma inf nan newaxis pi",
-    "functions": "dtype errstate isdtype promote_types",
+    "functions": "dtype errstate promote_types",
 }
 NUMPYS_OWN = {name: getattr(np, name) for names in _FROM_NUMPY.values() for name in names.split()}
 globals().update(NUMPYS_OWN)
+bfloat16 = ml_dtypes.bfloat16
 
-__all__ = ["can_cast", "common_type", "finfo", "iinfo", "issubdtype", "result_type"]
+__all__ = ["bfloat16", "can_cast", "common_type", "finfo", "iinfo", "isdtype", "issubdtype", "result_type"]
 __all__ += NUMPYS_OWN
 
 
 def _dtype_of(x: Any) -> Any:
     return x.dtype if isinstance(x, Array | np.ndarray) else x
+
+
+def _is_ml_float(x: Any) -> bool:
+    """For anything that may name a dtype."""
+    return isinstance(x, str | type | np.dtype) and any(
+        x is own.type or str(x) == own.name for own in ML_FLOATS.values()
+    )
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:
@@ -34,7 +44,9 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype:
 
 def common_type(*arrays: Any) -> Any:
     """The floating-point type that can hold all the arrays."""
-    return np.common_type(*(np.empty(0, x.dtype) for x in arrays))
+    if len(own := {x.dtype for x in arrays}) == 1 and is_ml_float(only := own.pop()):
+        return only.type
+    return np.common_type(*(np.empty(0, FLOAT32 if is_ml_float(x.dtype) else x.dtype) for x in arrays))
 
 
 def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
@@ -43,13 +55,23 @@ def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
 
 
 def issubdtype(arg1: Any, arg2: Any) -> bool:
-    """Whether the first dtype is the second, or lies below it in NumPy's hierarchy."""
-    return np.issubdtype(_dtype_of(arg1), arg2)
+    """Whether the first dtype is the second, or lies below it in NumPy's hierarchy, where bfloat16 is `floating`."""
+    own = _dtype_of(arg1)
+    return np.issubdtype(own, arg2) or (_is_ml_float(own) and np.issubdtype(np.floating, arg2))
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether a dtype is another or of a kind, such as "real floating", or any in a tuple of those."""
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    if _is_ml_float(dtype):
+        names = tuple(each for each in kinds if isinstance(each, str))
+        return np.isdtype(FLOAT32, names) or any(each == np.dtype(dtype) for each in kinds if not isinstance(each, str))
+    return np.isdtype(dtype, tuple(each for each in kinds if isinstance(each, str) or not _is_ml_float(each)))
 
 
 def finfo(dtype: Any) -> np.finfo:
     """The limits of a floating-point dtype, or of an array's."""
-    return np.finfo(_dtype_of(dtype))
+    return ml_dtypes.finfo(_dtype_of(dtype))
 
 
 def iinfo(int_type: Any) -> np.iinfo:

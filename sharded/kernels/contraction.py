@@ -15,6 +15,7 @@ from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.compiled.routines.small_products import LONGEST_SIDE, are_small, small_products
 from sharded.kernels.compiled.routines.thin_product import is_thin, may_be_thin, thin_product
 from sharded.kernels.compiled.routines.vector_products import column_dots, has_rows, row_dots
+from sharded.kernels.dtypes import FLOAT32, is_narrow
 from sharded.kernels.libraries import resources
 from sharded.sharding.box import Shape
 
@@ -38,7 +39,10 @@ _DOT_ROW = 4096
 
 @dataclass(frozen=True)
 class Contraction:
-    """An einsum of two blocks of one dtype. Each label is in at least two of the three, and once in each."""
+    """An einsum of two blocks of one dtype. Each label is in at least two of the three, and once in each.
+
+    Narrow floats are multiplied in float32 and give that, so that their totals are rounded only once.
+    """
 
     left: Labels
     right: Labels
@@ -148,12 +152,16 @@ def _as_matrices(
 
 
 def contraction_workspace(dtype: np.dtype) -> int:
-    """Operands may be copied for BLAS, and integers widened as well, with their product."""
+    """Operands may be copied for BLAS, and integers and narrow floats widened as well, with their product."""
+    if is_narrow(dtype):
+        return 2 * FLOAT32.itemsize // dtype.itemsize
     return 1 + 16 // dtype.itemsize if dtype.kind in "biu" else 1
 
 
 def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The elements of `a @ b`, in any shape, for stacks of matrices."""
+    if is_narrow(a.dtype):
+        a, b = a.astype(FLOAT32), b.astype(FLOAT32)
     rows, columns, dtype = a.shape[-2], b.shape[-1], a.dtype
     is_compilable = dtype.char in "fd" and dtype.isnative and dtype == b.dtype and a.shape[-1] == b.shape[-2]
     if is_compilable and max(a.size, b.size) >= _WORTH_COMPILING and can_compile():

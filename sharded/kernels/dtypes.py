@@ -5,6 +5,8 @@ NumPy files most of those under the kind 'V', with records, so the rest of the p
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -37,6 +39,22 @@ def is_narrow(dtype: np.dtype) -> bool:
 def working_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype in which to make a result of this one that takes several steps."""
     return FLOAT32 if dtype.type in _NARROW_TYPES else dtype
+
+
+def narrowed_result(operands: Sequence[Any], result: np.dtype) -> np.dtype:
+    """The dtype for a ufunc's `result`, given dtypes and Python's types of numbers.
+
+    Where ml_dtypes has no loop, as for `clip` and SciPy's functions, NumPy would take a wider one and keep its dtype.
+    """
+    if result.char in "fd" and any(isinstance(own, np.dtype) and is_ml_float(own) for own in operands):
+        common = np.result_type(*(own if isinstance(own, np.dtype) else own() for own in operands))
+        return common if is_ml_float(common) else result
+    return result
+
+
+def infinity(dtype: np.dtype) -> float:
+    """Or the greatest number, for a float that has no infinity and would make NaN of it."""
+    return math.inf if np.isinf(dtype.type(math.inf)) else float(finfo(dtype).max)
 
 
 def finfo(dtype: Any) -> np.finfo:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import neutral
-from sharded.kernels.points import update_points
+from sharded.kernels.points import combining_dtype, update_points
 from sharded.sharding.box import whole
 
 
@@ -52,7 +52,7 @@ class CombineRows:
     def __call__(self, updates: np.ndarray, index: np.ndarray) -> np.ndarray:
         is_signed = self.ufunc is np.add and kind_of(updates.dtype) in "fc"  # -0.0 keeps the sign of a zero
         start = -0.0 if is_signed else neutral(self.ufunc, updates.dtype)
-        table = np.full((self.rows, *updates.shape[1:]), start, updates.dtype)
+        table = np.full((self.rows, *updates.shape[1:]), start, combining_dtype(self.ufunc, updates.dtype))
         update_points(table, whole(table.shape), [index], updates, self.ufunc)
         return table
 

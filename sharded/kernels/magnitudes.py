@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import finfo, kind_of
 from sharded.kernels.monoids import Monoid, State, UfuncMonoid, reduce_as_tree, widened, without_axes
 from sharded.sharding.box import Box, Shape
 
@@ -95,7 +95,7 @@ class BoundedTotal(UfuncMonoid):
 
     def may_leave_range(self, state: State) -> np.ndarray:
         """Where some order of the terms could overflow or underflow. A NaN among them decides the result in any."""
-        (total, bound), limits = state, np.finfo(self.dtype)
+        (total, bound), limits = state, finfo(self.dtype)
         if self.ufunc is np.add:
             return bound > limits.max / 2
         least = 2 * limits.smallest_normal

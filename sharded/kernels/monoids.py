@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from sharded.kernels.dtypes import kind_of, working_dtype
+from sharded.kernels.dtypes import FLOAT32, infinity, is_ml_float, kind_of, working_dtype
 from sharded.kernels.libraries import resources
 from sharded.sharding.box import Box, Shape
 
@@ -71,7 +71,7 @@ def neutral(ufunc: np.ufunc, dtype: np.dtype) -> np.ndarray:
     if kind_of(dtype) in "fcmM" and ufunc in (np.fmin, np.fmax):
         return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
     if kind_of(dtype) in "fc":
-        end = np.inf if highest else -np.inf
+        end = infinity(dtype) if highest else -infinity(dtype)
         return np.array(complex(end, end) if dtype.kind == "c" else end, dtype)
     if dtype.kind in "mM":
         return np.array(np.iinfo(np.int64).max * (1 if highest else -1)).view(dtype)
@@ -118,7 +118,9 @@ class UfuncMonoid(Monoid):
     @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
         dtype = np.dtype(self.dtype)
-        return (widened(dtype) if self.ufunc is np.add and kind_of(dtype) in "fc" else dtype,)
+        if self.ufunc is np.add and kind_of(dtype) in "fc":
+            return (widened(dtype),)
+        return (FLOAT32 if is_ml_float(dtype) and not self.exact else dtype,)
 
     @property
     def exact(self) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from sharded.kernels.compiled.routines import rows as compiled
 from sharded.kernels.compiled.routines.routine import can_compile
+from sharded.kernels.dtypes import FLOAT32, is_ml_float
 from sharded.sharding.box import Box, Cuts, Shape, as_slices, shape_of, split, within
 
 COMPILED_FROM = 1 << 14
@@ -200,10 +201,17 @@ def take_by_cells(
     return out
 
 
+def combining_dtype(combine: np.ufunc | None, dtype: np.dtype) -> np.dtype:
+    """The dtype of an array while many rows are combined into it. In bfloat16, most terms of a sum would be lost."""
+    return FLOAT32 if is_ml_float(dtype) and combine in (np.add, np.subtract, np.multiply) else dtype
+
+
 def update_points(
     data: np.ndarray, box: Box, indices: Sequence[np.ndarray], rows: np.ndarray, combine: np.ufunc | None
 ) -> None:
     """Assigns rows, or combines them, in order, along the first axes of the array that holds `box`."""
+    if combining_dtype(combine, rows.dtype) == data.dtype:
+        rows = rows.astype(data.dtype, copy=False)
     is_plain = data.flags.c_contiguous and data.dtype == rows.dtype
     if is_plain and (combine is None or compiled.can_combine(combine, data.dtype)) and _is_compiled(rows):
         return compiled.visit({0: (data, box)}, None, indices, rows, combine or "put")

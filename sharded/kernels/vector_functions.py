@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sharded.kernels.compiled.routines.routine import can_compile
+from sharded.kernels.dtypes import BFLOAT16
 from sharded.kernels.elementwise import VECTOR_MATH, Kernel
 from sharded.kernels.program import Instruction, Program
 from sharded.kernels.tiles import Runner
@@ -18,7 +19,7 @@ VECTOR_MATH_ABOVE = 1 << 18
 
 def uses_vector_math(size: int, dtype: np.dtype) -> bool:
     """Whether an array's functions may be ours, within 2 ulp, in place of NumPy's."""
-    return size > VECTOR_MATH_ABOVE and dtype.char in "fd"
+    return size > VECTOR_MATH_ABOVE and (dtype.char in "fd" or dtype == BFLOAT16)
 
 
 def for_array(kernel: Kernel, size: int, dtype: np.dtype) -> Kernel:

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sharded.kernels.compiled.routines.moving import can_move, moving_variance
 from sharded.kernels.compiled.routines.sliding_dot import can_slide, is_worth_compiling, sliding_dot
+from sharded.kernels.dtypes import working_dtype
 from sharded.kernels.libraries.resources import BLAS_THREADS, empty
 from sharded.kernels.monoids import Monoid, State, UfuncMonoid, Variance
 from sharded.kernels.tiles import tile_size
@@ -56,8 +57,8 @@ class Moving:
 
     @property
     def _dtype(self) -> np.dtype:
-        """Sums are pairwise, so only half precision needs more."""
-        return np.dtype(np.float32) if self.monoid.dtype == np.float16 else self.monoid.dtype
+        """Sums are pairwise, so only narrow floats need more."""
+        return working_dtype(self.monoid.dtype)
 
     def __call__(self, *operands: np.ndarray) -> np.ndarray:
         x, halo = operands[0], [0] * operands[0].ndim

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from sharded.array import Array, compute_nodes, current_limits, is_abstract, node_of
+from sharded.kernels.dtypes import finfo
 from sharded.kernels.libraries import lapack
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.householder import r_factor
@@ -152,7 +153,7 @@ def polyfit(
     x, y, order = as_array(x) + 0.0, as_array(y) + 0.0, int(deg) + 1
     w = None if w is None else as_array(w) + 0.0
     _check_samples(x, y, deg, w)
-    rcond = len(x) * np.finfo(x.dtype).eps if rcond is None else rcond
+    rcond = len(x) * finfo(x.dtype).eps if rcond is None else rcond
     per_row = (slice(None), *[None] * (y.ndim - 1))
     powers = vander(x, order)
     if w is not None:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.linalg import LinAlgError
 
 from sharded.array import Array
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import FLOAT32, is_ml_float, kind_of
 from sharded.linalg.declaring import constant
 from sharded.linalg.singular import svdvals
 from sharded.linalg.stacks import finished, on_diagonal, operand, real_dtype
@@ -36,6 +36,8 @@ def _with_axes_kept(result: Array, x: Array, axes: tuple[int, ...], keepdims: bo
 def _of_vectors(x: Array, ord: Any, axes: tuple[int, ...]) -> Array:
     if isinstance(ord, str):
         raise ValueError(f"Invalid norm order {ord!r} for vectors: use a number")
+    if is_ml_float(x.dtype):
+        return converted(_of_vectors(converted(x, FLOAT32), ord, axes), x.dtype)
     if ord is None or ord == 2:
         return sqrt((x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x).sum(axis=axes))
     if ord == math.inf:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, node_of
+from sharded.kernels.dtypes import is_ml_float
 from sharded.kernels.sampling import LOG_GAMMA_VARIATE, POISSON_VARIATE, VON_MISES_VARIATE
 from sharded.ops.base.array_steps import placed, replaced, reshaped
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_shape, check_out, deliver
@@ -53,8 +54,8 @@ class Continuous(Stream):
     def _standard(
         self, sample: Callable[[Draw], Array], size: Any, dtype: DTypeLike, out: Any, device: Any, *parameters: Any
     ) -> Array:
-        if np.dtype(dtype) not in (np.float32, np.float64):
-            raise TypeError(f"Unsupported dtype {np.dtype(dtype)!r}: use float32 or float64")
+        if np.dtype(dtype) not in (np.float32, np.float64) and not is_ml_float(np.dtype(dtype)):
+            raise TypeError(f"Unsupported dtype {np.dtype(dtype)!r}: use float32, float64 or bfloat16")
         if out is not None:
             if check_out(out).dtype != dtype:
                 raise TypeError(f"Supplied output array has the wrong type. Expected {dtype}, got {out.dtype}")

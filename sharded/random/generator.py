@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from sharded.array import Array, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import finfo, kind_of
 from sharded.ops.base.array_steps import along, flattened, placed, replaced, reshaped
 from sharded.ops.base.operands import ArrayLike, as_array, as_node
 from sharded.ops.base.ufuncs import log
@@ -36,7 +36,7 @@ def _probabilities(p: ArrayLike, population: int) -> Any:
     if p.shape != (population,):
         raise ValueError(f"p must be 1-dimensional and as long as a, {population}, but it has shape {p.shape}")
     refuse(~(p >= 0), "Probabilities are not non-negative, or contain NaN")
-    precision = max(np.finfo(given.dtype if kind_of(given.dtype) == "f" else float).eps, np.finfo(float).eps)
+    precision = max(finfo(given.dtype if kind_of(given.dtype) == "f" else float).eps, np.finfo(float).eps)
     refuse(abs(p.sum() - 1) > math.sqrt(precision), "Probabilities do not sum to 1")
     return p
 

@@ -17,6 +17,7 @@ from sharded.autodiff.bodies import STEP_NUMBERS
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Iota
+from sharded.kernels.dtypes import finfo
 from sharded.kernels.elementwise import BITCAST, Kernel, ufunc_kernel
 from sharded.kernels.sampling import GOLDEN, ROUNDS, mix
 from sharded.ops.base import ufuncs
@@ -99,7 +100,7 @@ class Draw:
 
     def uniform(self, dtype: np.dtype = DOUBLE) -> Array:
         """In [0, 1)."""
-        return _one_to_two(self.bits()) - 1 if dtype == DOUBLE else _single(self.bits())
+        return _one_to_two(self.bits()) - 1 if dtype == DOUBLE else _leading(self.bits(), dtype)
 
     def open_uniform(self) -> Array:
         """Never 0 or 1, so it has a logarithm, and so has its complement."""
@@ -131,8 +132,10 @@ def _open(bits: Array) -> Array:
     return _one_to_two(bits) - (1 - 2.0**-53)
 
 
-def _single(bits: Array) -> Array:
-    return converted(converted(bits >> 40, np.int32), np.float32) * 2.0**-24
+def _leading(bits: Array, dtype: np.dtype) -> Array:
+    """As float32, with only as many bits as the dtype holds, so that nothing is rounded up to 1."""
+    count = finfo(dtype).nmant + 1
+    return converted(converted(bits >> 64 - count, np.int32), np.float32) * 2.0**-count
 
 
 class Stream:

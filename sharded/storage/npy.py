@@ -6,6 +6,7 @@ import functools
 import io
 import math
 import os
+import re
 import warnings
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
+from sharded.kernels.dtypes import BFLOAT16, ML_FLOATS, is_ml_float
 from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within
 from sharded.storage import errors
 from sharded.storage.byte_ranges import lock_box, write_box
@@ -23,6 +25,8 @@ from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, StoredArray, native
 from sharded.storage.workspace import Workspace
 
 MAX_HEADER_BYTES = 1 << 20
+_BFLOAT16_HEADER = re.compile(rb"""^{\s*['"]descr['"]:\s*['"]<V2['"]""")
+"""So NumPy writes bfloat16. Two opaque bytes have no order, and are `|V2`."""
 
 
 class Header(NamedTuple):
@@ -66,6 +70,10 @@ def _parse_header(text: bytes, major: int) -> tuple[Shape, bool, np.dtype]:
     shape, fortran, dtype = npy_format.read_array_header_2_0(as_version_2, max_header_size=len(text))
     if min(shape, default=0) < 0 or dtype.shape:
         raise ValueError(f"its header claims the shape {shape} and the type {dtype}")
+    if _BFLOAT16_HEADER.search(text):
+        dtype = BFLOAT16
+    elif dtype.names:
+        dtype = next((own for own in ML_FLOATS.values() if _descr_of(own) == dtype.descr), dtype)
     return shape, fortran and len(shape) > 1, dtype
 
 
@@ -105,9 +113,16 @@ class NpyDraft(Draft):
                 write_box(file.fileno(), self.offset, self.shape, part, dense)
 
 
+def _descr_of(dtype: np.dtype) -> Any:
+    """NumPy's own would not tell the float8 types apart, so each is a record of one opaque field with its name."""
+    if is_ml_float(dtype) and dtype != BFLOAT16:
+        return [(dtype.name, f"|V{dtype.itemsize}")]
+    return npy_format.dtype_to_descr(dtype)
+
+
 def _write_header(file: IO[bytes], shape: Shape, dtype: np.dtype) -> None:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a dtype's metadata is not saved
-        fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+        fields = {"descr": _descr_of(dtype), "fortran_order": False, "shape": shape}
     try:
         npy_format.write_array_header_1_0(file, fields)
     except ValueError:  # too long, or not Latin-1; NumPy has no public writer for version 3

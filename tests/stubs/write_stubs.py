@@ -282,6 +282,8 @@ def namespace(module: ModuleType) -> str:
             body += stub.function(key, value)
         elif module is sh and name in NUMPYS_OWN:
             stub.imports[name] = "numpy", f"{name} as {name}"
+        elif value is sh.bfloat16:
+            stub.imports[name] = "ml_dtypes", f"{name} as {name}"
         elif name in sources:
             stub.imports[name] = sources[name], f"{name} as {name}"
         else:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from sharded.kernels.compiled import complex_lanes
+from sharded.kernels.compiled import bfloat16, complex_lanes
 from sharded.kernels.compiled.complex_lanes import Pair, is_pair, part_dtype
 from sharded.kernels.compiled.ir import BOOL, FLOAT64, INT32, INT64, Code, Lanes, fma, is_representable, where
 from sharded.kernels.compiled.math.vector_math import FUNCTIONS
+from sharded.kernels.dtypes import BFLOAT16, FLOAT32, working_dtype
 from sharded.kernels.elementwise import Kernel
 
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -161,6 +162,9 @@ def apply(kernel: Kernel, operands: Sequence[Lanes], dtype: np.dtype) -> Lanes |
     """Emits a kernel. Returns None if it has no exact compiled form for these types."""
     first = operands[0]
     result = None
+    if dtype == BFLOAT16:
+        result = first if kernel.name == "cast" else apply(kernel, operands, FLOAT32)
+        return result and bfloat16.rounded(kernel, result)
     if any(is_pair(x.dtype) for x in operands) or is_pair(dtype):
         result = complex_lanes.apply(kernel.name, operands, dtype)
     elif kernel.vector:
@@ -179,13 +183,20 @@ def apply(kernel: Kernel, operands: Sequence[Lanes], dtype: np.dtype) -> Lanes |
 
 def has_lanes(dtype: np.dtype) -> bool:
     """Whether a compiled program can load and store it."""
-    return is_representable(dtype) or is_pair(dtype)
+    return is_representable(dtype) or is_pair(dtype) or dtype == BFLOAT16
+
+
+def lane_dtype(dtype: np.dtype) -> np.dtype:
+    """That of the vectors which hold such numbers in registers."""
+    return working_dtype(part_dtype(dtype))
 
 
 def can_apply(kernel: Kernel, operands: Sequence[np.dtype], dtype: np.dtype) -> bool:
     if not operands or not all(map(has_lanes, [*operands, dtype])):
         return False
+    if BFLOAT16 in (*operands, dtype) and not bfloat16.is_as_float32(kernel, [*operands, dtype]):
+        return False
     code = Code()
-    zeros = [code.constant(0, part_dtype(operand), 1) for operand in operands]
+    zeros = [code.constant(0, lane_dtype(operand), 1) for operand in operands]
     values: list[Any] = [Pair(x, x) if is_pair(operand) else x for x, operand in zip(zeros, operands)]
     return apply(kernel, values, dtype) is not None

@@ -8,13 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.kernels.compiled import complex_lanes
+from sharded.kernels.compiled import bfloat16, complex_lanes
 from sharded.kernels.compiled.access import CACHE_LINE, Access, load, prefetch_sweep, store
 from sharded.kernels.compiled.arithmetic import apply
 from sharded.kernels.compiled.folds import LaneFold, lane_fold
 from sharded.kernels.compiled.ir import BOOL, BYTE, FLOAT64, INT64, SCALAR, Code, Lanes, where
 from sharded.kernels.compiled.nest import ALONG
+from sharded.kernels.dtypes import BFLOAT16
 from sharded.kernels.program import Program
+
+_STORED = {BOOL: BYTE, BFLOAT16: bfloat16.STORED}
+"""For the dtypes that registers hold otherwise than memory does."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +165,7 @@ class _Generator:
                     self._prefetch(stream, addresses[stream], program.dtype_of(value).itemsize)
                 else:
                     self._prefetch_strip(stream, addresses[stream], 1)
-            self._store(stream, addresses[stream], [values[value] for values in vectors])
+            self._store(stream, addresses[stream], [values[value] for values in vectors], program.dtype_of(value))
         return vectors
 
     def _prefetch(self, stream: int, address: Lanes, itemsize: int) -> None:
@@ -196,17 +200,19 @@ class _Generator:
             if not variant.single_strip:
                 held = [self._load(at, addresses[at], dtype)[0] for at, dtype in parts]
                 state = fold.merge(held, state)
-            for (at, _), part in zip(parts, state):
-                self._store(at, addresses[at], [part])
+            for (at, dtype), part in zip(parts, state):
+                self._store(at, addresses[at], [part], dtype)
             stream += len(parts)
 
     def _load(self, stream: int, address: Lanes, dtype: np.dtype) -> list[Lanes]:
-        access, stored = self._variant.accesses[stream], BYTE if dtype == BOOL else dtype
+        access = self._variant.accesses[stream]
         if complex_lanes.is_pair(dtype):
             return complex_lanes.load(access, address, self._lane_strides[stream], dtype, self._variant.width)
-        return [x.astype(dtype) for x in load(access, address, self._lane_strides[stream], stored, self._variant.width)]
+        vectors = load(access, address, self._lane_strides[stream], _STORED.get(dtype, dtype), self._variant.width)
+        return [bfloat16.loaded(x) if dtype == BFLOAT16 else x.astype(dtype) for x in vectors]
 
-    def _store(self, stream: int, address: Lanes, vectors: Sequence[Lanes]) -> None:
-        vectors = [x.astype(BYTE) if x.dtype == BOOL else x for x in vectors]
+    def _store(self, stream: int, address: Lanes, vectors: Sequence[Lanes], dtype: np.dtype) -> None:
+        if dtype in _STORED:
+            vectors = [bfloat16.to_store(x) if dtype == BFLOAT16 else x.astype(BYTE) for x in vectors]
         write = complex_lanes.store if complex_lanes.is_pair(vectors[0].dtype) else store
         write(self._variant.accesses[stream], address, self._lane_strides[stream], vectors, self._variant.streams)

@@ -25,6 +25,7 @@ from sharded.kernels.compiled.ir import (
     two_sum,
     where,
 )
+from sharded.kernels.dtypes import BFLOAT16, kind_of, working_dtype
 from sharded.kernels.magnitudes import ABOVE_ONE, BoundedTotal, Product
 from sharded.kernels.monoids import ArgExtremum, Monoid, UfuncMonoid, Variance, neutral
 
@@ -45,7 +46,7 @@ class LaneFold(ABC):
 
     def begin(self, code: Code, width: int) -> Parts:
         """The accumulators of an empty strip."""
-        return [code.constant(number, dtype, width) for number, dtype in zip(self.identity, self.dtypes)]
+        return [code.constant(number, working_dtype(dtype), width) for number, dtype in zip(self.identity, self.dtypes)]
 
     @abstractmethod
     def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts: ...
@@ -77,7 +78,7 @@ class _Plain(LaneFold):
         self._operation = OPERATIONS[monoid.ufunc.__name__][1]
 
     def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
-        return self.merge(strip, [operands[0].astype(self.dtypes[0])])
+        return self.merge(strip, [operands[0].astype(strip[0].dtype)])
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         return [self._operation(a[0], b[0])]
@@ -141,7 +142,7 @@ class _FloatExtremum(_Plain):
         super().__init__(monoid)
 
     def begin(self, code: Code, width: int) -> Parts:
-        (dtype,) = self.dtypes
+        dtype = working_dtype(self.dtypes[0])
         best = code.constant(-np.inf if self._largest else np.inf, dtype, width)
         return [best, code.constant(-self._skips_nan, _integer_like(dtype), width)]
 
@@ -211,7 +212,7 @@ class _ArgExtremum(LaneFold):
         return ~(rival <= best if self._largest else rival >= best) & best.equals(best)
 
     def begin(self, code: Code, width: int) -> Parts:
-        dtype = self.dtypes[0]
+        dtype = working_dtype(self.dtypes[0])
         return [code.constant(self.identity[0], dtype, width), code.constant(0, _integer_like(dtype), width)]
 
     def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
@@ -230,8 +231,8 @@ class _ArgExtremum(LaneFold):
 def _ufunc_fold(monoid: UfuncMonoid) -> LaneFold | None:
     name, dtype = monoid.ufunc.__name__, monoid.dtype
     if name in _LARGEST:
-        return _FloatExtremum(monoid) if dtype.kind == "f" else _Plain(monoid)
-    if monoid.ufunc is np.add and dtype.kind == "f":
+        return _FloatExtremum(monoid) if kind_of(dtype) == "f" else _Plain(monoid)
+    if monoid.ufunc is np.add and kind_of(dtype) == "f":
         return _FloatSum(monoid)
     if name not in OPERATIONS or monoid.ufunc.identity is None or (name.startswith("logical") and dtype != BOOL):
         return None
@@ -240,7 +241,7 @@ def _ufunc_fold(monoid: UfuncMonoid) -> LaneFold | None:
 
 def lane_fold(monoid: Monoid, operands: Sequence[np.dtype]) -> LaneFold | None:
     """The SIMD form of a monoid, if it has one for these types."""
-    if not all(map(is_representable, [*operands, *monoid.state_dtypes])):
+    if not all(is_representable(dtype) or dtype == BFLOAT16 for dtype in (*operands, *monoid.state_dtypes)):
         return None
     if isinstance(monoid, Variance):
         return _Variance(monoid, masked=len(operands) > 1)

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from sharded.kernels.compiled.access import CACHE_LINE, SWEPT_BYTES, Access
+from sharded.kernels.compiled.arithmetic import lane_dtype
 from sharded.kernels.compiled.codegen import Variant, generate, lane_folds, state_dtypes
-from sharded.kernels.compiled.complex_lanes import part_dtype
 from sharded.kernels.compiled.nest import ALONG, FoldNests, Loop, Nest, elementwise_nests
 from sharded.kernels.monoids import State, Variance, index_steps, without_axes
 from sharded.kernels.program import Program
@@ -69,7 +69,7 @@ def _trailing(operands: Sequence[np.ndarray], addresses: Sequence[int]) -> froze
 
 def _width(program: Program) -> int:
     dtypes = (*program.operands, *(step.dtype for step in program.instructions))
-    sizes = [part_dtype(dtype).itemsize for dtype in dtypes]
+    sizes = [lane_dtype(dtype).itemsize for dtype in dtypes]
     sizes += [8 for fold in program.folds if isinstance(fold.monoid, Variance)]
     # Polynomials are long chains of dependent steps, so they need more lanes in flight.
     vectors = 2 if any(step.kernel.vector for step in program.instructions) else 1

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import State
 from sharded.kernels.program import Program
@@ -60,7 +61,7 @@ _NAN_SKIPPING = {"fmax": partial(_skipping_nan, np.maximum), "fmin": partial(_sk
 @lru_cache(maxsize=1024)
 def repeatable(kernel: Kernel, dtype: np.dtype, operands: tuple[np.dtype, ...]) -> Callable[..., Any]:
     """A kernel's function, in a form that gives an element the same bits wherever it is. Its `out` is contiguous."""
-    function = _NAN_SKIPPING.get(kernel.name, kernel.function) if dtype.kind == "f" else kernel.function
+    function = _NAN_SKIPPING.get(kernel.name, kernel.function) if kind_of(dtype) == "f" else kernel.function
     return function if _ignores_strides(kernel, [dtype, *operands]) else partial(_on_flat_operands, function)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.dtypes import FLOAT32, is_ml_float, kind_of, working_dtype
 from sharded.kernels.ordering.sorting import WORTH_SELECTING, as_rows, fiber_tiles
 
 MEDIAN = "median"
@@ -65,11 +66,12 @@ class QuantileRule:
         """`take(ranks)` reads the sorted fibers. `count` is their length, or a column of the lengths without NaN."""
 
         def at(rank: Any) -> Any:
-            return take(np.maximum(np.minimum(np.atleast_1d(rank).astype(np.intp), count - 1), 0))
+            found = take(np.maximum(np.minimum(np.atleast_1d(rank).astype(np.intp), count - 1), 0))
+            return found.astype(FLOAT32) if is_ml_float(found.dtype) else found
 
         result = self._median(at, count) if self.method == MEDIAN else self._quantiles(at, count, q)
         result = result.astype(self.dtype, copy=False)
-        if self.skips_nan or (last := at(count - 1)).dtype.kind not in "fcmM":
+        if self.skips_nan or kind_of((last := at(count - 1)).dtype) not in "fcmM":
             return result
         return np.where(np.isnan(last), last.astype(self.dtype, copy=False), result)
 
@@ -84,7 +86,7 @@ class QuantileRule:
         return np.maximum(np.minimum(ranks.astype(np.intp), count - 2), 0)
 
     def _median(self, at: Callable[[Any], Any], count: Any) -> Any:
-        wide = np.float32 if self.dtype == np.float16 else self.dtype
+        wide = working_dtype(self.dtype)
         below, above = at((count - 1) // 2).astype(wide, copy=False), at(count // 2).astype(wide, copy=False)
         return np.where(count % 2 == 1, below, (below + above) / 2)
 
@@ -135,6 +137,10 @@ class FiberQuantiles:
     def _order(self, tile: np.ndarray, q: np.ndarray) -> None:
         """Puts the ranks that the rule reads in place. NumPy has SIMD for a sort and for one rank, not for several."""
         length = tile.shape[1]
+        if is_ml_float(tile.dtype):
+            self._order(wide := tile.astype(FLOAT32), q)
+            tile[...] = wide
+            return
         if len(q) > 1 or length < WORTH_SELECTING or tile.dtype.kind not in "iuf" or np.isnan(tile.max()):
             tile.sort()
             return

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sharded.kernels.dtypes import FLOAT32, is_ml_float, kind_of
 from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
 
 Allocator = Callable[[Shape, np.dtype], np.ndarray]
@@ -66,7 +67,10 @@ def _sort_ranks(rows: np.ndarray, ranks: range) -> None:
 def _sort_numbers(rows: np.ndarray, ranks: range) -> None:
     """Equal numbers are mostly indistinguishable, and NumPy's unstable sort is far faster."""
     bits = rows.view(f"i{rows.itemsize}")
-    if rows.dtype.kind == "f" and bits.min() == np.iinfo(bits.dtype).min:  # -0.0, which equals 0.0
+    if is_ml_float(rows.dtype):  # NumPy would call a function for each comparison
+        _sort_numbers(wide := rows.astype(FLOAT32), ranks)
+        rows[...] = wide
+    elif rows.dtype.kind == "f" and bits.min() == np.iinfo(bits.dtype).min:  # -0.0, which equals 0.0
         zeros = rows[rows == 0]
         rows.sort()
         rows[rows == 0] = zeros
@@ -78,6 +82,8 @@ def _ordinals(x: np.ndarray, has_negative: bool = True, has_nan: bool = True) ->
     """New 64-bit words that, but for wrapping around, ascend and tie as the elements do in a sort."""
     if x.dtype.kind in "mM":
         return x.view(np.uint64) - np.uint64(1)  # NaT goes from first to last
+    if is_ml_float(x.dtype):
+        return _ordinals(x.astype(FLOAT32), has_negative, has_nan)
     if x.dtype.kind != "f":
         return x.astype(np.uint64)
     with np.errstate(invalid="ignore"):
@@ -107,7 +113,7 @@ class _PackedKeys:
         self._words = np.empty(rows.shape, np.uint32 if bits <= 32 else np.uint64)
         for start in range(0, length, _TILE):
             words = _ordinals(
-                rows[:, start : start + _TILE], rows.dtype.kind == "f" and least < 0, greatest != greatest
+                rows[:, start : start + _TILE], kind_of(rows.dtype) == "f" and least < 0, greatest != greatest
             )
             words -= self._origin
             if self._lost:
@@ -153,7 +159,7 @@ class _PackedKeys:
 
 
 def _is_packable(dtype: np.dtype) -> bool:
-    return dtype.kind in "biufmM" and dtype.itemsize <= 8 and dtype.isnative
+    return kind_of(dtype) in "biufmM" and dtype.itemsize <= 8 and dtype.isnative
 
 
 def _has_packable_fields(dtype: np.dtype) -> bool:
@@ -239,7 +245,7 @@ def _sort_values(tile: np.ndarray, ranks: range, out: np.ndarray) -> None:
     is_in_place = out.shape == tile.shape and out.flags.c_contiguous
     rows = as_rows(tile, out=out if is_in_place else None)
     # The stable sort of short integers is by radix. Few CPUs have the instructions that would beat it.
-    if _is_packable(rows.dtype) and (rows.itemsize > 2 or rows.dtype.kind == "f"):
+    if _is_packable(rows.dtype) and (rows.itemsize > 2 or kind_of(rows.dtype) == "f"):
         _sort_numbers(rows, ranks)
     else:
         rows.sort(stable=True)

@@ -12,7 +12,7 @@ import numpy as np
 from sharded.array import Array, rebind, wrap
 from sharded.graph import build
 from sharded.graph.results import ResultType
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import FLOAT32, finfo, is_ml_float, kind_of
 from sharded.kernels.elementwise import COMPLEX, IMAG, REAL, WHERE
 from sharded.ops.base import ufuncs
 from sharded.ops.base.composite import Operation
@@ -138,7 +138,9 @@ def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Array:
     def rounded(part: Array) -> Array:
         return ufuncs.rint(part * scale) / scale if decimals > 0 else ufuncs.rint(part / scale) * scale
 
-    return deliver(as_node(by_parts(rounded, x), x.dtype), out, "same_kind")
+    return deliver(
+        as_node(by_parts(rounded, as_array(x, FLOAT32) if is_ml_float(x.dtype) else x), x.dtype), out, "same_kind"
+    )
 
 
 around = round
@@ -192,7 +194,7 @@ def nan_to_num(
     array = as_array(x)
 
     def finite(part: Array) -> Array:
-        limits, result = np.finfo(part.dtype), part
+        limits, result = finfo(part.dtype), part
         for found, value in [
             (ufuncs.isnan(part), nan),
             (part == np.inf, limits.max if posinf is None else posinf),

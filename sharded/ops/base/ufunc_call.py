@@ -13,7 +13,7 @@ from sharded.array import Array, current_fleet, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.build import is_weak, number_type
 from sharded.graph.node import Node
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import kind_of, narrowed_result
 from sharded.kernels.elementwise import WHERE, Kernel, ufunc_kernel
 from sharded.kernels.vector_functions import CUBE, uses_vector_math
 from sharded.ops.base.operands import BOOL, ArrayLike, as_dtype, as_node, broadcast_to_shape, check_out
@@ -81,6 +81,8 @@ def apply_ufunc(
         return [build.weak(simpler) if stays_weak else simpler]
     inputs = [_converted(x, dtype, like) for x, dtype in zip(operands, loop)]
     results = [build.elementwise(ufunc_kernel(ufunc, i), inputs, own) for i, own in enumerate(loop[len(inputs) :])]
+    if dtypes[0] is not loop[-1] and signature is None and (not outs or outs[0] is None):
+        results = [build.cast(x, narrowed_result(dtypes, x.dtype)) for x in results]
     return [build.weak(x) if x.dtype.char in "ldD" else x for x in results] if stays_weak else results
 
 

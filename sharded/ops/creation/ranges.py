@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, wrap
 from sharded.graph import build
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import kind_of, working_dtype
 from sharded.ops.base import ufuncs
 from sharded.ops.base.array_steps import converted, from_front, laid_along, placed, positions, replaced, stretched
 from sharded.ops.base.operands import (
@@ -114,7 +114,7 @@ def arange(
 
 def _progression(head: np.ndarray, index: Array) -> Array:
     """Continues two elements as NumPy does: by their difference in their own dtype, not by the step."""
-    working = head.astype(np.float32) if head.dtype == np.float16 else head
+    working = head.astype(working_dtype(head.dtype))
     first, delta = working[:1], working[1:] - working[:1]
     values = converted(index, working.dtype)
     values = values if delta[0] == 1 else values * delta[0]

@@ -9,7 +9,7 @@ import numpy as np
 from sharded.array import Array
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import is_narrow, kind_of
 from sharded.kernels.elementwise import COMPLEX, IMAG, REAL
 from sharded.ops.base.operands import ArrayLike, as_array
 from sharded.ops.base.strides import strides_of
@@ -43,7 +43,7 @@ def view_as_real(x: ArrayLike) -> Array:
 def view_as_complex(x: ArrayLike) -> Array:
     """A complex view of an array that has real and imaginary parts along its last axis."""
     pairs = as_array(x)
-    if kind_of(pairs.dtype) != "f" or pairs.dtype == np.float16:
+    if kind_of(pairs.dtype) != "f" or is_narrow(pairs.dtype):
         raise TypeError(f"view_as_complex needs float32 or wider, not dtype {pairs.dtype}: convert it with astype")
     if pairs.shape[-1:] != (2,):
         raise ValueError(f"view_as_complex needs a last axis of length 2, not shape {pairs.shape}")

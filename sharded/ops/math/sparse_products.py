@@ -16,6 +16,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Composite, Label
 from sharded.graph.results import ResultType
 from sharded.graph.sharding_rules import place_result
+from sharded.kernels.dtypes import is_narrow
 from sharded.kernels.libraries.sparse import SparseProduct
 from sharded.ops.base.array_steps import reshaped, rows_at, to_back, to_front
 from sharded.ops.base.composite import Operation
@@ -101,7 +102,7 @@ class _SparseProduct(Operation):
         vector = x.itemsize * (math.prod(x.shape[kept:]) + math.prod(self.shape))
         is_divided = math.prod(x.shape[:kept]) >= max(math.prod(node_of(own).placement.grid) for own in (x, *entries))
         has_room = 2 * (1 + _COPIES) * (vector + sum(own.nbytes for own in entries)) <= limits.scratch
-        if not (has_room and is_divided) or x.dtype == np.float16:
+        if not (has_room and is_divided) or is_narrow(x.dtype):
             return None
         labels, rows = tuple(range(x.ndim)), dict[Label, int](enumerate(self.shape, x.ndim))
         inputs, whole = (labels, *[("entry",)] * len(entries)), frozenset(["entry", *labels[kept:], *rows])

@@ -15,6 +15,7 @@ from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType
 from sharded.graph.sharding_rules import place_result
+from sharded.kernels.dtypes import FLOAT32, is_ml_float
 from sharded.kernels.windows import OverhangingDot, SlidingDot
 from sharded.ops.base.array_steps import along, converted, counting, joined, reshaped, to_back, with_length
 from sharded.ops.base.composite import Operation, shortcut
@@ -135,6 +136,8 @@ class _Correlation(Operation):
 
 def _correlation(x: Array, weights: Array, mode: Any) -> Array:
     """`x` is at least as long as the weights."""
+    if is_ml_float(x.dtype):
+        return converted(_correlation(converted(x, FLOAT32), converted(weights, FLOAT32), mode), x.dtype)
     width = len(weights)
     overhangs = {"valid": (0, 0), "same": (width // 2, (width - 1) // 2), "full": (width - 1, width - 1)}
     mode = list(overhangs)[mode] if mode in (0, 1, 2) else mode

@@ -15,7 +15,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Ranked
 from sharded.graph.results import ResultType
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import FLOAT32, is_ml_float, kind_of
 from sharded.kernels.monoids import without_axes
 from sharded.kernels.ordering import sieve
 from sharded.kernels.ordering.quantiles import MEDIAN, FiberQuantiles, FromPairs, PairStarts, QuantileRule
@@ -128,7 +128,7 @@ class _Quantiles(Operation):
             work = costs.in_blocks(limits, busiest, itemsize).plus(fetching, costs.halving(limits, busiest, length))
             yield work, lambda: _in_one_pass(fibers, self.rule, q)
         sorting = costs.halving(limits, own, length).plus(costs.shuffling(limits, own, itemsize, parts))
-        if count == 1 and length > 1 and x.dtype.kind in sieve.KINDS:
+        if count == 1 and length > 1 and kind_of(x.dtype) in sieve.KINDS:
             sieving = Work(additions=4 * own * (q.size + 1), messages=(3 + q.size) * (parts - 1), blocks=2)
             passed = own * sieve.share_passed(q.size, sieve.sample_size(q.size, own, limits.elements(itemsize)))
             rest = costs.halving(limits, passed, length), costs.storing(limits, passed, itemsize).times(2)
@@ -171,11 +171,16 @@ def _statistic(
     axes, trial = as_axes(axis, x.ndim), stand_in(x)
     is_weak, is_traced = type(q) in (int, float), isinstance(q, Array) and bool(as_node(q).traces)
     q = q if is_traced else np.asarray(q)
+    q = q.astype(FLOAT32) if is_ml_float(q.dtype) else q  # ranks are computed in its dtype
     options: dict[str, Any] = {}
     if not name.endswith(MEDIAN):
         known_q = np.zeros(q.shape, q.dtype) if is_traced else q.item() if is_weak else q
         options = {"q": known_q, "method": method, "weights": None if weights is None else np.ones(trial.shape)}
-    sample = np.asarray(reference(trial, axis=axis, **options), x.dtype if x.dtype.kind in "SU" else None)
+    if is_ml_float(x.dtype):  # NumPy's functions do not all take it, so it follows the rules of float16
+        sample = np.asarray(reference(trial.astype(np.float16), axis=axis, **options))
+        sample = sample.astype(x.dtype) if sample.dtype == np.float16 else sample
+    else:
+        sample = np.asarray(reference(trial, axis=axis, **options), x.dtype if x.dtype.kind in "SU" else None)
     shape = sample.shape[: sample.ndim - x.ndim + len(axes)] + tuple(
         1 if own in axes else length for own, length in enumerate(x.shape) if keepdims or own not in axes
     )

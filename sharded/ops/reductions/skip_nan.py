@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sharded.array import Array, wrap
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import infinity, kind_of
 from sharded.ops.base import elementwise, ufuncs
 from sharded.ops.base.operands import ArrayLike, Axes, DTypeLike, as_array, as_node, deliver
 from sharded.ops.base.ufunc_reduce import UNSET, reduce_by, refuse_where, where_mask
@@ -138,7 +138,7 @@ def _locate(largest: bool, a: ArrayLike, axis: int | None, out: Any, keepdims: b
     x, find = as_array(a), reductions.argmax if largest else reductions.argmin
     if kind_of(x.dtype) not in "fc":
         return find(x, axis, out, keepdims=keepdims)
-    index = as_node(find(replace_nan(x, -np.inf if largest else np.inf), axis, keepdims=keepdims))
+    index = as_node(find(replace_nan(x, -infinity(x.dtype) if largest else infinity(x.dtype)), axis, keepdims=keepdims))
     is_all_nan = reductions.all(ufuncs.isnan(x), axis, keepdims=keepdims)
     return deliver(refuse_where(is_all_nan, index, ValueError, "All-NaN slice encountered"), out)
 

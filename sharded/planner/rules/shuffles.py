@@ -16,6 +16,7 @@ from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import WHERE, ufunc_kernel
 from sharded.kernels.indexing import CombineRows
 from sharded.kernels.monoids import KernelTotals
+from sharded.kernels.points import combining_dtype
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
@@ -99,9 +100,17 @@ def _table(combine: np.ufunc, base: Node, updates: Node, indices: Sequence[Node]
         whole=frozenset(["row"]),
         combine=KernelTotals(combine, dtype),
         cost=limits.tuning.opaque_cost,
-        workspace=1 + build.INDEX.itemsize // dtype.itemsize,
+        workspace=(2 * combining_dtype(combine, dtype).itemsize + build.INDEX.itemsize) // dtype.itemsize - 1,
     )
     return build.reshape(build.blockwise(op, [updates, flat], dtype, {"row": count}), base.shape)
+
+
+def _into_wider_base(node: Any) -> list[Node] | None:
+    """For a base too coarse to collect updates in. They still travel in their own dtype."""
+    combine, (base, updates, *indices) = node.op.combine, node.inputs
+    if (wide := combining_dtype(combine, base.dtype)) == base.dtype or indices[0].size == 1:
+        return None
+    return [build.cast(build.scatter(combine, build.cast(base, wide), updates, indices), base.dtype)]
 
 
 def _scatter_spaces(value: Value) -> list[Space]:
@@ -140,7 +149,7 @@ def _lower_scatter(lowering: Lowering, value: Any, blocking: Blocking) -> Scatte
 
 SCATTER = replace(
     OWN_STAGE,
-    rewrite=_by_tables,
+    rewrite=lambda node, limits: _by_tables(node, limits) or _into_wider_base(node),
     spaces=_scatter_spaces,
     sink_bytes=lambda value, extent, *_: _updates(value).sink_bytes(extent),
     lower=_lower_scatter,

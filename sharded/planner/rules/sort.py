@@ -12,6 +12,7 @@ import numpy as np
 from sharded.graph import build, results
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import without_axes
 from sharded.kernels.ordering import sieve
 from sharded.kernels.ordering.sorting import SortFibers
@@ -64,7 +65,7 @@ def ranks_of(sort: Any, ranks: range, uses: int, limits: Limits) -> Node | None:
     if uses * (_SELECTING_HALVINGS / math.log2(1 + length) + _SORTS_OF_A_PART * len(ranks) / length) >= 1:
         return None
     is_long = keys.placement.is_split or keys.nbytes > limits.block_bytes
-    if keys.ndim == 1 and is_long and keys.dtype.kind in sieve.KINDS:
+    if keys.ndim == 1 and is_long and kind_of(keys.dtype) in sieve.KINDS:
         mesh, committed = sort.placement.mesh, sort.placement.committed
         start = build.full(ranks.start, (1,), build.INDEX, sort.placement.with_axes([()]))
         placement = default_placement(mesh, (len(ranks),), sort.dtype.itemsize, committed)

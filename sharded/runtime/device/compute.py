@@ -12,6 +12,7 @@ import numpy as np
 
 from sharded.graph.primitives import Blockwise, ByGroup
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.dtypes import working_dtype
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.monoids import Accumulator, State, without_axes
 from sharded.runtime.device.context import Execution
@@ -349,7 +350,8 @@ class _Call:
         elif isinstance(call.kernel, Blockwise):
             (fold,) = self.folds
             monoid = fold.sink.monoid
-            kernel = prepare_kernel(call.kernel, shape_of(without_axes(box, fold.sink.axes)), monoid.dtype)
+            shape = shape_of(without_axes(box, fold.sink.axes))
+            kernel = prepare_kernel(call.kernel, shape, working_dtype(monoid.dtype))
             (dtype,) = monoid.state_dtypes  # what a kernel has reduced itself is a whole state
             fold.add(box, add(lambda *x: (kernel(*x).astype(dtype, copy=False),), *operands), block, subblock)
         else:

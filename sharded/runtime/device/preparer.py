@@ -12,6 +12,7 @@ import numpy as np
 from sharded.graph import primitives as p
 from sharded.graph.dynamic import prepare_slice
 from sharded.kernels.contraction import Contraction
+from sharded.kernels.dtypes import is_narrow
 from sharded.kernels.fused.copying import Copier, compiled_copy, plain_copy
 from sharded.kernels.fused.runner import FusedKernel
 from sharded.kernels.points import interleave
@@ -400,4 +401,4 @@ def prepare_kernel(op: p.Blockwise, shape: Shape, dtype: np.dtype) -> Callable[.
             return result
         return checked_block(result, shape, dtype, op.name)
 
-    return op.kernel if isinstance(op.kernel, Contraction) else call  # which needs no watching
+    return op.kernel if isinstance(op.kernel, Contraction) and not is_narrow(dtype) else call  # it needs no watching

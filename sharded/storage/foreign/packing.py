@@ -15,6 +15,7 @@ import numpy as np
 from sharded.kernels.user_functions import CodePickler
 from sharded.storage.foreign.libraries import UnsendableError, folder_of, innermost_store, is_instance
 from sharded.storage.stamp import Stamp
+from sharded.storage.zarr.codecs import register_floats
 
 _LONGEST_PATH = 4096
 
@@ -122,4 +123,5 @@ class _Unpacker(pickle.Unpickler):
 def _zarr_array(folder: str) -> Any:
     import zarr
 
+    register_floats()
     return zarr.open_array(folder, mode="r")

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from sharded.kernels.dtypes import is_ml_float, kind_of
 from sharded.sharding.box import Box, Shape, as_slices, blocks, fit_block, part_of, shape_of, whole
 from sharded.storage.compressors import COMPRESSORS, compress, compressor_for, decompress_into, zstd_compressor
 from sharded.storage.flat import make_native
@@ -43,7 +44,7 @@ class ChunkFiles:
     @classmethod
     def of(cls, array: Any, folder: str) -> ChunkFiles | None:
         """For a `zarr.Array`, or None if only zarr itself can handle its chunks."""
-        if array.dtype.kind not in "biufcmM" or is_rectilinear(array) or RegisteredCodecs.of(array).classes:
+        if kind_of(array.dtype) not in "biufcmM" or is_rectilinear(array) or RegisteredCodecs.of(array).classes:
             return None
         metadata, chain, index = array.metadata, chain_of(array.metadata), None
         if metadata.zarr_format == 2:
@@ -92,7 +93,10 @@ class ChunkFiles:
         if self.compressor is None:
             file.writelines(map(bytes_of, parts))
         elif window == self.chunks:
-            file.write(compress(self.compressor, next(parts).reshape(-1)))
+            items = next(parts).reshape(-1)  # a codec wants a buffer, and Blosc its size of item
+            file.write(
+                compress(self.compressor, items.view(f"u{items.itemsize}") if is_ml_float(items.dtype) else items)
+            )
         else:
             nbytes, at_once = (math.prod(shape) * self.file_dtype.itemsize for shape in (self.chunks, window))
             with zstd_compressor(self.compressor).stream_writer(file, nbytes, at_once, closefd=False) as stream:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -61,11 +62,20 @@ class RegisteredCodecs(NamedTuple):
         import numcodecs
         import zarr.registry
 
+        register_floats()
         for version, name, kind in self.classes:
             if version == 2:
                 numcodecs.register_codec(kind, name)
             else:
                 zarr.registry.register_codec(name, kind)
+
+
+@functools.cache
+def register_floats() -> None:
+    """Needed before zarr opens or creates an array that may be of bfloat16."""
+    from sharded.storage.zarr import data_types
+
+    data_types.register()
 
 
 def is_third_party(kind: type) -> bool:

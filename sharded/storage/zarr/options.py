@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.dtypes import kind_of
 from sharded.sharding.box import Shape
 from sharded.storage import errors
 from sharded.storage.sniff import ZARR_METADATA
+from sharded.storage.zarr.codecs import register_floats
 
 OPTIONS = ("shards", "compressors", "zarr_format", "name", "dims", "attributes", "group_attributes")
 
@@ -71,6 +73,7 @@ class ZarrOptions:
         """Writes its metadata at the top of `store`, and returns the `zarr.Array`."""
         import zarr
 
+        register_floats()
         extras |= {"dimension_names": self.dims, "attributes": self.attributes}
         if zarr_format == 2:  # where xarray would take a fill value of 0 for a missing value
             dims = {} if self.dims is None else {"_ARRAY_DIMENSIONS": self.dims}
@@ -113,7 +116,7 @@ def _as_json(attributes: Any, option: str) -> dict[str, Any]:
     """A copy, with NumPy's numbers and arrays as Python's."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+        if isinstance(value, np.generic | np.ndarray) and kind_of(value.dtype) in "biufU":
             return value.tolist()
         if isinstance(value, Mapping):
             return dict(value)

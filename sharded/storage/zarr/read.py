@@ -26,7 +26,7 @@ from sharded.storage.stamp import Stamp
 from sharded.storage.stored import Fetch, StoredArray, native
 from sharded.storage.variables import or_unreadable
 from sharded.storage.zarr.chunks import ChunkFiles
-from sharded.storage.zarr.codecs import Chain, RegisteredCodecs, chain_of, most_chunk_bytes
+from sharded.storage.zarr.codecs import Chain, RegisteredCodecs, chain_of, most_chunk_bytes, register_floats
 from sharded.storage.zarr.grid import file_cuts, is_rectilinear, largest_chunk, largest_file
 from sharded.storage.zarr.shards import ShardIndex
 from sharded.storage.zarr.stamps import ChunkStamps
@@ -237,6 +237,7 @@ def _open_location(location: str) -> Any:
 def open_unconsolidated(store: Any, zarr_format: Any = None) -> Any:
     import zarr
 
+    register_floats()
     try:
         return zarr.open_array(store, mode="r", zarr_format=zarr_format)
     except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
@@ -261,6 +262,7 @@ def arrays_under(
     """
     import zarr
 
+    register_floats()
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         root = open_root()
         if isinstance(root, zarr.Array):

@@ -29,7 +29,7 @@ from sharded.graph import build
 from sharded.graph.handles import BATCH, NO_DESCENT, NOTED, Descent, settle
 from sharded.graph.sharding_rules import place_result
 from sharded.graph.sites import IS_LIBRARY, user_site
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import kind_of, narrowed_result
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.kernels.fused.interpreter import repeatable
 from sharded.kernels.magnitudes import reduction_monoid
@@ -115,6 +115,8 @@ def _loop_for(ufunc: np.ufunc, *types: Any) -> tuple[Callable[..., Any], int] | 
     except TypeError:
         return None
     if ufunc is np.power or kind_of(result) not in "biufc":  # some powers are recorded as other functions
+        return None
+    if narrowed_result(types, result) != result:
         return None
     if (function := repeatable(ufunc_kernel(ufunc), result, tuple(dtypes))) is ufunc:
         return ufunc, result.itemsize
