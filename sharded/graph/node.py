@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +24,9 @@ SERIALS = itertools.count(1)
 """Numbers the nodes as they are made, by which a branch knows those that it has recorded."""
 
 NO_TRACES: frozenset[Any] = frozenset()
+
+DONATED: weakref.WeakSet[Node] = weakref.WeakSet()
+"""Those that `jit` was told it may overwrite. Only an estimate for accelerators frees them early."""
 
 
 class Node(Descendant):

@@ -40,8 +40,7 @@ class Rerecording:
     __slots__ = ("_token", "backward", "frame", "site")
 
     def __init__(self, backward: bool = False) -> None:
-        outer = _RERECORDING.get()
-        self.backward: bool = backward or (outer is not None and outer.backward)
+        self.backward = backward
         self.site: Site | None = None
 
     def at(self, site: Site | None) -> None:

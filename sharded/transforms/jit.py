@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from sharded import trees
+from sharded.array import Array, node_of
+from sharded.graph.node import DONATED
 from sharded.ops.placement import device_put
 from sharded.running import one_piece
 from sharded.transforms.boundary import check_callable, fresh_handles, replaced
@@ -28,7 +30,12 @@ def _put(tree: Any, shardings: Any, kind: type = object) -> Any:
     )
 
 
-def _static_numbers(fun: Callable[..., Any], numbers: Any, names: str | Iterable[str] | None) -> set[int]:
+def _donate(args: Sequence[Any], kwargs: dict[str, Any], numbers: set[int], names: list[str]) -> None:
+    given = [args[number] for number in numbers if -len(args) <= number < len(args)], [*map(kwargs.get, names)]
+    DONATED.update(node_of(x) for x in trees.leaves(given) if isinstance(x, Array))
+
+
+def _numbers_of(fun: Callable[..., Any], numbers: Any, names: str | Iterable[str] | None) -> set[int]:
     """As in JAX, names stand for their positions only if no numbers are given."""
     if numbers is not None:
         return set(numbers if isinstance(numbers, Iterable) else [numbers])
@@ -39,13 +46,13 @@ def _static_numbers(fun: Callable[..., Any], numbers: Any, names: str | Iterable
     return {number for number, each in parameters if each.name in named and each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
-def _static_names(fun: Callable[..., Any], numbers: Any, names: str | Iterable[str] | None) -> list[str]:
+def _names_of(fun: Callable[..., Any], numbers: Any, names: str | Iterable[str] | None) -> list[str]:
     """As in JAX, numbers stand for their names only if no names are given."""
     if names is not None:
         return [names] if isinstance(names, str) else list(names)
     if numbers is None:
         return []
-    static, parameters = _static_numbers(fun, numbers, None), enumerate(inspect.signature(fun).parameters.values())
+    static, parameters = _numbers_of(fun, numbers, None), enumerate(inspect.signature(fun).parameters.values())
     return [each.name for number, each in parameters if number in static and each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
@@ -70,7 +77,7 @@ def jit(
 
     Every expression is fused whether or not it is inside `jit`, so `fun` simply runs at each call, and what it records
     is not cut into several runs. `in_shardings` skips the static arguments, `device` stands for both shardings, and
-    JAX's other options have no effect.
+    donation only lowers the memory that `explain` estimates for accelerators. JAX's other options have no effect.
 
     With `replay`, `fun` is traced once for each signature: the structure, shapes, dtypes and shardings of its
     arguments, and the values of the static ones. Each call then computes the results at once, and runs none of its
@@ -85,21 +92,27 @@ def jit(
             out_shardings,
             static_argnums=static_argnums,
             static_argnames=static_argnames,
+            donate_argnums=donate_argnums,
+            donate_argnames=donate_argnames,
             replay=replay,
         )
     check_callable(fun, "jit")
-    static = _static_numbers(fun, static_argnums, static_argnames)
+    static = _numbers_of(fun, static_argnums, static_argnames)
+    donated = _numbers_of(fun, donate_argnums, donate_argnames), _names_of(fun, donate_argnums, donate_argnames)
 
     @functools.wraps(fun)
     def placing(*args: Any, **kwargs: Any) -> Any:
         numbers = [number for number in range(len(args)) if static.isdisjoint((number, number - len(args)))]
         given = _put(fresh_handles([args[number] for number in numbers]), in_shardings)
+        if any(donated):
+            _donate(args, kwargs, *donated)
+            _donate(replaced(args, numbers, given), {}, *donated)
         with one_piece():
             return _put(fun(*replaced(args, numbers, given), **fresh_handles(kwargs)), out_shardings)
 
     if not replay:
         return placing
-    replays, names = Replays(), _static_names(fun, static_argnums, static_argnames)
+    replays, names = Replays(), _names_of(fun, static_argnums, static_argnames)
 
     @functools.wraps(fun)
     def replaying(*args: Any, **kwargs: Any) -> Any:

@@ -157,6 +157,23 @@ def test_an_accelerator_takes_the_larger_of_arithmetic_and_memory_traffic():
     assert hash(model) == hash(dataclasses.replace(model)) and model == dataclasses.replace(model)
 
 
+def test_an_accelerator_frees_a_donated_input_after_its_last_use():
+    on = mesh_of((4, 1))
+
+    def needed(cluster, **options):
+        def step(state, frozen):
+            return [x @ frozen for x in state]
+
+        with sh.dry_run():
+            state = [sh.zeros((4096, 1024), "f4", device=on("data")) for _ in range(5)]
+            result = sh.jit(**options)(step)(state, sh.ones((1024, 1024), "f4", device=on()))
+        return sh.explain(result, cluster=cluster).needed_bytes_per_device / (4 * MIB)
+
+    assert needed(CHIPS(1, 4)) == 5 + 1 + 5
+    assert needed(CHIPS(1, 4), donate_argnums=0) == needed(CHIPS(1, 4), donate_argnames="state") == 5 + 1 + 1
+    assert needed(sh.ClusterModel(1, 4), donate_argnums=0) == needed(sh.ClusterModel(1, 4))
+
+
 @pytest.mark.parametrize("bad", [{"spills": "no"}, {"flops_by_dtype": 1e12}, {"flops_by_dtype": {"f4": 0}}])
 def test_bad_accelerators_are_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
@@ -183,6 +200,15 @@ def test_a_dry_run_sends_nothing_and_its_arrays_compute_afterwards(stopped):
         assert x.sharding == on("data") and x.committed
         assert_same(x, value, shards=True)
     assert np.signbit(np.asarray(placed[3])).all() and float(scalar) == 3
+
+
+def test_a_dry_run_leaves_the_check_of_indices_to_the_run():
+    on = mesh_of((4, 1))
+    with sh.dry_run():
+        good, bad = (sh.zeros(4).at[sh.device_put(np.array([0, -1, 0, last]), on("data"))].add(1) for last in (2, 4))
+    assert good.tolist() == [2, 0, 1, 1]
+    with pytest.raises(IndexError):
+        bad.block_until_ready()
 
 
 def test_zeros_and_broadcast_views_take_no_memory_in_a_dry_run():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.array import Array, is_abstract, node_of, wrap
+from sharded.array import DRY_RUN, Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Elementwise, Select
@@ -62,11 +62,11 @@ def _before_widening(index: Node) -> Node:
 
 
 def checked(index: Index, length: int, axis: int, at_once: bool) -> Index:
-    """The indices, counted from the start. Sharded ones are checked when they are used, unless `at_once`."""
+    """The indices, counted from the start. Sharded ones are checked when they are used, unless `at_once` can be."""
     index = index.astype(INDEX, copy=False) if isinstance(index, np.ndarray) else wrap(as_node(index, INDEX))
     if not index.size:
         return index
-    if isinstance(index, Array) and length and (not at_once or is_abstract(node_of(index))):
+    if isinstance(index, Array) and length and (not at_once or DRY_RUN.get() is True or is_abstract(node_of(index))):
         labels, given = tuple(range(index.ndim)), _before_widening(node_of(index))
         return wrap(build.blockwise(Blockwise(CheckIndex(length, axis), (labels,), labels, cost=4), [given], INDEX))
     if isinstance(index, Array) and _is_selected_from_valid(given := _before_widening(node_of(index)), length):

@@ -113,6 +113,8 @@ class _Forms:
                 own.append(number)
         made = body.values({own: nodes[sources[own]] for own in used if own < len(sources)}, body.outputs)
         roots = [y if y.inputs else Node(p.Pin(), (y,), *body.types[own]) for y, own in zip(made, body.outputs)]
+        for x in {*nodes.values(), *roots}.difference(y for y in made if y.inputs):
+            x.site = None  # no line of the user's made it
         snapshot = Snapshot(roots)
         schedule = self.lowering.plan(
             snapshot.structure._replace(wanted=frozenset(), named=frozenset(), repeats=repeats)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sharded.graph.node import Node
+from sharded.graph.node import DONATED, Node
 from sharded.graph.primitives import UNASKED, Blockwise
 from sharded.graph.sites import Site
 from sharded.kernels.contraction import Contraction
@@ -20,7 +20,16 @@ from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.estimating import Estimator
 from sharded.planner.explain.flows import flows_of
 from sharded.planner.explain.lines import Line, describe_site, lines_of
-from sharded.planner.explain.memory import INPUTS, RESULTS, SCRATCH, TEMPORARIES, Stored, Use, bytes_between_kernels
+from sharded.planner.explain.memory import (
+    INPUTS,
+    RESULTS,
+    SCRATCH,
+    TEMPORARIES,
+    Stored,
+    Use,
+    scratch_without_blocks,
+    with_inputs_freed,
+)
 from sharded.planner.explain.report import Collective, Plan, PlanStage
 from sharded.planner.explain.resident import with_resident_inputs
 from sharded.planner.planner import Planner
@@ -66,6 +75,10 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
             f"the arrays use device {last}, but the cluster has only {model.nodes} x {model.devices_per_node} "
             "devices: give ClusterModel more nodes, or put the arrays on a smaller mesh"
         )
+    if not model.spills:
+        reads = zip((entry.op for entry in snapshot.structure.entries), snapshot.nodes)
+        donated = {op.slot for op, own in reads if isinstance(op, Read) and all(x in DONATED for x in own)}
+        schedule = with_inputs_freed(schedule, donated)
     return describe(schedule, snapshot, estimator.limits, estimator)
 
 
@@ -120,7 +133,7 @@ class _Describer:
             for read, dtype in stage.outputs:
                 stored.add(read, dtype.itemsize, results.get(read.slot, (TEMPORARIES, line)))
             transfers = [each for each in transfers_of(stage) if each.received]
-            scratch = stage.scratch if self.spills else _scratch_without_blocks(stage, transfers, limits)
+            scratch = stage.scratch if self.spills else scratch_without_blocks(stage, transfers, limits)
             total, room = stored.total + schedule.carried_bytes, max(0, limits.room(scratch))
             rounds, run_bytes = _rewritten_runs(stage)
             if rounds:  # a round has the old runs and the new, but not yet the result
@@ -214,14 +227,6 @@ class _Describer:
             bodies=tuple(plan.stages for plan in plans),
             flops=steps * max(plan.flops for plan in plans),
         )
-
-
-def _scratch_without_blocks(stage: Stage, transfers: Sequence[Transfer], limits: Limits) -> int:
-    """What an accelerator needs besides stored arrays. What it only copies or merges lands in its place."""
-    if isinstance(stage, MergeStage) or (isinstance(stage, ComputeStage) and all(call.is_copy for call in stage.calls)):
-        transfers = ()
-    fetched = sum(max(each.received.values()) for each in transfers)
-    return fetched + max((bytes_between_kernels(loop, limits) for loop in stage.loops), default=0)
 
 
 def _product_dtype(stage: Stage) -> np.dtype | None:

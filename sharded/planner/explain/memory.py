@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import replace
 
+from sharded.graph.primitives import Blockwise
+from sharded.planner.traffic.transfers import Transfer
 from sharded.planner.values import rules_of
-from sharded.stages.ir import Loop, Read, Release
+from sharded.stages.ir import ComputeStage, Fused, Loop, MergeStage, Read, Release, Schedule, Stage
 from sharded.stages.limits import Limits
 from sharded.stages.needs import extents_needed
 
@@ -61,8 +64,30 @@ class Stored:
         return +uses
 
 
-def bytes_between_kernels(loop: Loop, limits: Limits) -> int:
-    """The most that a loop's steps hand on at once, on a device that reads and writes whole shards where they lie."""
+def with_inputs_freed(schedule: Schedule, slots: Set[int]) -> Schedule:
+    """Each of these inputs goes after its last stage."""
+    last = {read.slot: number for number, stage in enumerate(schedule.stages) for read in stage.inputs}
+    releases = list(schedule.releases)
+    for slot in slots & last.keys():
+        releases[last[slot]] = releases[last[slot]]._replace(slots=(*releases[last[slot]].slots, slot))
+    return replace(schedule, releases=tuple(releases))
+
+
+def scratch_without_blocks(stage: Stage, transfers: Sequence[Transfer], limits: Limits) -> int:
+    """What an accelerator needs besides stored arrays: what it fetches, and what one kernel hands to the next."""
+    fetched = sum(max(each.received.values()) for each in transfers)
+    if isinstance(stage, ComputeStage) and all(call.is_copy for call in stage.calls):
+        loop = stage.loop
+        if not any(isinstance(step.op, Blockwise | Fused) for step in loop.steps):
+            return 0  # what is only moved lands in its place
+        return fetched + _between_kernels(loop, limits, {index for index, _ in loop.operands})
+    if isinstance(stage, MergeStage):
+        return 0
+    return fetched + max((_between_kernels(loop, limits, set()) for loop in stage.loops), default=0)
+
+
+def _between_kernels(loop: Loop, limits: Limits, stored: Set[int]) -> int:
+    """The most at once, for whole shards. Reads, and the steps that are `stored`, need no room of their own."""
     steps = loop.steps
     if all(isinstance(step.op, Read) for step in steps):
         return 0
@@ -79,6 +104,7 @@ def bytes_between_kernels(loop: Loop, limits: Limits) -> int:
             last_use[source] = max(last_use[source], index if held[index] else last_use[index])
     released, live, peak = [0.0] * (len(steps) + 1), 0.0, 0.0
     for index, nbytes in enumerate(held):
+        nbytes *= index not in stored
         live += nbytes
         peak = max(peak, live)
         released[last_use[index]] += nbytes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from sharded.driver_memory import LITERAL_BYTES
-from sharded.graph.node import Node, topological
+from sharded.graph.node import DONATED, Node, topological
 from sharded.graph.primitives import Result
 from sharded.graph.results import Call, again
 from sharded.planner.values import rules_of
@@ -39,6 +39,7 @@ def with_resident_inputs(roots: Sequence[Node], limits: Limits) -> list[Node]:
         return False
 
     copies = _copies(topological(roots, attrgetter("is_known")), is_resident, limits)
+    DONATED.update([copies[node] for node in copies.keys() - set(roots) if node in DONATED])
     return [copies[root] for root in roots]
 
 
