@@ -320,7 +320,7 @@ def jit(fun: Function, /, in_shardings: Any = None, out_shardings: Any = None, *
 
     Every expression is fused whether or not it is inside `jit`, so `fun` simply runs at each call, and what it records
     is not cut into several runs. `in_shardings` skips the static arguments, `device` stands for both shardings, and
-    JAX's other options have no effect.
+    donation only lowers the memory that `explain` estimates for accelerators. JAX's other options have no effect.
 
     With `replay`, `fun` is traced once for each signature: the structure, shapes, dtypes and shardings of its
     arguments, and the values of the static ones. Each call then computes the results at once, and runs none of its

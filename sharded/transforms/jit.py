@@ -30,9 +30,8 @@ def _put(tree: Any, shardings: Any, kind: type = object) -> Any:
     )
 
 
-def _donate(args: Sequence[Any], kwargs: dict[str, Any], numbers: set[int], names: list[str]) -> None:
-    given = [args[number] for number in numbers if -len(args) <= number < len(args)], [*map(kwargs.get, names)]
-    DONATED.update(node_of(x) for x in trees.leaves(given) if isinstance(x, Array))
+def _donate(tree: Any) -> None:
+    DONATED.update(node_of(x) for x in trees.leaves(tree) if isinstance(x, Array))
 
 
 def _numbers_of(fun: Callable[..., Any], numbers: Any, names: str | Iterable[str] | None) -> set[int]:
@@ -98,15 +97,16 @@ def jit(
         )
     check_callable(fun, "jit")
     static = _numbers_of(fun, static_argnums, static_argnames)
-    donated = _numbers_of(fun, donate_argnums, donate_argnames), _names_of(fun, donate_argnums, donate_argnames)
+    donated = _numbers_of(fun, donate_argnums, donate_argnames)
 
     @functools.wraps(fun)
     def placing(*args: Any, **kwargs: Any) -> Any:
         numbers = [number for number in range(len(args)) if static.isdisjoint((number, number - len(args)))]
         given = _put(fresh_handles([args[number] for number in numbers]), in_shardings)
-        if any(donated):
-            _donate(args, kwargs, *donated)
-            _donate(replaced(args, numbers, given), {}, *donated)
+        if donated or donate_argnames:
+            _donate([args[number] for number in donated if -len(args) <= number < len(args)])
+            _donate([own for number, own in zip(numbers, given) if number in donated])
+            _donate([*map(kwargs.get, _names_of(fun, donate_argnums, donate_argnames))] if kwargs else [])
         with one_piece():
             return _put(fun(*replaced(args, numbers, given), **fresh_handles(kwargs)), out_shardings)
 
