@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from sharded.kernels.dtypes import FLOAT32, infinity, is_ml_float, kind_of, working_dtype
+from sharded.kernels.dtypes import BFLOAT16, FLOAT32, infinity, is_ml_float, kind_of, working_dtype
 from sharded.kernels.libraries import resources
 from sharded.sharding.box import Box, Shape
 
@@ -42,6 +42,11 @@ class Monoid(ABC):
     @abstractmethod
     def exact(self) -> bool:
         """Whether merging is free of rounding, so that its order does not matter."""
+
+    @property
+    def sent_dtypes(self) -> tuple[np.dtype, ...]:
+        """Those to which a device rounds its state before that travels to another."""
+        return self.state_dtypes
 
     @functools.cached_property
     def state_itemsize(self) -> int:
@@ -121,6 +126,14 @@ class UfuncMonoid(Monoid):
         if self.ufunc is np.add and kind_of(dtype) in "fc":
             return (widened(dtype),)
         return (FLOAT32 if is_ml_float(dtype) and not self.exact else dtype,)
+
+    @functools.cached_property
+    def sent_dtypes(self) -> tuple[np.dtype, ...]:
+        """A sum is rounded once at each level of a tree, as a pairwise sum is. Its parts need float32's range."""
+        dtype = np.dtype(self.dtype)
+        if self.ufunc is not np.add or self.exact or len(self.state_dtypes) > 1:
+            return self.state_dtypes
+        return (dtype if dtype == BFLOAT16 else working_dtype(dtype),)
 
     @property
     def exact(self) -> bool:

@@ -106,14 +106,18 @@ class Layout:
         """
         return _selected(self, tuple(axes), shape)
 
-    def shared_out(self) -> Layout:
-        """Each cell divided among its replicas, of which all cells must have the same number."""
-        shard, replicas = self.largest_shard, len(self.owners[0])
-        even = (axis for axis, length in enumerate(shard) if not length % replicas)  # the first gives whole rows
-        axis = next(even, max(range(len(shard)), key=shard.__getitem__))
+    def axis_to_divide(self, count: int) -> int:
+        """The first along which the shards divide evenly, since that gives whole rows, or else the longest."""
+        shard = self.largest_shard
+        even = (axis for axis, length in enumerate(shard) if not length % count)
+        return next(even, max(range(len(shard)), key=shard.__getitem__))
+
+    def divided(self, axis: int, owners: np.ndarray) -> Layout:
+        """Each cell cut into shares along an axis. `owners[cell, share]` has the devices that hold each."""
+        _, count, replicas = owners.shape
         bounds = itertools.pairwise(self.cuts[axis])
-        finer = [start + cut for start, stop in bounds for cut in even_cuts(stop - start, replicas)[:-1]]
-        owners = np.moveaxis(np.reshape(self.owners, (*self.grid, replicas)), -1, axis + 1).reshape(-1, 1)
+        finer = [start + cut for start, stop in bounds for cut in even_cuts(stop - start, count)[:-1]]
+        owners = np.moveaxis(owners.reshape(*self.grid, count, replicas), -2, axis + 1).reshape(-1, replicas)
         return Layout([*self.cuts[:axis], [*finer, self.shape[axis]], *self.cuts[axis + 1 :]], owners.tolist())
 
     def without_replicas(self) -> Layout:

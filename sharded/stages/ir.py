@@ -245,7 +245,17 @@ class FoldSink(NamedTuple):
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:
-        return tuple(zip(self.targets, self.monoid.state_dtypes if self.partial else (self.monoid.dtype,)))
+        return tuple(zip(self.targets, self.part_dtypes if self.partial else (self.monoid.dtype,)))
+
+    @property
+    def part_dtypes(self) -> tuple[np.dtype, ...]:
+        """Of the reduction's partial results, wherever they are stored. A lone number gains nothing by rounding."""
+        is_scalar = len(self.target.layout.shape) == self.partial
+        return self.monoid.state_dtypes if is_scalar else self.monoid.sent_dtypes
+
+    @property
+    def part_itemsize(self) -> int:
+        return sum(dtype.itemsize for dtype in self.part_dtypes)
 
 
 class KernelCall(NamedTuple):

@@ -16,6 +16,8 @@ from sharded.storage import StoredArray
 
 BLOCK_BYTES = 8 << 20
 """The largest block, unless the user says otherwise."""
+BORROWED_FROM = 128 << 10
+"""The bytes from which a device copies a box from the memory of another on its host."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Limits:
     def transfer_bytes(self) -> int:
         """The most that one message carries."""
         return max(self.block_bytes, min(self.memory // 32, self.tuning.message_bytes))
+
+    def small_piece_bytes(self, is_near: bool) -> int:
+        """Pieces below this size are asked for several at a time. On a host, larger ones are copied from the owner."""
+        return min(BORROWED_FROM if is_near else self.memory, self.transfer_bytes // self.tuning.fetches)
 
     @property
     def fiber_bytes(self) -> int:

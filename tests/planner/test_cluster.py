@@ -78,7 +78,7 @@ def test_an_exchange_takes_as_long_as_its_slowest_link(most_flows, monkeypatch):
     slack = 1e-9 if most_flows > 64 else 1  # a sample of three receivers may have two on one node
     assert seconds(1) == pytest.approx(7 * piece / 1e8, rel=slack)
     assert seconds(2) == pytest.approx(4 * 4 * piece / 1e6, rel=slack)
-    assert seconds(8, latency=100) == pytest.approx(7 * (100 + piece / 1e6))
+    assert seconds(8, latency=100) == pytest.approx(7 * (100 + piece / 1e6), rel=slack / 100)
 
 
 def test_the_models_nodes_shape_the_plan():

@@ -34,7 +34,7 @@ def work_of(stage: ir.Stage, limits: Limits) -> Work:
 
 def _merge(stage: ir.MergeStage, tuning: Tuning) -> Work:
     parts, target = max(map(len, stage.groups)), stage.sink.target
-    nbytes = target.layout.shard_size * stage.sink.monoid.state_itemsize
+    nbytes = target.layout.shard_size * stage.sink.part_itemsize
     return Work(memory_bytes=2 * parts * nbytes, blocks=parts * ir.count_blocks(target))
 
 

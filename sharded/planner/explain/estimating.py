@@ -56,13 +56,25 @@ class Estimator:
         return max(arithmetic, memory) + disk + model.block_overhead
 
     def transfer_seconds(self, flows: Flows) -> float:
-        """Set by the slowest of: a device that fetches, a device that serves its host, and a host's link."""
+        """The latency of the device that waits most often, plus the time that the busiest link takes for its bytes."""
         model, hosts, sender = self.model, self.hosts, flows.senders(self.limits)
         crosses = hosts[sender] != hosts[flows.receiver]
-        messages = np.ceil(flows.bytes / self.limits.block_bytes)
-        delays = messages * np.where(crosses, model.latency, model.local_latency)
+        waiting = sum(
+            latency * self._waits(flows, crosses != is_near, is_near)
+            for is_near, latency in ((True, model.local_latency), (False, model.latency))
+        )
         seconds = flows.bytes / np.where(crosses, model.bandwidth, model.local_bandwidth)
         serving = np.bincount(sender, seconds * ~crosses).max()
-        links = max(np.bincount(hosts[end], seconds * crosses).max() for end in (sender, flows.receiver))
-        fetching = np.bincount(flows.receiver, delays + seconds).max()
-        return float(max(fetching, flows.weight * max(serving, links)))
+        leaving, entering = (np.bincount(hosts[end], seconds * crosses) for end in (sender, flows.receiver))
+        sampled = np.bincount(hosts[np.unique(flows.receiver)]).clip(1)
+        entering = entering * np.minimum(flows.weight, model.devices_per_node / sampled)
+        fetching = np.bincount(flows.receiver, seconds).max()
+        return float(np.max(waiting) + max(fetching, entering.max(), flows.weight * max(serving, leaving.max())))
+
+    def _waits(self, flows: Flows, chosen: np.ndarray, is_near: bool) -> np.ndarray:
+        """For each device: one for each block of a large piece, and one for each window of small ones."""
+        limits = self.limits
+        is_small = chosen & (flows.bytes < limits.small_piece_bytes(is_near))
+        count, nbytes = (np.bincount(flows.receiver, is_small * weight) for weight in (1.0, flows.bytes))
+        windows = np.ceil(np.maximum(count / limits.tuning.fetches, nbytes / limits.block_bytes))
+        return windows + np.bincount(flows.receiver, (chosen & ~is_small) * np.ceil(flows.bytes / limits.block_bytes))

@@ -13,6 +13,7 @@ import numpy as np
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.program import Program
 from sharded.planner.cost.reading import Walk, reading_blocks
+from sharded.planner.lowering.levels import runs_by_host, shared_out, stops_between, team_size, totals_by_host
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
@@ -45,7 +46,7 @@ def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage,
         for stage in map(stages.__getitem__, range(start, len(stages))):
             if not isinstance(stage, MergeStage) or stage.sources in made:
                 break
-            own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * stage.sink.monoid.state_itemsize
+            own = max(map(len, stage.groups)) * stage.sink.target.layout.shard_size * stage.sink.part_itemsize
             if nbytes + own > min(limits.tuning.batched_bytes, limits.memory // 64):
                 break
             batch.append(stage)
@@ -55,6 +56,10 @@ def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage,
             result[start] = replace(batch[0], batch=tuple(batch))
         start += max(1, len(batch))
     return tuple(result)
+
+
+def _merging(count: int, nbytes: float) -> Work:
+    return Work(memory_bytes=2 * count * nbytes, moved_bytes=(count - 1) * nbytes, messages=count - 1, blocks=1)
 
 
 class StageList:
@@ -76,18 +81,9 @@ class StageList:
         """The same array in another layout. Data that several devices of a host need crosses to it once."""
         if source.layout == layout:
             return source
-        if leaders := self.host_leaders(source.layout, layout):
-            source = self._copy(source, dtype, leaders, origin)
-        return self._copy(source, dtype, layout, origin)
-
-    def host_leaders(self, source: Layout, layout: Layout) -> Layout | None:
-        """One owner of each cell on each host, if that spares any of them a fetch across hosts."""
-        hosts = self.limits.hosts
-        leaders = [{hosts[device]: device for device in reversed(owners)}.values() for owners in layout.owners]
-        several_hosts = len({hosts[device] for device in (*layout.devices, *source.devices)}) > 1
-        if several_hosts and any(len(few) < len(owners) for few, owners in zip(leaders, layout.owners)):
-            return Layout(layout.cuts, list(map(sorted, leaders)))
-        return None
+        for stop in (*stops_between(source.layout, layout, dtype.itemsize, self.limits), layout):
+            source = source if stop == source.layout else self._copy(source, dtype, stop, origin)
+        return source
 
     def _copy(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
         """In standard blocks, unless those would each take a sliver of many of the source's."""
@@ -130,51 +126,60 @@ class StageList:
         few = len(layout.owners[0]) <= self.limits.tuning.fan_in and self._are_alone_or_together(layout.devices)
         is_shared_out = self._is_worth_sharing_out(sink, layout, few)
         is_split = is_shared_out or len(layout.owners) > 1
+        root = layout.without_replicas() if not few else layout
+        root = shared_out(layout, self.limits) if is_shared_out or (is_split and not few) else root
+        if is_split and (size := self._scattered_within_hosts(sink)) > 1:
+            groups = tuple(runs_by_host(parts := sink.target.layout, self.limits))
+            sink = self._merge(sink, totals_by_host(parts, root, size), groups, origin, partial=True)
         # A split result needs no tree across hosts, since each owner merges only its share: a reduce-scatter.
         while len(groups := self._next_level(parts := sink.target.layout, within_hosts=is_split)) > 1:
             per_part = len(parts.owners) // parts.grid[0]
             owners = [parts.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
             level = Layout([range(len(groups) + 1), *parts.cuts[1:]], owners)
             sink = self._merge(sink, level, groups, origin, partial=True)
-        root = layout if few and not is_shared_out else layout.shared_out() if is_split else layout.without_replicas()
         return self._merge(sink, root, (range(parts.grid[0]),), origin, partial=False).target
+
+    def _scattered_within_hosts(self, sink: FoldSink) -> int:
+        """How many devices of each host share the merging of its parts. 1 on one host, or if a tree is quicker."""
+        parts = sink.target.layout
+        size, *others = map(len, runs_by_host(parts, self.limits))
+        if set(others) != {size} or parts.shard_size < size:
+            return 1
+        nbytes = parts.shard_size * sink.part_itemsize
+        return (
+            size if self.limits.cost(_merging(size, nbytes / size)) <= self.limits.cost(self._tree(size, nbytes)) else 1
+        )
+
+    def _tree(self, count: int, nbytes: float) -> Work:
+        work, fan_in = Work(), self.limits.tuning.fan_in
+        while count > 1:
+            work, count = work.plus(_merging(min(count, fan_in), nbytes)), -(-count // fan_in)
+        return work
 
     def _is_worth_sharing_out(self, sink: FoldSink, layout: Layout, few: bool) -> bool:
         """Whether each replica should merge a share and gather the others: more messages, and fewer bytes."""
-        parts, replicas, fan_in = sink.target.layout.grid[0], len(layout.owners[0]), self.limits.tuning.fan_in
+        parts, replicas = sink.target.layout.grid[0], len(layout.owners[0])
         if replicas == 1 or not layout.shape:
             return False
-        state, result = (layout.shard_size * size for size in (sink.monoid.state_itemsize, sink.monoid.dtype.itemsize))
-
-        def merging(count: int, nbytes: float) -> Work:
-            return Work(memory_bytes=2 * count * nbytes, moved_bytes=(count - 1) * nbytes, messages=count - 1, blocks=1)
-
-        gathering = Work(memory_bytes=2 * result, moved_bytes=result, messages=replicas - 1, blocks=1)
-        count, levels = parts, list[Work]()
-        while count > 1:
-            levels.append(merging(min(count, fan_in), state))
-            count = -(-count // fan_in)
+        state, result = (layout.shard_size * size for size in (sink.part_itemsize, sink.monoid.dtype.itemsize))
+        team = team_size(layout, self.limits)
+        peers = team + replicas // team - 2
+        gathering = Work(memory_bytes=2 * result, moved_bytes=result, messages=peers, blocks=1)
+        tree = self._tree(parts, state)
         if not few:  # the root sends it to every other
-            levels.append(gathering._replace(moved_bytes=(replicas - 1) * result, messages=1))
-        shared = merging(parts, state / replicas).plus(gathering)
-        return self.limits.cost(shared) < self.limits.cost(Work().plus(*levels))
+            tree = tree.plus(gathering._replace(moved_bytes=peers * result, messages=1))
+        scattering = _merging(parts, state / replicas)._replace(messages=team + parts / team - 2)
+        return self.limits.cost(scattering.plus(gathering)) < self.limits.cost(tree)
 
     def _are_alone_or_together(self, devices: Sequence[int]) -> bool:
         return len({self.limits.hosts[device] for device in devices}) in (1, len(devices))
 
     def _next_level(self, parts: Layout, within_hosts: bool) -> tuple[range, ...]:
-        count = parts.grid[0]
-        hosts = [self.limits.hosts[owners[0]] for owners in parts.owners[:: len(parts.owners) // count]]
-        starts = [part for part in range(count) if part == 0 or hosts[part] != hosts[part - 1]]
-        if within_hosts and len(starts) in (1, count):
+        count, runs, fan_in = parts.grid[0], runs_by_host(parts, self.limits), self.limits.tuning.fan_in
+        if within_hosts and len(runs) in (1, count):
             return (range(count),)
-        if len(starts) == count:
-            starts = [0]
-        return tuple(
-            range(first, min(first + self.limits.tuning.fan_in, stop))
-            for start, stop in itertools.pairwise([*starts, count])
-            for first in range(start, stop, self.limits.tuning.fan_in)
-        )
+        runs = [range(count)] if len(runs) == count else runs
+        return tuple(run[first : first + fan_in] for run in runs for first in range(0, len(run), fan_in))
 
     def _merge(
         self, parts: FoldSink, layout: Layout, groups: tuple[range, ...], origin: int, partial: bool

@@ -15,6 +15,7 @@ from sharded.planner.blocking.reblocking import pieces_for, rounds
 from sharded.planner.fusion.group import Group
 from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.lowering.collectives import StageList, parts_layout
+from sharded.planner.lowering.levels import stops_between
 from sharded.planner.snapshot import Structure
 from sharded.planner.traffic.box_table import shards_of
 from sharded.planner.values import Space, Value
@@ -90,7 +91,7 @@ class Lowering(StageList):
             return None
         if not self.limits.fits(layout.shard_size * value.dtype.itemsize) or _is_local(layout, source.layout):
             return None
-        if blocking.repeats(value) == 1 and not self.host_leaders(source.layout, layout):
+        if blocking.repeats(value) == 1 and not stops_between(source.layout, layout, value.dtype.itemsize, self.limits):
             return None
         return self.move(source, value.dtype, layout, blocking.body.causes.get(value, group.first.origin))
 

@@ -8,6 +8,7 @@ from typing import Any
 from sharded.graph.build import INDEX
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.fusion.iteration_space import in_place
+from sharded.planner.lowering.levels import shared_out
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields
 from sharded.planner.rules.routing import Records, in_any_order, new_route, senders_for, with_tables
@@ -21,7 +22,7 @@ def _spaces(value: Value) -> list[Space]:
     """Over the table, and then over the result. Replicas of the table each serve a part of it."""
     table, *indices = value.inputs
     layout, elements = in_place(table), value.limits.elements(value.dtype.itemsize)
-    layout = layout.shared_out() if len(layout.owners[0]) > 1 else layout
+    layout = shared_out(layout, value.limits) if len(layout.owners[0]) > 1 else layout
     return [
         Space.over(layout, table, order=tuple(range(table.ndim)), elements=elements),
         Space.over(

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from sharded.graph.primitives import Dynamic
-from sharded.kernels.monoids import Monoid
 from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
 from sharded.stages.control import BranchStage, ControlStage, RepeatStage, SerialStage
@@ -205,13 +204,13 @@ def _merge_transfers(stage: MergeStage) -> list[Transfer]:
     own = groups[start[:, 0] if partial else np.zeros_like(device)]
     fibers = slice(int(partial), None)
     requests = unstrided(device, np.c_[own[:, 0], start[:, fibers]], np.c_[own[:, 1], length[:, fibers]])
-    scatters = not partial and target.grid != stage.sources[0].layout.grid[1:] and len(target.owners) > 1
+    scatters = target.grid[fibers] != stage.sources[0].layout.grid[1:] and math.prod(target.grid[fibers]) > 1
     kind = "reduce_scatter" if scatters else "tree_reduce"
-    return [_state_transfer(stage.sources, stage.sink.monoid, requests, stage.origin, kind)]
+    return [_state_transfer(stage.sources, stage.sink.part_itemsize, requests, stage.origin, kind)]
 
 
-def _state_transfer(state: Sequence[Read], monoid: Monoid, requests: BoxTable, origin: int, kind: str) -> Transfer:
-    return Transfer(state[0], monoid.state_itemsize, requests, origin, kind, companions=state[1:])
+def _state_transfer(state: Sequence[Read], itemsize: int, requests: BoxTable, origin: int, kind: str) -> Transfer:
+    return Transfer(state[0], itemsize, requests, origin, kind, companions=state[1:])
 
 
 def _carry_transfers(stage: ScanStage) -> list[Transfer]:
@@ -224,7 +223,7 @@ def _carry_transfers(stage: ScanStage) -> list[Transfer]:
     requests.start[:, 0] -= requests.length[:, 0]
     if not stage.totals:
         return [Transfer(carries, stage.dtype.itemsize, requests, stage.origin, "permute")]
-    transfers = [_state_transfer(stage.totals, stage.monoid, requests, stage.origin, "all_gather")]
+    transfers = [_state_transfer(stage.totals, stage.monoid.state_itemsize, requests, stage.origin, "all_gather")]
     if stage.relay:  # ordinary data never needs it, but it must not be freed early
         transfers.append(Transfer(stage.relay, 0, requests, stage.origin, share=0))
     return transfers

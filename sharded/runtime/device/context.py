@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,19 +15,20 @@ from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.points import empty_selection, take_by_cells
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.script import CALL_BYTES, Memo, Script
-from sharded.runtime.device.state import BORROWED_FROM, DeviceState
+from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.timeline import Timeline
 from sharded.runtime.memory.block_store import Block
 from sharded.runtime.protocol import FromPeer, Message, Name, Order, Parts, R, message
 from sharded.sharding.box import Box, blocks, clip, contains, fit_block, index_within, shape_of, size_of, whole
 from sharded.stages.ir import Read
+from sharded.stages.limits import BORROWED_FROM
 from sharded.storage.remote.uploads import Uploads
 
 S = TypeVar("S")
 
 _READ = FromPeer.read.__name__
-_MOST_ASKED = 8
-"""Each takes a connection, and a thread of its owner."""
+Piece = tuple[int, int, Box]
+"""An owner, a slot and a box."""
 
 
 class Execution:
@@ -90,11 +92,23 @@ class Execution:
         """A non-empty box, which must not be written to. If it has to be put together or fetched, that is in `out`."""
         return prepare_read(self.state, source, dtype, box, copy)(self, out)
 
-    def ask_ahead(self, pieces: Iterable[tuple[int, int, Box]]) -> None:
+    def ask_ahead(self, pieces: Iterable[Piece]) -> None:
         """Asks owners for small boxes of slots, which then come side by side, and while this device computes."""
         for owner, slot, box in pieces:
-            if (key := (self.name(slot), box)) not in self.asked:
-                self.asked[key] = self.peers.begin(owner, Message(_READ, (self.order.run, *key)))
+            if (key := (self.name(slot), box)) not in self.asked and key not in self.preloaded:
+                self.asked[key] = self._begin(owner, *key)
+
+    def _begin(self, owner: int, name: Name, box: Box) -> Callable[[], np.ndarray]:
+        return self.peers.begin(owner, Message(_READ, (self.order.run, name, box)))
+
+    def _in_window(self, name: Name, pieces: Sequence[tuple[int, Box]]) -> Iterator[np.ndarray]:
+        """Small boxes of other devices, of which several are on their way at a time."""
+        waits = (self.asked.pop((name, box), None) or self._begin(owner, name, box) for owner, box in pieces)
+        window = deque(itertools.islice(waits, self.limits.tuning.fetches))
+        while window:
+            self._count(data := window.popleft()())
+            window.extend(itertools.islice(waits, 1))
+            yield data
 
     def _piece(self, owner: int, name: Name, box: Box) -> np.ndarray:
         if self.asked and (wait := self.asked.pop((name, box), None)):
@@ -165,7 +179,7 @@ def prepare_read(
     box: Box,
     copy: Copier,
     script: Script | None = None,
-    ahead: list[tuple[int, int, Box]] | None = None,
+    ahead: list[Piece] | None = None,
 ) -> Reader:
     """A `script` is charged for what the reader holds of its parts. Those to `ask_ahead` for are added to `ahead`."""
     own = source.layout.boxes.get(state.device)
@@ -184,11 +198,12 @@ def prepare_read(
             pieces.append((owner, piece, index_within(piece, box), borrows))
     if script is not None:
         script.nbytes += CALL_BYTES * len(pieces)
+    small = [each for each in pieces if not state.peers.gives_views and _is_small(state, *each[:2], dtype)]
     if ahead is not None:
-        small = (
-            each for each in pieces if each[0] != state.device and size_of(each[1]) * dtype.itemsize < BORROWED_FROM
-        )
-        ahead += [(owner, slot, piece) for owner, piece, _, _ in small][: _MOST_ASKED - len(ahead)]
+        ahead += [(owner, slot, piece) for owner, piece, _, _ in small][: limits.tuning.fetches - len(ahead)]
+    small = small if len(small) > 1 else []
+    windowed = [(owner, piece) for owner, piece, _, _ in small]
+    others = [each for each in pieces if not (small and _is_small(state, *each[:2], dtype))]
 
     def read(execution: Execution, out: np.ndarray | None) -> np.ndarray:
         name = execution.name(slot)
@@ -200,7 +215,9 @@ def prepare_read(
                 return np.asarray(execution._fetch(owner, name, box, make(), copy), order="C")
             return np.asarray(execution._piece(owner, name, box), order="C")  # as it is off a wire
         out = make() if out is None else out
-        for owner, piece, index, borrows in pieces:
+        for (_, _, index, _), data in zip(small, execution._in_window(name, windowed)) if small else ():
+            copy(out[index], data)
+        for owner, piece, index, borrows in others:
             if not borrows:
                 copy(out[index], execution._piece(owner, name, piece))
             elif (data := execution._fetch(owner, name, piece, target := out[index], copy)) is not target:
@@ -208,6 +225,18 @@ def prepare_read(
         return out
 
     return read
+
+
+def _is_small(state: DeviceState, owner: int, box: Box, dtype: np.dtype) -> bool:
+    limits = state.limits
+    is_near = limits.hosts[owner] == limits.hosts[state.device]
+    return owner != state.device and size_of(box) * dtype.itemsize < limits.small_piece_bytes(is_near)
+
+
+def small_pieces(state: DeviceState, source: Read, dtype: np.dtype, box: Box) -> list[Piece]:
+    """Those of a box that are worth an `ask_ahead`."""
+    pieces = ((state.limits.sender(owners, state.device), part) for part, owners in source.layout.locate(box))
+    return [(owner, source.slot, part) for owner, part in pieces if _is_small(state, owner, part, dtype)]
 
 
 def _prepare_own_read(state: DeviceState, source: Read, shard: Box, box: Box, copy: Copier) -> Reader:

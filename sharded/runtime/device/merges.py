@@ -5,59 +5,87 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter, methodcaller
 
 import numpy as np
 
 from sharded.kernels.dtypes import kind_of
-from sharded.kernels.elementwise import ufunc_kernel
+from sharded.kernels.elementwise import CAST, Kernel, ufunc_kernel
 from sharded.kernels.fused.copying import plain_copy
 from sharded.kernels.fused.runner import Bound, FusedKernel
 from sharded.kernels.magnitudes import BoundedTotal, scan_direction
 from sharded.kernels.monoids import FAN_IN, Monoid, State, UfuncMonoid, merge_all
 from sharded.kernels.program import Instruction, Program
 from sharded.kernels.scanning import hold_within, scan_block
-from sharded.runtime.device.context import BORROWED_FROM, Execution, prepare_preload, prepare_read
+from sharded.runtime.device.context import Execution, Piece, prepare_preload, prepare_read, small_pieces
 from sharded.runtime.device.evaluator import Evaluator
-from sharded.runtime.device.outputs import Output, prepare_loose_state, prepare_put, prepare_state_put
+from sharded.runtime.device.outputs import Output, prepare_loose_state, prepare_put, prepare_state_put, put_loose
 from sharded.runtime.device.script import CALL_BYTES, EXECUTION, NOTHING, Register, Script
 from sharded.runtime.device.state import DeviceState
 from sharded.sharding.box import Box, blocks, shape_of, size_of, whole
 from sharded.stages.ir import MergeStage, Read, ScanStage
+from sharded.stages.limits import BORROWED_FROM
 
 _OUTPUT = NOTHING + 1
 _TERMS = 4
 """How many partial sums are added in one pass, and so are held at once."""
+Sources = Sequence[tuple[Read, np.dtype]]
 
 
-def _state_boxes(sources: Sequence[Read], monoid: Monoid, part: int, box: Box) -> list[tuple[Read, np.dtype, Box]]:
-    return [(source, dtype, (range(part, part + 1), *box)) for source, dtype in zip(sources, monoid.state_dtypes)]
+def _state_boxes(sources: Sources, part: int, box: Box) -> list[tuple[Read, np.dtype, Box]]:
+    return [(source, dtype, (range(part, part + 1), *box)) for source, dtype in sources]
+
+
+def _sources_of(stage: MergeStage) -> Sources:
+    return list(zip(stage.sources, stage.sink.part_dtypes))
 
 
 def _prepare_state(
-    state: DeviceState, sources: Sequence[Read], monoid: Monoid, part: int, box: Box, is_copy: bool = True
+    state: DeviceState, sources: Sources, monoid: Monoid, part: int, box: Box, is_copy: bool = True
 ) -> Callable[[Execution], State]:
     """Reads a box of one part's state: as a copy, or else as arrays that must not be written to."""
-    wanted = _state_boxes(sources, monoid, part, box)
+    wanted = _state_boxes(sources, part, box)
     is_small = size_of(box) * monoid.state_itemsize < len(wanted) * BORROWED_FROM
     preload = prepare_preload(state, wanted) if len(wanted) > 1 and is_small else None  # in one call
     reads = [
-        (prepare_read(state, source, dtype, own, plain_copy), is_copy and state.store.pool.maker(shape_of(own), dtype))
-        for source, dtype, own in wanted
+        (
+            prepare_read(state, source, dtype, own, plain_copy),
+            (is_copy or dtype != wide) and state.store.pool.maker(shape_of(own), wide),
+            dtype == wide,
+        )
+        for (source, dtype, own), wide in zip(wanted, monoid.state_dtypes)
     ]
 
     def read_state(execution: Execution) -> State:
         if preload:
             preload(execution)
         arrays = []
-        for read, make in reads:
+        for read, make, is_wide in reads:
             if not make:
                 out = read(execution, None)
-            elif (data := read(execution, out := make())) is not out:
-                out[...] = data
+            else:
+                out = make()
+                if (data := read(execution, out if is_wide else None)) is not out:
+                    out[...] = data
             arrays.append(out[0, ...])
         return tuple(arrays)
 
     return read_state
+
+
+def _asking_ahead(stage: MergeStage, state: DeviceState, parts: range, box: Box) -> list[list[Piece]]:
+    """What to ask for before each part is read, so that a window of requests is in flight."""
+    (source, dtype), *others = _sources_of(stage)
+    if others or state.peers.gives_views or len(parts) <= 2:
+        return [[] for _ in parts]
+    pieces = [small_pieces(state, source, dtype, (range(part, part + 1), *box)) for part in parts]
+    window = max(1, state.limits.tuning.fetches // max(1, *map(len, pieces)))
+    return [list(itertools.chain(*pieces[:window])), *pieces[window:], *([] for _ in parts)][: len(parts)]
+
+
+def _after(pieces: list[Piece], read: Callable[[Execution], State], execution: Execution) -> State:
+    execution.ask_ahead(pieces)
+    return read(execution)
 
 
 def _merged_boxes(stage: MergeStage, device: int) -> Iterator[tuple[range, Box]]:
@@ -78,32 +106,44 @@ def _is_short_sum(monoid: Monoid, parts: range) -> bool:
 
 
 @functools.cache
-def _sum_program(count: int, dtype: np.dtype) -> Program:
-    sums = [Instruction(ufunc_kernel(np.add), (count + n - 2 if n > 1 else 0, n), dtype) for n in range(1, count)]
-    return Program((dtype,) * count, tuple(sums), (2 * count - 2,))
+def _sum_program(dtypes: tuple[np.dtype, ...], wide: np.dtype, result: np.dtype) -> Program:
+    instructions: list[Instruction] = []
+
+    def apply(kernel: Kernel, dtype: np.dtype, *arguments: int) -> int:
+        instructions.append(Instruction(kernel, arguments, dtype))
+        return len(dtypes) + len(instructions) - 1
+
+    terms = (number if dtype == wide else apply(CAST, wide, number) for number, dtype in enumerate(dtypes))
+    total = functools.reduce(functools.partial(apply, ufunc_kernel(np.add), wide), terms)
+    total = total if result == wide else apply(CAST, result, total)
+    return Program(dtypes, tuple(instructions), (total,))
 
 
 def _sum_script(stage: MergeStage, state: DeviceState, parts: range, box: Box) -> Script:
     """The same additions as `merge_all` makes, several in each pass over the data."""
-    sink, (source,), (dtype,) = stage.sink, stage.sources, stage.sink.monoid.state_dtypes
+    sink, ((source, dtype),), (wide,) = stage.sink, _sources_of(stage), stage.sink.monoid.state_dtypes
     script, shape = Script(_OUTPUT + 1), (1, *shape_of(box))
-    make, terms = state.store.pool.maker(shape, dtype), list[Register]()
+    terms: dict[Register, np.dtype] = {}
     script.add(Execution.tick, EXECUTION)
-    for part in parts:
+    for part, pieces in zip(parts, _asking_ahead(stage, state, parts, box)):
+        if pieces:
+            script.add(methodcaller("ask_ahead", pieces), EXECUTION)
         read = prepare_read(state, source, dtype, (range(part, part + 1), *box), plain_copy, script)
-        terms.append(script.add(read, EXECUTION, NOTHING))
+        terms[script.add(read, EXECUTION, NOTHING)] = dtype
         if len(terms) == _TERMS or part == parts[-1]:
-            kernel = FusedKernel(_sum_program(len(terms), dtype), False, compile_above=state.limits.compile_above)
-            terms = [script.add(functools.partial(_added, kernel.over(whole(shape), shape), make), *terms)]
-    if stage.loose:
-        script.add(prepare_loose_state(sink, is_own=True), script.add(lambda total: (total[0, ...],), *terms), _OUTPUT)
-        return script.finish()
+            result = sink.outputs[0][1] if part == parts[-1] else wide
+            program = _sum_program(tuple(terms.values()), wide, result)
+            run = FusedKernel(program, False, compile_above=state.limits.compile_above).over(whole(shape), shape)
+            terms = {script.add(functools.partial(_added, run, state.store.pool.maker(shape, result)), *terms): result}
+    (total,) = terms
     if sink.partial:
-        put = prepare_put(sink.target, (sink.target.layout.boxes[state.device][0], *box), plain_copy, is_own=True)
+        box = (sink.target.layout.boxes[state.device][0], *box)
     else:
-        put = prepare_put(sink.target, box, plain_copy, is_own=dtype == sink.monoid.dtype)
-        terms = [script.add(lambda total: sink.monoid.finish((total[0, ...],)), *terms)]
-    script.add(put, _OUTPUT, *terms)
+        total = script.add(itemgetter((0, ...)), total)
+    if stage.loose:
+        script.add(functools.partial(put_loose, sink.target.slot), _OUTPUT, total)
+    else:
+        script.add(prepare_put(sink.target, box, plain_copy, is_own=True), _OUTPUT, total)
     return script.finish()
 
 
@@ -120,7 +160,7 @@ def _scripts(stage: MergeStage, state: DeviceState) -> Iterator[Script]:
             for each in stage.batch
             for group, box in _merged_boxes(each, state.device)
             for part in group
-            for wanted in _state_boxes(each.sources, each.sink.monoid, part, box)
+            for wanted in _state_boxes(_sources_of(each), part, box)
         ]
         script = Script(outputs.stop)
         script.add(prepare_preload(state, wanted), EXECUTION)
@@ -130,7 +170,9 @@ def _scripts(stage: MergeStage, state: DeviceState) -> Iterator[Script]:
         if _is_short_sum(monoid, group):
             yield _sum_script(stage, state, group, box)
             continue
-        parts = [_prepare_state(state, stage.sources, monoid, part, box, part == group[0]) for part in group]
+        parts = [_prepare_state(state, _sources_of(stage), monoid, part, box, part == group[0]) for part in group]
+        ahead = _asking_ahead(stage, state, group, box)
+        parts = [functools.partial(_after, pieces, read) if pieces else read for pieces, read in zip(ahead, parts)]
         script = Script(outputs.stop)
         merged = script.add(functools.partial(_merge, monoid, parts), EXECUTION)
         put = prepare_loose_state(stage.sink, True) if stage.loose else prepare_state_put(stage.sink, state.device, box)
@@ -167,7 +209,8 @@ class _Carry:
             self.last = relayed() if part else None
             return
         monoid = stage.monoid
-        reads = (_prepare_state(execution.state, stage.totals, monoid, each, fibers) for each in range(part + 1))
+        sources = list(zip(stage.totals, monoid.state_dtypes))
+        reads = (_prepare_state(execution.state, sources, monoid, each, fibers) for each in range(part + 1))
         totals = (read(execution) for read in reads)
         before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
         if before:

@@ -100,9 +100,10 @@ def prepare_state_put(sink: FoldSink, device: int, box: Box) -> Callable[..., No
         put, finish = prepare_put(sink.target, box, plain_copy), sink.monoid.finish
         return lambda state, output: put(output, np.asarray(finish(state)))
     put = prepare_put(sink.target, (sink.target.layout.boxes[device][0], *box), plain_copy)
+    dtypes = sink.part_dtypes
 
     def put_parts(state: State, *outputs: Output) -> None:
-        for output, array in zip(outputs, state):
-            put(output, array[None])
+        for output, array, dtype in zip(outputs, state, dtypes):
+            put(output, array[None].astype(dtype, copy=False))
 
     return put_parts

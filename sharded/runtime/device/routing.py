@@ -12,12 +12,12 @@ import numpy as np
 from sharded.kernels.points import Grouping
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.outputs import Output
-from sharded.runtime.device.state import BORROWED_FROM
 from sharded.runtime.memory.block_store import Shard
 from sharded.runtime.memory.buckets import BYTE, Buckets, Columns, Record
 from sharded.runtime.protocol import FromPeer, Parts, message
 from sharded.sharding.box import Box, Cuts, as_slices, blocks, intersect, shape_of, split, within
 from sharded.stages.ir import Route
+from sharded.stages.limits import BORROWED_FROM
 from sharded.stages.routes import bucket_cuts
 
 Source = tuple[int, Callable[[range, float], Parts]]

@@ -12,11 +12,10 @@ import numpy as np
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
-from sharded.runtime.net.process_memory import BORROWED_FROM as BORROWED_FROM
 from sharded.runtime.protocol import Name, Parts, Position, Progress, R
 from sharded.sharding.box import Box, shape_of
 from sharded.stages.ir import Halo
-from sharded.stages.limits import Limits
+from sharded.stages.limits import BORROWED_FROM, Limits
 
 
 class RunAbortedError(RuntimeError):

@@ -11,7 +11,7 @@ import numpy as np
 
 from sharded.kernels.fused.copying import plain_copy
 from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
-from sharded.runtime.net.process_memory import BORROWED_FROM, copy_loan
+from sharded.runtime.net.process_memory import copy_loan
 from sharded.runtime.protocol import FromDriver, message
 from sharded.sharding.box import (
     Box,
@@ -26,7 +26,7 @@ from sharded.sharding.box import (
     whole,
 )
 from sharded.sharding.layout import Layout
-from sharded.stages.limits import Limits
+from sharded.stages.limits import BORROWED_FROM, Limits
 
 CALLS_IN_FLIGHT = 4
 

@@ -18,8 +18,6 @@ import numpy as np
 from sharded.kernels.fused.copying import Copier
 from sharded.sharding.box import Shape, as_slices, blocks, fit_block, whole
 
-BORROWED_FROM = 128 << 10
-"""The bytes from which a box is worth taking straight from the memory of a device on the same host."""
 _MOST_SEGMENTS = 1024
 """In one system call."""
 _SHORTEST_SEGMENT = 768
