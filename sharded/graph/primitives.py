@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -146,7 +147,7 @@ class Blockwise(Primitive):
     def carried_bytes(self) -> int:
         return _closure_bytes(self.kernel)
 
-    @property
+    @cached_property
     def reduced(self) -> tuple[Label, ...]:
         labels = dict.fromkeys(label for labels in self.inputs for label in labels)
         skipped = {None, *self.output, *self.whole}

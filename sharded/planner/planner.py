@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence, Set
 import numpy as np
 
 import sharded.planner.rules  # noqa: F401
+from sharded.garbage import collector_paused
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.planner.blocking.refusal import refusal
@@ -128,6 +129,7 @@ def _stays_in_memory(lowering: Lowering) -> bool:
     return True
 
 
+@collector_paused()  # it would go through all of a large graph again and again, and find nothing
 def _plan(structure: Structure, limits: Limits) -> Schedule:
     if structure.repeats:
         limits = dataclasses.replace(limits, runs=limits.tuning.repeats)
@@ -147,7 +149,7 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
         ordered = with_loose_arrays(ordered, readers, slots, limits)
     stages = with_batched_merges(with_streamed_results(ordered, limits), limits)
     releases, leftovers = releases_of(stages, readers, slots, limits, None if structure.lengths else transfers)
-    devices = tuple(sorted(set().union(*(stage.devices for stage in stages))))
+    devices = tuple(sorted(set().union(*{stage.devices for stage in stages})))
     carried = sum(op.carried_bytes for op in {entry.op for entry in structure.entries if entry.op.carried_bytes})
     carried += sum(constant.nbytes for constant in rewritten.constants if constant.nbytes > p.NEGLIGIBLE_BYTES)
     spill = least_spill(stages, releases, limits)

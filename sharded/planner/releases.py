@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from sharded.planner.traffic.box_table import holdings
 from sharded.planner.traffic.transfers import Transfer
+from sharded.sharding.layout import united
 from sharded.stages.ir import Halo, Release, Stage
 from sharded.stages.limits import Limits
 
@@ -18,7 +20,7 @@ _LARGEST_HALO = 1 / 8
 
 def releases_of(
     stages: Sequence[Stage],
-    readers: Mapping[int, set[int]],
+    readers: Mapping[int, frozenset[int]],
     kept: set[int],
     limits: Limits,
     transfers: Mapping[int, Sequence[Transfer]] | None = None,
@@ -41,18 +43,19 @@ def releases_of(
     releases: list[Release] = []
     waiting: list[int] = []
     waiting_bytes = 0.0
+    halo_for, in_order = functools.cache(functools.partial(halo_of, 0)), functools.cache(lambda own: tuple(sorted(own)))
     for number in range(len(stages)):
         private = [slot for slot in ending[number] if not readers.get(slot)]
         halos, is_last = [], number + 1 == len(stages)
         for slot in filter(readers.get, ending[number]):
             is_worthwhile = not is_last and sizes[slot] >= limits.tuning.trimmed_bytes
-            halo = halo_of(slot, transfers[slot]) if transfers and is_worthwhile else None
-            halos += [halo] if halo else []
+            halo = halo_for(tuple([x.model or x for x in transfers[slot]])) if transfers and is_worthwhile else None
+            halos += [halo._replace(slot=slot)] if halo else []
             waiting.append(slot)
             waiting_bytes += sizes[slot] * (halo.share if halo else 1)
         if not is_last and waiting_bytes > min(limits.memory // 8, limits.tuning.release_bytes):
-            peers = sorted(set().union(*(readers[slot] for slot in waiting)))
-            releases.append(Release((*private, *waiting), tuple(peers)))
+            peers = in_order(united([readers[slot] for slot in waiting]))
+            releases.append(Release((*private, *waiting), peers))
             waiting, waiting_bytes = [], 0
         else:
             releases.append(Release(tuple(private), (), tuple(halos)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from sharded.planner.traffic.box_table import holdings
+from sharded.sharding.layout import Layout
 from sharded.stages.control import ControlStage
 from sharded.stages.ir import (
     ComputeStage,
@@ -32,18 +34,27 @@ def least_spill(stages: Sequence[Stage], releases: Sequence[Release], limits: Li
     most = sum(read.layout.shard_size * dtype.itemsize for own in arrays for read, dtype in own)
     if most <= limits.room(0):
         return {}
-    hosts = np.unique(limits.hosts, return_inverse=True)[1]
+    hosts = limits.host_numbers
     stored, least = np.zeros((2, len(hosts)))
-    shards: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    most_on_host = np.bincount(hosts, least)
+
+    @functools.cache
+    def shard_bytes(layout: Layout, itemsize: int) -> np.ndarray:
+        held = holdings(layout)
+        return np.bincount(held.device, (held.high - held.low).prod(axis=1, dtype=float) * itemsize, len(hosts))
+
+    shards: dict[int, np.ndarray] = {}
     for release, own in zip(releases, arrays):
         for read, dtype in own:
-            held = holdings(read.layout)
-            shards[read.slot] = held.device, (held.high - held.low).prod(axis=1, dtype=float) * dtype.itemsize
-            stored[held.device] += shards[read.slot][1]
-        spilled = np.maximum(0, stored - limits.room(0))
-        least = np.where((np.bincount(hosts, spilled) > np.bincount(hosts, least))[hosts], spilled, least)
-        for devices, nbytes in map(shards.pop, shards.keys() & release.freed):
-            stored[devices] -= nbytes
+            shards[read.slot] = shard_bytes(read.layout, dtype.itemsize)
+            stored += shards[read.slot]
+        if own and stored.max() > limits.room(0):
+            on_host = np.bincount(hosts, spilled := np.maximum(0, stored - limits.room(0)))
+            if (is_more := on_host > most_on_host).any():
+                least, most_on_host = np.where(is_more[hosts], spilled, least), np.maximum(on_host, most_on_host)
+        for slot in release.freed:
+            if slot in shards:
+                stored -= shards.pop(slot)
     return {device: int(nbytes) for device, nbytes in enumerate(least.tolist()) if nbytes}
 
 

@@ -111,7 +111,7 @@ class IndexMap(tuple[Index, ...]):
         return {axis for index in self for axis in index.axes}
 
     def compose(self, outer: IndexMap) -> IndexMap:
-        return IndexMap([index.compose(outer) for index in self])
+        return _composed(self, outer)
 
     def inverse(self, ndim: int) -> IndexMap:
         """For a map made by `following`, of an output with `ndim` axes: the one that leads the other way."""
@@ -131,3 +131,8 @@ class IndexMap(tuple[Index, ...]):
                 for (axis, _, step, varies, halo), length in zip(self, shape)
             ]
         )
+
+
+@functools.lru_cache(maxsize=4096)
+def _composed(inner: IndexMap, outer: IndexMap) -> IndexMap:
+    return IndexMap([index.compose(outer) for index in inner])

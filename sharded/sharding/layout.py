@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import threading
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -12,6 +14,9 @@ import numpy as np
 from sharded.sharding.box import Box, Shape, fit_block, intersect, size_of, split
 
 Owners = tuple[tuple[int, ...], ...]
+
+_interned: weakref.WeakValueDictionary[tuple, Layout] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
 
 
 def even_cuts(length: int, parts: int, grain: int = 1) -> tuple[int, ...]:
@@ -21,18 +26,28 @@ def even_cuts(length: int, parts: int, grain: int = 1) -> tuple[int, ...]:
 
 
 class Layout:
-    """A grid of cells, each held in full by one or more devices. A device holds at most one cell."""
+    """A grid of cells, each held in full by one or more devices. A device holds at most one cell.
 
-    def __init__(self, cuts: Sequence[Sequence[int]], owners: Sequence[Sequence[int]]) -> None:
-        self.cuts = tuple(map(tuple, cuts))
-        self.owners = tuple(map(tuple, owners))
-        """Device ids for each cell, in row-major order."""
-        self.grid: Shape = tuple(len(points) - 1 for points in self.cuts)
-        self.shape: Shape = tuple(points[-1] for points in self.cuts)
-        self._hash = hash((self.cuts, self.owners))
+    Equal layouts are one object, so that comparing them takes no loop over the devices.
+    """
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Layout) and self.cuts == other.cuts and self.owners == other.owners)
+    cuts: tuple[tuple[int, ...], ...]
+    owners: Owners
+    """Device ids for each cell, in row-major order."""
+    grid: Shape
+    shape: Shape
+    _hash: int
+
+    def __new__(cls, cuts: Sequence[Sequence[int]], owners: Sequence[Sequence[int]]) -> Layout:
+        key = tuple(map(tuple, cuts)), _shared(tuple(map(tuple, owners)))
+        with _interning:
+            if (self := _interned.get(key)) is None:
+                self = super().__new__(cls)
+                (self.cuts, self.owners), self._hash = key, hash(key)
+                self.grid = tuple(len(points) - 1 for points in self.cuts)
+                self.shape = tuple(points[-1] for points in self.cuts)
+                _interned[key] = self
+        return self
 
     def __hash__(self) -> int:
         return self._hash
@@ -65,6 +80,10 @@ class Layout:
     @cached_property
     def devices(self) -> tuple[int, ...]:
         return _devices_of(self.owners)
+
+    @cached_property
+    def device_set(self) -> frozenset[int]:
+        return set_of(self.devices)
 
     @cached_property
     def filled_owners(self) -> list[tuple[int, ...]]:
@@ -128,13 +147,31 @@ class Layout:
 
 
 @lru_cache(maxsize=64)
+def _shared(owners: Owners) -> Owners:
+    return owners
+
+
+@lru_cache(maxsize=64)
+def set_of(devices: tuple[int, ...]) -> frozenset[int]:
+    """Equal ones are mostly one object, which is quick to compare."""
+    return frozenset(devices)
+
+
+def united(sets: Collection[frozenset[int]]) -> frozenset[int]:
+    """The largest of some sets of devices, if it has the others."""
+    largest = max(sets, key=len, default=frozenset[int]())
+    others = [own for own in set(sets) if own is not largest and not own <= largest]
+    return largest.union(*others) if others else largest
+
+
+@lru_cache(maxsize=64)
 def _devices_of(owners: Owners) -> tuple[int, ...]:
     return tuple(sorted(itertools.chain.from_iterable(owners)))
 
 
 @lru_cache(maxsize=512)
 def _with_cuts(layout: Layout, cuts: tuple[tuple[int, ...], ...]) -> Layout:
-    return layout if cuts == layout.cuts else Layout(cuts, layout.owners)
+    return Layout(cuts, layout.owners)
 
 
 @lru_cache(maxsize=1024)
@@ -142,8 +179,7 @@ def _selected(layout: Layout, axes: tuple[int | None, ...], shape: Shape) -> Lay
     cuts = [(0, length) if axis is None else layout.cuts[axis] for axis, length in zip(axes, shape)]
     cut = [axis for axis, parts in enumerate(layout.grid) if parts > 1]
     kept = tuple(cut.index(axis) for axis in axes if axis in cut)
-    selected = Layout(cuts, _owners_along(layout.owners, tuple(layout.grid[axis] for axis in cut), kept))
-    return layout if selected == layout else selected
+    return Layout(cuts, _owners_along(layout.owners, tuple(layout.grid[axis] for axis in cut), kept))
 
 
 @lru_cache(maxsize=64)

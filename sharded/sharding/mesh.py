@@ -80,7 +80,6 @@ class Mesh:
         self.devices = grid
         self.axis_names = names
         self.device_set = frozenset(members)
-        self._ids = np.array([device.id for device in members]).reshape(grid.shape)
         self._key = (members, grid.shape, names)
         self._hash = hash(self._key)
 
@@ -99,6 +98,10 @@ class Mesh:
     @property
     def device_ids(self) -> np.ndarray:
         return self._ids.copy()
+
+    @functools.cached_property
+    def _ids(self) -> np.ndarray:
+        return np.array([device.id for device in self.devices.flat]).reshape(self.devices.shape)
 
     @property
     def local_devices(self) -> list[Device]:

@@ -40,7 +40,7 @@ class Work(NamedTuple):
         return total([self, *others])
 
     def times(self, factor: float) -> Work:
-        return Work(*[amount * factor for amount in self])
+        return tuple.__new__(Work, [amount * factor for amount in self])
 
     def cost(self, prices: Work) -> float:
         """In nanoseconds."""
@@ -48,4 +48,4 @@ class Work(NamedTuple):
 
 
 def total(works: Sequence[Work]) -> Work:
-    return works[0] if len(works) == 1 else Work(*map(sum, zip(*works)))
+    return works[0] if len(works) == 1 else Work._make(map(sum, zip(*works))) if works else Work()

@@ -19,7 +19,7 @@ from sharded.kernels.monoids import Monoid
 from sharded.kernels.program import Program
 from sharded.sharding.box import Box, Shape, regular_cuts, split
 from sharded.sharding.index_map import IndexMap
-from sharded.sharding.layout import Layout
+from sharded.sharding.layout import Layout, united
 from sharded.stages.needs import Step
 from sharded.stages.routes import Rounds
 from sharded.stages.tuning import Tuning
@@ -173,11 +173,11 @@ class Stage:
         return bool(self.lengths) or any(loop.dynamic for loop in self.loops)
 
     @cached_property
-    def devices(self) -> set[int]:
+    def devices(self) -> frozenset[int]:
         if self.model:
             return self.model.devices
         layouts = [loop.layout for loop in self.loops] + [read.layout for read, _ in self.outputs]
-        return set().union(*{layout.devices for layout in layouts})
+        return united({layout.device_set for layout in layouts})
 
     def duration(self, tuning: Tuning) -> Duration:
         if self._takes_long:

@@ -47,6 +47,11 @@ class Limits:
         return len(set(self.hosts)) > 1
 
     @cached_property
+    def host_numbers(self) -> np.ndarray:
+        """For each device, a number for its host."""
+        return np.unique(self.hosts, return_inverse=True)[1]
+
+    @cached_property
     def devices_per_host(self) -> int:
         """Those whose cores a device has for a kernel that they all wait for."""
         return self.hosts.count(self.hosts[0])

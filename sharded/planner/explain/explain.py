@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sharded.garbage import collector_paused
 from sharded.graph.node import DONATED, Node
 from sharded.graph.primitives import UNASKED, Blockwise
-from sharded.graph.sites import Site
+from sharded.graph.sites import Site, at_one_site
 from sharded.kernels.contraction import Contraction
 from sharded.planner.cost.stages import work_of
 from sharded.planner.explain.cost_model import ClusterModel
@@ -35,7 +36,7 @@ from sharded.planner.explain.resident import with_resident_inputs
 from sharded.planner.planner import Planner
 from sharded.planner.rules.arithmetic import monoid_name
 from sharded.planner.snapshot import Snapshot
-from sharded.planner.traffic.transfers import Transfer, transfers_of
+from sharded.planner.traffic.transfers import Traffic, Transfer
 from sharded.planner.values import rules_of
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import layout_of
@@ -50,6 +51,7 @@ from sharded.stages.ir import (
     Stage,
     Write,
     count_blocks,
+    once_for_each_model,
 )
 from sharded.stages.limits import Limits
 
@@ -65,10 +67,11 @@ def with_drivers_work(plan: Plan, nodes: Sequence[Node]) -> Plan:
     return replace(plan, stages=(*stages, *plan.stages))
 
 
+@collector_paused()
 def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
     """The plan that a cluster would follow, with its own memory and nodes."""
     estimator = Estimator(model, max((len(node.placement.fleet.devices) for node in nodes), default=1))
-    snapshot = Snapshot(with_resident_inputs(nodes, estimator.limits), sends=False)
+    snapshot = Snapshot(at_one_site(with_resident_inputs, nodes, estimator.limits), sends=False)
     schedule = Planner(estimator.limits).schedule(snapshot.structure)
     if (last := max(schedule.devices, default=0)) >= model.devices:
         raise ValueError(
@@ -82,6 +85,7 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
     return describe(schedule, snapshot, estimator.limits, estimator)
 
 
+@collector_paused()
 def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
     entries, sites = snapshot.structure.entries, [own[0].site for own in snapshot.nodes]
     lines = lines_of([*sites, *_sites_in_bodies(schedule)])
@@ -89,7 +93,7 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
     @functools.cache
     def origin(entry: int) -> _Origin:
         meshes = dict.fromkeys(entries[index].placement.mesh for index in (entry, *entries[entry].inputs))
-        return _Origin(lines[sites[entry]], list(meshes))
+        return _Origin(lines[sites[entry]], tuple(meshes))
 
     stored = Stored()
     for entry, site in zip(entries, sites):
@@ -105,7 +109,7 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
 
 class _Origin(NamedTuple):
     line: Line
-    meshes: list[Mesh]
+    meshes: tuple[Mesh, ...]
 
 
 def _sites_in_bodies(schedule: Schedule) -> Iterator[Site | None]:
@@ -121,6 +125,11 @@ class _Describer:
     def __init__(self, limits: Limits, estimator: Estimator | None, lines: Mapping[Site | None, Line]) -> None:
         self.limits, self.estimator, self.lines = limits, estimator, lines
         self.spills = estimator is None or estimator.model.spills
+        self._traffic = traffic = Traffic()
+        self._operations = once_for_each_model(operations_of)
+        self._work = once_for_each_model(functools.partial(work_of, limits=limits))
+        self._scratch = once_for_each_model(lambda stage: scratch_without_blocks(stage, traffic.of(stage), limits))
+        self._measured = functools.cache(functools.partial(_measured, estimator))
 
     def plan(
         self, schedule: Schedule, stored: Stored, origin: Callable[[int], _Origin], results: Mapping[int, Use]
@@ -132,8 +141,8 @@ class _Describer:
             line = origin(stage.origin).line.name
             for read, dtype in stage.outputs:
                 stored.add(read, dtype.itemsize, results.get(read.slot, (TEMPORARIES, line)))
-            transfers = [each for each in transfers_of(stage) if each.received]
-            scratch = stage.scratch if self.spills else scratch_without_blocks(stage, transfers, limits)
+            transfers = [each for each in self._traffic.of(stage) if each.received]
+            scratch = stage.scratch if self.spills else self._scratch(stage)
             total, room = stored.total + schedule.carried_bytes, max(0, limits.room(scratch))
             rounds, run_bytes = _rewritten_runs(stage)
             if rounds:  # a round has the old runs and the new, but not yet the result
@@ -148,7 +157,7 @@ class _Describer:
                 touched = [*stage.inputs, *(read for read, _ in stage.outputs)]
                 on_disk = sum(stored.sizes.get(read.slot, 0) for read in touched) + 2 * rounds * run_bytes
                 on_disk *= (total - room) / total
-            collectives = tuple(_collective(each, origin(each.origin), self.estimator) for each in transfers)
+            collectives = tuple(self._collective(each, origin(each.origin)) for each in transfers)
             described = self._stage(stage, collectives, line, total + scratch, on_disk)
             inner: list[tuple[Use, int]] = []
             if isinstance(stage, ControlStage) and stage.bodies:
@@ -172,7 +181,7 @@ class _Describer:
     def _stage(
         self, stage: Stage, collectives: tuple[Collective, ...], line: str, nbytes: int, on_disk: float
     ) -> PlanStage:
-        work, seconds = work_of(stage, self.limits), None
+        work, seconds = self._work(stage), None
         if self.estimator:
             seconds = self.estimator.compute_seconds(work, on_disk, _product_dtype(stage) if work.flops else None)
             seconds += sum(each.seconds or 0 for each in collectives)
@@ -180,7 +189,7 @@ class _Describer:
         layout = loop.layout
         shards = len(layout.owners[0]) * math.prod(layout.shape) / max(1, layout.shard_size)
         return PlanStage(
-            operations=operations_of(stage),
+            operations=self._operations(stage),
             shape=layout.shape,
             block=tuple(map(min, loop.block, layout.largest_shard)),
             blocks_per_device=count_blocks(loop),
@@ -193,6 +202,10 @@ class _Describer:
             bodies=() if isinstance(stage, ControlStage) else None,
             flops=work.flops * shards,
         )
+
+    def _collective(self, transfer: Transfer, origin: _Origin) -> Collective:
+        nbytes, axes, seconds = self._measured(transfer.model or transfer, origin.meshes)
+        return Collective(transfer.kind, nbytes, transfer.exact, origin.line.name, axes, seconds, origin.line.backward)
 
     def _bodies(self, stage: ControlStage, total: int, own: _Origin) -> list[Plan]:
         given = stage.parameters if isinstance(stage, RepeatStage) else ()
@@ -257,17 +270,13 @@ def line_of(entry: int, snapshot: Snapshot) -> str:
     return describe_site(snapshot.nodes[entry][0].site)
 
 
-def _collective(transfer: Transfer, origin: _Origin, estimator: Estimator | None) -> Collective:
+def _measured(
+    estimator: Estimator | None, transfer: Transfer, meshes: Sequence[Mesh]
+) -> tuple[int, tuple[str, ...], float | None]:
+    """Its bytes, its mesh axes and its seconds."""
     flows = flows_of(transfer)
-    return Collective(
-        transfer.kind,
-        sum(transfer.received.values()),
-        transfer.exact,
-        origin.line.name,
-        flows.mesh_axes(origin.meshes),
-        estimator.transfer_seconds(flows) if estimator else None,
-        origin.line.backward,
-    )
+    seconds = estimator.transfer_seconds(flows) if estimator else None
+    return sum(transfer.received.values()), flows.mesh_axes(meshes), seconds
 
 
 def operations_of(stage: Stage) -> tuple[str, ...]:

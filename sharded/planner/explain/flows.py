@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sharded.planner.traffic.box_table import corners, holdings
+from sharded.planner.traffic.box_table import BoxTable, holdings
 from sharded.planner.traffic.transfers import Transfer
 from sharded.sharding.layout import Layout
 from sharded.sharding.mesh import Mesh
@@ -30,25 +30,33 @@ class Flows(NamedTuple):
     """How many receivers each of these stands for."""
 
     def senders(self, limits: Limits) -> np.ndarray:
-        owners = self.layout.owners
-        if len(owners) == len(self.layout.devices):  # no replicas, so nothing to choose
-            return np.ravel(owners)[self.cell]
-        return np.array([limits.sender(owners[c], r) for c, r in zip(self.cell.tolist(), self.receiver.tolist())])
+        """`limits.sender` for each."""
+        held, hosts = holdings(self.layout), limits.host_numbers
+        if len(held.device) == len(self.layout.owners):  # no replicas, so nothing to choose
+            return held.device[np.argsort(held.cell)][self.cell]
+        counts = np.array(list(map(len, self.layout.owners)))
+        owners, cells = np.concatenate(self.layout.owners), np.repeat(np.arange(len(counts)), counts)
+        anywhere = owners[(np.cumsum(counts) - counts)[self.cell] + self.receiver % counts[self.cell]]
+        places = cells * len(hosts) + hosts[owners]
+        order, wanted = np.argsort(places, kind="stable"), self.cell * len(hosts) + hosts[self.receiver]
+        first, stop = (np.searchsorted(places[order], wanted, side) for side in ("left", "right"))
+        near = order.take(first + self.receiver % np.maximum(1, stop - first), mode="clip")
+        return np.where(first < stop, owners[near], anywhere)
 
     def mesh_axes(self, meshes: Sequence[Mesh]) -> tuple[str, ...]:
         """The axes along which some device is apart from all owners of its data, in the first mesh that has them."""
         held = holdings(self.layout)
         for mesh in meshes:
             ids = _device_ids(mesh)
-            if np.isin(held.device, ids).all() and np.isin(self.receiver, ids).all():
-                position = np.zeros(ids.max() + 1, np.int64)
-                position[ids] = np.arange(mesh.size)
+            position = np.full(max(ids.max(), held.device[-1], self.receiver.max(initial=0)) + 1, -1)
+            position[ids] = np.arange(mesh.size)
+            if position[held.device].min() >= 0 and position[self.receiver].min(initial=0) >= 0:
                 crossed = []
                 for axis, (name, size) in enumerate(mesh.shape.items()):
                     index = position // math.prod(mesh.axis_sizes[axis + 1 :]) % size
                     reached = np.zeros((len(self.layout.owners), size), bool)
                     reached[held.cell, index[held.device]] = True
-                    if not reached[self.cell, index[self.receiver]].all():
+                    if not reached.take(self.cell * size + index[self.receiver]).all():
                         crossed.append(name)
                 return tuple(crossed)
         return ()
@@ -61,26 +69,31 @@ def _device_ids(mesh: Mesh) -> np.ndarray:
 
 def flows_of(transfer: Transfer) -> Flows:
     layout, received = transfer.source.layout, transfer.received
-    receivers = np.array(list(received))
-    requests = transfer.requests.rows(np.isin(transfer.requests.device, receivers))
-    if (total := int(requests.cells_met(layout)[1].prod(axis=1).sum())) > MOST_FLOWS:
-        receivers = np.random.default_rng(0).permutation(receivers)[: 1 + len(receivers) * MOST_FLOWS // total]
-        requests = requests.rows(np.isin(requests.device, receivers))
-
-    first, spans = requests.cells_met(layout)
-    counts = spans.prod(axis=1)
-    row = np.repeat(np.arange(len(counts)), counts)
-    rest, cell = np.arange(len(row)) - (np.cumsum(counts) - counts)[row], np.zeros_like(row)
-    for axis, parts in enumerate(layout.grid):
-        rest, offset = np.divmod(rest, spans[row, axis])
-        cell = cell * parts + first[row, axis] + offset
-
-    held, requests = holdings(layout), requests.rows(row)
-    size = max(held.device[-1], *received) + 1
+    held, receivers = holdings(layout), np.fromiter(received, np.int64)
+    size = max(held.device[-1], transfer.requests.device.max()) + 1
     own_cell, wanted = np.full(size, -1), np.zeros(size)
-    own_cell[held.device], wanted[list(received)] = held.cell, list(received.values())
-    elements = requests.overlap(*corners(layout, cell))
-    used = (elements > 0) & (own_cell[requests.device] != cell)
-    receiver, elements = requests.device[used], elements[used]
+    own_cell[held.device], wanted[receivers] = held.cell, np.fromiter(received.values(), float)
+    requests = transfer.requests.rows(wanted[transfer.requests.device] > 0)
+    first, spans = requests.cells_met(layout)
+    if (total := int(spans.prod(axis=1).sum())) > MOST_FLOWS:
+        receivers = np.random.default_rng(0).permutation(receivers)[: 1 + len(receivers) * MOST_FLOWS // total]
+        chosen = np.isin(requests.device, receivers)
+        requests, first, spans = requests.rows(chosen), first[chosen], spans[chosen]
+
+    # Each axis that is cut multiplies the rows by the cells that they meet along it.
+    row, cell = np.arange(len(spans)), np.zeros(len(spans), np.int64)
+    elements = requests.length[:, np.array(layout.grid, np.int64) == 1].prod(axis=1)
+    for axis, cuts in enumerate(layout.cuts):
+        if len(cuts) == 2:
+            continue
+        counts, ends = spans[:, axis][row], np.array(cuts)
+        position = np.arange(counts.sum()) + np.repeat(first[:, axis][row] + counts - np.cumsum(counts), counts)
+        row, cell, elements = (np.repeat(own, counts) for own in (row, cell * (len(cuts) - 1), elements))
+        along = BoxTable(row, *(column[:, axis][row, None] for column in requests[1:]))
+        cell, elements = cell + position, elements * along.overlap(ends[position, None], ends[position + 1, None])
+
+    receiver = requests.device[row]
+    used = np.flatnonzero((elements > 0) & (own_cell[receiver] != cell))
+    receiver, elements = receiver[used], elements[used]
     nbytes = elements * wanted[receiver] / np.bincount(receiver, elements)[receiver]
     return Flows(layout, receiver, cell[used], nbytes, len(received) / len(receivers))

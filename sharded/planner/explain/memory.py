@@ -75,7 +75,7 @@ def with_inputs_freed(schedule: Schedule, slots: Set[int]) -> Schedule:
 
 def scratch_without_blocks(stage: Stage, transfers: Sequence[Transfer], limits: Limits) -> int:
     """What an accelerator needs besides stored arrays: what it fetches, and what one kernel hands to the next."""
-    fetched = sum(max(each.received.values()) for each in transfers)
+    fetched = sum(max(each.received.values(), default=0) for each in transfers)
     if isinstance(stage, ComputeStage) and all(call.is_copy for call in stage.calls):
         loop = stage.loop
         if not any(isinstance(step.op, Blockwise | Fused) for step in loop.steps):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 
@@ -76,6 +77,8 @@ class Group:
 
     def normalised(self, access: IndexMap, shape: Shape) -> IndexMap:
         """Following an axis that is never cut is the same as taking all of it."""
+        if not self.whole and 1 not in shape:
+            return access
         return IndexMap([WHOLE if n == 1 or self._spans(index, n) else index for index, n in zip(access, shape)])
 
     def _spans(self, index: Index, length: int) -> bool:
@@ -83,16 +86,7 @@ class Group:
 
     def coverage(self, access: IndexMap, shape: Shape) -> float:
         """The share of a value that the loop touches."""
-        runs = self._runs
-        touched = (
-            (runs.get(index, 1) * math.prod(self.shape[a] for a in index.axes), n)
-            for index, n in zip(access, shape)
-            if index != WHOLE
-        )
-        share = math.prod(min(1, count / max(length, 1)) for count, length in touched)
-        spanned = math.prod(n for index, n in zip(access, shape) if index != WHOLE)
-        points = math.prod(self.shape[a] for a in access.axes) * math.prod(runs.get(own, 1) for own in set(access))
-        return min(share, points / max(1, spanned))  # as for a diagonal
+        return _coverage(self.shape, access, shape, tuple([self._runs.get(index, 1) for index in access]))
 
     def note_regrouping(self, value: Value, access: IndexMap) -> None:
         """Where a reshape makes several axes of one and some are taken whole, each index touches a run of its input."""
@@ -114,3 +108,11 @@ class Group:
     def repeated_axes(self, access: IndexMap) -> set[int]:
         """The axes along which blocks would ask for the same box again."""
         return {axis for axis, n in enumerate(self.shape) if n > 1} - access.axes - self.whole
+
+
+@functools.lru_cache(maxsize=4096)
+def _coverage(loop: Shape, access: IndexMap, shape: Shape, runs: Shape) -> float:
+    spans = [each for each in zip(access, shape, runs) if each[0] != WHOLE]
+    share = math.prod(min(1, run * math.prod(loop[a] for a in index.axes) / max(n, 1)) for index, n, run in spans)
+    points = math.prod(loop[a] for a in access.axes) * math.prod(dict(zip(access, runs)).values())
+    return min(share, points / max(1, math.prod(n for _, n, _ in spans)))  # as for a diagonal

@@ -98,7 +98,7 @@ def _takes_any_length(entry: Entry, entries: Sequence[Entry], bounds: Collection
     return False
 
 
-def add_readers(readers: dict[int, set[int]], stages: Sequence[ir.Stage], bounds: Collection[int]) -> None:
+def add_readers(readers: dict[int, frozenset[int]], stages: Sequence[ir.Stage], bounds: Collection[int]) -> None:
     """Where a bound is split in several ways, how the cuts lie to each other changes with the length."""
     ways: dict[int, set[tuple[int, ...]]] = defaultdict(set)
     for cuts in (own for stage in stages for layout in _layouts(stage) for own in layout.cuts if own[-1] in bounds):
@@ -108,7 +108,7 @@ def add_readers(readers: dict[int, set[int]], stages: Sequence[ir.Stage], bounds
     for stage in stages:
         for read in stage.inputs:
             if any(len(ways.get(length, ())) > 1 for length in read.layout.shape):
-                readers[read.slot] = {*readers.get(read.slot, ()), *stage.devices}
+                readers[read.slot] = stage.devices.union(readers.get(read.slot, ()))
 
 
 def for_any_lengths(schedule: ir.Schedule, lengths: Sequence[tuple[int, int]]) -> ir.Schedule:

@@ -106,7 +106,7 @@ class Holdings(NamedTuple):
     high: np.ndarray
 
 
-def corners(layout: Layout, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _corners(layout: Layout, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.empty((2, len(cell), len(layout.grid)), np.int64)
     for axis, cuts in enumerate(map(np.array, layout.cuts)):
         position = cell // math.prod(layout.grid[axis + 1 :]) % layout.grid[axis]
@@ -117,7 +117,7 @@ def corners(layout: Layout, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @functools.lru_cache(maxsize=256)
 def holdings(layout: Layout) -> Holdings:
     device, cell = _by_device(layout.owners)
-    return Holdings(device, cell, *corners(layout, cell))
+    return Holdings(device, cell, *_corners(layout, cell))
 
 
 @functools.lru_cache(maxsize=64)

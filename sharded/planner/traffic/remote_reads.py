@@ -137,9 +137,8 @@ class LoopReads:
 
 
 def _is_everywhere(layout: Layout, loop: Loop) -> bool:
-    return len(layout.owners) == 1 and (
-        layout.devices == loop.layout.devices or set(layout.devices).issuperset(loop.layout.devices)
-    )
+    ours, theirs = layout.device_set, loop.layout.device_set
+    return len(layout.owners) == 1 and (ours is theirs or ours >= theirs)
 
 
 def _paths(loop: Loop) -> dict[int, set[IndexMap] | None]:

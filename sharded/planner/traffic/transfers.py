@@ -16,6 +16,7 @@ import numpy as np
 from sharded.graph.primitives import Dynamic
 from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
+from sharded.sharding.layout import set_of, united
 from sharded.stages.control import BranchStage, ControlStage, RepeatStage, SerialStage
 from sharded.stages.ir import (
     ComputeStage,
@@ -61,9 +62,9 @@ class Transfer:
         return self.requests.elsewhere(self.source.layout)
 
     @cached_property
-    def readers(self) -> set[int]:
+    def readers(self) -> frozenset[int]:
         """Every device that may fetch any of it."""
-        return self.model.readers if self.model else set(self.requests.device[self._elsewhere > 0].tolist())
+        return self.model.readers if self.model else set_of(tuple(self.requests.device[self._elsewhere > 0].tolist()))
 
     @cached_property
     def _recounted(self) -> Counter[int] | None:
@@ -140,12 +141,12 @@ def peer_transfers(stages: Sequence[Stage]) -> dict[int, list[Transfer]]:
     return transfers
 
 
-def readers_of(transfers: dict[int, list[Transfer]]) -> dict[int, set[int]]:
+def readers_of(transfers: dict[int, list[Transfer]]) -> dict[int, frozenset[int]]:
     """For each slot, the devices that may fetch any of it from another."""
-    return defaultdict(set, {slot: set().union(*(each.readers for each in own)) for slot, own in transfers.items()})
+    return defaultdict(frozenset, {slot: united([each.readers for each in own]) for slot, own in transfers.items()})
 
 
-def peer_readers(stages: Sequence[Stage]) -> dict[int, set[int]]:
+def peer_readers(stages: Sequence[Stage]) -> dict[int, frozenset[int]]:
     return readers_of(peer_transfers(stages))
 
 

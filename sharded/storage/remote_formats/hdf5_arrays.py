@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded.garbage import collector_paused
 from sharded.sharding.box import Box, Shape, fit_block
 from sharded.storage import errors
 from sharded.storage.compressors import most_encoded
@@ -97,17 +97,11 @@ def _opened(file: RemoteFile) -> Iterator[Any]:
     """h5py holds its lock during a request, so a client's thread must not collect one of its objects meanwhile."""
     path = file.folder.place.label
     h5py = errors.import_extra("h5py", "hdf5", path)
-    with _library_lock:
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            with errors.parsing(path, "HDF5"):
-                opened = h5py.File(file, "r")
-            with opened:
-                yield opened
-        finally:
-            if collects:
-                gc.enable()
+    with _library_lock, collector_paused():
+        with errors.parsing(path, "HDF5"):
+            opened = h5py.File(file, "r")
+        with opened:
+            yield opened
 
 
 class _OneFile(Search):
