@@ -22,7 +22,8 @@ class Placement:
     def __init__(self, mesh: Mesh, axes: tuple[MeshAxes, ...], committed: bool) -> None:
         self.mesh, self.axes, self.committed = mesh, axes, committed
         self.fleet = fleet_of(mesh)
-        self.grid: Shape = tuple(count_parts(mesh, names) for names in axes)
+        sizes = mesh.shape
+        self.grid: Shape = tuple(math.prod(sizes[name] for name in names) for names in axes)
         self.is_split = math.prod(self.grid) > 1
 
     def __repr__(self) -> str:
@@ -67,10 +68,6 @@ def place(mesh: Mesh, axes: tuple[MeshAxes, ...], committed: bool) -> Placement:
         if (placement := _interned.get(key)) is None:
             placement = _interned[key] = Placement(*key)
     return placement
-
-
-def count_parts(mesh: Mesh, names: MeshAxes) -> int:
-    return math.prod([mesh.axis_sizes[mesh.axis_names.index(name)] for name in names]) if names else 1
 
 
 def split_axes(mesh: Mesh, shape: Shape, among: Sequence[int] | None = None) -> tuple[MeshAxes, ...]:

@@ -95,6 +95,14 @@ def test_repeats_compute_with_their_own_arrays_and_move_what_is_planned():
     assert float(value) == pytest.approx(loss(*sh.device_get((weights, x)), xp=np))
 
 
+def test_repeats_leave_their_own_partial_results():
+    sh.init(devices=4, backend="local", split_above=0)
+    arrays = [np.arange(64) * number for number in range(1, 4)]
+    held = sh.compute(*map(sh.asarray, arrays))
+    results = sh.device_get([(x.sum(), x.cumsum(), (2 * x).cumsum()) for x in held])
+    np.testing.assert_equal(results, [(x.sum(), x.cumsum(), (2 * x).cumsum()) for x in arrays])
+
+
 def test_flows_come_from_the_owners_that_devices_would_ask():
     limits = Limits(1 << 20, 1 << 10, tuple("aaabbcdd"))
     layout = Layout([(0, 1, 2, 3)], [(0, 2, 3), (6,), (1, 4, 7)])

@@ -13,7 +13,7 @@ from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout, even_cuts, spread
-from sharded.sharding.placement import MeshAxes, count_parts, layout_of
+from sharded.sharding.placement import MeshAxes, layout_of
 from sharded.stages.cost import Work
 
 
@@ -99,7 +99,7 @@ def blockwise_space(value: Value, op: p.Blockwise) -> Space:
 
 
 def _parts(value: Value, names: MeshAxes) -> int:
-    return count_parts(value.placement.mesh, names)
+    return math.prod(value.placement.mesh.shape[name] for name in names)
 
 
 def _bytes_to_move(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAxes]) -> float:

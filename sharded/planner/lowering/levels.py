@@ -84,7 +84,7 @@ def stops_between(source: Layout, layout: Layout, itemsize: int, limits: Limits)
 
 def _crosses(source: Layout, layout: Layout, limits: Limits) -> bool:
     """Whether any host lacks a part of what its devices need."""
-    hosts = np.unique(limits.hosts, return_inverse=True)[1]
+    hosts = limits.host_numbers
     held, needed = holdings(source), holdings(layout)
     for host in np.unique(hosts[needed.device]):
         has, needs = (np.flatnonzero(hosts[own.device] == host) for own in (held, needed))

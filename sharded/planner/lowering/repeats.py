@@ -39,6 +39,7 @@ class _Model(NamedTuple):
     stages: Sequence[Stage]
     made: Sequence[Read]
     reads: Sequence[tuple[int, Read]]
+    states: Sequence[tuple[int, tuple[Read, ...]]]
     findings: Sequence[tuple[str, int, Shape]]
 
 
@@ -61,7 +62,7 @@ class RepeatingLowering(Lowering):
         self._kinds: dict[Value, int] = {}
 
     def lower(self, group: Group) -> None:
-        if group.first.has_own_stage or group.first.partial:
+        if group.first.has_own_stage:
             super().lower(group)
             return
         form, names = self._form_of(group)
@@ -113,7 +114,8 @@ class RepeatingLowering(Lowering):
             return None
         made = sorted((read for stage in stages for read, _ in stage.outputs), key=attrgetter("slot"))
         reads = [(places[x.index], self.reads[x]) for x in group.results or group.sinks if x in self.reads]
-        return _Model(names, stages, made, reads, findings)
+        states = [(places[x.index], self.states[x]) for x in group.sinks if x.partial]
+        return _Model(names, stages, made, reads, states, findings)
 
     def _repeat(self, model: _Model, names: _Names) -> None:
         slots = dict(zip(model.names.slots, names.slots))
@@ -124,6 +126,8 @@ class RepeatingLowering(Lowering):
         self.stages += map(renaming.stage, model.stages)
         for place, read in model.reads:
             self.reads[names.values[place]] = renaming.read(read)
+        for place, state in model.states:
+            self.states[names.values[place]] = tuple(map(renaming.read, state))
         for name, place, extent in model.findings:
             getattr(self, name)[names.values[place].index] = extent
 
