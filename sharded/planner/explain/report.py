@@ -236,7 +236,7 @@ def folded(plan: Plan) -> tuple[str, list[tuple[int, PlanStage]]]:
     """A heading, and the stages that matter most, each with how many like it there are."""
     alike = defaultdict(list)
     for stage in plan.stages:
-        moved = tuple((each.kind, each.bytes, each.line) for each in stage.collectives)
+        moved = tuple((each.kind, each.bytes, each.line, each.backward) for each in stage.collectives)
         alike[stage.operations, stage.shape, stage.block, stage.line, moved].append(stage)
 
     def weight(group: list[PlanStage]) -> tuple[float, ...]:
