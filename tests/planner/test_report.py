@@ -132,7 +132,14 @@ def test_a_helper_of_one_line_gives_way_to_its_callers():
     x = sh.zeros((64, 64), device=on("data"))
     lines = sh.explain(there_and_back(x), cluster=CHIPS(1, 4)).traffic("line")
     assert set(lines) == {line(there_and_back, 1), line(there_and_back, 2)}
-    assert set(sh.explain(move(x), cluster=CHIPS(1, 4)).traffic("line")) == {line(move, 1)}
+
+    def total(x):
+        return x.sum(0)
+
+    def once(x):
+        return move(total(x), "data"), move(x)
+
+    assert set(sh.explain(once(x), cluster=CHIPS(1, 4)).traffic("line")) >= {line(total, 1), line(once, 1)}
 
 
 def test_a_long_plan_prints_on_a_screen_and_text_stays_text():

@@ -13,7 +13,7 @@ import numpy as np
 
 from sharded.garbage import collector_paused
 from sharded.graph.node import DONATED, Node
-from sharded.graph.primitives import UNASKED, Blockwise
+from sharded.graph.primitives import UNASKED, Blockwise, Pin
 from sharded.graph.sites import Site, at_one_site
 from sharded.kernels.contraction import Contraction
 from sharded.planner.cost.stages import work_of
@@ -88,7 +88,8 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
 @collector_paused()
 def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
     entries, sites = snapshot.structure.entries, [own[0].site for own in snapshot.nodes]
-    lines = lines_of([*sites, *_sites_in_bodies(schedule)])
+    computing = [site for site, entry in zip(sites, entries) if not isinstance(entry.op, Pin)]
+    lines = lines_of([*computing, *_sites_in_bodies(schedule)], sites)
 
     @functools.cache
     def origin(entry: int) -> _Origin:
