@@ -107,9 +107,11 @@ class ControlStage(Stage):
         return self.results
 
     @cached_property
-    def devices(self) -> set[int]:
+    def devices(self) -> frozenset[int]:
         layouts = [read.layout for read, _ in self.results] + [layout for _, layout in self.fetches]
-        return set().union(*(each.devices for each in layouts), *(body.schedule.devices for body in self.bodies))
+        return frozenset[int]().union(
+            *(each.devices for each in layouts), *(body.schedule.devices for body in self.bodies)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
