@@ -28,7 +28,7 @@ Every name is in `sh`, after `import sharded as sh`. `sh.P` is `sh.PartitionSpec
 """
 TOPICS = {
     "Running": ("control", "runtime"),
-    "Files": ("files",),
+    "Files": ("files", "restoring"),
     "Arrays": ("array", "lifetime", "ops", "linalg.fitting"),
     "Sharding": ("sharding", "ops.placement"),
     "Plans and pictures": ("planner", "display"),

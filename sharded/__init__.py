@@ -66,6 +66,7 @@ from sharded.ops.user_functions.gufuncs import *
 from sharded.ops.user_functions.mapping import *
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.report import Plan
+from sharded.restoring import *
 from sharded.runtime.backend import DataLostError
 from sharded.sharding.mesh import Device, Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding

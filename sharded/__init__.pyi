@@ -167,6 +167,7 @@ from sharded.ops.user_functions.gufuncs import (
 from sharded.ops.user_functions.mapping import map_blocks as map_blocks, map_overlap as map_overlap
 from sharded.planner.explain.cost_model import ClusterModel as ClusterModel
 from sharded.planner.explain.report import Plan as Plan
+from sharded.restoring import load_tree as load_tree
 from sharded.runtime.backend import DataLostError as DataLostError
 from sharded.sharding.mesh import Device as Device, Mesh as Mesh
 from sharded.sharding.shardings import (
@@ -527,8 +528,8 @@ __all__ = [
     'int_', 'integer', 'interp', 'intersect1d', 'intp', 'invert', 'isclose', 'iscomplex', 'iscomplexobj', 'isdtype',
     'isfinite', 'isin', 'isinf', 'isnan', 'isnat', 'isneginf', 'isposinf', 'isreal', 'isrealobj', 'isscalar',
     'issubdtype', 'ix_', 'jacfwd', 'jacrev', 'jit', 'jvp', 'kaiser', 'kron', 'lcm', 'ldexp', 'left_shift', 'less',
-    'less_equal', 'lexsort', 'linalg', 'linear_map', 'linspace', 'live_arrays', 'load', 'log', 'log10', 'log1p',
-    'log2', 'logaddexp', 'logaddexp2', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'logspace',
+    'less_equal', 'lexsort', 'linalg', 'linear_map', 'linspace', 'live_arrays', 'load', 'load_tree', 'log', 'log10',
+    'log1p', 'log2', 'logaddexp', 'logaddexp2', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'logspace',
     'make_array_from_callback', 'make_array_from_single_device_arrays', 'make_mesh', 'map_blocks', 'map_overlap',
     'matmul', 'matrix_transpose', 'matvec', 'max', 'maximum', 'may_share_memory', 'mean', 'median', 'meshgrid',
     'mgrid', 'min', 'minimum', 'mod', 'modf', 'moveaxis', 'multiply', 'nan', 'nan_to_num', 'nanargmax', 'nanargmin',

@@ -6,30 +6,36 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sharded import storage
-from sharded.array import Array, compute_nodes, fetch_nodes, gather_limit, wrap
+from sharded import storage, trees
+from sharded.array import Array, compute_nodes, current_limits, fetch_nodes, gather_limit, wrap
 from sharded.graph import build
-from sharded.graph.node import Node
+from sharded.graph.handles import living_handles
+from sharded.graph.node import Node, topological
 from sharded.graph.primitives import File
 from sharded.graph.sites import user_site
 from sharded.ops.base.joining import concatenate
-from sharded.ops.base.operands import as_node, file_node
+from sharded.ops.base.operands import WEAK, as_node, file_node
+from sharded.ops.base.sources import is_source
 from sharded.ops.base.stored_chunks import chunks_to_store
 from sharded.ops.placement import device_put
 from sharded.runtime import session
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
 from sharded.sharding.chunking import Standing
 from sharded.sizes import format_bytes
-from sharded.storage.draft import Receipts, Save
+from sharded.storage.draft import Receipts, Target
 from sharded.storage.remote.place import is_store
 from sharded.storage.remote.uploads import Uploads
 from sharded.storage.sniff import path_text, resolve
+from sharded.storage.trees.document import Contents
+from sharded.storage.trees.reading import open_tree
+from sharded.storage.trees.saving import begin_tree
 from sharded.storage.zarr.options import groups_above
+from sharded.trees.manifest import Manifest
 
 __all__ = ["load", "save"]
 
@@ -74,7 +80,10 @@ def save(
 ) -> None:
     """Streams an array to a file or a store: .npy if the path ends so, otherwise Zarr. The result is not kept.
 
-    The new array takes the place of the old in one step, once it is whole, so a failure leaves what was there.
+    A tree, such as a dict or a dataclass of weights, becomes a Zarr group for `sh.load_tree`. Lists and tuples that
+    make one array are saved as that.
+
+    The new data takes the place of the old in one step, once it is whole, so a failure leaves what was there.
 
     Args:
         path: A path that every node can see, a URL, or a store of zarr, obstore or Icechunk. With a list of paths or
@@ -83,11 +92,14 @@ def save(
         storage_options: For a URL: what fsspec takes for its protocol, such as keys and an endpoint.
         options: For Zarr: `shards`, `compressors`, `zarr_format`, `dims` and `attributes`. A `name`, such as
             "labels/cells/0", makes the array a member of a group, and `group_attributes` has a dict for the path of
-            any group above it, where "" is the top.
+            any group above it, where "" is the top. A tree takes `compressors` and `attributes`.
     """
     if isinstance(x, str | os.PathLike) and not isinstance(path, str | os.PathLike):
         raise TypeError("save takes the path first and then the array, as np.save does")
     items = _items_to_save(path, x, options)
+    if len(items) == 1 and _is_tree(items[0].array):
+        _save_tree(items[0], chunks, storage_options)
+        return
     nodes = [as_node(item.array) for item in items]
     runtime = session.current()
     begin = functools.partial(storage.begin_save, storage_options=storage_options)
@@ -99,7 +111,8 @@ def save(
             drafts.append(begin(item.path, node.shape, node.dtype, chunks=own, **item.options))
             cleanup.callback(drafts[-1].discard)
         receipts = _write(nodes, drafts)
-        outdated = set(runtime.before_overwriting([draft.destination for draft in drafts], nodes))
+        rescue = functools.partial(_rescue, nodes, False)
+        outdated = set(runtime.before_overwriting([draft.destination for draft in drafts], nodes, rescue))
         for draft in drafts:
             draft.commit(receipts)
         refreshed: set[str] = set()
@@ -111,6 +124,69 @@ def save(
                 stored = storage.open_array(item.path, name, decode=False, storage_options=storage_options)
                 if stored.dtype == node.dtype:
                     node.resolve(None, File(stored))
+
+
+def _is_tree(x: Any) -> bool:
+    return x is not None and trees.is_branch(x) and _stacked_shape(x) is None
+
+
+def _stacked_shape(x: Any) -> Shape | None:
+    """That of the array which nested lists and tuples make, if they make one."""
+    if not isinstance(x, list | tuple):
+        return None if trees.is_branch(x) else tuple(x.shape) if hasattr(x, "shape") else np.shape(x)
+    shapes: set[Shape | None] = {()} if set(map(type, x)) <= set(WEAK) else set(map(_stacked_shape, x))
+    return (len(x), *shape) if len(shapes) == 1 and (shape := shapes.pop()) is not None else None
+
+
+def _is_array(leaf: Any) -> bool:
+    """Not what would lose its labels, as a table would."""
+    return isinstance(leaf, Array | np.ndarray | np.void) or hasattr(type(leaf), "__dlpack__") or is_source(leaf)
+
+
+def _save_tree(item: _Item, chunks: Any, storage_options: Mapping[str, Any] | None) -> None:
+    manifest, runtime = Manifest(item.array, _is_array), session.current()
+    nodes = [as_node(x) for x in manifest.arrays.values()]
+    draft = begin_tree(
+        item.path,
+        Contents(manifest.content, list(manifest.arrays)),
+        [(x.shape, x.dtype, _asked_chunks(item, x) if chunks is None else chunks) for x in nodes],
+        memory=runtime.limits.memory,
+        storage_options=storage_options,
+        is_idle=runtime.dispatcher.is_idle,
+        options=item.options,
+    )
+    try:
+        receipts = _write(nodes, draft.targets)
+        outdated = set(runtime.before_overwriting([draft.destination], nodes, functools.partial(_rescue, nodes, True)))
+        draft.commit(receipts)
+    finally:
+        draft.discard()
+    if outdated:
+        for node, stored in zip(nodes, open_tree(item.path, storage_options).arrays):
+            if node in outdated and not node.traces:
+                node.resolve(None, File(stored))
+
+
+def _rescue(saved: Sequence[Node], is_tree: bool, is_replaced: Callable[[storage.StoredArray], bool]) -> None:
+    """Has the devices hold what living arrays have still to read of the old files. The saved ones read the new.
+
+    A lone array may be of any size, so it is held only for the sake of results made from it, and only if it fits.
+    """
+    renewed = {node for node in saved if not node.traces}
+    living = [x._node for x in living_handles() if x._node and not x.is_deleted()]
+    roots = [node for node in living if is_tree or not isinstance(node.op, File)]
+    needed = [
+        node
+        for node in topological(roots, lambda node: node.is_known or node in renewed)
+        if isinstance(node.op, File) and not node.is_known and node not in renewed and is_replaced(node.op.stored)
+    ]
+    if is_tree or sum(node.shard_bytes for node in needed) <= current_limits().memory // 2:
+        try:
+            compute_nodes(needed)
+        except OSError:  # some are of an earlier version of the file, as their next use will say
+            for node in needed:
+                with contextlib.suppress(OSError):
+                    compute_nodes([node])
 
 
 class _Item(NamedTuple):
@@ -158,7 +234,7 @@ def _items_to_save(path: Any, x: Any, options: dict[str, Any]) -> list[_Item]:
     return items
 
 
-def _write(nodes: Sequence[Node], drafts: Sequence[Save]) -> Receipts:
+def _write(nodes: Sequence[Node], drafts: Sequence[Target]) -> Receipts:
     direct = [(node, draft.for_devices) for node, draft in zip(nodes, drafts) if draft.devices_reach]
     indirect = [(node, draft) for node, draft in zip(nodes, drafts) if not draft.devices_reach]
     if indirect:

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -41,6 +41,8 @@ from sharded.stages.ir import Schedule, Write
 from sharded.stages.limits import Limits
 from sharded.storage.draft import Destination, Receipts
 from sharded.storage.stored import StoredArray
+
+Rescue = Callable[[Callable[[StoredArray], bool]], None]
 
 
 class _WorkerFactory:
@@ -206,8 +208,13 @@ class Runtime:
             self.dispatcher.settle()
             return self._run([], [pair for pair in zip(nodes, writes) if pair[0].size], drafts)
 
-    def before_overwriting(self, paths: Iterable[str], nodes: Sequence[Node] = ()) -> list[Node]:
-        """Frees the recovery of computed arrays from these files. Returns the `nodes` that have still to read them."""
+    def before_overwriting(
+        self, paths: Iterable[str], nodes: Sequence[Node] = (), rescue: Rescue | None = None
+    ) -> list[Node]:
+        """Frees the recovery of computed arrays from these files. Returns the `nodes` that have still to read them.
+
+        `rescue` may first read what is still needed of the stored arrays that pass the test it is given.
+        """
         paths = [path for path in paths if os.path.exists(path) or not os.path.isabs(path)]  # or a store's label
         folders = tuple(os.path.realpath(path) + os.sep for path in paths)
         if not folders:
@@ -219,6 +226,8 @@ class Runtime:
             return any(place.startswith(folders) for place in places)
 
         self.dispatcher.settle()
+        if rescue is not None:
+            rescue(is_replaced)
         self.dispatcher.preserve(is_replaced)
         readers: set[Node] = set()
         for node in topological(nodes, lambda node: node.is_known):

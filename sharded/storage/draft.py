@@ -37,8 +37,8 @@ class Destination(Protocol):
     def write(self, box: Box, data: np.ndarray, uploads: Uploads) -> None: ...
 
 
-class Save(Protocol):
-    """What the driver holds of an array that is being saved."""
+class Target(Protocol):
+    """What the driver needs to have an array written."""
 
     @property
     def for_devices(self) -> Destination: ...
@@ -50,6 +50,10 @@ class Save(Protocol):
     @property
     def destination(self) -> str:
         """What a commit replaces."""
+
+
+class Save(Target, Protocol):
+    """What the driver holds of an array that is being saved."""
 
     def commit(self, receipts: Receipts = ()) -> None:
         """Makes the new array the one that readers find."""

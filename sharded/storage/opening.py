@@ -48,7 +48,7 @@ def open_array(
     path: Any, name: str | None = None, *, decode: bool = True, storage_options: Options = None
 ) -> StoredArray:
     """Reads only metadata. A file with one variable besides its coordinates needs no `name`."""
-    return _open(path, _locate(path, storage_options), _checked_name(name), decode)
+    return _open(path, locate(path, storage_options), _checked_name(name), decode)
 
 
 def open_arrays(
@@ -63,7 +63,7 @@ def open_arrays(
     if isinstance(name, list | tuple):
         return [_open_columns(resolve(file), name) for file in files]
     name, real_folder = _checked_name(name), functools.cache(os.path.realpath)
-    places = [_locate(file, storage_options, real_folder) for file in files]
+    places = [locate(file, storage_options, real_folder) for file in files]
     if storage_options and all(isinstance(place, str) for place in places):
         raise TypeError(f"storage_options go with a URL, and {places[0]} is a local path")
     opens = [functools.partial(_open, file, place, name, decode) for file, place in zip(files, places)]
@@ -95,9 +95,9 @@ def _open_columns(path: str, names: Sequence[str]) -> StoredArray:
     return side_by_side(columns)
 
 
-def list_arrays(path: Any) -> list[StoredArray]:
+def list_arrays(path: Any, storage_options: Options = None) -> list[StoredArray]:
     """Every variable of a file, including those that `open_array` refuses."""
-    return _arrays_in(path, _locate(path, None), None)
+    return _arrays_in(path, locate(path, storage_options), None)
 
 
 def files_named(path: Any, options: Options = None) -> list[Any]:
@@ -107,7 +107,7 @@ def files_named(path: Any, options: Options = None) -> list[Any]:
     return remote_matches(text, options) if is_url(text := path_text(path)) else matches(path)
 
 
-def _locate(path: Any, options: Options, real_folder: Callable[[str], str] = os.path.realpath) -> str | Place:
+def locate(path: Any, options: Options, real_folder: Callable[[str], str] = os.path.realpath) -> str | Place:
     """The real path of what is on a disk, even if a store stands for it."""
     if is_store(path):
         place = place_to_read(path, options)

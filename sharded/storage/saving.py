@@ -75,8 +75,7 @@ def begin_save(
     """
     target, shape, dtype = target_of(path, storage_options), tuple(map(int, shape)), native(np.dtype(dtype))
     label = target.label if isinstance(target, Place) else target
-    spelt = "" if is_store(path) else label if isinstance(target, Place) else os.fsdecode(path)
-    suffix = os.path.splitext(spelt.rstrip("/"))[1].lower()
+    suffix = suffix_of(path, target)
     if suffix in READ_ONLY_SUFFIXES:
         raise ValueError(f"cannot save {label}: {suffix} files are not written; use .npy or .zarr")
     if dtype.hasobject:
@@ -89,22 +88,35 @@ def begin_save(
         check_replaceable(target)
         check_not_mounted(target)
         return _in_workspace(target, target, lambda workspace: NpyDraft.create(workspace, shape, dtype))
-    parsed = ZarrOptions.parse(shape, dtype, *_grid_for(shape, dtype, chunks, options.get("shards"), memory), options)
-    if suffix in OTHER_SUFFIXES:
-        message = f"{label} will be a Zarr folder, not a {suffix} file: only .npy and Zarr are written"
-        warnings.warn(message, UserWarning, stacklevel=3)
+    parsed = ZarrOptions.parse(shape, dtype, *grid_for(shape, dtype, chunks, options.get("shards"), memory), options)
+    warn_of_suffix(label, suffix, stacklevel=4)
     if isinstance(target, Place):
-        with target.explaining():
-            store = target.store()
-        if not (store.supports_deletes and store.supports_listing):
-            raise ValueError(f"cannot save {label}: a save is safe only in a store that can list and delete objects")
-        is_session = objects.is_icechunk(store)
+        check_store(target)
+        is_session = objects.is_icechunk(target.store())
         return SessionDraft(target, parsed, memory) if is_session else StoreDraft(target, parsed, memory, is_idle)
     check_destination(target, parsed.name)
     with saving_to(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)  # as zarr does, and NumPy does not
     destination = destination_in(target, parsed.name)
     return _in_workspace(target, destination, lambda workspace: ZarrDraft.create(workspace, parsed, memory))
+
+
+def suffix_of(path: Any, target: str | Place) -> str:
+    spelt = "" if is_store(path) else target.label if isinstance(target, Place) else os.fsdecode(path)
+    return os.path.splitext(spelt.rstrip("/"))[1].lower()
+
+
+def warn_of_suffix(label: str, suffix: str, stacklevel: int) -> None:
+    if suffix in OTHER_SUFFIXES:
+        message = f"{label} will be a Zarr folder, not a {suffix} file: only .npy and Zarr are written"
+        warnings.warn(message, UserWarning, stacklevel=stacklevel)
+
+
+def check_store(place: Place) -> None:
+    with place.explaining():
+        store = place.store()
+    if not (store.supports_deletes and store.supports_listing):
+        raise ValueError(f"cannot save {place.label}: a save is safe only in a store that can list and delete objects")
 
 
 def _in_workspace(target: str, destination: str, create: Callable[[Workspace], Draft]) -> Draft:
@@ -124,9 +136,7 @@ def default_chunks(shape: Shape, dtype: np.dtype, memory: int | None) -> Shape:
     return tuple(max(1, -(-extent // count)) for extent, count in zip(shape, counts))  # even, so unpadded
 
 
-def _grid_for(
-    shape: Shape, dtype: np.dtype, chunks: Any, shards: Any, memory: int | None
-) -> tuple[Shape, Shape | None]:
+def grid_for(shape: Shape, dtype: np.dtype, chunks: Any, shards: Any, memory: int | None) -> tuple[Shape, Shape | None]:
     """The chunks, and the shards, which hold whole chunks."""
     inner = None if chunks is None else _lengths("chunks", chunks, shape, dtype, (1,) * len(shape))
     if shards is None or not shape:

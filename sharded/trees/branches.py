@@ -57,6 +57,9 @@ class Branch:
     is_implicit: ClassVar[bool] = False
     """Whether it is a dataclass that nobody has registered, and so may not be meant as a tree."""
 
+    has_fields: ClassVar[bool] = False
+    """Whether its keys are the names of attributes, and its static data is pairs of a name and a value."""
+
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.family: type = next((each for each in (dict, list, tuple) if issubclass(cls, each)), cls)
@@ -157,7 +160,9 @@ class _DictSubclass(_Dict):
 
 
 class _Object(Branch):
-    """A class whose children are attributes. Its static data is pairs of a name and a value."""
+    """A class whose children are attributes."""
+
+    has_fields = True
 
     def step(self, key: Any) -> Key:
         return GetAttrKey(key)

@@ -41,7 +41,7 @@ class ZarrOptions:
             known = ", ".join(OPTIONS)
             raise TypeError(f"save got the unknown option {unknown[0]!r}; Zarr takes chunks, {known}, storage_options")
         name, dims, zarr_format = options.get("name"), options.get("dims"), options.get("zarr_format")
-        if name is not None and not (isinstance(name, str) and all(map(_is_member_name, name.split("/")))):
+        if name is not None and not (isinstance(name, str) and all(map(is_member_name, name.split("/")))):
             raise ValueError(f"name={name!r} cannot name a Zarr array: give words without a leading '.', joined by '/'")
         if zarr_format not in (None, 2, 3):
             raise ValueError(f"zarr_format={zarr_format!r} is neither 2 nor 3")
@@ -51,15 +51,15 @@ class ZarrOptions:
                 raise ValueError(f"dims={dims!r} must have one string for each axis of the shape {shape}")
         elif name is not None:  # xarray needs them, and they must not clash with another member's
             dims = [f"{name.rpartition('/')[2]}_dim_{axis}" for axis in range(len(shape))]
-        attributes = _as_json(options.get("attributes"), "attributes")
-        of_groups = _as_json(options.get("group_attributes"), "group_attributes")
+        attributes = as_json(options.get("attributes"), "attributes")
+        of_groups = as_json(options.get("group_attributes"), "group_attributes")
         for group in of_groups:
             if group not in groups_above(name):
                 raise ValueError(
                     f"group_attributes has the key {group!r}, which is no group above name={name!r}: "
                     "give a dict of attributes for each group's path, where '' is the top"
                 )
-        of_groups = {group: _as_json(own, f"group_attributes[{group!r}]") for group, own in of_groups.items()}
+        of_groups = {group: as_json(own, f"group_attributes[{group!r}]") for group, own in of_groups.items()}
         compressors = options.get("compressors", "auto")
         return cls(shape, dtype, chunks, shards, compressors, zarr_format, name, dims, attributes, of_groups)
 
@@ -108,11 +108,11 @@ def default_compressors(zarr_format: int) -> tuple[Any, ...]:
     return ((Zstd if zarr_format == 2 else ZstdCodec)(level=0, checksum=True),)
 
 
-def _is_member_name(word: str) -> bool:
+def is_member_name(word: str) -> bool:
     return word[:1] not in "." and "\\" not in word and word not in ZARR_METADATA
 
 
-def _as_json(attributes: Any, option: str) -> dict[str, Any]:
+def as_json(attributes: Any, option: str) -> dict[str, Any]:
     """A copy, with NumPy's numbers and arrays as Python's."""
 
     def plain(value: Any) -> Any:

@@ -100,10 +100,7 @@ class ZarrDraft(Draft):
         for path, attributes in self.group_attributes.items():
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 zarr.open_group(Path(self.path, path), mode="r+").update_attributes(attributes)
-        folder = os.path.dirname(os.path.realpath(os.path.join(self.path, self.name or "")))
-        while zarr_kind(folder) == "group" and folder != os.path.dirname(folder):
-            _refresh_consolidated(folder)
-            folder = os.path.dirname(folder)
+        refresh_groups_above(os.path.realpath(os.path.join(self.path, self.name or "")))
 
     def _check_destination(self) -> None:
         check_destination(self.path, self.name)
@@ -125,6 +122,13 @@ def _consolidate(group: str) -> None:
         zarr.consolidate_metadata(Path(group))
 
 
+def refresh_groups_above(member: str) -> None:
+    folder = os.path.dirname(member)
+    while zarr_kind(folder) == "group" and folder != os.path.dirname(folder):
+        _refresh_consolidated(folder)
+        folder = os.path.dirname(folder)
+
+
 def _refresh_consolidated(group: str) -> None:
     """Other readers trust a group's copy of its members' metadata."""
     import zarr
@@ -134,4 +138,4 @@ def _refresh_consolidated(group: str) -> None:
             _consolidate(group)
     except (ValueError, TypeError, KeyError) as error:  # zarr cannot parse another member
         message = f"the array is saved, but the consolidated metadata of {group} is stale: {errors.cause_of(error)}"
-        warnings.warn(message, UserWarning, stacklevel=4)
+        warnings.warn(message, UserWarning, stacklevel=5)

@@ -1,0 +1,1 @@
+"""Saved trees: Zarr groups that are written and replaced as a whole."""
