@@ -15,9 +15,11 @@ from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.compiled.routines.small_products import LONGEST_SIDE, are_small, small_products
 from sharded.kernels.compiled.routines.thin_product import is_thin, may_be_thin, thin_product
 from sharded.kernels.compiled.routines.vector_products import column_dots, has_rows, row_dots
-from sharded.kernels.dtypes import FLOAT32, is_narrow
+from sharded.kernels.dtypes import BFLOAT16, FLOAT32, is_narrow
+from sharded.kernels.elementwise import CAST
 from sharded.kernels.libraries import resources
-from sharded.sharding.box import Shape
+from sharded.kernels.program import Instruction, Program
+from sharded.sharding.box import Shape, whole
 
 Labels = tuple[Hashable, ...]
 
@@ -35,6 +37,7 @@ _WORTH_A_PASS = 64
 """The shorter side of a matrix from which a few vectors go faster without BLAS."""
 _DOT_ROW = 4096
 """A long dot product is summed in rows of this length."""
+_WIDENING = Program((BFLOAT16,), (Instruction(CAST, (0,), FLOAT32),), stores=(1,))
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,7 @@ def contraction_workspace(dtype: np.dtype) -> int:
 def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The elements of `a @ b`, in any shape, for stacks of matrices."""
     if is_narrow(a.dtype):
-        a, b = a.astype(FLOAT32), b.astype(FLOAT32)
+        a, b = _widened(a), _widened(b)
     rows, columns, dtype = a.shape[-2], b.shape[-1], a.dtype
     is_compilable = dtype.char in "fd" and dtype.isnative and dtype == b.dtype and a.shape[-1] == b.shape[-2]
     if is_compilable and max(a.size, b.size) >= _WORTH_COMPILING and can_compile():
@@ -180,6 +183,18 @@ def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         if _magnitude(a) * _magnitude(b) * a.shape[-1] < _EXACT_BELOW:
             return _float_product(a.astype(float), b.astype(float)).astype(np.int64).astype(dtype, copy=False)
     return np.einsum("...ik,...kj->...ij", a, b)
+
+
+def _widened(x: np.ndarray) -> np.ndarray:
+    """A stack of narrow matrices as float32, with the same axis contiguous."""
+    if x.dtype != BFLOAT16 or x.size < _WORTH_COMPILING or not can_compile():
+        return x.astype(FLOAT32)
+    from sharded.kernels.compiled.loop import compiled_loop  # here, so that `import sharded` loads no compiler
+
+    is_transposed = abs(x.strides[-2]) < abs(x.strides[-1])
+    rows = x.mT if is_transposed else x
+    compiled_loop(_WIDENING).run([rows], [out := resources.empty(rows.shape, FLOAT32)], whole(out.shape), out.shape)
+    return out.mT if is_transposed else out
 
 
 def _vector_product(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:

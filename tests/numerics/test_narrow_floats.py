@@ -212,3 +212,17 @@ def test_half_as_much_moves_as_for_float32(name):
             a, b = sh.compute(*(sh.ones((64, 64), dtype, device=spec) for spec in (P(None, "i"), P("i"))))
             moved.append(counted(MOVES[name](a, b).block_until_ready).bytes_moved)
     assert moved[0] == 2 * moved[1] > 0
+
+
+def test_master_weights_are_cast_before_they_are_gathered():
+    use(4)
+    with sh.set_mesh(sh.make_mesh((4,), ("i",))):
+        x, w = sh.compute(sh.ones((512, 64), bfloat16, device=P("i")), sh.ones((64, 64), "f4", device=P("i")))
+        assert counted((x @ w.astype(bfloat16)).block_until_ready).bytes_moved == 3 * w.size * 2
+
+
+def test_large_products_in_either_order():
+    use(1)
+    value = normal(512, 256).astype(bfloat16)
+    x = sh.asarray(value)
+    np.testing.assert_allclose(wide(x.T @ x[::-1]), wide(value).T @ wide(value)[::-1], rtol=2**-8, atol=1e-3)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 
 from sharded.graph import primitives as p
+from sharded.kernels.dtypes import is_narrow
+from sharded.kernels.elementwise import CAST
 from sharded.planner.fusion.group import Group
 from sharded.planner.values import Value
 from sharded.sharding.index_map import WHOLE, IndexMap
+from sharded.sharding.layout import Layout
 from sharded.stages.cost import Work
 
 Uses = list[tuple[Group, IndexMap]]
@@ -48,7 +52,23 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
     is_moved = any(isinstance(x.op, p.Pin) and x.stored and x.inputs[0] is value for x in (g.first for g, _ in uses))
     if is_moved and value.on_devices and isinstance(value.op, p.Elementwise):
         return False  # send the result, not each of its operands
+    if share > 0.5 and _narrows(value) and any(_crosses_devices(value, *use) for use in uses):
+        return False
     return share <= 1 or not _costs_more_again(value, share - 1)
+
+
+def _narrows(value: Value) -> bool:
+    """Whether it is a cast to a narrow float, as of a master weight, which should travel in its operand's place."""
+    is_cast = value.op == p.Elementwise(CAST) and value.dtype.itemsize < value.inputs[0].dtype.itemsize
+    return is_cast and is_narrow(value.dtype) and value.on_devices and value.limits.fits(value.shard_bytes)
+
+
+def _layout_needed(value: Value, group: Group, access: IndexMap) -> Layout:
+    return group.layout.select_axes([index.axis if index.step > 0 else None for index in access], value.shape)
+
+
+def _crosses_devices(value: Value, group: Group, access: IndexMap) -> bool:
+    return any(map(operator.gt, value.layout.grid, _layout_needed(value, group, access).grid))
 
 
 def _multiplies_slices(value: Value, uses: Uses) -> bool:
@@ -119,7 +139,7 @@ def _runs_in_place(value: Value, group: Group, access: IndexMap) -> bool:
         return False
     if not value.on_devices or not any(x.placement.is_split for x in value.inputs):
         return True
-    needed = group.layout.select_axes([index.axis if index.step > 0 else None for index in access], value.shape)
+    needed = _layout_needed(value, group, access)
     return (needed.grid, needed.owners) == (value.layout.grid, value.layout.owners)
 
 
