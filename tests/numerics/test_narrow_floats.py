@@ -199,6 +199,12 @@ def test_random_draws(put):
 
 MOVES = {
     "all_gather": lambda a, b: sh.matmul(a.T, b, out_sharding=P("i")),
+    "reduce_scatter": lambda a, b: sh.matmul(a, b, out_sharding=P("i")),
+    "all_reduce": lambda a, b: sh.matmul(a, b, out_sharding=P()),
+    "two_products": lambda a, b: a @ b + (2 * a) @ b,
+    "sum": lambda a, b: b.sum(0),
+    "max": lambda a, b: b.max(0),
+    "scatter": lambda a, b: sh.zeros((2, 64), b.dtype, device=P()).at[sh.arange(64, device=P("i")) % 2].add(b),
     "all_to_all": lambda a, b: a + b,
 }
 
