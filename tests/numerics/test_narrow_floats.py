@@ -185,6 +185,7 @@ def test_functions_on_dtypes(put, dtype):
     assert not sh.isdtype(x.dtype, ("integral", np.float32)) and not sh.isdtype(np.float32, x.dtype)
     assert sh.issubdtype(dtype, sh.floating) and sh.issubdtype(x, sh.number) and not sh.issubdtype(x, sh.float32)
     assert sh.finfo(x).dtype == sh.result_type(x, 1.0) == sh.dtype(sh.common_type(x)) == dtype
+    assert sh.finfo(x.astype("f4")) is np.finfo("f4")
     assert repr(x).startswith("Array([1, 1, 1, 1], dtype=") and f"{x.sum():.1f}" == "4.0"
     assert pickle.loads(pickle.dumps(x)).dtype == dtype
 
