@@ -6,25 +6,18 @@ import functools
 import math
 import operator
 
-import numpy as np
-
 from sharded.autodiff.moving import positions
 from sharded.autodiff.terms import Term, where
 from sharded.graph import build
 from sharded.graph import primitives as p
+from sharded.graph.counting import counted_axes
 from sharded.graph.node import Node
-from sharded.kernels.indexing import CheckIndex
-from sharded.sharding.index_map import Index
 
 
 def put_back(op: p.Gather, indices: list[Node], ct: Node, zeros: Node) -> Node | None:
     """The table's cotangent by a `where`, which moves no data as a scatter would. None for any other gather."""
     shape, rank = indices[0].shape, indices[0].ndim
-    counted: dict[int, int] = {}  # for an axis of the points, the table's that it runs along
-    for axis, index in zip(op.axes, indices):
-        lengths = (own for own in range(rank) if shape[own] == zeros.shape[axis] and own not in counted)
-        if (own := next((own for own in lengths if _counts_along(index, own)), None)) is not None:
-            counted[own] = axis
+    counted = counted_axes(op.axes, indices, zeros.shape)
     picking = [(axis, index) for axis, index in zip(op.axes, indices) if axis not in counted.values()]
     if not counted or not picking or math.prod(shape[own] for own in counted) != math.prod(shape):
         return None
@@ -37,15 +30,3 @@ def put_back(op: p.Gather, indices: list[Node], ct: Node, zeros: Node) -> Node |
 
     matches = [Term(positions(zeros.shape, axis, zeros)).equals(laid_out(index)) for axis, index in picking]
     return where(functools.reduce(operator.and_, matches), laid_out(ct), 0).node
-
-
-def _counts_along(index: Node, axis: int) -> bool:
-    """Whether each element is plainly its own position along an axis."""
-    while (value := index.value) is None:
-        op, inputs = index.op, index.inputs
-        if isinstance(op, p.View) and Index(axis) in op.map and inputs[0].shape[op.map.index(Index(axis))] > 1:
-            axis = op.map.index(Index(axis))
-        elif not isinstance(op, p.Pin) and not isinstance(getattr(op, "kernel", None), CheckIndex):
-            return isinstance(op, p.Iota)
-        index = inputs[0]
-    return bool((np.moveaxis(value, axis, -1) == np.arange(value.shape[axis])).all())

@@ -138,6 +138,8 @@ class Blockwise(Primitive):
     """If not 0, the kernel returns a tuple of this many arrays. The last label of `output` then counts their words."""
     cost: int | None = None
     """For each element of its inputs, in additions, if that is known."""
+    split: tuple[tuple[str, ...], ...] | None = None
+    """Set by the rewrite pass, if it stops at each device's part: the mesh axes of each output and reduced label."""
 
     @property
     def name(self) -> str:

@@ -42,6 +42,51 @@ def take_in_rows(x: np.ndarray, index: np.ndarray) -> np.ndarray:
     return x.reshape(-1).take(starts + index)
 
 
+def _own_positions(index: np.ndarray, batch: int) -> tuple[np.ndarray, ...]:
+    return np.indices(index.shape[:batch] + (1,) * (index.ndim - batch), sparse=True)[:batch]
+
+
+@dataclass(frozen=True)
+class TakeInFibers:
+    """Indexes the axes of a table that follow the first `batch`, which it shares with the indices."""
+
+    batch: int
+
+    def __call__(self, table: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        return table[*_own_positions(indices[0], self.batch), *indices]
+
+
+@dataclass(frozen=True)
+class TakeInStretch:
+    """The same from a stretch of each fiber, whose positions come last. Other indices give a zero that adds nothing."""
+
+    batch: int
+
+    def __call__(self, table: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        count = len(others) // 2
+        local = [np.clip(index, own[0], own[-1]) for index, own in zip(others, others[count:])]
+        is_outside = np.logical_or.reduce([index != own for index, own in zip(others, local)])
+        taken = TakeInFibers(self.batch)(table, *(index - own[0] for index, own in zip(local, others[count:])))
+        taken[is_outside] = -0.0
+        return taken
+
+
+@dataclass(frozen=True)
+class UpdateInFibers:
+    """A copy of a table with rows assigned or combined in order, at indices as for `TakeInFibers`."""
+
+    batch: int
+    combine: np.ufunc | None
+
+    def __call__(self, rows: np.ndarray, table: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        first, dtype = indices[0], table.dtype
+        table = np.array(table, combining_dtype(self.combine, dtype), order="C")
+        points = [np.broadcast_to(own, first.shape).flatten() for own in (*_own_positions(first, self.batch), *indices)]
+        rows = np.ascontiguousarray(rows).reshape(first.size, *rows.shape[first.ndim :])
+        update_points(table, whole(table.shape), points, rows, self.combine)
+        return table.astype(dtype, copy=False)
+
+
 @dataclass(frozen=True)
 class CombineRows:
     """Combines each row of a block into the row of a small table that its index names."""

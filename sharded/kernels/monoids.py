@@ -163,7 +163,8 @@ class KernelTotals(UfuncMonoid):
 
 def add_parts(x: np.ndarray) -> np.ndarray:
     """The sum along the first axis, which is short."""
-    return np.add.reduce(x, 0, out=resources.empty(x.shape[1:], x.dtype))
+    dtype = working_dtype(x.dtype)
+    return np.add.reduce(x, 0, dtype, out=resources.empty(x.shape[1:], dtype))
 
 
 def _real_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

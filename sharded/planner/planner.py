@@ -20,7 +20,7 @@ from sharded.planner.fusion.fusion import Fusion
 from sharded.planner.lowering.collectives import with_batched_merges
 from sharded.planner.lowering.loose import with_loose_arrays
 from sharded.planner.lowering.lowering import Lowering
-from sharded.planner.lowering.ordering import in_waves, with_streamed_results
+from sharded.planner.lowering.ordering import in_waves, just_in_time, with_streamed_results
 from sharded.planner.lowering.repeats import Forms, RepeatingLowering
 from sharded.planner.outline import Outline
 from sharded.planner.releases import releases_of
@@ -144,7 +144,7 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     slots, readers = {read.slot for read in kept.values()}, readers_of(transfers)
     if structure.lengths:
         add_readers(readers, lowering.stages, dict(structure.lengths))
-    ordered = in_waves(lowering.stages, readers, slots, limits)
+    ordered = in_waves(just_in_time(lowering.stages), readers, slots, limits)
     if structure.repeats and not structure.lengths:
         ordered = with_loose_arrays(ordered, readers, slots, limits)
     stages = with_batched_merges(with_streamed_results(ordered, limits), limits)

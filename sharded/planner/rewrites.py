@@ -13,7 +13,7 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.graph.results import again, call_of, record
 from sharded.planner.paired_products import PairedProducts
-from sharded.planner.partial_sums import PartialSums
+from sharded.planner.partial_sums import keep_pending
 from sharded.planner.pushdown.pushdown import Pushdown, may_push_down
 from sharded.planner.scatter_chains import ScatterChains
 from sharded.planner.snapshot import Snapshot, Structure
@@ -32,7 +32,6 @@ class _Finder(Protocol):
 
 _ACROSS_NODES: tuple[Callable[[Structure, Limits], _Finder], ...] = (
     SortedParts,
-    PartialSums,
     ScatterChains,
     PairedProducts,
 )
@@ -118,7 +117,7 @@ def rewrite(structure: Structure, limits: Limits) -> Rewritten:
         return _pushed_down(structure, limits)
     rewriter = _Rewriter(structure, limits)
     made = rewriter.made()
-    if not rewriter.has_changed:
+    if not (_with_pending_sums(structure, made, rewriter.origins, limits) or rewriter.has_changed):
         return Rewritten(structure, range(count), {index: index for index in range(count)}, (), {})
     return _flattened(structure, made, rewriter.origins)
 
@@ -137,8 +136,21 @@ def _pushed_down(structure: Structure, limits: Limits) -> Rewritten:
     known = {new: origins[old] for new, old in pushdown.models.items()} | origins
     rewriter = _Rewriter(structure, limits, known=known)
     made = [[rewriter.settled(x, index) for x in own] for index, own in enumerate(made)]
+    _with_pending_sums(structure, made, rewriter.origins, limits)
     shares = {origins[x]: share for x, share in sorted(pushdown.shares.items(), key=itemgetter(1))}
     return _flattened(structure, made, rewriter.origins)._replace(shares=shares)
+
+
+def _ends(structure: Structure, made: list[Sequence[Node]]) -> list[Node]:
+    used = {own for entry in structure.entries for own in entry.inputs}
+    return [own[0] for index, own in enumerate(made) if index in structure.roots or index not in used]
+
+
+def _with_pending_sums(
+    structure: Structure, made: list[Sequence[Node]], origins: dict[Node, int], limits: Limits
+) -> bool:
+    wanted = [made[index][0] for index in structure.wanted]
+    return not structure.lengths and keep_pending(_ends(structure, made), wanted, origins, limits)
 
 
 def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[Node, int]) -> Rewritten:
@@ -148,9 +160,7 @@ def _flattened(structure: Structure, made: list[Sequence[Node]], origins: dict[N
     if structure.roots:
         siblings = {index for index in structure.wanted if not parted.isdisjoint(entries[index].inputs)}
         structure = structure._replace(roots=structure.roots | siblings)
-    used = {own for entry in entries for own in entry.inputs}
-    ends = [own[0] for index, own in enumerate(made) if index in structure.roots or index not in used]
-    needed, wanted = set(topological(ends, lambda node: False)), set(structure.wanted)
+    needed, wanted = set(topological(_ends(structure, made), lambda node: False)), set(structure.wanted)
     for index in reversed(range(len(entries))):
         if index in wanted and made[index][0] not in needed:  # it stays pending, so its inputs are wanted in turn
             wanted.update(entries[index].inputs)

@@ -55,7 +55,7 @@ class Rules:
     sink_bytes: Callable[[Value, Shape, int, bool], tuple[int, int]]
     """What storing it holds throughout a block, and needs meanwhile: from the block's extent, the bytes of the
     operands, and whether the loop only copies."""
-    lower: Callable[[Any, Value, Any], Stage] | None
+    lower: Callable[[Any, Value, Any], Stage | None] | None
     """Makes a stage of its own kind, given the `Lowering` and the `Blocking`. None if a `ComputeStage` stores it."""
 
     # Where it is a step in a loop.
@@ -90,7 +90,12 @@ def rules_of(op: p.Primitive) -> Rules:
 
 @dataclass(frozen=True)
 class PartialReduce(p.Reduce):
-    """A reduction that stops at each device's part, which a split scan starts from."""
+    """A reduction that stops at each device's part, which a split scan or a pending sum starts from."""
+
+
+@dataclass(frozen=True)
+class Parts(p.Primitive):
+    """The partial results of its input, which stops at them, along a new first axis."""
 
 
 class Locality(NamedTuple):
@@ -121,7 +126,7 @@ class Value:
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
         self.is_view, self.monoid = rules.is_view(self.op), rules.monoid(self.op)
-        self.partial = isinstance(self.op, PartialReduce)
+        self.partial = isinstance(self.op, PartialReduce) or bool(isinstance(self.op, p.Blockwise) and self.op.split)
         self.maps = tuple(rules.maps(self))
         if len(self.maps) != len(inputs) and not self.has_own_stage:
             raise NotImplementedError(f"the record of {type(self.op).__name__} needs an index map for each input")

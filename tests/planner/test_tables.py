@@ -13,7 +13,7 @@ from sharded.graph.node import Node
 from sharded.planner.cost import stages as work
 from sharded.planner.rules.common import STEP, own_name
 from sharded.planner.traffic import transfers
-from sharded.planner.values import RULES, PartialReduce
+from sharded.planner.values import RULES, PartialReduce, Parts
 from sharded.runtime.device import preparer, worker
 from sharded.sharding.index_map import WHOLE, Index, IndexMap
 from sharded.stages import ir
@@ -27,7 +27,18 @@ def ours(base):
 
 CROSSINGS = ours(axes.Crossing)
 PRIMITIVES = ours(p.Primitive) - CROSSINGS - {axes.Crossing, p.Control, p.Dynamic}
-IN_PLANS_ONLY = {ir.Read, ir.Argument, ir.Write, ir.Fused, PartialReduce, p.LookUp, p.Ranked, p.RoutedGather, p.ByGroup}
+IN_PLANS_ONLY = {
+    ir.Read,
+    ir.Argument,
+    ir.Write,
+    ir.Fused,
+    PartialReduce,
+    Parts,
+    p.LookUp,
+    p.Ranked,
+    p.RoutedGather,
+    p.ByGroup,
+}
 SOURCES = {p.Known, p.Iota, p.File, p.Callback, p.Placeholder}
 
 

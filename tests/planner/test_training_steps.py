@@ -101,8 +101,7 @@ def test_a_sum_of_products_is_merged_once(put, inner, left, right, result):
         return sh.matmul(a, b, out_sharding=sh.NamedSharding(a.sharding.mesh, P(*result)))
 
     one, total = sh.explain(term(0)).bytes_moved, term(0) + term(1) - term(2)
-    is_even = inner % (4 if "b" in left else 8) == 0
-    assert check_bytes(total).bytes_moved == (1 if is_even else 3) * one
+    assert check_bytes(total).bytes_moved == one
     np.testing.assert_allclose(total, sum(sign * a @ b for sign, (a, b) in zip((1, 1, -1), pairs)), atol=1e-4)
 
 
@@ -159,7 +158,7 @@ def test_the_gradient_of_one_pick_from_each_row_moves_nothing(put, name):
     weights = floats(*places.shape, seed=1)
     x, labels, factors = put(value, "i"), put(LABELS, "i"), put(weights, "i")
     gradient = sh.grad(lambda x: (PICKS[name](sh, x, labels) * factors).sum())(x)
-    assert (not sh.explain(gradient).collectives) == (name not in ("not each row", "two of each row"))
+    assert (not sh.explain(gradient).collectives) == (name != "not each row")
     np.add.at(expected := np.zeros(value.size), places, weights)
     np.testing.assert_allclose(gradient, expected.reshape(value.shape), atol=1e-6)
 

@@ -12,7 +12,7 @@ import numpy as np
 from sharded.array import DRY_RUN, Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.graph.primitives import Blockwise, Elementwise, Select
+from sharded.graph.primitives import Blockwise, Elementwise, Iota, Select
 from sharded.graph.selections import unflattened
 from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import CAST
@@ -137,6 +137,18 @@ def common_shape(indices: Sequence[Index | Node]) -> Shape:
         raise IndexError(message) from None
 
 
+def _as_count(index: Index | Node, table: Node, axis: int) -> Node:
+    """As a range, if it is known to be all of a split axis in order. A plan sees no values, but keeps that local."""
+    node, length = index if isinstance(index, Node) else as_node(index), table.shape[axis]
+    value = index if isinstance(index, np.ndarray) else node.value
+    if value is None or table.placement.grid[axis] == 1 or not value.size == length > 1 or length not in value.shape:
+        return node
+    if not np.array_equal(value.ravel(), np.arange(length)):
+        return node
+    counts = build.source(Iota(), (length,), INDEX, node.placement.with_axes([()]))
+    return build.placed(build.view(counts, [(node.shape.index(length), 0, 1)], node.shape), node.placement)
+
+
 @dataclass(frozen=True, eq=False)
 class Points:
     """Indices that broadcast together, within bounds and not negative, for some ascending axes."""
@@ -169,8 +181,9 @@ class Points:
     def _rest(self, table: Node) -> Shape:
         return without_axes(table.shape, tuple(self.axes))
 
-    def _nodes(self) -> list[Node]:
-        return [build.broadcast(x if isinstance(x, Node) else as_node(x), self.shape) for x in self.indices]
+    def _nodes(self, table: Node) -> list[Node]:
+        nodes = [_as_count(x, table, axis) for x, axis in zip(self.indices, self.axes)]
+        return [build.broadcast(x, self.shape) for x in nodes]
 
     def _ascend(self) -> bool:
         """Whether the host can see that they do, along the first axis. A sample tells enough for a hint."""
@@ -182,7 +195,9 @@ class Points:
 
     def read(self, table: Node) -> Node:
         shape = self.shape + self._rest(table)
-        taken = _zeros(shape, table) if 0 in shape else build.gather(table, self._nodes(), self.axes, self._ascend())
+        taken = (
+            _zeros(shape, table) if 0 in shape else build.gather(table, self._nodes(table), self.axes, self._ascend())
+        )
         return from_front(taken, self._own_axes)
 
     def rows(self, base: Node, value: Node) -> Node:
@@ -195,7 +210,7 @@ class Points:
         """`base` after the points are updated in order."""
         if not (rows := self.rows(base, value)).size:
             return base
-        indices = [build.reshape(index, rows.shape[:1]) for index in self._nodes()]
+        indices = [build.reshape(index, rows.shape[:1]) for index in self._nodes(base)]
         return from_front(_scattered(combine, to_front(base, self.axes), rows, indices), self.axes)
 
 

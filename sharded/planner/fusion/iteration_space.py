@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from sharded.graph import primitives as p
 from sharded.graph.build import label_sizes
@@ -13,8 +16,9 @@ from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout, even_cuts, spread
-from sharded.sharding.placement import MeshAxes, layout_of
+from sharded.sharding.placement import MeshAxes, Placement, layout_of
 from sharded.stages.cost import Work
+from sharded.stages.limits import Limits
 
 
 def spaces_of(value: Value) -> list[Space]:
@@ -49,46 +53,26 @@ def on_grain(x: Value, grain: Shape | None) -> Layout:
     return snapped if is_even else best
 
 
+class Operand(NamedTuple):
+    """What the split of a kernel's labels depends on, of its result or an input."""
+
+    placement: Placement
+    shape: Shape
+    nbytes: int
+    on_devices: bool = True
+    reads_file: bool = False
+
+
 def blockwise_space(value: Value, op: p.Blockwise) -> Space:
-    """Over the labels of the result and the reduced ones, split so that the least has to move."""
+    """Over the labels of the result and the reduced ones."""
     labels = (*op.output, *op.reduced)
     sizes = label_sizes(op, [x.shape for x in value.inputs]) | dict(zip(op.output, value.shape))
-    shape = tuple(sizes[label] for label in labels)
-    parallel = [label for label in labels if label not in op.whole]
-    operands = [
-        (x.placement, x.nbytes, tuple(label if label in parallel else None for label in own))
-        for x, own in zip(value.inputs, op.inputs)
-    ]
-    result = (
-        value.placement,
-        value.nbytes,
-        tuple(label if label in parallel else None for label in op.output),
+    operands = tuple(
+        Operand(x.placement, x.shape, x.nbytes, x.on_devices or x.stored, x.reads_file) for x in (value, *value.inputs)
     )
-    mesh = value.placement.mesh
-    ranked = by_precedence(operands)
-    candidates = [assign_axes(mesh, [first, *ranked, result]) for first in (*ranked, result)]
-
-    # Mesh axes that split a label which must be whole go to a parallel one, so the work stays divided.
-    splitting = {
-        name
-        for placement, _, _ in (*operands, result)
-        if placement.mesh == mesh
-        for names in placement.axes
-        for name in names
-    }
-    for assigned in candidates:
-        idle = tuple(n for n in mesh.axis_names if n in splitting and not any(n in v for v in assigned.values()))
-        if idle and parallel:
-            longest = max(parallel, key=lambda label: sizes[label] / _parts(value, assigned.get(label, ())))
-            assigned[longest] = assigned.get(longest, ()) + idle
-
-    best = min(candidates, key=lambda assigned: _bytes_to_move(value, op, assigned))
-    if any(op.halo) and splitting:  # thin shards would be mostly halo
-        names = tuple(name for own in best.values() for name in own)
-        others = [{label: names} for label in parallel]
-        best = min([best, *others], key=lambda assigned: _cost_with_halos(value, op, assigned, assigned is not best))
-    layout = layout_of(value.placement.with_axes([best.get(label, ()) for label in labels]), shape)
-    if splitting and not parallel:
+    split = op.split or split_of_labels(op, operands, value.limits)
+    layout = layout_of(value.placement.with_axes(split), tuple(sizes[label] for label in labels))
+    if op.whole.issuperset(labels) and _splitting(operands):
         layout = layout.without_replicas()
     whole = frozenset(axis for axis, label in enumerate(labels) if label in op.whole)
     if not op.reduced:
@@ -98,33 +82,70 @@ def blockwise_space(value: Value, op: p.Blockwise) -> Space:
     return Space(layout, inputs, whole, tuple(range(len(op.output), len(labels))))
 
 
-def _parts(value: Value, names: MeshAxes) -> int:
+def split_of_labels(op: p.Blockwise, operands: tuple[Operand, ...], limits: Limits) -> tuple[MeshAxes, ...]:
+    """The mesh axes for each output and reduced label, so that the least moves. The first operand is the result."""
+    opaque = opaque_cost(op, limits.tuning) if any(op.halo) else 0
+    signature = p.Blockwise(len, op.inputs, op.output, op.whole, halo=op.halo)  # no user's function stays in the cache
+    return _split(signature, operands, opaque, limits.tuning.prices)
+
+
+@functools.lru_cache(maxsize=1024)
+def _split(op: p.Blockwise, operands: tuple[Operand, ...], cost: float, prices: Work) -> tuple[MeshAxes, ...]:
+    value, *inputs = operands
+    labels, mesh, splitting = (*op.output, *op.reduced), value.placement.mesh, _splitting(operands)
+    sizes = label_sizes(op, [x.shape for x in inputs]) | dict(zip(op.output, value.shape))
+    parallel = [label for label in labels if label not in op.whole]
+    result, *labelled = (
+        (x.placement, x.nbytes, tuple(label if label in parallel else None for label in own))
+        for x, own in zip(operands, (op.output, *op.inputs))
+    )
+    ranked = by_precedence(labelled)
+    candidates = [assign_axes(mesh, [first, *ranked, result]) for first in (*ranked, result)]
+
+    # Mesh axes that split a label which must be whole go to a parallel one, so the work stays divided.
+    for assigned in candidates:
+        idle = tuple(n for n in mesh.axis_names if n in splitting and not any(n in v for v in assigned.values()))
+        if idle and parallel:
+            longest = max(parallel, key=lambda label: sizes[label] / _parts(value, assigned.get(label, ())))
+            assigned[longest] = assigned.get(longest, ()) + idle
+
+    def with_halos(assigned: dict[p.Label, MeshAxes]) -> float:
+        parts = [_parts(value, assigned.get(label, ())) for label in op.output]
+        points = math.prod(-(-length // own) + halo for length, own, halo in zip(value.shape, parts, op.halo))
+        messages = 2 * math.prod(parts) * (assigned is not best)
+        return Work(points * cost, moved_bytes=_bytes_to_move(op, operands, assigned), messages=messages).cost(prices)
+
+    best = min(candidates, key=lambda assigned: _bytes_to_move(op, operands, assigned))
+    if any(op.halo) and splitting:  # thin shards would be mostly halo
+        names = tuple(name for own in best.values() for name in own)
+        best = min([best, *({label: names} for label in parallel)], key=with_halos)
+    return tuple(best.get(label, ()) for label in labels)
+
+
+def _splitting(operands: Sequence[Operand]) -> set[str]:
+    mesh = operands[0].placement.mesh
+    return {name for x in operands if x.placement.mesh == mesh for names in x.placement.axes for name in names}
+
+
+def _parts(value: Operand, names: MeshAxes) -> int:
     return math.prod(value.placement.mesh.shape[name] for name in names)
 
 
-def _bytes_to_move(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAxes]) -> float:
+def _bytes_to_move(op: p.Blockwise, operands: Sequence[Operand], assigned: dict[p.Label, MeshAxes]) -> int:
     """What one device receives if the labels are split like this."""
-    moved = 0.0
-    for x, labels in zip(value.inputs, op.inputs):
+    (value, *inputs), moved = operands, 0.0
+    for x, labels in zip(inputs, op.inputs):
         needed = x.nbytes / math.prod(_parts(value, assigned.get(label, ())) for label in labels)
         if x.placement.mesh != value.placement.mesh:
             moved += needed
-        elif x.on_devices or x.stored:
+        elif x.on_devices:
             elsewhere = [names for names, label in zip(x.placement.axes, labels) if names != assigned.get(label)]
             moved += needed * (1 - 1 / math.prod(_parts(value, names) for names in elsewhere))
         elif x.reads_file:  # a device reads for itself, and so waits for no other
             moved += needed / 2
-    parts = math.prod(_parts(value, assigned.get(label, ())) for label in op.reduced)
+    shard = value.nbytes / math.prod(value.placement.grid)
+    if (parts := math.prod(_parts(value, assigned.get(label, ())) for label in op.reduced)) > 1:
+        own = value.nbytes / math.prod(_parts(value, assigned.get(label, ())) for label in op.output)
+        return round(moved + own * (1 - 1 / parts) + max(0, shard - own / parts))  # a reduce-scatter and an all-gather
     in_place = all(names == assigned.get(label, ()) for names, label in zip(value.placement.axes, op.output))
-    return moved + value.shard_bytes * (parts - 1 if parts > 1 else 0 if in_place else 0.5)
-
-
-def _cost_with_halos(value: Value, op: p.Blockwise, assigned: dict[p.Label, MeshAxes], is_resharded: bool) -> float:
-    parts = [_parts(value, assigned.get(label, ())) for label in op.output]
-    points = math.prod(-(-length // own) + halo for length, own, halo in zip(value.shape, parts, op.halo))
-    work = Work(
-        additions=points * opaque_cost(op, value.limits.tuning),
-        moved_bytes=_bytes_to_move(value, op, assigned),
-        messages=2 * math.prod(parts) * is_resharded,
-    )
-    return value.limits.cost(work)
+    return round(moved + (0 if in_place else shard / 2))

@@ -54,6 +54,8 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
         return False  # send the result, not each of its operands
     if share > 0.5 and _narrows(value) and any(_crosses_devices(value, *use) for use in uses):
         return False
+    if _is_cheaper_than_fetching(value) and all(_crosses_devices(value, *use) for use in uses):
+        return True
     return share <= 1 or not _costs_more_again(value, share - 1)
 
 
@@ -69,6 +71,14 @@ def _layout_needed(value: Value, group: Group, access: IndexMap) -> Layout:
 
 def _crosses_devices(value: Value, group: Group, access: IndexMap) -> bool:
     return any(map(operator.gt, value.layout.grid, _layout_needed(value, group, access).grid))
+
+
+def _is_cheaper_than_fetching(value: Value) -> bool:
+    """Whether each device should make all of a value that comes from nothing, as a causal mask does."""
+    if value.on_devices or value.reads_file or value.has_heavy or not value.placement.is_split:
+        return False
+    fetching = Work(moved_bytes=value.nbytes, memory_bytes=2 * value.nbytes, messages=len(value.layout.owners) - 1)
+    return value.limits.cost(Work(additions=value.cost * value.size)) < value.limits.cost(fetching)
 
 
 def _multiplies_slices(value: Value, uses: Uses) -> bool:

@@ -18,7 +18,7 @@ from sharded.planner.lowering.collectives import StageList, parts_layout
 from sharded.planner.lowering.levels import stops_between
 from sharded.planner.snapshot import Structure
 from sharded.planner.traffic.box_table import shards_of
-from sharded.planner.values import Space, Value
+from sharded.planner.values import Parts, Space, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Read, Schedule, Write
@@ -47,12 +47,12 @@ class Lowering(StageList):
         """The arrays of each reduction that stops at its partial results."""
 
     def lower(self, group: Group) -> None:
-        if isinstance(group.first.op, Control) and (lower := group.first.rules.lower):  # it has no blocks of its own
+        if isinstance(group.first.op, Control | Parts) and (lower := group.first.rules.lower):  # they have no blocks
             lower(self, group.first, group)
             return
         blocking = self.blocking(group)
-        if lower := group.first.rules.lower:
-            self.stages.append(lower(self, group.first, blocking))
+        if (lower := group.first.rules.lower) and (stage := lower(self, group.first, blocking)):
+            self.stages.append(stage)
         else:
             self._compute(blocking)
         for value in filter(self.reads.__contains__, group.results or group.sinks):

@@ -11,6 +11,34 @@ from sharded.stages.limits import Limits
 _CACHES = 4
 
 
+def just_in_time(stages: Sequence[Stage]) -> list[Stage]:
+    """Puts off the loops that only copy or convert the run's inputs, each until a stage needs what it makes.
+
+    They could run first, but then the gathered or cast weights of all layers would take memory at once.
+    """
+    used = {read.slot for stage in stages for read in stage.inputs}
+    made: set[int] = set()
+    put_off: dict[int, int] = {}  # for a slot, the number of its stage
+    ordered: dict[int, Stage] = {}
+    for number, stage in enumerate(stages):
+        inputs, outputs = ({read.slot for read in own} for own in (stage.inputs, (x for x, _ in stage.outputs)))
+        is_light = isinstance(stage, ComputeStage) and not any(call.folds for call in stage.calls)
+        if is_light and made.isdisjoint(inputs) and outputs and outputs <= used:
+            put_off.update(dict.fromkeys(outputs, number))
+            continue
+        made |= outputs
+        needed, waiting = set[int](), list(inputs)
+        while waiting:
+            if (own := put_off.get(waiting.pop())) is not None and own not in ordered and own not in needed:
+                needed.add(own)
+                waiting += [read.slot for read in stages[own].inputs]
+        for own in sorted(needed):
+            ordered[own] = stages[own]
+            made.update(read.slot for read, _ in stages[own].outputs)
+        ordered[number] = stage
+    return list(ordered.values())
+
+
 def in_waves(
     stages: Sequence[Stage], readers: Mapping[int, Collection[int]], kept: Collection[int], limits: Limits
 ) -> Sequence[Stage]:

@@ -19,7 +19,7 @@ from sharded.planner.rules import (
     sort,
     sources,
 )
-from sharded.planner.values import RULES, PartialReduce
+from sharded.planner.values import RULES, PartialReduce, Parts
 from sharded.stages import ir
 
 RULES.update(
@@ -34,6 +34,7 @@ RULES.update(
         p.Elementwise: arithmetic.ELEMENTWISE,
         p.Reduce: arithmetic.REDUCE,
         PartialReduce: arithmetic.PARTIAL_REDUCE,
+        Parts: arithmetic.PARTS,
         p.Blockwise: arithmetic.BLOCKWISE,
         p.ByGroup: by_group.BY_GROUP,
         p.View: movement.VIEW,

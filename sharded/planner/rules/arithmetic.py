@@ -15,6 +15,7 @@ from sharded.planner.fusion.analysis import inherited_locality, is_local, reduce
 from sharded.planner.fusion.iteration_space import blockwise_space, in_place
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio, stored_block_bytes
 from sharded.planner.rules.masked_reduce import under_mask
+from sharded.planner.rules.own_stage import OWN_STAGE
 from sharded.planner.rules.windows import before_sliding, by_moving, without_copies
 from sharded.planner.values import Locality, Space, Value
 from sharded.sharding.box import Shape
@@ -67,6 +68,13 @@ REDUCE = replace(
 PARTIAL_REDUCE = replace(REDUCE, rewrite=STEP.rewrite, must_store=always(True))
 
 
+def _lower_parts(lowering: Any, value: Value, group: Any) -> None:
+    (lowering.reads[value],) = lowering.states[value.inputs[0]]
+
+
+PARTS = replace(OWN_STAGE, spaces=lambda value: [Space(value.layout, ())], lower=_lower_parts)
+
+
 def monoid_name(monoid: Monoid) -> str:
     return getattr(getattr(monoid, "ufunc", None), "__name__", type(monoid).__name__.lower())
 
@@ -107,6 +115,8 @@ def _blockwise_maps(value: Any) -> list[IndexMap]:
 
 
 def _must_store_blockwise(value: Any) -> bool:
+    if value.partial:
+        return True
     return not value.is_view and ((bool(value.op.reduced) and reduces_across(value)) or not is_local(value))
 
 

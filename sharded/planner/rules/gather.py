@@ -12,6 +12,7 @@ from sharded.planner.fusion.analysis import inherited_locality
 from sharded.planner.rules.common import SHUFFLE_COPIES, STEP, box_bytes, opaque_work, own_name
 from sharded.planner.rules.gather_tables import by_cheapest_reading
 from sharded.planner.rules.held_tables import by_cheapest_taking
+from sharded.planner.rules.local_indexing import taken_in_fibers
 from sharded.planner.values import Locality, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import Index, IndexMap, irregular
@@ -63,7 +64,9 @@ def _gather_scratch(step: Any, extent: Shape, input_bytes: int, limits: Limits) 
 
 GATHER = replace(
     STEP,
-    rewrite=lambda node, limits: by_cheapest_reading(node, limits) or by_cheapest_taking(node, limits),
+    rewrite=lambda node, limits: (
+        taken_in_fibers(node, limits) or by_cheapest_reading(node, limits) or by_cheapest_taking(node, limits)
+    ),
     maps=_gather_maps,
     locate=_locate_gather,
     stores_inputs=_stored_for_gather,

@@ -166,6 +166,8 @@ def is_made_whole(x: Node) -> bool:
 def by_cheapest_reading(node: Any, limits: Limits) -> list[Node] | None:
     op, (table, *indices) = node.op, node.inputs
     base = table.inputs[0] if isinstance(table.op, p.View) else table
+    while isinstance(base.op, p.Pin):  # a copy of what the devices hold is stored too
+        base = base.inputs[0]
     if op.at_points or isinstance(base.op, Read | Argument) or is_made_whole(base):
         return None
     costs, ordered = _Table(node, limits), op.ordered or _is_monotonic(indices[0])

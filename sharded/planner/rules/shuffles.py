@@ -20,6 +20,7 @@ from sharded.kernels.points import combining_dtype
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
+from sharded.planner.rules.local_indexing import updated_in_fibers
 from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields, split_along
 from sharded.planner.rules.routing import Records, in_any_order, new_route, senders_for, with_tables
 from sharded.planner.values import Space, Value
@@ -149,7 +150,7 @@ def _lower_scatter(lowering: Lowering, value: Any, blocking: Blocking) -> Scatte
 
 SCATTER = replace(
     OWN_STAGE,
-    rewrite=lambda node, limits: _by_tables(node, limits) or _into_wider_base(node),
+    rewrite=lambda node, limits: updated_in_fibers(node, limits) or _by_tables(node, limits) or _into_wider_base(node),
     spaces=_scatter_spaces,
     sink_bytes=lambda value, extent, *_: _updates(value).sink_bytes(extent),
     lower=_lower_scatter,
