@@ -66,7 +66,7 @@ class Estimator:
         seconds = flows.bytes / np.where(crosses, model.bandwidth, model.local_bandwidth)
         serving = np.bincount(sender, seconds * ~crosses).max()
         leaving, entering = (np.bincount(hosts[end], seconds * crosses) for end in (sender, flows.receiver))
-        sampled = np.bincount(hosts[np.unique(flows.receiver)]).clip(1)
+        sampled = np.bincount(hosts[np.flatnonzero(np.bincount(flows.receiver))]).clip(1)
         entering = entering * np.minimum(flows.weight, model.devices_per_node / sampled)
         fetching = np.bincount(flows.receiver, seconds).max()
         return float(np.max(waiting) + max(fetching, entering.max(), flows.weight * max(serving, leaving.max())))

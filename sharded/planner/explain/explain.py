@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -130,7 +130,7 @@ class _Describer:
         self._operations = once_for_each_model(operations_of)
         self._work = once_for_each_model(functools.partial(work_of, limits=limits))
         self._scratch = once_for_each_model(lambda stage: scratch_without_blocks(stage, traffic.of(stage), limits))
-        self._measured = functools.cache(functools.partial(_measured, estimator))
+        self._measured: dict[Hashable, tuple[int, tuple[str, ...], float | None]] = {}
 
     def plan(
         self, schedule: Schedule, stored: Stored, origin: Callable[[int], _Origin], results: Mapping[int, Use]
@@ -205,7 +205,11 @@ class _Describer:
         )
 
     def _collective(self, transfer: Transfer, origin: _Origin) -> Collective:
-        nbytes, axes, seconds = self._measured(transfer.model or transfer, origin.meshes)
+        if (key := (transfer.pattern, origin.meshes)) not in self._measured:
+            flows = flows_of(transfer)
+            seconds = self.estimator.transfer_seconds(flows) if self.estimator else None
+            self._measured[key] = sum(transfer.received.values()), flows.mesh_axes(origin.meshes), seconds
+        nbytes, axes, seconds = self._measured[key]
         return Collective(transfer.kind, nbytes, transfer.exact, origin.line.name, axes, seconds, origin.line.backward)
 
     def _bodies(self, stage: ControlStage, total: int, own: _Origin) -> list[Plan]:
@@ -269,15 +273,6 @@ def _rewritten_runs(stage: Stage) -> tuple[int, int]:
 
 def line_of(entry: int, snapshot: Snapshot) -> str:
     return describe_site(snapshot.nodes[entry][0].site)
-
-
-def _measured(
-    estimator: Estimator | None, transfer: Transfer, meshes: Sequence[Mesh]
-) -> tuple[int, tuple[str, ...], float | None]:
-    """Its bytes, its mesh axes and its seconds."""
-    flows = flows_of(transfer)
-    seconds = estimator.transfer_seconds(flows) if estimator else None
-    return sum(transfer.received.values()), flows.mesh_axes(meshes), seconds
 
 
 def operations_of(stage: Stage) -> tuple[str, ...]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -84,6 +85,16 @@ class Transfer:
             for device, count in zip(self.requests.device.tolist(), self._elsewhere.tolist()):
                 counts[device] += count if self.share is None else math.ceil(count * self.share)
         return {device: count * self.itemsize for device, count in counts.items() if count}
+
+    @cached_property
+    def pattern(self) -> Hashable:
+        """Equal for transfers in which the same devices take the same boxes and bytes of the same layout."""
+        if self.model:
+            return self.model.pattern
+        digest = hashlib.sha256()
+        for column in *self.requests, *(np.fromiter(own, float) for own in (self.received, self.received.values())):
+            digest.update(np.ascontiguousarray(column))
+        return self.source.layout, len(self.requests.device), digest.digest()
 
     @cached_property
     def kind(self) -> str:
