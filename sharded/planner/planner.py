@@ -81,11 +81,12 @@ def _lowered(
         inputs = [values[own] for own in entry.inputs]
         values.append(Value(index, rewritten.origins[index], entry, inputs, limits, index in reblocked))
     fusion = Fusion(values, rewritten.structure, rewritten.originals, stores_files)
+    groups = fusion.groups()
     lowering = RepeatingLowering(
-        forms, values, limits=limits, kept=fusion.kept, reblocked=reblocked, slots=rewritten.slots
+        forms, groups, values, limits=limits, kept=fusion.kept, reblocked=reblocked, slots=rewritten.slots
     )
     lowering.plan = functools.partial(_plan, limits=limits)
-    for group in fusion.groups():
+    for group in groups:
         lowering.lower(group)
     return lowering
 

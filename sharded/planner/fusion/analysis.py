@@ -9,9 +9,9 @@ from sharded.planner.values import Locality, Value
 
 def inherited_locality(value: Value) -> Locality:
     """That of the inputs which are evaluated along with it, carried through its index maps."""
-    maps = [(x, own.follows) for x, own in zip(value.inputs, value.maps) if not x.stored]
+    maps = [(x, own) for x, own in zip(value.inputs, value.maps) if not x.stored]
     grain = None
-    if grains := [(x.grain, axes) for x, axes in maps if x.grain]:
+    if grains := [(x.grain, own.follows) for x, own in maps if x.grain]:
         grain = [1] * value.ndim
         for own, axes in grains:
             for length, axis in zip(own, axes):
@@ -19,8 +19,8 @@ def inherited_locality(value: Value) -> Locality:
                     grain[axis] = min(max(grain[axis], length), value.shape[axis])
     order: tuple[int, ...] = ()
     if value.ndim > 1 and maps:
-        x, axes = max(maps, key=lambda each: each[0].size)
-        order = tuple(axis for own in x.order if (axis := axes[own]) is not None)
+        x, indices = max(maps, key=lambda each: each[0].size)
+        order = tuple([axis for own in x.order if (axis := indices[own].axis) is not None])
     return Locality(
         on_devices=any(x.on_devices or x.stored for x in value.inputs),
         reads_file=any(x.reads_file and not x.stored for x in value.inputs),

@@ -156,8 +156,6 @@ class Fusion:
         """A group over the same space and inputs that can compute this value too."""
         tuning = value.limits.tuning
         for group in self._candidates(value, space, users) if _shares_loops(value) else ():
-            if len(group.spaces) >= tuning.most_sinks or not _suit_one_loop({**group.spaces, value: space}):
-                continue
             if group in users:
                 if value.is_start:
                     continue
@@ -167,6 +165,8 @@ class Fusion:
             elif not (shared := group.sources & value.sources) or (
                 value.size > 1 and not shared & ~self._of_size[1] and not _is_worth_joining(value, group)
             ):
+                continue
+            if len(spaces := group.spaces) >= tuning.most_sinks or not _suit_one_loop({**spaces, value: space}):
                 continue
             if not group.comes_after(users - {group}):
                 return group, space

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -55,14 +56,14 @@ class Forms:
 class RepeatingLowering(Lowering):
     """Gives the same stages as a `Lowering`, but copies those of a group whose form it has seen."""
 
-    def __init__(self, forms: Forms, values: list[Value], **fields: Any) -> None:
+    def __init__(self, forms: Forms, groups: Sequence[Group], values: list[Value], **fields: Any) -> None:
         super().__init__(values=values, **fields)
-        self._forms = forms
+        self._forms, self._sizes = forms, Counter(map(_size_of, groups))
         self._facts = attrgetter(*sorted(vars(values[0]).keys() - _NOT_OF_THE_FORM)) if values else repr
         self._kinds: dict[Value, int] = {}
 
     def lower(self, group: Group) -> None:
-        if group.first.has_own_stage:
+        if group.first.has_own_stage or self._sizes[_size_of(group)] == 1:
             super().lower(group)
             return
         form, names = self._form_of(group)
@@ -130,6 +131,11 @@ class RepeatingLowering(Lowering):
             self.states[names.values[place]] = tuple(map(renaming.read, state))
         for name, place, extent in model.findings:
             getattr(self, name)[names.values[place].index] = extent
+
+
+def _size_of(group: Group) -> Hashable:
+    """Groups that differ in this have different forms, so most of a small plan needs none."""
+    return group.shape, len(group.members)
 
 
 def _form_of_space(space: Space, places: Mapping[Value, int]) -> Hashable:

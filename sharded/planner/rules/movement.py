@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from sharded.planner.rules.joined_files import as_one_file
 from sharded.planner.values import Locality, Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import WHOLE, Index, IndexMap, irregular
-from sharded.sharding.layout import spread
+from sharded.sharding.layout import Layout, spread
 from sharded.sharding.reshape import axis_groups, count_runs
 from sharded.stages.cost import Work
 from sharded.stages.needs import ASSEMBLING, ReshapeNeeds, Step, piece_map
@@ -32,16 +33,20 @@ def _locate_view(value: Value) -> Locality:
     locality, (x,) = inherited_locality(value), value.inputs
     if not locality.on_devices or not x.placement.is_split:
         return locality
-    source = (None if x.stored else x.home) or x.layout
-    axes: list[int | None] = [None] * value.ndim
-    cuts: list[tuple[int, ...]] = [(0, length) for length in value.shape]
-    for own, (axis, start, step, *_) in enumerate(value.maps[0]):
+    return locality._replace(home=_slice_of((None if x.stored else x.home) or x.layout, value.maps[0], value.shape))
+
+
+@functools.lru_cache(maxsize=512)
+def _slice_of(source: Layout, index_map: IndexMap, shape: Shape) -> Layout | None:
+    axes: list[int | None] = [None] * len(shape)
+    cuts: list[tuple[int, ...]] = [(0, length) for length in shape]
+    for own, (axis, start, step, *_) in enumerate(index_map):
         if source.grid[own] > 1:
             if axis is None or step < 0:
-                return locality
+                return None
             axes[axis] = own
-            cuts[axis] = tuple(min(max(0, -((start - cut) // step)), value.shape[axis]) for cut in source.cuts[own])
-    return locality._replace(home=source.select_axes(axes, value.shape).with_cuts(cuts))
+            cuts[axis] = tuple(min(max(0, -((start - cut) // step)), shape[axis]) for cut in source.cuts[own])
+    return source.select_axes(axes, shape).with_cuts(cuts)
 
 
 def _given_map(value: Any) -> list[IndexMap]:

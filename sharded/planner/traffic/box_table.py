@@ -128,11 +128,12 @@ def _by_device(owners: Owners) -> tuple[np.ndarray, np.ndarray]:
     return device[order], np.repeat(np.arange(len(counts)), counts)[order]
 
 
+@functools.lru_cache(maxsize=256)
 def shards_of(layout: Layout) -> BoxTable:
-    """Each device asks for its own shard, unless that is empty."""
+    """Each device asks for its own shard, unless that is empty. Callers share the table."""
     held = holdings(layout)
     length = held.high - held.low
-    return BoxTable(held.device, held.low, length, np.ones_like(length)).rows(length.all(axis=1))
+    return BoxTable(held.device, held.low, length, np.ones_like(length)).filled()
 
 
 def unstrided(device: np.ndarray, start: np.ndarray, length: np.ndarray) -> BoxTable:

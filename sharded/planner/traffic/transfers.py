@@ -215,7 +215,7 @@ def _merge_transfers(stage: MergeStage) -> list[Transfer]:
     groups = np.array([(group.start, len(group)) for group in stage.groups])
     own = groups[start[:, 0] if partial else np.zeros_like(device)]
     fibers = slice(int(partial), None)
-    requests = unstrided(device, np.c_[own[:, 0], start[:, fibers]], np.c_[own[:, 1], length[:, fibers]])
+    requests = unstrided(device, np.hstack([own[:, :1], start[:, fibers]]), np.hstack([own[:, 1:], length[:, fibers]]))
     scatters = target.grid[fibers] != stage.sources[0].layout.grid[1:] and math.prod(target.grid[fibers]) > 1
     kind = "reduce_scatter" if scatters else "tree_reduce"
     return [_state_transfer(stage.sources, stage.sink.part_itemsize, requests, stage.origin, kind)]
