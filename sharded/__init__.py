@@ -21,6 +21,7 @@ from sharded.display.terminal import *
 from sharded.files import *
 from sharded.interop import array_api as _array_api
 from sharded.interop import callers as _callers
+from sharded.interop import einops_backend as _einops_backend
 from sharded.interop import numpy_protocols as _numpy_protocols
 from sharded.interop import pickled_names as _pickled_names
 from sharded.interop.dtypes import *

@@ -125,7 +125,7 @@ def register_dataclass(
     if not dataclasses.is_dataclass(nodetype):
         if data_fields is None or meta_fields is None:
             raise TypeError(f"{nodetype!r} is not a dataclass, so it needs data_fields and meta_fields")
-        branches.register(nodetype, lambda cls: branches.Constructed(cls, data_fields, meta_fields))
+        branches.register(nodetype, functools.partial(branches.Constructed, data=data_fields, static=meta_fields))
         return nodetype
     fields = [field for field in dataclasses.fields(nodetype) if field.name not in drop_fields]
     if data_fields is None or meta_fields is None:

@@ -16,7 +16,7 @@ from sharded.kernels.dtypes import kind_of
 from sharded.ops.base import ufuncs
 from sharded.ops.base.driver.primitives import binary, in_place, product, unary
 from sharded.ops.base.driver.remembering import remembered
-from sharded.ops.base.operands import BOOL, as_node
+from sharded.ops.base.operands import BOOL, as_node, is_jax
 from sharded.ops.math import products
 from sharded.ops.math.sparse_products import is_foreign_sparse
 
@@ -27,8 +27,11 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__len__")
 
 
 def _outranks(other: Any) -> bool:
-    """Whether `other` asks to handle the operator itself, as the containers that wrap arrays do."""
-    return (
+    """Whether `other` asks to handle the operator itself, as the containers that wrap arrays do.
+
+    JAX's arrays ask too, but only to go before NumPy's: they decline any array that they do not know.
+    """
+    return not is_jax(other) and (
         getattr(type(other), "__array_ufunc__", True) is None
         or getattr(other, "__array_priority__", 0) > Array.__array_priority__
     )

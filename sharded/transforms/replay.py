@@ -23,7 +23,7 @@ from sharded.graph.results import ResultType
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.graph.subgraph import Subgraph
 from sharded.lifetime import live_arrays
-from sharded.ops.base.operands import as_node
+from sharded.ops.base.operands import as_node, is_jax
 from sharded.random.streams import Stream, TracedDraws
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import default_placement
@@ -60,7 +60,7 @@ class _Call:
         self.form = form_of(list(self.given.values()), self.leaves, None, _split_argument)
         signature: list[Any] = [self.form, *self.given, current_mesh()]
         for leaf in self.leaves:
-            if isinstance(leaf, _ARRAYS):
+            if _is_array(leaf):
                 self.nodes.append(x := as_node(leaf))
                 signature.append((x.shape, x.dtype, x.placement, x.chunks, x.op is p.WEAK))
             elif (kind := type(leaf)) in _NUMBERS:
@@ -80,14 +80,9 @@ class _Call:
     def unhashable(self) -> TypeError:
         for key, tree in (self.static | self.given).items():
             leaves: list[Any] = []
-            form = (
-                form_of(tree, leaves, _is_whole) if key in self.static else form_of(tree, leaves, None, _split_argument)
-            )
-            found = [
-                type(x).__name__
-                for x in leaves
-                if (key in self.static or not isinstance(x, _ARRAYS)) and not _is_hashable(x)
-            ]
+            is_static = key in self.static
+            form = form_of(tree, leaves, _is_whole) if is_static else form_of(tree, leaves, None, _split_argument)
+            found = [type(x).__name__ for x in leaves if (is_static or not _is_array(x)) and not _is_hashable(x)]
             if found or not _is_hashable(form):
                 return TypeError(
                     f"jit(replay=True) cannot tell whether argument {key!r} has changed, since it has an unhashable "
@@ -95,6 +90,10 @@ class _Call:
                     "dicts and dataclasses, and make anything else hashable"
                 )
         raise AssertionError
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, _ARRAYS) or (type(leaf) not in _NUMBERS and is_jax(leaf))
 
 
 def _is_hashable(value: Any) -> bool:
@@ -111,10 +110,13 @@ def _is_whole(static: Any) -> bool:
 
 
 def _split_argument(branch: Dataclass, node: Any) -> Parts | None:
-    """A dataclass that can be hashed is a configuration: only its sharded arrays may differ between calls."""
+    """A dataclass that can be hashed is a configuration: only fields with sharded arrays may differ between calls."""
     if not _is_hashable(node):
         return branch.split(node)
-    return branch.split(node, _NUMBERS) if holds_arrays(node) else None
+    if not holds_arrays(node):
+        return None
+    parts = branch.split(node, lambda value: not holds_arrays(value))
+    return parts if _is_hashable(parts[2:]) else None
 
 
 class _Result(NamedTuple):
@@ -141,7 +143,7 @@ class _Traced:
             return x
 
         def argument(leaf: Any) -> Any:
-            if isinstance(leaf, _ARRAYS):
+            if _is_array(leaf):
                 arrays.append(x := stand_in(like := next(nodes), trace, _NOT_CONCRETE))
                 x.chunks = like.chunks
                 return wrap(build.weak(x) if build.is_weak(like) else x, is_value=False)
@@ -156,7 +158,8 @@ class _Traced:
         self._draws = TracedDraws("jit(replay=True)", lambda dtype: wrap(scalar(dtype)))
         leaves: list[Any] = []
         with running.tracing("jit(replay=True)"), self._draws, _noting_reads() as read:
-            given = dict(zip(call.given, filled(call.form, map(argument, call.leaves)))) | call.static
+            values = filled(call.form, map(argument, call.leaves))
+            given: dict[Any, Any] = dict(zip(call.given, values)) | call.static
             args = [given.pop(number) for number in range(sum(isinstance(key, int) for key in given))]
             self._form = form_of(function(*args, **given), leaves, None, _split_argument)
             outputs = [node_of(leaf) for leaf in leaves if isinstance(leaf, Array)]

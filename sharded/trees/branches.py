@@ -87,15 +87,15 @@ class _Nothing(Branch):
     def split(self, node: None) -> Parts:
         return (), (), None, None
 
-    def build(self, *_: Any) -> None:  # type: ignore[override]
+    def build(self, *_: Any) -> None:
         return None
 
-    def text(self, *_: Any) -> str:  # type: ignore[override]
+    def text(self, *_: Any) -> str:
         return "None"
 
 
 class _NamedTuple(Branch):
-    def build(self, children: Sequence[Any], *_: Any) -> Any:  # type: ignore[override]
+    def build(self, children: Sequence[Any], *_: Any) -> Any:
         return self.cls(*children)
 
     def step(self, key: Any) -> Key:
@@ -200,15 +200,13 @@ class Dataclass(_Object):
         marked = [name for name, field in self._fields.items() if field.metadata.get("static")]
         self._static = frozenset(marked if static is None else static)
 
-    def split(self, node: Any, fixed: Collection[type] = ()) -> Parts:
-        """Fields with values of the `fixed` types are static too."""
+    def split(self, node: Any, is_static: Callable[[Any], bool] | None = None) -> Parts:
+        """`is_static` can make further fields so, by their values."""
         children, keys, static, rest = [], [], [], []
         for name, field in self._fields.items():
             if (value := getattr(node, name, _UNSET)) is _UNSET:
                 continue
-            if name in self._static or (
-                type(value) is not Array and (type(value) in fixed or (not self._is_told and _is_setting(field, value)))
-            ):
+            if name in self._static or (type(value) is not Array and self._stays(field, value, is_static)):
                 static.append((name, value))
             else:
                 children.append(value)
@@ -222,6 +220,9 @@ class Dataclass(_Object):
             else:
                 rest.append((name, value))
         return children, tuple(keys), tuple(static), tuple(rest)
+
+    def _stays(self, field: dataclasses.Field[Any], value: Any, is_static: Callable[[Any], bool] | None) -> bool:
+        return bool(is_static and is_static(value)) or (not self._is_told and _is_setting(field, value))
 
     def build(self, children: Sequence[Any], keys: Sequence[Any], static: Any, rest: Any) -> Any:
         built: Any = object.__new__(self.cls)

@@ -19,7 +19,7 @@ def is_ours(cls: type) -> bool:
 
 def holds_arrays(value: Any, kinds: Any = Array) -> bool:
     """Whether it is one of these, or leads to one by attributes and items. None of its own code runs."""
-    level, seen = [value], set()
+    level, seen = [value], set[int]()
     for _ in range(MOST_DEPTH):
         if any(issubclass(cls, kinds) for cls in set(map(type, level))):
             return True

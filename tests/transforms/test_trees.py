@@ -167,6 +167,16 @@ def test_a_configuration_stays_itself_and_concrete():
     assert all(each is config for each in seen) and model.calls == 4
 
 
+def test_a_replay_keeps_the_numbers_of_a_hashable_model_concrete():
+    @dataclass(eq=False)
+    class Model:
+        w: Any
+        shape: Any
+
+    for shape in ((2, 4), [2, 4]):
+        assert sh.jit(lambda m: m.w.reshape(m.shape), replay=True)(Model(sh.asarray(X), shape)).shape == (2, 4)
+
+
 def test_a_replay_traces_again_only_for_other_static_fields():
     traced = []
     step = sh.jit(lambda p, n: traced.append(1) or (p.w * p.heads, Plain(n.w + 1)), replay=True)

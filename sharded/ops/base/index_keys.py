@@ -77,11 +77,11 @@ def _entry(item: Any) -> Any:
     """One of None, Ellipsis, a slice, an int, or an array of integers or booleans."""
     if item is None or item is ... or type(item) in (int, slice):
         return item
-    if not isinstance(item, bool | np.bool_ | np.ndarray | Array) and hasattr(item, "__index__"):
+    is_array = isinstance(item, np.ndarray | Array) or hasattr(type(item), "__dlpack__")
+    if not is_array and not isinstance(item, bool | np.bool_) and hasattr(item, "__index__"):
         return operator.index(item)
     index = as_index(item)
     if index.dtype.kind not in "biu":
-        is_array = isinstance(item, np.ndarray | Array)
         raise IndexError("arrays used as indices must be of integer (or boolean) type" if is_array else _INVALID)
     return int(index) if isinstance(index, np.ndarray) and not index.ndim and index.dtype.kind != "b" else index
 

@@ -87,6 +87,10 @@ def _is_xarrays(kind: type) -> bool:
     return issubclass(kind, (getattr(xarray, "DataArray", ()), getattr(xarray, "Variable", ())))
 
 
+def is_jax(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
+
+
 def holds_arrays(x: Any) -> bool:
     """Whether nested lists have a sharded array somewhere, which NumPy's conversion would gather."""
     kinds = set(map(type, x))
