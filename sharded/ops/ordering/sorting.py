@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +11,28 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sharded.array import Array, wrap
 from sharded.autodiff.moving import flip
+from sharded.autodiff.tracing import stopped
 from sharded.graph import build
 from sharded.graph.node import Node
+from sharded.kernels.dtypes import kind_of
 from sharded.kernels.elementwise import BITCAST
-from sharded.ops.base.array_steps import as_fibers, with_axis
+from sharded.ops.base.array_steps import (
+    along,
+    as_fibers,
+    converted,
+    positions,
+    reshaped,
+    with_axis,
+    with_length,
+)
 from sharded.ops.base.operands import ArrayLike, as_node
 from sharded.ops.indexing.indexing import take_along_axis
 
-__all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
+__all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex", "top_k"]
 
 Fields = str | Sequence[str] | None
+_LONGEST_HEAT = 1 << 14
+"""`top_k` selects among stretches of at most this length, which a kernel can take whole under any limit."""
 
 
 def take_in_fibers(x: ArrayLike, indices: ArrayLike, axis: int) -> Array:
@@ -128,3 +141,41 @@ def sort_complex(a: ArrayLike) -> Array:
     """Sorts along the last axis by real part and then imaginary part, as complex numbers."""
     x = as_node(sort(a))
     return wrap(build.cast(x, np.sort_complex(np.empty(0, x.dtype)).dtype))
+
+
+def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
+    """The `k` largest elements along an axis, largest first, and their indices, which are int32 as in JAX.
+
+    NaN counts as the largest, and of equal elements the first comes first. Devices exchange only their own `k` largest.
+    """
+    x = as_node(operand)
+    axis = normalize_axis_index(axis, x.ndim)
+    if kind_of(x.dtype) not in "biuf":
+        raise TypeError(f"top_k needs real numbers, not {x.dtype}")
+    k, length = operator.index(k), x.shape[axis]
+    if not 0 <= k <= length:
+        raise ValueError(f"top_k needs a k from 0 to the length of the axis, {length}, not {k}")
+    values, indices = _largest(x, k, axis)
+    return values, converted(indices, np.int32) if length <= 2**31 else indices
+
+
+def _largest(x: Node, k: int, axis: int) -> tuple[Array, Array]:
+    """In heats that each lie on one device, and then among their winners. A vector has a selection of its own."""
+    length, shards = x.shape[axis], x.placement.grid[axis]
+    heats = shards * max(1, -(-length // (shards * max(_LONGEST_HEAT, 16 * k))))
+    width = -(-length // heats)
+    if x.ndim == 1 or heats == 1 or not x.size or not 0 < 2 * k <= width:
+        indices = along(argsort(wrap(stopped(x)), axis, descending=True), axis, slice(k))
+        return take_in_fibers(wrap(x), indices, axis), indices
+    if extra := heats * width - length:  # coming last, these lose every tie
+        least = -np.inf if kind_of(x.dtype) == "f" else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
+        filler = build.full(least, with_length(x.shape, axis, extra), x.dtype, x.placement)
+        x = build.concatenate([x, filler], axis)
+    split = build.reshape(x, with_length(x.shape, axis, heats, width))
+    values, indices = _largest(split, k, axis + 1)
+    indices = indices + positions(split.shape, axis, split.placement) * width
+    finalists = with_length(x.shape, axis, heats * k)
+    whole = x.placement.with_axes(with_length(x.placement.axes, axis, ()))  # type: ignore[arg-type]
+    values, indices = (wrap(build.pin(as_node(reshaped(own, finalists)), whole)) for own in (values, indices))
+    values, order = _largest(as_node(values), k, axis)
+    return values, take_in_fibers(indices, order, axis)
