@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from sharded import nn
 from sharded.array import Array
 from sharded.kernels.special import scipy_ufunc
-from sharded.nn import inexact, peak
-from sharded.ops.base.elementwise import where
-from sharded.ops.base.operands import ArrayLike, Axes, as_array, as_axes
+from sharded.ops.base.operands import ArrayLike, Axes
 from sharded.ops.base.ufunc_call import call_ufunc
-from sharded.ops.base.ufuncs import exp, log, sign
 
 _FROM_SCIPY = {
     "erf": "The error function.",
@@ -56,13 +52,4 @@ def logsumexp(
     a: ArrayLike, axis: Axes = None, b: ArrayLike = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:
     """`log(sum(b * exp(a)))` without overflow. With `return_sign`, that of the sum's magnitude, and its sign."""
-    x = as_array(a)
-    if b is not None:
-        b = b if np.isscalar(b) else as_array(b)
-        x = where(b == 0, -np.inf, as_array(x, np.result_type(x.dtype, getattr(b, "dtype", b), 1.0)))
-    x = inexact(x)
-    axes = as_axes(axis, x.ndim)
-    shift = peak(x, axes)
-    total = (exp(x - shift) if b is None else b * exp(x - shift)).sum(axes, keepdims=keepdims)
-    shift = shift.reshape(total.shape)
-    return (log(abs(total)) + shift, sign(total)) if return_sign else log(total) + shift
+    return nn.logsumexp(a, axis, b, keepdims, return_sign)
