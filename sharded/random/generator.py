@@ -20,6 +20,7 @@ from sharded.ops.ordering.sets import unique
 from sharded.ops.ordering.sorting import argsort, sorted_by
 from sharded.random.continuous import Continuous
 from sharded.random.discrete import Discrete
+from sharded.random.seeds import TracedSeed
 from sharded.random.streams import batch_shape, parameter, refuse
 
 _SPARSE = 64
@@ -54,7 +55,10 @@ class Generator(Continuous, Discrete):
         """New generators, independent of this one and of each other."""
         if traced := self._traced_draws():
             raise TypeError(f"under {traced.tracer} each call would get the same children: spawn them outside it")
-        return [type(self)(seed) for seed in self._seed.spawn(n_children)]
+        children = [type(self)(seed) for seed in self._seed.spawn(n_children)]
+        for child in children if isinstance(self._seed, TracedSeed) else ():
+            child._seeded_at = self._seeded_at
+        return children
 
     def _order(self, length: int) -> Array:
         return argsort(self._draw(length, None).bits())
@@ -141,5 +145,9 @@ class Generator(Continuous, Discrete):
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """A generator from anything that seeds NumPy's. With no seed, from the operating system's entropy."""
+    """A generator from anything that seeds NumPy's. With no seed, from the operating system's entropy.
+
+    The seed, or any part of one, may be a mapped or traced integer array, as in `[0, sh.axis_index("i")]`. Each device,
+    example or step then gets the numbers of its own seed.
+    """
     return seed if isinstance(seed, Generator) else Generator(seed)

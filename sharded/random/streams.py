@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import math
-import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -20,9 +18,11 @@ from sharded.graph.primitives import Iota
 from sharded.kernels.dtypes import finfo
 from sharded.kernels.elementwise import BITCAST, Kernel, ufunc_kernel
 from sharded.kernels.sampling import GOLDEN, ROUNDS, mix
+from sharded.kernels.seeding import key_of, words_of
 from sharded.ops.base import ufuncs
 from sharded.ops.base.array_steps import converted
 from sharded.ops.base.operands import ArrayLike, DTypeLike, as_array, as_node, as_shape, is_sharded, new_placement
+from sharded.random.seeds import TracedSeed, sequence_of, traced_words
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 
@@ -52,13 +52,6 @@ def refuse(bad: Any, message: str, error: type[Exception] = ValueError) -> None:
         return
     if bad.any():
         raise error(message)
-
-
-def _words(key: bytes) -> Iterator[tuple[int, int]]:
-    """The offset and the tweak of each request of a call."""
-    while True:
-        key = hashlib.blake2b(key).digest()
-        yield struct.unpack_from("<2Q", key)
 
 
 def _at_steps(steps: Sequence[Node], offset: Any, tweak: Any) -> tuple[Any, Any]:
@@ -148,10 +141,8 @@ class Stream:
         is_drawn = isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState)
         if is_drawn:
             seed = np.random.default_rng(seed).integers(2**63, size=4)
-        elif isinstance(seed, Array):
-            seed = seed.tolist()
-        self._seed = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-        self._key = self._seed.generate_state(8).astype("<u4").tobytes()
+        self._seed = sequence_of(seed)
+        self._key: Any = self._seed.key() if isinstance(self._seed, TracedSeed) else key_of(self._seed)
         self._calls = 0
         if STEP_NUMBERS.get() and not (seed is None or is_drawn or self._seed.spawn_key):
             self._seeded_at = STEP_NUMBERS.get()[-1].serial
@@ -163,9 +154,9 @@ class Stream:
         traced = _TRACED.get()
         return traced if traced and not any(key is self._key for key in traced.seeded) else None
 
-    def _next_words(self) -> Iterator[tuple[int, int]]:
+    def _next_words(self) -> Iterator[tuple[Any, Any]]:
         self._calls += 1
-        return _words(self._key + struct.pack("<Q", self._calls))
+        return (traced_words if isinstance(self._key, Node) else words_of)(self._key, self._calls)
 
     def _draw(self, size: Any, device: Any, *parameters: Any, dtype: DTypeLike = DOUBLE) -> Draw:
         """Starts a call. Its result has `size`, or else the shape and the sharding of its parameters."""
@@ -184,6 +175,8 @@ class Stream:
         words = traced.words(self) if (traced := self._traced_draws()) else self._next_words()
         if steps := [step for step in STEP_NUMBERS.get() if step.serial > self._seeded_at]:
             words = (_at_steps(steps, *each) for each in words)
+        for block in _SAME.get():
+            words = block.passing(words)
         return Draw(words, shape, np.dtype(dtype), placement)
 
 
@@ -192,7 +185,7 @@ class TracedDraws:
 
     def __init__(self, tracer: str, stand_in: Callable[[np.dtype], Array]) -> None:
         self.tracer, self._stand_in = tracer, stand_in
-        self.seeded: list[bytes] = []
+        self.seeded: list[bytes | Node] = []
         """The keys of the generators that the block has seeded, and so would seed alike at each call."""
         self._streams: list[Stream] = []
         """Of each call."""
@@ -225,4 +218,25 @@ class TracedDraws:
         return [np.array(word, WORD) for call in self._requests for word in next(calls[call])]
 
 
+class SameDraws:
+    """A `with` block that notes the words of its draws. Given those of another block, it draws the same numbers."""
+
+    def __init__(self, given: Sequence[Node] = ()) -> None:
+        self._given = zip(map(wrap, given[::2]), map(wrap, given[1::2]))
+        self.words: list[Node] = []
+
+    def __enter__(self) -> SameDraws:
+        self._token = _SAME.set((*_SAME.get(), self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _SAME.reset(self._token)
+
+    def passing(self, words: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        for pair in itertools.chain(self._given, words):
+            self.words += [as_node(word, WORD) for word in pair]
+            yield pair
+
+
+_SAME: ContextVar[tuple[SameDraws, ...]] = ContextVar("same_draws", default=())
 _TRACED: ContextVar[TracedDraws | None] = ContextVar("traced_draws", default=None)

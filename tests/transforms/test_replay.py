@@ -203,7 +203,6 @@ def test_writes_inside_reach_nothing_outside():
         lambda x, n: sh.ones(n),
         lambda x, n: np.asarray(x),
         lambda x, n: x * sh.random.rand(),
-        lambda x, n: sh.random.default_rng(n).random(2),
     ],
 )
 def test_a_concrete_value_is_refused_with_the_remedy(function):
