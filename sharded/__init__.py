@@ -79,6 +79,7 @@ from sharded.transforms.derivatives import *
 from sharded.transforms.jacobians import *
 from sharded.transforms.jit import *
 from sharded.transforms.manual import *
+from sharded.transforms.rematerializing import *
 from sharded.transforms.shapes import *
 from sharded.transforms.vectorizing import *
 

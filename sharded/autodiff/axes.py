@@ -140,6 +140,14 @@ def varied_like(x: Node, own: Node, other: Node) -> Node:
     return x
 
 
+def summed_like(cotangent: Node, x: Node) -> Node:
+    """A cotangent that varies as `x` does: the instances' sum along the checked axes on which they share `x`."""
+    for axis in open_axes():
+        if axis.checked and axis.varies(cotangent) and not axis.varies(x):
+            cotangent = total(axis, cotangent)
+    return varied_like(cotangent, cotangent, x)
+
+
 def marked(rule: object, result: Node, *arguments: Node) -> Node:
     """A function's result with a rule for it. It varies as it did, whatever the arguments do."""
     node = build.mark(rule, result, *arguments)

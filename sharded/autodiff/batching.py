@@ -11,7 +11,7 @@ from sharded.autodiff import axes
 from sharded.autodiff.axes import Axis
 from sharded.autodiff.dynamic import by_indices
 from sharded.autodiff.moving import flattened, move_axis, positions
-from sharded.autodiff.tracing import STOP, Derivative, Function, Linear, stopped
+from sharded.autodiff.tracing import STOP, Derivative, Function, Joint, Linear, stopped
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.build import placed
@@ -136,19 +136,27 @@ def _mark(axis: Axis, rule: object, inputs: list[Batch]) -> Node:
             arguments[0], flags[0] = Batch(arguments[0].rows, True, axis), True
         backward = _mapped(axis, rule.backward, [result.mapped, *flags[1:]], flags[0])
         rule = Linear(rule.name, _mapped(axis, rule.forward, flags, result.mapped), backward)
+    elif isinstance(rule, Joint):
+        rule = JOINT_RULES[type(rule)](rule, axis, *rule.split([x.mapped for x in inputs]))
     elif rule is STOP:
         return stopped(result.node)
     return axes.marked(rule, result.node, *(x.node for x in arguments))
 
 
+def over_rows(axis: Axis, function: Callable[..., Any], arguments: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """The batches of a function of one instance, given the rows of the flagged arguments. None stays None."""
+    with axes.opened([axis]):
+        results = function([axes.spread(axis, x) if x and flag else x for x, flag in zip(arguments, flags)])
+    batches = iter(batch(axis, list(filter(None, results))))
+    return [y and next(batches) for y in results]
+
+
 def _mapped(axis: Axis, function: Function, flags: Sequence[bool], gives_rows: bool) -> Function:
-    def over_rows(arguments: Sequence[Node]) -> Node:
-        with axes.opened([axis]):
-            result = function([axes.spread(axis, x) if flag else x for x, flag in zip(arguments, flags)])
-        (batched,) = batch(axis, [result])
+    def mapped(arguments: Sequence[Node]) -> Node:
+        (batched,) = over_rows(axis, lambda nodes: [function(nodes)], arguments, flags)
         return batched.rows if gives_rows else batched.first
 
-    return over_rows
+    return mapped
 
 
 def _shifted(numbers: Sequence[int]) -> list[int]:
@@ -244,6 +252,7 @@ def _crossing(node: Node, op: axes.Crossing, inputs: list[Batch], shape: Shape) 
     return move_axis(crossed, 0, 1) if isinstance(op, axes.Collect) else crossed
 
 
+JOINT_RULES: dict[type, Callable[..., Joint]] = {}
 RULES: dict[type, Callable[..., Any]] = {
     p.Elementwise: _elementwise,
     p.Reduce: lambda node, op, inputs, shape: build.reduce(op.monoid, [x.rows for x in inputs], _shifted(op.axes)),

@@ -16,7 +16,7 @@ from sharded.autodiff.batching import batch
 from sharded.autodiff.bodies import branch, checked_axes, remake, repeat, row_of, stand_in, stand_ins
 from sharded.autodiff.control_forward import PRIMALS
 from sharded.autodiff.terms import Term, zeros_like
-from sharded.autodiff.tracing import Trace, is_inexact
+from sharded.autodiff.tracing import Joint, Trace, is_inexact
 from sharded.autodiff.transpose import NO_VALUE, pull_back
 from sharded.graph import build
 from sharded.graph import primitives as p
@@ -116,7 +116,9 @@ def _has_stacked_form(op: p.Primitive) -> bool:
     """Whether doing it for all steps at once is sure to be no more work."""
     if isinstance(op, p.Blockwise):
         return isinstance(op.kernel, Contraction)
-    return isinstance(op, p.Elementwise | p.View | p.Reshape | p.Pin | p.Mark | p.Reduce | p.Gather | p.DynamicSlice)
+    if isinstance(op, p.Mark):
+        return not isinstance(op.rule, Joint)
+    return isinstance(op, p.Elementwise | p.View | p.Reshape | p.Pin | p.Reduce | p.Gather | p.DynamicSlice)
 
 
 def _linear_loop(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from sharded.autodiff import axes
 from sharded.autodiff.moving import flip, rows, shift, take_along
 from sharded.autodiff.partials import EXTREMA, PARTIALS, SYMMETRIC, attains
 from sharded.autodiff.terms import Term, call, full_like, where, zeros_like
-from sharded.autodiff.tracing import Derivative, Linear, is_inexact, no_derivative
+from sharded.autodiff.tracing import IN_REVERSE, Derivative, Linear, is_inexact, joint_of, no_derivative, rule_of
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.build import placed
@@ -30,19 +31,36 @@ Tangents = Sequence[Node | None]
 """None stands for zeros."""
 
 
+@contextlib.contextmanager
+def mode(*, reverse: bool) -> Iterator[None]:
+    token = IN_REVERSE.set(reverse)
+    try:
+        yield
+    finally:
+        IN_REVERSE.reset(token)
+
+
 def push_forward(tape: Sequence[Node], seeds: Mapping[Node, Node], roots: Sequence[Node]) -> list[Node | None]:
     """The tangents of the roots. `tape` has the nodes between them and the seeded ones, inputs first."""
     tangents = dict(seeds)
     nodes = _differentiated(tape, roots)
     several: dict[Node, Mapping[int, Node]] = {}
+    joints: dict[Node, tuple[Sequence[Node], Sequence[Node]]] = {}
     with Rerecording() as sites:
         for node in nodes:
-            call, index = call_of(node)
+            call, index = (node.inputs[1], rule_of(node).index) if (joint := joint_of(node)) else call_of(node)
             given = [tangents.get(x) for x in call.inputs]
-            if node in seeds or not any(given):
+            if node in seeds or not any(joint.split(given)[1] if joint else given):
                 continue
             sites.at(node.site)
-            if isinstance(call.op, p.Control):  # its rule gives the tangents of all the results that need one
+            if joint:
+                if call not in joints:
+                    joints[call] = JOINT_RULES[type(joint)](joint, *joint.split(call.inputs), joint.split(given)[1])
+                values, pushed = joints[call]
+                tangent: Node | None = pushed[index]
+                if values:  # so that the call is made once, and further derivatives go through the rule's steps
+                    node.become(build.pin(values[index], node.placement))
+            elif isinstance(call.op, p.Control):  # its rule gives the tangents of all the results that need one
                 if call not in several:
                     wanted = [own for maker, own in map(call_of, nodes) if maker is call]
                     several[call] = RULES[type(call.op)](call, call.op, given, wanted)
@@ -63,9 +81,17 @@ def _differentiated(tape: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
     for node in reversed(tape):
         if node in needed and is_inexact(node) and node.size:
             found.append(node)
-            has_rule = isinstance(node.op, p.Mark) and isinstance(node.op.rule, Derivative | Linear)
-            needed.update(node.inputs[1:] if has_rule else call_of(node)[0].inputs)
+            needed.update(_sources(node))
     return found[::-1]
+
+
+def _sources(node: Node) -> Sequence[Node]:
+    """The nodes from whose tangents its own is made."""
+    if not isinstance(node.op, p.Mark):
+        return call_of(node)[0].inputs
+    if joint := joint_of(node):
+        return joint.split(node.inputs[1].inputs)[1]
+    return node.inputs[1:] if isinstance(node.op.rule, Derivative | Linear) else node.inputs[:1]
 
 
 def _again(node: Node, inputs: Sequence[Node]) -> Node:
@@ -212,14 +238,18 @@ def _blockwise(node: Node, op: p.Blockwise, tangents: Tangents) -> Node | None:
     return _sum([Term(_again(node, [left, right])) for left, right in ((t_a, b), (a, t_b)) if left and right])
 
 
+def refuse_captured(name: str, tangents: Tangents) -> None:
+    if any(tangents):
+        raise TypeError(
+            f"{name} closes over a value that is being differentiated, which its rule cannot see: "
+            "pass that value as an argument, and not as one of nondiff_argnums"
+        )
+
+
 def _mark(node: Node, op: p.Mark, tangents: Tangents) -> Node | None:
     rule, arguments, given = op.rule, node.inputs[1:], tangents[1:]
     if isinstance(rule, Derivative):
-        if any(given[rule.count :]):
-            raise TypeError(
-                f"{rule.name} closes over a value that is being differentiated, which its rule cannot see: "
-                "pass that value as an argument, and not as one of nondiff_argnums"
-            )
+        refuse_captured(rule.name, given[rule.count :])
         arguments = arguments[: rule.count]
         return rule.tangent([*arguments, *_filled(given, arguments)]) if any(given) else None
     if isinstance(rule, Linear):
@@ -229,6 +259,8 @@ def _mark(node: Node, op: p.Mark, tangents: Tangents) -> Node | None:
     return tangents[0]
 
 
+JOINT_RULES: dict[type, Callable[..., Any]] = {}
+"""Each gives the nodes that are to replace the results of a call, if any, and their tangents."""
 RULES: dict[type, Callable[..., Any]] = {
     p.Elementwise: _elementwise,
     p.Reduce: _reduce,

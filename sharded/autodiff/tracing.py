@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from sharded.graph import build
 from sharded.graph import primitives as p
@@ -11,6 +13,9 @@ from sharded.graph.node import Node, topological
 from sharded.kernels.dtypes import kind_of
 
 Function = Callable[[Sequence[Node]], Node]
+
+IN_REVERSE = ContextVar("in_reverse", default=False)
+"""Whether the tangents that are being recorded will be transposed, and so need no values."""
 
 
 class Trace:
@@ -85,6 +90,64 @@ class Linear:
     forward: Function
     backward: Function
     """From a cotangent and the other arguments."""
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """A rule for all results of a call at once. `joint.py` has its derivatives and its batching.
+
+    It marks a scalar, after which come the results and then the arguments. Each result is then marked as a `Part`.
+    """
+
+    name: str
+    results: int
+
+    def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Into results and arguments."""
+        return inputs[1 : 1 + self.results], inputs[1 + self.results :]
+
+
+@dataclass(frozen=True, eq=False)
+class Reversed(Joint):
+    """A custom reverse derivative. `count` arguments come first, then the traced values closed over."""
+
+    count: int
+    forward: Callable[[Sequence[Node]], Sequence[Node]]
+    """From the arguments and then their tangents, to the results and then theirs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recomputed(Joint):
+    """A call whose only residuals are its arguments, which include all that it closes over."""
+
+    function: Callable[[list[Node]], Sequence[Node]]
+
+
+@dataclass(frozen=True, eq=False)
+class Transposable(Joint):
+    """Tangents that have no values, as a linear function of `count` others. The residuals follow those."""
+
+    count: int
+    backward: Callable[[Sequence[Node | None], Sequence[Node]], Sequence[Node | None]]
+    """From the cotangents of the results, and the residuals, to those of the arguments. None stands for zeros."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A mark on one result of a call. The mark with the call's `Joint` rule follows."""
+
+    index: int
+
+
+def rule_of(x: Node) -> Any:
+    return x.op.rule if isinstance(x.op, p.Mark) else None
+
+
+def joint_of(x: Node) -> Joint | None:
+    """The rule that takes the place of the steps to `x`, if that is a part of a call."""
+    rule = rule_of(x.inputs[1]) if isinstance(rule_of(x), Part) else None
+    is_passed = isinstance(rule, Recomputed) and not IN_REVERSE.get()  # forward mode keeps nothing anyway
+    return rule if isinstance(rule, Joint) and not is_passed else None
 
 
 def no_derivative(node: Node, name: str) -> NotImplementedError:

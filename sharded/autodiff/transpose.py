@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from sharded.autodiff import axes
-from sharded.autodiff.jvp import push_forward
+from sharded.autodiff.jvp import mode, push_forward
 from sharded.autodiff.moving import flattened, flip, positions, rows, take_along
 from sharded.autodiff.picks import put_back
 from sharded.autodiff.terms import Term, call, complex_from, where, zeros_like
-from sharded.autodiff.tracing import STOP, Linear, Trace
+from sharded.autodiff.tracing import STOP, Linear, Trace, Transposable, joint_of, rule_of
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.build import placed
@@ -40,7 +40,8 @@ class Linearization:
         self._inputs = [self._trace.enter(build.source(_TANGENT, x.shape, x.dtype, x.placement)) for x in inputs]
         seeds = {x: axes.varied_like(t, t, x) for x, t in zip(inputs, self._inputs)}
         self._seeds = list(seeds.values())
-        self.outputs = push_forward(tape, seeds, outputs)
+        with mode(reverse=True):
+            self.outputs = push_forward(tape, seeds, outputs)
 
     def pull_back(self, cotangents: Sequence[Node]) -> list[Node | None]:
         """From a cotangent for each output to one for each input: None if no output depends on it."""
@@ -64,6 +65,8 @@ def pull_back(
                 step, index = call_of(node)
                 if isinstance(step.op, p.Control):  # its turn comes after those of all its results
                     several.setdefault(step, {})[index] = sums.pop(node)
+                elif isinstance(joint_of(node), Transposable):
+                    several.setdefault(node.inputs[1], {})[rule_of(node).index] = sums.pop(node)
                 elif defined := _spelled_out(trace, node):
                     pending += _unseen(trace, [defined], seen)
                     _add(sums, [(defined, sums.pop(node))])
@@ -75,7 +78,7 @@ def pull_back(
                     own = [i for i, x in enumerate(node.inputs) if linear[i] and x.size]
                     _add(sums, [(node.inputs[i], rule(node, node.op, cotangent, i, linear)) for i in own])
             if node in several:
-                pairs = RULES[type(node.op)](node, node.op, several.pop(node), trace)
+                pairs = (_joint if rule_of(node) else RULES[type(node.op)])(node, node.op, several.pop(node), trace)
                 pending += _unseen(trace, [x for x, _ in pairs], seen)
                 _add(sums, pairs)
     return [sums.get(seed) for seed in seeds]
@@ -231,6 +234,13 @@ def _select(node: Node, op: p.Select, ct: Node, i: int, linear: Sequence[bool]) 
         counts = Term(build.scan(np.add, build.cast(mask, build.INDEX), 0))
         picked = rows(ct, [call(np.maximum, counts - 1, 0).node])
     return where(Term(mask).expand(range(1, node.ndim)), Term(picked), 0).node
+
+
+def _joint(call: Node, op: Any, cotangents: Mapping[int, Node], trace: Trace) -> list[tuple[Node, Node | None]]:
+    results, arguments = op.rule.split(call.inputs)
+    given = [(ct := cotangents.get(index)) and axes.varied_like(ct, ct, y) for index, y in enumerate(results)]
+    pairs = zip(arguments, op.rule.backward(given, arguments[op.rule.count :]))
+    return [(x, ct and axes.summed_like(ct, x)) for x, ct in pairs if trace in x.traces]
 
 
 def _mark(node: Node, op: p.Mark, ct: Node, i: int, linear: Sequence[bool]) -> Node | None:

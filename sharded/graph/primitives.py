@@ -368,6 +368,15 @@ class Pin(Primitive):
     """Its input, on exactly this node's placement."""
 
 
+@dataclass(frozen=True)
+class After(Primitive):
+    """Its first input, but not before the others are made. What follows from it merges with no earlier work."""
+
+
+AFTER = After()
+"""It is recorded as the rule of a mark, so only the planner meets it as a primitive."""
+
+
 @dataclass(frozen=True, eq=False)
 class Mark(Primitive):
     """Its first input. `rule` and any further inputs are for transforms to interpret."""

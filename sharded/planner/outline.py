@@ -64,6 +64,8 @@ class Outline:
                     several = node.types, node.shared
                     order += (others := [x for x in node.live_results() if not x.is_known and x not in uses])
                     uses[node] += len(others)
+                if kind is p.Mark and op.rule is p.AFTER:
+                    op, kind = p.AFTER, p.After
                 # A mark is its input, unless it is a root and so needs an entry to be kept.
                 is_alias = kind is p.Mark and (node not in asked or not nodes[inputs[0]].is_known)
                 row = inputs[0] if is_alias else len(rows)

@@ -87,7 +87,10 @@ def _lowered(
     )
     lowering.plan = functools.partial(_plan, limits=limits)
     for group in groups:
+        first = len(lowering.stages)
         lowering.lower(group)
+        if awaited := [lowering.reads[x].slot for x in group.awaited if x in lowering.reads]:
+            lowering.awaited.update(dict.fromkeys(map(id, lowering.stages[first:]), awaited))
     return lowering
 
 
@@ -145,7 +148,7 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     slots, readers = {read.slot for read in kept.values()}, readers_of(transfers)
     if structure.lengths:
         add_readers(readers, lowering.stages, dict(structure.lengths))
-    ordered = in_waves(just_in_time(lowering.stages), readers, slots, limits)
+    ordered = in_waves(just_in_time(lowering.stages), readers, slots, limits, lowering.awaited)
     if structure.repeats and not structure.lengths:
         ordered = with_loose_arrays(ordered, readers, slots, limits)
     stages = with_batched_merges(with_streamed_results(ordered, limits), limits)

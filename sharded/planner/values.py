@@ -118,6 +118,12 @@ class Value:
     def __init__(
         self, index: int, origin: int, entry: Entry, inputs: list[Value], limits: Limits, reblocked: bool
     ) -> None:
+        self.awaited: Sequence[Value] = ()
+        """The stored values that a loop which uses this one must come after."""
+        if isinstance(entry.op, p.After):
+            _stored_behind(inputs[0])  # or the steps to it would be kept, or made again too
+            self.awaited = list(filter(None, map(_stored_behind, inputs[1:])))
+            entry, inputs = entry._replace(op=p.View(IndexMap.identity(len(entry.shape)))), inputs[:1]
         self.index, self.inputs, self.limits = index, inputs, limits
         self.origin = origin
         """The entry of the snapshot that it was made for."""
@@ -150,6 +156,8 @@ class Value:
         self.cost: int = 0 if rules.is_heavy else rules.cost(self.op) * weight + _chain_cost(below)
         """Of evaluating an element again, down to the values that are stored or heavy."""
         self.has_heavy: bool = rules.is_heavy or any(x.has_heavy for x in below)
+        self.follows_work: bool = self.stored or rules.is_costly(self.op) or any(x.follows_work for x in inputs)
+        """Whether it takes more than light steps from the run's sources."""
         self.ends_work: bool = any(
             x.ends_work or x.stored or (x.rules.is_heavy and not x.is_view) for x in inputs if x.origin == origin
         )
@@ -181,6 +189,14 @@ class Value:
         """Of all the partial results of a reduction."""
         assert self.monoid is not None
         return self.size * self.monoid.state_itemsize
+
+
+def _stored_behind(x: Value) -> Value | None:
+    """Stores the value whose data `x` shows, unless light steps from the run's sources make it."""
+    while not x.stored and x.inputs and (x.is_view or isinstance(x.op, p.Reshape | p.Pin)):
+        x = x.inputs[0]
+    x.stored |= x.follows_work
+    return x if x.stored else None
 
 
 def _chain_cost(inputs: list[Value]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sharded import trees
@@ -28,12 +28,12 @@ def arrays_like(tree: Any, nodes: Iterable[Node]) -> Any:
     return trees.with_leaves(tree, map(wrap, nodes))
 
 
-def fresh_handles(tree: Any) -> Any:
+def fresh_handles(tree: Any, enter: Callable[[Node], Node] = lambda x: x) -> Any:
     """So that writes to an argument never reach the caller, unless it is an object that is there to be changed."""
     form = form_of(tree, leaves := list[Any](), split=_split_if_fresh)
     if not any(isinstance(leaf, Array) for leaf in leaves):
         return tree
-    return filled(form, (wrap(node_of(x), is_value=False) if isinstance(x, Array) else x for x in leaves))
+    return filled(form, (wrap(enter(node_of(x)), is_value=False) if isinstance(x, Array) else x for x in leaves))
 
 
 def _split_if_fresh(branch: Branch, node: Any) -> Parts | None:

@@ -13,7 +13,7 @@ import numpy as np
 from sharded import trees
 from sharded.array import Array, node_of, wrap
 from sharded.autodiff.axes import varied_like
-from sharded.autodiff.jvp import push_forward
+from sharded.autodiff.jvp import mode, push_forward
 from sharded.autodiff.terms import full_like, zeros_like
 from sharded.autodiff.tracing import Trace, is_inexact
 from sharded.autodiff.transpose import Linearization
@@ -114,7 +114,8 @@ def jvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
         require_inexact(call.inputs)
         given = _matching(tangents, primals, call.inputs, "tangent")
         seeds = {x: varied_like(build.pin(t, x.placement), t, x) for x, t in zip(call.inputs, given)}
-        call.derived = pushed = push_forward(call.tape, seeds, call.outputs)
+        with mode(reverse=False):
+            call.derived = pushed = push_forward(call.tape, seeds, call.outputs)
     call.tape.clear()
     return call.result, arrays_like(call.result, [t or zeros_like(y) for t, y in zip(pushed, call.outputs)]), *call.aux
 

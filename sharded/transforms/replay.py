@@ -40,7 +40,7 @@ _NUMBERS = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
 _NOT_CONCRETE = (
     "this value has no contents: it depends on an argument or a random draw of a function that jit(replay=True) "
     "traces only once. Inside the function, use sh.where or sh.cond in place of `if` or a boolean mask, and "
-    "sh.dynamic_slice for a slice that moves; name a number that sets a shape, a seed or a branch in static_argnums; "
+    "sh.dynamic_slice for a slice that moves; name a number that sets a shape or a branch in static_argnums; "
     "or leave replay out. To have a value outside it, return it"
 )
 

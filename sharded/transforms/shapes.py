@@ -98,7 +98,9 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if isinstance(leaf, Array):
             return wrap(stand_in(node_of(leaf), trace, _NO_CONTENTS), is_value=False)
         if isinstance(leaf, Stream):
-            return draws.own(copy.deepcopy(leaf))
+            leaf = copy.copy(leaf)
+            leaf._seed = copy.copy(leaf._seed)  # which counts its children
+            return draws.own(leaf)
         return without_contents(_described(leaf)) if _is_typed(leaf) else leaf
 
     with running.tracing("eval_shape"), draws:

@@ -97,7 +97,7 @@ def mapped(x, up, down):
     return sh.vmap(layer, (0, None, None))(x, up, down)
 
 
-@pytest.mark.parametrize("apply", [layer, sh.jit(layer), scanned, mapped])
+@pytest.mark.parametrize("apply", [layer, sh.jit(layer), sh.checkpoint(layer), scanned, mapped])
 def test_a_backward_collective_names_its_forward_line(apply):
     plan = sh.explain(gradients(mesh_of((2, 2)), apply=apply), cluster=CHIPS(1, 4))
     found = {(each.line, each.axes, each.backward) for each in plan.collectives if "reduce" in each.kind}

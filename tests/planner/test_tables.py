@@ -38,6 +38,7 @@ IN_PLANS_ONLY = {
     p.Ranked,
     p.RoutedGather,
     p.ByGroup,
+    p.After,
 }
 SOURCES = {p.Known, p.Iota, p.File, p.Callback, p.Placeholder}
 
@@ -47,7 +48,7 @@ def test_the_planner_has_a_record_for_every_primitive():
 
 
 def test_the_devices_can_evaluate_every_step():
-    in_programs, gone = {p.Elementwise, p.Reduce, PartialReduce}, {p.Known, p.Mark, p.Placeholder, p.Composite}
+    in_programs, gone = {p.Elementwise, p.Reduce, PartialReduce}, {p.Known, p.Mark, p.Placeholder, p.Composite, p.After}
     steps = {kind for kind, rules in RULES.items() if rules.lower is None} - in_programs - gone - {ir.Write}
     assert set(preparer.RULES) == steps
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sharded as sh
-from tests.transforms.loop_programs import PROGRAMS
+from tests.transforms import loop_programs, model_programs
 
 MESHES = [(8,), (2, 4), (4, 2), (2, 2, 2), (1, 8), (3, 2)]
 SHAPE = (24, 24, 24)
@@ -106,7 +106,7 @@ def complex_values(rng):
 def loops():
     """Only JAX's answers, since ours are wanted in several settings."""
     jax.config.update("jax_disable_most_optimizations", True)
-    for name, (program, inputs) in PROGRAMS.items():
+    for name, (program, inputs) in (loop_programs.PROGRAMS | model_programs.PROGRAMS).items():
         results = jax.jit(functools.partial(program, jax, jax.lax, jnp))(*inputs)
         yield name, [(x.dtype.name, x.shape, x.tolist()) for x in jax.tree.leaves(results)]
 

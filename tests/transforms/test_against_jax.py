@@ -9,7 +9,8 @@ import pytest
 
 import sharded as sh
 from sharded import trees
-from tests.transforms.loop_programs import PROGRAMS
+from tests.harness import use
+from tests.transforms import loop_programs, model_programs
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("jax") is None, reason="needs JAX")
 
@@ -31,9 +32,18 @@ def test_complex_reductions_and_derivatives_are_jaxs(answers):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9, err_msg=name)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", loop_programs.PROGRAMS)
 def test_loops_and_branches_are_jaxs(answers, form, name):
-    program, inputs = PROGRAMS[name]
+    check_program(answers, name, *loop_programs.PROGRAMS[name])
+
+
+@pytest.mark.parametrize("name", model_programs.PROGRAMS)
+def test_parts_of_models_are_jaxs(answers, name):
+    use(3)
+    check_program(answers, name, *model_programs.PROGRAMS[name])
+
+
+def check_program(answers, name, program, inputs):
     results = sh.device_get(trees.leaves(program(sh, sh, sh, *map(sh.asarray, inputs))))
     for ours, (dtype, shape, theirs) in zip(results, answers["loops"][name], strict=True):
         assert (ours.dtype, list(ours.shape)) == (dtype, shape)

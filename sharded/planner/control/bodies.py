@@ -22,7 +22,9 @@ def parameters_of(body: Subgraph) -> list[Node]:
 
 
 def _unmarked(equation: Equation, inputs: list[Node]) -> Sequence[Node]:
-    return inputs[:1] if isinstance(equation.op, p.Mark) else as_recorded(equation, inputs)
+    if not isinstance(equation.op, p.Mark):
+        return as_recorded(equation, inputs)
+    return record(p.AFTER, inputs, equation.types) if equation.op.rule is p.AFTER else inputs[:1]
 
 
 def pruned(op: Any, results: Sequence[int]) -> tuple[Any, list[int], list[int]]:

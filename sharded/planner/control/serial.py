@@ -157,7 +157,7 @@ class Writer:
             inputs = [same[own][0] for own in x.inputs]
             if isinstance(x.op, p.Result):
                 same[x] = [same[x.inputs[0]][x.op.index]]
-            elif isinstance(x.op, p.Pin | p.Mark):
+            elif isinstance(x.op, p.Pin | p.Mark | p.After):
                 same[x] = inputs[:1]
             elif isinstance(x.op, p.Composite):
                 same[x] = self._spelled(x.op.operation.lower(self.limits, *inputs))

@@ -37,6 +37,7 @@ class Fusion:
         self._wanted = {values[index] for index in structure.wanted}
         self._uses: dict[Value, list[tuple[Group, IndexMap]]] = defaultdict(list)
         self._results: dict[Value, list[Value]] = defaultdict(list)
+        self._waiting: dict[Value, set[Group]] = defaultdict(set)
         self._stored_by: dict[Value, Group] = {}
         self._groups: list[Group] = []
         self._open: dict[Layout, list[Group]] = defaultdict(list)
@@ -107,6 +108,8 @@ class Fusion:
             group.members.setdefault(value, []).append(access)
 
     def _use_inputs(self, value: Value, group: Group, access: IndexMap) -> None:
+        for x in value.awaited:
+            self._waiting[x].add(self._stored_by[group.first])
         layers, axis = group.layers.get(value, frozenset()), _stacking_axis(value, access)
         if isinstance(value.op, p.Reshape):
             group.note_regrouping(value, access)
@@ -119,6 +122,10 @@ class Fusion:
             self._record_uses(value, uses)
         self.kept.update(filter(self._keeps, results or [value]))
         users = {self._stored_by[group.first] for group, _ in uses}  # a prelude is in the stage that it prepares
+        for x in results or [value]:
+            for later in self._waiting.pop(x, ()):
+                later.awaited.add(x)
+                users.add(later)
         value.is_read_once = len(uses) == 1 and _reads_once(value, *uses[0])
         *preludes, space = spaces_of(value)
         group, space = self._sibling(value, space, uses, users) or self._along_rows(value, space, users)

@@ -31,6 +31,8 @@ class Group:
         """Every value that the loop evaluates or reads, with its accesses."""
         self.stored_inputs: set[Value] = set()
         """The members that other groups store."""
+        self.awaited: set[Value] = set()
+        """What other groups must store first, though it does not read that."""
         self.layers: dict[Value, frozenset[tuple[int, int]]] = {}
         """For a member that only one layer of a long stack needs: that axis of the loop, and the layer's number."""
         self._runs: dict[Index, int] = {}

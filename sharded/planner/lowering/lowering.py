@@ -42,6 +42,8 @@ class Lowering(StageList):
         self.worth_trying: dict[int, Shape] = {}
         """Entries that may be better stored, which only a plan that does so can tell."""
         self.reblocked_reads: dict[int, Shape] = {}
+        self.awaited: dict[int, list[int]] = {}
+        """By the `id` of a stage, the slots that must be made before it although it does not read them."""
         self.too_large: list[Blocking] = []
         self.states: dict[Value, tuple[Read, ...]] = {}
         """The arrays of each reduction that stops at its partial results."""

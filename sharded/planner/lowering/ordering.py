@@ -40,7 +40,11 @@ def just_in_time(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def in_waves(
-    stages: Sequence[Stage], readers: Mapping[int, Collection[int]], kept: Collection[int], limits: Limits
+    stages: Sequence[Stage],
+    readers: Mapping[int, Collection[int]],
+    kept: Collection[int],
+    limits: Limits,
+    awaited: Mapping[int, Sequence[int]],
 ) -> Sequence[Stage]:
     """A stage's *wave* is the number of exchanges between devices that lead up to it, one after another.
 
@@ -51,7 +55,7 @@ def in_waves(
     ranks = []
     for stage in stages:
         needed = [read.slot for read in stage.inputs if read.slot in ready]
-        wave = max((ready[slot] for slot in needed), default=0)
+        wave = max((ready.get(slot, 0) for slot in (*needed, *awaited.get(id(stage), ()))), default=0)
         ranks.append((wave, not (isinstance(stage, MergeStage) and all(map(readers.get, needed)))))
         ready.update((read.slot, wave + bool(readers.get(read.slot))) for read, _ in stage.outputs)
     if ranks == sorted(ranks):

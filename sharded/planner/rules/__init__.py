@@ -54,6 +54,7 @@ RULES.update(
         p.LookUp: look_up.LOOK_UP,
         Repeat: control.CONTROL,
         Branch: control.CONTROL,
+        p.After: common.STEP,  # its value is a view
         # These never become values: a rewrite spells out the first, and a snapshot takes out the others.
         p.Composite: common.COMPOSITE,
         p.Known: common.STEP,
