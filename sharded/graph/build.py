@@ -131,6 +131,7 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
+@functools.lru_cache(maxsize=1024)
 def broadcast_axes(own: Shape, shape: Shape) -> tuple[int | None, ...]:
     """For each axis of an operand, the axis of the result that it follows; None where it is stretched."""
     first = len(shape) - len(own)

@@ -96,7 +96,7 @@ class RepeatingLowering(Lowering):
     def _kind_of(self, x: Value) -> int:
         if (kind := self._kinds.get(x)) is None:
             op, kinds = type(x.op) if isinstance(x.op, Read | Argument) else x.op, self._forms.kinds
-            facts = op, self._facts(x), x in self.kept, self.reblocked.get(x.index)
+            facts: tuple = op, self._facts(x), x in self.kept, self.reblocked.get(x.index)
             kind = self._kinds[x] = kinds.setdefault(facts, len(kinds))
         return kind
 
@@ -150,6 +150,7 @@ class _Renaming(NamedTuple):
     origins: Mapping[int, int]
 
     def stage(self, model: Any) -> Stage:
+        parts: dict[str, Any]
         if isinstance(model, MergeStage):
             parts = {"sources": tuple(map(self.read, model.sources)), "sink": self._fold(model.sink)}
         else:

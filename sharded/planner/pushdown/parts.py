@@ -66,6 +66,8 @@ def hull(boxes: list[Box]) -> Box:
 
 def part_behind(part: Part, index_map: IndexMap, shape: Shape) -> Part:
     """The part of an input that a part of the output needs."""
+    if Picks not in map(type, part):
+        return index_map.of_box(part, shape)  # type: ignore[arg-type]
     behind: list[range | Picks] = []
     for index, length in zip(index_map, shape):
         if index.axis is not None and isinstance(own := part[index.axis], Picks):

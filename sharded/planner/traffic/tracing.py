@@ -51,8 +51,8 @@ class Tracer:
             table = joined(asked.pop(index)).filled().distinct()
             if index in self._wanted and len(table.device):
                 tables[index] = table
-            for source, own in self._of_inputs(steps[index], table) if steps[index].inputs else ():
-                asked[source].append(own)
+            for source, part in self._of_inputs(steps[index], table) if steps[index].inputs else ():
+                asked[source].append(part)
         self.effort += max(len(boxes.device), sum(len(own.device) for own in tables.values())) / ROWS_FOR_A_BOX
         return tables
 
@@ -80,7 +80,7 @@ def _tables(steps: Sequence[Step], found: Sequence[tuple[int, Sequence[tuple[int
 
 def _of_pieces(step: Step, table: BoxTable) -> list[tuple[int, BoxTable]] | None:
     """None if a piece is strided."""
-    op, needs, filled = step.op, [], 0
+    op, needs, filled = step.op, [], np.zeros_like(table.device)
     assert isinstance(op, p.Assemble)
     if any(span.step != 1 for box in op.boxes for span in box):
         return None
