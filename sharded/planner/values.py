@@ -149,6 +149,8 @@ class Value:
         """Whether a dynamic slice or update starts at it, so that it must be stored before their loop begins."""
         self.is_read_once = False
         """Whether fusion stores it for one loop, in which no device reads an element twice."""
+        self.read_in: Layout | None = None
+        """A layout that several loops all read it in. If it is made in another, it is moved there once."""
         self.stored: bool = reblocked or rules.must_store(self)
         """Whether it has to be stored before it can be used. Fusion may choose to store others too."""
         below = [x for x in inputs if not x.stored]

@@ -76,8 +76,10 @@ def are_tables_cheaper(
     if table * (_TABLE_COPIES + math.log(blocks, 4)) > limits.scratch / 2:
         return False
     merges = levels * (min(senders, limits.tuning.fan_in) - 1)
-    tables = Work(memory_bytes=4 * table * (blocks + merges + 1), blocks=blocks + levels + 2)
-    tables = tables._replace(moved_bytes=table * merges, messages=merges)
+    tree = Work(memory_bytes=4 * table * merges, moved_bytes=table * merges, messages=merges)
+    shared_out = Work(memory_bytes=4 * table, moved_bytes=table * (1 + 1 / cells), messages=2 * (senders - 1))
+    tables = Work(memory_bytes=4 * table * (blocks + 1), blocks=blocks + levels + 2)
+    tables = tables.plus(min(tree, shared_out, key=limits.cost))
     routing = cheapest_rounds(limits, updates / cells, record, batch, max(senders, cells), -(-rows // cells // batch))
     besides = Work(memory_bytes=2 * table / cells, blocks=1).times(passes)
     return limits.cost(tables) < limits.cost(routing.work.plus(besides))

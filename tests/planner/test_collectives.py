@@ -10,7 +10,7 @@ import pytest
 import sharded as sh
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.settings import Settings
-from tests.harness import normal, use, without_overheads
+from tests.harness import counted, normal, use, without_overheads
 from tests.planner.test_traffic import check_bytes
 from tests.planner.test_training_steps import floats
 
@@ -255,3 +255,29 @@ def test_a_mask_is_made_where_it_is_needed(put):
     x = put(floats(8, 1, 1), "i")
     first = sh.where(sh.tri(2048, dtype=bool), x, 0).max()
     assert sh.explain(sh.where(sh.tri(2048, dtype=bool), x + first, 0).max()).bytes_moved < 2048 * 2048 / 8
+
+
+def test_experts_stay_where_they_are_and_tokens_travel(put):
+    tokens, experts = floats(8, 8, 2, 16), floats(8, 16, 64)
+    x, w = put(tokens, "i"), put(experts, "i")
+    result = sh.tanh(sh.einsum("egcm,emh->egch", x, w, out_sharding=P(None, "i")))
+    assert check_bytes(result).bytes_moved == result.nbytes * 7 // 8
+    np.testing.assert_allclose(result, np.tanh(np.einsum("egcm,emh->egch", tokens, experts)), atol=1e-5)
+
+
+def test_many_updates_of_a_replicated_array_are_not_all_sent_to_every_device(put):
+    rows, at = floats(1 << 15, 64), np.arange(1 << 15) * 7 % 500
+    updated = put(np.zeros((512, 64), "float32")).at[put(at, "i")].set(put(rows, "i"))
+    assert counted(updated.block_until_ready).bytes_moved < 2 * rows.nbytes
+    (expected := np.zeros((512, 64), "float32"))[at] = rows
+    everywhere(updated, expected)
+
+
+def test_an_exchange_that_two_loops_need_is_made_once(put):
+    a, b = floats(16, 8, 24), floats(8, 24, 24, seed=1)
+    x, w = put(a, "i"), put(b, "i")
+    sent = sh.cumsum(x, axis=2).transpose(1, 0, 2)
+    results = [sh.matmul(sent, own, out_sharding=P("i")) for own in (w, 2 * w)]
+    del sent
+    assert check_bytes(*results).bytes_moved == x.nbytes * 7 // 8
+    np.testing.assert_allclose(results[0], a.cumsum(axis=2).transpose(1, 0, 2) @ b, atol=1e-4)

@@ -13,6 +13,7 @@ from sharded.planner.fusion.iteration_space import spaces_of
 from sharded.planner.fusion.row_fusion import along_rows, row_axis
 from sharded.planner.fusion.storing import (
     Uses,
+    common_layout,
     is_worth_decoding_once,
     is_worth_fusing,
     is_worth_keeping,
@@ -127,6 +128,8 @@ class Fusion:
                 later.awaited.add(x)
                 users.add(later)
         value.is_read_once = len(uses) == 1 and _reads_once(value, *uses[0])
+        if not (results or value.partial or value in self.kept) and len(users) > 1:
+            value.read_in = common_layout(value, uses)
         *preludes, space = spaces_of(value)
         group, space = self._sibling(value, space, uses, users) or self._along_rows(value, space, users)
         if group is None:

@@ -67,9 +67,7 @@ def blockwise_space(value: Value, op: p.Blockwise) -> Space:
     """Over the labels of the result and the reduced ones."""
     labels = (*op.output, *op.reduced)
     sizes = label_sizes(op, [x.shape for x in value.inputs]) | dict(zip(op.output, value.shape))
-    operands = tuple(
-        Operand(x.placement, x.shape, x.nbytes, x.on_devices or x.stored, x.reads_file) for x in (value, *value.inputs)
-    )
+    operands = _operands_of(value)
     split = op.split or split_of_labels(op, operands, value.limits)
     layout = layout_of(value.placement.with_axes(split), tuple(sizes[label] for label in labels))
     if op.whole.issuperset(labels) and _splitting(operands):
@@ -80,6 +78,20 @@ def blockwise_space(value: Value, op: p.Blockwise) -> Space:
     axes = {label: axis for axis, label in enumerate(labels) if label not in op.whole}
     inputs = tuple((x, IndexMap.following(tuple(map(axes.get, own)))) for x, own in zip(value.inputs, op.inputs))
     return Space(layout, inputs, whole, tuple(range(len(op.output), len(labels))))
+
+
+def _operands_of(value: Value) -> tuple[Operand, ...]:
+    return tuple(
+        Operand(x.placement, x.shape, x.nbytes, x.on_devices or x.stored, x.reads_file) for x in (value, *value.inputs)
+    )
+
+
+def is_made_elsewhere(value: Value, op: p.Blockwise) -> bool:
+    """Whether less moves if a product is made where its operands are, and not where its sharding has it."""
+    if not any(x.placement.is_split and (x.on_devices or x.stored) for x in value.inputs):
+        return False
+    own = value.placement.with_axes(split_of_labels(op, _operands_of(value), value.limits)[: value.ndim])
+    return own is not value.placement and (own.grid, own.owners) != (value.placement.grid, value.placement.owners)
 
 
 def split_of_labels(op: p.Blockwise, operands: tuple[Operand, ...], limits: Limits) -> tuple[MeshAxes, ...]:

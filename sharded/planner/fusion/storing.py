@@ -73,6 +73,14 @@ def _crosses_devices(value: Value, group: Group, access: IndexMap) -> bool:
     return any(map(operator.gt, value.layout.grid, _layout_needed(value, group, access).grid))
 
 
+def common_layout(value: Value, uses: Uses) -> Layout | None:
+    """The one in which several loops read it, unless that is gathered and so would take more memory meanwhile."""
+    if not value.placement.is_split or value.reads_file or not value.limits.fits(value.shard_bytes):
+        return None
+    layout, *others = {group.layout_read(access, value.shape) for group, access in uses}
+    return layout if layout and not others and layout.shard_size <= value.layout.shard_size else None
+
+
 def _is_cheaper_than_fetching(value: Value) -> bool:
     """Whether each device should make all of a value that comes from nothing, as a causal mask does."""
     if value.on_devices or value.reads_file or value.has_heavy or not value.placement.is_split:

@@ -24,16 +24,21 @@ from sharded.stages.needs import BY_MAPS, Step
 
 
 @functools.lru_cache(maxsize=256)
-def parts_layout(space: Layout, reduced: tuple[int, ...]) -> Layout:
-    """The layout of the partial results of a reduction: a first axis numbers the non-empty parts."""
+def parts_layout(space: Layout, reduced: tuple[int, ...], in_any_order: bool = False) -> Layout:
+    """The layout of the partial results of a reduction: a first axis numbers the non-empty parts.
+
+    Those that merge `in_any_order` go by their devices, so that a host's are together.
+    """
     kept = [axis for axis in range(len(space.grid)) if axis not in reduced]
     cells = sorted(
         ([cell[axis] for axis in (*reduced, *kept)], owners)
         for cell, owners in space.cells()
         if all(space.cuts[axis][cell[axis]] < space.cuts[axis][cell[axis] + 1] for axis in reduced)
     )
-    parts = len(cells) // math.prod(space.grid[axis] for axis in kept)
-    return Layout([range(parts + 1), *(space.cuts[axis] for axis in kept)], [owners for _, owners in cells])
+    count = math.prod(space.grid[axis] for axis in kept)
+    parts = [[owners for _, owners in cells[first : first + count]] for first in range(0, len(cells), count)]
+    owners = [own for part in (sorted(parts) if in_any_order else parts) for own in part]
+    return Layout([range(len(parts) + 1), *(space.cuts[axis] for axis in kept)], owners)
 
 
 def with_batched_merges(stages: Sequence[Stage], limits: Limits) -> tuple[Stage, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sharded.graph.primitives import Control
-from sharded.kernels.monoids import without_axes
+from sharded.kernels.monoids import UfuncMonoid, without_axes
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.blocking.materialize import badly_read, reblocked_reads, worth_trying
 from sharded.planner.blocking.reblocking import pieces_for, rounds
@@ -58,7 +58,9 @@ class Lowering(StageList):
         else:
             self._compute(blocking)
         for value in filter(self.reads.__contains__, group.results or group.sinks):
-            if value in self.kept or not (value.reblocked or value.placement.is_split or self._is_pulled(value)):
+            if value.read_in and _is_exchange(self.reads[value].layout, value.read_in):
+                self.reads[value] = self.move(self.reads[value], value.dtype, value.read_in, value.origin)
+            elif value in self.kept or not (value.reblocked or value.placement.is_split or self._is_pulled(value)):
                 self.reads[value] = self.move(self.reads[value], value.dtype, value.layout, value.origin)
 
     def blocking(self, group: Group) -> Blocking:
@@ -148,7 +150,8 @@ class Lowering(StageList):
     def _fold_sink(self, value: Value, space: Space, block: Shape) -> FoldSink:
         monoid, axes = value.monoid, space.reduced
         assert monoid is not None
-        parts, block = parts_layout(space.layout, axes), without_axes(block, axes)
+        is_sum = isinstance(monoid, UfuncMonoid) and monoid.ufunc is np.add and not value.partial
+        parts, block = parts_layout(space.layout, axes, is_sum), without_axes(block, axes)
         if parts.grid[0] > 1 or value.partial:
             return self.new_sink(parts, (1, *self.capped(block, value)), monoid, axes, partial=True)
         layout = Layout(parts.cuts[1:], parts.owners)
@@ -174,6 +177,10 @@ def _idle_devices(group: Group) -> frozenset[int]:
     if sum(map(len, busy)) >= mesh.size:
         return frozenset()
     return frozenset(device.id for device in mesh.device_set).difference(*busy)
+
+
+def _is_exchange(held: Layout, needed: Layout) -> bool:
+    return held.grid != needed.grid and not _is_local(needed, held)
 
 
 def _is_local(needed: Layout, held: Layout) -> bool:

@@ -12,7 +12,7 @@ from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Monoid
 from sharded.planner.cost.kernels import blockwise_work, program_work
 from sharded.planner.fusion.analysis import inherited_locality, is_local, reduces_across
-from sharded.planner.fusion.iteration_space import blockwise_space, in_place
+from sharded.planner.fusion.iteration_space import blockwise_space, in_place, is_made_elsewhere
 from sharded.planner.rules.common import STEP, always, box_bytes, own_name, size_ratio, stored_block_bytes
 from sharded.planner.rules.masked_reduce import under_mask
 from sharded.planner.rules.own_stage import OWN_STAGE
@@ -115,9 +115,10 @@ def _blockwise_maps(value: Any) -> list[IndexMap]:
 
 
 def _must_store_blockwise(value: Any) -> bool:
-    if value.partial:
-        return True
-    return not value.is_view and ((bool(value.op.reduced) and reduces_across(value)) or not is_local(value))
+    if value.is_view:
+        return False
+    is_costly_in_parts = bool(value.op.reduced) and (reduces_across(value) or is_made_elsewhere(value, value.op))
+    return value.partial or is_costly_in_parts or not is_local(value)
 
 
 def _blockwise_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from sharded.kernels.indexing import CombineRows
 from sharded.kernels.monoids import KernelTotals
 from sharded.kernels.points import combining_dtype
 from sharded.planner.blocking.block_shape import Blocking
+from sharded.planner.lowering.levels import team_size
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
 from sharded.planner.rules.local_indexing import updated_in_fibers
@@ -25,6 +26,8 @@ from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields, split_alon
 from sharded.planner.rules.routing import Records, in_any_order, new_route, senders_for, with_tables
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.placement import layout_of
+from sharded.stages.cost import Work
 from sharded.stages.ir import ScatterStage, SelectStage
 from sharded.stages.limits import Limits
 from sharded.stages.routes import are_tables_cheaper
@@ -106,6 +109,22 @@ def _table(combine: np.ufunc, base: Node, updates: Node, indices: Sequence[Node]
     return build.reshape(build.blockwise(op, [updates, flat], dtype, {"row": count}), base.shape)
 
 
+def _into_split_base(node: Any, limits: Limits) -> list[Node] | None:
+    """Every replica of a base would be sent all the updates. It may be cheaper for each to take and share some."""
+    (base, updates, *indices), own = node.inputs, node.placement
+    used = {name for names in own.axes for name in names}
+    names = tuple(name for name in updates.placement.axes[0] if name not in used)
+    if not names or updates.placement.mesh != own.mesh:
+        return None
+    split = own.with_axes([own.axes[0] + names, *own.axes[1:]])
+    sent, replicas = updates.nbytes / math.prod(own.grid), split.grid[0] // own.grid[0]
+    to_all = Work(moved_bytes=sent * team_size(layout_of(own, node.shape), limits))  # a host's replicas share its link
+    sharing = Work(moved_bytes=sent / replicas + node.shard_bytes, messages=replicas - 1, blocks=2)
+    if limits.cost(to_all) <= limits.cost(sharing.plus(limits.storing(node.shard_bytes))):
+        return None
+    return [build.scatter(node.op.combine, build.pin(base, split), updates, indices)]
+
+
 def _into_wider_base(node: Any) -> list[Node] | None:
     """For a base too coarse to collect updates in. They still travel in their own dtype."""
     combine, (base, updates, *indices) = node.op.combine, node.inputs
@@ -150,7 +169,12 @@ def _lower_scatter(lowering: Lowering, value: Any, blocking: Blocking) -> Scatte
 
 SCATTER = replace(
     OWN_STAGE,
-    rewrite=lambda node, limits: updated_in_fibers(node, limits) or _by_tables(node, limits) or _into_wider_base(node),
+    rewrite=lambda node, limits: (
+        updated_in_fibers(node, limits)
+        or _by_tables(node, limits)
+        or _into_split_base(node, limits)
+        or _into_wider_base(node)
+    ),
     spaces=_scatter_spaces,
     sink_bytes=lambda value, extent, *_: _updates(value).sink_bytes(extent),
     lower=_lower_scatter,
