@@ -31,7 +31,7 @@ TOPICS = {
     "Files": ("files", "restoring"),
     "Arrays": ("array", "lifetime", "ops", "linalg.fitting"),
     "Sharding": ("sharding", "ops.placement"),
-    "Plans and pictures": ("planner", "display"),
+    "Plans and pictures": ("planner", "display", "advice"),
     "Transforms": ("transforms",),
 }
 MADE_BY_USERS = (

@@ -13,6 +13,8 @@ from sharded import signal as signal
 from sharded import sparse as sparse
 from sharded import special as special
 from sharded import tree as tree
+from sharded.advice.report import Advice, Suggestion
+from sharded.advice.suggest import *
 from sharded.array import Array, Shard
 from sharded.control import *
 from sharded.display import notebook as _notebook

@@ -19,6 +19,8 @@ from sharded import (
     fft as fft, lib as lib, linalg as linalg, nn as nn, random as random, reduce_ops as reduce_ops, signal as signal,
     sparse as sparse, special as special, tree as tree,
 )
+from sharded.advice.report import Advice as Advice, Suggestion as Suggestion
+from sharded.advice.suggest import suggest_shardings as suggest_shardings
 from sharded.array import Array as Array, Shard as Shard
 from sharded.control import (
     device_count as device_count, devices as devices, dry_run as dry_run, explain as explain, init as init,
@@ -500,12 +502,12 @@ __array_api_version__: str
 __array_namespace_info__ = NamespaceInfo
 
 __all__ = [
-    'Array', 'ClusterModel', 'DataLostError', 'Device', 'Mesh', 'NamedSharding', 'P', 'PartitionSpec', 'Plan',
-    'ShapeDtypeStruct', 'Shard', 'Sharding', 'SingleDeviceSharding', 'abs', 'absolute', 'acos', 'acosh', 'add', 'all',
-    'all_gather', 'all_to_all', 'allclose', 'amax', 'amin', 'angle', 'any', 'append', 'apply_along_axis',
-    'apply_gufunc', 'apply_over_axes', 'arange', 'arccos', 'arccosh', 'arcsin', 'arcsinh', 'arctan', 'arctan2',
-    'arctanh', 'argmax', 'argmin', 'argpartition', 'argsort', 'argwhere', 'around', 'array', 'array2string',
-    'array_equal', 'array_equiv', 'array_repr', 'array_split', 'array_str', 'asanyarray', 'asarray',
+    'Advice', 'Array', 'ClusterModel', 'DataLostError', 'Device', 'Mesh', 'NamedSharding', 'P', 'PartitionSpec',
+    'Plan', 'ShapeDtypeStruct', 'Shard', 'Sharding', 'SingleDeviceSharding', 'Suggestion', 'abs', 'absolute', 'acos',
+    'acosh', 'add', 'all', 'all_gather', 'all_to_all', 'allclose', 'amax', 'amin', 'angle', 'any', 'append',
+    'apply_along_axis', 'apply_gufunc', 'apply_over_axes', 'arange', 'arccos', 'arccosh', 'arcsin', 'arcsinh',
+    'arctan', 'arctan2', 'arctanh', 'argmax', 'argmin', 'argpartition', 'argsort', 'argwhere', 'around', 'array',
+    'array2string', 'array_equal', 'array_equiv', 'array_repr', 'array_split', 'array_str', 'asanyarray', 'asarray',
     'ascontiguousarray', 'asfortranarray', 'asin', 'asinh', 'astype', 'atan', 'atan2', 'atanh', 'atleast_1d',
     'atleast_2d', 'atleast_3d', 'average', 'axis_index', 'axis_size', 'bartlett', 'bfloat16', 'bincount',
     'bitwise_and', 'bitwise_count', 'bitwise_invert', 'bitwise_left_shift', 'bitwise_not', 'bitwise_or',
@@ -546,10 +548,10 @@ __all__ = [
     'segment_mean', 'segment_min', 'segment_prod', 'segment_sum', 'select', 'set_mesh', 'setdiff1d', 'setxor1d',
     'shape', 'shard_map', 'shares_memory', 'shutdown', 'sign', 'signal', 'signbit', 'signedinteger', 'sin', 'sinc',
     'single', 'sinh', 'size', 'sliding_window_view', 'sort', 'sort_complex', 'spacing', 'sparse', 'special', 'split',
-    'sqrt', 'square', 'squeeze', 'stack', 'stats', 'std', 'stop_gradient', 'str_', 'subtract', 'sum', 'swapaxes',
-    'switch', 'take', 'take_along_axis', 'tan', 'tanh', 'tensordot', 'tile', 'timedelta64', 'top_k', 'trace',
-    'transpose', 'trapezoid', 'tree', 'tri', 'tril', 'tril_indices', 'tril_indices_from', 'trim_zeros', 'triu',
-    'triu_indices', 'triu_indices_from', 'true_divide', 'trunc', 'ufunc', 'uint', 'uint16', 'uint32', 'uint64',
+    'sqrt', 'square', 'squeeze', 'stack', 'stats', 'std', 'stop_gradient', 'str_', 'subtract', 'suggest_shardings',
+    'sum', 'swapaxes', 'switch', 'take', 'take_along_axis', 'tan', 'tanh', 'tensordot', 'tile', 'timedelta64', 'top_k',
+    'trace', 'transpose', 'trapezoid', 'tree', 'tri', 'tril', 'tril_indices', 'tril_indices_from', 'trim_zeros',
+    'triu', 'triu_indices', 'triu_indices_from', 'true_divide', 'trunc', 'ufunc', 'uint', 'uint16', 'uint32', 'uint64',
     'uint8', 'uintp', 'union1d', 'unique', 'unique_all', 'unique_counts', 'unique_inverse', 'unique_values',
     'unpackbits', 'unravel_index', 'unsignedinteger', 'unstack', 'unwrap', 'value_and_grad', 'vander', 'var', 'vdot',
     'vecdot', 'vecmat', 'vectorize', 'view_as_complex', 'view_as_real', 'visualize_sharding', 'vjp', 'vmap', 'vsplit',

@@ -1,4 +1,4 @@
-"""The views that a notebook shows of an array and of a plan: HTML with no scripts. They compute nothing."""
+"""The views that a notebook shows of an array, a plan and advice: HTML with no scripts. They compute nothing."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from html import escape
 
+from sharded.advice import report as advice_report
+from sharded.advice.report import Advice, Suggestion, headline, sections, specs
 from sharded.array import Array, extends_array, node_of
 from sharded.display.facts import facts_of
 from sharded.display.svg import picture, thumbnail
@@ -76,4 +78,20 @@ def _plan_html(plan: Plan) -> str:
     return f"<div><b>{escape(summary(plan))}</b>{totals}{escape(heading)}{stages}</div>"
 
 
+def _suggestion_html(suggestion: Suggestion, is_open: bool = True) -> str:
+    reasons = "".join(f"<div>{escape(reason)}</div>" for reason in suggestion.reasons)
+    details = f"<details{' open' * is_open}><summary>Shardings</summary>{_totals(specs(suggestion))}</details>"
+    return f"<div><b>{escape(headline(suggestion))}</b>{reasons}{details}</div>"
+
+
+def _advice_html(advice: Advice) -> str:
+    parts = [f"<b>{escape(advice_report.summary(advice))}</b>"]
+    for heading, shown, note in sections(advice):
+        rows = [[label, _suggestion_html(each, label == "1.")] for label, each in shown]
+        parts.append(f'<div style="margin-top:8px"><b>{heading}</b>{_table(rows)}{note}</div>')
+    return f"<div>{''.join(parts)}</div>"
+
+
+Advice._repr_html_ = _advice_html  # type: ignore[attr-defined]
+Suggestion._repr_html_ = _suggestion_html  # type: ignore[attr-defined]
 Plan._repr_html_ = _plan_html  # type: ignore[attr-defined]

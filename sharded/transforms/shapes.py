@@ -63,7 +63,7 @@ class ShapeDtypeStruct:
         return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype}{sharding})"
 
 
-def _is_typed(leaf: Any) -> bool:
+def is_typed(leaf: Any) -> bool:
     return not isinstance(leaf, type) and hasattr(leaf, "shape") and hasattr(leaf, "dtype")
 
 
@@ -74,7 +74,7 @@ def _described(leaf: Any) -> ShapeDtypeStruct:
         return leaf
     if type(leaf) in WEAK:
         return ShapeDtypeStruct((), type(leaf))
-    if not _is_typed(leaf):
+    if not is_typed(leaf):
         raise TypeError(f"eval_shape describes arrays and trees of them, but a result is a {type(leaf).__name__}")
     return ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
@@ -101,7 +101,7 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             leaf = copy.copy(leaf)
             leaf._seed = copy.copy(leaf._seed)  # which counts its children
             return draws.own(leaf)
-        return without_contents(_described(leaf)) if _is_typed(leaf) else leaf
+        return without_contents(_described(leaf)) if is_typed(leaf) else leaf
 
     with running.tracing("eval_shape"), draws:
         args, kwargs = trees.map_leaves(argument, (args, kwargs))

@@ -1,0 +1,1 @@
+"""Advice on how to shard a function's arguments."""
