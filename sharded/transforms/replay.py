@@ -60,7 +60,7 @@ class _Call:
         self.form = form_of(list(self.given.values()), self.leaves, None, _split_argument)
         signature: list[Any] = [self.form, *self.given, current_mesh()]
         for leaf in self.leaves:
-            if _is_array(leaf):
+            if type(leaf) is Array or _is_array(leaf):
                 self.nodes.append(x := as_node(leaf))
                 signature.append((x.shape, x.dtype, x.placement, x.chunks, x.op is p.WEAK))
             elif (kind := type(leaf)) in _NUMBERS:

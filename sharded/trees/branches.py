@@ -105,20 +105,25 @@ class _NamedTuple(Branch):
         return f"{self.cls.__name__}({', '.join(map('{}={}'.format, self.cls._fields, children))})"  # type: ignore[attr-defined]
 
 
+@functools.lru_cache(maxsize=256, typed=True)
+def _sorted_keys(*keys: Any) -> tuple[Any, ...]:
+    try:
+        return tuple(sorted(keys))
+    except TypeError:
+        return tuple(sorted(keys, key=lambda key: (type(key).__name__, repr(key))))
+
+
 class _Dict(Branch):
     """Its leaves come in the order of the sorted keys, as in JAX, but it keeps its own order."""
 
     def split(self, node: Any) -> Parts:
-        order = tuple(node)
-        try:
-            keys = tuple(sorted(order))
-        except TypeError:
-            keys = tuple(sorted(order, key=lambda key: (type(key).__name__, repr(key))))
+        keys = _sorted_keys(*(order := tuple(node)))
         return [node[key] for key in keys], keys, None, order
 
     def build(self, children: Sequence[Any], keys: Sequence[Any], static: Any, rest: Any) -> Any:
         built = dict.fromkeys(rest)
-        built.update(zip(keys, children))
+        for key, child in zip(keys, children):
+            built[key] = child
         return built
 
     def step(self, key: Any) -> Key:

@@ -17,14 +17,22 @@ Splitter = Callable[[Any, Any], Parts | None] | None
 
 def form_of(tree: Any, found: list[Any], is_leaf: IsLeaf = None, split: Splitter = None) -> Form:
     """Appends the leaves to `found`."""
-    branch = BRANCHES[type(tree)]
-    if branch is not None and (is_leaf is None or not is_leaf(tree)):
-        parts = split(branch, tree) if split and branch.is_implicit else branch.split(tree)
-        if parts is not None:
-            children, keys, static, rest = parts
-            return branch, tuple([form_of(child, found, is_leaf, split) for child in children]), keys, static, rest
-    found.append(tree)
-    return None
+    return _forms((tree,), found, is_leaf, split)[0]
+
+
+def _forms(nodes: Iterable[Any], found: list[Any], is_leaf: IsLeaf, split: Splitter) -> tuple[Form, ...]:
+    """Each call of a replayed function comes here, so a leaf costs no call."""
+    forms: list[Form] = []
+    for node in nodes:
+        if (branch := BRANCHES[type(node)]) is not None and (is_leaf is None or not is_leaf(node)):
+            parts = split(branch, node) if split and branch.is_implicit else branch.split(node)
+            if parts is not None:
+                children, keys, static, rest = parts
+                forms.append((branch, _forms(children, found, is_leaf, split), keys, static, rest))
+                continue
+        found.append(node)
+        forms.append(None)
+    return tuple(forms)
 
 
 def filled(form: Form, leaves: Iterator[Any]) -> Any:

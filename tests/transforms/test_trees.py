@@ -97,6 +97,12 @@ def with_rule(p):
     return sh.jvp(f, [p], [p])[1]
 
 
+def with_backward_rule(p):
+    f = sh.custom_vjp(lambda p: p)
+    f.defvjp(lambda p: (p, p), lambda kept, cotangent: (sh.tree.map(sh.add, kept, cotangent),))
+    return sh.vjp(f, p)[1](p)[0]
+
+
 DOUBLING = {
     "block_until_ready": lambda p: sh.block_until_ready(doubled(p)),
     "device_get": lambda p: sh.device_get(doubled(p)),
@@ -110,6 +116,8 @@ DOUBLING = {
     "jvp": lambda p: sh.jvp(doubled, [p], [p])[1],
     "vjp": lambda p: sh.vjp(doubled, p)[1](p)[0],
     "custom_jvp": with_rule,
+    "custom_vjp": with_backward_rule,
+    "checkpoint": sh.grad(lambda p: total(sh.checkpoint(doubled)(p)) / 4),
     "stop_gradient": lambda p: sh.stop_gradient(doubled(p)),
     "vmap": sh.vmap(doubled),
     "shard_map": lambda p: mapped(doubled)(p),
