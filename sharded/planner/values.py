@@ -124,6 +124,8 @@ class Value:
             _stored_behind(inputs[0])  # or the steps to it would be kept, or made again too
             self.awaited = list(filter(None, map(_stored_behind, inputs[1:])))
             entry, inputs = entry._replace(op=p.View(IndexMap.identity(len(entry.shape)))), inputs[:1]
+        self.phase: int = max([0, *(x.phase for x in inputs), *(x.index + 1 for x in self.awaited)])
+        """Grows with each wait that leads to it. Work that is left for a later phase keeps its inputs until then."""
         self.index, self.inputs, self.limits = index, inputs, limits
         self.origin = origin
         """The entry of the snapshot that it was made for."""

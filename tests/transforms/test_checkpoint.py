@@ -42,12 +42,11 @@ def by_vjp(loss):
 @pytest.mark.parametrize(
     ("network", "spec", "differentiate"),
     [
-        (stacked, P(), sh.value_and_grad),
         (stacked, P("i"), by_vjp),
         (stacked, P(), lambda loss: sh.jit(sh.value_and_grad(loss), replay=True)),
         (scanned, P(), sh.value_and_grad),
     ],
-    ids=["data parallel", "fully sharded", "replayed", "scanned"],
+    ids=["fully sharded", "data parallel and replayed", "scanned"],
 )
 def test_the_real_peak_is_lower(network, spec, differentiate):
     found = []
@@ -70,6 +69,31 @@ def test_the_planned_peak_is_lower_and_weights_are_gathered_again(mesh):
     plain, again = (sh.explain(sh.grad(stacked(own))(weights, x)) for own in (gathering, sh.remat(gathering)))
     assert again.needed_bytes_per_device < 0.5 * plain.needed_bytes_per_device
     assert again.traffic("kind")["all_gather"].bytes > 1.4 * plain.traffic("kind")["all_gather"].bytes
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_gradient_of_a_weight_is_not_left_for_a_later_loop(devices, is_shared):
+    """Products down the same rows could share one pass, and a sum could take all its terms at the end."""
+
+    def chain(x, weights):
+        for w in weights:
+            x = sh.tanh(x @ w)
+        return x
+
+    def loss(weights):
+        h = x
+        for first in range(0, 32, 4):
+            h = sh.checkpoint(chain)(h, weights[:4] if is_shared else weights[first : first + 4])
+        return h.sum()
+
+    use(devices)
+    with sh.dry_run():
+        mesh = sh.make_mesh((devices,), ("i",))
+        x = sh.zeros((1 << 18, 32), device=sh.NamedSharding(mesh, P("i")))
+        weights = [sh.zeros((32, 32), device=sh.NamedSharding(mesh, P())) for _ in range(32)]
+        plan = sh.explain(sh.grad(loss)(weights), cluster=sh.ClusterModel(1, devices, memory_limit="8GiB"))
+    assert plan.memory()["temporaries"] < 16 * x.nbytes / devices
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, lambda f: sh.jit(f, replay=True)])

@@ -90,6 +90,8 @@ class Fusion:
     def _should_store(self, value: Value, uses: Uses, results: list[Value]) -> bool:
         if any(x.stored or self._is_asked_for(x) for x in (value, *results)):
             return True
+        if value.phase and value.rules.is_costly(value.op) and any(g.first.phase > value.phase for g, _ in uses):
+            return True
         was_streamed = value.index in self._structure.streamed
         if any(map(self._keeps, results or [value])) and is_worth_keeping(value, uses, was_streamed):
             return True
@@ -166,6 +168,8 @@ class Fusion:
         """A group over the same space and inputs that can compute this value too."""
         tuning = value.limits.tuning
         for group in self._candidates(value, space, users) if _shares_loops(value) else ():
+            if group.first.phase != value.phase:
+                continue
             if group in users:
                 if value.is_start:
                     continue
@@ -199,7 +203,8 @@ class Fusion:
         """A group that goes over the same rows anyway, for a reduction along those of a tall array."""
         tuning = value.limits.tuning
         for group in reversed(self._groups[-tuning.recent_groups :] if row_axis(value, space) is not None else ()):
-            if len(group.sinks) >= tuning.most_sinks or not group.sources & value.sources:
+            is_kin = group.sources & value.sources and group.first.phase == value.phase
+            if len(group.sinks) >= tuning.most_sinks or not is_kin:
                 continue
             if (shared := along_rows(value, space, group)) and shared.at and not group.comes_after(users):
                 group.whole |= group.identity.axes - shared.at.axes

@@ -18,7 +18,8 @@ from sharded.stages.needs import Step
 _NOT_OF_THE_FORM = frozenset(
     {"index", "origin", "inputs", "op"}  # a form has them in terms of its group
     | {"limits", "rules", "monoid", "maps", "layout"}  # they follow from the rest
-    | {"sources", "source_bytes", "cost", "has_heavy", "ends_work", "follows_work", "awaited"}  # only fusion reads them
+    | {"sources", "source_bytes", "cost", "has_heavy", "ends_work"}  # only fusion reads these
+    | {"follows_work", "awaited", "phase"}
 )
 """Attributes of a `Value`. Any other may decide how its group is lowered."""
 _FINDINGS = "badly_read", "worth_trying", "reblocked_reads"
