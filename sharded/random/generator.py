@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from sharded.array import Array, node_of, rebind, wrap
+from sharded.array import Array, is_abstract, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.dtypes import finfo, kind_of
@@ -125,7 +125,8 @@ class Generator(Continuous, Discrete):
             index = self.integers(population, size=shape)
         else:
             limits = as_array((p * 2.0**62).astype(np.int64).cumsum())  # integers sum alike on every mesh
-            index = limits.searchsorted(self.integers(int(limits[-1]), size=shape), side="right")
+            total = limits[-1] if is_abstract(node_of(limits)) else int(limits[-1])
+            index = limits.searchsorted(self.integers(total, size=shape), side="right")
         return wrap(node_of(placed(along(as_array(source), axis, index) if source.ndim else index, device)))
 
     def _distinct(self, population: int, count: int, p: Any) -> Array:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sharded.array import Array
+from sharded.array import Array, node_of
+from sharded.autodiff.axes import open_axes
 from sharded.autodiff.bodies import STEP_NUMBERS
 from sharded.ops.base.operands import ArrayLike, DTypeLike, is_sharded
 from sharded.random.generator import Generator
@@ -27,9 +28,13 @@ _STATE = "sharded-1"
 """Names the stream and the layout of a state, where NumPy's says "MT19937"."""
 
 
+def _is_mapped(x: Array) -> bool:
+    return any(axis.varies(node_of(x)) for axis in open_axes())
+
+
 def _plain(result: Any, *arguments: Any) -> Any:
-    """One number is Python's own, as in NumPy, unless it is from sharded parameters, for a device or in a body."""
-    if not isinstance(result, Array) or result.ndim or result.committed or STEP_NUMBERS.get():
+    """One number is Python's own, as in NumPy, unless it is from sharded parameters, mapped, placed or in a body."""
+    if not isinstance(result, Array) or result.ndim or result.committed or STEP_NUMBERS.get() or _is_mapped(result):
         return result
     return (
         result if any(is_sharded(each) or (type(each) is tuple and not each) for each in arguments) else result.item()

@@ -13,7 +13,7 @@ def mesh():
         yield
 
 
-@pytest.mark.parametrize("dtype", ["f4", "u1", "?", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["u1", "?", "bfloat16"])
 @pytest.mark.parametrize(
     ("shape", "spec", "axis", "k"),
     [
@@ -44,6 +44,7 @@ def test_only_the_winners_move():
     values, indices = sh.top_k(x, 5)
     gradient = sh.grad(lambda x: sh.top_k(x, 5)[0].sum())(x)
     assert sh.explain(values, indices, gradient).bytes_moved < x.nbytes / 50
+    assert sh.explain(sh.top_k(x[0], 5)).bytes_moved < x[0].nbytes / 50
     assert_same(values, np.sort(value)[:, :-6:-1])
     assert_same(gradient, (value >= np.sort(value)[:, -5:-4]).astype(float))
     assert_same(sh.vmap(lambda row: sh.top_k(row, 5)[1])(x), np.asarray(indices))

@@ -49,6 +49,14 @@ def test_dropout_differs_by_device_and_moves_nothing():
     np.testing.assert_array_equal(np.asarray(sh.grad(lambda x: dropout(x).sum())(x)), kept)
 
 
+def test_a_choice_by_mapped_probabilities_and_the_older_interface():
+    def sample(seed, p):
+        return sh.random.default_rng(seed).choice(4, 5, p=p) + sh.random.RandomState(seed).rand()
+
+    rows = np.random.default_rng(0).dirichlet(np.ones(4), 3)
+    assert sh.vmap(sample)(sh.arange(3), rows).tolist() == [sample(*own).tolist() for own in enumerate(rows)]
+
+
 def test_bad_seeds():
     with pytest.raises(TypeError, match="integers, not float64"):
         sh.vmap(draws)(sh.ones(2))

@@ -160,11 +160,11 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
 
 
 def _largest(x: Node, k: int, axis: int) -> tuple[Array, Array]:
-    """In heats that each lie on one device, and then among their winners. A vector has a selection of its own."""
+    """In heats that each lie on one device, and then among their winners."""
     length, shards = x.shape[axis], x.placement.grid[axis]
     heats = shards * max(1, -(-length // (shards * max(_LONGEST_HEAT, 16 * k))))
     width = -(-length // heats)
-    if x.ndim == 1 or heats == 1 or not x.size or not 0 < 2 * k <= width:
+    if heats == 1 or not x.size or not 0 < 2 * k <= width:
         indices = along(argsort(wrap(stopped(x)), axis, descending=True), axis, slice(k))
         return take_in_fibers(wrap(x), indices, axis), indices
     if extra := heats * width - length:  # coming last, these lose every tie
