@@ -118,6 +118,7 @@ class Value:
     def __init__(
         self, index: int, origin: int, entry: Entry, inputs: list[Value], limits: Limits, reblocked: bool
     ) -> None:
+        self.index: int = index
         self.awaited: Sequence[Value] = ()
         """The stored values that a loop which uses this one must come after."""
         if isinstance(entry.op, p.After):
@@ -126,7 +127,7 @@ class Value:
             entry, inputs = entry._replace(op=p.View(IndexMap.identity(len(entry.shape)))), inputs[:1]
         self.phase: int = max([0, *(x.phase for x in inputs), *(x.index + 1 for x in self.awaited)])
         """Grows with each wait that leads to it. Work that is left for a later phase keeps its inputs until then."""
-        self.index, self.inputs, self.limits = index, inputs, limits
+        self.inputs, self.limits = inputs, limits
         self.origin = origin
         """The entry of the snapshot that it was made for."""
         self.op, _, self.shape, self.dtype, self.placement, _ = entry
