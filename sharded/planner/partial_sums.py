@@ -195,8 +195,8 @@ def _through_arithmetic(ufunc: np.ufunc, node: Node, terms: Sequence[_Pending | 
     if len(given) > 1 or not all(map(_is_constant, factors)) or (ufunc is np.divide and not terms[0]):
         return None
     (own,) = given
-    parts, rest = (x and _applied(ufunc, [x, *factors], node.dtype) for x in (own.parts, own.rest))
-    return own._replace(parts=parts, rest=rest)
+    rest = own.rest and _applied(ufunc, [own.rest, *factors], node.dtype)
+    return own._replace(parts=_applied(ufunc, [own.parts, *factors], node.dtype), rest=rest)
 
 
 def _is_constant(x: Node) -> bool:

@@ -45,9 +45,9 @@ def on_hosts(monkeypatch, hosts):
     return sent, lambda *spec: sh.NamedSharding(mesh, P(*spec))
 
 
-def everywhere(x, expected):
+def everywhere(x, expected, atol=1e-4):
     for shard in x.addressable_shards:
-        np.testing.assert_allclose(np.asarray(shard.data), expected[shard.index], atol=1e-4)
+        np.testing.assert_allclose(np.asarray(shard.data), expected[shard.index], atol=atol)
 
 
 def test_each_device_carries_a_share_of_what_crosses_to_other_hosts(stopped, monkeypatch):
@@ -281,3 +281,12 @@ def test_an_exchange_that_two_loops_need_is_made_once(put):
     del sent
     assert check_bytes(*results).bytes_moved == x.nbytes * 7 // 8
     np.testing.assert_allclose(results[0], a.cumsum(axis=2).transpose(1, 0, 2) @ b, atol=1e-4)
+
+
+def test_a_replayed_step_hands_its_pending_parts_on(put):
+    a, b = floats(8, 16), floats(16, 6, seed=1)
+    for dtype in "float32", "bfloat16":
+        x, w = put(a.astype(dtype), None, "i"), put(b.astype(dtype), "i")
+        step = sh.jit(lambda x, w: x @ w + sh.tanh(x) @ w + (x[:, :, None] * w).sum(axis=1), replay=True)
+        for _ in range(2):
+            everywhere(step(x, w).astype("float32"), (2 * a + np.tanh(a)) @ b, 1e-4 if dtype == "float32" else 0.2)

@@ -108,7 +108,7 @@ def runs_by_host(parts: Layout, limits: Limits) -> list[range]:
 def totals_by_host(parts: Layout, root: Layout, size: int) -> Layout:
     """A total for each run of so many parts, shared out among their owners, on the way to `root`."""
     hosts = parts.grid[0] // size
-    teams = np.reshape(parts.owners, (hosts, size, -1, len(parts.owners[0]))).swapaxes(1, 2)
-    teams = teams.reshape(-1, *teams.shape[2:])
+    owners = np.reshape(parts.owners, (hosts, size, -1, len(parts.owners[0]))).swapaxes(1, 2)
+    teams = owners.reshape(-1, *owners.shape[2:])
     totals = Layout([range(hosts + 1), *parts.cuts[1:]], teams[:, 0].tolist())
     return totals.divided(_axis_towards(totals, root, size, first=1), teams)

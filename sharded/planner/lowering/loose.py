@@ -48,8 +48,9 @@ def _makes_at_once(stage: Stage) -> bool:
         return not stage.sink.partial
     if not isinstance(stage, ComputeStage) or stage.is_dynamic or stage.loop.seams:
         return False
-    return _is_uncut(stage.loop) and not any(fold.partial for call in stage.calls for fold in call.folds)
+    return _is_uncut(stage.loop) and all(len(fold.targets) == 1 for call in stage.calls for fold in call.folds)
 
 
 def _is_uncut(array: Read | Loop) -> bool:
-    return all(own >= length for own, length in zip(array.block, array.layout.shape))
+    spans = zip(array.block, array.layout.shape, array.layout.largest_shard)
+    return all(own >= length or shard == 1 for own, length, shard in spans)

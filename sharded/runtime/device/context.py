@@ -103,7 +103,8 @@ class Execution:
 
     def _in_window(self, name: Name, pieces: Sequence[tuple[int, Box]]) -> Iterator[np.ndarray]:
         """Small boxes of other devices, of which several are on their way at a time."""
-        waits = (self.asked.pop((name, box), None) or self._begin(owner, name, box) for owner, box in pieces)
+        asked = self.asked
+        waits = (asked.pop((name, box)) if (name, box) in asked else self._begin(at, name, box) for at, box in pieces)
         window = deque(itertools.islice(waits, self.limits.tuning.fetches))
         while window:
             self._count(data := window.popleft()())

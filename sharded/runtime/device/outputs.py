@@ -65,11 +65,13 @@ def put_loose(slot: int, execution: Execution, data: np.ndarray) -> None:
 
 
 def prepare_loose_state(sink: FoldSink, is_own: bool) -> Callable[[State, Execution], None]:
-    """Holds the result of a reduction. A state that `is_own` is new, and no user's function still has it."""
+    """Holds a reduction's result or own part. A state that `is_own` is new, and no user's function still has it."""
     slot, monoid, copy = sink.target.slot, sink.monoid, None if is_own else True
+    ((_, dtype),) = sink.outputs
 
     def put(state: State, execution: Execution) -> None:
-        put_loose(slot, execution, np.array(monoid.finish(state), monoid.dtype, copy=copy, order="C"))
+        data = state[0][None] if sink.partial else monoid.finish(state)
+        put_loose(slot, execution, np.array(data, dtype, copy=copy, order="C"))
 
     return put
 
