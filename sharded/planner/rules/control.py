@@ -21,5 +21,5 @@ CONTROL = replace(
     rewrite=with_light_inputs_inside,
     stores_inputs=lambda value: [x for x in value.inputs if x.size and not isinstance(x.op, Read | Argument)],
     spaces=_spaces,
-    lower=lower,  # type: ignore[arg-type]
+    lower=lower,
 )
