@@ -23,8 +23,8 @@ from sharded.advice.report import Advice as Advice, Suggestion as Suggestion
 from sharded.advice.suggest import suggest_shardings as suggest_shardings
 from sharded.array import Array as Array, Shard as Shard
 from sharded.control import (
-    device_count as device_count, devices as devices, dry_run as dry_run, explain as explain, init as init,
-    make_mesh as make_mesh, shutdown as shutdown, stats as stats,
+    add_devices as add_devices, device_count as device_count, devices as devices, dry_run as dry_run,
+    explain as explain, init as init, make_mesh as make_mesh, shutdown as shutdown, stats as stats,
 )
 from sharded.display.profile import profile as profile
 from sharded.display.terminal import visualize_sharding as visualize_sharding
@@ -504,12 +504,12 @@ __array_namespace_info__ = NamespaceInfo
 __all__ = [
     'Advice', 'Array', 'ClusterModel', 'DataLostError', 'Device', 'Mesh', 'NamedSharding', 'P', 'PartitionSpec',
     'Plan', 'ShapeDtypeStruct', 'Shard', 'Sharding', 'SingleDeviceSharding', 'Suggestion', 'abs', 'absolute', 'acos',
-    'acosh', 'add', 'all', 'all_gather', 'all_to_all', 'allclose', 'amax', 'amin', 'angle', 'any', 'append',
-    'apply_along_axis', 'apply_gufunc', 'apply_over_axes', 'arange', 'arccos', 'arccosh', 'arcsin', 'arcsinh',
-    'arctan', 'arctan2', 'arctanh', 'argmax', 'argmin', 'argpartition', 'argsort', 'argwhere', 'around', 'array',
-    'array2string', 'array_equal', 'array_equiv', 'array_repr', 'array_split', 'array_str', 'asanyarray', 'asarray',
-    'ascontiguousarray', 'asfortranarray', 'asin', 'asinh', 'astype', 'atan', 'atan2', 'atanh', 'atleast_1d',
-    'atleast_2d', 'atleast_3d', 'average', 'axis_index', 'axis_size', 'bartlett', 'bfloat16', 'bincount',
+    'acosh', 'add', 'add_devices', 'all', 'all_gather', 'all_to_all', 'allclose', 'amax', 'amin', 'angle', 'any',
+    'append', 'apply_along_axis', 'apply_gufunc', 'apply_over_axes', 'arange', 'arccos', 'arccosh', 'arcsin',
+    'arcsinh', 'arctan', 'arctan2', 'arctanh', 'argmax', 'argmin', 'argpartition', 'argsort', 'argwhere', 'around',
+    'array', 'array2string', 'array_equal', 'array_equiv', 'array_repr', 'array_split', 'array_str', 'asanyarray',
+    'asarray', 'ascontiguousarray', 'asfortranarray', 'asin', 'asinh', 'astype', 'atan', 'atan2', 'atanh',
+    'atleast_1d', 'atleast_2d', 'atleast_3d', 'average', 'axis_index', 'axis_size', 'bartlett', 'bfloat16', 'bincount',
     'bitwise_and', 'bitwise_count', 'bitwise_invert', 'bitwise_left_shift', 'bitwise_not', 'bitwise_or',
     'bitwise_right_shift', 'bitwise_xor', 'blackman', 'block', 'block_until_ready', 'bool', 'bool_',
     'broadcast_arrays', 'broadcast_shapes', 'broadcast_to', 'bytes_', 'c_', 'can_cast', 'cbrt', 'cdouble', 'ceil',

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from sharded.sharding.mesh import Device, Mesh
 from sharded.sparse import issparse
 
 __all__ = [
+    "add_devices",
     "block_until_ready",
     "compute",
     "device_count",
@@ -89,8 +91,23 @@ def shutdown() -> None:
     session.stop()
 
 
+def add_devices(n: int, *, timeout: float = 600) -> list[Device]:
+    """Starts `n` more devices with the same memory limit, and returns them. If it fails, it adds none.
+
+    New arrays are split over all devices. Those that exist stay where they are, and mix with the new ones.
+
+    Args:
+        timeout: The seconds to wait if a cluster has no room: for nodes to join, or for Ray's autoscaler to bring some.
+    """
+    if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 0:
+        raise ValueError(f"add_devices takes a whole number of devices, 0 or more, not {n!r}")
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise ValueError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}")
+    return session.current().add_devices(int(n), float(timeout)) if n else []
+
+
 def devices() -> list[Device]:
-    """All devices, those of one node together."""
+    """All devices. Those of one node that were started together are next to each other."""
     return list(session.current().fleet.devices)
 
 

@@ -44,7 +44,8 @@ def common_mesh(operands: Sequence[Operand]) -> tuple[Mesh, bool]:
                 f"and {describe_devices(other.mesh.device_set)}: move one with sh.device_put"
             )
     candidates = committed or placements
-    return next((each for each in candidates if each.is_split), candidates[0]).mesh, bool(committed)
+    widest = max(candidates, key=lambda each: each.mesh.size)  # they differ only if devices have been added
+    return next((each for each in candidates if each.is_split), widest).mesh, bool(committed)
 
 
 def assign_axes(

@@ -99,6 +99,12 @@ class Backend(Protocol):
     def give_up(self, device: int) -> None:
         """Ends the call that a device is stuck in. One that can be replaced is lost by this."""
 
+    def await_room(self, devices: int, memory: int, seconds: float) -> None:
+        """Returns once so many more devices with this memory could start. Any thread may call it at any time."""
+
+    def resize(self, devices: int, factory: WorkerFactory, memory: int) -> None:
+        """Starts devices until there are so many, or none if it fails; or ends the last ones, which hold nothing."""
+
     def close(self) -> None: ...
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -31,11 +32,12 @@ from sharded.runtime.driver.launch import Run, launch
 from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.driver.spill_check import require_spill_space
 from sharded.runtime.memory.spill import SpillFolder, require_writable
+from sharded.runtime.protocol import FromDriver, message
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.box import Box
-from sharded.sharding.mesh import Fleet
+from sharded.sharding.mesh import Device, Fleet
 from sharded.sharding.placement import Placement, layout_of
 from sharded.stages.ir import Schedule, Write
 from sharded.stages.limits import Limits
@@ -88,13 +90,46 @@ class Runtime:
         """The driver's own, for the versions of sources that it keeps."""
         self.awaited_runs = 0
         self.fleet.driver.send = self.send
-        self._planner = Planner(self.limits)
-        self.dispatcher.cached_schedules = self._planner.cached
+        self._plan_for(self.limits)
         try:
             self.dispatcher.open(settings)
         except BaseException:
             self.close()
             raise
+
+    def add_devices(self, count: int, seconds: float) -> list[Device]:
+        """With the limits of the others. Schedules that exist stay valid, since they name only those."""
+        dispatcher, backend, memory = self.dispatcher, self.dispatcher.backend, self.limits.memory
+        self._check([])
+        backend.await_room(count, memory, seconds)  # while other threads go on computing
+        factory = _WorkerFactory(dataclasses.replace(self.settings, memory_limit=memory))
+
+        def introduce() -> Limits:
+            dispatcher.open(self.settings)
+            added = backend.devices[len(self.limits.hosts) :]
+            limits = dataclasses.replace(self.limits, hosts=(*self.limits.hosts, *(info.host for info in added)))
+            calls = [(device, message(FromDriver.adopt_limits, limits)) for device in dispatcher.devices]
+            list(dispatcher.replies(calls, counted=False))
+            return limits
+
+        with dispatcher.lock:
+            dispatcher.attempt(lambda: dispatcher.free_now(dispatcher.devices))  # so that none is busy or lost
+            before = len(self.fleet.devices)
+            try:
+                backend.resize(before + count, factory, memory)
+                dispatcher.note_resize()
+                limits = dispatcher.attempt(introduce)
+            except BaseException:
+                backend.resize(before, factory, memory)
+                dispatcher.note_resize()
+                raise
+            self._plan_for(limits)
+            self.fleet.extend([(info.host, info.pid) for info in backend.devices[before:]])
+            return list(self.fleet.devices[before:])
+
+    def _plan_for(self, limits: Limits) -> None:
+        self.limits, self._planner = limits, Planner(limits)
+        self.dispatcher.cached_schedules = self._planner.cached
 
     def close(self) -> None:
         self.fleet.driver.send = None

@@ -51,8 +51,13 @@ class Fleet:
     """A pickled fleet has none of its own."""
 
     def __init__(self, hosts: Sequence[tuple[str, int]], split_above: int, driver: DriverMemory | None = None) -> None:
-        self.devices = tuple(Device(number, node, pid, self) for number, (node, pid) in enumerate(hosts))
+        self.devices: tuple[Device, ...] = ()
         self.split_above, self.driver = split_above, driver or DriverMemory()
+        self.extend(hosts)
+
+    def extend(self, hosts: Sequence[tuple[str, int]]) -> None:
+        """Adds a device for each node and process. Arrays that exist keep the mesh that they have."""
+        self.devices += tuple(Device(number, *host, self) for number, host in enumerate(hosts, len(self.devices)))
         self.mesh = flat_mesh(frozenset(self.devices))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -36,6 +36,14 @@ class MortalBackend(OnNodesOfTwo):
         self._dead_nodes |= {self.devices[device].host for device in devices}
         self.lose(*(device for device, info in enumerate(self.devices) if info.host in self._dead_nodes))
 
+    def resize(self, devices, factory, memory):
+        added = range(len(self.devices), devices)
+        self.devices = self.devices[:devices] + [
+            dataclasses.replace(self.devices[0], host=f"node-{i // 2}") for i in added
+        ]
+        self._workers[devices:], self._factory = [], factory
+        self._workers += [factory(device, self.devices, self) for device in added]
+
     def lost_devices(self):
         return dict(self._lost)
 

@@ -134,3 +134,41 @@ def test_each_kind_of_fault_changes_no_bit(cluster):
     rounds = [sys.executable, "-m", "cluster.fault_rounds", "--rounds=4"]
     finished = cluster.run(rounds, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert "4 rounds with no wrong bit, no hang and no leak" in finished.stdout, finished.stdout + finished.stderr
+
+
+def test_a_session_grows_onto_a_node_that_joins(cluster):
+    program = """
+        import threading, time
+        import numpy as np, ray
+        import sharded as sh
+        from cluster.local_cluster import LocalCluster
+
+        cluster = LocalCluster.attach()
+        sh.init(1, memory_limit="64MiB", split_above=0)
+        old = sh.arange(1000.0).block_until_ready()
+        (second,) = sh.add_devices(1)
+        third = 3 - cluster.node_of(second.pid)
+
+        @ray.remote(num_cpus=1)
+        class Occupant:
+            pass
+
+        occupant = Occupant.remote()
+        ray.get(occupant.__ray_ready__.remote())
+        with pytest.raises(RuntimeError, match="has room for 0"):
+            sh.add_devices(1, timeout=0)
+
+        def autoscale():
+            while not ray.util.placement_group_table():  # the demand
+                time.sleep(0.05)
+            cluster.restart_node(third)
+
+        threading.Thread(target=autoscale).start()
+        (added,) = sh.add_devices(1, timeout=120)
+        assert len({device.node for device in sh.devices()}) == 3
+        new = (sh.arange(1000.0)[::-1] + old).block_until_ready()
+        assert len(new.addressable_shards) == 3
+        os.kill(added.pid, signal.SIGKILL)
+        assert (new.sum(), old.sum(), sh.stats().recoveries) == (999000, 499500, 1)
+    """
+    succeed(program, cluster.run, quietly=False)

@@ -39,6 +39,14 @@ class _Call(Ticket):
         del self._message  # and with it any array that it carried
 
 
+def _check_count(devices: int) -> None:
+    if devices > MOST_DEVICES:
+        raise ValueError(
+            f"devices={devices:,} is more than the {MOST_DEVICES:,} that the local backend simulates: "
+            f"this machine has {usable_cores()} core(s), and one device for each is the fastest"
+        )
+
+
 class LocalBackend:
     """Runs each device on a thread that starts with its first work. `devices=None` asks for one for each core."""
 
@@ -47,11 +55,7 @@ class LocalBackend:
     def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
         cores = usable_cores()
         count = devices or cores
-        if count > MOST_DEVICES:
-            raise ValueError(
-                f"devices={count:,} is more than the {MOST_DEVICES:,} that the local backend simulates: "
-                f"this machine has {cores} core(s), and one device for each is the fastest"
-            )
+        _check_count(count)
         info = DeviceInfo(
             socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count)
         )
@@ -64,6 +68,15 @@ class LocalBackend:
         self._finished = threading.Condition(self._lock)
         self._running = 0
         self._blas_before: Counts = []
+
+    def await_room(self, devices: int, memory: int, seconds: float) -> None:
+        _check_count(len(self.devices) + devices)
+
+    def resize(self, devices: int, factory: WorkerFactory, memory: int) -> None:
+        infos = self.devices[:1] * devices
+        self._workers[devices:] = []
+        self._workers += [factory(device, infos, self) for device in range(len(self._workers), devices)]
+        self.devices = infos
 
     def request(self, device: int, message: Message[R]) -> R:
         return message.deliver(self._workers[device])

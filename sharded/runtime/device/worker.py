@@ -202,6 +202,11 @@ class Worker(DeviceState, FromDriver, FromPeer):
             self._checkpoints.copy(run, copy)
         return self._reply()
 
+    def adopt_limits(self, limits: Limits) -> Reply:
+        """They differ only by the hosts of devices that have been added."""
+        self.limits = limits
+        return self._reply()
+
     def check_spill_dir(self, is_chosen: bool) -> str | None:
         return self.store.folder.check(is_chosen)
 

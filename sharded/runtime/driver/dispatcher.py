@@ -127,6 +127,12 @@ class Dispatcher:
                 )
         self.sweep(hosts.values())
 
+    def note_resize(self) -> None:
+        """Follows the backend, after that has added or ended devices."""
+        self.devices = range(count := len(self.backend.devices))
+        for figures in self._held_bytes, self._cached_bytes:
+            figures[:] = (figures + [0] * count)[:count]
+
     def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
         """Does something with the devices that `needs` some arrays, and that can safely be done again."""
         with self.lock:

@@ -32,7 +32,7 @@ class CheckpointPolicy:
     """Decides when a checkpoint is worth its cost: work earns credit, and rounds of checkpoints spend it."""
 
     def __init__(self, ledger: Ledger, moves_uploads: bool) -> None:
-        self._ledger, self._moves_uploads = ledger, moves_uploads
+        self._ledger, self.moves_uploads = ledger, moves_uploads
         self._uncut: list[weakref.ref[Held]] = []
         self._credit, self._until_round = 0.0, ROUND_SECONDS
         self._record_limit, self._copied_limit = RECORD_LIMIT, ORPHANED_LIMIT
@@ -73,7 +73,7 @@ class CheckpointPolicy:
     def _can_cut(self, held: Held) -> bool:
         source = held.lineage.source
         if isinstance(source, Retained):
-            return self._moves_uploads and source.nbytes > RIDES_ON_REPLY
+            return self.moves_uploads and source.nbytes > RIDES_ON_REPLY
         return isinstance(source, RunRecord | str)
 
     def _cheapest(self, arrays: list[Held], seconds: float) -> list[Held]:

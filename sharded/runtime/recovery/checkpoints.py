@@ -35,8 +35,11 @@ class Checkpoints:
         """None until a checkpoint has needed it."""
         self._devices_on: dict[str, list[int]] = {}
         self.note_hosts()
-        self.on_driver = not checkpoint_dir and len(limits.hosts) == 1
+
+    @property
+    def on_driver(self) -> bool:
         """A lone device has no other host to keep its checkpoints."""
+        return self._folder is None and len(self._dispatcher.devices) == 1
 
     def open(self) -> None:
         """Makes the shared folder, and checks that every device can use it."""

@@ -62,6 +62,12 @@ class RecoveringDispatcher(Dispatcher):
         self._ledger.folder.sweep_abandoned()
         self._checkpoints.open()
 
+    def note_resize(self) -> None:
+        super().note_resize()
+        self._infos = (self._infos + self.backend.devices[len(self._infos) :])[: len(self.devices)]
+        self._checkpoints.note_hosts()
+        self._policy.moves_uploads = not self._checkpoints.on_driver
+
     def close(self) -> None:
         try:
             super().close()
@@ -216,13 +222,14 @@ class RecoveringDispatcher(Dispatcher):
 
     def _note_replacements(self) -> None:
         self._checkpoints.note_hosts()
-        for device, info in zip(self._fleet.devices, self.backend.devices):
-            if info != self._infos[device.id]:
-                self.losses.append(device.id)
-                self.schedules[device.id].clear()
-                device.node, device.pid = info.host, info.pid
-                self._infos[device.id] = info
-                _log.info("device %d now runs on node %s, in process %d", device.id, info.host, info.pid)
+        for number, info in enumerate(self.backend.devices):
+            if info != self._infos[number]:
+                self.losses.append(number)
+                self.schedules[number].clear()
+                for device in self._fleet.devices[number : number + 1]:  # none while it is being added
+                    device.node, device.pid = info.host, info.pid
+                self._infos[number] = info
+                _log.info("device %d now runs on node %s, in process %d", number, info.host, info.pid)
 
 
 def _given_up(loss: DeviceLostError, was_rebuilding: bool, snapshot: Snapshot | None) -> Exception:

@@ -26,7 +26,7 @@ from ray.runtime_env import RuntimeEnvConfig
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backend import WHILE_STARTING, DeviceInfo, DeviceLostError, WorkerFactory
 from sharded.runtime.backends.ray import actor as ray_actor
-from sharded.runtime.backends.ray.placement import Host, hosts_once, live_hosts, spread, total_room
+from sharded.runtime.backends.ray.placement import Host, await_room, hosts_once, live_hosts, spread, total_room
 from sharded.runtime.backends.ray.session import RaySession
 from sharded.runtime.net import liveness
 from sharded.runtime.net.channel import Channel, LinkError
@@ -145,20 +145,42 @@ class RayBackend:
         self.devices: list[DeviceInfo] = []
         self._session = RaySession(address, devices or usable_cores())
         try:
-            hosts = self._place(devices)
-            for device, host in enumerate(hosts):
-                self._actors.append(self._launch(device, host, reserve=not self._session.embedded))
-            for task in WHILE_STARTING:
-                task()
-            self._open_ports(self._actors)
-            sharers = Counter(hosts)
-            for actor in self._actors:
-                host, count = actor.host, sharers[actor.host]
-                self.devices.append(DeviceInfo(host.name, actor.pid, host.memory // count, max(1, host.cpus // count)))
-            self._build_workers(self._actors)
+            self._start(self._place(devices, memory_limit))
         except BaseException:
             self.close()
             raise
+
+    def await_room(self, devices: int, memory: int, seconds: float) -> None:
+        if not self._session.embedded:
+            await_room(devices, memory, seconds)
+
+    def resize(self, devices: int, factory: WorkerFactory, memory: int) -> None:
+        before, self._factory = list(self._actors), factory
+        try:
+            if devices > len(before):
+                self._start(self._place(devices - len(before), memory))
+                self._announce_devices(before)
+        except BaseException:
+            devices = len(before)
+            raise
+        finally:
+            for actor in self._actors[devices:]:
+                actor.kill("it could not be added")
+            del self._actors[devices:], self.devices[devices:]
+
+    def _start(self, hosts: Sequence[Host]) -> None:
+        """One more device on each of these."""
+        first = len(self._actors)
+        for device, host in enumerate(hosts, first):
+            self._actors.append(self._launch(device, host, reserve=not self._session.embedded))
+        for task in WHILE_STARTING:
+            task()
+        self._open_ports(fresh := self._actors[first:])
+        sharers = Counter(actor.host.id for actor in self._actors)
+        for actor in fresh:
+            host, count = actor.host, sharers[actor.host.id]
+            self.devices.append(DeviceInfo(host.name, actor.pid, host.memory // count, max(1, host.cpus // count)))
+        self._build_workers(fresh)
 
     def submit(self, device: int, message: Message) -> _Call:
         actor = self._actors[device]
@@ -242,12 +264,12 @@ class RayBackend:
             link.send(call, encode_call(message))
         return call
 
-    def _place(self, devices: int | None) -> list[Host]:
+    def _place(self, devices: int | None, memory: int | None) -> list[Host]:
         if self._session.embedded:
             machine = replace(live_hosts()[0], cpus=usable_cores(), memory=usable_memory())
             return [machine] * (devices or machine.cpus)
-        hosts = hosts_once(lambda hosts: total_room(hosts, self._memory_limit) >= (devices or 1))
-        return spread(hosts, devices, self._memory_limit)
+        hosts = hosts_once(lambda hosts: total_room(hosts, memory) >= (devices or 1))
+        return spread(hosts, devices, memory)
 
     def _end(self, actors: Sequence[_Actor]) -> tuple[list[Host], set[str]]:
         """Kills actors, and loses those on dead hosts. Returns the hosts that answer, and the ids of doubtful ones."""

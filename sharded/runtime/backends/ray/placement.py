@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from sharded.runtime.backends.ray import compat
 from sharded.runtime.net.liveness import Address
 
 _REPORT_SECONDS = 2.0
+_log = logging.getLogger("sharded")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,23 @@ def hosts_once(ready: Callable[[list[Host]], bool]) -> list[Host]:
 
 def total_room(hosts: Sequence[Host], memory_limit: int | None) -> int:
     return sum(host.room(memory_limit) for host in hosts)
+
+
+def await_room(devices: int, memory: int, seconds: float) -> None:
+    """Waits for nodes to join, or CPUs to come free. If time runs out, `spread` will say what is missing."""
+    if (room := total_room(live_hosts(), memory)) >= devices or not seconds:
+        return
+    _log.warning(
+        "the cluster has room for %d of %d more device(s): waiting up to %g s for nodes", room, devices, seconds
+    )
+    # An autoscaler sees a pending group as demand. Unlike `request_resources`, it replaces no other program's request.
+    group = ray.util.placement_group([{"CPU": 1, "memory": memory}] * devices)
+    try:
+        deadline = time.monotonic() + seconds
+        while not group.wait(1) and time.monotonic() < deadline:  # in short waits, since none sees Ctrl-C
+            pass
+    finally:
+        ray.util.remove_placement_group(group)
 
 
 def spread(hosts: Sequence[Host], devices: int | None, memory_limit: int | None) -> list[Host]:
