@@ -6,6 +6,7 @@ import contextlib
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from sharded.runtime.settings import DRY_RUN
 from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Device, Mesh
 from sharded.sparse import issparse
+from sharded.trees.hidden import hidden_arrays, remedy_for
 
 __all__ = [
     "add_devices",
@@ -137,26 +139,18 @@ def make_mesh(
     return Mesh(np.array(available[:size], object).reshape(axis_shapes), axis_names)
 
 
-def _arrays(leaves: list[Any]) -> list[Array]:
-    """With those inside xarray's objects."""
-    found = []
-    for leaf in leaves:
-        if isinstance(leaf, Array):
-            found.append(leaf)
-        elif labelled.is_labelled(leaf):
-            found += [each._data for each in labelled.variables(leaf)]
-        else:
-            trees.refuse_hidden(leaf)
-    return found
+def _arrays(leaf: Any) -> list[Array]:
+    """The leaf itself, or those inside one of xarray's objects."""
+    return [leaf] if isinstance(leaf, Array) else [each._data for each in labelled.variables(leaf)]
 
 
 def _nodes(tree: Any) -> list[Node]:
     opened = [x if isinstance(x, Array) or not issparse(x) else vars(x) for x in trees.leaves(tree)]
-    return list(map(node_of, _arrays(trees.leaves(opened))))
+    return [node_of(x) for leaf in trees.leaves(opened) for x in _arrays(leaf) or hidden_arrays(leaf)]
 
 
 def block_until_ready(tree: Any) -> Any:
-    """Computes all arrays of a tree, also those in xarray's objects, in one run, and keeps them."""
+    """Computes all arrays of a tree, also those inside its other objects, in one run, and keeps them."""
     compute_nodes(_nodes(tree))
     return tree
 
@@ -169,7 +163,11 @@ def compute(*arrays: Any) -> tuple:
 def device_get(tree: Any) -> Any:
     """The same tree with a NumPy copy of each array, whatever its size."""
     leaves = trees.leaves(tree)
-    values = iter(fetch_nodes(list(map(node_of, _arrays(leaves)))))
+    for leaf in leaves:
+        if not _arrays(leaf) and hidden_arrays(leaf):
+            message = f"the arrays in this {type(leaf).__name__} stay sharded, since it is not a tree"
+            warnings.warn(f"{message}: {remedy_for(leaf)}", UserWarning, stacklevel=2)
+    values = iter(fetch_nodes([node_of(x) for leaf in leaves for x in _arrays(leaf)]))
     fetched = [next(values) if isinstance(x, Array) else labelled.with_values(x, values) for x in leaves]
     return trees.with_leaves(tree, fetched)
 

@@ -15,10 +15,6 @@ def _is(obj: Any, *names: str) -> bool:
     return isinstance(obj, tuple(getattr(sys.modules.get("xarray"), name, ()) for name in names))
 
 
-def is_labelled(obj: Any) -> bool:
-    return _is(obj, "DataTree", "Dataset", "DataArray", "Variable")
-
-
 def variables(obj: Any) -> list[Any]:
     """Those that hold sharded arrays, coordinates too, if `obj` is one of xarray's."""
     if _is(obj, "DataTree"):

@@ -32,8 +32,8 @@ def load_tree(
     Args:
         path: A path that every node can see, a URL, or a store.
         device: Where the arrays are to live, as for `sh.device_put`: one target for all, or a tree of them.
-        like: A tree of the same structure, whose classes, static fields and shardings the result takes. Its leaves,
-            which may be `ShapeDtypeStruct`s, must have the saved shapes and dtypes.
+        like: A tree of the same structure, whose classes, shardings and fields marked as static the result takes.
+            Its leaves, which may be `ShapeDtypeStruct`s, must have the saved shapes and dtypes.
         storage_options: For a URL: what fsspec takes for its protocol, such as keys and an endpoint.
     """
     tree = _saved(path, storage_options, like is not None)

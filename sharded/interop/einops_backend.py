@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Sequence
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -35,24 +33,8 @@ class _Operations:
         return kind_of(x.dtype) == "f"
 
 
-@functools.cache
-def _backend(base: type) -> type:
-    """The cache keeps it alive."""
-    return type("ShardedBackend", (_Operations, base), {})
+with contextlib.suppress(ImportError):  # it takes a few milliseconds, and imports no framework
+    from einops._backends import AbstractBackend
 
-
-def _register() -> None:
-    if base := getattr(sys.modules.get("einops._backends"), "AbstractBackend", None):
-        _backend(base)
-
-
-class _Watcher:
-    """A finder of modules that finds none. It sees einops import its later modules, once its backends are there."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> None:
-        if name.startswith("einops."):
-            _register()
-
-
-_register()
-sys.meta_path.insert(0, _Watcher())
+    class ShardedBackend(_Operations, AbstractBackend):  # type: ignore[misc]
+        pass

@@ -35,16 +35,17 @@ def map_leaves(function: Callable[..., Any], tree: Any, *prefixes: Any) -> Any:
 
 def with_leaves(tree: Any, new: Iterable[Any]) -> Any:
     """The same structure with other leaves. A dataclass whose leaves all stay, as a configuration's do, stays too."""
-    return _refilled(tree, iter(new), [])
+    return _refilled(tree, iter(new), [], False)
 
 
-def _refilled(node: Any, new: Iterator[Any], changes: list[None]) -> Any:
-    if (branch := BRANCHES[type(node)]) is None:
+def _refilled(node: Any, new: Iterator[Any], changes: list[None], is_inside: bool) -> Any:
+    branch = BRANCHES[type(node)]
+    if branch is None or (branch.is_implicit and not is_inside and form_of(node, []) is None):
         if (leaf := next(new)) is not node:
             changes.append(None)
         return leaf
     before, (children, keys, static, rest) = len(changes), branch.split(node)
-    children = [_refilled(child, new, changes) for child in children]
+    children = [_refilled(child, new, changes, is_inside or branch.is_implicit) for child in children]
     return node if branch.is_implicit and len(changes) == before else branch.build(children, keys, static, rest)
 
 

@@ -203,7 +203,7 @@ class Dataclass(_Object):
         super().__init__(cls)
         self._fields, self._is_told = {field.name: field for field in dataclasses.fields(cls)}, static is not None
         marked = [name for name, field in self._fields.items() if field.metadata.get("static")]
-        self._static = frozenset(marked if static is None else static)
+        self.marked = frozenset(marked if static is None else static)
 
     def split(self, node: Any, is_static: Callable[[Any], bool] | None = None) -> Parts:
         """`is_static` can make further fields so, by their values."""
@@ -211,7 +211,7 @@ class Dataclass(_Object):
         for name, field in self._fields.items():
             if (value := getattr(node, name, _UNSET)) is _UNSET:
                 continue
-            if name in self._static or (type(value) is not Array and self._stays(field, value, is_static)):
+            if name in self.marked or (type(value) is not Array and self._stays(field, value, is_static)):
                 static.append((name, value))
             else:
                 children.append(value)

@@ -1,8 +1,9 @@
-"""Finds arrays inside objects that are not trees, so that they are refused and not skipped."""
+"""Finds arrays inside objects that are not trees, so that they are not skipped silently."""
 
 from __future__ import annotations
 
 import gc
+from collections.abc import Iterator
 from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -19,16 +20,23 @@ def is_ours(cls: type) -> bool:
 
 def holds_arrays(value: Any, kinds: Any = Array) -> bool:
     """Whether it is one of these, or leads to one by attributes and items. None of its own code runs."""
+    return any(issubclass(cls, kinds) for level in _levels(value) for cls in set(map(type, level)))
+
+
+def hidden_arrays(leaf: Any) -> list[Array]:
+    """The live arrays to which a leaf leads that is not the library's own."""
+    found = [] if is_ours(type(leaf)) else [x for level in _levels(leaf) for x in level if type(x) is Array]
+    return [x for x in found if not x.is_deleted()]
+
+
+def _levels(value: Any) -> Iterator[list[Any]]:
     level, seen = [value], set[int]()
     for _ in range(MOST_DEPTH):
-        if any(issubclass(cls, kinds) for cls in set(map(type, level))):
-            return True
-        inner = {id(each): each for each in level if _may_hold(each) and id(each) not in seen}
-        if not inner:
-            break
+        yield level
+        if not (inner := {id(each): each for each in level if _may_hold(each) and id(each) not in seen}):
+            return
         seen.update(inner)
         level = gc.get_referents(*inner.values())
-    return False
 
 
 def _may_hold(value: Any) -> bool:

@@ -15,13 +15,14 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
 from sharded.array import Array
 from sharded.kernels.dtypes import is_ml_float
-from sharded.trees.branches import BRANCHES, GetAttrKey
+from sharded.trees.branches import BRANCHES, Dataclass, GetAttrKey
 from sharded.trees.hidden import remedy_for
 from sharded.trees.structures import Path, path_text
 
@@ -56,7 +57,7 @@ class Manifest:
         settings = []
         for key, value in static if branch.has_fields else ():
             with contextlib.suppress(TypeError):  # a function, say, which `like` brings
-                settings.append([key, _plain(value)])
+                settings.append([key, _plain(value.value if isinstance(value, Enum) else value)])
         fields = [[step.value, own] for step, own in zip(steps, described)]
         return {"fields": fields, "class": branch.cls.__name__, "static": settings}
 
@@ -146,7 +147,7 @@ def parsed(node: Any, arrays: Sequence[Array], for_like: bool = False) -> Any:
 
 
 def conformed(saved: Any, like: Any, leaf: Callable[[Any, Any, str], Any], path: Path = ()) -> Any:
-    """`saved` with the classes and static data of `like`. `leaf` takes a saved leaf, `like`'s, and its place."""
+    """`saved` with the classes and marked fields of `like`. `leaf` takes a saved leaf, `like`'s, and its place."""
     branch, is_container = BRANCHES[type(like)], isinstance(saved, dict | list | tuple)
     if like is None and saved is None:
         return None
@@ -166,7 +167,16 @@ def conformed(saved: Any, like: Any, leaf: Callable[[Any, Any, str], Any], path:
     if extra := [key for key in by_key if key not in spared]:
         raise ValueError(f"{_where(path)} was saved with {extra[0]!r}, which like lacks")
     made = [conformed(by_key[key], child, leaf, (*path, step)) for key, child, step in zip(wanted, children, steps)]
+    if isinstance(branch, Dataclass):
+        static = [(name, own if name in branch.marked else _setting(by_key, name, own)) for name, own in static]
     return branch.build(made, keys, static, rest)
+
+
+def _setting(saved: dict[Any, Any], name: str, like: Any) -> Any:
+    """Text or a member of an enum, which nobody has marked as static, may be state: the phase of a schedule, say."""
+    if name not in saved or not isinstance(like, str | bytes | Enum):
+        return like
+    return type(like)(saved[name]) if isinstance(like, Enum) else saved[name]
 
 
 def _noun(value: Any) -> str:

@@ -14,25 +14,49 @@ IsLeaf = Callable[[Any], bool] | None
 Splitter = Callable[[Any, Any], Parts | None] | None
 """Takes an implicit branch and a node, and gives its parts, or None to keep it as a leaf."""
 
+MOST_NESTED = 64
+"""Dataclasses that nobody has registered and that nest deeper, as they do in a cycle, are one leaf."""
+
+
+class _EndlessError(Exception):
+    pass
+
 
 def form_of(tree: Any, found: list[Any], is_leaf: IsLeaf = None, split: Splitter = None) -> Form:
     """Appends the leaves to `found`."""
-    return _forms((tree,), found, is_leaf, split)[0]
+    return _forms((tree,), found, is_leaf, split, 0)[0]
 
 
-def _forms(nodes: Iterable[Any], found: list[Any], is_leaf: IsLeaf, split: Splitter) -> tuple[Form, ...]:
+def _forms(nodes: Iterable[Any], found: list[Any], is_leaf: IsLeaf, split: Splitter, depth: int) -> tuple[Form, ...]:
     """Each call of a replayed function comes here, so a leaf costs no call."""
     forms: list[Form] = []
     for node in nodes:
-        if (branch := BRANCHES[type(node)]) is not None and (is_leaf is None or not is_leaf(node)):
-            parts = split(branch, node) if split and branch.is_implicit else branch.split(node)
-            if parts is not None:
-                children, keys, static, rest = parts
-                forms.append((branch, _forms(children, found, is_leaf, split), keys, static, rest))
-                continue
-        found.append(node)
-        forms.append(None)
+        if (branch := BRANCHES[type(node)]) is None or (is_leaf is not None and is_leaf(node)):
+            form = None
+        elif branch.is_implicit:
+            form = _implicit_form(branch, node, found, is_leaf, split, depth)
+        else:
+            children, keys, static, rest = branch.split(node)
+            form = branch, _forms(children, found, is_leaf, split, depth), keys, static, rest
+        if form is None:
+            found.append(node)
+        forms.append(form)
     return tuple(forms)
+
+
+def _implicit_form(branch: Branch, node: Any, found: list[Any], is_leaf: IsLeaf, split: Splitter, depth: int) -> Form:
+    if depth == MOST_NESTED:
+        raise _EndlessError
+    if (parts := split(branch, node) if split else branch.split(node)) is None:
+        return None
+    count = len(found)
+    try:
+        return branch, _forms(parts[0], found, is_leaf, split, depth + 1), *parts[1:]
+    except _EndlessError:
+        if depth:
+            raise
+        del found[count:]
+        return None
 
 
 def filled(form: Form, leaves: Iterator[Any]) -> Any:

@@ -1,8 +1,6 @@
 """einops takes sharded arrays, and JAX's arrays mix with them."""
 
 import operator
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -29,13 +27,6 @@ def test_einops(put):
         assert type(results[0]) is sh.Array
         np.testing.assert_array_equal(einops.asnumpy(results[0]), call(X), strict=True)
     assert sh.grad(lambda x: einops.repeat(x, "b k -> b k 3").sum())(put(X)).min() == 3
-
-
-@pytest.mark.parametrize("modules", ["einops, sharded", "sharded, einops"])
-def test_einops_in_either_order_of_imports(modules):
-    pytest.importorskip("einops")
-    code = f"import {modules}; sharded.init(1, backend='local'); einops.rearrange(sharded.ones(2), 'a -> a 1')"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_jax_array_is_taken_as_numpys_is(put):

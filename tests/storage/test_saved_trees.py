@@ -1,6 +1,7 @@
 """`sh.save` of a tree, and `sh.load_tree`."""
 
 import collections
+import enum
 import json
 import os
 from dataclasses import dataclass, field
@@ -125,6 +126,13 @@ def test_classes_come_from_like(path):
             sh.load_tree(path, like=(layer, state[1]))
 
 
+def test_text_and_enums_are_restored_unless_marked_as_static(path):
+    phases = enum.Enum("phases", "warm cool")
+    sh.save(path, Layer(W, "saved", phases.cool, heads=4))
+    found = sh.load_tree(path, like=Layer(W, "fresh", phases.warm))
+    assert (found.name, found.activation, found.heads) == ("saved", phases.cool, 2)
+
+
 def test_lists_that_make_one_array_are_saved_as_that(path):
     sh.save(path, pair := [sh.asarray(W), sh.asarray(-W)])
     assert sh.load(path).shape == sh.load_tree(path).shape == (2, 8, 4)
@@ -204,6 +212,17 @@ def test_mistakes_are_named_and_lose_nothing(path):
     assert_same(sh.load_tree(path), {"w": W})
 
 
+@pytest.mark.parametrize("stray", [".git", "layer/best"])
+def test_a_save_deletes_only_the_old_tree(path, stray):
+    sh.save(path, tree := {"layer": {"w": W}})
+    (path / ".DS_Store").touch()
+    (path / stray).mkdir()
+    with pytest.raises(FileExistsError, match=stray):
+        sh.save(path, tree)
+    (path / stray).rmdir()
+    sh.save(path, tree)
+
+
 def write_by_hand(path, **changes):
     fields = {"fields": [["w", {"array": 0}]], "class": "Layer", "static": [["heads", 2]]}
     scalars = [{"float": "inf"}, {"complex": "1j"}, {"bytes": "ff"}, {"scalar": "0300", "dtype": "<i2"}]
@@ -248,3 +267,23 @@ def test_in_a_bucket_one_request_switches_readers_over(s3, monkeypatch):
         assert_same(found, {"w": W + 1, "frozen": W})
     folder = json.loads(s3.objects("run/zarr.json").popitem()[1])["attributes"]["sharded_tree"]["arrays"][0][:13]
     assert {key.split("/")[1] for key in s3.keys("run/")} == {folder, "notes", "zarr.json"}
+
+
+def test_a_reader_never_takes_the_deleted_chunks_of_an_old_tree_for_zeros(s3):
+    url, where, w = s3.url("run"), {"storage_options": s3.options}, W.astype(bfloat16)
+    sh.save(url, {"w": w}, **where)
+    old = s3.objects("run/")
+    s3.requests.clear()
+    sh.save(url, {"w": -w}, **where)
+    deleted = [each.path for each in s3.requests if each.method == "DELETE" and each.path in old]
+    assert [key.endswith("zarr.json") for key in deleted] == [True, True, False]
+    assert_same(sh.load_tree(url, **where), {"w": -w})
+
+    def switch():  # after the reader has the old metadata, and before it lists the chunks
+        s3.put("run/zarr.json", new)
+
+    new = s3.objects("run/zarr.json")["run/zarr.json"]
+    s3.put("run/zarr.json", old["run/zarr.json"])
+    s3.fail(switch, "GET", "prefix=run/save-")
+    with pytest.raises(OSError, match="changed"):
+        sh.load_tree(url, **where)

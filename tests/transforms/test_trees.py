@@ -151,9 +151,26 @@ def test_every_function_takes_a_class(kind):
 def test_an_unregistered_class_is_refused_by_name(holder):
     hidden = holder(sh.ones(8))
     transforms = sh.grad(total), sh.vmap(total), mapped(total), lambda p: sh.fori_loop(0, 1, lambda i, c: c, p)
-    for function in (sh.compute, sh.block_until_ready, sh.device_get, sh.explain, sh.device_put, *transforms):
+    for function in (sh.device_put, *transforms):
         with pytest.raises(TypeError, match=f"{type(hidden).__name__} holds.*register_pytree_node"):
             function({"a": hidden})
+
+
+def test_the_arrays_in_an_unregistered_class_are_not_skipped_silently():
+    (gone := sh.ones(8)).delete()
+    tree = {"model": Opaque([w := sh.ones(8) * 2, gone]), "loss": sh.ones(8).sum()}
+    assert sh.explain(tree["model"]).stages
+    assert sh.block_until_ready(tree) is tree and not sh.explain(w).stages
+    with pytest.warns(UserWarning, match="Opaque stay sharded.*register_pytree_node"):
+        assert sh.device_get(tree) == {"model": tree["model"], "loss": 8}
+
+
+def test_a_dataclass_in_a_cycle_is_a_leaf():
+    cycle = Module([x := sh.arange(8.0)])
+    cycle.w.append(Module(cycle))
+    assert [id(leaf) for leaf in sh.tree.leaves([x, cycle, x])] == [id(x), id(cycle), id(x)]
+    assert sh.vmap(lambda cycle, row: row * len(cycle.w), (None, 0))(cycle, x).sum() == 56
+    assert sh.grad(lambda x: (x.sum(), cycle), has_aux=True)(x)[1] is cycle
 
 
 def test_what_has_no_arrays_passes_through():

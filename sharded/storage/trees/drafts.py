@@ -19,8 +19,8 @@ from sharded.storage.remote import objects
 from sharded.storage.remote.claims import CLAIM_KEY, Claim
 from sharded.storage.remote.place import Place
 from sharded.storage.remote.uploads import REQUEST_BYTES, Uploads
-from sharded.storage.trees.document import KEY, Contents, contents_of, documents
-from sharded.storage.workspace import Workspace, is_empty_folder
+from sharded.storage.trees.document import KEY, Contents, contents_of, documents, groups_of
+from sharded.storage.workspace import DRAFT_NAME, Workspace, is_empty_folder
 from sharded.storage.zarr.icechunk import SessionDraft
 from sharded.storage.zarr.options import ZarrOptions
 from sharded.storage.zarr.write import ZarrDraft, refresh_groups_above
@@ -28,6 +28,7 @@ from sharded.storage.zarr.writers import FolderWriter, StoreWriter
 
 SAVE_FOLDER = re.compile(r"save-[0-9a-f]{8}")
 """Where nothing can be renamed, each save has its arrays in a folder of its own."""
+_LITTER = re.compile(r"\.DS_Store|\._.*|\.nfs\w+")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,18 @@ def _not_replaced(label: str) -> FileExistsError:
     return FileExistsError(f"{label} exists and is not a saved tree; remove it or save elsewhere")
 
 
+def _strays(folder: str, contents: Contents) -> list[str]:
+    """What the groups of a saved tree hold besides its members, and besides what file systems leave there."""
+    groups = [group for group in groups_of(contents.names) if os.path.isdir(os.path.join(folder, group))]
+    found = {
+        os.path.join(group, name)
+        for group in ["", *groups]
+        for name in os.listdir(os.path.join(folder, group))
+        if name != KEY and not _LITTER.fullmatch(name) and not DRAFT_NAME.fullmatch(name)
+    }
+    return sorted(found.difference(groups, contents.names))
+
+
 class FolderDraft:
     """In a file system: the whole group is written beside its target."""
 
@@ -107,7 +120,7 @@ class FolderDraft:
             top = Path(target, KEY)
             if (old := contents_of(top.read_bytes() if top.is_file() else None, target)) is None:
                 raise _not_replaced(target)
-            if others := sorted(n for n in set(os.listdir(target)) - old.members - {KEY} if not n.startswith(".")):
+            if others := _strays(target, old):
                 raise FileExistsError(f"{target} also holds {others[0]!r}, which a save would delete; move that out")
             check_not_mounted(target)
         check_writable(target)
@@ -178,7 +191,10 @@ class BucketDraft:
         keys, (_, current) = objects.keys_under(self._place, ""), self._read_top()
         folders = {key: key.partition("/")[0] for key in keys if "/" in key}
         stale = _replaced(set(folders.values()), self._claim.templates, current)
-        self._put({key: None for key, folder in folders.items() if folder in stale})
+        doomed = [key for key, folder in folders.items() if folder in stale]
+        # The metadata goes first: while that is there, a reader may take a missing chunk for zeros.
+        self._put({key: None for key in doomed if key.endswith(KEY)})
+        self._put({key: None for key in doomed if not key.endswith(KEY)})
 
     def commit(self, receipts: Receipts) -> None:
         self._put({key: content for key, content in self._metadata.items() if key != KEY})

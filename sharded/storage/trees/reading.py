@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from sharded.storage.remote_formats.zarr_arrays import list_remote_zarr
 from sharded.storage.series import Series
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
-from sharded.storage.trees.document import KEY, contents_of
+from sharded.storage.trees.document import KEY, Contents, contents_of
 from sharded.storage.variables import Unreadable
 
 
@@ -29,9 +29,8 @@ class SavedTree(NamedTuple):
 def open_tree(path: Any, storage_options: Mapping[str, Any] | None) -> SavedTree:
     """Reads only metadata. An array by itself is a tree of one leaf."""
     if isinstance(place := locate(path, storage_options), Place):
-        reply = clients.get(place, KEY)
-        if contents := contents_of(reply and bytes(reply.data), place.label):
-            return SavedTree(place.label, contents.manifest, _remote_arrays(place, contents.names))
+        if contents := _remote_contents(place):
+            return SavedTree(place.label, contents.manifest, _remote_arrays(place, contents))
     elif storage_options:
         raise TypeError(f"storage_options go with a URL, and {place} is a local path")
     elif os.path.isfile(top := os.path.join(place, KEY)):
@@ -47,11 +46,17 @@ def open_tree(path: Any, storage_options: Mapping[str, Any] | None) -> SavedTree
     return SavedTree(label, {"array": 0}, [open_array(path, storage_options=storage_options)])
 
 
-def _remote_arrays(place: Place, names: Sequence[str]) -> list[StoredArray]:
+def _remote_contents(place: Place) -> Contents | None:
+    reply = clients.get(place, KEY)
+    return contents_of(reply and bytes(reply.data), place.label)
+
+
+def _remote_arrays(place: Place, contents: Contents) -> list[StoredArray]:
     found = {array.name: array for array in list_remote_zarr(place, None)}
-    for name in names:
-        if name not in found:
-            raise errors.changed(place.label)
+    # Chunks that another save had deleted before they were listed would pass for zeros.
+    if _remote_contents(place) != contents or not found.keys() >= set(contents.names):
+        raise errors.changed(place.label)
+    for name in contents.names:
         if isinstance(array := found[name], Unreadable):
             raise array.error
-    return [found[name] for name in names]
+    return [found[name] for name in contents.names]
