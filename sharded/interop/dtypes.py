@@ -71,7 +71,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 def finfo(dtype: Any) -> np.finfo:
     """The limits of a floating-point dtype, or of an array's."""
-    own = dtype.dtype if isinstance(dtype, np.generic) else _dtype_of(dtype)
+    own: Any = dtype.dtype if isinstance(dtype, np.generic) else _dtype_of(dtype)
     return (ml_dtypes.finfo if _is_ml_float(own) else np.finfo)(own)
 
 

@@ -36,5 +36,5 @@ class _Operations:
 with contextlib.suppress(ImportError):  # it takes a few milliseconds, and imports no framework
     from einops._backends import AbstractBackend
 
-    class ShardedBackend(_Operations, AbstractBackend):  # type: ignore[misc]
+    class ShardedBackend(_Operations, AbstractBackend):
         pass

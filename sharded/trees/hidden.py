@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 from collections.abc import Iterator
 from types import FrameType, FunctionType, GeneratorType, ModuleType
@@ -50,7 +51,8 @@ def _may_hold(value: Any) -> bool:
 
 def remedy_for(value: Any) -> str:
     name = type(value).__name__
-    return f"make {name} a dataclass, register it with sh.tree.register_pytree_node, or pass its arrays in a dict"
+    first = "" if dataclasses.is_dataclass(value) else f"make {name} a dataclass, "
+    return f"{first}register it with sh.tree.register_pytree_node, or pass its arrays in a dict"
 
 
 def refuse_hidden(leaf: Any) -> None:

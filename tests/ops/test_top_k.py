@@ -13,7 +13,7 @@ def mesh():
         yield
 
 
-@pytest.mark.parametrize("dtype", ["u1", "?", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["u1", "?", "bfloat16", "float8_e4m3fn"])
 @pytest.mark.parametrize(
     ("shape", "spec", "axis", "k"),
     [

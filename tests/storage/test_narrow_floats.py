@@ -42,6 +42,12 @@ def test_zarr(tmp_path, dtype, options):
         assert_holds(sh.load(target), value)
 
 
+def test_a_chunk_of_negative_zeros_is_not_empty(tmp_path):
+    value = np.full(4, -0.0, "bfloat16")
+    sh.save(tmp_path, value, compressors=[zarr.codecs.GzipCodec(), zarr.codecs.Crc32cCodec()])
+    assert_holds(sh.load(tmp_path), value)
+
+
 def test_zarr_has_the_registered_name(tmp_path):
     value = normal(4).astype("bfloat16")
     sh.save(tmp_path / "x.zarr", value, compressors=None)

@@ -14,7 +14,7 @@ from sharded.autodiff.moving import flip
 from sharded.autodiff.tracing import stopped
 from sharded.graph import build
 from sharded.graph.node import Node
-from sharded.kernels.dtypes import kind_of
+from sharded.kernels.dtypes import infinity, kind_of
 from sharded.kernels.elementwise import BITCAST
 from sharded.ops.base.array_steps import (
     along,
@@ -168,7 +168,7 @@ def _largest(x: Node, k: int, axis: int) -> tuple[Array, Array]:
         indices = along(argsort(wrap(stopped(x)), axis, descending=True), axis, slice(k))
         return take_in_fibers(wrap(x), indices, axis), indices
     if extra := heats * width - length:  # coming last, these lose every tie
-        least = -np.inf if kind_of(x.dtype) == "f" else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
+        least = -infinity(x.dtype) if kind_of(x.dtype) == "f" else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
         filler = build.full(least, with_length(x.shape, axis, extra), x.dtype, x.placement)
         x = build.concatenate([x, filler], axis)
     split = build.reshape(x, with_length(x.shape, axis, heats, width))

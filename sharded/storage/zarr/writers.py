@@ -13,12 +13,13 @@ import pickle
 import secrets
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, Self
 
 import cloudpickle
 import numpy as np
 
+from sharded.kernels.dtypes import is_ml_float
 from sharded.sharding.box import Box, Shape, as_slices, blocks, index_within, part_of, shape_of, whole
 from sharded.storage import errors, page_cache
 from sharded.storage.remote import objects
@@ -63,6 +64,8 @@ class ZarrWriter(ABC):
     def of(cls, array: Any, folder: str, part: Box, dtype: np.dtype, memory: int | None, **fields: Any) -> Self:
         """For a `zarr.Array`, into a part of which items of `dtype` are to go."""
         file_shape, config = array.shards or array.chunks, array.async_array.config
+        if is_ml_float(array.dtype):  # zarr would take a chunk of -0.0 for an empty one
+            config = replace(config, write_empty_chunks=True)
         files = ChunkFiles.of(array, folder) if native(dtype) == native(array.dtype) else None
         needs_zarr = files is None or not _is_on_grid(part, file_shape, array.shape)
         return cls(
