@@ -244,7 +244,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, 
     With `length`, as in JAX, nothing runs to find the size: larger values are dropped and negative ones count as 0.
     """
 def block_until_ready(tree: T) -> T:
-    """Computes all arrays of a tree, also those in xarray's objects, in one run, and keeps them."""
+    """Computes all arrays of a tree, also those inside its other objects, in one run, and keeps them."""
 def broadcast_to(array: ArrayLike, shape: Any, subok: builtins.bool = False, *, out_sharding: Any = None) -> Array:
     """A read-only view that repeats the array to fill a shape."""
 def common_type(*arrays: Any) -> type[np.inexact]:
