@@ -112,7 +112,7 @@ class LocalCluster:
 
     def run(self, command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[Any]:
         """Runs a driver on the head. `options` are those of `subprocess.run`."""
-        return subprocess.run([*self._inside(0), *command], **({"env": self.environment()} | options))
+        return subprocess.run([*self.inside(0), *command], **({"env": self.environment()} | options))
 
     def node_of(self, pid: int) -> int:
         """The node that runs a process, such as a device's."""
@@ -160,7 +160,8 @@ class LocalCluster:
             raise ValueError("a cluster on loopback has no links to cut: start it as root, on Linux")
         self._ip(-1, f"link set port{self._checked(node)} {setting}")
 
-    def _inside(self, namespace: int) -> list[str]:
+    def inside(self, namespace: int) -> list[str]:
+        """What to put before a command to run it in the network of a node."""
         if not self.isolated:
             return []
         if not _process_tree(self.namespaces[namespace]):
@@ -169,7 +170,7 @@ class LocalCluster:
 
     def _ip(self, namespace: int, *commands: str) -> None:
         batch = "\n".join(commands) + "\n"
-        subprocess.run([*self._inside(namespace), "ip", "-batch", "-"], input=batch, text=True, check=True)
+        subprocess.run([*self.inside(namespace), "ip", "-batch", "-"], input=batch, text=True, check=True)
 
     def _wire(self, nodes: int) -> None:
         """Plugs the nodes into a switch in a namespace of its own, so the machine's network is untouched."""
@@ -195,7 +196,7 @@ class LocalCluster:
         os.makedirs(self.head_only, exist_ok=True)
         hiding = [*_HIDING_A_FOLDER, self.head_only] if node and self.isolated and mounts_allowed() else []
         with open(f"{self.folder}/{node}.log", "w") as log:
-            command = [*self._inside(node), *hiding, sys.executable, str(script), *arguments]
+            command = [*self.inside(node), *hiding, sys.executable, str(script), *arguments]
             return _identity(_spawn(command, env=self.environment(), stdout=log, stderr=log))
 
     def _await_node(self, node: int) -> str:
