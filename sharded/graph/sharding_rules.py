@@ -51,15 +51,16 @@ def common_mesh(operands: Sequence[Operand]) -> tuple[Mesh, bool]:
 def assign_axes(
     mesh: Mesh, operands: Sequence[Operand], fixed: dict[Label, MeshAxes] | None = None
 ) -> dict[Label, MeshAxes]:
-    """Gives each label the mesh axes of the first operand that splits it, while those are free."""
+    """Gives each label the mesh axes of the first operand that splits it, as far as those are free."""
     assigned = dict(fixed or {})
     used = {name for names in assigned.values() for name in names}
     for placement, _, labels in operands:
         if placement.mesh == mesh:
             for label, names in zip(labels, placement.axes):
-                if label is not None and names and label not in assigned and used.isdisjoint(names):
-                    assigned[label] = names
-                    used.update(names)
+                free = tuple(name for name in names if name not in used)
+                if label is not None and free and label not in assigned:
+                    assigned[label] = free
+                    used.update(free)
     return assigned
 
 
