@@ -9,7 +9,7 @@ from typing import Any
 
 from sharded.graph.build import broadcast_axes
 from sharded.kernels.fused.runner import scratch_bytes
-from sharded.kernels.monoids import Monoid
+from sharded.kernels.monoids import Monoid, without_axes
 from sharded.planner.cost.kernels import blockwise_work, program_work
 from sharded.planner.fusion.analysis import inherited_locality, is_local, reduces_across
 from sharded.planner.fusion.iteration_space import blockwise_space, in_place, is_made_elsewhere
@@ -54,12 +54,19 @@ def _reduce_bytes(value: Any, extent: Shape, operand_bytes: int, only_copies: bo
     return (0, 0) if value.op.axes else stored_block_bytes(value, extent, operand_bytes, only_copies)
 
 
+def _must_store_reduction(value: Any) -> bool:
+    """A loop that is split otherwise than its input would fetch all that it reduces, rather than the result."""
+    x = value.inputs[0]
+    is_made_apart = x.placement.is_split and without_axes(x.placement.axes, value.op.axes) != value.placement.axes
+    return (is_made_apart and (x.on_devices or x.stored)) or reduces_across(value) or not is_local(value)
+
+
 REDUCE = replace(
     STEP,
     rewrite=lambda node, limits: under_mask(node, limits) or by_moving(node, limits),
     fills=always(False),
     maps=_reduce_maps,
-    must_store=lambda value: reduces_across(value) or not is_local(value),
+    must_store=_must_store_reduction,
     is_heavy=True,
     monoid=lambda op: op.monoid,
     spaces=_reduce_spaces,
