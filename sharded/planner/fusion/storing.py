@@ -44,6 +44,8 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
     """Whether each user should evaluate the boxes that it needs, rather than read them."""
     if not value.inputs or value.is_view:
         return True
+    if _is_cheaper_than_fetching(value) and all(_crosses_devices(value, *use) for use in uses):
+        return True
     tuning, share = value.limits.tuning, share_of(value, uses)
     if len(uses) > tuning.most_uses or _multiplies_slices(value, uses):
         return False
@@ -54,8 +56,6 @@ def is_worth_fusing(value: Value, uses: Uses) -> bool:
         return False  # send the result, not each of its operands
     if share > 0.5 and _narrows(value) and any(_crosses_devices(value, *use) for use in uses):
         return False
-    if _is_cheaper_than_fetching(value) and all(_crosses_devices(value, *use) for use in uses):
-        return True
     return share <= 1 or not _costs_more_again(value, share - 1)
 
 
