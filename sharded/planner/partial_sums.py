@@ -33,7 +33,7 @@ class _Pending(NamedTuple):
     """A node as the sum of each device's own total, and of any other terms."""
 
     parts: Node
-    """Along a first axis. They may have another dtype than the node: a cast never rounds them."""
+    """Along a first axis. They may have a narrower dtype than the node."""
     rest: Node | None
     cost: float
     """Of the merges that the node takes as it stands."""
@@ -88,10 +88,15 @@ def _is_linear(node: Node) -> bool:
     if kind_of(node.dtype) not in "fc" or not node.size:
         return False
     if isinstance(op := node.op, p.Elementwise):
-        return op.kernel in _LINEAR or (op.kernel == CAST and kind_of(node.inputs[0].dtype) == kind_of(node.dtype))
+        return op.kernel in _LINEAR or (op.kernel == CAST and _widens(node.inputs[0].dtype, node.dtype))
     if isinstance(op, p.View | p.Reshape | p.Pin):
         return node.size == node.inputs[0].size
     return isinstance(op, p.Reduce) and _is_sum(node)
+
+
+def _widens(dtype: np.dtype, other: np.dtype) -> bool:
+    """Any other cast rounds or overflows, which it must do to the whole sum."""
+    return kind_of(dtype) == kind_of(other) and dtype.itemsize < other.itemsize
 
 
 def _opened(x: Node, limits: Limits) -> _Pending | None:

@@ -129,7 +129,7 @@ LINEAR = {
     "accumulated": lambda a, b, c: sum([a, b, c], np.ones(a.shape, "float32")) / 3,
     "transposed": lambda a, b, c: 1 - a.T - (b + c).T,
     "reshaped": lambda a, b, c: (a + b).reshape(-1) + c.T.reshape(-1),
-    "rounded": lambda a, b, c: (a.astype("float64") + b).astype("float32") + c,
+    "widened": lambda a, b, c: a.astype("float64") + b + c,
 }
 
 
@@ -139,8 +139,32 @@ def test_sums_stay_pending_through_what_is_linear(put, name):
     left, right, stack = put(x, "i"), put(y, "i"), put(z, "i")
     products = (sh.matmul(left.T, own, out_sharding=P()) for own in (right, 2 * right))
     total = LINEAR[name](*products, stack.sum(axis=0))
-    assert check_bytes(total).bytes_moved == 2 * 7 * 16 * 8 * (8 if name == "rounded" else 4)
+    assert check_bytes(total).bytes_moved == 2 * 7 * 16 * 8 * (8 if name == "widened" else 4)
     np.testing.assert_allclose(total, LINEAR[name](x.T @ y, 2 * x.T @ y, z.sum(axis=0)), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn"])
+def test_a_cast_rounds_the_whole_sum_and_not_its_parts(put, dtype):
+    value = np.outer(np.ones(8), [1 + 2.0**-12, 3.1, 1e4, -7]).astype("float32")
+    x = put(value, "i")
+    total = x.sum(axis=0).astype(dtype).astype("float32") + (0 * x).sum(axis=0)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(total, (8 * value[0]).astype(dtype).astype("float32"))
+
+
+def test_a_sum_that_is_placed_apart_from_its_terms_moves_in_their_place(put):
+    value = floats(16, 32)
+    x = put(value, None, "i")
+    total = 1 + sh.einsum("ij->j", sh.exp(x), out_sharding=P())
+    assert check_bytes(total).bytes_moved == 7 * total.nbytes
+    everywhere(total, 1 + np.exp(value).sum(axis=0))
+
+
+def test_an_operand_that_loses_one_mesh_axis_keeps_its_others(put):
+    table = sh.reshard(put(floats(16, 8), "a"), P(None, "b"))
+    tokens = sh.reshard(put(np.arange(8), "a"), P(("a", "b")))
+    assert table[tokens].sharding.spec == P("a", "b")
+    np.testing.assert_array_equal(table[tokens], floats(16, 8)[:8])
 
 
 def test_a_pending_sum_is_merged_where_it_is_smallest(put):
@@ -255,6 +279,14 @@ def test_a_mask_is_made_where_it_is_needed(put):
     x = put(floats(8, 1, 1), "i")
     first = sh.where(sh.tri(2048, dtype=bool), x, 0).max()
     assert sh.explain(sh.where(sh.tri(2048, dtype=bool), x + first, 0).max()).bytes_moved < 2048 * 2048 / 8
+
+
+def test_a_mask_that_many_layers_share_is_not_gathered_for_each(put):
+    x = put(floats(8, 1, 1), "i")
+    with sh.dry_run():
+        for _ in range(70):
+            x = sh.where(sh.tri(2048, dtype=bool), x, 0).max(axis=(1, 2), keepdims=True)
+    assert sh.explain(x, cluster=sh.ClusterModel.accelerators(1, 8)).bytes_moved < 7 * 2048 * 2048
 
 
 def test_experts_stay_where_they_are_and_tokens_travel(put):

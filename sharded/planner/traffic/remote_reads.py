@@ -94,10 +94,8 @@ class LoopReads:
                 for (own, same), seen in zip(fixed, kept):
                     if own == index:
                         is_kept = needed.equals(same.rows(shard)) & (elements > 0)
-                        first = is_kept & ~seen[shard]
-                        counts[index][shard[first]] += elements[
-                            first
-                        ]  # once for each shard, however often it is listed
+                        first = is_kept & ~seen[shard]  # it counts once for a shard, however often that is listed
+                        counts[index][shard[first]] += elements[first]
                         seen[shard[first]], elements[is_kept] = True, 0
                 is_remote[row[elements > 0]] = True
                 np.add.at(counts[index], shard, elements * ~is_cut[row])
