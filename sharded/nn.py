@@ -110,7 +110,7 @@ def selu(x: ArrayLike) -> Array:
 @_rounded_once
 def sigmoid(x: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`, without overflow in it or in its derivatives."""
-    small = exp(-abs(x))
+    small = exp(select(x >= 0, -x, x) if x.dtype.kind == "c" else -abs(x))
     return replaced(small, x >= 0, 1) / (1 + small)
 
 

@@ -29,7 +29,7 @@ def tracing(tracer: str) -> Iterator[None]:
     def check_write(x: Any) -> None:
         if not is_newer(x):
             raise TypeError(
-                f"a function that {tracer} traces only once cannot write to the array made at {x.created_at}, which "
+                f"a function that {tracer} traces cannot write to the array made at {x.created_at}, which "
                 "it closes over: pass that in, and return its new value"
             )
 

@@ -84,16 +84,23 @@ class Candidate:
         return frozenset((each.roles, each.others) for each in self.axes if each.size > 1)
 
 
+def _costly(roles: Roles) -> set[Role | None]:
+    """Those whose split divides no product and moves most of some array, as a split of stacked layers does."""
+    moving = {axis.role for operation in roles.operations for axis in operation.axes if axis.moved >= 0.5}
+    return moving - {axis.role for operation in roles.operations if operation.is_product for axis in operation.axes}
+
+
 def _role_sets(roles: Roles) -> list[frozenset[Role]]:
-    """For each of the roles with the most work: that one, and all that can share a mesh axis with it."""
+    """For each of the roles with the most work: that one, and all that gain from sharing a mesh axis with it."""
     work: Counter[Role] = Counter(dict.fromkeys(roles.conflicts, 0))
     for operation, times in roles.operations.items():
         if not operation.is_free:
             size = times * math.prod(axis.length for axis in operation.axes)
             work.update({axis.role: size for axis in operation.axes if axis.role is not None})
     ranked, found = [role for role, _ in work.most_common()], []
+    costly = _costly(roles)
     for leader in ranked:
-        chosen, excluded = set(), set()
+        chosen, excluded = set(), costly - {leader}
         for role in (leader, *ranked):
             if role not in excluded:
                 chosen.add(role)

@@ -11,7 +11,8 @@ from sharded.advice.candidates import Candidate, Others
 from sharded.advice.roles import Argument
 from sharded.planner.explain.amounts import counted, format_seconds
 from sharded.planner.explain.cost_model import ClusterModel
-from sharded.planner.explain.report import Plan
+from sharded.planner.explain.report import MOST_ROWS, Plan
+from sharded.sharding.shardings import NamedSharding
 from sharded.sizes import format_bytes
 
 _TOKEN = re.compile(r"\['[^']*'\]|\[[^]]*\]|\.?\w+|.")
@@ -22,7 +23,22 @@ _OTHERS = {
 }
 
 
-def patterns(names: Sequence[str]) -> list[str]:
+def spec_rows(
+    names: Mapping[Argument, Sequence[str]], shardings: Mapping[Argument, NamedSharding]
+) -> tuple[tuple[str, str, str], ...]:
+    """Names, a shape and a spec in each. Where there are many shapes, those of one spec share a row."""
+    is_brief = len({x.shape for x in names}) > 2 * MOST_ROWS
+    groups = defaultdict(list)
+    for x in names:
+        groups[str(shardings[x].spec), None if is_brief else x.shape].append(x)
+    return tuple(
+        (pattern, str(own[0].shape) if len({x.shape for x in own}) == 1 else "various", spec)
+        for (spec, _), own in groups.items()
+        for pattern in _patterns([name for x in own for name in names[x]])
+    )
+
+
+def _patterns(names: Sequence[str]) -> list[str]:
     """Fewer names for the same arguments. Those of one parameter and depth share one, with their differences listed."""
     groups = defaultdict(list)
     for name in names:
@@ -34,8 +50,14 @@ def patterns(names: Sequence[str]) -> list[str]:
 def _either(steps: Sequence[str]) -> str:
     if len(steps) == 1:
         return steps[0]
-    listed = "*" if len(steps) > 3 or any(map(str.isdigit, steps[0])) else "|".join(own.strip("[].") for own in steps)
-    return f"[{listed}]" if steps[0].startswith("[") else f".{listed}"
+    keys = [own.strip("[].") for own in steps]
+    if all(map(str.isdigit, keys)):
+        first, second, *_ = numbers = sorted(map(int, keys))
+        if numbers != list(range(first, numbers[-1] + 1, second - first)):
+            return f"[{'|'.join(map(str, numbers))}]"
+        return f"[{first}:{numbers[-1] + 1}{f':{second - first}' * (second - first > 1)}]"
+    listed = "*" if len(keys) > 3 else "|".join(keys)
+    return f"[{listed}]" if steps[0].startswith("[") else f".({listed})"
 
 
 def what_is_split(

@@ -39,8 +39,13 @@ class Operation(NamedTuple):
 
     axes: tuple[Axis, ...]
     itemsize: int
-    is_product: bool
     is_free: bool
+    factors: tuple[tuple[int, ...], ...] = ()
+    """If it is a product: for each operand, its places in `axes`."""
+
+    @property
+    def is_product(self) -> bool:
+        return bool(self.factors)
 
 
 class Argument(NamedTuple):
@@ -129,7 +134,7 @@ class _Walk:
             self.join(steps, stack.dimensions)
         for row in op.body.parameters[op.carries : op.carries + op.stacks]:  # each step needs its row everywhere
             axes = Axis(steps[0], op.length or 1, moved=op.length or 1), Axis(None, math.prod(row.shape))
-            self.operations.append((Operation(axes, row.dtype.itemsize, False, True), times))
+            self.operations.append((Operation(axes, row.dtype.itemsize, True), times))
         return results[: op.carries] + [_Value(steps + x.dimensions) for x in results[op.carries :]]
 
     def _primitive(self, equation: Equation, inputs: list[_Value], shapes: list[Shape], times: int) -> list[_Value]:
@@ -150,9 +155,9 @@ class _Walk:
             for label, (dimension, length) in loop.items()
         )
         is_product = isinstance(getattr(op, "kernel", None), Contraction)
-        self.operations.append(
-            (Operation(axes, types[0].dtype.itemsize, is_product, is_lookup or isinstance(op, _FREE)), times)
-        )
+        factors = [tuple(at for at, label in enumerate(loop) if label in own) for own in signature.inputs if is_product]
+        is_free = is_lookup or isinstance(op, _FREE)
+        self.operations.append((Operation(axes, types[0].dtype.itemsize, is_free, tuple(factors)), times))
         if is_product or isinstance(op, p.Gather):
             for number in itertools.chain.from_iterable(x.arguments for x in inputs):
                 self.summed.setdefault(

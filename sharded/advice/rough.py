@@ -55,7 +55,8 @@ def rough_estimate(candidate: Candidate, roles: Roles, model: ClusterModel) -> R
         nbytes = operation.itemsize * math.prod(n for n, axis in zip(lengths, operation.axes) if not axis.is_reduced)
         seconds += times * sum(ring.seconds(share * nbytes) for ring, share in crossings if share)
         if operation.is_product:
-            seconds += times * (2 * size / model.flops + nbytes / model.memory_bandwidth)
+            read = operation.itemsize * sum(math.prod(lengths[at] for at in own) for own in operation.factors)
+            seconds += times * max(2 * size / model.flops, (read + nbytes) / model.memory_bandwidth)
             made_bytes += times * nbytes
         elif not operation.is_free:
             seconds += times * size * max(1 / model.additions, operation.itemsize / model.memory_bandwidth)

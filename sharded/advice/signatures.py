@@ -59,12 +59,12 @@ def _left_out(part: int, whole: int) -> float:
 
 def _view(equation: Any, inputs: Sequence[Shape], shape: Shape) -> Signature:
     indices = equation.op.map
-    moved = {
-        index.axis: 1.0 if index.step < 0 else _left_out(shape[index.axis], length)
-        for index, length in zip(indices, inputs[0])
-        if index.axis is not None
+    labels = [("picked", axis) if index.axis is None else index.axis for axis, index in enumerate(indices)]
+    moved: dict[Hashable, float] = {
+        label: 1.0 if index.axis is None or index.step < 0 else _left_out(shape[index.axis], length)
+        for label, index, length in zip(labels, indices, inputs[0])
     }
-    return Signature([indices.follows], [_axes(shape)], moved)
+    return Signature([labels], [_axes(shape)], moved)
 
 
 def _boxes(equation: Equation, inputs: Sequence[Shape], shape: Shape) -> Signature:

@@ -26,6 +26,7 @@ def suggest_shardings(
     """Meshes and shardings for the arguments of `fun(*args)`, ranked by their estimated time. Nothing is computed.
 
     `fun` is called under `dry_run`, once and then for each try, with a mesh set that has the axes "data" and "model".
+    Random generators stay where they are.
 
     Args:
         args: Trees of arrays or of `ShapeDtypeStruct`s. Only shapes and dtypes count. Other leaves are passed on.

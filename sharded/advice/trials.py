@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from sharded import tree, trees
+from sharded import running, tree, trees
 from sharded.advice.candidates import Candidate
-from sharded.advice.reasons import patterns
+from sharded.advice.reasons import spec_rows
 from sharded.advice.report import Suggestion
 from sharded.advice.roles import Argument, Roles, roles_of
 from sharded.array import Array, node_of, wrap
@@ -26,6 +27,7 @@ from sharded.ops.creation.arrays import zeros
 from sharded.ops.placement import device_put, set_mesh
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.report import Plan
+from sharded.random.streams import rewinding
 from sharded.sharding.box import Shape
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.shardings import NamedSharding, PartitionSpec
@@ -55,7 +57,7 @@ class Trials:
         return trees.with_leaves(self._args, leaves)
 
     def _roles(self) -> Roles:
-        with dry_run(), collector_paused(), set_mesh(make_mesh((1, 1), (DATA, MODEL))):
+        with _trial(make_mesh((1, 1), (DATA, MODEL))):
             parameters = [_parameter(as_shape(x.shape), as_dtype(x.dtype)) for x in self._typed]
             results = self._fun(*self._with_arrays([wrap(x, is_value=False) for x in parameters]))
             self._results = trees.map_leaves(lambda x: isinstance(x, Array), results)
@@ -94,7 +96,7 @@ class Trials:
 
     def plan(self, candidate: Candidate) -> Plan:
         mesh, shardings = self._shardings(candidate)
-        with dry_run(), collector_paused(), set_mesh(mesh):
+        with _trial(mesh):
             arrays = [
                 zeros(x.shape, x.dtype, device=shardings[own]) for x, own in zip(self._typed, self.roles.arguments)
             ]
@@ -107,11 +109,14 @@ class Trials:
         inputs = self._with_arrays([shardings[x] for x in self.roles.arguments], lambda _: None)
         remaining = iter(self._out_shardings(shardings))
         outputs = trees.map_leaves(lambda is_array: next(remaining) if is_array else None, self._results)
-        rows: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for x, names in self.names.items():
-            rows[str(x.shape), str(shardings[x].spec)] += names
-        specs = tuple((name, *row) for row, names in rows.items() for name in patterns(names))
-        return Suggestion(mesh, inputs, outputs, plan, tuple(reasons), specs)
+        return Suggestion(mesh, inputs, outputs, plan, tuple(reasons), spec_rows(self.names, shardings))
+
+
+@contextlib.contextmanager
+def _trial(mesh: Mesh) -> Iterator[None]:
+    """The function's calls in this block leave the arrays and the generators that it closes over as they are."""
+    with dry_run(), running.tracing("suggest_shardings"), rewinding(), collector_paused(), set_mesh(mesh):
+        yield
 
 
 def _parameter(shape: Shape, dtype: np.dtype) -> Node:
@@ -121,7 +126,10 @@ def _parameter(shape: Shape, dtype: np.dtype) -> Node:
 
 def _names(fun: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
     """Of the arrays, as the function's own code would spell them."""
-    bound = inspect.signature(fun).bind_partial(*args).arguments
+    try:
+        bound = inspect.signature(fun).bind_partial(*args).arguments
+    except (TypeError, ValueError):  # a builtin, or a wrapper that takes other arguments than what it wraps
+        bound = {"args": args}
     return [
         name + tree.keystr(path)
         for name, value in bound.items()

@@ -53,8 +53,9 @@ class Generator(Continuous, Discrete):
 
     def spawn(self, n_children: int) -> list[Generator]:
         """New generators, independent of this one and of each other."""
-        if traced := self._traced_draws():
-            raise TypeError(f"under {traced.tracer} each call would get the same children: spawn them outside it")
+        if self._traced_draws():
+            raise TypeError("under jit(replay=True) each call would get the same children: spawn them outside it")
+        self._before_change()
         children = [type(self)(seed) for seed in self._seed.spawn(n_children)]
         for child in children if isinstance(self._seed, TracedSeed) else ():
             child._seeded_at = self._seeded_at

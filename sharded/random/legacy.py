@@ -60,6 +60,7 @@ class RandomState:
 
     def seed(self, seed: Any = None) -> None:
         """Starts the stream of `default_rng(seed)`."""
+        self._generator._before_change()
         vars(self._generator).update(vars(Generator(seed)))
 
     def get_state(self, legacy: bool = True) -> Any:
@@ -79,6 +80,7 @@ class RandomState:
             raise TypeError("state must be a tuple or a dict that get_state gave") from None
         if name != _STATE or key.shape != (8,) or calls < 0:
             raise ValueError(f"state must come from sharded's get_state ({_STATE!r}), but this is one of {name!r}")
+        self._generator._before_change()
         self._generator._key, self._generator._calls = key.tobytes(), calls
 
     def rand(self, *shape: int, device: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""Seeds that a transform maps or traces. The devices hash them as the driver would hash each one."""
+"""Seeds that are mapped, traced or in a dry run. The devices hash them as the driver would hash each one."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.seeding import KEY, SEED_WORD, key_kernel
 from sharded.ops.base.operands import as_node, is_sharded
+from sharded.running import is_only_recording
 
 
 @dataclass
@@ -44,9 +45,13 @@ def sequence_of(seed: Any) -> np.random.SeedSequence | TracedSeed:
     return TracedSeed([part if isinstance(part, Node) else as_node(part) for part in parts])
 
 
+def _is_out_of_reach(x: Node) -> bool:
+    return is_abstract(x) or (is_only_recording() is True and x.value is None)
+
+
 def _integers(seed: Any) -> Iterator[Node | int]:
     """Those that are concrete come as the words of 32 bits that NumPy makes of them."""
-    if isinstance(seed, Array) and is_abstract(x := node_of(seed)):
+    if isinstance(seed, Array) and _is_out_of_reach(x := node_of(seed)):
         if x.dtype.kind not in "iu":
             raise TypeError(f"a seed consists of integers, not {x.dtype}")
         yield from (node_of(seed[index]) if index else x for index in np.ndindex(x.shape))

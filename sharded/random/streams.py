@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import Any
 
 import numpy as np
@@ -147,14 +149,20 @@ class Stream:
         if STEP_NUMBERS.get() and not (seed is None or is_drawn or self._seed.spawn_key):
             self._seeded_at = STEP_NUMBERS.get()[-1].serial
         if seed is not None and not is_drawn and (traced := _TRACED.get()):
-            traced.own(self)
+            traced.seeded.append(self._key)
 
     def _traced_draws(self) -> TracedDraws | None:
         """Those of the function that is being traced, if this is to give other numbers at each replay of that."""
         traced = _TRACED.get()
         return traced if traced and not any(key is self._key for key in traced.seeded) else None
 
+    def _before_change(self) -> None:
+        if (states := _REWOUND.get()) is not None and self not in states:
+            states[self] = dict(vars(self))
+            self._seed = copy.copy(self._seed)  # which counts its children
+
     def _next_words(self) -> Iterator[tuple[Any, Any]]:
+        self._before_change()
         self._calls += 1
         return (traced_words if isinstance(self._key, Node) else words_of)(self._key, self._calls)
 
@@ -183,8 +191,8 @@ class Stream:
 class TracedDraws:
     """A `with` block in which draws take stand-ins for their words, and leave their generators where they are."""
 
-    def __init__(self, tracer: str, stand_in: Callable[[np.dtype], Array]) -> None:
-        self.tracer, self._stand_in = tracer, stand_in
+    def __init__(self, stand_in: Callable[[np.dtype], Array]) -> None:
+        self._stand_in = stand_in
         self.seeded: list[bytes | Node] = []
         """The keys of the generators that the block has seeded, and so would seed alike at each call."""
         self._streams: list[Stream] = []
@@ -198,11 +206,6 @@ class TracedDraws:
     def __exit__(self, *error: object) -> None:
         _TRACED.reset(self._token)
         del self._stand_in  # and with it the function's arguments
-
-    def own(self, stream: Stream) -> Stream:
-        """Lets a generator draw as one that the block has seeded."""
-        self.seeded.append(stream._key)
-        return stream
 
     def words(self, stream: Stream) -> Iterator[tuple[Array, Array]]:
         self._streams.append(stream)
@@ -238,5 +241,20 @@ class SameDraws:
             yield pair
 
 
+@contextlib.contextmanager
+def rewinding() -> Iterator[None]:
+    """A `with` block whose draws leave no trace: at its end, each generator is back where it was."""
+    states: dict[Stream, dict[str, Any]] = {}
+    tokens: list[Token[Any]] = [_REWOUND.set(states), _TRACED.set(None), _SAME.set(())]
+    try:
+        yield
+    finally:
+        for token in tokens:
+            token.var.reset(token)
+        for stream, state in states.items():
+            stream.__dict__ = state
+
+
+_REWOUND: ContextVar[dict[Stream, dict[str, Any]] | None] = ContextVar("rewound", default=None)
 _SAME: ContextVar[tuple[SameDraws, ...]] = ContextVar("same_draws", default=())
 _TRACED: ContextVar[TracedDraws | None] = ContextVar("traced_draws", default=None)

@@ -155,7 +155,7 @@ class _Traced:
             return leaf
 
         outside = {id(x): x for x in live_arrays()}
-        self._draws = TracedDraws("jit(replay=True)", lambda dtype: wrap(scalar(dtype)))
+        self._draws = TracedDraws(lambda dtype: wrap(scalar(dtype)))
         leaves: list[Any] = []
         with running.tracing("jit(replay=True)"), self._draws, _noting_reads() as read:
             values = filled(call.form, map(argument, call.leaves))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from sharded.autodiff.bodies import stand_in
 from sharded.autodiff.tracing import Trace
 from sharded.graph.results import ResultType
 from sharded.ops.base.operands import WEAK, DTypeLike, as_dtype, as_shape, new_placement
-from sharded.random.streams import Stream, TracedDraws
+from sharded.random.streams import rewinding
 from sharded.sharding.shardings import PartitionSpec, Sharding
 from sharded.transforms.boundary import check_callable
 
@@ -79,6 +78,10 @@ def _described(leaf: Any) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
 
+def _placed(x: ShapeDtypeStruct) -> ResultType:
+    return ResultType(x.shape, x.dtype, new_placement(x.shape, x.dtype, x.sharding))
+
+
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The result of `fun(*args, **kwargs)` with a `ShapeDtypeStruct` for each array. Nothing is computed.
 
@@ -88,21 +91,12 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     check_callable(fun, "eval_shape")
     trace = Trace(abstract=True, active=False)
 
-    def without_contents(own: ShapeDtypeStruct) -> Array:
-        like = ResultType(own.shape, own.dtype, new_placement(own.shape, own.dtype, own.sharding))
+    def argument(leaf: Any) -> Any:
+        if not is_typed(leaf):
+            return leaf
+        like = node_of(leaf) if isinstance(leaf, Array) else _placed(_described(leaf))
         return wrap(stand_in(like, trace, _NO_CONTENTS), is_value=False)
 
-    draws = TracedDraws("eval_shape", lambda dtype: without_contents(ShapeDtypeStruct((), dtype)))
-
-    def argument(leaf: Any) -> Any:
-        if isinstance(leaf, Array):
-            return wrap(stand_in(node_of(leaf), trace, _NO_CONTENTS), is_value=False)
-        if isinstance(leaf, Stream):
-            leaf = copy.copy(leaf)
-            leaf._seed = copy.copy(leaf._seed)  # which counts its children
-            return draws.own(leaf)
-        return without_contents(_described(leaf)) if is_typed(leaf) else leaf
-
-    with running.tracing("eval_shape"), draws:
+    with running.tracing("eval_shape"), rewinding():
         args, kwargs = trees.map_leaves(argument, (args, kwargs))
         return trees.map_leaves(_described, fun(*args, **kwargs))

@@ -46,3 +46,8 @@ def test_bad_arguments():
         sh.nn.glu(sh.ones(3))
     with pytest.raises(TypeError, match="number of classes"):
         sh.nn.one_hot([1])
+
+
+def test_sigmoid_takes_complex_numbers():
+    z = np.array([1 + 2j, -1 + 1j, -3j])
+    np.testing.assert_allclose(sh.nn.sigmoid(z), 1 / (1 + np.exp(-z)))

@@ -1,6 +1,7 @@
 """`suggest_shardings`."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -74,7 +75,8 @@ def test_square_layers_alternate_between_columns_and_rows():
         return x.sum()
 
     cluster = sh.ClusterModel.accelerators(1, 4)
-    best = sh.suggest_shardings(forward, [typed(16384, 16384)] * 6, typed(2, 16384), cluster=cluster, tries=4).best
+    best = sh.suggest_shardings(forward, [typed(16384, 16384)] * 6, typed(2, 16384), cluster=cluster, tries=1).best
+    assert "weights[0:5:2]" in repr(best) and "weights[1:6:2]" in repr(best)
     found = [parts(own, (16384, 16384)) for own in best.in_shardings[0]]
     assert {*found[::2], *found[1::2]} == {(1, 4), (4, 1)} and len(set(found[::2])) == 1
 
@@ -87,6 +89,61 @@ def test_stacked_layers_are_followed_into_a_scan():
     best = sh.suggest_shardings(scanned, weights, typed(2, 4096), cluster=cluster, tries=3).best
     assert best.in_shardings[0]["up"].spec == P(None, None, "model")
     assert best.in_shardings[0]["down"].spec == P(None, "model")
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_the_axis_of_stacked_layers_is_not_split_along_with_the_batch(is_scanned):
+    def stacked(weights, x):
+        if is_scanned:
+            return sh.scan(lambda x, w: (sh.tanh(x @ w), None), x, weights)[0].sum()
+        return sh.tanh(x @ weights[0] @ weights[1]).sum()
+
+    for fun in stacked, lambda weights, x: step(weights, x, stacked):
+        cluster = sh.ClusterModel.accelerators(1, 4)
+        best = sh.suggest_shardings(fun, typed(4, 64, 64), typed(1 << 20, 64), cluster=cluster, tries=1).best
+        assert best.in_shardings[0].is_fully_replicated and best.in_shardings[1].spec == P("data")
+
+
+def test_layers_of_many_widths_print_in_a_few_rows():
+    def forward(weights, x):
+        return functools.reduce(sh.matmul, weights, x)
+
+    weights = [typed(n, n + 1) for n in range(8, 40)]
+    best = sh.suggest_shardings(forward, weights, typed(1 << 20, 8), cluster=sh.ClusterModel(1, 2), tries=1).best
+    assert "weights[0:32]" in repr(best) and len(repr(best).splitlines()) < 10
+
+
+def test_generators_and_arrays_that_are_closed_over_stay_as_they_are():
+    rng, mean = sh.random.default_rng(0), sh.zeros(8, "float32")
+
+    def dropped(x, seed):
+        return x * rng.random(x.shape) * rng.spawn(1)[0].random(8) * sh.random.default_rng(seed).random(x.shape)
+
+    def normalised(x):
+        mean[...] = x.mean(0)
+        return x - mean
+
+    assert sh.suggest_shardings(dropped, typed(64, 8), sh.ShapeDtypeStruct((2,), "uint32"), tries=2).ranked
+    with pytest.raises(TypeError, match="suggest_shardings traces cannot write"):
+        sh.suggest_shardings(normalised, typed(64, 8))
+    fresh = sh.random.default_rng(0)
+    for own, other in (rng, fresh), (*rng.spawn(1), *fresh.spawn(1)):
+        assert own.random(3).tolist() == other.random(3).tolist()
+    assert mean.tolist() == [0] * 8
+
+
+def test_donated_weights_are_not_counted_twice():
+    args, cluster = (layers(4, 1024, 4096), typed(4, 1024)), sh.ClusterModel.accelerators(1, 2)
+    kept, donated = (
+        sh.suggest_shardings(fun, *args, cluster=cluster, tries=1).best.plan.needed_bytes_per_device
+        for fun in (step, sh.jit(step, donate_argnums=0))
+    )
+    assert donated < 0.7 * kept
+
+
+def test_a_function_needs_no_signature_that_fits():
+    wrapper = functools.wraps(lambda x: x)(lambda x, y, z: x + y + z)
+    assert "args[0:3]" in repr(sh.suggest_shardings(wrapper, *[typed(64)] * 3, tries=1))
 
 
 def test_weights_with_one_role_share_a_choice():
@@ -102,7 +159,7 @@ def test_weights_with_one_role_share_a_choice():
     )
     assert few.considered == many.considered and len(calls) == 2 * 3
     assert len({w["up"] for w in many.best.in_shardings[0]}) == 1
-    assert "weights[*]['up']" in repr(many)
+    assert "weights[0:60]['up']" in repr(many)
 
 
 @dataclasses.dataclass

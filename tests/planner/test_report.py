@@ -181,6 +181,21 @@ def test_an_accelerator_frees_a_donated_input_after_its_last_use():
     assert needed(sh.ClusterModel(1, 4), donate_argnums=0) == needed(sh.ClusterModel(1, 4))
 
 
+@pytest.mark.parametrize("replay", [False, True])
+def test_an_elementwise_update_overwrites_a_donated_input(replay):
+    on = mesh_of((4, 1))
+
+    def needed(update, **options):
+        with sh.dry_run():
+            state = [sh.zeros((4096, 1024), "f4", device=on("data")) for _ in range(5)]
+            result = sh.jit(lambda state: [update(x) for x in state], replay=replay, **options)(state)
+        return sh.explain(result, cluster=CHIPS(1, 4)).needed_bytes_per_device / (4 * MIB)
+
+    assert (needed(sh.sin), needed(sh.sin, donate_argnums=0)) == (10, 5)
+    assert needed(sh.grad(lambda x: sh.sin(x).sum()), donate_argnums=0) == 5
+    assert needed(lambda x: x + x[:, ::-1], donate_argnums=0) > 5
+
+
 @pytest.mark.parametrize("bad", [{"spills": "no"}, {"flops_by_dtype": 1e12}, {"flops_by_dtype": {"f4": 0}}])
 def test_bad_accelerators_are_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
@@ -207,6 +222,30 @@ def test_a_dry_run_sends_nothing_and_its_arrays_compute_afterwards(stopped):
         assert x.sharding == on("data") and x.committed
         assert_same(x, value, shards=True)
     assert np.signbit(np.asarray(placed[3])).all() and float(scalar) == 3
+
+
+def test_dry_runs_and_plans_change_no_later_result():
+    def train(is_probed):
+        on, rng = mesh_of((2, 2)), sh.random.default_rng(0)
+        w = [sh.device_put(normal(8, 16), on(None, "model")), sh.device_put(normal(16, 8), on("model"))]
+        gradient = sh.grad(lambda w, x: sh.checkpoint(layer)(x, *w).mean())
+        step = sh.jit(lambda w, x: sh.tree.map(sh.subtract, w, gradient(w, x)), replay=True, donate_argnums=0)
+        for _ in range(3):
+            x = rng.random((12, 8), device=on("data"))
+            if is_probed:
+                with sh.dry_run():
+                    sh.explain(step(w, x)), sh.explain(step(w, x), cluster=CHIPS(1, 4))
+            w = step(w, x)
+        return [(x.tolist(), x.sharding.spec) for x in w]
+
+    assert train(True) == train(False)
+
+
+def test_a_seed_on_the_devices_serves_in_a_dry_run():
+    seed = sh.device_put(np.array([3, 1 << 40]), mesh_of((4, 1))())
+    with sh.dry_run():
+        drawn = sh.random.default_rng(seed + 1).random(5)
+    assert drawn.tolist() == sh.random.default_rng([4, (1 << 40) + 1]).random(5).tolist()
 
 
 def test_a_dry_run_leaves_the_check_of_indices_to_the_run():

@@ -18,9 +18,10 @@ def test_results_are_described_and_nothing_runs(mesh):
 
 def test_generators_stay_where_they_are(mesh):
     given, closed = sh.random.default_rng(0), sh.random.default_rng(0)
-    found = sh.eval_shape(lambda rng: rng.normal(size=3) + rng.spawn(1)[0].random(3) + closed.random(3), given)
+    found = sh.eval_shape(lambda rng: rng.normal(size=3) + closed.spawn(1)[0].random(3) + closed.random(3), given)
     assert (found.ndim, found.size, len(found)) == (1, 3, 3)
     assert given.random(3).tolist() == closed.random(3).tolist() == sh.random.default_rng(0).random(3).tolist()
+    assert closed.spawn(1)[0].random(3).tolist() == given.spawn(1)[0].random(3).tolist()
 
 
 def test_errors(mesh):

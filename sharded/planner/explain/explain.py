@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from sharded.planner.explain.memory import (
     Stored,
     Use,
     scratch_without_blocks,
+    updated_in_place,
     with_inputs_freed,
 )
 from sharded.planner.explain.report import Collective, Plan, PlanStage
@@ -78,15 +79,23 @@ def estimate(nodes: Sequence[Node], model: ClusterModel) -> Plan:
             f"the arrays use device {last}, but the cluster has only {model.nodes} x {model.devices_per_node} "
             "devices: give ClusterModel more nodes, or put the arrays on a smaller mesh"
         )
+    donated: set[int] = set()
     if not model.spills:
-        reads = zip((entry.op for entry in snapshot.structure.entries), snapshot.nodes)
-        donated = {op.slot for op, own in reads if isinstance(op, Read) and all(x in DONATED for x in own)}
+        for number, (entry, own) in enumerate(zip(snapshot.structure.entries, snapshot.nodes)):
+            if isinstance(entry.op, Read) and number not in snapshot.structure.roots and any(x in DONATED for x in own):
+                donated.add(entry.op.slot)
         schedule = with_inputs_freed(schedule, donated)
-    return describe(schedule, snapshot, estimator.limits, estimator)
+    return describe(schedule, snapshot, estimator.limits, estimator, donated)
 
 
 @collector_paused()
-def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: Estimator | None = None) -> Plan:
+def describe(
+    schedule: Schedule,
+    snapshot: Snapshot,
+    limits: Limits,
+    estimator: Estimator | None = None,
+    donated: Set[int] = frozenset(),
+) -> Plan:
     entries, sites = snapshot.structure.entries, [own[0].site for own in snapshot.nodes]
     computing = [site for site, entry in zip(sites, entries) if not isinstance(entry.op, Pin)]
     lines = lines_of([*computing, *_sites_in_bodies(schedule)], sites)
@@ -101,7 +110,7 @@ def describe(schedule: Schedule, snapshot: Snapshot, limits: Limits, estimator: 
         if isinstance(entry.op, Read):
             stored.add(entry.op, entry.dtype.itemsize, (INPUTS, lines[site].name))
     results = {read.slot: (RESULTS, origin(entry).line.name) for entry, read in schedule.kept.items()}
-    plan = _Describer(limits, estimator, lines).plan(schedule, stored, origin, results)
+    plan = _Describer(limits, estimator, lines).plan(schedule, stored, origin, results, donated)
     if estimator is None:
         return replace(plan, memory_limit=limits.memory)
     seconds = len(schedule.devices) * estimator.model.run_overhead + sum(each.seconds or 0 for each in plan.stages)
@@ -133,7 +142,12 @@ class _Describer:
         self._measured: dict[Hashable, tuple[int, tuple[str, ...], float | None]] = {}
 
     def plan(
-        self, schedule: Schedule, stored: Stored, origin: Callable[[int], _Origin], results: Mapping[int, Use]
+        self,
+        schedule: Schedule,
+        stored: Stored,
+        origin: Callable[[int], _Origin],
+        results: Mapping[int, Use],
+        donated: Set[int] = frozenset(),
     ) -> Plan:
         limits, stages = self.limits, []
         peak = spilled = needed = 0
@@ -142,6 +156,7 @@ class _Describer:
             line = origin(stage.origin).line.name
             for read, dtype in stage.outputs:
                 stored.add(read, dtype.itemsize, results.get(read.slot, (TEMPORARIES, line)))
+            stored.overwrite(updated_in_place(stage, {slot for slot in release.slots if slot in donated}))
             transfers = [each for each in self._traffic.of(stage) if each.received]
             scratch = stage.scratch if self.spills else self._scratch(stage)
             total, room = stored.total + schedule.carried_bytes, max(0, limits.room(scratch))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
-from sharded.graph.primitives import Blockwise
+from sharded.graph.primitives import Blockwise, Elementwise
 from sharded.planner.traffic.transfers import Transfer
 from sharded.planner.values import rules_of
 from sharded.stages.ir import ComputeStage, Fused, Loop, MergeStage, Read, Release, Schedule, Stage
@@ -40,9 +40,13 @@ class Stored:
         self.total += nbytes
         self._changes.append((self._uses[slot], nbytes))
 
-    def release(self, release: Release) -> None:
-        for slot in release.slots:
+    def overwrite(self, slots: Iterable[int]) -> None:
+        for slot in slots:
             self._grow(slot, -self.sizes[slot])
+
+    def release(self, release: Release) -> None:
+        self.overwrite(release.slots)
+        for slot in release.slots:
             del self.sizes[slot]
         self._unspilled.difference_update(release.slots)
         for halo in release.halos:
@@ -71,6 +75,25 @@ def with_inputs_freed(schedule: Schedule, slots: Set[int]) -> Schedule:
     for slot in slots & last.keys():
         releases[last[slot]] = releases[last[slot]]._replace(slots=(*releases[last[slot]].slots, slot))
     return replace(schedule, releases=tuple(releases))
+
+
+def updated_in_place(stage: Stage, slots: Set[int]) -> list[int]:
+    """Those of these slots that the stage reads only element for element, each with an output to take its place."""
+    if not (slots and isinstance(stage, ComputeStage) and all(isinstance(call.kernel, Fused) for call in stage.calls)):
+        return []
+    steps, mixed = stage.loop.steps, set[int]()
+    for index, step in reversed(list(enumerate(steps))):
+        if index in mixed or not isinstance(step.op, Elementwise | Fused):
+            mixed.update(step.inputs)
+    reads = [(index, step.op, step.dtype) for index, step in enumerate(steps) if isinstance(step.op, Read)]
+    slots = slots - {read.slot for index, read, _ in reads if index in mixed}
+    kinds = {read.slot: (read.layout, dtype) for _, read, dtype in reads if read.slot in slots}
+    outputs, found = Counter((read.layout, dtype) for read, dtype in stage.outputs), []
+    for slot, kind in kinds.items():
+        if outputs[kind]:
+            outputs[kind] -= 1
+            found.append(slot)
+    return found
 
 
 def scratch_without_blocks(stage: Stage, transfers: Sequence[Transfer], limits: Limits) -> int:

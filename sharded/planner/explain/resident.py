@@ -39,7 +39,7 @@ def with_resident_inputs(roots: Sequence[Node], limits: Limits) -> list[Node]:
         return False
 
     copies = _copies(topological(roots, attrgetter("is_known")), is_resident, limits)
-    DONATED.update([copies[node] for node in copies.keys() - set(roots) if node in DONATED])
+    DONATED.update([copy for node, copy in copies.items() if node in DONATED])
     return [copies[root] for root in roots]
 
 
