@@ -67,6 +67,7 @@ def init(
     block_bytes: int | str | None = None,
     split_above: int | str | None = None,
     gather_limit: int | str | None = None,
+    reproducible: bool | None = None,
 ) -> Running:
     """Starts the devices. An option that is left out is read from `SHARDED_<OPTION>`, if that is set.
 
@@ -84,6 +85,8 @@ def init(
         split_above: A new array larger than this is split over all devices, and a smaller one is replicated.
             The default is 1 MiB.
         gather_limit: `np.asarray` and pickle refuse larger arrays. The default is a quarter of the memory.
+        reproducible: Whether `sum`, `mean`, `var` and `std` of floats, and their NaN forms, have the same bits for
+            any devices, sharding and blocks. Off by default, since it is slower. Products are not covered.
     """
     return Running(session.start(locals()))
 

@@ -19,6 +19,7 @@ from sharded.graph.sharding_rules import Operand, place_result
 from sharded.kernels.dtypes import FLOAT32, is_ml_float
 from sharded.kernels.elementwise import CAST, Kernel
 from sharded.kernels.monoids import Monoid
+from sharded.kernels.reproducible import reproducible_form
 from sharded.kernels.vector_functions import for_array
 from sharded.sharding.box import Box, Shape, shape_of, size_of
 from sharded.sharding.chunking import Chunks
@@ -162,10 +163,16 @@ def cast(x: Node, dtype: np.dtype) -> Node:
     return Node(p.Elementwise(CAST), (x,), x.shape, dtype, x.placement)
 
 
+def monoid_for(monoid: Monoid, terms: int, fleet: Fleet) -> Monoid:
+    """The one that reduces fibers of so many terms on these devices. Here every sum of floats is made reproducible."""
+    return reproducible_form(monoid, terms) if fleet.reproducible else monoid
+
+
 def reduce(monoid: Monoid, inputs: Sequence[Node], axes: Sequence[int]) -> Node:
     kept = tuple(axis for axis in range(inputs[0].ndim) if axis not in axes)
     shape = tuple(inputs[0].shape[axis] for axis in kept)
-    op = p.Reduce(monoid, tuple(sorted(axes)))
+    terms = math.prod([inputs[0].shape[axis] for axis in axes])
+    op = p.Reduce(monoid_for(monoid, terms, inputs[0].placement.fleet), tuple(sorted(axes)))
     return _record(op, inputs, shape, monoid.dtype, list(map(_operand, inputs)), kept)
 
 

@@ -33,6 +33,8 @@ class Monoid(ABC):
 
     dtype: np.dtype
     """Of the finished result."""
+    cost = 1
+    """Of its NumPy form, beside that of a plain sum."""
 
     @property
     @abstractmethod

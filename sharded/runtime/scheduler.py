@@ -81,6 +81,7 @@ class Runtime:
             settings.split_above,
             settings.driver_memory(self.limits),
         )
+        self.fleet.reproducible = settings.reproducible
         self.dispatcher = (
             RecoveringDispatcher(backend, settings, self.limits, self.fleet)
             if isinstance(backend, Replaceable)

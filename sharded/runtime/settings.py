@@ -16,6 +16,7 @@ from sharded.sizes import format_bytes, parse_bytes
 from sharded.stages.limits import BLOCK_BYTES, Limits
 
 BACKENDS = ("ray", "local")
+_FLAGS = {"1": True, "true": True, "0": False, "false": False}
 SMALLEST_DEFAULT_BLOCK = 8 << 10
 SPLIT_ABOVE = 1 << 20
 MEMORY_SHARE = 0.5
@@ -40,6 +41,7 @@ class Settings:
     split_above: int
     gather_limit: int
     compile_above: int
+    reproducible: bool = False
 
     def limits(self, infos: Sequence[DeviceInfo]) -> Limits:
         memory = self.memory_limit or int(MEMORY_SHARE * min(info.memory for info in infos))
@@ -74,6 +76,12 @@ def read_settings(options: dict[str, Any], default_backend: str) -> Settings:
             raise NotADirectoryError(f"{label} must be a folder, but {value} is a file")
         return value and os.path.abspath(os.path.expanduser(value))
 
+    def flag(name: str) -> bool:
+        value, label = _given(options, name)
+        if (found := _FLAGS.get(str(value).strip().lower())) is None and value is not None:
+            raise ValueError(f"{label} must be true or false (1 or 0), not {value!r}")
+        return bool(found)
+
     devices, label = _given(options, "devices")
     is_count = isinstance(devices, numbers.Integral) or (isinstance(devices, str) and devices.strip().isdecimal())
     if devices is not None and not (is_count and int(devices) > 0):
@@ -103,4 +111,5 @@ def read_settings(options: dict[str, Any], default_backend: str) -> Settings:
         split_above=size("split_above", 0, SPLIT_ABOVE),
         gather_limit=size("gather_limit", 0, usable_memory() // 4),
         compile_above=size("compile_above", 0, Limits.compile_above),
+        reproducible=flag("reproducible"),
     )

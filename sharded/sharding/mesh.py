@@ -49,6 +49,8 @@ class Fleet:
 
     driver = DriverMemory()
     """A pickled fleet has none of its own."""
+    reproducible = False
+    """Whether its sums of floats have the same bits in every layout."""
 
     def __init__(self, hosts: Sequence[tuple[str, int]], split_above: int, driver: DriverMemory | None = None) -> None:
         self.devices: tuple[Device, ...] = ()

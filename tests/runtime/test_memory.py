@@ -43,6 +43,8 @@ PROGRAMS = {
 # These take paths of their own through the model of scratch. The case table checks their values.
 MEASURED = PROGRAMS | {
     "wide_variance": lambda xp, x: x.reshape(4, -1).var(axis=0),
+    "reproducible_wide_variance": lambda xp, x: x.reshape(4, -1).var(axis=0),
+    "reproducible_pairs": lambda xp, x: (x.astype("f2").reshape(-1, 2) * 1j).sum(axis=1),
     "wide_argmax": lambda xp, x: x.reshape(4, -1).argmax(axis=0),
     "wide_product": lambda xp, x: (x.reshape(4, -1) * 1e-200).prod(axis=0),
     "wide_cumsum": lambda xp, x: x.reshape(4, -1).cumsum(axis=0),
@@ -98,7 +100,8 @@ def test_a_program_spills_and_gives_the_right_values(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MEASURED)
-def test_a_program_allocates_no_more_than_the_limit_and_the_plan(name, tmp_path):
+def test_a_program_allocates_no_more_than_the_limit_and_the_plan(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDED_REPRODUCIBLE", str(name.startswith("reproducible")))
     start(tmp_path, MEASURED_LIMIT)
     program = functools.partial(MEASURED[name], sh, sh.asarray(VALUE).block_until_ready())
     plan = sh.explain(program())

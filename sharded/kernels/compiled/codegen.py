@@ -129,7 +129,7 @@ class _Generator:
         return address.binary("udiv", unit) * pow(pitch // unit, -1, period) & period - 1
 
     def _fold_strip(self, addresses: list[Lanes]) -> None:
-        empty = [fold.begin(self.code, self._variant.width) for fold in self._folds]
+        empty = self._empty_strips(addresses)
 
         def regroup(carried: Sequence[Lanes]) -> list[list[Lanes]]:
             parts = iter(carried[self._arrays :])
@@ -144,6 +144,18 @@ class _Generator:
 
         initial = [*addresses[: self._arrays], *(part for strip in empty for part in strip)]
         self._merge_strips(regroup(self.code.loop(self._strip_steps, initial, step)), addresses)
+
+    def _empty_strips(self, addresses: Sequence[Lanes]) -> list[Sequence[Lanes]]:
+        variant, strips = self._variant, []
+        stream = self._arrays + any(fold.is_indexed for fold in self._folds)
+        for fold in self._folds:
+            if fold.resumes and not variant.single_strip:
+                (held,) = self._load(stream, addresses[stream], fold.dtypes[0])
+                strips.append(fold.resume(held.take([0] * variant.width) if variant.merges_lanes else held))
+            else:
+                strips.append(fold.begin(self.code, variant.width))
+            stream += len(state_dtypes(fold, variant.single_strip))
+        return strips
 
     def _evaluate(self, addresses: Sequence[Lanes]) -> list[list[Lanes]]:
         """All the program's values, for each vector of the lanes."""

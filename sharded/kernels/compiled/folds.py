@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from sharded.kernels.binned_sums import bins
+from sharded.kernels.binned_sums.monoid import BinnedSum
 from sharded.kernels.compiled.arithmetic import OPERATIONS
 from sharded.kernels.compiled.ir import (
     BOOL,
@@ -39,6 +41,7 @@ class LaneFold(ABC):
 
     has_residual = False
     is_indexed = False
+    resumes = False
 
     def __init__(self, monoid: Monoid, identity: Sequence[Any]) -> None:
         self.identity = identity
@@ -47,6 +50,10 @@ class LaneFold(ABC):
     def begin(self, code: Code, width: int) -> Parts:
         """The accumulators of an empty strip."""
         return [code.constant(number, working_dtype(dtype), width) for number, dtype in zip(self.identity, self.dtypes)]
+
+    def resume(self, held: Lanes) -> Parts:
+        """For a fold that `resumes`: the same, given the first part of the state that it will be merged into."""
+        raise NotImplementedError
 
     @abstractmethod
     def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts: ...
@@ -89,6 +96,44 @@ class _FloatSum(_Plain):
 
     def merge(self, a: Parts, b: Parts) -> Parts:
         return _add_carrying(a[0], b[0], a[1:])
+
+
+class _BinnedSum(LaneFold):
+    """A strip has a level, its scale, and the totals of the biased digits. It seldom leaves its first level."""
+
+    resumes = True
+
+    def __init__(self, monoid: BinnedSum) -> None:
+        super().__init__(monoid, [0] * len(monoid.state_dtypes))
+
+    def begin(self, code: Code, width: int) -> Parts:
+        return self.resume(code.constant(0, INT64, width))
+
+    def resume(self, held: Lanes) -> Parts:
+        return [held, bins.scale_of(held), *[held.like(0)] * bins.BINS]
+
+    def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
+        x = operands[0].astype(FLOAT64)
+
+        def raised() -> Parts:
+            level = bins.larger(strip[0], bins.level_of(x))
+            scale, totals = bins.scale_of(level), bins.raised(self._biased(strip[2:], -counter), level - strip[0])
+            return [bins.scaled(x, scale), level, scale, *self._biased(totals, counter)]
+
+        term = x * strip[1]
+        term, level, scale, *totals = bins.if_any(~(abs(term) < bins.LARGEST), raised, [term, *strip])
+        return [level, scale, *(total + digit for total, digit in zip(totals, bins.biased_digits(term)))]
+
+    @staticmethod
+    def _biased(totals: Parts, times: Lanes) -> Parts:
+        return [total + (times * bias).splat(total.width) for total, bias in zip(totals, bins.BIASES)]
+
+    def close(self, strip: Parts, steps: Lanes, index: Parts) -> Parts:
+        state = [strip[0], *self._biased(strip[2:], -steps)]
+        return state + [strip[0].like(0)] * (len(self.dtypes) - len(state))
+
+    def merge(self, a: Parts, b: Parts) -> Parts:
+        return bins.merged(*a, *b)
 
 
 def _split(x: Lanes) -> Parts:
@@ -245,6 +290,8 @@ def lane_fold(monoid: Monoid, operands: Sequence[np.dtype]) -> LaneFold | None:
         return None
     if isinstance(monoid, Variance):
         return _Variance(monoid, masked=len(operands) > 1)
+    if isinstance(monoid, BinnedSum):
+        return _BinnedSum(monoid)
     if isinstance(monoid, Product):
         return _Product(monoid)
     if isinstance(monoid, BoundedTotal):

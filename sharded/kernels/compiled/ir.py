@@ -102,6 +102,12 @@ class Code:
 
     def if_any(self, condition: Lanes, then: Callable[[], Lanes], otherwise: Callable[[], Lanes]) -> Lanes:
         """`then()` if the condition holds in some lane. The two must agree in the lanes where it does not."""
+        return self.if_any_of(condition, lambda: [then()], lambda: [otherwise()])[0]
+
+    def if_any_of(
+        self, condition: Lanes, then: Callable[[], Sequence[Lanes]], otherwise: Callable[[], Sequence[Lanes]]
+    ) -> list[Lanes]:
+        """The same for several values."""
         rare, usual, after = self._name(), self._name(), self._name()
         mask = self.emit(f"bitcast {condition} to i{condition.width}")
         needed = self.emit(f"icmp ne i{condition.width} {mask}, 0")
@@ -109,11 +115,11 @@ class Code:
         incoming = []
         for block, compute in (usual, otherwise), (rare, then):
             self._enter(block)
-            result = compute()
+            results = compute()
             self.lines.append(f"br label %{after}")
-            incoming.append(f"[{result.name}, %{self._block}]")
+            incoming.append([f"[{result.name}, %{self._block}]" for result in results])
         self._enter(after)
-        return result.derive(f"phi {result.type} {', '.join(incoming)}")
+        return [x.derive(f"phi {x.type} {', '.join(sources)}") for x, *sources in zip(results, *incoming)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,6 +224,12 @@ class Lanes:
 
     def differs(self, other: Operand) -> Lanes:
         return self._compare("ne", other)
+
+    def select(self, x: Operand, y: Operand) -> Lanes:
+        """`where`, for code that takes NumPy's arrays too and so cannot name it. One of the two may be a number."""
+        first = y.like(x) if isinstance(y, Lanes) else x
+        assert isinstance(first, Lanes)
+        return where(self, first, y)
 
     def isnan(self) -> Lanes:
         return self.differs(self)

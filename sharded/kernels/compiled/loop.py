@@ -52,7 +52,7 @@ class _Launch:
 _geometry = attrgetter("shape", "strides", "dtype")
 
 
-def _address(x: np.ndarray) -> int:
+def address_of(x: np.ndarray) -> int:
     """`x.ctypes.data`, in a sixth of its time. NumPy's ABI has the pointer right after the header of the object."""
     return _pointer_at(id(x) + _HEADER_BYTES).value
 
@@ -131,7 +131,7 @@ class CompiledLoop:
         def run(operands: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> list[State]:
             nonlocal latest
             arrays = [*map(np.asarray, operands), *outs]
-            addresses, states = list(map(_address, arrays)), []
+            addresses, states = list(map(address_of, arrays)), []
             if (geometry := list(map(_geometry, arrays))) != latest[0] or not geometry:
                 trailing = _trailing(arrays[: len(operands)], addresses)
                 latest = geometry, self._launch(block, tuple(geometry), steps, trailing)
@@ -143,7 +143,7 @@ class CompiledLoop:
                 for part, identity in zip(state, [*fold.identity, 0]):
                     if not launch.single_strip:
                         part.fill(identity)
-                    addresses.append(_address(part))
+                    addresses.append(address_of(part))
                 states.append(tuple(state[: len(fold.dtypes)]))
                 arrays += state
             packed = launch.pack(*addresses)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from sharded.kernels.binned_sums.monoid import BinnedSum
 from sharded.kernels.compiled.loop import Empty, compiled_loop
 from sharded.kernels.compiled.routines.routine import can_compile
 from sharded.kernels.fused.interpreter import Arrays, Interpreter, RegisterCode, picker
@@ -91,7 +92,7 @@ class FusedKernel:
 
 
 def _is_exact(monoid: Monoid) -> bool:
-    return type(monoid) is UfuncMonoid and monoid.dtype.kind in "biu"
+    return isinstance(monoid, BinnedSum) or (type(monoid) is UfuncMonoid and monoid.dtype.kind in "biu")
 
 
 def scratch_bytes(program: Program, block: Shape) -> int:
@@ -143,7 +144,7 @@ class _Prepared:
 
     def saving(self, elements: int) -> int:
         """What compiling would save on a block."""
-        count = len(self.program.instructions) + _NUMPY_FOLD * len(self.program.folds)
+        count = len(self.program.instructions) + _NUMPY_FOLD * sum(fold.monoid.cost for fold in self.program.folds)
         return (count - 1) * elements + count * _NUMPY_CALL - _COMPILED_CALL if count > 1 else 0
 
     @functools.cached_property

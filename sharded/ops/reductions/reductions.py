@@ -12,8 +12,8 @@ from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.dtypes import finfo, is_narrow, kind_of
-from sharded.kernels.monoids import ArgExtremum, Variance
-from sharded.ops.base import ufuncs
+from sharded.kernels.monoids import ArgExtremum, Variance, widened
+from sharded.ops.base import elementwise, ufuncs
 from sharded.ops.base.driver.remembering import remembered
 from sharded.ops.base.operands import (
     BOOL,
@@ -174,7 +174,24 @@ def _variance(x: Node, axes: tuple[int, ...], dtype: np.dtype, ddof: float, mask
     if not fiber_length(x, axes):
         return reduced_to(0 if ddof < 0 else np.nan, x, axes, real)
     x = x if kind_of(x.dtype) in "fc" else build.cast(x, np.dtype(float))
+    if x.placement.fleet.reproducible:
+        return build.cast(_variance_by_sums(x, axes, ddof, mask), real)
     return reduce_nodes(Variance(x.dtype, real, ddof), [x] if mask is None else [x, mask], axes)
+
+
+def _variance_by_sums(x: Node, axes: tuple[int, ...], ddof: float, mask: Node | None) -> Node:
+    """In two passes, since merging the means of parts rounds."""
+    count, wide = _count(x, axes, mask), wrap(build.cast(x, widened(x.dtype)))
+
+    def counted(terms: Array) -> Array:
+        return terms if mask is None else elementwise.where(wrap(mask), terms, 0)
+
+    def squares(part: Array) -> Array:
+        center = sum(counted(part), axes) / ufuncs.maximum(count, 1)
+        return ufuncs.square(counted(part - wrap(build.expand_dims(as_node(center), axes))))
+
+    total = sum(squares(wide.real) + squares(wide.imag) if x.dtype.kind == "c" else squares(wide), axes)
+    return as_node(total / ufuncs.maximum(count - ddof, 0))
 
 
 def _variance_about(

@@ -202,5 +202,6 @@ class Writer:
         if is_free:
             return CALL.plus(Work(memory_bytes=bytes_read(x) - x.nbytes if base else 0))
         self.nbytes += x.nbytes
-        self.workspace = max(self.workspace, (1 + getattr(op, "workspace", 1)) * max(bytes_read(x), x.nbytes))
+        made = x.size * op.monoid.state_itemsize if isinstance(op, p.Reduce) else x.nbytes
+        self.workspace = max(self.workspace, (1 + getattr(op, "workspace", 1)) * max(bytes_read(x), made))
         return work_of(x, self.limits)

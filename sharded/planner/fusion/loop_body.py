@@ -153,7 +153,7 @@ class LoopBody:
             tuple(Fold(x.op.monoid, arguments(x), x.op.axes) for x in folds),  # type: ignore[attr-defined]
         )
         weights = (self.limits.tuning.complex_cost if x.dtype.kind == "c" else 1 for x in ordered)
-        work = elements * max(1, sum(weights) + len(program.folds))
+        work = elements * max(1, sum(weights) + sum(fold.monoid.cost for fold in program.folds))
         if self.limits.runs > 1:
             work = max(work, self.limits.runs * saving(program, elements))
         return Fused(program, space, work > self.limits.compile_above), [

@@ -258,11 +258,11 @@ def reduced(ufunc: np.ufunc, x: Any, axis: Any, keepdims: Any) -> Array | None:
     try:
         monoid, axes, key, placement = _reduction(ufunc, a.dtype, axis, keepdims, x._placement)
         dtype = monoid.dtype
-        driver, shape = placement.fleet.driver, a.shape
-        if (
-            a.size if dtype != a.dtype else a.size // math.prod([shape[each] for each in axes])
-        ) * dtype.itemsize > driver.room:
+        driver, shape = (fleet := placement.fleet).driver, a.shape
+        terms = math.prod([shape[each] for each in axes])
+        if (a.size if dtype != a.dtype else a.size // terms) * dtype.itemsize > driver.room:
             return None
+        monoid = build.monoid_for(monoid, terms, fleet)
         state = _quiet().run(monoid.lift, [a.astype(dtype, casting="safe", copy=False)], axes, whole(shape), shape)
         value = _quiet().run(monoid.finish, state)
     except (TypeError, ValueError):
