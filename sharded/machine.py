@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +31,14 @@ def usable_memory() -> int:
     for group in _control_groups("memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+@functools.cache
+def cpu_type() -> tuple[str, ...]:
+    """The processor's model, by which libraries choose their kernels."""
+    names = {"vendor_id", "cpu family", "model", "CPU implementer", "CPU part"}
+    first = _text(Path("/proc/cpuinfo")).partition("\n\n")[0]
+    return platform.machine(), *(line for line in first.splitlines() if line.partition(":")[0].strip() in names)
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -284,6 +284,14 @@ class ArgExtremum(Monoid):
         return state[1]
 
 
+def subtree_size(count: int) -> int:
+    """The largest power of `FAN_IN` up to a count."""
+    size = 1
+    while size * FAN_IN <= count:
+        size *= FAN_IN
+    return size
+
+
 class Accumulator:
     """Merges a sequence of states as a fixed tree, holding one state for each of its levels."""
 
@@ -297,19 +305,19 @@ class Accumulator:
         """How many it holds at once while `count` are added, the one being added included."""
         return min(count, 2 if monoid.exact else 1 + math.ceil(math.log(max(2, count), FAN_IN)))
 
-    def add(self, state: State) -> None:
-        """Takes the state over: its arrays may be overwritten, unless they are read-only."""
-        count = 1
-        while self._levels and (self._monoid.exact or self._levels[-1][1] < FAN_IN * count):
+    def add(self, state: State, count: int = 1) -> None:
+        """Takes the state over: its arrays may be overwritten, unless they are read-only.
+
+        With a `count`, it is what the next so many states would have been merged into.
+        """
+        full = FAN_IN * subtree_size(count)
+        while self._levels and (self._monoid.exact or self._levels[-1][1] < full):
             earlier, merged = self._levels.pop()
-            state, full, count = self._monoid.merge(earlier, state), FAN_IN * count, merged + count
+            state, count = self._monoid.merge(earlier, state), merged + count
             if count < full:
                 break
+            full *= FAN_IN
         self._levels.append((tuple(part if part.flags.writeable else np.array(part) for part in state), count))
-
-    @property
-    def latest(self) -> State:
-        return self._levels[-1][0]
 
     def result(self) -> State:
         """The merge of all that was added, which is at least one state. Leaves the accumulator empty."""

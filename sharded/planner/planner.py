@@ -26,6 +26,7 @@ from sharded.planner.outline import Outline
 from sharded.planner.releases import releases_of
 from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.schedule_cache import ScheduleCache
+from sharded.planner.sharing import with_shared_blocks
 from sharded.planner.snapshot import Snapshot, Structure
 from sharded.planner.spill_space import least_spill
 from sharded.planner.templates.families import Families
@@ -151,7 +152,7 @@ def _plan(structure: Structure, limits: Limits) -> Schedule:
     ordered = in_waves(just_in_time(lowering.stages), readers, slots, limits, lowering.awaited)
     if structure.repeats and not structure.lengths:
         ordered = with_loose_arrays(ordered, readers, slots, limits)
-    stages = with_batched_merges(with_streamed_results(ordered, limits), limits)
+    stages = with_shared_blocks(with_batched_merges(with_streamed_results(ordered, limits), limits), limits)
     releases, leftovers = releases_of(stages, readers, slots, limits, None if structure.lengths else transfers)
     devices = tuple(sorted(set().union(*{stage.devices for stage in stages})))
     carried = sum(op.carried_bytes for op in {entry.op for entry in structure.entries if entry.op.carried_bytes})

@@ -6,7 +6,7 @@ signature here, and the worker's own method too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, TypeVarTuple
 
@@ -117,6 +117,49 @@ class Progress(NamedTuple):
     """What it has in memory now."""
 
 
+class Lead(NamedTuple):
+    """For a device that looks for blocks to take: how many devices in a row have none, or one that is behind."""
+
+    span: int
+    device: int | None = None
+
+
+class Bid(NamedTuple):
+    """An idle device's request for blocks."""
+
+    taker: int
+    serial: int
+    arithmetic: Hashable
+    least: int
+    """Fewer blocks would hardly be worth the call."""
+    pace: float
+    """Its seconds for a block, if it may be slow itself."""
+
+
+class Portion(NamedTuple):
+    """Blocks that are given away, by their numbers, and the cores that their kernels would have had."""
+
+    blocks: range
+    cores: int
+
+
+class Parcel(NamedTuple):
+    """An array that waits in a taker's store."""
+
+    name: Name
+    shape: Shape
+    dtype: np.dtype
+
+
+class Handover(NamedTuple):
+    """What taken blocks give for a box of a slot: its data, or the merge of `states` states, or that it has no more."""
+
+    slot: int
+    box: Box
+    states: int
+    parcels: tuple[Parcel, ...]
+
+
 class FromDriver(Protocol):
     """What the driver asks of a device. `abort`, `progress` and `check_spill_dir` are safe during a run."""
 
@@ -146,4 +189,9 @@ class FromPeer(Protocol):
     def records(self, run: int, name: Name, lane: Box, bucket: int, rows: range) -> Parts: ...
     def notes(self, run: int, name: Name) -> Any: ...
     def wait_until_passed(self, position: Position) -> None: ...
+    def find_blocks(self, position: Position, span: int, tried: Collection[int]) -> Lead | None: ...
+    def take_blocks(self, position: Position, bid: Bid) -> Portion | None: ...
+    def block_boxes(self, run: int, name: Name) -> list[Box]: ...
+    def handovers(self, position: Position, owner: int, start: int) -> Sequence[Handover]: ...
+    def wait_until_collected(self, position: Position) -> None: ...
     def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray: ...

@@ -116,6 +116,9 @@ class Loop:
         """The steps whose starts only a run knows."""
         return [index for index, step in enumerate(self.steps) if isinstance(step.op, p.Dynamic)]
 
+    def varies_fastest(self, axes: frozenset[int]) -> bool:
+        return axes == set(self.order[len(self.order) - len(axes) :])
+
     def subblocks(self, block: Box) -> list[Box]:
         """The parts of a block between seams, which are evaluated one by one."""
         cuts = [seam_cuts(span, self.seams, axis) for axis, span in enumerate(block)] if self.seams else ()
@@ -270,10 +273,27 @@ class KernelCall(NamedTuple):
     stores: tuple[tuple[Read | Write, np.dtype], ...] = ()
     folds: tuple[FoldSink, ...] = ()
 
+    def axes_of(self, sink: FoldSink) -> frozenset[int]:
+        """The loop's axes that one of its folds reduces."""
+        return frozenset(own for axis in sink.axes for own in self.map[axis].axes)
+
     @property
     def is_copy(self) -> bool:
         program = self.kernel.program if isinstance(self.kernel, Fused) else None
         return program is not None and not program.instructions and not program.folds and len(program.stores) == 1
+
+
+class Sharing(NamedTuple):
+    """How idle devices may take over the blocks of a loop."""
+
+    room: int
+    """What a taker keeps of the owner's arrays, beside the scratch."""
+    axes: frozenset[int]
+    """Those of its main reduction. A *run* is the blocks in a row that differ only along them."""
+    segment: int = 1
+    """So many blocks of a run add to one table of groups, and are taken together."""
+    batch: int = 1
+    """So many are best taken together, since their states are large until they are merged."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,6 +303,11 @@ class ComputeStage(LoopStage):
     calls: tuple[KernelCall, ...]
     streams: bool = False
     """Whether what it stores will have left the caches before it is read, even if that is little."""
+    sharing: Sharing | None = None
+
+    @property
+    def uses_files(self) -> bool:
+        return any(isinstance(op, p.File | Write) for op in self._ops)
 
     @cached_property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:

@@ -80,6 +80,12 @@ class Tuning:
     brief_bytes: int = 1 << 20
     """With no more scratch than this, a stage's kernels take less time than a switch of threads."""
 
+    # Slow devices.
+    lag_s: float = 0.1
+    """Idle devices take blocks from one that expects to need this many more seconds for a loop, ..."""
+    lag_share: float = 0.1
+    """... and this part of the time that it has spent on it."""
+
     # The driver.
     driver_bytes: int = 256 << 20
     """The most that it keeps of small arrays and excerpts together."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter, methodcaller
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from sharded.graph.primitives import Blockwise, ByGroup
 from sharded.kernels.contraction import Contraction
 from sharded.kernels.dtypes import working_dtype
 from sharded.kernels.fused.runner import FusedKernel
-from sharded.kernels.monoids import Accumulator, State, without_axes
+from sharded.kernels.monoids import without_axes
+from sharded.kernels.tallies import TakenTally, Tally
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
 from sharded.runtime.device.outputs import (
@@ -32,25 +34,48 @@ from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.tasks import Need, writes_over
 from sharded.runtime.memory.block_store import is_worth_editing
 from sharded.runtime.memory.buffer_pool import POOLED_FROM
-from sharded.sharding.box import Box, blocks, contains, index_within, shape_of, size_of
+from sharded.sharding.box import Box, contains, index_within, shape_of, size_of
+from sharded.stages.course import Course, Skips
 from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Read, Write
 from sharded.stages.limits import Limits
 
 _PENDING = NOTHING + 1
 """The register of the states that later blocks will add to. Those of the outputs follow it."""
-_Pending = dict[object, Accumulator]
+Pending = dict[tuple[int, Box], Tally]
+"""By the first slot of a reduction's sink, and the box."""
+
+
+class HandOver(Protocol):
+    """Passes on to the owner of a taken block what is to be stored in a box of a slot, or `count` merged states."""
+
+    def __call__(self, slot: int, box: Box, arrays: Sequence[np.ndarray] = (), count: int = 0) -> None: ...
 
 
 def run_compute(stage: ComputeStage, execution: Execution) -> None:
-    evaluator = Evaluator(stage.loop, execution)
-    outputs = [Output(execution, target, dtype) for target, dtype in stage.outputs if target.slot not in stage.loose]
-    pending: _Pending = {}
+    evaluator, outputs = Evaluator(stage.loop, execution), outputs_of(stage, execution)
+    pending: Pending = {}
     with execution.uploads as uploads:
         uploads.room = stage.loop.upload_bytes
-        for script in execution.scripts(stage, _scripts):
+        for script in scripts_of(stage, execution, None):
             script.run(execution, evaluator, None, pending, *outputs)
         for output in outputs:
             output.publish()
+
+
+def outputs_of(stage: ComputeStage, execution: Execution) -> list[Output]:
+    return [Output(execution, target, dtype) for target, dtype in stage.outputs if target.slot not in stage.loose]
+
+
+def scripts_of(stage: ComputeStage, execution: Execution, skips: Skips | None) -> Iterable[Script]:
+    """Those of a device's own shard."""
+    if skips:
+        return _scripts(stage, execution.state, Course(stage.loop, execution.device, skips=skips))
+    return execution.scripts(stage, _scripts)
+
+
+def taken_scripts(stage: ComputeStage, state: DeviceState, course: Course, hand_over: HandOver) -> Iterator[Script]:
+    """Those for some blocks of the device that the state stands in for. They take no outputs."""
+    return _scripts(stage, state, course, hand_over)
 
 
 def _streams(call: KernelCall, stage: ComputeStage, limits: Limits) -> bool:
@@ -63,20 +88,34 @@ def _streams(call: KernelCall, stage: ComputeStage, limits: Limits) -> bool:
     return nbytes > (POOLED_FROM if stage.streams else limits.tuning.cached_bytes)
 
 
-def _scripts(stage: ComputeStage, state: DeviceState) -> Iterator[Script]:
+class _Targets(NamedTuple):
+    """Where the results of some blocks go: to the outputs in these registers, or else to their owner."""
+
+    course: Course
+    outputs: dict[int, Register]
+    hand_over: HandOver | None
+    segment: int
+    """How many blocks add to one table."""
+
+
+def _scripts(
+    stage: ComputeStage, state: DeviceState, course: Course | None = None, hand_over: HandOver | None = None
+) -> Iterator[Script]:
     """One for each block, and then one for the reductions that are still open."""
-    loop = stage.loop
-    if (shard := loop.layout.boxes.get(state.device)) is None:
+    loop, course = stage.loop, course or Course(stage.loop, state.device)
+    if course.shard is None:
         return
     streams = [_streams(call, stage, state.limits) for call in stage.calls]
     preparer = Preparer(loop, state, any(streams), stage.loose)
-    stored = [target.slot for target, _ in stage.outputs if target.slot not in stage.loose]
+    stored = [] if hand_over else [target.slot for target, _ in stage.outputs if target.slot not in stage.loose]
     outputs = dict.fromkeys(stage.loose, EXECUTION) | dict(zip(stored, itertools.count(_PENDING + 1)))
+    targets = _Targets(course, outputs, hand_over, stage.sharing.segment if stage.sharing else sys.maxsize)
     firsts = itertools.accumulate((call.operands for call in stage.calls), initial=0)
-    calls = [_Call(call, preparer, first, outputs, own) for call, first, own in zip(stage.calls, firsts, streams)]
+    calls = [_Call(call, preparer, first, targets, own) for call, first, own in zip(stage.calls, firsts, streams)]
     folds = [fold for call in calls for fold in call.folds]
-    for block in blocks(shard, loop.block, loop.order):
+    for number, block in course.blocks():
         script = preparer.begin(_PENDING + 1 + len(stored))
+        script.block = number
         script.add(Execution.tick, EXECUTION)
         _prepare_block(preparer, calls, block)
         for fold in folds:
@@ -85,8 +124,9 @@ def _scripts(stage: ComputeStage, state: DeviceState) -> Iterator[Script]:
         yield script.finish()
     if any(fold.open for fold in folds):
         script = preparer.begin(_PENDING + 1 + len(stored))
+        script.block = course.count
         for fold in folds:
-            fold.flush()
+            fold.flush(is_complete=False)
         yield script.finish()
 
 
@@ -119,10 +159,10 @@ def _prepare_block(preparer: Preparer, calls: Sequence[_Call], block: Box) -> No
 class _Store:
     """An array or a file that a kernel fills."""
 
-    def __init__(self, call: KernelCall, number: int, preparer: Preparer, outputs: dict[int, Register]) -> None:
-        self._call, self._preparer = call, preparer
+    def __init__(self, call: KernelCall, number: int, preparer: Preparer, targets: _Targets) -> None:
+        self._call, self._preparer, self._hand_over = call, preparer, targets.hand_over
         self._target, self._dtype = call.stores[number]
-        self._output = outputs[self._target.slot] if isinstance(self._target, Read) else EXECUTION
+        self._output = targets.outputs.get(self._target.slot, NOTHING) if isinstance(self._target, Read) else EXECUTION
 
     def begin(self, block: Box) -> None:
         self._block, self._box = block, self._call.map.of_box(block, self._call.shape)
@@ -154,7 +194,9 @@ class _Store:
             execution.order.drafts[target.number].write(box, data, execution.uploads)
 
         put: Callable[[Any, np.ndarray], None] = write
-        if isinstance(target, Read) and target.slot in preparer.loose:
+        if isinstance(target, Read) and (hand_over := self._hand_over):
+            put = lambda _, data: hand_over(target.slot, box, (data,))  # noqa: E731
+        elif isinstance(target, Read) and target.slot in preparer.loose:
             put = functools.partial(put_loose, target.slot)
         elif isinstance(target, Read):
             put = prepare_put(target, box, preparer.copy, is_own=True)
@@ -167,7 +209,7 @@ class _Move(_Store):
     def __init__(self, *store: Any, operand: int, may_edit: bool) -> None:
         super().__init__(*store)
         self._step, self._map = self._preparer.loop.operands[operand]
-        self._may_edit = may_edit and isinstance(self._target, Read)
+        self._may_edit = may_edit and isinstance(self._target, Read) and not self._hand_over
 
     def _need(self, box: Box) -> Need:
         return self._step, self._map.of_box(box, self._preparer.steps[self._step].shape)
@@ -242,15 +284,13 @@ def _detached(nbytes: int, write: tuple[tuple, np.ndarray] | None) -> tuple[tupl
 class _Fold:
     """Merges the states of a reduction, and stores each part of the result once it is complete."""
 
-    def __init__(self, sink: FoldSink, call: KernelCall, preparer: Preparer, outputs: dict[int, Register]) -> None:
-        self.sink, self._preparer = sink, preparer
-        self._outputs = [outputs[target.slot] for target, _ in sink.outputs]
+    def __init__(self, sink: FoldSink, call: KernelCall, preparer: Preparer, targets: _Targets) -> None:
+        self.sink, self._preparer, self._targets = sink, preparer, targets
         self._is_own = isinstance(call.kernel, Fused) or isinstance(call.kernel.kernel, Contraction)
-        self._axes = {own for axis in sink.axes for own in call.map[axis].axes}
-        order = preparer.loop.order
-        self._varies_fastest = self._axes == set(order[len(order) - len(self._axes) :])
-        self.open: dict[Box, object] = {}
-        """The boxes that have states pending, each with its key among those."""
+        self._axes = call.axes_of(sink)
+        self._varies_fastest = preparer.loop.varies_fastest(self._axes)
+        self.open: dict[Box, None] = {}
+        """The boxes that have states pending."""
 
     def ends_with(self, block: Box) -> bool:
         """A fold whose axes vary fastest is complete, for the blocks so far, each time they reach their end."""
@@ -259,61 +299,65 @@ class _Fold:
         return block == shard or (self._varies_fastest and all(block[i].stop == shard[i].stop for i in self._axes))
 
     def add(self, box: Box, state: Register, block: Box, subblock: Box) -> None:
-        box, monoid = without_axes(box, self.sink.axes), self.sink.monoid
-        if subblock is block and not self.open and self.ends_with(block):
+        box = without_axes(box, self.sink.axes)
+        if subblock is block and not self.open and self.ends_with(block) and not self._targets.hand_over:
             self._put(box, state)
             return
-        key = self.open.setdefault(box, object())
+        key = self._key(box, lambda: self._targets.course.subblocks_before(block, self._axes))
+        self._preparer.add(lambda pending, state: pending[key].add(state), _PENDING, state)
 
-        def add(pending: _Pending, state: State) -> None:
-            if key not in pending:
-                pending[key] = Accumulator(monoid)
-            pending[key].add(state)
+    def table(self, box: Box, block: Box) -> Register:
+        """The present state of a box, for a kernel that adds to it where it lies."""
+        box = without_axes(box, self.sink.axes)
+        segment = self._targets.course.blocks_before(block, self._axes) // self._targets.segment
+        key, shape = self._key(box, lambda: segment), shape_of(box)
+        return self._preparer.add(lambda pending: pending[key].table(shape, segment), _PENDING)
 
-        self._preparer.add(add, _PENDING, state)
+    def _key(self, box: Box, states_before: Callable[[], int]) -> tuple[int, Box]:
+        """That of the box's tally, which it begins if there is none."""
+        key, monoid, hand_over = (self.sink.target.slot, box), self.sink.monoid, self._targets.hand_over
+        if box not in self.open:
+            self.open[box] = None
+            begin: Callable[[], Tally] = functools.partial(Tally, monoid)
+            if hand_over:
+                begin = functools.partial(TakenTally, monoid, states_before(), functools.partial(hand_over, *key))
+            self._preparer.add(lambda pending: pending.__setitem__(key, begin()), _PENDING)
+        return key
 
-    def table(self, box: Box) -> Register:
-        """The one state of a box, for a kernel that adds to it where it lies."""
-        box, monoid = without_axes(box, self.sink.axes), self.sink.monoid
-        key = self.open.setdefault(box, object())
-
-        def table(pending: _Pending) -> State:
-            if key not in pending:
-                pending[key] = Accumulator(monoid)
-                pending[key].add(monoid.empty(shape_of(box)))  # type: ignore[attr-defined]
-            return pending[key].latest
-
-        return self._preparer.add(table, _PENDING)
-
-    def flush(self) -> None:
-        for box, key in self.open.items():
-            self._put(box, self._preparer.add(lambda pending, key=key: pending.pop(key).result(), _PENDING))
+    def flush(self, is_complete: bool = True) -> None:
+        """The last of some taken blocks need not be the last of their boxes."""
+        for box in self.open:
+            tally = self._preparer.add(methodcaller("pop", (self.sink.target.slot, box)), _PENDING)
+            if not (hand_over := self._targets.hand_over):
+                self._put(box, self._preparer.add(Tally.result, tally))
+                continue
+            self._preparer.add(TakenTally.hand_over_rest, tally)
+            if is_complete:
+                self._preparer.add(functools.partial(hand_over, self.sink.target.slot, box))
         self.open.clear()
 
     def _put(self, box: Box, state: Register) -> None:
         put: Callable[..., None] = prepare_state_put(self.sink, self._preparer.state.device, box)
         if self.sink.target.slot in self._preparer.loose:
             put = prepare_loose_state(self.sink, self._is_own)
-        self._preparer.add(put, state, *self._outputs)
+        self._preparer.add(put, state, *(self._targets.outputs[target.slot] for target, _ in self.sink.outputs))
 
 
 class _Call:
     """One of a loop's kernels, with the arrays, files and folds that its results go to."""
 
-    def __init__(
-        self, call: KernelCall, preparer: Preparer, first: int, outputs: dict[int, Register], streams: bool
-    ) -> None:
+    def __init__(self, call: KernelCall, preparer: Preparer, first: int, targets: _Targets, streams: bool) -> None:
         self._call, self._preparer = call, preparer
-        self.folds = [_Fold(sink, call, preparer, outputs) for sink in call.folds]
+        self.folds = [_Fold(sink, call, preparer, targets) for sink in call.folds]
         self.stores: list[_Store] = []
         self._computed: list[_Store] = []
         self.operands: Sequence[int] = range(first, first + call.operands)
         """Those of the loop's that its kernel takes."""
         self.computes = True
         if isinstance(op := call.kernel, Fused):
-            self._divide(op, first, outputs, streams)
+            self._divide(op, first, targets, streams)
 
-    def _divide(self, op: Fused, first: int, outputs: dict[int, Register], streams: bool) -> None:
+    def _divide(self, op: Fused, first: int, targets: _Targets, streams: bool) -> None:
         """Takes the stores of operands out of the program."""
         call, preparer, program = self._call, self._preparer, op.program
         used = program.used
@@ -321,10 +365,10 @@ class _Call:
         for number, value in enumerate(program.stores):
             if value < call.operands and self._is_unbroadcast(first + value):
                 store: _Store = _Move(
-                    call, number, preparer, outputs, operand=first + value, may_edit=value not in used
+                    call, number, preparer, targets, operand=first + value, may_edit=value not in used
                 )
             else:
-                self._computed.append(store := _Store(call, number, preparer, outputs))
+                self._computed.append(store := _Store(call, number, preparer, targets))
                 computed.append(value)
             self.stores.append(store)
         self.computes = bool(computed or program.folds)
@@ -346,7 +390,7 @@ class _Call:
             return
         box = call.map.of_box(subblock, call.shape)
         if isinstance(call.kernel, ByGroup):
-            add(call.kernel.kernel.add, self.folds[0].table(box), *operands[1:])  # type: ignore[attr-defined]
+            add(call.kernel.kernel.add, self.folds[0].table(box, block), *operands[1:])  # type: ignore[attr-defined]
         elif isinstance(call.kernel, Blockwise):
             (fold,) = self.folds
             monoid = fold.sink.monoid

@@ -17,6 +17,7 @@ from sharded.runtime.device.preparer import Preparer, Sources
 from sharded.runtime.device.tasks import Need, writes_over
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import Box, blocks, shape_of, size_of
+from sharded.stages.course import Course
 from sharded.stages.ir import Loop, Read, count_blocks
 from sharded.stages.needs import boxes_needed
 
@@ -26,10 +27,16 @@ Blocks = list[np.ndarray]
 class Evaluator(Sources):
     """Goes through a device's blocks of a loop, and computes the operands for each."""
 
-    def __init__(self, loop: Loop, execution: Execution) -> None:
+    def __init__(self, loop: Loop, execution: Execution, course: Course | None = None) -> None:
         self.loop, self.steps, self.execution = loop, loop.steps, execution
         self.fetches, self.fixed = {}, {}
-        self._prefetcher = Prefetcher(loop, execution) if loop.looks_ahead and self.shard else None
+        if course:
+            self.course = course
+        self._prefetcher = Prefetcher(self.course, execution) if loop.looks_ahead and self.shard else None
+
+    @functools.cached_property
+    def course(self) -> Course:
+        return Course(self.loop, self.execution.device)
 
     @functools.cached_property
     def shard(self) -> Box | None:
@@ -41,7 +48,7 @@ class Evaluator(Sources):
         if loop.window_bytes:
             scout = Evaluator(replace(loop, window_bytes=0, looks_ahead=False, fixed=frozenset()), self.execution)
             reads_of = Foresight(loop, scout.evaluate, scout._preparer.points(scout)).reads_of
-        return FileReader(loop, self.execution, reads_of)
+        return FileReader(self.course, self.execution, reads_of)
 
     @functools.cached_property
     def _preparer(self) -> Preparer:
@@ -59,6 +66,11 @@ class Evaluator(Sources):
             self.files.reach(subblock)
         if self._prefetcher:
             self.fetches = self._prefetcher.reach(subblock)
+
+    def close(self) -> None:
+        """For a loop that has ended before the blocks that it read ahead for."""
+        if self.loop.window_bytes:
+            self.files.close()
 
     def operands(self, block: Box) -> Blocks:
         """None of them may be written to."""

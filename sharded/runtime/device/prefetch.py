@@ -10,7 +10,8 @@ import numpy as np
 
 from sharded.graph.primitives import File
 from sharded.runtime.device.context import Execution
-from sharded.sharding.box import Box, blocks
+from sharded.sharding.box import Box
+from sharded.stages.course import Course
 from sharded.stages.ir import Loop, Read
 from sharded.stages.needs import boxes_needed, extents_needed
 from sharded.storage import ChunkCache, StoredArray
@@ -19,21 +20,16 @@ from sharded.storage.ahead.window import Reads, Window
 Fetches = dict[tuple[Read, Box], Future[np.ndarray]]
 
 
-def _subblocks(loop: Loop, device: int) -> Iterator[Box]:
-    own = blocks(loop.layout.boxes[device], loop.block, loop.order) if device in loop.layout.boxes else ()
-    return (subblock for block in own for subblock in loop.subblocks(block))
-
-
 class Prefetcher:
     """Runs one loop's fetches on a thread of its own, one subblock ahead."""
 
-    def __init__(self, loop: Loop, execution: Execution) -> None:
-        self._loop, self._execution = loop, execution
-        self._subblocks = _subblocks(loop, execution.device)
+    def __init__(self, course: Course, execution: Execution) -> None:
+        self._loop, self._execution = course.loop, execution
+        self._subblocks = (subblock for _, subblock in course.subblocks())
         self._thread = ThreadPoolExecutor(1, "sharded-prefetch")  # it ends when this object dies
         self._next_subblock = next(self._subblocks, None)
         self._next: Fetches = {}
-        self._fixed = loop.fixed_boxes(execution.device)
+        self._fixed = course.loop.fixed_boxes(execution.device)
 
     def reach(self, subblock: Box) -> Fetches:
         """What has been asked for on behalf of this subblock. Subblocks come in order, but some may be left out."""
@@ -62,25 +58,36 @@ def _reads_a_part(loop: Loop) -> bool:
     return any(2 * math.prod(extents[index]) <= math.prod(loop.steps[index].shape) for index in files)
 
 
+def _turns(course: Course, reads_of: Callable[[Box], Reads]) -> Iterator[Reads | None]:
+    for number, subblock in course.subblocks():
+        while number >= course.horizon:
+            yield None
+        yield reads_of(subblock)
+
+
 class FileReader:
     """Reads the files of one loop, with a cache of chunks. With `reads_of` a subblock, it has a window too."""
 
-    def __init__(self, loop: Loop, execution: Execution, reads_of: Callable[[Box], Reads] | None) -> None:
+    def __init__(self, course: Course, execution: Execution, reads_of: Callable[[Box], Reads] | None) -> None:
+        loop = course.loop
         self._cache = ChunkCache(loop.chunk_cache, execution.store.chunks if _reads_a_part(loop) else None)
         self._threads_for = execution.limits.threads_to_read
         self._window: Window | None = None
         if reads_of is not None:
             threads_for = self._threads_for  # or the turns would hold this object in a cycle
             threads = max(threads_for(step.op.stored) for step in loop.steps if isinstance(step.op, File))
-            subblocks = _subblocks(loop, execution.device)
-            turns = ([read for read in reads_of(own) if threads_for(read[0])] for own in subblocks)
+            turns = _turns(course, lambda own: [read for read in reads_of(own) if threads_for(read[0])])
             self._window = Window(loop.window_bytes, threads, self._cache, turns, execution.empty, execution.check)
-            self._turns = enumerate(_subblocks(loop, execution.device))
+            self._turns = enumerate(subblock for _, subblock in course.subblocks())
 
     def reach(self, subblock: Box) -> None:
         """Subblocks come in order, but some may be left out."""
         if self._window:
             self._window.reach(next((turn for turn, own in self._turns if own == subblock), None))
+
+    def close(self) -> None:
+        if self._window:
+            self._window.close()
 
     def read(self, stored: StoredArray, box: Box, out: np.ndarray) -> int:
         if self._window and self._threads_for(stored):

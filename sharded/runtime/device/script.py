@@ -23,7 +23,7 @@ _picker = functools.lru_cache(maxsize=4096)(picker)  # scripts share them, and s
 class Script:
     """Calls whose box arithmetic is done. They name arrays by their slots and hold no data, so any run can use them."""
 
-    __slots__ = ("_calls", "_given", "_origins", "_results", "nbytes", "origin")
+    __slots__ = ("_calls", "_given", "_origins", "_results", "block", "nbytes", "origin")
 
     def __init__(self, given: int = NOTHING + 1) -> None:
         self._given = given
@@ -32,7 +32,8 @@ class Script:
         self._results: Sequence[Register] = ()
         self.origin: int | None = None
         """The entry that the calls now being added come from, if that is not the stage's."""
-        self.nbytes = 0
+        self.nbytes = self.block = 0
+        """`block` numbers the block of a fused loop that it is for."""
 
     def add(self, function: Callable[..., Any], *arguments: Register) -> Register:
         self._calls.append((function, arguments))

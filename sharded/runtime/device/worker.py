@@ -15,16 +15,16 @@ from sharded.machine import usable_cores
 from sharded.runtime.backend import Peers
 from sharded.runtime.device.binding import bound, needs_binding
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
-from sharded.runtime.device.compute import run_compute
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.control import run_branch, run_repeat, run_serial
 from sharded.runtime.device.look_up import run_look_up
 from sharded.runtime.device.merges import run_merge, run_scan
 from sharded.runtime.device.ranked import run_ranked
 from sharded.runtime.device.script import Memo, Memos
+from sharded.runtime.device.sharing.ledger import SharingState
+from sharded.runtime.device.sharing.stage import run_loop
 from sharded.runtime.device.shuffle import run_gather, run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
-from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.turns import TURNS
 from sharded.runtime.net.process_memory import lend
 from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
@@ -46,7 +46,7 @@ from sharded.stages.ir import (
 from sharded.stages.limits import Limits
 
 STAGES: dict[type, Callable[[Any, Execution], None]] = {
-    ComputeStage: run_compute,
+    ComputeStage: run_loop,
     MergeStage: run_merge,
     ScanStage: run_scan,
     SelectStage: run_select,
@@ -61,7 +61,7 @@ STAGES: dict[type, Callable[[Any, Execution], None]] = {
 }
 
 
-class Worker(DeviceState, FromDriver, FromPeer):
+class Worker(SharingState, FromDriver, FromPeer):
     """A device: it holds shards, runs its part of each schedule, and answers the messages of the protocol."""
 
     def __init__(self, device: int, limits: Limits, peers: Peers, spill_dir: str | None, cores: int = 1) -> None:

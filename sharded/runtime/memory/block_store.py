@@ -157,6 +157,10 @@ class BlockStore:
         """Of memory: the blocks that are in it, and the scratch of the stage."""
         return self._resident_bytes + self._scratch
 
+    @property
+    def scratch(self) -> int:
+        return self._scratch
+
     def reserve(self, scratch: int) -> None:
         """Makes room for a stage's scratch, until the next call."""
         if self._scratch > scratch and self._scratch > self.limits.memory // 8:  # blocks are about to take its place

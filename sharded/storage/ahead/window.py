@@ -58,6 +58,7 @@ class Window:
     """Fetches and decodes pieces on `threads`, in at most `room` bytes. Only one thread may call it.
 
     `turns` has the reads of each turn of a loop. They are fetched ahead once the loop has `reach`ed its first turn.
+    A None among them says that the next is not worth fetching yet.
     Other reads are served too, with their own pieces in flight together. `check` raises if the run is given up.
     """
 
@@ -66,7 +67,7 @@ class Window:
         room: int,
         threads: int,
         cache: ChunkCache,
-        turns: Iterable[Reads] = (),
+        turns: Iterable[Reads | None] = (),
         empty: Callable[[Shape, np.dtype], np.ndarray] = np.empty,
         check: Callable[[], None] = lambda: None,
     ) -> None:
@@ -74,7 +75,7 @@ class Window:
         self._most, self._started = PIECES_PER_THREAD * threads, 0
         self._threads = ThreadPoolExecutor(threads, "sharded-read")  # they end when this object dies
         self._cache, self._empty, self._check = cache, empty, check
-        self._turns, self._turn, self._last_queued = enumerate(turns), -1, -1
+        self._turns, self._turn, self._last_queued = iter(turns), -1, -1
         self._reads: deque[_Read] = deque()
         self._flights: dict[tuple[StoredArray, Box], _Flight] = {}
         self._anchors: dict[StoredArray, Future[None] | None] = {}
@@ -85,12 +86,17 @@ class Window:
     def reach(self, turn: int | None) -> None:
         """Forgets the reads of earlier turns. None ends the fetching ahead, for a loop that goes another way."""
         if turn is None:
-            self._turns, turn = enumerate(()), self._last_queued + 1
+            self._turns, turn = iter(()), self._last_queued + 1
         self._turn = turn
         while self._reads and self._reads[0].turn < turn:
             self._drop(self._reads.popleft())
         while self._last_queued < turn and self._queue_turn():
             pass
+
+    def close(self) -> None:
+        """Gives up what it has fetched ahead, for a loop that ends early."""
+        while self._reads:
+            self._drop(self._reads.pop())
 
     def read(self, array: StoredArray, box: Box, out: np.ndarray) -> int:
         """As `StoredArray.read`."""
@@ -162,9 +168,9 @@ class Window:
         return bool(self._reads[0].started)
 
     def _queue_turn(self) -> bool:
-        if (found := next(self._turns, None)) is None:
+        if (reads := next(self._turns, None)) is None:
             return False
-        self._last_queued, reads = found
+        self._last_queued += 1
         if self._last_queued >= self._turn:
             self._reads.extend(_Read(array, part, self._last_queued) for array, part in reads)
         return True

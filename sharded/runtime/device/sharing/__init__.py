@@ -1,0 +1,1 @@
+"""Lets an idle device take over blocks from a slow one."""
