@@ -75,7 +75,7 @@ def _state_bytes(loop: Loop, call: KernelCall, sink: FoldSink) -> int:
 
 
 def _held_operands(loop: Loop, limits: Limits) -> tuple[int, int]:
-    """The room that a taker needs for whole blocks of the owner's arrays, and what all the loop's blocks would fetch."""
+    """The room that a taker needs for whole blocks of the owner's arrays, and what the whole loop would fetch."""
     steps, tables = loop.steps, set[int]()
     for index in reversed(range(len(steps))):
         tables.update(steps[index].inputs[: None if index in tables else steps[index].needs.tables])

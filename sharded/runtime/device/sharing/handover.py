@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,6 +13,9 @@ from sharded.runtime.device.sharing.stand_in import count_taken, fetch
 from sharded.runtime.protocol import FromPeer, Handover, Name, Parcel, message
 from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within, size_of, whole
 from sharded.stages.limits import BORROWED_FROM, Limits
+
+_SLOT = -sys.maxsize
+"""In the names of parcels. No schedule and no loop has it."""
 
 
 def _block_of(shape: Shape, dtype: np.dtype, limits: Limits) -> Shape:
@@ -33,7 +37,7 @@ class Outbox:
         execution, state = self._execution, self._execution.state
         execution.check()
         state.has_inner_arrays = True  # so that they go after a failure too
-        self._names.append(name := (execution.order.run, -1, *execution.path, execution.stage, len(self._names)))
+        self._names.append(name := (execution.order.run, _SLOT, *execution.path, execution.stage, len(self._names)))
         shard = state.begin(name, array.dtype)
         execution.store.put(shard, whole(array.shape), array, _block_of(array.shape, array.dtype, execution.limits))
         state.publish(name)
