@@ -82,7 +82,8 @@ def pausing(pid):
 
 def timed(job, folder, work):
     taken, start = sh.stats().blocks_taken, time.perf_counter()
-    sh.save(folder / "out.zarr", job(lambda: work(sh.load(folder / "in.zarr"))), chunks=None)
+    result = job(lambda: work(sh.load(folder / "in.zarr")))
+    sh.save(folder / "out.zarr", result, chunks=CHUNK if result.ndim == 2 else None)
     seconds, taken = time.perf_counter() - start, sh.stats().blocks_taken - taken
     return seconds, taken, np.asarray(sh.load(folder / "out.zarr")).tobytes()
 

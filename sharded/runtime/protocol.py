@@ -133,7 +133,9 @@ class Bid(NamedTuple):
     least: int
     """Fewer blocks would hardly be worth the call."""
     pace: float
-    """Its seconds for a block, if it may be slow itself."""
+    """Its seconds for a block, or 0 if it has done none."""
+    is_slow: bool
+    """Whether blocks have been taken from it too."""
 
 
 class Portion(NamedTuple):

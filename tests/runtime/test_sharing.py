@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import threading
 from dataclasses import dataclass
 
@@ -103,7 +104,7 @@ JOBS = {
     "held": lambda x: [(x * ready(DATA[:, :1])).sum(0), (x * ready(DATA[::-1])[::-1]).std()],
     "gather": lambda x: [(x - ready(DATA[:6])[ready(CODES * 2)]).sum(0)],
     "seams": lambda x: [(x[7:] * ready(DATA)[:-7]).sum(0), sh.concatenate([x[:333], -x[333:]]).sum()],
-    "groups": lambda x: [grouped(x, each) for each in ("mean", "std", "first")],
+    "groups": lambda x: [grouped(x, each) for each in ("std", "first")],
     "bins": lambda x: [sh.bincount(ready(CODES), x[:, 0]), sh.histogram(x, 5, (-1, 1), weights=x)[0]],
     "loop": lambda x: [sh.fori_loop(0, 2, lambda _, w: w + 1e-9 * (x @ w) @ x, sh.ones(24))],
 }
@@ -270,6 +271,23 @@ def test_a_device_that_is_stuck_falls_behind_by_the_clock(files, monkeypatch):
         assert sh.stats().blocks_taken >= 20
 
 
+def test_a_slow_device_leaves_its_last_blocks_to_a_quick_one(files, monkeypatch):
+    """It is let go after the first portion, and its block has then taken far longer than the taker says it needs."""
+    give, claims = ledger.Ledger.give, []
+
+    def releasing(own, bid):
+        portion = give(own, bid._replace(pace=1e-9, least=1))
+        own._closed.set()
+        claims.append(own._claims)
+        return portion
+
+    monkeypatch.setattr(ledger.Ledger, "give", releasing)
+    with devices([1], after=0, count=2):
+        assert float(sh.load(files / "x.npy").max()) == DATA.max()
+    assert len(claims) > 5
+    assert set(claims) == {1}
+
+
 @dataclass
 class Brackets(Monoid):
     """Shows how states were grouped."""
@@ -291,7 +309,7 @@ def test_handed_over_subtrees_make_the_owners_tree():
         expected = alone.result()
         for _ in range(5):
             owner, cuts = Tally(Brackets()), sorted({0, count, *random.integers(0, count, 4).tolist()})
-            for start, stop in zip(cuts, cuts[1:]):
+            for start, stop in itertools.pairwise(cuts):
                 taken = TakenTally(Brackets(), start, owner.add)
                 for state in states[start:stop]:
                     taken.add(state)

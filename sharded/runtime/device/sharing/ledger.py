@@ -34,13 +34,15 @@ class Ledger(Course):
         assert stage.sharing is not None
         self.position, self.devices = position, sorted(stage.loop.layout.boxes)
         self._stage, self._sharing, self._tuning = stage, stage.sharing, state.limits.tuning
-        self._notify: Callable[[], None] = state._notify
+        self._notify, self._wait = state._notify, state._wait
         self._cores, self._run = resources.cores(), max(1, self.run_length(stage.sharing.axes))
         self._lock, self._watcher = threading.Lock(), threading.Lock()
         self._opened = self._claimed_at = time.monotonic()
         self._next, self._claims = min(1, self.count), 0
         self._latest: dict[int, tuple[int, Portion]] = {}
         """For each taker, its last bid that got a portion. A message may be delivered twice."""
+        self._quick: dict[int, tuple[float, float]] = {}
+        """The takers that will come back for more: when each is expected to, and its pace."""
         self._behind_from: int | None = None
         """How many blocks it had claimed when it was found to be behind."""
         self._closed = threading.Event()
@@ -63,6 +65,8 @@ class Ledger(Course):
 
     def claim(self, number: int) -> bool:
         """Whether this block, the next in order, is still its own. `count` stands for the end of the whole shard."""
+        if self._quick and self._had_better_wait():
+            self._wait(self.position[0], lambda: self.span > 0)
         with self._lock:
             if self.given and number >= self.stop:
                 return False
@@ -70,6 +74,15 @@ class Ledger(Course):
             self._next, self._claims = number + 1, self._claims + 1
         self._close_if_empty()
         return True
+
+    def _had_better_wait(self) -> bool:
+        """Whether its takers would finish all the blocks that are left before it had finished the next."""
+        with self._lock:
+            if self._cut_before(self._first_free, self._sharing.segment) != self._next:
+                return False
+            left, now = self.stop - self._next, time.monotonic()
+            end = now + (now - self._opened) / max(1, self._claims) * min(self._sharing.segment, self._run, left)
+            return sum(max(0, end - max(now, free)) // pace for free, pace in self._quick.values()) > left
 
     def finish(self) -> None:
         """It does no more of its own blocks."""
@@ -128,6 +141,8 @@ class Ledger(Course):
             portion, self.stop = Portion(range(start, self.stop), self._cores), start
             self.given.append((bid.taker, portion.blocks))
             self._latest[bid.taker] = bid.serial, portion
+            if bid.pace and not bid.is_slow:
+                self._quick[bid.taker] = time.monotonic() + len(portion.blocks) * bid.pace, bid.pace
         self._close_if_empty()
         return portion
 
@@ -136,7 +151,7 @@ class Ledger(Course):
         left, segment, batch = self.stop - self._first_free, self._sharing.segment, self._sharing.batch
         least = max(bid.least, batch if min(self._run, left // 4) >= batch else 1)
         size = max(left // (len(self.devices) + 1), min(least, -(-left // 2)))
-        if bid.pace:
+        if bid.is_slow and bid.pace:
             size = min(size, int(self._seconds_per_block() * (left + 1) / (2 * bid.pace)))
         if not size:
             return None

@@ -131,8 +131,8 @@ class _Helper:
         while True:
             seconds = max(execution.limits.tuning.lag_s, _WAITS_IN_A_PORTION * waited)
             least = math.ceil(seconds / self._pace) if self._pace else 1
-            doubt = self._pace if ledger.given else 0  # it has been slow itself
-            bid = Bid(execution.device, next(self._serials), arithmetic_of(self._stage), least, doubt)
+            arithmetic, is_slow = arithmetic_of(self._stage), bool(ledger.given)
+            bid = Bid(execution.device, next(self._serials), arithmetic, least, self._pace, is_slow)
             start = time.monotonic()
             portion = execution.peers.request(owner, message(FromPeer.take_blocks, ledger.position, bid))
             waited = time.monotonic() - start
