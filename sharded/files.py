@@ -15,6 +15,7 @@ from sharded import storage, trees
 from sharded.array import Array, compute_nodes, current_limits, fetch_nodes, gather_limit, wrap
 from sharded.graph import build
 from sharded.graph.handles import living_handles
+from sharded.graph.identity.nodes import manifest_of
 from sharded.graph.node import Node, topological
 from sharded.graph.primitives import File
 from sharded.graph.sites import user_site
@@ -27,15 +28,17 @@ from sharded.runtime import session
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
 from sharded.sharding.chunking import Standing
 from sharded.sizes import format_bytes
-from sharded.storage.draft import Receipts, Target
+from sharded.storage.draft import Destination, Receipts, Target
 from sharded.storage.remote.place import is_store
 from sharded.storage.remote.uploads import Uploads
+from sharded.storage.resuming.journal import Journaled
+from sharded.storage.resuming.manifest import Manifest
 from sharded.storage.sniff import path_text, resolve
 from sharded.storage.trees.document import Contents
 from sharded.storage.trees.reading import open_tree
 from sharded.storage.trees.saving import begin_tree
 from sharded.storage.zarr.options import groups_above
-from sharded.trees.manifest import Manifest
+from sharded.trees.manifest import Manifest as TreeManifest
 
 __all__ = ["load", "save"]
 
@@ -76,7 +79,13 @@ def load(
 
 
 def save(
-    path: Any, x: Any, *, chunks: Any = None, storage_options: Mapping[str, Any] | None = None, **options: Any
+    path: Any,
+    x: Any,
+    *,
+    chunks: Any = None,
+    resume: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> None:
     """Streams an array to a file or a store: .npy if the path ends so, otherwise Zarr. The result is not kept.
 
@@ -89,6 +98,8 @@ def save(
         path: A path that every node can see, a URL, or a store of zarr, obstore or Icechunk. With a list of paths or
             of names, and a list of arrays, all are saved in one pass.
         chunks: The shape of a Zarr chunk; -1 or None stands for a whole axis.
+        resume: Whether to keep the finished chunks after a failure or a kill, and to go on with those that an earlier
+            such save of the same computation on the same sources has left.
         storage_options: For a URL: what fsspec takes for its protocol, such as keys and an endpoint.
         options: For Zarr: `shards`, `compressors`, `zarr_format`, `dims` and `attributes`. A `name`, such as
             "labels/cells/0", makes the array a member of a group, and `group_attributes` has a dict for the path of
@@ -96,13 +107,15 @@ def save(
     """
     if isinstance(x, str | os.PathLike) and not isinstance(path, str | os.PathLike):
         raise TypeError("save takes the path first and then the array, as np.save does")
+    if not isinstance(resume, bool | np.bool_):
+        raise TypeError(f"resume must be True or False, not {resume!r}")
     items = _items_to_save(path, x, options)
     if len(items) == 1 and _is_tree(items[0].array):
-        _save_tree(items[0], chunks, storage_options)
+        _save_tree(items[0], chunks, resume, storage_options)
         return
     nodes = [as_node(item.array) for item in items]
     runtime = session.current()
-    begin = functools.partial(storage.begin_save, storage_options=storage_options)
+    begin = functools.partial(storage.begin_save, storage_options=storage_options, manifest=_manifest(nodes, resume))
     begin = functools.partial(begin, memory=runtime.limits.memory, is_idle=runtime.dispatcher.is_idle)
     with contextlib.ExitStack() as cleanup:
         drafts = []
@@ -110,7 +123,7 @@ def save(
             own = _asked_chunks(item, node) if chunks is None else chunks
             drafts.append(begin(item.path, node.shape, node.dtype, chunks=own, **item.options))
             cleanup.callback(drafts[-1].discard)
-        receipts = _write(nodes, drafts)
+        receipts = _write(nodes, drafts, resume)
         rescue = functools.partial(_rescue, nodes, False)
         outdated = set(runtime.before_overwriting([draft.destination for draft in drafts], nodes, rescue))
         for draft in drafts:
@@ -143,8 +156,8 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, Array | np.ndarray | np.void) or hasattr(type(leaf), "__dlpack__") or is_source(leaf)
 
 
-def _save_tree(item: _Item, chunks: Any, storage_options: Mapping[str, Any] | None) -> None:
-    manifest, runtime = Manifest(item.array, _is_array), session.current()
+def _save_tree(item: _Item, chunks: Any, resume: bool, storage_options: Mapping[str, Any] | None) -> None:
+    manifest, runtime = TreeManifest(item.array, _is_array), session.current()
     nodes = [as_node(x) for x in manifest.arrays.values()]
     draft = begin_tree(
         item.path,
@@ -154,9 +167,10 @@ def _save_tree(item: _Item, chunks: Any, storage_options: Mapping[str, Any] | No
         storage_options=storage_options,
         is_idle=runtime.dispatcher.is_idle,
         options=item.options,
+        manifest=_manifest(nodes, resume),
     )
     try:
-        receipts = _write(nodes, draft.targets)
+        receipts = _write(nodes, draft.targets, resume)
         outdated = set(runtime.before_overwriting([draft.destination], nodes, functools.partial(_rescue, nodes, True)))
         draft.commit(receipts)
     finally:
@@ -234,9 +248,26 @@ def _items_to_save(path: Any, x: Any, options: dict[str, Any]) -> list[_Item]:
     return items
 
 
-def _write(nodes: Sequence[Node], drafts: Sequence[Target]) -> Receipts:
-    direct = [(node, draft.for_devices) for node, draft in zip(nodes, drafts) if draft.devices_reach]
-    indirect = [(node, draft) for node, draft in zip(nodes, drafts) if not draft.devices_reach]
+def _manifest(nodes: Sequence[Node], resume: bool) -> Manifest | None:
+    if not resume:
+        return None
+    (runtime := session.current()).dispatcher.settle()
+    return manifest_of(nodes, runtime.limits, fetch_nodes)
+
+
+def _write(nodes: Sequence[Node], drafts: Sequence[Target], resume: bool) -> Receipts:
+    runtime, direct, indirect = session.current(), list[tuple[Node, Destination]](), []
+    for number, (node, draft) in enumerate(zip(nodes, drafts)):
+        if resume and not draft.devices_reach and runtime.settings.backend != "local":  # whose devices are threads
+            raise ValueError(
+                f"cannot save {draft.destination} with resume=True: other processes may not see the same store"
+            )
+        if not draft.devices_reach and not resume:
+            indirect.append((node, draft))
+        elif (resume or runtime.may_lose_devices) and (journal := draft.journal):
+            direct.append((node, Journaled(draft.for_devices, journal, number)))
+        else:
+            direct.append((node, draft.for_devices))
     if indirect:
         compute_nodes([node for node, _ in indirect])
     for node, draft in indirect:
@@ -244,7 +275,7 @@ def _write(nodes: Sequence[Node], drafts: Sequence[Target]) -> Receipts:
         with Uploads(BATCH_BYTES) as uploads:
             for box, data in batches(node, draft.for_devices.chunks):
                 draft.for_devices.write(box, data, uploads)
-    return session.current().write(*zip(*direct)) if direct else ()
+    return runtime.write([node for node, _ in direct], [own for _, own in direct], resume) if direct else ()
 
 
 def warn_of_detour(node: Node, store: str) -> None:

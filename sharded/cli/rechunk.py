@@ -27,16 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chunks", type=_chunk_shape, required=True, metavar="N,N,...", help="a length for each axis; -1 is all of it"
     )
+    parser.add_argument("--resume", action="store_true", help="go on where an earlier run with --resume stopped")
     options.add_variable_option(parser)
     options.add_device_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _, shape, dtype = options.describe_source(arguments.source, arguments.name)
-    options.check_target(arguments.target, shape, dtype, arguments.chunks)
+    if not arguments.resume:  # in a bucket, the trial might need the keys of the draft
+        options.check_target(arguments.target, shape, dtype, arguments.chunks)
     with options.start_devices(arguments):
         x = sh.load(arguments.source, arguments.name)
-        sh.save(arguments.target, x, chunks=arguments.chunks)
+        sh.save(arguments.target, x, chunks=arguments.chunks, resume=arguments.resume)
         chunks = storage.open_array(arguments.target).stored_chunks
         target = without_credentials(arguments.target)
         print(f"wrote {target}: {x.shape} {x.dtype}, {format_bytes(x.nbytes)}, in chunks of {chunks}")

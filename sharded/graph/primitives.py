@@ -15,6 +15,7 @@ import numpy as np
 from sharded.kernels.elementwise import Kernel
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.ordering.lookups import TableKernel
+from sharded.kernels.user_functions import is_users
 from sharded.sharding.box import Box
 from sharded.sharding.index_map import IndexMap
 from sharded.storage import StoredArray
@@ -160,6 +161,10 @@ class Blockwise(Primitive):
         label = ("batch", len(self.output))
         inputs = tuple((label, *labels) if own else labels for labels, own in zip(self.inputs, mapped))
         return replace(self, inputs=inputs, output=(label, *self.output), halo=self.halo and (0, *self.halo))
+
+
+def calls_users_code(op: Primitive) -> bool:
+    return isinstance(op, Callback) or (isinstance(op, Blockwise) and is_users(op.kernel))
 
 
 # Static movement.

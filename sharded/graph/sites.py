@@ -84,18 +84,18 @@ def user_site() -> Site:
     while frame is not None:
         if site is not None and frame is stop:
             return site
-        if not _is_library(file := (code := frame.f_code).co_filename):
+        if not is_library(file := (code := frame.f_code).co_filename):
             caller = _users_line(frame.f_back) if _is_one_line(code) else None
             return tuple.__new__(Site, (file, frame.f_lineno, caller, backward))
         frame = frame.f_back
     return Site(first.f_code.co_filename, first.f_lineno, None, backward)
 
 
-def _is_library(file: str) -> bool:
-    if (is_library := IS_LIBRARY.get(file)) is None:
+def is_library(file: str) -> bool:
+    if (found := IS_LIBRARY.get(file)) is None:
         is_installed = not _INSTALLED.isdisjoint(file.split(os.sep))
-        is_library = IS_LIBRARY[file] = is_installed or file.startswith(INTERNAL + _PYTHONS_OWN)
-    return is_library
+        found = IS_LIBRARY[file] = is_installed or file.startswith(INTERNAL + _PYTHONS_OWN)
+    return found
 
 
 def _is_one_line(code: CodeType) -> bool:
@@ -107,4 +107,4 @@ def _is_one_line(code: CodeType) -> bool:
 
 
 def _users_line(frame: Any) -> tuple[str, int] | None:
-    return None if frame is None or _is_library(file := frame.f_code.co_filename) else (file, frame.f_lineno)
+    return None if frame is None or is_library(file := frame.f_code.co_filename) else (file, frame.f_lineno)

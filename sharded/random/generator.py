@@ -57,8 +57,10 @@ class Generator(Continuous, Discrete):
             raise TypeError("under jit(replay=True) each call would get the same children: spawn them outside it")
         self._before_change()
         children = [type(self)(seed) for seed in self._seed.spawn(n_children)]
-        for child in children if isinstance(self._seed, TracedSeed) else ():
-            child._seeded_at = self._seeded_at
+        for child in children:
+            child._is_unseeded = self._is_unseeded
+            if isinstance(self._seed, TracedSeed):
+                child._seeded_at = self._seeded_at
         return children
 
     def _order(self, length: int) -> Array:

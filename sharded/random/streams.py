@@ -15,6 +15,7 @@ import numpy as np
 from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.autodiff.bodies import STEP_NUMBERS
 from sharded.graph import build
+from sharded.graph.identity.unseeded import noted_as_unseeded
 from sharded.graph.node import Node
 from sharded.graph.primitives import Iota
 from sharded.kernels.dtypes import finfo
@@ -145,7 +146,7 @@ class Stream:
             seed = np.random.default_rng(seed).integers(2**63, size=4)
         self._seed = sequence_of(seed)
         self._key: Any = self._seed.key() if isinstance(self._seed, TracedSeed) else key_of(self._seed)
-        self._calls = 0
+        self._calls, self._is_unseeded = 0, seed is None
         if STEP_NUMBERS.get() and not (seed is None or is_drawn or self._seed.spawn_key):
             self._seeded_at = STEP_NUMBERS.get()[-1].serial
         if seed is not None and not is_drawn and (traced := _TRACED.get()):
@@ -164,7 +165,8 @@ class Stream:
     def _next_words(self) -> Iterator[tuple[Any, Any]]:
         self._before_change()
         self._calls += 1
-        return (traced_words if isinstance(self._key, Node) else words_of)(self._key, self._calls)
+        words = (traced_words if isinstance(self._key, Node) else words_of)(self._key, self._calls)
+        return noted_as_unseeded(words) if self._is_unseeded else words
 
     def _draw(self, size: Any, device: Any, *parameters: Any, dtype: DTypeLike = DOUBLE) -> Draw:
         """Starts a call. Its result has `size`, or else the shape and the sharding of its parameters."""

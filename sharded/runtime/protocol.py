@@ -14,6 +14,7 @@ import numpy as np
 
 from sharded.sharding.box import Box, Shape
 from sharded.storage.draft import Destination, Receipts
+from sharded.storage.resuming.journal import Journaled, Record
 
 if TYPE_CHECKING:
     from sharded.stages.ir import Schedule
@@ -100,6 +101,7 @@ class Reply:
     spans: Sequence[Span] = ()
     cached_bytes: int = 0
     receipts: Receipts = ()
+    intact: Sequence[Box] = ()
     loan: Any = None
     """The indices of a box's parts, and where those lie in the device's memory until its next call."""
 
@@ -170,6 +172,7 @@ class FromDriver(Protocol):
     def download(self, name: Name, box: Box) -> Reply: ...
     def lend(self, name: Name, box: Box) -> Reply: ...
     def copy(self, run: int, copies: Sequence[Copy]) -> Reply: ...
+    def check_written(self, draft: Journaled, records: Sequence[Record]) -> Reply: ...
     def free(self, names: Sequence[Place]) -> Reply: ...
     def sweep(self, checkpoints: str | None) -> Reply: ...
     def adopt_limits(self, limits: Limits) -> Reply: ...

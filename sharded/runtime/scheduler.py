@@ -26,7 +26,7 @@ from sharded.planner.snapshot import Snapshot
 from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, Peers, Replaceable
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.device.worker import Worker
-from sharded.runtime.driver import host_transfer
+from sharded.runtime.driver import finished_chunks, host_transfer
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held, Unawaited
 from sharded.runtime.driver.launch import Run, launch
 from sharded.runtime.driver.profiling import RECORDINGS
@@ -42,6 +42,7 @@ from sharded.sharding.placement import Placement, layout_of
 from sharded.stages.ir import Schedule, Write
 from sharded.stages.limits import Limits
 from sharded.storage.draft import Destination, Receipts
+from sharded.storage.resuming.journal import Journaled
 from sharded.storage.stored import StoredArray
 
 Rescue = Callable[[Callable[[StoredArray], bool]], None]
@@ -87,6 +88,7 @@ class Runtime:
             if isinstance(backend, Replaceable)
             else Dispatcher(backend)
         )
+        self.may_lose_devices = isinstance(backend, Replaceable)
         self.folder = SpillFolder(settings.spill_dir)
         """The driver's own, for the versions of sources that it keeps."""
         self.awaited_runs = 0
@@ -235,13 +237,20 @@ class Runtime:
                 node.value = value
         self.fleet.driver.arrivals += 1
 
-    def write(self, nodes: Sequence[Node], drafts: Sequence[Destination]) -> Receipts:
+    def write(self, nodes: Sequence[Node], drafts: Sequence[Destination], resume: bool = False) -> Receipts:
+        """With `resume`, the drafts may have the finished chunks of an earlier call."""
         self._check(nodes)
         writes = [
             Write(number, each.chunks, each.scratch_bytes, each.upload_bytes) for number, each in enumerate(drafts)
         ]
         with self.dispatcher.lock:
             self.dispatcher.settle()
+            if resume:
+                drafts = self.dispatcher.attempt(
+                    functools.partial(finished_chunks.with_progress, self.dispatcher, drafts)
+                )
+                if all(isinstance(each, Journaled) and each.is_whole for each in drafts):
+                    return ()
             return self._run([], [pair for pair in zip(nodes, writes) if pair[0].size], drafts)
 
     def before_overwriting(
@@ -315,9 +324,10 @@ class Runtime:
         """Runs a schedule on what the snapshot binds to it, and waits for that."""
         dispatcher = self.dispatcher
         self.awaited_runs += 1
+        next_drafts = finished_chunks.attempts(dispatcher, drafts, schedule, snapshot.held) if drafts else tuple
         try:
             run = dispatcher.attempt(
-                lambda: self._launch(schedule, snapshot, drafts, values).wait(), snapshot.held, snapshot
+                lambda: self._launch(schedule, snapshot, next_drafts(), values).wait(), snapshot.held, snapshot
             )
         except BaseException as error:
             _name_users_line(error, snapshot)

@@ -99,6 +99,10 @@ class ControlStage(Stage):
     _takes_long = True
 
     @property
+    def calls_users_code(self) -> bool:
+        return any(stage.calls_users_code for body in self.bodies for stage in body.schedule.stages)
+
+    @property
     def inputs(self) -> tuple[Read, ...]:
         return tuple(source for source, _ in self.sources if isinstance(source, Read))
 
@@ -119,6 +123,11 @@ class SerialStage(ControlStage):
     """A loop or a branch on whole arrays, which one device runs as a function."""
 
     code: Code
+
+    @property
+    def calls_users_code(self) -> bool:
+        return any(p.calls_users_code(op) for op, _, _ in self.code.primitives)
+
     names: tuple[str, ...]
     """Of the operations in it."""
 

@@ -191,6 +191,10 @@ class Stage:
     def _takes_long(self) -> bool:
         return any(map(_may_take_long, self._ops))
 
+    @property
+    def calls_users_code(self) -> bool:
+        return any(map(p.calls_users_code, self._ops))
+
     @cached_property
     def _duration_of_blocks(self) -> Duration:
         arrays: tuple[Loop | Read, ...] = (*self.loops, *(read for read, _ in self.outputs))

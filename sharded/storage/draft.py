@@ -15,6 +15,7 @@ import numpy as np
 from sharded.sharding.box import Box, Shape, shape_of
 from sharded.storage import errors
 from sharded.storage.remote.uploads import Uploads
+from sharded.storage.resuming.journal import Journal
 from sharded.storage.sniff import file_kind, zarr_kind
 from sharded.storage.workspace import Workspace, is_empty_folder, is_mount_point
 
@@ -50,6 +51,10 @@ class Target(Protocol):
     @property
     def destination(self) -> str:
         """What a commit replaces."""
+
+    @property
+    def journal(self) -> Journal | None:
+        """None if there is no telling which chunks are finished."""
 
 
 class Save(Target, Protocol):
@@ -92,6 +97,10 @@ class Draft(ABC):
         return self.path
 
     @property
+    def journal(self) -> Journal:
+        return self.workspace.journal
+
+    @property
     def scratch_bytes(self) -> int:
         """The most that a write allocates. Without chunks it is 0, and a write takes under `data`'s size."""
         return 0
@@ -119,8 +128,12 @@ class Draft(ABC):
         """A commit leaves nothing to do."""
 
     def discard(self) -> None:
-        """Deletes what was written. It does nothing after a commit."""
-        self.workspace.remove()
+        """Deletes what was written, unless that is to be resumed. It does nothing after a commit."""
+        self.workspace.leave()
+
+    @abstractmethod
+    def checksum(self, box: Box, is_thorough: bool) -> int:
+        """Of what is stored for a box that was written: all its bytes, or else what shows that its end was lost."""
 
     @abstractmethod
     def _write(self, box: Box, data: np.ndarray) -> None: ...

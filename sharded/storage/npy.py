@@ -8,6 +8,7 @@ import math
 import os
 import re
 import warnings
+import zlib
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -15,13 +16,14 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from sharded.kernels.dtypes import BFLOAT16, ML_FLOATS, is_ml_float
-from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within
+from sharded.sharding.box import Box, Shape, blocks, fit_block, index_within, shape_of, whole
 from sharded.storage import errors
-from sharded.storage.byte_ranges import lock_box, write_box
+from sharded.storage.byte_ranges import lock_box, read_box, write_box
 from sharded.storage.draft import Draft
 from sharded.storage.flat import FlatArray
+from sharded.storage.resuming.journal import CHECKED_BYTES, checksum_of
 from sharded.storage.stamp import Stamp
-from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, StoredArray, native
+from sharded.storage.stored import PAGE_BYTES, WINDOW_BYTES, StoredArray, bytes_of, native
 from sharded.storage.workspace import Workspace
 
 MAX_HEADER_BYTES = 1 << 20
@@ -94,11 +96,26 @@ class NpyDraft(Draft):
     def create(cls, workspace: Workspace, shape: Shape, dtype: np.dtype) -> NpyDraft:
         nbytes = math.prod(shape) * dtype.itemsize
         workspace.check_room(nbytes)
-        with open(workspace.new, "wb") as file:
+        with open(os.open(workspace.new, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:  # it may be resumed
             _write_header(file, shape, dtype)
             offset = file.tell()
             file.truncate(offset + nbytes)
         return cls(workspace=workspace, shape=shape, dtype=dtype, offset=offset)
+
+    def checksum(self, box: Box, is_thorough: bool) -> int:
+        """The quick one covers the end of the box's last row."""
+        itemsize = max(1, self.dtype.itemsize)
+
+        def read(part: Box) -> memoryview:
+            read_box(file.fileno(), self.offset, self.shape, part, out := np.empty(shape_of(part), self.dtype))
+            return bytes_of(out)
+
+        with open(self.workspace.new, "rb", buffering=0) as file:
+            if not is_thorough:
+                count = -(-PAGE_BYTES // itemsize)
+                return zlib.crc32(read((*(span[-1:] for span in box[:-1]), *(span[-count:] for span in box[-1:]))))
+            windows = blocks(whole(shape_of(box)), fit_block(shape_of(box), CHECKED_BYTES // itemsize))
+            return checksum_of(read(tuple(span[at.start : at.stop] for span, at in zip(box, own))) for own in windows)
 
     def _write(self, box: Box, data: np.ndarray) -> None:
         # Opened for reading too, it would have NFS fetch the pages around the box.

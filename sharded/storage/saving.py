@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import os
@@ -17,13 +18,14 @@ from sharded.storage.draft import Draft, Save, check_not_mounted, check_replacea
 from sharded.storage.npy import NpyDraft
 from sharded.storage.remote import objects
 from sharded.storage.remote.place import Place, is_http, is_store
+from sharded.storage.resuming.manifest import Manifest
 from sharded.storage.sniff import is_url, resolve
 from sharded.storage.stored import native
 from sharded.storage.workspace import Workspace
 from sharded.storage.zarr.icechunk import SessionDraft
 from sharded.storage.zarr.options import ZarrOptions
 from sharded.storage.zarr.store_draft import StoreDraft
-from sharded.storage.zarr.write import ZarrDraft, check_destination, destination_in
+from sharded.storage.zarr.write import ZarrDraft, check_destination, destination_in, format_for
 
 READ_ONLY_SUFFIXES = {".npz", ".zip", ".h5", ".hdf", ".hdf5", ".he5", ".nc", ".nc3", ".nc4", ".cdf", ".netcdf"}
 OTHER_SUFFIXES = frozenset(
@@ -66,12 +68,13 @@ def begin_save(
     memory: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     is_idle: Callable[[], bool] = lambda: True,
+    manifest: Manifest | None = None,
     **options: Any,
 ) -> Save:
     """Starts a .npy file if the path ends so, and else a Zarr array. The caller commits or discards it.
 
     Default chunks are small enough to be written and read again in this much `memory`. `is_idle` tells whether the
-    devices have stopped writing.
+    devices have stopped writing. With a `manifest`, the draft is resumable.
     """
     target, shape, dtype = target_of(path, storage_options), tuple(map(int, shape)), native(np.dtype(dtype))
     label = target.label if isinstance(target, Place) else target
@@ -87,18 +90,22 @@ def begin_save(
             raise ValueError(f"cannot save {target}: a .npy file takes no {' or '.join(given)}; use .zarr")
         check_replaceable(target)
         check_not_mounted(target)
-        return _in_workspace(target, target, lambda workspace: NpyDraft.create(workspace, shape, dtype))
+        manifest = manifest and manifest.with_chunks(".npy")
+        return _in_workspace(target, target, manifest, None, lambda workspace: NpyDraft.create(workspace, shape, dtype))
     parsed = ZarrOptions.parse(shape, dtype, *grid_for(shape, dtype, chunks, options.get("shards"), memory), options)
     warn_of_suffix(label, suffix, stacklevel=4)
     if isinstance(target, Place):
-        check_store(target)
-        is_session = objects.is_icechunk(target.store())
-        return SessionDraft(target, parsed, memory) if is_session else StoreDraft(target, parsed, memory, is_idle)
+        check_store(target, manifest)
+        if objects.is_icechunk(target.store()):
+            return SessionDraft(target, parsed, memory)
+        return StoreDraft(target, parsed, memory, is_idle, manifest)
     check_destination(target, parsed.name)
     with saving_to(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)  # as zarr does, and NumPy does not
     destination = destination_in(target, parsed.name)
-    return _in_workspace(target, destination, lambda workspace: ZarrDraft.create(workspace, parsed, memory))
+    manifest = manifest and manifest.with_chunks(parsed.encoding(target, format_for(target, parsed)))
+    create = functools.partial(ZarrDraft.create, options=parsed, memory=memory)
+    return _in_workspace(target, destination, manifest, parsed.name, create)
 
 
 def suffix_of(path: Any, target: str | Place) -> str:
@@ -112,20 +119,26 @@ def warn_of_suffix(label: str, suffix: str, stacklevel: int) -> None:
         warnings.warn(message, UserWarning, stacklevel=stacklevel)
 
 
-def check_store(place: Place) -> None:
+def check_store(place: Place, manifest: Manifest | None) -> None:
     with place.explaining():
         store = place.store()
     if not (store.supports_deletes and store.supports_listing):
         raise ValueError(f"cannot save {place.label}: a save is safe only in a store that can list and delete objects")
+    if manifest and objects.is_icechunk(store):
+        raise ValueError(
+            f"cannot save {place.label} with resume=True: an Icechunk session forgets its chunks with its program"
+        )
 
 
-def _in_workspace(target: str, destination: str, create: Callable[[Workspace], Draft]) -> Draft:
+def _in_workspace(
+    target: str, destination: str, manifest: Manifest | None, member: str | None, create: Callable[[Workspace], Draft]
+) -> Draft:
     with saving_to(target):
-        workspace = Workspace.create(target, destination)
+        workspace = Workspace.create(target, destination, manifest, member)
         try:
             return create(workspace)
         except BaseException:
-            workspace.remove()
+            workspace.leave()
             raise
 
 

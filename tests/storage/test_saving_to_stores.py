@@ -14,9 +14,10 @@ from zarr.storage import MemoryStore, WrapperStore
 import sharded as sh
 from sharded.sharding.box import whole
 from sharded.storage import begin_save
-from sharded.storage.remote import claims, objects
+from sharded.storage.remote import objects
 from sharded.storage.remote.place import Place
 from sharded.storage.remote.uploads import Uploads
+from sharded.storage.resuming import claims
 from tests.harness import counted, use
 from tests.runtime.allocations import metered
 

@@ -21,6 +21,7 @@ from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
 from sharded.runtime.device.outputs import (
     Output,
+    finished_blocks,
     is_one_block,
     prepare_edit,
     prepare_loose_state,
@@ -52,11 +53,13 @@ class HandOver(Protocol):
 
 
 def run_compute(stage: ComputeStage, execution: Execution) -> None:
-    evaluator, outputs = Evaluator(stage.loop, execution), outputs_of(stage, execution)
+    skips = finished_blocks(stage, execution)
+    course = Course(stage.loop, execution.device, skips=skips) if skips else None
+    evaluator, outputs = Evaluator(stage.loop, execution, course), outputs_of(stage, execution)
     pending: Pending = {}
     with execution.uploads as uploads:
         uploads.room = stage.loop.upload_bytes
-        for script in scripts_of(stage, execution, None):
+        for script in scripts_of(stage, execution, skips):
             script.run(execution, evaluator, None, pending, *outputs)
         for output in outputs:
             output.publish()

@@ -11,11 +11,27 @@ from sharded.kernels.monoids import State
 from sharded.runtime.device.context import Execution
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import Box, shape_of
-from sharded.stages.ir import FoldSink, Read
+from sharded.stages.course import Skips
+from sharded.stages.ir import ComputeStage, FoldSink, Read, Write
+from sharded.storage.resuming.journal import Journaled
 
 
 def is_one_block(box: Box, target: Read) -> bool:
     return all(span and span.start // n == (span.stop - 1) // n for span, n in zip(box, target.block))
+
+
+def finished_blocks(stage: ComputeStage, execution: Execution) -> Skips | None:
+    """Tells the blocks that a stage which only writes can leave out, if an earlier attempt has finished any."""
+    if stage.outputs:
+        return None
+    drafts, writes = execution.order.drafts, []
+    for call in stage.calls:
+        for target, _ in call.stores:
+            draft = drafts[target.number] if isinstance(target, Write) else None
+            if not isinstance(draft, Journaled) or draft.finished is None:
+                return None
+            writes.append((call, draft.finished))
+    return lambda block: all(finished.covers(call.map.of_box(block, call.shape)) for call, finished in writes)
 
 
 class Output:

@@ -6,6 +6,7 @@ import errno
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,8 @@ from sharded.stages.ir import (
     SortStage,
 )
 from sharded.stages.limits import Limits
+from sharded.storage.remote.uploads import Uploads
+from sharded.storage.resuming.journal import Journaled, Record
 
 STAGES: dict[type, Callable[[Any, Execution], None]] = {
     ComputeStage: run_loop,
@@ -206,6 +209,18 @@ class Worker(SharingState, FromDriver, FromPeer):
         """They differ only by the hosts of devices that have been added."""
         self.limits = limits
         return self._reply()
+
+    def check_written(self, draft: Journaled, records: Sequence[Record]) -> Reply:
+        room = min(draft.upload_bytes, self.limits.scratch // 2)
+        with suppress(OSError):  # the spill disk is full, and the save may be a rescue
+            self.store.reserve(room + draft.scratch_bytes + self._cached_bytes)
+        try:
+            intact = draft.journal.intact(draft, records, Uploads(room))
+        finally:
+            self.store.reserve(0)
+        reply = self._reply()
+        reply.intact = intact
+        return reply
 
     def check_spill_dir(self, is_chosen: bool) -> str | None:
         return self.store.folder.check(is_chosen)

@@ -160,6 +160,10 @@ class Dispatcher:
     def preserve(self, is_replaced: Callable[[StoredArray], bool]) -> None:
         """Called before stored arrays are overwritten, which live ones may have been computed from."""
 
+    def replays_users_code(self, arrays: Sequence[Held]) -> bool:
+        """Whether making any of them again would call a user's function."""
+        return False
+
     def sweep(self, devices: Iterable[int], checkpoints: str | None = None) -> None:
         """Has these devices delete what dead processes have left on their disks."""
         list(self.replies([(device, message(FromDriver.sweep, checkpoints)) for device in devices], counted=False))

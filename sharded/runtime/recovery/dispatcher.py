@@ -21,7 +21,15 @@ from sharded.runtime.backend import DataLostError, DeviceLostError, Replaceable
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
 from sharded.runtime.recovery.checkpoint_policy import CheckpointPolicy
 from sharded.runtime.recovery.checkpoints import Checkpoints
-from sharded.runtime.recovery.lineage import RECORD_BYTES, Ledger, Lineage, Retained, RunRecord, first_readers
+from sharded.runtime.recovery.lineage import (
+    RECORD_BYTES,
+    Ledger,
+    Lineage,
+    Retained,
+    RunRecord,
+    first_readers,
+    runs_behind,
+)
 from sharded.runtime.recovery.replay import Replay
 from sharded.runtime.settings import Settings
 from sharded.runtime.stats import Stats
@@ -140,6 +148,9 @@ class RecoveringDispatcher(Dispatcher):
                 take = functools.partial(self._checkpoints.take, [held])
                 with contextlib.suppress(DataLostError):  # its next use will say so
                     self._try_to_checkpoint(functools.partial(self.attempt, take, [held]))
+
+    def replays_users_code(self, arrays: Sequence[Held]) -> bool:
+        return any(stage.calls_users_code for run in runs_behind(arrays) for stage in run.unpacked_schedule().stages)
 
     def stats(self, cached_on_driver: int) -> Stats:
         with self.lock:

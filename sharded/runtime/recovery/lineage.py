@@ -97,16 +97,19 @@ class RunRecord:
         return pickle.loads(self.schedule.value().data) if isinstance(self.schedule, Retained) else self.schedule
 
 
-def first_readers(arrays: Sequence[Held], is_wanted: Callable[[StoredArray], bool]) -> list[Held]:
-    """The arrays whose replay would read such a file, but for those that would do so only through another of them."""
-    live, runs = {held.lineage for held in arrays}, set()
-    stack = list(live)
+def runs_behind(arrays: Sequence[Held]) -> set[RunRecord]:
+    runs, stack = set(), [held.lineage for held in arrays]
     while stack:
         if isinstance(run := stack.pop().source, RunRecord) and run not in runs:
             runs.add(run)
             stack += run.inputs
-    readers = set()
-    for run in sorted(runs, key=attrgetter("number")):
+    return runs
+
+
+def first_readers(arrays: Sequence[Held], is_wanted: Callable[[StoredArray], bool]) -> list[Held]:
+    """The arrays whose replay would read such a file, but for those that would do so only through another of them."""
+    live, readers = {held.lineage for held in arrays}, set()
+    for run in sorted(runs_behind(arrays), key=attrgetter("number")):
         if any(map(is_wanted, run.files)) or any(each not in live and each.source in readers for each in run.inputs):
             readers.add(run)
     return [held for held in arrays if held.lineage.source in readers]

@@ -60,10 +60,10 @@ def head(place: Place, key: str) -> Version | None:
     return _request(place, "head", key)
 
 
-def listing(place: Place, folder: str) -> Listing:
-    """Of the first objects under a folder, at any depth. It is empty where the store cannot or will not tell."""
+def listing(place: Place, folder: str, is_whole: bool = False) -> Listing:
+    """Of the first objects, or all, at any depth of a folder. It is empty where the store cannot or will not tell."""
     try:
-        found = _request(place, "listing", folder)
+        found = _request(place, "listing", folder, is_whole)
     except OSError:  # reading may be allowed where listing is not
         found = None
     return found or Listing({}, False)
@@ -108,7 +108,7 @@ class _ZarrClient:
             raise FileNotFoundError(key)
         return Version()
 
-    def listing(self, folder: str) -> Listing | None:
+    def listing(self, folder: str, is_whole: bool) -> Listing | None:
         return None
 
 
@@ -163,16 +163,19 @@ class _S3fsClient:
         reply = _await(self._call("head_object", key))
         return Version.of(reply["ContentLength"], reply.get("ETag"), reply.get("LastModified"))
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str, is_whole: bool) -> Listing:
         bucket, path, _ = self._files.split_path(key_of(self._root, folder))
         prefix = path and path.rstrip("/") + "/"
         options = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": LISTED_KEYS, **self._files.req_kw}
-        page = _await(self._files._call_s3("list_objects_v2", **options))
-        versions = {
-            each["Key"].removeprefix(prefix): Version.of(each["Size"], each.get("ETag"), each.get("LastModified"))
-            for each in page.get("Contents", ())
-        }
-        return Listing(versions, not page.get("IsTruncated"))
+        versions = {}
+        while True:
+            page = _await(self._files._call_s3("list_objects_v2", **options))
+            for each in page.get("Contents", ()):
+                version = Version.of(each["Size"], each.get("ETag"), each.get("LastModified"))
+                versions[each["Key"].removeprefix(prefix)] = version
+            if not (is_whole and page.get("IsTruncated")):
+                return Listing(versions, not page.get("IsTruncated"))
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
 
 class _ObstoreClient:
@@ -200,12 +203,13 @@ class _ObstoreClient:
     def head(self, key: str) -> Version:
         return _version_of(self._store.head(key))
 
-    def listing(self, folder: str) -> Listing | None:
+    def listing(self, folder: str, is_whole: bool) -> Listing | None:
         if type(self._store).__name__ == "HTTPStore":  # few servers know WebDAV, and obstore would ask again and again
             return None
-        page: list[Any] = next(iter(self._store.list(folder or None, chunk_size=LISTED_KEYS)), [])
+        pages = self._store.list(folder or None, chunk_size=LISTED_KEYS)
+        page: list[Any] = pages.collect() if is_whole else next(iter(pages), [])
         versions = {each["path"].removeprefix(folder and folder + "/"): _version_of(each) for each in page}
-        return Listing(versions, len(page) < LISTED_KEYS)
+        return Listing(versions, is_whole or len(page) < LISTED_KEYS)
 
 
 def _version_of(meta: Mapping[str, Any]) -> Version:

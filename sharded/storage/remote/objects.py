@@ -16,6 +16,7 @@ from sharded.storage.remote.place import Place, is_obstore, unwrapped
 MOST_REQUESTS = 32
 """How many writes or deletions one process has in flight."""
 _PRIVATE_PROTOCOLS = {"memory", "zip", "tar", "reference"}
+_BUCKET_PROTOCOLS = {"s3", "gs", "gcs", "abfs"}
 
 
 def key_of(*parts: str | None) -> str:
@@ -123,6 +124,18 @@ def is_icechunk(store: Any) -> bool:
     return "icechunk" in sys.modules and isinstance(store, sys.modules["icechunk"].IcechunkStore)
 
 
+def _protocols(store: Any) -> list[Sequence[str]]:
+    return [[each] if isinstance(each := files.protocol, str) else each for files in _file_systems(store)]
+
+
+def puts_whole(store: Any) -> bool:
+    """Whether an object is known to appear only once all of it is there, which is not so over SFTP, say."""
+    from zarr.storage import LocalStore, ObjectStore
+
+    is_bucket = not all(map(_BUCKET_PROTOCOLS.isdisjoint, _protocols(store := unwrapped(store))))
+    return is_bucket or isinstance(store, LocalStore | ObjectStore)
+
+
 def devices_reach(store: Any) -> bool:
     """Whether a copy of a zarr store, in another process, is known to write to the same objects."""
     from zarr.storage import FsspecStore, LocalStore, ObjectStore
@@ -133,6 +146,5 @@ def devices_reach(store: Any) -> bool:
         return False
     if is_icechunk(store := unwrapped(store)):
         return b"in_memory" not in pickled  # a session does not tell its storage in any other way
-    protocols = [[each] if isinstance(each := files.protocol, str) else each for files in _file_systems(store)]
-    is_private = not all(map(_PRIVATE_PROTOCOLS.isdisjoint, protocols))
+    is_private = not all(map(_PRIVATE_PROTOCOLS.isdisjoint, _protocols(store)))
     return isinstance(store, FsspecStore | LocalStore | ObjectStore) and not is_private

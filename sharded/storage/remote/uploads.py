@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import secrets
 import threading
 from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -25,9 +27,16 @@ class Uploads:
         """What the driver needs to know of these writes to complete them."""
         self.seen: set[Hashable] = set()
         """The arrays that have been written to."""
+        self.journals: dict[str, Any] = {}
+        """The lines of journals in stores, by their folders."""
         self._check = check
         self._pending: dict[Future[None], int] = {}
         self._threads: ThreadPoolExecutor | None = None
+
+    @functools.cached_property
+    def writer(self) -> str:
+        """The name of its files in a journal."""
+        return secrets.token_hex(8)
 
     def __enter__(self) -> Uploads:
         return self

@@ -16,9 +16,11 @@ from typing import Any, Protocol
 from sharded.sharding.box import whole
 from sharded.storage.draft import Destination, Receipts, Target, check_not_mounted, check_writable, saving_to
 from sharded.storage.remote import objects
-from sharded.storage.remote.claims import CLAIM_KEY, Claim
 from sharded.storage.remote.place import Place
 from sharded.storage.remote.uploads import REQUEST_BYTES, Uploads
+from sharded.storage.resuming.claims import CLAIM_KEY, JOURNAL_KEY, Claim
+from sharded.storage.resuming.journal import Journal
+from sharded.storage.resuming.manifest import Manifest
 from sharded.storage.trees.document import KEY, Contents, contents_of, documents, groups_of
 from sharded.storage.workspace import DRAFT_NAME, Workspace, is_empty_folder
 from sharded.storage.zarr.icechunk import SessionDraft
@@ -39,9 +41,10 @@ class TreeOptions:
     arrays: Sequence[ZarrOptions]
     attributes: Mapping[str, Any]
     memory: int | None
+    manifest: Manifest | None = None
+    """If it is resumable."""
 
-    def in_new_folder(self) -> TreeOptions:
-        folder = f"save-{secrets.token_hex(4)}"
+    def in_folder(self, folder: str) -> TreeOptions:
         return replace(self, contents=self.contents._replace(names=[f"{folder}/{n}" for n in self.contents.names]))
 
     def create(self, label: str) -> tuple[list[Any], dict[str, bytes]]:
@@ -70,6 +73,10 @@ class TreeDraft(Protocol):
     def discard(self) -> None: ...
 
 
+def _new_folder() -> str:
+    return f"save-{secrets.token_hex(4)}"
+
+
 def _not_replaced(label: str) -> FileExistsError:
     return FileExistsError(f"{label} exists and is not a saved tree; remove it or save elsewhere")
 
@@ -95,7 +102,7 @@ class FolderDraft:
         arrays, metadata = tree.create(target)
         with saving_to(target):
             os.makedirs(os.path.dirname(target), exist_ok=True)
-            self._workspace = workspace = Workspace.create(target, target)
+            self._workspace = workspace = Workspace.create(target, target, tree.manifest)
         try:
             with saving_to(target):
                 workspace.check_room(sum(array.nbytes for array in arrays if not array.compressors))
@@ -133,7 +140,7 @@ class FolderDraft:
         refresh_groups_above(self.destination)
 
     def discard(self) -> None:
-        self._workspace.remove()
+        self._workspace.leave()
 
 
 @dataclass(frozen=True)
@@ -141,6 +148,7 @@ class _Member:
     for_devices: Destination
     devices_reach: bool
     destination: str
+    journal: Journal | None
 
 
 class BucketDraft:
@@ -148,13 +156,16 @@ class BucketDraft:
 
     def __init__(self, place: Place, tree: TreeOptions, is_idle: Callable[[], bool]) -> None:
         self._place, self._is_idle, self.destination = place, is_idle, place.label
-        tree = tree.in_new_folder()
-        arrays, self._metadata = tree.create(place.label)
         self._read_top()
         self._claim, self._is_switching, self._is_over = Claim(place, ""), False, False
         try:
             self._claim.take()
             self._top, old = self._read_top()
+            draft = tree.manifest and self._claim.resume(tree.manifest)
+            tree = tree.in_folder(folder := draft["place"] if draft else _new_folder())
+            arrays, self._metadata = tree.create(place.label)
+            if tree.manifest and not draft:
+                self._claim.begin_draft(tree.manifest, folder)
             self._claim.add(old.members if old else ())
             if self._claim.abandoned:
                 self._sweep()
@@ -164,7 +175,7 @@ class BucketDraft:
                 StoreWriter.of(array, name, whole(own.shape), own.dtype, tree.memory, place=place, witness=witness)
                 for name, array, own in zip(tree.contents.names, arrays, tree.arrays)
             )
-            self.targets = [_Member(writer, reach, place.label) for writer in writers]
+            self.targets = [_Member(writer, reach, place.label, self._claim.journal) for writer in writers]
         except BaseException:
             with suppress(OSError):
                 self._claim.abandon() if self._claim.abandoned else self._claim.release()
@@ -175,7 +186,8 @@ class BucketDraft:
         (top,) = objects.read(self._place, [KEY])
         if (contents := contents_of(top, self.destination)) is None:
             keys = objects.keys_under(self._place, "")
-            is_left = all(CLAIM_KEY.fullmatch(key) or SAVE_FOLDER.fullmatch(key.partition("/")[0]) for key in keys)
+            keys = [key for key in keys if not CLAIM_KEY.fullmatch(key) and not JOURNAL_KEY.fullmatch(key)]
+            is_left = all(SAVE_FOLDER.fullmatch(key.partition("/")[0]) for key in keys)
             if not is_left or objects.is_object(self._place, ""):
                 raise _not_replaced(self.destination)
         return top, contents
@@ -186,11 +198,12 @@ class BucketDraft:
                 requests.start(self._place, functools.partial(objects.put, key=key, content=content))
 
     def _sweep(self) -> None:
-        """Deletes the folders of saves that the top metadata does not refer to."""
+        """Deletes the folders of saves that the top metadata does not refer to, and that are not to be resumed."""
         self._claim.check()
+        self._claim.sweep_journals()
         keys, (_, current) = objects.keys_under(self._place, ""), self._read_top()
         folders = {key: key.partition("/")[0] for key in keys if "/" in key}
-        stale = _replaced(set(folders.values()), self._claim.templates, current)
+        stale = _replaced(set(folders.values()), self._claim.templates, current) - self._claim.kept
         doomed = [key for key, folder in folders.items() if folder in stale]
         # The metadata goes first: while that is there, a reader may take a missing chunk for zeros.
         self._put({key: None for key in doomed if key.endswith(KEY)})
@@ -208,6 +221,7 @@ class BucketDraft:
             error.add_note(f"{self.destination} is whole, but may hold either the new tree or what it held before")
             raise
         self._is_switching = False
+        self._claim.end_draft()
 
     def discard(self) -> None:
         """Deletes the tree that has lost, the old or the new, if that is certain, or leaves it to the next save."""
@@ -216,6 +230,9 @@ class BucketDraft:
         self._is_over = True
         try:
             with suppress(OSError):
+                if self._claim.draft:
+                    self._claim.abandon()
+                    return
                 is_last = not self._is_switching and self._is_idle()  # or a request may yet land
                 if not self._is_switching:
                     self._sweep()
@@ -234,7 +251,7 @@ class IcechunkDraft:
     """In an Icechunk session, which its owner commits."""
 
     def __init__(self, place: Place, tree: TreeOptions) -> None:
-        self._place, self._tree, self.destination = place, tree.in_new_folder(), place.label
+        self._place, self._tree, self.destination = place, tree.in_folder(_new_folder()), place.label
         (top,) = objects.read(place, [KEY])
         self._old = contents_of(top, place.label)
         if self._old is None and top is not None:

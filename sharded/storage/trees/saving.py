@@ -11,6 +11,7 @@ import numpy as np
 from sharded.sharding.box import Shape
 from sharded.storage.remote import objects
 from sharded.storage.remote.place import Place
+from sharded.storage.resuming.manifest import Manifest
 from sharded.storage.saving import (
     READ_ONLY_SUFFIXES,
     check_store,
@@ -33,6 +34,7 @@ def begin_tree(
     storage_options: Mapping[str, Any] | None,
     is_idle: Callable[[], bool],
     options: dict[str, Any],
+    manifest: Manifest | None = None,
 ) -> TreeDraft:
     """As `begin_save`, with the shape, dtype and chunks of each array."""
     target = target_of(path, storage_options)
@@ -50,9 +52,12 @@ def begin_tree(
         return ZarrOptions.parse(shape, dtype, chunks, None, options | {"attributes": None})
 
     each = [parsed(shape, dtype, grid_for(shape, dtype, chunks, None, memory)[0]) for shape, dtype, chunks in arrays]
-    tree = TreeOptions(contents, each, attributes, memory)
+    if manifest:
+        encodings = {key: own.encoding(label, 3) for key, own in {id(own): own for own in each}.items()}
+        manifest = manifest.with_chunks([[name, encodings[id(own)]] for name, own in zip(contents.names, each)])
+    tree = TreeOptions(contents, each, attributes, memory, manifest)
     warn_of_suffix(label, suffix, stacklevel=5)
     if not isinstance(target, Place):
         return FolderDraft(target, tree)
-    check_store(target)
+    check_store(target, manifest)
     return IcechunkDraft(target, tree) if objects.is_icechunk(target.store()) else BucketDraft(target, tree, is_idle)

@@ -30,6 +30,9 @@ class Fork:
 class SessionDraft:
     """A Zarr array that is being saved in an Icechunk session, which its owner commits. It is a `Save`."""
 
+    journal = None
+    """A lost device takes its fork's record of the chunks with it."""
+
     def __init__(self, place: Place, options: ZarrOptions, memory: int | None) -> None:
         import zarr
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,15 @@ class ZarrOptions:
         if group_format and self.zarr_format not in (None, group_format):
             raise ValueError(f"{target} is a Zarr v{group_format} group; leave out zarr_format={self.zarr_format}")
         return group_format or self.zarr_format or 3
+
+    def encoding(self, target: str, zarr_format: int) -> Any:
+        """What decides the keys and the bytes of its chunks, as JSON can hold it."""
+        from zarr.storage import MemoryStore
+
+        stored = dict[str, Any]()
+        array = replace(self, attributes={}, dims=None).create_array(MemoryStore(stored), target, zarr_format)
+        metadata = json.loads(stored[".zarray" if zarr_format == 2 else "zarr.json"].to_bytes())
+        return [metadata, array.async_array.config.write_empty_chunks]
 
     def create_array(self, store: Any, target: str, zarr_format: int, **extras: Any) -> Any:
         """Writes its metadata at the top of `store`, and returns the `zarr.Array`."""

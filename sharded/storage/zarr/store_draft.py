@@ -16,10 +16,11 @@ from typing import Any
 from sharded.sharding.box import whole
 from sharded.storage.draft import Receipts
 from sharded.storage.remote import objects
-from sharded.storage.remote.claims import CLAIM_KEY, Claim
 from sharded.storage.remote.objects import key_of
 from sharded.storage.remote.place import Place
 from sharded.storage.remote.uploads import REQUEST_BYTES, Uploads
+from sharded.storage.resuming.claims import CLAIM_KEY, Claim
+from sharded.storage.resuming.manifest import Manifest
 from sharded.storage.zarr import documents
 from sharded.storage.zarr.documents import Documents, key_template, matching
 from sharded.storage.zarr.options import ZarrOptions, groups_above
@@ -37,7 +38,14 @@ def _clash(template: str, other: str) -> bool:
 class StoreDraft:
     """A Zarr array that is being saved in a store. It is a `Save`."""
 
-    def __init__(self, place: Place, options: ZarrOptions, memory: int | None, is_idle: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        place: Place,
+        options: ZarrOptions,
+        memory: int | None,
+        is_idle: Callable[[], bool],
+        manifest: Manifest | None = None,
+    ) -> None:
         """`is_idle` tells whether the devices have stopped writing."""
         self._place, self._options, self._is_idle = place, options, is_idle
         self._folder = options.name or ""
@@ -45,6 +53,7 @@ class StoreDraft:
         self.devices_reach = objects.devices_reach(place.store())
         self._format = self._check_target()
         self._create("v2", ".")  # for its errors, before anything is written
+        manifest = manifest and manifest.with_chunks(options.encoding(self.destination, self._format))
         self._claim = Claim(place, self._folder)
         self._is_switching = self._is_over = False
         self._made_top = False
@@ -52,13 +61,15 @@ class StoreDraft:
             self._claim.take()
             self._old = Documents.read(place, self._folder)
             self._check_kind(self._old)
-            array = self._create(*self._free_spelling())
+            resumed = manifest and self._resumed_spelling(manifest)
+            array = self._create(*resumed or self._free_spelling())
             self._check_one_step()
-            self._take_over(documents.template_of(array.metadata.to_dict()))
+            self._take_over(documents.template_of(array.metadata.to_dict()), None if resumed else manifest)
         except BaseException:
             with suppress(OSError):
                 self._claim.abandon() if self._claim.abandoned else self._claim.release()
             raise
+        self.journal = self._claim.journal
         part, witness = whole(options.shape), self._claim.key
         self.for_devices = StoreWriter.of(
             array, self._folder, part, options.dtype, memory, place=place, witness=witness
@@ -112,15 +123,31 @@ class StoreDraft:
         self._new = {name: stored[name].to_bytes() for name in reversed(documents.NAMES) if name in stored}
         return array
 
+    def _resumed_spelling(self, manifest: Manifest) -> tuple[str, str] | None:
+        """That of a draft of the same. Readers may have been switched to it, but by nothing other than its save."""
+        if draft := self._claim.resume(manifest):
+            is_free = not any(_clash(draft["place"], each) for each in self._old.templates)
+            for spelling in SPELLINGS[self._format]:
+                if key_template(*spelling, len(self._options.shape)) == draft["place"]:
+                    self._create(*spelling)
+                    if is_free or (draft.get("switches") and self._old.contents.items() <= self._new.items()):
+                        return spelling
+            self._claim.end_draft()
+        return None
+
     def _free_spelling(self) -> tuple[str, str]:
         """One that touches nothing that is there, and if possible not that of a killed save, which may yet write."""
         keys, left = objects.keys_under(self._place, self._folder), self._claim.templates
         others = set(keys) - matching(keys, left | self._old.templates)
-        for taken in (self._old.templates | left, self._old.templates):
+        kept = self._old.templates | self._claim.kept
+        for taken in (kept | left, kept):
             for spelling in SPELLINGS[self._format]:
                 template = key_template(*spelling, len(self._options.shape))
                 if not any(_clash(template, each) for each in taken) and not matching(others, [template]):
                     return spelling
+        if self._claim.spared:
+            self._claim.take_over(self._claim.spared)
+            return self._free_spelling()
         raise self._unsafe("the new chunks would take the keys of what is there")
 
     def _check_one_step(self) -> None:
@@ -136,7 +163,8 @@ class StoreDraft:
             f"Save under another name, remove it first{remedy}"
         )
 
-    def _take_over(self, template: str) -> None:
+    def _take_over(self, template: str, manifest: Manifest | None) -> None:
+        """With a `manifest` it begins a resumable draft, once nothing of another's is left."""
         claim = self._claim
         if claim.abandoned and self._old.kind:  # it may have switched the array, but not yet its groups
             self._consolidate(set())
@@ -145,14 +173,20 @@ class StoreDraft:
             self._sweep()
             for key in claim.abandoned:
                 objects.write(self._place, key, None)
+        if manifest:
+            claim.begin_draft(manifest, template)
+            claim.add(())
 
     def _sweep(self) -> None:
-        """Deletes the claimed chunks that no metadata refers to."""
+        """Deletes the claimed chunks that no metadata refers to, and that are not to be resumed."""
         self._claim.check()
+        self._claim.sweep_journals()
         keys, there = objects.keys_under(self._place, self._folder), Documents.read(self._place, self._folder)
         self._check_kind(there)
         with Uploads(objects.MOST_REQUESTS * REQUEST_BYTES, self._claim.check_lease) as deletions:
-            for key in sorted(matching(keys, self._claim.templates) - matching(keys, there.templates)):
+            for key in sorted(
+                matching(keys, self._claim.templates) - matching(keys, there.templates | self._claim.kept)
+            ):
                 deletions.start(self._place, partial(objects.put, key=key_of(self._folder, key), content=None))
 
     def commit(self, receipts: Receipts = ()) -> None:
@@ -166,6 +200,9 @@ class StoreDraft:
         for folder in (folder for folder, there in groups.items() if there.kind is None):
             documents.put_group(place, folder, self._format, {}, groups[folder])
             self._made_top |= not folder
+        if self._claim.draft:
+            self._claim.draft["switches"] = True
+            self._claim.add(())
         self._is_switching = True
         try:
             for name, content in self._new.items():
@@ -191,6 +228,7 @@ class StoreDraft:
         try:
             if self._old.kind:
                 self._sweep()
+            self._claim.end_draft()
             self._claim.release()
             self._is_over = True
         except OSError as error:
@@ -223,12 +261,15 @@ class StoreDraft:
             yield place, ""
 
     def discard(self) -> None:
-        """Deletes what was written, if that is certain to be safe, and else leaves it to the next save."""
+        """Deletes what was written, unless that may be unsafe or it is to be resumed: then the next save sees to it."""
         if self._is_over:
             return
         self._is_over = True
         try:
             with suppress(OSError):
+                if self._claim.draft:
+                    self._claim.abandon()
+                    return
                 is_last = not self._is_switching and self._is_idle()  # or a request may yet land
                 if not self._is_switching:
                     self._sweep()

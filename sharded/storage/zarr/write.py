@@ -40,10 +40,10 @@ def check_destination(target: str, name: str | None) -> None:
         check_writable(os.path.normpath(os.path.join(target, os.path.dirname(path))))
 
 
-def _group_format(target: str, name: str | None) -> int | None:
-    if not _first_missing(target, name):
-        return None
-    return 3 if os.path.exists(os.path.join(target, "zarr.json")) else 2
+def format_for(target: str, options: ZarrOptions) -> int:
+    if not _first_missing(target, options.name):
+        return options.format_in(target, None)
+    return options.format_in(target, 3 if os.path.exists(os.path.join(target, "zarr.json")) else 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class ZarrDraft(Draft):
         import zarr
 
         target, shape, dtype = workspace.target, options.shape, options.dtype
-        zarr_format: Any = options.format_in(target, _group_format(target, options.name))
+        zarr_format: Any = format_for(target, options)
         for path in groups_above(options.name):
             zarr.create_group(Path(workspace.new, path), zarr_format=zarr_format)
         folder = Path(workspace.new, options.name or "")
@@ -92,6 +92,9 @@ class ZarrDraft(Draft):
     @property
     def destination(self) -> str:
         return destination_in(self.path, self.name)
+
+    def checksum(self, box: Box, is_thorough: bool) -> int:
+        return self.writer.checksum(box, is_thorough)
 
     def commit(self, receipts: Receipts = ()) -> None:
         import zarr

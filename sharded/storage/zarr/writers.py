@@ -12,6 +12,7 @@ import os
 import pickle
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, Self
@@ -22,9 +23,11 @@ import numpy as np
 from sharded.kernels.dtypes import is_ml_float
 from sharded.sharding.box import Box, Shape, as_slices, blocks, index_within, part_of, shape_of, whole
 from sharded.storage import errors, page_cache
+from sharded.storage.grid import chunk_coordinates
 from sharded.storage.remote import objects
 from sharded.storage.remote.place import Place
 from sharded.storage.remote.uploads import REQUEST_BYTES, Uploads
+from sharded.storage.resuming import journal
 from sharded.storage.stored import native
 from sharded.storage.zarr.chunks import ChunkFiles
 from sharded.storage.zarr.codecs import RegisteredCodecs
@@ -107,6 +110,15 @@ class ZarrWriter(ABC):
                 is_absent = not self.keeps_empty and self.files.is_all_fill(chunk)
                 self._write_file(self.files.file_of(there), None if is_absent else chunk, uploads)
 
+    def key_of(self, chunk: Box) -> str:
+        """The path of a chunk's or a shard's file, if the part is the whole array."""
+        if self.files:
+            return self.files.file_of(chunk)
+        self.registered.register()
+        return (
+            f"{self.folder}/{_unpickled(self.pickled)[0].encode_chunk_key(chunk_coordinates(chunk, self.file_shape))}"
+        )
+
     def _encode(self, data: np.ndarray, file: BinaryIO) -> None:
         """One chunk, or a shard with its chunks in row-major order."""
         files = self.files
@@ -165,6 +177,20 @@ class FolderWriter(ZarrWriter):
     """Whether others can see the folder, so that each file must appear in one step."""
     outgrows_memory: bool
 
+    def checksum(self, box: Box, is_thorough: bool) -> int:
+        """As `Draft.checksum`. The quick one is the size of the files."""
+        total = 0
+        for path in map(self.key_of, blocks(box, self.chunks)):
+            try:
+                if not is_thorough:
+                    total += os.stat(path).st_size
+                    continue
+                with open(path, "rb", buffering=0) as file:
+                    total += journal.checksum_of(iter(functools.partial(file.read, journal.CHECKED_BYTES), b""))
+            except FileNotFoundError:
+                total += journal.ABSENT
+        return total
+
     def _check_visible(self, uploads: Uploads) -> None:
         if not os.path.isdir(self.folder):
             raise errors.not_visible(self.folder)
@@ -201,6 +227,8 @@ class FolderWriter(ZarrWriter):
     def _write_through_zarr(self, box: Box, data: np.ndarray, uploads: Uploads) -> None:
         import zarr
 
+        if not self.has_readers:  # zarr would read a torn chunk at the array's edge
+            self._write_file(self.key_of(box), None, uploads)
         zarr.Array(self._in_zarr(zarr.storage.LocalStore(self.folder), ""))[as_slices(box)] = data
 
 
@@ -211,6 +239,11 @@ class StoreWriter(ZarrWriter):
     place: Place
     witness: str
     """The key of an object that the driver has seen. A device that cannot see it has some other store."""
+    when_stored: Callable[[Any, bytes | None], Awaitable[None]] | None = None
+    """Called with the store and each object's content."""
+
+    def key_of(self, chunk: Box) -> str:
+        return super().key_of(chunk).lstrip("/")
 
     @property
     def _file_bytes(self) -> int:
@@ -242,9 +275,22 @@ class StoreWriter(ZarrWriter):
         if data is not None:
             self._encode(data, file := io.BytesIO())
             content = file.getvalue()
-        uploads.start(self.place, lambda store: objects.put(store, key, content), COPIES_IN_FLIGHT * len(content or ""))
+
+        async def put(store: Any) -> None:
+            await objects.put(store, key, content)
+            if self.when_stored:
+                await self.when_stored(store, content)
+
+        uploads.start(self.place, put, COPIES_IN_FLIGHT * len(content or ""))
 
     def _write_through_zarr(self, box: Box, data: np.ndarray, uploads: Uploads) -> None:
         own = data.copy()  # a view would keep all of its block
-        nbytes = (COPIES_IN_ZARR + 1) * self._file_bytes
-        uploads.start(self.place, lambda store: self._in_zarr(store, self.folder).setitem(as_slices(box), own), nbytes)
+
+        async def put(store: Any) -> None:
+            if self.when_stored and own.shape != self.file_shape:  # zarr would read a torn chunk at the array's edge
+                await objects.put(store, self.key_of(box), None)
+            await self._in_zarr(store, self.folder).setitem(as_slices(box), own)
+            if self.when_stored:
+                await self.when_stored(store, await objects.get(store, self.key_of(box)))
+
+        uploads.start(self.place, put, (COPIES_IN_ZARR + 1) * self._file_bytes)

@@ -13,7 +13,7 @@ from sharded.kernels.tallies import Tally
 from sharded.runtime.device.compute import Pending, outputs_of, run_compute, scripts_of, taken_scripts
 from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
-from sharded.runtime.device.outputs import Output, prepare_state_put
+from sharded.runtime.device.outputs import Output, finished_blocks, prepare_state_put
 from sharded.runtime.device.sharing.handover import Outbox, arrays_of
 from sharded.runtime.device.sharing.ledger import Ledger, SharingState, arithmetic_of
 from sharded.runtime.device.sharing.stand_in import count_taken, standing_in
@@ -29,7 +29,7 @@ _WAITS_IN_A_PORTION = 8
 def run_loop(stage: ComputeStage, execution: Execution) -> None:
     if stage.sharing is None:
         return run_compute(stage, execution)
-    state, skips = execution.state, None
+    state, skips = execution.state, finished_blocks(stage, execution)
     assert isinstance(state, SharingState)
     ledger = Ledger(stage, state, (execution.order.run, *execution.path, execution.stage), skips)
     outputs, pending = outputs_of(stage, execution), Pending()
