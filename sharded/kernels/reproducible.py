@@ -10,7 +10,7 @@ import numpy as np
 from sharded.kernels.binned_sums import bins
 from sharded.kernels.binned_sums.monoid import BinnedSum
 from sharded.kernels.compiled.routines.routine import can_compile
-from sharded.kernels.dtypes import BFLOAT16, kind_of, working_dtype
+from sharded.kernels.dtypes import BFLOAT16, FLOAT32, kind_of
 from sharded.kernels.monoids import Monoid, State, UfuncMonoid
 from sharded.kernels.program import Fold, Program
 from sharded.sharding.box import whole
@@ -36,7 +36,7 @@ class ReproducibleSum(BinnedSum):
     def _lift_real(self, x: np.ndarray, axes: tuple[int, ...]) -> State:
         if not _compiles(x.size):
             return super()._lift_real(x, axes)
-        x = x if x.dtype == BFLOAT16 else x.astype(working_dtype(x.dtype), copy=False)
+        x = x if x.dtype == BFLOAT16 else x.astype(bins.FLOAT64 if x.itemsize == 8 else FLOAT32, copy=False)
         return _loop(x.dtype, self.carries, axes)([x], [], whole(x.shape), x.shape)[0]
 
     def _apply(

@@ -4,7 +4,7 @@ The exponents are cut into fixed *bins* of 48 bits, and a term into a signed int
 the totals of three bins, from the *level* of its largest term down. No digit depends on the other terms, and nothing
 passes between bins before the end, so those totals are the same for every order.
 
-A state is the level, the totals, and for a long sum what each total has carried out of its 48 bits. All are int64.
+A state is the level, the totals, and for a long sum what each total has carried out of its 48 bits.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 Parts = Sequence[Any]
 
-FLOAT64, INT64 = np.dtype(np.float64), np.dtype(np.int64)
+FLOAT64, INT64, LEVEL = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.int8)
 BINS, BITS = 3, 48
 MOST_UNCARRIED = 1 << 15
 """So many digits add up inside an int64."""
@@ -86,6 +86,7 @@ def raised(totals: Parts, rise: Any) -> Parts:
 def merged(*parts: Any) -> Parts:
     """Takes the parts of two states, one after the other."""
     size = len(parts) // 2
+    parts = tuple(part if at % size else part.astype(INT64) for at, part in enumerate(parts))
 
     def aligned() -> Parts:
         level, result = larger(parts[0], parts[size]), []
@@ -110,7 +111,7 @@ def _two_sum(x: Any, y: Any) -> Parts:
 def finished(level: Any, *totals: Any) -> Parts:
     """The one float64 that a state comes to. Its digits are first made unique, however the totals were carried."""
     carry: Any = 0
-    carried, digits = totals[BINS:], []
+    level, carried, digits = level.astype(INT64), totals[BINS:], []
     for at in reversed(range(BINS)):
         total = totals[at] + carry
         carry = total + 2 ** (BITS - 1) >> BITS

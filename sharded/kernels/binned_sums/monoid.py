@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sharded.kernels.binned_sums import bins
-from sharded.kernels.binned_sums.bins import FLOAT64, INT64
+from sharded.kernels.binned_sums.bins import FLOAT64, INT64, LEVEL
 from sharded.kernels.monoids import State, UfuncMonoid
 from sharded.kernels.program import Fold
 from sharded.kernels.tiles import run_in_tiles
@@ -31,7 +31,7 @@ class BinnedSum(UfuncMonoid):
 
     @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
-        return (INT64,) * self._length * (2 if self.dtype.kind == "c" else 1)
+        return (LEVEL, *[INT64] * (self._length - 1)) * (2 if self.dtype.kind == "c" else 1)
 
     @property
     def _length(self) -> int:
@@ -60,7 +60,7 @@ class BinnedSum(UfuncMonoid):
             digits = bins.biased_digits(terms * scale if np.isfinite(largest).all() else bins.scaled(terms, scale))
             count = np.int64(math.prod(terms.shape[axis] for axis in axes))
             totals = [np.asarray(own.sum(axes) - count * bias) for own, bias in zip(digits, bins.BIASES)]
-            return [(level.reshape(totals[0].shape), *totals, *map(np.zeros_like, totals * self.carries))]
+            return [(level.astype(LEVEL).reshape(totals[0].shape), *totals, *map(np.zeros_like, totals * self.carries))]
 
         fold = Fold(type(self)(np.add, FLOAT64, self.carries), (0,), axes)
         with np.errstate(all="ignore"):

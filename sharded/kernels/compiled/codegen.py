@@ -213,7 +213,7 @@ class _Generator:
                 held = [self._load(at, addresses[at], dtype)[0] for at, dtype in parts]
                 state = fold.merge(held, state)
             for (at, dtype), part in zip(parts, state):
-                self._store(at, addresses[at], [part], dtype)
+                self._store(at, addresses[at], [part.astype(dtype) if dtype.kind == "i" else part], dtype)
             stream += len(parts)
 
     def _load(self, stream: int, address: Lanes, dtype: np.dtype) -> list[Lanes]:

@@ -110,15 +110,21 @@ class _BinnedSum(LaneFold):
         return self.resume(code.constant(0, INT64, width))
 
     def resume(self, held: Lanes) -> Parts:
-        return [held, bins.scale_of(held), *[held.like(0)] * bins.BINS]
+        level = held.astype(INT64)
+        return [level, bins.scale_of(level), *[level.like(0)] * bins.BINS]
 
     def step(self, strip: Parts, operands: Parts, counter: Lanes) -> Parts:
         x = operands[0].astype(FLOAT64)
 
         def raised() -> Parts:
             level = bins.larger(strip[0], bins.level_of(x))
-            scale, totals = bins.scale_of(level), bins.raised(self._biased(strip[2:], -counter), level - strip[0])
-            return [bins.scaled(x, scale), level, scale, *self._biased(totals, counter)]
+            scale = bins.scale_of(level)
+
+            def moved() -> Parts:
+                return self._biased(bins.raised(self._biased(strip[2:], -counter), level - strip[0]), counter)
+
+            (term,) = bins.if_any(~x.isfinite(), lambda: [bins.scaled(x, scale)], [x * scale])
+            return [term, level, scale, *bins.if_any((counter > 0).splat(1), moved, strip[2:])]
 
         term = x * strip[1]
         term, level, scale, *totals = bins.if_any(~(abs(term) < bins.LARGEST), raised, [term, *strip])
