@@ -1,6 +1,6 @@
 """Times sums with and without `sh.init(reproducible=True)`, on arrays that the devices hold.
 
-python benchmarks/reproducible.py [--backend local] [--devices 2] [--function var] [4096x4096 4000000x4 ...]
+python benchmarks/reproducible.py [--backend ray] [--devices 2] [--function var] [4096x4096 4000000x4 ...]
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ Case = tuple[str, str, int | None]
 def measure(options: argparse.Namespace, reproducible: bool) -> dict[Case, float]:
     """The least seconds of each shape, dtype and axis."""
     seconds = {}
-    with sh.init(options.devices, backend=options.backend, reproducible=reproducible):
-        for name in options.shapes:
+    for name in options.shapes:
+        with sh.init(options.devices, backend=options.backend, reproducible=reproducible):
             shape = tuple(map(int, name.split("x")))
             for dtype in options.dtypes:
                 x = sh.random.default_rng(0).standard_normal(shape, dtype).block_until_ready()
@@ -33,12 +33,12 @@ def measure(options: argparse.Namespace, reproducible: bool) -> dict[Case, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("shapes", nargs="*", default=["8192x4096", "262144x128"])
-    parser.add_argument("--backend", default="ray")
+    parser.add_argument("shapes", nargs="*", default=["8192x4096", "1000000x32", "4x4000000"])
+    parser.add_argument("--backend", default="local")
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--dtypes", type=lambda text: text.split(","), default=["float64", "float32"])
     parser.add_argument("--function", default="sum")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     plain, reproducible = measure(options, False), measure(options, True)
     print("| Shape | dtype | Axis | Plain, ms | Reproducible, ms | Ratio |\n|---|---|---|--:|--:|--:|")

@@ -120,6 +120,16 @@ def test_long_fibers_in_compiled_loops_beside_other_reductions(monkeypatch):
         assert [whole, columns.tolist(), rows[:99].tolist()] == expected
 
 
+@pytest.mark.parametrize("spec", [sh.P(("a", "b")), sh.P("a", "b")])
+def test_short_fibers_travel_in_place_of_their_larger_states(spec):
+    use(4, block_bytes="64KiB", reproducible=True)
+    value = np.random.default_rng(2).standard_normal((4, 20_000))
+    x = sh.device_put(value, sh.NamedSharding(sh.make_mesh((2, 2), ("a", "b")), spec)).block_until_ready()
+    total = x.sum(0)
+    assert "merge" not in str(sh.explain(total))
+    assert total.tolist() == list(map(math.fsum, value.T))
+
+
 def test_a_variance_stays_accurate_when_the_mean_is_large():
     use(3, reproducible=True)
     assert float((sh.arange(1001.0) + 1e12).var()) == 83500

@@ -31,7 +31,8 @@ class BinnedSum(UfuncMonoid):
 
     @functools.cached_property
     def state_dtypes(self) -> tuple[np.dtype, ...]:
-        return (LEVEL, *[INT64] * (self._length - 1)) * (2 if self.dtype.kind == "c" else 1)
+        real: list[np.dtype] = [LEVEL, *[INT64] * (self._length - 1)]
+        return tuple(real) * (2 if self.dtype.kind == "c" else 1)
 
     @property
     def _length(self) -> int:

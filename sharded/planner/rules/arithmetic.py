@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from sharded.graph import build
 from sharded.graph.build import broadcast_axes
+from sharded.graph.node import Node
+from sharded.kernels.binned_sums.monoid import BinnedSum
 from sharded.kernels.fused.runner import scratch_bytes
 from sharded.kernels.monoids import Monoid, without_axes
 from sharded.planner.cost.kernels import blockwise_work, program_work
@@ -61,9 +64,30 @@ def _must_store_reduction(value: Any) -> bool:
     return (is_made_apart and (x.on_devices or x.stored)) or reduces_across(value) or not is_local(value)
 
 
+def _with_whole_fibers(node: Any, limits: Limits) -> list[Node] | None:
+    """Short fibers of a binned sum go whole to one device each, if they take less than their partial results would."""
+    x, monoid, reduced = node.inputs[0], node.op.monoid, node.op.axes
+    if not isinstance(monoid, BinnedSum) or not node.ndim:
+        return None
+    parts = math.prod(x.placement.grid[axis] for axis in reduced)
+    states = node.size * monoid.state_itemsize / math.prod(without_axes(x.placement.grid, reduced))
+    if parts == 1 or states <= limits.block_bytes:
+        return None
+    fetching = Work(memory_bytes=x.shard_bytes, moved_bytes=x.shard_bytes * (1 - 1 / parts))
+    merging = limits.storing(states).plus(Work(memory_bytes=states, moved_bytes=states * (1 - 1 / parts)))
+    if limits.cost(fetching) >= limits.cost(merging):
+        return None
+    axes = [() if axis in reduced else names for axis, names in enumerate(x.placement.axes)]
+    longest = max(without_axes(tuple(range(x.ndim)), reduced), key=lambda axis: x.shape[axis] / x.placement.grid[axis])
+    axes[longest] += tuple(name for axis in reduced for name in x.placement.axes[axis])
+    return [build.reduce(monoid, [build.pin(x, x.placement.with_axes(axes))], reduced)]
+
+
 REDUCE = replace(
     STEP,
-    rewrite=lambda node, limits: under_mask(node, limits) or by_moving(node, limits),
+    rewrite=lambda node, limits: (
+        under_mask(node, limits) or by_moving(node, limits) or _with_whole_fibers(node, limits)
+    ),
     fills=always(False),
     maps=_reduce_maps,
     must_store=_must_store_reduction,
