@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
+from sharded.runtime import session
 from tests.harness import SETTINGS, assert_same, counted, integers, normal, use
 
 N = 40
@@ -141,3 +142,12 @@ def test_what_was_explained_is_what_runs(put):
     total = a[11:20].sum(0)
     planned = sh.explain(total).bytes_moved
     assert counted(total.block_until_ready).bytes_moved == planned
+
+
+def test_one_axis_that_grows_while_another_shrinks_leaves_blocks_large():
+    use(2, block_bytes=1 << 15)
+    workers = session.current().dispatcher.backend._workers
+    for shape in (256, 256), (2048, 32), (8192, 8), (16384, 4), (32768, 2):
+        x = sh.asarray(np.ones(shape))
+        assert x.sum() == 1 << 16
+        assert max(worker.blocks_done for worker in workers) <= 8 * 8  # an exact plan has 8

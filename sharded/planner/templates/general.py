@@ -67,7 +67,7 @@ class Generaliser:
             leader if kind == SCALAR or (has_varied and kind != BLOCK) else None
             for leader, has_varied, kind in zip(history.leaders, history.varied, self._kinds)
         ]
-        guard = Guard(outline.numbers, leaders, self._bounds, shortest_varying(self._limits))
+        guard = Guard(outline.numbers, leaders, self._bounds, shortest_varying(self._limits), history.varying_shapes())
         return Template(guard, structure, schedule_of(structure), entries, [own for _, own in self._arguments.values()])
 
     def _check_gain(self) -> None:

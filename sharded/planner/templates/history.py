@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sharded.planner.outline import GIVEN, HELD, Outline
 
 LENGTH, START, BLOCK, SCALAR = "length", "start", "block", "scalar"
 SHRINKING = 16
-"""Bounds serve lengths that add up to no less than their own sum divided by this."""
+"""Bounds serve lengths whose `volume` is no less than their own divided by this. Blocks shrink with it."""
 _MOST_SPLITS = 3
 
 
@@ -34,6 +35,11 @@ def scalar_types(outline: Outline) -> dict[int, Any]:
     return {first: x.dtype for row, (x, first) in rows if not x.shape and outline.form(row) == GIVEN}
 
 
+def volume(shapes: Iterable[Sequence[int]], lengths: Sequence[int] | Mapping[int, int]) -> int:
+    """The elements of some shapes together. Each is given by the places of its lengths."""
+    return sum([math.prod([lengths[at] for at in shape]) for shape in shapes])
+
+
 class History:
     """Which numbers have varied, and which have always been equal to each other."""
 
@@ -48,6 +54,11 @@ class History:
         )
         """For each number, the first that has always been equal to it."""
         self.bounds = {at: length for at, length in enumerate(self._first) if kinds[at] == LENGTH}
+        self._shapes = [range(first, first + x.ndim) for x, first in zip(outline.nodes, outline.firsts)]
+
+    def varying_shapes(self) -> set[tuple[int, ...]]:
+        """Of each array, the leaders of the lengths that have varied."""
+        return {tuple([self.leaders[at] for at in shape if self.varied[at]]) for shape in self._shapes} - {()}
 
     def add(self, numbers: Sequence[Any]) -> None:
         self.count += 1
@@ -63,5 +74,5 @@ class History:
         if any(numbers[at] > self.bounds[at] for at in moving):  # the others that have grown would follow one by one
             grown = [at for at in moving if numbers[at] > min(self._first[at], self.bounds[at])]
             self.bounds.update({at: max(self.bounds[at], 2 * numbers[at]) for at in grown})
-        if SHRINKING * sum(numbers[at] for at in moving) < sum(self.bounds[at] for at in moving):
+        if SHRINKING * volume(shapes := self.varying_shapes(), numbers) < volume(shapes, self.bounds):
             self.bounds.update({at: numbers[at] for at in moving})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from operator import itemgetter, le
 from typing import Any
@@ -12,20 +12,27 @@ import numpy as np
 from sharded.graph.build import INDEX
 from sharded.planner.outline import GIVEN, Outline
 from sharded.planner.snapshot import Snapshot, Structure
-from sharded.planner.templates.history import SHRINKING, first_alike, scalar_types
+from sharded.planner.templates.history import SHRINKING, first_alike, scalar_types, volume
 from sharded.stages.ir import Argument, Schedule
 
 
 class Guard:
     """Each number must equal the one at its place in `leaders`, or if that is None, the one in `numbers`.
 
-    Those at the places in `bounds` must also be from `least` to their bound.
+    Those at the places in `bounds` must also be from `least` to their bound, and give the `shapes` that they
+    are in much of the volume that the bounds give them.
     """
 
     def __init__(
-        self, numbers: tuple, leaders: Sequence[int | None], bounds: dict[int, int] | None = None, least: int = 0
+        self,
+        numbers: tuple,
+        leaders: Sequence[int | None],
+        bounds: dict[int, int] | None = None,
+        least: int = 0,
+        shapes: Collection[Sequence[int]] = (),
     ) -> None:
         self._numbers, self._bounds, self._least = numbers, bounds or {}, least
+        self._shapes, self._volume = shapes, volume(shapes, self._bounds)
         self._pick = itemgetter(*(len(numbers) + at if own is None else own for at, own in enumerate(leaders)))
 
     def admits(self, numbers: tuple) -> bool:
@@ -35,7 +42,7 @@ class Guard:
             return True
         lengths = [numbers[at] for at in bounds]
         is_within = min(lengths) >= self._least and all(map(le, lengths, bounds.values()))
-        return is_within and 2 * SHRINKING * sum(lengths) >= sum(bounds.values())
+        return is_within and 2 * SHRINKING * volume(self._shapes, numbers) >= self._volume
 
 
 @dataclass(frozen=True, eq=False)
