@@ -15,7 +15,7 @@ Case = tuple[str, str, int | None]
 
 def measure(options: argparse.Namespace, reproducible: bool) -> dict[Case, float]:
     """The least seconds of each shape, dtype and axis."""
-    seconds = {}
+    seconds, clock = {}, time.process_time if options.cpu else time.perf_counter
     for name in options.shapes:
         with sh.init(options.devices, backend=options.backend, reproducible=reproducible):
             shape = tuple(map(int, name.split("x")))
@@ -24,9 +24,9 @@ def measure(options: argparse.Namespace, reproducible: bool) -> dict[Case, float
                 for axis in (None, *range(x.ndim)) if x.ndim > 1 else (None,):
                     times = []
                     for _ in range(options.repeats):
-                        start = time.perf_counter()
+                        start = clock()
                         getattr(sh, options.function)(x, axis).block_until_ready()
-                        times.append(time.perf_counter() - start)
+                        times.append(clock() - start)
                     seconds[name, dtype, axis] = min(times)
     return seconds
 
@@ -39,7 +39,10 @@ def main() -> None:
     parser.add_argument("--dtypes", type=lambda text: text.split(","), default=["float64", "float32"])
     parser.add_argument("--function", default="sum")
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--cpu", action="store_true", help="count processor time, which other programs disturb less")
     options = parser.parse_args()
+    if options.cpu and options.backend != "local":
+        parser.error("--cpu sees only this process, and so needs the local backend")
     plain, reproducible = measure(options, False), measure(options, True)
     print("| Shape | dtype | Axis | Plain, ms | Reproducible, ms | Ratio |\n|---|---|---|--:|--:|--:|")
     for case, seconds in plain.items():
