@@ -13,6 +13,7 @@ import zlib
 import numcodecs
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 from zarr.codecs import Crc32cCodec
 from zarr.storage import MemoryStore
@@ -94,7 +95,7 @@ def draft_in(folder):
 
 def test_a_killed_save_resumes_to_the_same_bytes(stopped, tmp_path):
     rounds = Rounds(tmp_path, seconds=0.001)
-    for kind in ("zarr", "npy", "tree"):
+    for kind in ("shards", "npy"):
         rounds.run(kind)
 
 
@@ -273,6 +274,16 @@ def test_identity_follows_the_chunks_of_a_source(source, tmp_path, monkeypatch, 
     assert identity(sh.load(path)) != before
 
 
+def test_identity_follows_a_variable_of_xarray(source, tmp_path):
+    def opened(name, rows):
+        with xr.open_dataset(tmp_path / "a.nc") as dataset:
+            return identity(dataset[name][rows].chunk(chunked_array_type="sharded").data)
+
+    xr.Dataset({"u": ("x", DATA[0]), "v": ("x", DATA[1])}).to_netcdf(tmp_path / "a.nc")
+    found = [opened(name, rows) for name in "uvu" for rows in (slice(0, 9), slice(1, 10))]
+    assert len(set(found)) == 4
+
+
 def test_what_has_no_identity_is_refused(source, tmp_path):
     path = tmp_path / "a"
     for generator in sh.random.default_rng(), sh.random.default_rng().spawn(1)[0]:
@@ -400,18 +411,30 @@ def test_drafts_in_a_store_are_spared_replaced_and_swept(source, monkeypatch, wr
     assert len(stored(store)) == count
 
 
+def test_a_save_that_is_refused_leaves_a_live_journal_alone(source):
+    def intrude(uploads):
+        with pytest.raises(FileExistsError, match="is being saved"):
+            begin_save(store, (4,), "u1", manifest=MANIFEST)
+        raise ZeroDivisionError
+
+    store = MemoryStore()
+    with at_block(10, intrude), pytest.raises(ZeroDivisionError):
+        sh.save(store, sh.load(source), resume=True, **CHUNKS)
+    assert rows_read(store, sh.load(source), **CHUNKS) == 94 - 40
+
+
 def test_from_a_bucket_to_a_bucket(source, s3, monkeypatch):
     options = {"storage_options": s3.options}
-    sh.save(s3.url("in"), DATA[:24], **CHUNKS, **options)
+    sh.save(s3.url("in"), DATA[16:28], **CHUNKS, **options)
     monkeypatch.setattr("sharded.storage.remote.clients.LISTED_KEYS", 2)
     sh.save(url := s3.url("out"), sh.ones(2), **options)
     s3.fail(403, "DELETE", "out/c/0")  # after the switch
     with pytest.warns(UserWarning, match="left for the next save"):
         sh.save(url, sh.load(s3.url("in"), **options) + 1, resume=True, **CHUNKS, **options)
     assert rows_read(url, sh.load(s3.url("in"), **options) + 1, **CHUNKS, **options) == 0
-    assert s3.keys("out") == [*(f"out/c.{row}.0" for row in range(6)), "out/zarr.json"]
+    assert s3.keys("out") == [*(f"out/c.{row}.0" for row in range(3)), "out/zarr.json"]
     before = identity(sh.load(s3.obstore("in")))
-    s3.put("in/c/5/0", s3.objects("in/c/4")["in/c/4/0"])
+    s3.put("in/c/1/0", s3.objects("in/c/0")["in/c/0/0"])
     assert identity(sh.load(s3.obstore("in"))) != before
 
 

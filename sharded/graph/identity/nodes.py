@@ -27,7 +27,7 @@ FETCHED_BYTES = 64 << 10
 """A computed array up to this size is hashed on the driver, and a larger one on the devices, wherever either is."""
 
 
-def manifest_of(roots: Sequence[Node], limits: Any, fetch: Callable[[Sequence[Node]], list[np.ndarray]]) -> Manifest:
+def manifest_of(roots: Sequence[Node], limits: Any, fetch: Callable[[list[Node]], list[np.ndarray]]) -> Manifest:
     """Pending nodes count by how they are made, and computed ones by their elements."""
     order = topological(roots, lambda x: x.is_known or not x.size)
     contents = _contents([x for x in order if x.is_known and x.size], fetch)
@@ -65,7 +65,7 @@ def manifest_of(roots: Sequence[Node], limits: Any, fetch: Callable[[Sequence[No
     )
 
 
-def _contents(known: Sequence[Node], fetch: Callable[[Sequence[Node]], list[np.ndarray]]) -> dict[Node, np.ndarray]:
+def _contents(known: Sequence[Node], fetch: Callable[[list[Node]], list[np.ndarray]]) -> dict[Node, np.ndarray]:
     contents = {x: x.value for x in known if x.value is not None and x.nbytes <= FETCHED_BYTES}
     others = [x for x in known if x not in contents]
     wanted = [x if x.nbytes <= FETCHED_BYTES or x.dtype.hasobject else digest_node(x) for x in others]

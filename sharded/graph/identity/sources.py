@@ -24,17 +24,24 @@ from sharded.storage.stored import StoredArray
 from sharded.storage.zarr.grid import is_rectilinear
 from sharded.storage.zarr.read import ZarrArray
 
+_HANDLES = ("xarray.backends.file_manager", "xarray.backends.locks")
+"""Their objects have random names. The file that they lead to has a stamp."""
+
 
 def stand_in(x: Any) -> Any:
     if isinstance(x, Stamp):
         return x.file, x.size, x.modified_ns
+    if type(x).__module__ in _HANDLES:
+        return None
     if not isinstance(x, StoredArray):
         return x
     if isinstance(x, KeptArray):
         return x.original
-    if x.format == "xarray":
-        raise UnstableError(f"{x.label}, which xarray's engine reads in its own way; open it with sh.load")
     described = x.path, x.name, x.shape, x.stored_dtype, x.decoding, x.stamp
+    if x.format == "xarray":
+        if x.stamp is None or not os.path.isfile(x.path):
+            raise UnstableError(f"{x.label}, in which a change would not show through xarray's engine; use sh.load")
+        return described, unpack(x.pickled)  # type: ignore[attr-defined]
     if isinstance(x, SliceableArray):
         return described, unpack(x.pickled), x.cuts, x.stamps
     if isinstance(x, RemoteArray):

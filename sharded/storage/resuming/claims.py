@@ -67,13 +67,14 @@ class Claim:
         _live.add(self.key)
         self._write()
         keys = [f"{self._folder}/{name}" for name in objects.keys_under(self._place, self._folder)]
-        self._has_journals = any(key.startswith(f"{self._folder}/{JOURNAL}") for key in keys)
+        has_journals = any(key.startswith(f"{self._folder}/{JOURNAL}") for key in keys)
         keys = [key for key in keys if key != self.key and CLAIM_KEY.fullmatch(key)]
         found = {key: content for key, content in zip(keys, objects.read(self._place, keys)) if content is not None}
         for key, other in [(key, self._left_by(key, content)) for key, content in found.items()]:
             self.spared[key] = other
-            if not other.get("draft") or other["written"] < time.time() - KEPT_S:
+            if not other.get("draft") or other.get("written", 0) < time.time() - KEPT_S:
                 self.take_over([key])
+        self._has_journals = has_journals  # only now is it certain that none is a live save's
         threading.Thread(target=self._renew, name="sharded-claim", daemon=True).start()
 
     def take_over(self, keys: Iterable[str]) -> None:
@@ -98,7 +99,7 @@ class Claim:
 
     @property
     def journal(self) -> Journal | None:
-        return journal_in(self._place, self.draft and f"{self._folder}/{self.draft['journal']}")
+        return journal_in(self._place, f"{self._folder}/{self.draft['journal']}" if self.draft else None)
 
     @property
     def _drafts(self) -> list[dict[str, Any]]:
