@@ -105,8 +105,7 @@ class Rounds:
         self._save(kind, folder, second)
         assert contents(folder) == self.expected[kind], "the bytes differ"
         resumed = blocks_in(self.log)[len(killed) :]
-        # The blocks of other devices start elsewhere, so one at each end of an unfinished stretch may overlap.
-        allowed = first * (max(killed) + (2 * max(resumed, default=0) if first != second else 0))
+        allowed = first * max(killed)
         again = sum(killed) + sum(resumed) - ROWS
         assert 0 <= again <= allowed, f"{again} rows were computed twice, and at most {allowed} were in flight"
         return sum(killed), again, allowed

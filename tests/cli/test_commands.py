@@ -87,6 +87,8 @@ def test_rechunk_and_info(run):
     assert run("rechunk x.npy x.zarr --chunks -1,8,2")[0] == 0
     np.testing.assert_array_equal(zarr.open_array("x.zarr")[...], DATA)
     assert run("info x.zarr")[1].splitlines()[-1].split("  ")[-1] == "(300, 8, 2)"
+    assert run("rechunk x.zarr x.zarr --chunks 100,8,2 --resume")[0] == 0
+    np.testing.assert_array_equal(zarr.open_array("x.zarr")[...], DATA)
     np.savez("both.npz", a=DATA, b=[1])
     assert [each["shape"] for each in json.loads(run("info both.npz --json")[1])["arrays"]] == [[300, 40, 5], [1]]
     assert run("stats both.npz --name b")[1].startswith("count 1\n")
