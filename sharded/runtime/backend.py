@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, runtime_checkable
@@ -45,6 +46,22 @@ class DataLostError(RuntimeError):
     """An array went with a lost device, and cannot be made again. Other arrays stay usable."""
 
 
+class NotYet(BaseException):
+    """What a worker raises instead of waiting, on a thread that `parks`. The message is delivered again later."""
+
+    def __init__(self, subscribe: Callable[[Callable[[], None]], Callable[[], object]]) -> None:
+        self.subscribe = subscribe
+        """Takes what to call once it is time, and returns what cancels that."""
+
+
+class _Thread(threading.local):
+    parks = False
+    """Whether it serves many peers, and so must wait for none."""
+
+
+THIS_THREAD = _Thread()
+
+
 class Peers(Protocol):
     """How a device reaches the others."""
 
@@ -55,7 +72,7 @@ class Peers(Protocol):
         """Delivers a message beside another device's compute thread, and returns the answer.
 
         The call may block there for as long as that device computes. Its exceptions keep their type.
-        Arrays in the result must not be written to.
+        Arrays in the result must not be written to. A message may be delivered more than once.
         """
 
     def begin(self, device: int, message: Message[R]) -> Callable[[], R]:

@@ -200,3 +200,9 @@ class FromPeer(Protocol):
     def handovers(self, position: Position, owner: int, start: int) -> Sequence[Handover]: ...
     def wait_until_collected(self, position: Position) -> None: ...
     def read_checkpoint(self, file: str, offset: int, shape: Shape, dtype: np.dtype) -> np.ndarray: ...
+
+
+QUICK = frozenset(
+    method.__name__ for method in (FromDriver.abort, FromDriver.progress, FromPeer.notes, FromPeer.wait_until_passed)
+)
+"""Messages that neither copy blocks nor touch a disk. They are answered at once, however many others are under way."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.runtime.backend import Peers
+from sharded.runtime.backend import THIS_THREAD, NotYet, Peers
 from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
 from sharded.runtime.protocol import Name, Parts, Position, Progress, R
@@ -35,8 +36,8 @@ class DeviceState:
         self._released: set[Name] = set()
         """What the latest run has made and freed again."""
         self._lock = threading.Lock()
-        self._waiting: dict[Sleeper, Callable[[], bool]] = {}
-        """The threads that wait for this device, each with what it waits for."""
+        self._waiting: dict[Callable[[], None], Callable[[], bool]] = {}
+        """What wakes each thread or parked request that waits for this device, with what it waits for."""
         self._aborted = -1
         self._began = (-1, 0, 0)
         """The last run and stage that this device has begun, and its `blocks_done` by then."""
@@ -135,17 +136,29 @@ class DeviceState:
 
     def _wait(self, run: int, ready: Callable[[], bool]) -> None:
         if not ready():
+            subscribe = functools.partial(self._subscribe, lambda: ready() or run <= self._aborted)
+            if THIS_THREAD.parks:
+                self.check(run)
+                raise NotYet(subscribe)
             sleeper = Sleeper(TURNS.mine)
-            with self._lock:
-                self._waiting[sleeper] = lambda: ready() or run <= self._aborted
-            self._notify()  # in case it has come about meanwhile
+            subscribe(functools.partial(TURNS.wake, sleeper))
             TURNS.sleep(sleeper)
         self.check(run)
+
+    def _subscribe(self, ready: Callable[[], bool], wake: Callable[[], None]) -> Callable[[], None]:
+        def cancel() -> None:
+            with self._lock:
+                self._waiting.pop(wake, None)
+
+        with self._lock:
+            self._waiting[wake] = ready
+        self._notify()  # in case it has come about meanwhile
+        return cancel
 
     def _notify(self) -> None:
         """Called after each change. It wakes only the threads that can go on, since each costs a switch."""
         if self._waiting:
             with self._lock:
-                for sleeper in [sleeper for sleeper, ready in self._waiting.items() if ready()]:
-                    del self._waiting[sleeper]
-                    TURNS.wake(sleeper)
+                for wake in [wake for wake, ready in self._waiting.items() if ready()]:
+                    del self._waiting[wake]
+                    wake()

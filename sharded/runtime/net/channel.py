@@ -1,40 +1,69 @@
-"""One authenticated TCP connection. Arrays go from the sender's memory straight into the receiver's buffers."""
+"""One authenticated TCP connection. Arrays go from the sender's memory straight into the receiver's buffers.
+
+Whatever may have to wait is a generator of `Steps`, so that an event loop and a thread that blocks share one code.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import hmac
 import secrets
+import select
 import socket
+import ssl
 import struct
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import Any, TypeVar
 
 import numpy as np
 
-from sharded.runtime.net import liveness
+from sharded.runtime.net import liveness, tls
+from sharded.runtime.net.descriptors import SHORTAGES
 from sharded.runtime.net.serialization import Encoded, as_bytes
+
+T = TypeVar("T")
+Steps = Generator[int, None, T]
+"""Yields the event that it needs, whenever the connection stands still."""
 
 _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of arrays
 _CHALLENGE_BYTES = 32
 _PROOF_BYTES = 32
 _SCRATCH_BYTES = 512 * 1024
-_READ_AHEAD_BYTES = 16 * 1024
+_READ_AHEAD_BYTES = 16 * 1024  # at least a record of TLS, so that none stays half read where no selector sees it
+_DONT_WAIT, _WAIT_FOR_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 
 
 class LinkError(Exception):
     """A connection failed. Not an OSError, so that a worker's own OSError is never taken for one."""
 
 
-class Channel:
-    """A socket that carries whole messages. `on_silence` is called whenever it stalls for `seconds`, and may raise."""
+class CutError(LinkError):
+    """A connection was closed or reset, so another may well work."""
 
-    def __init__(self, connection: socket.socket, on_silence: Callable[[], None], seconds: float) -> None:
-        self._socket, self._on_silence = connection, on_silence
+
+class Caller(enum.IntEnum):
+    """Who has opened a connection."""
+
+    PEER = 0
+    DRIVER = 1
+    DRIVER_IN_ORDER = 2
+    """Its calls run on the device's compute thread."""
+
+
+class Channel:
+    """A socket that carries whole messages. It stands still once nothing has moved for `seconds`."""
+
+    def __init__(self, connection: socket.socket, seconds: float) -> None:
+        self._socket = connection
+        self.waits = True
+        """If not, it stands still at once."""
+        self.on_silence: Callable[[], None] = lambda: None
+        """What the methods that block call at each standstill. It may raise."""
         self.read_ahead = b""
         """What has left the socket but not been received yet, so that a small message costs one system call."""
-        # Kernel timeouts on a blocking socket let one system call move a whole array without the GIL.
-        connection.settimeout(None)
+        self.is_in_message = False
         self.set_silence(seconds)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -42,112 +71,204 @@ class Channel:
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    @classmethod
-    def to(cls, address: liveness.Address, on_silence: Callable[[], None], seconds: float) -> Channel:
+    @staticmethod
+    def over(connection: socket.socket, seconds: float, certificates: tls.Tls | None, host: str | None) -> Channel:
+        """`host` is the one that was called, or None at the server."""
         try:
-            return cls(socket.create_connection(address, timeout=liveness.PATIENCE_SECONDS), on_silence, seconds)
+            if certificates is None:
+                return Channel(connection, seconds)
+            connection = certificates.wrap(connection, is_server=host is None)
+            return _TlsChannel(connection, seconds, host)
         except OSError as error:
-            raise LinkError(f"it cannot be reached ({error.strerror or error})") from None
+            connection.close()
+            raise _failure(error) from None
+
+    @staticmethod
+    def to(address: liveness.Address, seconds: float, certificates: tls.Tls | None) -> Channel:
+        """Raises OSError if the fault is this process's own."""
+        try:
+            connection = socket.create_connection(address, timeout=liveness.PATIENCE_SECONDS)
+        except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
+            kind = CutError if isinstance(error, ConnectionResetError | ConnectionAbortedError) else LinkError
+            raise kind(f"it cannot be reached ({error.strerror or error})") from None
+        return Channel.over(connection, seconds, certificates, address[0])
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def set_silence(self, seconds: float) -> None:
-        """Sets how long a standstill lasts before `on_silence`; 0 is for ever."""
+        """Sets how long it waits before it stands still; 0 is for ever."""
+        # Kernel timeouts on a blocking socket let one system call move a whole array without the GIL.
+        self._socket.settimeout(None)
         timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
         for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
             self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 
-    def introduce(self, secret: bytes, ordered: bool = False) -> None:
-        """The caller's handshake. The calls of an `ordered` connection run on the device's compute thread."""
-        self._authenticate(secret, b"caller", b"server")
-        self._write(bytes([ordered]))
+    # These block.
 
-    def admit(self, secret: bytes) -> bool:
-        """The server's handshake. Returns whether the connection is ordered."""
-        self._authenticate(secret, b"server", b"caller")
-        return bool(self._read(1)[0])
+    def introduce(self, secret: bytes, caller: Caller) -> None:
+        """The caller's handshake."""
+        self._complete(self._authenticating(secret, b"caller", b"server"))
+        self._complete(self._writing(bytes([caller])))
 
     def send(self, message: Encoded) -> None:
-        for data in frames(message):
-            self._write(data)
-
-    def offer(self, data: bytes | memoryview) -> int:
-        """Sends what the connection takes without waiting, and returns how many bytes that was."""
-        try:
-            return self._socket.send(data, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return 0
-        except OSError as error:
-            raise _failure(error) from None
+        for _ in self.sending(message):
+            self.on_silence()
 
     def receive(self, allocate: Callable[[int], np.ndarray]) -> Callable[[], Encoded]:
+        return self._complete(self.receiving(allocate))
+
+    def _complete(self, steps: Steps[T]) -> T:
+        try:
+            while True:
+                next(steps)
+                self.on_silence()
+        except StopIteration as end:
+            return end.value
+
+    # These do not, unless it `waits`.
+
+    def admitting(self, secret: bytes) -> Steps[Caller]:
+        """The server's handshake."""
+        yield from self._authenticating(secret, b"server", b"caller")
+        return Caller((yield from self._reading(1))[0])
+
+    def sending(self, message: Encoded) -> Steps[None]:
+        for data in frames(message):
+            yield from self._writing(data)
+
+    def receiving(self, allocate: Callable[[int], np.ndarray]) -> Steps[Callable[[], Encoded]]:
         """Reads a message, and returns a function that gives it or raises what `allocate` raised."""
-        pickle_bytes, count = _HEADER.unpack(self._read(_HEADER.size))
-        sizes = struct.unpack(f"<{count}Q", self._read(8 * count)) if count else ()
-        pickled = self._read(pickle_bytes)
+        pickle_bytes, count = _HEADER.unpack((yield from self._reading(_HEADER.size)))
+        self.is_in_message = True
+        sizes = struct.unpack(f"<{count}Q", (yield from self._reading(8 * count))) if count else ()
+        pickled = yield from self._reading(pickle_bytes)
         arrays: list[np.ndarray] = []
         for size in sizes:
             try:
                 arrays.append(allocate(size)[:size])
             except Exception as error:
-                self._skip(sum(sizes[len(arrays) :]))
+                yield from self._skipping(sum(sizes[len(arrays) :]))
+                self.is_in_message = False
                 return raiser(error)
-            self._read_into(arrays[-1].data)
+            yield from self._filling(arrays[-1].data)
+        self.is_in_message = False
         return lambda: Encoded(pickled, arrays)
+
+    def offer(self, data: bytes | memoryview) -> int:
+        """Sends what the connection takes without waiting, and returns how many bytes that was."""
+        sent = 0
+        while sent < len(data) and (more := self._move(self._socket.send, _DONT_WAIT, data[sent:])):
+            sent, data = sent + more, memoryview(data)
+        return sent
 
     def interrupt(self) -> None:
         """Wakes the thread that uses this channel, which then closes it."""
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # an SSLSocket's own would first turn TLS off
 
     def close(self) -> None:
+        self.interrupt()  # a forked child may hold the socket too
         self._socket.close()
 
-    def _authenticate(self, secret: bytes, role: bytes, other_role: bytes) -> None:
+    def _authenticating(self, secret: bytes, role: bytes, other_role: bytes) -> Steps[None]:
         """Each side proves that it knows the secret. The roles keep a proof from being reflected."""
         ours = secrets.token_bytes(_CHALLENGE_BYTES)
-        self._write(ours)
-        theirs = self._read(_CHALLENGE_BYTES)
-        self._write(hmac.digest(secret, role + theirs + ours, "sha256"))
+        yield from self._writing(ours)
+        theirs = yield from self._reading(_CHALLENGE_BYTES)
+        yield from self._writing(hmac.digest(secret, role + theirs + ours, "sha256"))
         expected = hmac.digest(secret, other_role + ours + theirs, "sha256")
-        if not hmac.compare_digest(self._read(_PROOF_BYTES), expected):
+        if not hmac.compare_digest((yield from self._reading(_PROOF_BYTES)), expected):
             raise LinkError("it does not share this runtime's secret")
 
-    def _write(self, data: bytes | memoryview) -> None:
-        while (sent := self._move(self._socket.send, data)) < len(data):
-            data = memoryview(data)[sent:]
+    def _writing(self, data: bytes | memoryview) -> Steps[None]:
+        while (sent := self._move(self._socket.send, 0 if self.waits else _DONT_WAIT, data)) != len(data):
+            if sent:
+                data = memoryview(data)[sent:]
+            else:
+                yield EVENT_WRITE
 
-    def _read(self, nbytes: int) -> bytes:
-        if not self.read_ahead:
-            self.read_ahead = self._move(self._socket.recv, _READ_AHEAD_BYTES)
+    def _reading(self, nbytes: int) -> Steps[bytes]:
+        while not self.read_ahead:
+            if data := self._move(self._socket.recv, 0 if self.waits else _DONT_WAIT, _READ_AHEAD_BYTES):
+                self.read_ahead = data
+            else:
+                yield EVENT_READ
         if len(self.read_ahead) >= nbytes:
             data, self.read_ahead = self.read_ahead[:nbytes], self.read_ahead[nbytes:]
             return data
         buffer = bytearray(nbytes)
-        self._read_into(memoryview(buffer))
+        yield from self._filling(memoryview(buffer))
         return bytes(buffer)
 
-    def _read_into(self, buffer: memoryview) -> None:
+    def _filling(self, buffer: memoryview) -> Steps[None]:
         filled = min(len(buffer), len(self.read_ahead))
         buffer[:filled], self.read_ahead = self.read_ahead[:filled], self.read_ahead[filled:]
         while filled < len(buffer):
-            filled += self._move(self._socket.recv_into, buffer[filled:], 0, socket.MSG_WAITALL)
+            flags = _WAIT_FOR_ALL if self.waits else _DONT_WAIT
+            if count := self._move(self._socket.recv_into, flags, buffer[filled:], 0):
+                filled += count
+            else:
+                yield EVENT_READ
 
-    def _skip(self, nbytes: int) -> None:
+    def _skipping(self, nbytes: int) -> Steps[None]:
         for start in range(0, nbytes, _SCRATCH_BYTES):
-            self._read(min(_SCRATCH_BYTES, nbytes - start))
+            yield from self._reading(min(_SCRATCH_BYTES, nbytes - start))
 
-    def _move(self, transfer: Callable[..., Any], *args: Any) -> Any:
+    def _move(self, transfer: Callable[..., Any], flags: int, *args: Any) -> Any:
+        """What a method of the socket returns, or None at a standstill."""
+        try:
+            if moved := transfer(*args, flags):
+                return moved
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise _failure(error) from None
+        raise CutError("its connection closed")
+
+
+class _TlsChannel(Channel):
+    """A channel that encrypts. Its socket never blocks, and takes no flags."""
+
+    _socket: ssl.SSLSocket
+
+    def __init__(self, connection: ssl.SSLSocket, seconds: float, host: str | None) -> None:
+        super().__init__(connection, seconds)
+        self._host, self._needs = host, EVENT_READ
+
+    def set_silence(self, seconds: float) -> None:
+        self._milliseconds = 1000 * seconds or None
+
+    def _authenticating(self, secret: bytes, role: bytes, other_role: bytes) -> Steps[None]:
+        while not self._move(self._shake_hands, 0 if self.waits else _DONT_WAIT):
+            yield self._needs
+        yield from super()._authenticating(secret, role, other_role)
+
+    def _shake_hands(self) -> bool:
+        self._socket.do_handshake()
+        if self._host is not None:
+            tls.require_name(self._socket, self._host)
+        return True
+
+    def _move(self, transfer: Callable[..., Any], flags: int, *args: Any) -> Any:
         while True:
             try:
                 if moved := transfer(*args):
                     return moved
-                raise LinkError("its connection closed")
-            except BlockingIOError:
-                self._on_silence()
+                raise CutError("its connection closed")
+            except ssl.SSLWantReadError:
+                self._needs, event = EVENT_READ, select.POLLIN
+            except ssl.SSLWantWriteError:
+                self._needs, event = EVENT_WRITE, select.POLLOUT
             except OSError as error:
                 raise _failure(error) from None
+            if flags == _DONT_WAIT:
+                return None
+            (poller := select.poll()).register(self._socket, event)
+            if not poller.poll(self._milliseconds):
+                return None
 
 
 def frames(message: Encoded) -> Iterator[bytes | memoryview]:
@@ -172,7 +293,7 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from _pieces(array[start : start + rows])
 
 
-def raiser(error: Exception) -> Callable[[], Any]:
+def raiser(error: BaseException) -> Callable[[], Any]:
     def fail() -> Any:
         raise error
 
@@ -180,4 +301,6 @@ def raiser(error: Exception) -> Callable[[], Any]:
 
 
 def _failure(error: OSError) -> LinkError:
-    return LinkError(f"its connection failed ({error.strerror})")
+    if objection := tls.why_refused(error):
+        return LinkError(objection)
+    return CutError(f"its connection failed ({error.strerror})")

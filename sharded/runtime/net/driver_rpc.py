@@ -2,15 +2,58 @@
 
 from __future__ import annotations
 
-import select
+import contextlib
+import selectors
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import TypeVar
 
 import numpy as np
 
 from sharded.runtime.backend import Ticket
 from sharded.runtime.net.channel import Channel, LinkError, frames, raiser
 from sharded.runtime.net.serialization import Encoded
+
+
+class Call(Ticket):
+    """A call on a connection."""
+
+    reply: Callable[[], Encoded] | None = None
+
+
+C = TypeVar("C", bound=Call)
+
+
+class Switchboard:
+    """All the driver's connections. A wake-up costs in proportion to those that are ready, not to all."""
+
+    def __init__(self) -> None:
+        self.selector = selectors.DefaultSelector()
+        self.torn: set[Connection] = set()
+        self._finished: weakref.WeakKeyDictionary[Call, None] = weakref.WeakKeyDictionary()
+
+    def exchange(self, seconds: float) -> None:
+        """Sends and receives what it can, as soon as any connection is ready."""
+        for connection in list(self.torn):
+            connection.close()
+            seconds = 0
+        for key, events in self.selector.select(seconds):
+            key.data.advance(events)
+
+    def finish(self, call: Call, reply: Callable[[], Encoded]) -> None:
+        call.reply = call.reply or reply
+        self._finished[call] = None
+
+    def abandon(self, call: Call) -> None:
+        self.finish(call, raiser(InterruptedError("the call to the device was abandoned")))
+
+    def finished_among(self, calls: Collection[C]) -> list[C]:
+        """It goes through whichever are fewer."""
+        if len(calls) <= len(self._finished):
+            return [call for call in calls if call.reply]
+        return [call for call in self._finished if call in calls]  # type: ignore[misc]
 
 
 class Connection:
@@ -21,13 +64,14 @@ class Connection:
     its calls are abandoned, and the next one opens a new channel.
     """
 
-    def __init__(self, connect: Callable[[], Channel], hang_up: Callable[[str], None]) -> None:
-        self._connect, self._hang_up = connect, hang_up
+    def __init__(self, board: Switchboard, connect: Callable[[], Channel], hang_up: Callable[[str], None]) -> None:
+        self._board, self._connect, self._hang_up = board, connect, hang_up
         self._channel: Channel | None = None
+        self._events = 0
+        """What the selector reports for it."""
         self._unanswered: deque[Call] = deque()
         self._unsent: deque[Iterator[bytes | memoryview]] = deque()
         self._rest: bytes | memoryview = b""
-        self._torn = False
 
     def open(self) -> Channel:
         self._channel = self._channel or self._connect()
@@ -41,49 +85,43 @@ class Connection:
 
         self._guarded(post)
 
-    @staticmethod
-    def exchange(connections: Iterable[Connection], seconds: float) -> None:
-        """Sends and receives what it can, as soon as any connection is ready."""
-        poller, busy = select.poll(), {}
-        for connection in connections:
-            if connection._torn:
-                connection.close()
-                seconds = 0
-            elif connection._unanswered and connection._channel:
-                busy[descriptor := connection._channel.fileno()] = connection
-                poller.register(descriptor, select.POLLIN | (select.POLLOUT if connection._unsent else 0))
-        for descriptor, events in poller.poll(1000 * seconds):
-            connection = busy[descriptor]
-            connection._guarded(connection._advance, events)
+    def advance(self, events: int) -> None:
+        if self._unanswered:
+            self._guarded(self._advance, events)
+        else:  # it was cut between calls, which costs nothing if the device takes a new one
+            self.close()
 
     def close(self) -> None:
-        self._torn = True
+        self._board.torn.add(self)
         if self._channel is not None:
-            self._channel.interrupt()  # a forked child may hold the socket too
+            with contextlib.suppress(KeyError, ValueError):
+                self._board.selector.unregister(self._channel)
             self._channel.close()
-        self._channel, self._rest = None, b""
+        self._channel, self._events, self._rest = None, 0, b""
         self._unsent.clear()
         for call in self._unanswered:
-            call.reply = call.reply or raiser(InterruptedError("the call to the device was abandoned"))
+            self._board.abandon(call)
         self._unanswered.clear()
-        self._torn = False
+        self._board.torn.discard(self)
 
     def _guarded(self, action: Callable[..., None], *args: int) -> None:
-        if self._torn:
+        torn = self._board.torn
+        if self in torn:
             self.close()
         try:
-            self._torn = True
+            torn.add(self)
             action(*args)
-            self._torn = False
+            torn.discard(self)
         except LinkError as error:
             self._hang_up(str(error))
             self.close()
 
     def _advance(self, events: int) -> None:
         channel = self.open()
-        if events & ~select.POLLOUT:
+        if events & EVENT_READ:
             while self._unanswered:
-                self._unanswered[0].reply = channel.receive(lambda nbytes: np.empty(nbytes, np.uint8))
+                reply = channel.receive(lambda nbytes: np.empty(nbytes, np.uint8))
+                self._board.finish(self._unanswered[0], reply)
                 self._unanswered.popleft()
                 if not channel.read_ahead:
                     break
@@ -95,12 +133,11 @@ class Connection:
                 sent = channel.offer(data)
                 self._rest = memoryview(data)[sent:] if sent < len(data) else b""
                 if self._rest:
-                    return
+                    break
             else:
                 self._unsent.popleft()
-
-
-class Call(Ticket):
-    """A call on a connection."""
-
-    reply: Callable[[], Encoded] | None = None
+        events = EVENT_READ | EVENT_WRITE if self._unsent else EVENT_READ
+        if events != self._events:
+            selector = self._board.selector
+            (selector.modify if self._events else selector.register)(channel, events, self)
+            self._events = events

@@ -1,11 +1,12 @@
-"""A device's end of the network: it answers the driver and its peers, and calls those peers."""
+"""A device's end of the network: its server, and its calls to its peers.
+
+A call has a connection to itself, so one that is parked holds up no other, and the thread that waits for it reads the
+reply. If that connection closes, the call is made again on another.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import queue
-import socket
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,16 +16,20 @@ from typing import Any
 import numpy as np
 
 from sharded.kernels.fused.copying import Copier, plain_copy
-from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, DeviceLostError, Served
-from sharded.runtime.net import liveness
-from sharded.runtime.net.channel import Channel, LinkError, raiser
+from sharded.runtime.backend import DeviceLostError, Served
+from sharded.runtime.net import liveness, server, tls
+from sharded.runtime.net.channel import Caller, Channel, CutError, LinkError
 from sharded.runtime.net.liveness import Address
-from sharded.runtime.net.process_memory import copy_loan, lend
-from sharded.runtime.net.serialization import Encoded, decode, decode_outcome, encode, encode_outcome
+from sharded.runtime.net.process_memory import copy_loan
+from sharded.runtime.net.serialization import Encoded, decode_outcome, encode
 from sharded.runtime.protocol import Message, Parts, R
 
-_HANDSHAKE_SECONDS = 600  # a caller's kernel may hold its GIL in mid-handshake
-_RETRY_SECONDS = 0.05
+MOST_CONNECTIONS = 64
+"""That a device has to its peers, and again from them."""
+_MOST_FAILURES = 10
+_LONGEST_PAUSE_SECONDS = 2.0
+
+_jitter = random.Random()  # not the one that a user's function may have seeded
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,24 @@ class _Peer:
             raise LinkError(cause)
 
 
+class _Retries:
+    """Spaces out the attempts at one call, and ends them if its connections keep failing."""
+
+    def __init__(self) -> None:
+        self._began, self._failures = time.monotonic(), 0
+
+    def pause(self, error: Exception, channel: Channel | None, opened: float) -> None:
+        now = time.monotonic()
+        if channel and not channel.is_in_message and now - opened > server.GRACE_SECONDS / 2:
+            seconds = (now - self._began) / 8  # a full server may have closed it, and that may go on for hours
+        else:
+            self._failures += 1
+            if self._failures == _MOST_FAILURES:
+                raise error
+            seconds = liveness.PATIENCE_SECONDS / 2 ** (_MOST_FAILURES - self._failures)
+        time.sleep(min(seconds, _LONGEST_PAUSE_SECONDS) * _jitter.uniform(0.5, 1))
+
+
 def encode_call(message: Message, borrows: bool = False) -> Encoded:
     """A plain tuple pickles quicker than any class does."""
     return encode((*message, borrows))
@@ -62,16 +85,15 @@ class TcpPeers:
     gives_views = False
     _worker: Served
 
-    def __init__(self, ip: str, secret: bytes) -> None:
-        self._secret = secret
-        self._listener = socket.create_server(
-            (ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET, backlog=socket.SOMAXCONN
-        )
-        self._listener.settimeout(None)
-        self.address: Address = (ip, self._listener.getsockname()[1])
+    def __init__(self, ip: str, secret: bytes, most_connections: int = MOST_CONNECTIONS) -> None:
+        self._secret, self._certificates, self._most_connections = secret, tls.current(), most_connections
+        self._server = server.Server(ip, secret, self._certificates, most_connections)
+        self.address = self._server.address
+        self._lock = threading.RLock()  # the collector may drop a call anywhere
         self._peers: dict[int, _Peer] = {}
-        self._lock = threading.Lock()
-        self._ordered: queue.SimpleQueue[Channel] = queue.SimpleQueue()
+        self._idle: dict[Channel, _Peer] = {}
+        """The least recently used first."""
+        self._busy = 0
 
     def set_endpoints(self, endpoints: Sequence[Endpoint]) -> None:
         """Says where each device is. Calls in progress to a device that has moved fail at once."""
@@ -83,120 +105,112 @@ class TcpPeers:
                 self._peers[device] = _Peer(endpoint)
                 if old is not None:
                     old.retired = True
-                    for channel in old.busy:
+                    for channel in list(old.busy):
                         channel.interrupt()
-                    for channel in old.idle:
-                        channel.close()
+                    for channel in list(old.idle):
+                        self._close_idle(channel)
 
     def serve(self, worker: Served) -> None:
-        """Answers calls from now until the process ends. Earlier ones have been waiting."""
         self._worker = worker
-        threading.Thread(target=self._accept, name="sharded-accept", daemon=True).start()
-        threading.Thread(target=self._compute, name=f"{COMPUTE_THREAD_PREFIX}compute", daemon=True).start()
+        self._server.start(worker)
 
     def request(self, device: int, message: Message[R]) -> R:
-        call = encode_call(message)
-        with self._channel_to(device) as channel:
-            channel.send(call)
-            reply = channel.receive(self._worker.allocate)
-        return decode_outcome(reply())
+        return next(self._call(device, encode_call(message), self._reply, in_halves=False))()
 
     def begin(self, device: int, message: Message[R]) -> Callable[[], R]:
-        def halves() -> Iterator[Any]:
-            with self._channel_to(device) as channel:
-                channel.send(call)
-                yield None
-                reply = channel.receive(self._worker.allocate)
-            yield decode_outcome(reply())
-
-        call = encode_call(message)
-        next(request := halves())
-        return request.__next__
+        if 2 * self._busy >= self._most_connections:  # to wait for a connection could be to wait for oneself
+            return lambda: self.request(device, message)
+        next(halves := self._call(device, encode_call(message), self._reply, in_halves=True))
+        return lambda: next(halves)()
 
     def borrow(self, device: int, out: np.ndarray, message: Message[Parts], copy: Copier = plain_copy) -> bool:
-        peer = self._peers[device]
-        if not peer.lends:
-            return False
-        with self._channel_to(device) as channel:
-            channel.send(encode_call(message, borrows=True))
-            indices, loan = decode_outcome(channel.receive(self._worker.allocate)())
-            peer.lends = copied = copy_loan(loan, [out[index] for index in indices], copy)
+        def copy_parts(channel: Channel) -> Callable[[], bool]:
+            indices, loan = self._reply(channel)()
+            is_copied = copy_loan(loan, [out[index] for index in indices], copy)
             channel.send(encode(None))  # the lender may let go
-        return copied
+            if not is_copied:  # forbidden, unless the loan has ended with its connection, as an exchange will show
+                channel.send(encode_call(Message("allocate", (0,))))
+                self._reply(channel)
+                peer.lends = False
+            return lambda: is_copied
 
-    @contextlib.contextmanager
-    def _channel_to(self, device: int) -> Iterator[Channel]:
-        """Lends a connection to one call, so that a call that blocks holds up no other."""
-        with self._lock:
-            peer = self._peers[device]
-            reused = peer.idle.pop() if peer.idle else None
-        channel, finished = reused, False
+        peer = self._peers[device]
+        return peer.lends and next(self._call(device, encode_call(message, True), copy_parts, in_halves=False))()
+
+    def _reply(self, channel: Channel) -> Callable[[], Any]:
+        received = channel.receive(self._worker.allocate)
+        return lambda: decode_outcome(received())
+
+    def _call(self, device: int, call: Encoded, finish: Callable[[Channel], Any], in_halves: bool) -> Iterator[Any]:
+        """Yields what `finish` makes of the reply, and before that, if `in_halves`, None once the call is sent."""
+        peer, retries = self._peers[device], None
         try:
-            channel = channel or Channel.to(peer.endpoint.address, peer.require_liveness, liveness.QUIET_SECONDS)
-            with self._lock:
-                peer.busy.add(channel)
-            if peer.retired:
-                raise LinkError("it was replaced")
-            if reused is None:
-                channel.introduce(self._secret)
-            yield channel
-            finished = True
+            while True:
+                opened, is_finished = time.monotonic(), False
+                channel = reused = self._reserve(peer)
+                try:
+                    if peer.retired:
+                        raise LinkError("it was replaced")
+                    if channel is None:
+                        channel = Channel.to(peer.endpoint.address, liveness.QUIET_SECONDS, self._certificates)
+                        self._introduce(peer, channel)
+                    channel.send(call)
+                    if in_halves:
+                        in_halves = False
+                        yield None
+                    answer = finish(channel)
+                    is_finished = True
+                    break
+                except (CutError, OSError) as error:
+                    if isinstance(error, OSError) and channel:  # not for lack of a socket, but the worker's own
+                        raise
+                    failure = type(error)(*error.args)  # without its traceback, which would keep the buffers
+                finally:
+                    self._release(peer, channel, is_finished)
+                if channel is None:
+                    self._trim(0)
+                if not (reused or peer.retired):  # the other end closes idle connections without a word
+                    retries = retries or _Retries()
+                    retries.pause(failure, channel, opened)
         except LinkError as error:
             raise DeviceLostError(device, str(error)) from None
-        finally:
+        yield answer
+
+    def _introduce(self, peer: _Peer, channel: Channel) -> None:
+        with self._lock:
+            peer.busy.add(channel)
+        if peer.retired:
+            raise LinkError("it was replaced")
+        channel.on_silence = peer.require_liveness
+        channel.introduce(self._secret, Caller.PEER)
+
+    def _reserve(self, peer: _Peer) -> Channel | None:
+        """An idle connection, or else room for a new one."""
+        with self._lock:
+            self._busy += 1
+            if not peer.idle:
+                self._trim(self._most_connections - self._busy)
+                return None
+            del self._idle[channel := peer.idle.pop()]
+            peer.busy.add(channel)
+            return channel
+
+    def _release(self, peer: _Peer, channel: Channel | None, is_reusable: bool) -> None:
+        with self._lock:
+            self._busy -= 1
             if channel is not None:
-                with self._lock:
-                    peer.busy.discard(channel)
-                    if finished and not peer.retired:
-                        peer.idle.append(channel)
-                    else:
-                        channel.close()
+                peer.busy.discard(channel)
+                if is_reusable and not peer.retired:
+                    peer.idle.append(channel)
+                    self._idle[channel] = peer
+                else:
+                    channel.close()
 
-    def _accept(self) -> None:
-        """Outlasts a lack of descriptors or threads: Ray would still answer probes, so callers would wait for ever."""
-        connection = None
-        while True:
-            try:
-                connection = connection or self._listener.accept()[0]
-                threading.Thread(target=self._admit, args=(connection,), name="sharded-peer", daemon=True).start()
-                connection = None
-            except (OSError, RuntimeError):
-                time.sleep(_RETRY_SECONDS)
+    def _trim(self, most_idle: int) -> None:
+        with self._lock:
+            while len(self._idle) > max(0, most_idle):
+                self._close_idle(next(iter(self._idle)))
 
-    def _admit(self, connection: socket.socket) -> None:
-        try:
-            channel = Channel(connection, raiser(LinkError("no handshake")), _HANDSHAKE_SECONDS)
-            ordered = channel.admit(self._secret)
-            channel.set_silence(0)
-        except (LinkError, OSError):
-            return connection.close()
-        return self._ordered.put(channel) if ordered else self._answer(channel)
-
-    def _compute(self) -> None:
-        """The driver closes one ordered connection before it opens the next."""
-        if hasattr(os, "SCHED_BATCH"):  # or the first device to wake would take the core of a driver with more to call
-            with contextlib.suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        while True:
-            self._answer(self._ordered.get())
-
-    def _answer(self, channel: Channel) -> None:
-        lent: list[np.ndarray] = []
-        with contextlib.closing(channel), contextlib.suppress(LinkError):
-            while True:  # no other variable here, so that no array is held between calls
-                channel.send(self._outcome(channel.receive(self._worker.allocate), lent))
-                if lent:
-                    channel.receive(self._worker.allocate)
-                    lent.clear()
-
-    def _outcome(self, received: Callable[[], Encoded], lent: list[np.ndarray]) -> Encoded:
-        def call() -> Any:
-            method, args, borrows = decode(received())
-            answer: Any = Message(method, args).deliver(self._worker)
-            if not borrows:
-                return answer
-            indices, arrays = zip(*answer)
-            loan, lent[:] = lend(arrays, self._worker.allocate)
-            return indices, loan
-
-        return encode_outcome(call)
+    def _close_idle(self, channel: Channel) -> None:
+        self._idle.pop(channel).idle.remove(channel)
+        channel.close()

@@ -25,7 +25,9 @@ _SHORTEST_SEGMENT = 768
 _STAGED_BYTES = 512 << 10
 """What goes to a place with short segments passes through a buffer that stays in cache."""
 
-_TOKEN = np.frombuffer(secrets.token_bytes(16), np.uint8)
+SWITCH = "SHARDED_DIRECT_COPIES"
+"""The environment variable that turns this off, with the value 0."""
+
 _read_memory = getattr(ctypes.CDLL(None), "process_vm_readv", None)
 if _read_memory is not None:
     _read_memory.argtypes = [ctypes.c_int, *[ctypes.c_char_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
@@ -41,8 +43,12 @@ class Loan(NamedTuple):
 
     pid: int
     token: tuple[int, bytes]
-    """An address and what lies there, since the same number may be another process in another container."""
+    """An address, and what lies there until the loan ends. The same number may be a process of another container."""
     locations: list[Location]
+
+
+def is_wanted() -> bool:
+    return os.environ.get(SWITCH) != "0"
 
 
 def _segment(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
@@ -70,14 +76,24 @@ def lend(arrays: Sequence[np.ndarray], allocate: Callable[[int], np.ndarray]) ->
         kept[at] = np.ndarray(arrays[at].shape, arrays[at].dtype, room, offset)
         kept[at][...] = arrays[at]
         offset += kept[at].nbytes
-    return Loan(os.getpid(), (_TOKEN.ctypes.data, _TOKEN.tobytes()), list(map(_location, kept))), kept
+    token = np.frombuffer(bytearray(secrets.token_bytes(16)), np.uint8)
+    return Loan(os.getpid(), (token.ctypes.data, token.tobytes()), list(map(_location, kept))), [*kept, token]
+
+
+def recall(kept: Sequence[np.ndarray]) -> None:
+    """Ends a loan whose borrower may still be copying, so that it does not trust what it gets."""
+    kept[-1].fill(0)
+
+
+def _stands(loan: Loan) -> bool:
+    address, expected = loan.token
+    token = np.empty(len(expected), np.uint8)
+    return _read(loan.pid, (address, (1,)), token) and token.tobytes() == expected
 
 
 def copy_loan(loan: Loan, outs: Sequence[np.ndarray], copy: Copier) -> bool:
-    """Fills arrays of the same shapes and types as those lent. Returns False if the system does not allow it."""
-    address, expected = loan.token
-    token = np.empty(len(expected), np.uint8)
-    if _read_memory is None or not _read(loan.pid, (address, (1,)), token) or token.tobytes() != expected:
+    """Fills arrays of the same shapes and types as those lent. False if that is not allowed, or was recalled."""
+    if _read_memory is None or not is_wanted() or not _stands(loan):
         return False
     stage = np.empty(0, np.uint8)
     for (address, strides), out in zip(loan.locations, outs):
@@ -92,7 +108,7 @@ def copy_loan(loan: Loan, outs: Sequence[np.ndarray], copy: Copier) -> bool:
                 return False
             if not is_direct:
                 copy(target, landing)
-    return True
+    return _stands(loan)
 
 
 @functools.lru_cache(maxsize=64)

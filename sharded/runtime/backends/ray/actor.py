@@ -39,11 +39,15 @@ class DeviceActor:
         """What this process finds of the package, in words that are equal where the code is."""
         return describe_installation()
 
-    def listen(self, secret: bytes) -> tuple[Endpoint, int]:
+    def listen(self, secret: bytes, copies_directly: bool) -> tuple[Endpoint, int]:
         """Opens the port for peers, and returns this device's endpoint and process id."""
         from sharded.runtime.backends.ray.compat import own_address
-        from sharded.runtime.net.peer_rpc import Endpoint, TcpPeers
+        from sharded.runtime.net import descriptors, process_memory
+        from sharded.runtime.net.peer_rpc import MOST_CONNECTIONS, Endpoint, TcpPeers
 
+        descriptors.make_room(2 * MOST_CONNECTIONS + 8, "its peers")
+        if not copies_directly:
+            os.environ[process_memory.SWITCH] = "0"
         own = own_address()
         self._peers = TcpPeers(own[0], secret)
         return Endpoint(self._peers.address, own), os.getpid()

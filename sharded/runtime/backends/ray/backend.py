@@ -10,11 +10,9 @@ import os
 import secrets
 import socket
 import sys
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,9 +26,9 @@ from sharded.runtime.backend import WHILE_STARTING, DeviceInfo, DeviceLostError,
 from sharded.runtime.backends.ray import actor as ray_actor
 from sharded.runtime.backends.ray.placement import Host, await_room, hosts_once, live_hosts, spread, total_room
 from sharded.runtime.backends.ray.session import RaySession
-from sharded.runtime.net import liveness
-from sharded.runtime.net.channel import Channel, LinkError
-from sharded.runtime.net.driver_rpc import Call, Connection
+from sharded.runtime.net import descriptors, liveness, process_memory, tls
+from sharded.runtime.net.channel import Caller, Channel, CutError, LinkError
+from sharded.runtime.net.driver_rpc import Call, Connection, Switchboard
 from sharded.runtime.net.peer_rpc import Endpoint, encode_call
 from sharded.runtime.net.serialization import decode_outcome
 from sharded.runtime.protocol import Message
@@ -39,6 +37,8 @@ _SLICE_SECONDS = 0.2  # the longest that a wait goes without seeing Ctrl-C or a 
 _START_SECONDS = 25.0  # the longest that a start goes without one more actor answering
 _HOST_PATIENCE_SECONDS = 2.0
 _POSTMORTEM_SECONDS = 0.5
+_HANDSHAKES = 5  # a device closes a connection whose handshake takes long, as when this process stands still
+_DESCRIPTORS_PER_DEVICE = 5  # two connections, a probe, and Ray's own in each direction
 
 _log = logging.getLogger("sharded")
 
@@ -52,6 +52,8 @@ class _Actor:
     handle: Any
     reserved: bool
     secret: bytes
+    board: Switchboard
+    watch: liveness.Watch[_Actor]
     endpoint: Endpoint = field(init=False)
     pid: int = field(init=False)
     process: psutil.Process | None = None
@@ -59,32 +61,31 @@ class _Actor:
     lost: str | None = None
     hung_up: bool = False
     given_up: bool = False
-    next_probe: float = 0.0
 
     def __post_init__(self) -> None:
-        self.compute = Connection(functools.partial(self.connect, ordered=True), self.hang_up)
-        self.beside = Connection(functools.partial(self.connect, ordered=False), self.hang_up)
+        self.compute = Connection(self.board, functools.partial(self.connect, Caller.DRIVER_IN_ORDER), self.hang_up)
+        self.beside = Connection(self.board, functools.partial(self.connect, Caller.DRIVER), self.hang_up)
 
-    def connect(self, ordered: bool) -> Channel:
-        channel = Channel.to(self.endpoint.address, self._bear_silence, _SLICE_SECONDS)
-        channel.introduce(self.secret, ordered)
+    def connect(self, caller: Caller) -> Channel:
+        for _ in range(_HANDSHAKES - 1):
+            with contextlib.suppress(CutError):
+                return self._connect(caller)
+        return self._connect(caller)
+
+    def _connect(self, caller: Caller) -> Channel:
+        channel = Channel.to(self.endpoint.address, _SLICE_SECONDS, tls.current())
+        channel.on_silence = self._bear_silence
+        try:
+            channel.introduce(self.secret, caller)
+        except BaseException:
+            channel.close()
+            raise
         return channel
 
     def _bear_silence(self) -> None:
-        self.watch()
+        _probe(self.watch, [self])
         if self.lost:
             raise LinkError(self.lost)
-
-    def watch(self) -> None:
-        """Probes its liveness in the background, if that is due."""
-        if time.monotonic() >= self.next_probe:
-            self.next_probe = float("inf")
-            threading.Thread(target=self._probe, name="sharded-liveness", daemon=True).start()
-
-    def _probe(self) -> None:
-        if cause := liveness.why_unresponsive(self.endpoint.ray_address):
-            self.lose(cause)
-        self.next_probe = time.monotonic() + liveness.QUIET_SECONDS
 
     def is_lost(self) -> bool:
         if not ray.is_initialized():  # any call of Ray's would now start a new one
@@ -93,6 +94,9 @@ class _Actor:
 
     def lose(self, cause: str) -> None:
         self.lost = self.lost or f"{cause}, on node {self.host.name}"
+        self.compute.close()
+        self.beside.close()
+        self.watch.forget(self)
 
     def hang_up(self, cause: str) -> None:
         self.hung_up = self.hung_up or not self.lost
@@ -111,14 +115,18 @@ class _Actor:
 
     def kill(self, cause: str) -> None:
         self.lose(cause)
-        self.compute.close()
-        self.beside.close()
         if self.process is not None:  # Ray takes seconds over a frozen process
             with contextlib.suppress(psutil.Error):
                 self.process.kill()
         if ray.is_initialized():
             with contextlib.suppress(RayError, ValueError):  # the handle may be of an earlier Ray
                 ray.kill(self.handle)
+
+
+def _probe(watch: liveness.Watch[_Actor], actors: Iterable[_Actor]) -> None:
+    """Takes the probes of these a step further, without waiting, and loses any actor that has failed one."""
+    for actor, cause in watch.look({each: each.endpoint.ray_address for each in actors if not each.lost}).items():
+        actor.lose(cause)
 
 
 class _Call(Call):
@@ -142,6 +150,7 @@ class RayBackend:
         self._secret = secrets.token_bytes(32)
         self._import_path = list(sys.path)
         self._actors: list[_Actor] = []
+        self._board, self._watch, self._next_look = Switchboard(), liveness.Watch[_Actor](), 0.0
         self.devices: list[DeviceInfo] = []
         self._session = RaySession(address, devices or usable_cores())
         try:
@@ -171,6 +180,7 @@ class RayBackend:
     def _start(self, hosts: Sequence[Host]) -> None:
         """One more device on each of these."""
         first = len(self._actors)
+        descriptors.make_room(_DESCRIPTORS_PER_DEVICE * len(hosts), f"{first + len(hosts):,} devices")
         for device, host in enumerate(hosts, first):
             self._actors.append(self._launch(device, host, reserve=not self._session.embedded))
         for task in WHILE_STARTING:
@@ -190,18 +200,24 @@ class RayBackend:
         actor = self._actors[device]
         return self._send(actor, actor.beside, message)
 
-    def wait(self, tickets: Sequence[_Call], timeout: float | None) -> list[_Call]:
+    def wait(self, tickets: Collection[_Call], timeout: float | None) -> list[_Call]:
         now = time.monotonic()
-        deadline, expired = now + (float("inf") if timeout is None else timeout), False
-        while not (done := [call for call in tickets if call.reply or call.actor.lost]) and tickets and not expired:
-            links = [link for actor in self._actors if not actor.lost for link in (actor.compute, actor.beside)]
-            Connection.exchange(links, min(_SLICE_SECONDS, max(0.0, deadline - now)))
+        deadline, expired = now + (math.inf if timeout is None else timeout), False
+        while not (done := self._board.finished_among(tickets)) and tickets and not expired:
+            self._board.exchange(min(_SLICE_SECONDS, max(0.0, deadline - now)))
             now = time.monotonic()
             expired = now >= deadline
-            for call in tickets:
-                if now - call.made > liveness.QUIET_SECONDS and not call.reply:
-                    call.actor.watch()
+            if now >= self._next_look:
+                self._next_look = now + _SLICE_SECONDS / 2
+                self._look_into([call for call in tickets if not call.reply], now)
         return done
+
+    def _look_into(self, unanswered: Sequence[_Call], now: float) -> None:
+        if overdue := {call.actor for call in unanswered if now - call.made > liveness.QUIET_SECONDS}:
+            _probe(self._watch, overdue)
+        for call in unanswered:
+            if call.actor.lost:  # Ctrl-C may have come before its connections were closed
+                self._board.abandon(call)
 
     def result(self, ticket: Any) -> Any:
         if not ticket.reply:
@@ -253,6 +269,7 @@ class RayBackend:
             if released:
                 hosts_once(lambda hosts: total_room(hosts, None) >= expected)
         finally:
+            self._board.selector.close()
             self._session.close()
 
     def _send(self, actor: _Actor, link: Connection, message: Message) -> _Call:
@@ -260,7 +277,9 @@ class RayBackend:
             _ask_all(self._actors, _send_import_path)
             self._import_path = list(sys.path)
         call = _Call(actor)
-        if not actor.lost:
+        if actor.lost:
+            self._board.abandon(call)
+        else:
             link.send(call, encode_call(message))
         return call
 
@@ -273,16 +292,13 @@ class RayBackend:
 
     def _end(self, actors: Sequence[_Actor]) -> tuple[list[Host], set[str]]:
         """Kills actors, and loses those on dead hosts. Returns the hosts that answer, and the ids of doubtful ones."""
-        with ThreadPoolExecutor(32) as pool:
-            ends = list(
-                pool.map(lambda old: liveness.why_unresponsive(old.endpoint.ray_address, _SLICE_SECONDS), actors)
-            )
-            ends = [liveness.ENDED if old.given_up else end for old, end in zip(actors, ends)]  # it may be dying still
-            for old in actors:
-                old.kill("it was replaced")
-            hosts = live_hosts()  # Ray lists a dead host as alive for many seconds
-            causes = pool.map(lambda host: liveness.why_unresponsive(host.ray_address, _HOST_PATIENCE_SECONDS), hosts)
-            healthy = {host.id for host, cause in zip(hosts, causes) if cause is None}
+        ends = liveness.why_each_unresponsive([old.endpoint.ray_address for old in actors], _SLICE_SECONDS)
+        ends = [liveness.ENDED if old.given_up else end for old, end in zip(actors, ends)]  # it may be dying still
+        for old in actors:
+            old.kill("it was replaced")
+        hosts = live_hosts()  # Ray lists a dead host as alive for many seconds
+        causes = liveness.why_each_unresponsive([host.ray_address for host in hosts], _HOST_PATIENCE_SECONDS)
+        healthy = {host.id for host, cause in zip(hosts, causes) if cause is None}
         if not healthy:
             raise RuntimeError("no node of the Ray cluster answers, so no device can be replaced")
         for actor in self._actors:
@@ -319,7 +335,7 @@ class RayBackend:
             memory=self._memory_limit if reserve else None,
             scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(host.id, False),
         )
-        return _Actor(device, host, options.remote(), reserve, self._secret)
+        return _Actor(device, host, options.remote(), reserve, self._secret, self._board, self._watch)
 
     def _open_ports(self, actors: Sequence[_Actor]) -> None:
         _replies_at_start(actors, [_send_import_path(actor) for actor in actors], _environment_seconds())
@@ -331,7 +347,8 @@ class RayBackend:
                     f"node {actor.host.name} has {theirs}, but this program has {ours}: "
                     "install the same version on every node"
                 )
-        opened = _replies_at_start(actors, [actor.handle.listen.remote(self._secret) for actor in actors])
+        options = self._secret, process_memory.is_wanted()
+        opened = _replies_at_start(actors, [actor.handle.listen.remote(*options) for actor in actors])
         for actor, (endpoint, pid) in zip(actors, opened):
             actor.endpoint, actor.pid = endpoint, pid
             with contextlib.suppress(psutil.NoSuchProcess):  # the next call will find out
@@ -374,8 +391,7 @@ def _ask_all(actors: Sequence[_Actor], ask: Callable[[_Actor], Any]) -> None:
                 ray.get(reply, timeout=_SLICE_SECONDS)
                 break
             except ray.exceptions.GetTimeoutError:
-                for each in actors:
-                    each.watch()
+                _probe(actor.watch, actors)
             except RayError as error:
                 actor.lose(_cause(error))
 

@@ -24,7 +24,8 @@ import ray
 
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backends.ray import compat
-from sharded.runtime.net.liveness import why_unresponsive
+from sharded.runtime.net import tls
+from sharded.runtime.net.liveness import NOT_RAY, why_unresponsive
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts: no array goes through it
 _LONGEST_TEMP_DIR = 12  # Ray's socket paths below it must fit in 107 bytes
@@ -65,6 +66,8 @@ class RaySession:
                 "sharded does not run through Ray Client or a URL: run the program on a node of the cluster "
                 "(or with `ray job submit`), with address='auto' or 'HOST:PORT'"
             )
+        if certificates := tls.current(reread=True):
+            certificates.check("127.0.0.1" if not joined and address in (None, "", "local") else None)
         if joined:
             return
         if address in (None, "", "local") and workers > (most := max(usable_cores(), usable_memory() // _WORKER_BYTES)):
@@ -183,9 +186,12 @@ def _reachable_head(address: str) -> str:
     except ValueError:
         raise ValueError(f"address must be 'auto' or 'HOST:PORT', not {address!r}") from None
     if cause := why_unresponsive((host.strip("[]"), int(port)), _JOIN_SECONDS):
-        raise ConnectionError(
-            f"cannot reach a Ray cluster at {head}: {cause}. Check the address, and that its head is running"
-        )
+        advice = "Check the address, and that its head is running"
+        if "TLS" in cause:
+            advice = "Set RAY_USE_TLS and the RAY_TLS_* variables as on its nodes"
+        elif not tls.current() and (cause == NOT_RAY or "reset" in cause):
+            advice += ". If it uses TLS, set RAY_USE_TLS=1 and the RAY_TLS_* variables as on its nodes"
+        raise ConnectionError(f"cannot reach a Ray cluster at {head}: {cause}. {advice}")
     return head
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from sharded.runtime.backend import DeviceLostError
-from sharded.runtime.net import liveness, peer_rpc, process_memory
+from sharded.runtime.net import liveness, process_memory, server
 from sharded.runtime.net.peer_rpc import Endpoint, TcpPeers
 from sharded.runtime.net.serialization import RemoteTraceback, encode
 from sharded.runtime.protocol import message
@@ -91,7 +91,7 @@ def test_the_memory_of_another_process_with_the_same_number_is_not_taken(workers
         loan, kept = process_memory.lend(*args)
         return loan._replace(token=(loan.token[0], b"not what is there")), kept
 
-    monkeypatch.setattr(peer_rpc, "lend", stranger)
+    monkeypatch.setattr(server, "lend", stranger)
     out = np.zeros_like(CUBE)
     assert not workers[0].peers.borrow(1, out, message(FakeWorker.echo, [((...,), CUBE)]))
     assert not out.any()
