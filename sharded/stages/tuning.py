@@ -116,7 +116,7 @@ class Tuning:
     fan_in: int = 4
     """How many partial results one device merges at each level of a tree."""
     fetches: int = 8
-    """How many small pieces a device asks for at once. Each takes a connection, and a thread of its owner."""
+    """How many small pieces a device asks for at once. Each takes a connection."""
     batched_bytes: int = 32 << 10
     """Partial results of up to this size together travel in one call."""
     message_bytes: int = 16 << 20
