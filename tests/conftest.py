@@ -1,11 +1,17 @@
+from dataclasses import replace
+
 import pytest
 
 import sharded as sh
 from sharded.fft import fibers
 from sharded.linalg import local
 from sharded.planner import planner
+from sharded.stages import tuning
 from tests.harness import SETTINGS
 from tests.s3 import Bucket, server
+
+# On a busy machine any thread may seem slow, and a block that is taken for that can cost a request or a chunk more.
+tuning.TUNING = replace(tuning.TUNING, lag_s=10)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 
 import sharded as sh
+from sharded.array import node_of
 from sharded.kernels.monoids import Monoid
 from sharded.kernels.tallies import TakenTally, Tally
 from sharded.runtime import scheduler, session
@@ -166,6 +167,18 @@ def test_memory_stays_inside_the_limit(files):
         return sh.compute((x := sh.load(files / "x.npy")) * 2, x.std(0))
 
     assert same_when_taken(job, memory_limit=64 << 10).peak_bytes_per_device <= 64 << 10
+
+
+def test_little_is_read_ahead_for_blocks_that_are_taken(files, monkeypatch):
+    """Only what the slow device had in its window: four pieces for its one thread."""
+    fetched = []
+    with devices([1], after=0, block_bytes=1920, tuning={"file_threads": 1}):
+        x = sh.load(files / "x.zarr")
+        fetch = (kind := type(node_of(x).op.stored)).fetch_piece
+        monkeypatch.setattr(kind, "fetch_piece", lambda *given: fetched.append(None) or fetch(*given))
+        assert float(x.max()) == DATA.max()
+        assert sh.stats().blocks_taken == 20
+    assert 63 <= len(fetched) <= 63 + 4
 
 
 def test_a_remembered_stage_is_whole_again(files):
