@@ -51,8 +51,7 @@ def devices(held=(), *, after=1, count=3, backend=None, tuning=None, **options):
         tick(execution)
         own = execution.state._ledger
         if execution.device in held and not isinstance(execution.state, StandIn) and own and own._claims > after:
-            while not own._closed.wait(0.01):
-                execution.check()
+            execution.state._wait(execution.order.run, own._closed.is_set)
 
     def is_behind(own):
         return any(own.shard == own.loop.layout.boxes.get(each) for each in held) and own._claims > after
@@ -211,6 +210,7 @@ def test_another_kind_of_processor_takes_nothing(files, monkeypatch):
     def refusing(own, bid):
         portion = give(own, bid)
         own._closed.set()
+        own._notify()
         return portion
 
     monkeypatch.setattr(stage, "arithmetic_of", lambda _: "other")
@@ -291,6 +291,7 @@ def test_a_slow_device_leaves_its_last_blocks_to_a_quick_one(files, monkeypatch)
     def releasing(own, bid):
         portion = give(own, bid._replace(pace=1e-9, least=1))
         own._closed.set()
+        own._notify()
         claims.append(own._claims)
         return portion
 
