@@ -23,7 +23,7 @@ from sharded.planner.explain.report import Plan
 from sharded.planner.explain.resident import as_if_sent
 from sharded.planner.planner import Planner, with_constants
 from sharded.planner.snapshot import Snapshot
-from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, Peers, Replaceable
+from sharded.runtime.backend import COMPUTE_THREAD_PREFIX, Backend, DeviceInfo, DeviceLostError, Peers, Replaceable
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.device.worker import Worker
 from sharded.runtime.driver import finished_chunks, host_transfer
@@ -32,7 +32,6 @@ from sharded.runtime.driver.launch import Run, launch
 from sharded.runtime.driver.profiling import RECORDINGS
 from sharded.runtime.driver.spill_check import require_spill_space
 from sharded.runtime.memory.spill import SpillFolder, require_writable
-from sharded.runtime.protocol import FromDriver, message
 from sharded.runtime.recovery.dispatcher import RecoveringDispatcher
 from sharded.runtime.settings import DRY_RUN, Settings
 from sharded.runtime.stats import Stats
@@ -111,8 +110,7 @@ class Runtime:
             dispatcher.open(self.settings)
             added = backend.devices[len(self.limits.hosts) :]
             limits = dataclasses.replace(self.limits, hosts=(*self.limits.hosts, *(info.host for info in added)))
-            calls = [(device, message(FromDriver.adopt_limits, limits)) for device in dispatcher.devices]
-            list(dispatcher.replies(calls, counted=False))
+            dispatcher.share(limits)
             return limits
 
         with dispatcher.lock:
@@ -192,7 +190,11 @@ class Runtime:
             snapshot, schedule = self._planner.plan(pending)
 
             def finish(run: Run) -> None:
-                self._record(run.wait(), schedule, snapshot, began)
+                try:
+                    run.wait()
+                except DeviceLostError:  # the same run again, since a loop that is cut elsewhere may round otherwise
+                    run = dispatcher.attempt(lambda: self._launch(schedule, snapshot, (), {}).wait(), snapshot.held)
+                self._record(run, schedule, snapshot, began)
                 _resolve(snapshot, schedule, run.held, {})
 
             def start_run() -> None:

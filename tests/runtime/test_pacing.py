@@ -217,6 +217,24 @@ def test_threads_loop_side_by_side():
         assert list(pool.map(loop, (1, 2, 3))) == [[400 * n] * 4 for n in (1, 2, 3)]
 
 
+def test_a_loss_moves_no_cut_of_a_loop(monkeypatch, plans):
+    def loop():
+        x = sh.arange(4)
+        for _ in range(200):
+            x = x[::-1] + 1
+        return x.tolist(), len(plans)
+
+    sh.shutdown()
+    monkeypatch.setattr(scheduler, "_start_backend", lambda own: MortalBackend(scheduler._WorkerFactory(own), 2))
+    sh.init(2, backend="local", split_above=0)
+    for _ in range(3):  # until it has its templates
+        expected = loop()
+    session.current().dispatcher.backend.fuses = {1: 3}
+    awaited = session.current().awaited_runs
+    assert loop() == expected
+    assert (session.current().awaited_runs - awaited, sh.stats().recoveries) == (1, 1)
+
+
 def test_a_loss_at_any_call_of_a_loop_is_survived(monkeypatch):
     sh.shutdown()
     monkeypatch.setattr(scheduler, "_start_backend", lambda own: MortalBackend(scheduler._WorkerFactory(own), 2))

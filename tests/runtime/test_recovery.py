@@ -347,3 +347,24 @@ def test_a_full_disk_costs_only_the_safety(start, monkeypatch, caplog):
 
 def test_local_devices_record_nothing(put):
     assert not hasattr(node_of((put(DATA[:3, :3]) + 1).block_until_ready()).held, "lineage")
+
+
+def test_a_full_disk_only_puts_a_replay_off(start, monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "cannot spill")
+
+    backend = start(2, memory_limit="512KiB")
+    x = (sh.arange(200_000) * 2).block_until_ready()
+    backend.lose(1)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="made again once there is room"):
+        patch.setattr(spill.SpillFile, "append", full)
+        np.asarray(x)
+    np.testing.assert_array_equal(x, np.arange(200_000) * 2)
+
+
+def test_a_successor_has_the_limits_that_plans_are_made_for(start):
+    backend = start(3)
+    sh.add_devices(1)
+    backend.lose_nodes_of(3)
+    assert sh.stats().recoveries == 1
+    assert [worker.limits for worker in backend._workers] == [session.current().limits] * 4

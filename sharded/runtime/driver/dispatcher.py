@@ -18,13 +18,14 @@ import numpy as np
 
 from sharded.graph.sharding_rules import StaleArrayError
 from sharded.planner.snapshot import Snapshot
-from sharded.runtime.backend import Backend, DeviceInfo, DeviceLostError, Ticket
+from sharded.runtime.backend import Backend, DataLostError, DeviceInfo, DeviceLostError, Ticket
 from sharded.runtime.protocol import FromDriver, Message, Name, Place, Reply, message
 from sharded.runtime.settings import Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
 from sharded.stages.ir import Schedule
+from sharded.stages.limits import Limits
 from sharded.storage.stored import StoredArray
 
 T = TypeVar("T")
@@ -133,6 +134,11 @@ class Dispatcher:
         for figures in self._held_bytes, self._cached_bytes:
             figures[:] = (figures + [0] * count)[:count]
 
+    def share(self, limits: Limits) -> None:
+        """Gives all devices these limits."""
+        calls = [(device, message(FromDriver.adopt_limits, limits)) for device in self.devices]
+        list(self.replies(calls, counted=False))
+
     def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
         """Does something with the devices that `needs` some arrays, and that can safely be done again."""
         with self.lock:
@@ -153,7 +159,7 @@ class Dispatcher:
                 self.unawaited = None
                 run.finish()
             except BaseException as error:
-                if id(error) != self._device_error:
+                if id(error) != self._device_error and not isinstance(error, DeviceLostError | DataLostError):
                     raise
                 self.has_failed = True
 

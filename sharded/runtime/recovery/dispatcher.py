@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import gc
 import logging
@@ -75,6 +76,10 @@ class RecoveringDispatcher(Dispatcher):
         self._infos = (self._infos + self.backend.devices[len(self._infos) :])[: len(self.devices)]
         self._checkpoints.note_hosts()
         self._policy.moves_uploads = not self._checkpoints.on_driver
+
+    def share(self, limits: Limits) -> None:
+        super().share(limits)
+        self._limits = limits
 
     def close(self) -> None:
         try:
@@ -188,7 +193,8 @@ class RecoveringDispatcher(Dispatcher):
         try:
             write()
         except OSError as error:
-            _log.warning("a checkpoint could not be written, so a recovery may take longer or fail: %s", error)
+            # As text: a handler that keeps its records would else keep the traceback, and with it arrays.
+            _log.warning("a checkpoint could not be written, so a recovery may take longer or fail: %s", str(error))
             self._policy.charge(1.0)
 
     def _rebuild(self, damaged: Sequence[Held]) -> None:
@@ -197,6 +203,9 @@ class RecoveringDispatcher(Dispatcher):
         except (DeviceLostError, StaleArrayError):
             raise
         except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                error.add_note("An array that was lost with a device will be made again once there is room")
+                raise
             held = next((held for held in damaged if held.missing), damaged[0])
             raise DataLostError(
                 f"an array of shape {held.layout.shape} was lost with device {min(held.missing, default='?')}, "
@@ -221,6 +230,7 @@ class RecoveringDispatcher(Dispatcher):
             finally:
                 self._note_replacements()
             try:
+                self.share(self._limits)  # a successor has found its own, from where the devices are now
                 self._try_to_checkpoint(lambda: self.sweep(self.devices, self._checkpoints.host_folder_name))
                 self._try_to_checkpoint(self._checkpoints.repair)
                 break
