@@ -1,184 +1,125 @@
-"""Breaks a cluster of three nodes at random moments, and checks that no answer changes.
+"""Breaks a cluster of three nodes in two ways at once, round after round, and checks how each round ends.
 
-    python -m cluster.fault_rounds --rounds 100
+    python -m cluster.fault_rounds --rounds 300 --jobs 3
+    python -m cluster.fault_rounds --only 17    # that round again
 
-One runtime lives through all the rounds. Each round prints a line; the first wrong bit, hang or leak ends the run.
+It touches only clusters of local_cluster.py. Each round prints a line, and tables follow.
 """
 
 from __future__ import annotations
 
 import argparse
-import faulthandler
-import logging
+import contextlib
+import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import psutil
-
-import sharded as sh
 from cluster import local_cluster
+from cluster.faults.draw import COST_A_DEVICE, KINDS, Round
+from cluster.faults.driver import Driver
+from cluster.faults.strikes import DISKS
+from cluster.faults.workloads import DEVICES
 from cluster.local_cluster import LocalCluster
 
-FAULTS = ("kill_device", "freeze_device", "kill_node", "cut_link")
-HANG_SECONDS = 300
-LEAK_SECONDS = 90
-DATA = np.random.default_rng(0).normal(size=(300, 200))
+Report = dict[str, Any]
+_OURSELVES = [sys.executable, "-m", "cluster.fault_rounds"]
 
 
-def reduction(folder: Path) -> np.ndarray:
-    x = sh.asarray(DATA) * sh.random.default_rng(1).random(DATA.shape)
-    return np.asarray(((x - x.mean(axis=0)) / x.std(axis=0)).sum(axis=0))
+def drive(numbers: Sequence[int], seed: int, folder: Path) -> None:
+    """Plays rounds on the cluster that this process was started on, and leaves their reports in the folder."""
+    for report in Driver(LocalCluster.attach(), folder).play([Round.draw(seed, number) for number in numbers]):
+        with open(folder / "reports", "a") as file:
+            print(json.dumps(report), file=file)
+        ending = report.get("failure") or f"{report['recoveries']} recoveries"
+        print(f"{report['round']}: {report['outcome']} in {report['seconds']:.1f} s, {ending}", flush=True)
 
 
-def shuffle(folder: Path) -> np.ndarray:
-    x = sh.asarray(DATA)
-    return np.asarray(sh.sort((x.T + 1).reshape(-1)))
+def reports_in(folder: Path) -> list[Report]:
+    return [json.loads(line) for file in folder.glob("reports") for line in file.read_text().splitlines()]
 
 
-def save(folder: Path) -> np.ndarray:
-    x = sh.load(folder / "data.npy")
-    sh.save([folder / "out.zarr", folder / "out.npy"], [x - x.mean(axis=0), x.T * 2])
-    return np.concatenate([np.asarray(sh.load(folder / "out.zarr")), np.load(folder / "out.npy").T])
+@contextlib.contextmanager
+def small_disk(folder: Path) -> Iterator[None]:
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def loop(folder: Path) -> np.ndarray:
-    x, w = sh.asarray(DATA), sh.zeros(DATA.shape[1])
-    for _ in range(20):
-        w = (w - x.T @ (sh.tanh(x @ w) - 0.5) / len(DATA)).block_until_ready()
-    return np.asarray(w)
+def job(numbers: Sequence[int], seed: int, may_mount: bool) -> list[Report]:
+    """Plays rounds on a cluster of their own."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for disk in DISKS.values() if may_mount else ():
+            stack.enter_context(small_disk(folder / disk))
+        cluster = stack.enter_context(local_cluster.running(nodes=DEVICES))
+        cluster.run([*_OURSELVES, f"--seed={seed}", f"--folder={folder}", "--only", *map(str, numbers)])
+        return reports_in(folder)
 
 
-WORKLOADS = (reduction, shuffle, save, loop)
-
-
-class Losses(logging.Handler):
-    """Notes when the runtime reports a loss."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.records: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
-
-
-class Fault(threading.Thread):
-    """Strikes a device, or its node, after a delay. The head is spared, since the driver runs there."""
-
-    def __init__(self, cluster: LocalCluster, kind: str, rng: np.random.Generator, within: float) -> None:
-        super().__init__()
-        self.cluster, self.kind, self.delay = cluster, kind, rng.uniform(0, within)
-        nodes = {device.pid: cluster.node_of(device.pid) for device in sh.devices()}
-        pid = int(rng.choice([pid for pid, node in nodes.items() if node or kind.endswith("device")]))
-        self.node = nodes[pid]
-        struck = [pid] if kind.endswith("device") else [pid for pid, node in nodes.items() if node == self.node]
-        self.victims = list(map(psutil.Process, struck))
-
-    def run(self) -> None:
-        time.sleep(self.delay)
-        self.time = time.time()
-        if self.kind == "kill_device":
-            self.victims[0].kill()
-        elif self.kind == "freeze_device":
-            self.victims[0].suspend()
-        else:
-            getattr(self.cluster, self.kind)(self.node)
-
-    def undo(self) -> None:
-        if self.kind == "kill_node":
-            self.cluster.restart_node(self.node)
-        elif self.kind == "cut_link":
-            self.cluster.restore_link(self.node)
-
-
-def require(condition: object, failure: str) -> None:
-    if not condition:
-        raise SystemExit(f"FAILED: {failure}")
-
-
-def require_ended(processes: Sequence[psutil.Process]) -> None:
-    deadline = time.monotonic() + LEAK_SECONDS
-    for process in processes:
-        try:
-            # The main thread is a zombie before the other threads have ended, and the locks have gone with them.
-            while process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
-                require(time.monotonic() < deadline, f"the actor in process {process.pid} was left running")
-                time.sleep(0.1)
-        except psutil.NoSuchProcess:
-            continue
-
-
-def timed(workload: Callable[[Path], np.ndarray], folder: Path) -> tuple[bytes, float]:
-    workload(folder)
-    began = time.monotonic()
-    return workload(folder).tobytes(), time.monotonic() - began
-
-
-def drive(cluster: LocalCluster, rounds: range, seed: int, folder: Path) -> None:
-    logging.getLogger("sharded").addHandler(losses := Losses())
-    np.save(folder / "data.npy", DATA)
-    sh.init(3, spill_dir=folder / "spill", block_bytes="32KiB", split_above=4096)
-    faultless = {workload: timed(workload, folder) for workload in WORKLOADS}
-    # One array lives through all the rounds, so it is recovered from checkpoints that have themselves lost a copy.
-    lasting, expected = sh.arange(30_000), np.arange(30_000)
-    noticed, struck = defaultdict(list), []
-    for number in rounds:
-        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        kind, workload = FAULTS[number % 4], WORKLOADS[(number + number // 4) % 4]
-        kind = kind if cluster.isolated else kind.replace("cut_link", "freeze_device")
-        for _ in range(100):
-            lasting, expected = (lasting[::-1] * 3 + number).block_until_ready(), expected[::-1] * 3 + number
-        before, (bits, seconds) = sh.stats(), faultless[workload]
-        losses.records.clear()
-        fault = Fault(cluster, kind, np.random.default_rng([seed, number]), seconds)
-        fault.start()
-        is_last = False
-        while not is_last:  # the work goes on until the fault has struck, and is then done once more
-            is_last = not fault.is_alive()
-            require(workload(folder).tobytes() == bits, f"round {number} gave other bits")
-        require(np.array_equal(np.asarray(lasting), expected), f"round {number} changed an older array")
-        after = sh.stats()
-        require(after.recoveries > before.recoveries, f"round {number} lost no device")
-        require(after.bytes_held == before.bytes_held, f"round {number} left blocks behind")
-        fault.undo()
-        struck += fault.victims
-        noticed[kind].append(losses.records[0].created - fault.time)
-        print(
-            f"round {number}: {kind} in {workload.__name__}, noticed in {noticed[kind][-1]:.2f} s, "
-            f"{after.recoveries - before.recoveries} recovery: {losses.records[0].getMessage()}",
-            flush=True,
-        )
-    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    require_ended(struck)
-    last = [psutil.Process(device.pid) for device in sh.devices()]
-    sh.shutdown()
-    require_ended(last)
-    left = {path.name for path in (*folder.iterdir(), *folder.glob("spill/*"))}
-    require(left <= {"data.npy", "out.npy", "out.zarr", "spill"}, f"files were left behind: {left}")
-    for kind, times in noticed.items():
-        print(f"{kind}: {len(times)} rounds, noticed in {statistics.median(times):.2f} s, at most {max(times):.2f} s")
-    print(f"{len(rounds)} rounds with no wrong bit, no hang and no leak")
+def print_tables(reports: Sequence[Report]) -> None:
+    faults = [fault for report in reports for fault in report["faults"]]
+    print("\n| fault | drawn | struck in the work | in a recovery | noticed after |\n|---|---|---|---|---|")
+    for kind in KINDS:
+        own = [fault for fault in faults if fault["kind"] == kind]
+        phases, times = Counter(fault["phase"] for fault in own), [each["noticed"] for each in own if each["noticed"]]
+        noticed = f"{statistics.median(times):.1f} s" if times and kind in COST_A_DEVICE else ""
+        print(f"| `{kind}` | {len(own)} | {phases['work']} | {phases['recovery']} | {noticed} |")
+    print("\n| ending | rounds |\n|---|---|")
+    for outcome, count in Counter(report["outcome"] for report in reports).most_common():
+        print(f"| {outcome} | {count} |")
+    both = sum(sum(fault["phase"] != "neither" for fault in report["faults"]) == 2 for report in reports)
+    recoveries, taken = (sum(report.get(name, 0) for report in reports) for name in ("recoveries", "blocks_taken"))
+    print(f"\nBoth faults struck in {both} rounds. Recoveries: {recoveries}. Blocks taken over: {taken}.")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=16, help="16 rounds try every fault in every workload")
+    parser.add_argument("--rounds", type=int, default=22)
     parser.add_argument("--first", type=int, default=0, help="the number of the first round")
+    parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="play just these rounds")
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    if local_cluster.FOLDER_VARIABLE not in os.environ:
-        with local_cluster.running(nodes=3) as cluster:
-            return cluster.run([sys.executable, "-m", "cluster.fault_rounds", *sys.argv[1:]]).returncode
-    with tempfile.TemporaryDirectory() as folder:
-        drive(LocalCluster.attach(), range(args.first, args.first + args.rounds), args.seed, Path(folder))
+    parser.add_argument("--jobs", type=int, default=1, help="how many clusters share the rounds")
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--may-mount", action="store_true", help=argparse.SUPPRESS)
+    args, began = parser.parse_args(), time.monotonic()
+    numbers = args.only or range(args.first, args.first + args.rounds)
+    if not numbers or min(*numbers, args.seed, args.jobs - 1) < 0:
+        parser.error("--rounds and --jobs must be at least 1, and a seed or a round's number at least 0")
+    if args.folder:
+        drive(numbers, args.seed, args.folder)
+        return 0
+    if local_cluster.FOLDER_VARIABLE in os.environ:
+        with tempfile.TemporaryDirectory() as folder:
+            drive(numbers, args.seed, Path(folder))
+            reports = reports_in(Path(folder))
+    else:
+        if not args.may_mount and local_cluster.mounts_allowed():  # so that no other process sees the small disks
+            os.execvp("unshare", ["unshare", "--mount", *_OURSELVES, *sys.argv[1:], "--may-mount"])
+        os.environ.setdefault("RAY_worker_niceness", "0")  # or on busy cores a device would starve for the patience
+        length = -(-len(numbers) // args.jobs)
+        shares = [numbers[start : start + length] for start in range(0, len(numbers), length)]
+        with ThreadPoolExecutor(len(shares)) as pool:
+            reports = [
+                each for own in pool.map(lambda own: job(own, args.seed, args.may_mount), shares) for each in own
+            ]
+    print_tables(reports)
+    failed = [report["round"] for report in reports if "failure" in report]
+    if failed or len(reports) < len(numbers):
+        print(f"FAILED: {len(numbers) - len(reports)} rounds hung or were not reached", *failed, sep="\nFAILED: ")
+        return 1
+    print(f"{len(reports)} rounds with no wrong bit, no hang and no leak, in {time.monotonic() - began:.0f} s")
     return 0
 
 

@@ -121,8 +121,11 @@ class LocalCluster:
                 return node
         raise ValueError(f"process {pid} is on no node of this cluster")
 
+    def processes(self, node: int) -> list[psutil.Process]:
+        return _process_tree(self.nodes[self._checked(node)])
+
     def kill_node(self, node: int) -> None:
-        _kill(_process_tree(self.nodes[self._checked(node)]))
+        _kill(self.processes(node))
 
     def restart_node(self, node: int) -> None:
         """Puts a new node in the place of one that is not the head, as an autoscaler would."""

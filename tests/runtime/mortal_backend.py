@@ -11,9 +11,11 @@ from sharded.runtime.protocol import FromDriver, message
 class OnNodesOfTwo(LocalBackend):
     """Plans and transfers are those of a cluster."""
 
+    per_node = 2
+
     def __init__(self, factory, devices):
         def worker(device, infos, peers):
-            infos[:] = [dataclasses.replace(info, host=f"node-{i // 2}") for i, info in enumerate(infos)]
+            infos[:] = [dataclasses.replace(info, host=f"node-{i // self.per_node}") for i, info in enumerate(infos)]
             return factory(device, infos, peers)
 
         super().__init__(worker, devices)
@@ -39,7 +41,7 @@ class MortalBackend(OnNodesOfTwo):
     def resize(self, devices, factory, memory):
         added = range(len(self.devices), devices)
         self.devices = self.devices[:devices] + [
-            dataclasses.replace(self.devices[0], host=f"node-{i // 2}") for i in added
+            dataclasses.replace(self.devices[0], host=f"node-{i // self.per_node}") for i in added
         ]
         self._workers[devices:], self._factory = [], factory
         self._workers += [factory(device, self.devices, self) for device in added]

@@ -129,9 +129,9 @@ def test_a_path_that_a_node_cannot_see_is_named_with_the_node(cluster):
     succeed(program, cluster.run)
 
 
-def test_each_kind_of_fault_changes_no_bit(cluster):
+def test_two_faults_at_once_change_no_bit(cluster):
     """It comes last, since it leaves the cluster the worse for wear."""
-    rounds = [sys.executable, "-m", "cluster.fault_rounds", "--rounds=4"]
+    rounds = [sys.executable, "-m", "cluster.fault_rounds", "--only", "13", "19", "20", "124"]
     finished = cluster.run(rounds, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert "4 rounds with no wrong bit, no hang and no leak" in finished.stdout, finished.stdout + finished.stderr
 
