@@ -24,7 +24,16 @@ from ray.runtime_env import RuntimeEnvConfig
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backend import WHILE_STARTING, DeviceInfo, DeviceLostError, WorkerFactory
 from sharded.runtime.backends.ray import actor as ray_actor
-from sharded.runtime.backends.ray.placement import Host, await_room, hosts_once, live_hosts, spread, total_room
+from sharded.runtime.backends.ray.placement import (
+    Host,
+    await_room,
+    hosts_for,
+    hosts_once,
+    live_hosts,
+    silent_hosts,
+    spread,
+    total_room,
+)
 from sharded.runtime.backends.ray.session import RaySession
 from sharded.runtime.net import descriptors, liveness, process_memory, tls
 from sharded.runtime.net.channel import Caller, Channel, CutError, LinkError
@@ -60,6 +69,7 @@ class _Actor:
     """Known only in an embedded Ray, whose processes are ours."""
     lost: str | None = None
     hung_up: bool = False
+    was_asked_about: bool = False
     given_up: bool = False
 
     def __post_init__(self) -> None:
@@ -104,8 +114,8 @@ class _Actor:
 
     def ask_ray_why(self) -> None:
         """A closed connection does not say why, but Ray may know: that it killed the process for memory, say."""
-        if self.hung_up and ray.is_initialized():
-            self.hung_up = False
+        if self.hung_up and not self.was_asked_about and ray.is_initialized():
+            self.was_asked_about = True
             try:
                 ray.get(self.handle.installation.remote(), timeout=_POSTMORTEM_SECONDS)
             except ray.exceptions.GetTimeoutError:
@@ -287,18 +297,17 @@ class RayBackend:
         if self._session.embedded:
             machine = replace(live_hosts()[0], cpus=usable_cores(), memory=usable_memory())
             return [machine] * (devices or machine.cpus)
-        hosts = hosts_once(lambda hosts: total_room(hosts, memory) >= (devices or 1))
-        return spread(hosts, devices, memory)
+        return spread(hosts_for(devices or 1, memory), devices, memory)
 
     def _end(self, actors: Sequence[_Actor]) -> tuple[list[Host], set[str]]:
         """Kills actors, and loses those on dead hosts. Returns the hosts that answer, and the ids of doubtful ones."""
         ends = liveness.why_each_unresponsive([old.endpoint.ray_address for old in actors], _SLICE_SECONDS)
-        ends = [liveness.ENDED if old.given_up else end for old, end in zip(actors, ends)]  # it may be dying still
+        # One that was given up may be dying still, and one that only lost its connection is about to.
+        ends = [liveness.ENDED if old.given_up or (old.hung_up and not end) else end for old, end in zip(actors, ends)]
         for old in actors:
             old.kill("it was replaced")
-        hosts = live_hosts()  # Ray lists a dead host as alive for many seconds
-        causes = liveness.why_each_unresponsive([host.ray_address for host in hosts], _HOST_PATIENCE_SECONDS)
-        healthy = {host.id for host, cause in zip(hosts, causes) if cause is None}
+        hosts = live_hosts()
+        healthy = {host.id for host in hosts}.difference(silent_hosts(hosts, _HOST_PATIENCE_SECONDS))
         if not healthy:
             raise RuntimeError("no node of the Ray cluster answers, so no device can be replaced")
         for actor in self._actors:
@@ -405,14 +414,14 @@ def _environment_seconds() -> float:
 
 
 def _replies_at_start(actors: Sequence[_Actor], replies: list[Any], setup_seconds: float = 0) -> list[Any]:
-    """A reply from each new actor. These cannot be probed yet, so they get a deadline."""
+    """A reply from each new actor. These cannot be probed yet, so they get a deadline, and their hosts are probed."""
     pending, patience = dict(zip(replies, actors)), _START_SECONDS + setup_seconds
     while pending:
-        ready, _ = ray.wait(list(pending), timeout=_START_SECONDS)
+        ready = _first_reply(pending, _START_SECONDS)
         if not ready and setup_seconds:
             host = next(iter(pending.values())).host.name
             _log.warning("still waiting for a device on node %s, where Ray may be setting up the runtime_env", host)
-            ready, _ = ray.wait(list(pending), timeout=None if math.isinf(setup_seconds) else setup_seconds)
+            ready = _first_reply(pending, setup_seconds)
         actor = pending.pop(ready[0] if ready else next(iter(pending)))
         failure = f"device {actor.device} did not start on node {actor.host.name}"
         if not ready:
@@ -422,6 +431,17 @@ def _replies_at_start(actors: Sequence[_Actor], replies: list[Any], setup_second
         except RayError as error:
             raise RuntimeError(f"{failure}: {_cause(error)}") from error
     return ray.get(replies)
+
+
+def _first_reply(pending: dict[Any, _Actor], seconds: float) -> list[Any]:
+    """Empty if none comes in time."""
+    deadline = time.monotonic() + seconds
+    while not (ready := ray.wait(list(pending), timeout=liveness.QUIET_SECONDS)[0]) and time.monotonic() < deadline:
+        silent = silent_hosts([actor.host for actor in pending.values()])
+        for actor in pending.values():
+            if cause := silent.get(actor.host.id):
+                raise RuntimeError(f"device {actor.device} did not start on node {actor.host.name}: {cause}")
+    return ready
 
 
 def _cause(error: RayError) -> str:

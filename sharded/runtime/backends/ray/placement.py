@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ray
 
 from sharded.runtime.backends.ray import compat
-from sharded.runtime.net.liveness import Address
+from sharded.runtime.net.liveness import Address, why_each_unresponsive
 
 _REPORT_SECONDS = 2.0
 _log = logging.getLogger("sharded")
@@ -57,6 +57,26 @@ def hosts_once(ready: Callable[[list[Host]], bool]) -> list[Host]:
     while not ready(hosts := live_hosts()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return hosts
+
+
+def silent_hosts(hosts: Sequence[Host], patience: float | None = None) -> dict[str, str]:
+    """What is wrong with each that does not answer, by id. Ray lists a dead host as alive for many seconds."""
+    addresses = {host.id: host.ray_address for host in hosts}
+    return {id: cause for id, cause in zip(addresses, why_each_unresponsive([*addresses.values()], patience)) if cause}
+
+
+def hosts_for(devices: int, memory_limit: int | None) -> list[Host]:
+    """The hosts that answer, once they have room for so many devices or after a moment."""
+    offered = [host for host in live_hosts() if host.room(memory_limit)]
+    silent = silent_hosts(offered)
+    for host in offered:
+        if host.id in silent:
+            _log.warning("node %s gets no device, since it does not answer: %s", host.name, silent[host.id])
+
+    def answering(hosts: Sequence[Host]) -> list[Host]:
+        return [host for host in hosts if host.id not in silent]
+
+    return answering(hosts_once(lambda hosts: total_room(answering(hosts), memory_limit) >= devices))
 
 
 def total_room(hosts: Sequence[Host], memory_limit: int | None) -> int:
