@@ -7,9 +7,11 @@ import errno
 import gc
 import itertools
 import os
+import sys
 
 import numpy as np
 import pytest
+import zarr
 
 import sharded as sh
 from cluster.faults import workloads
@@ -21,6 +23,7 @@ from sharded.runtime import scheduler
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.device.checkpoint_io import CheckpointFiles
 from sharded.runtime.recovery import checkpoint_policy
+from sharded.storage import begin_save
 from sharded.storage.npy import NpyDraft
 from sharded.storage.zarr.writers import FolderWriter
 from tests.runtime.mortal_backend import MortalBackend
@@ -173,3 +176,15 @@ def test_an_error_is_documented_only_after_the_faults_that_cause_it():
         with pytest.raises(Failure):
             documented(error, round)
     assert rounds[::-1] == [Round.draw(0, number) for number in reversed(range(40))]
+
+
+def test_a_late_writer_that_is_killed_takes_no_chunk_away(tmp_path, monkeypatch):
+    value = np.array(["a", "b", "c"])
+    draft = begin_save(tmp_path / "x.zarr", (3,), value.dtype, chunks=2, compressors=zarr.codecs.Crc32cCodec())
+    assert draft.writer.needs_zarr
+    draft.write((range(3),), value)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(zarr.Array, "__setitem__", lambda *args: sys.exit())
+        draft.write((range(2, 3),), value[2:])
+    draft.commit()
+    np.testing.assert_array_equal(zarr.open(tmp_path / "x.zarr"), value)

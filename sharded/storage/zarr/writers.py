@@ -199,13 +199,16 @@ class FolderWriter(ZarrWriter):
         if data is None:
             with suppress(FileNotFoundError):
                 os.unlink(path)
-            return
+        else:
+            self._fill_file(path, functools.partial(self._encode, data))
+
+    def _fill_file(self, path: str, fill: Callable[[BinaryIO], object]) -> None:
         self._make_folder(os.path.dirname(path))
         partial = f"{path}.{secrets.token_hex(8)}.partial" if self.has_readers else path
         try:
             # Not emptied first: a device that was given up for lost may still be writing the same bytes.
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                self._encode(data, file)
+                fill(file)
                 nbytes = file.tell() if self.has_readers else file.truncate()
             if self.has_readers:
                 os.replace(partial, path)
@@ -227,9 +230,15 @@ class FolderWriter(ZarrWriter):
     def _write_through_zarr(self, box: Box, data: np.ndarray, uploads: Uploads) -> None:
         import zarr
 
-        if not self.has_readers:  # zarr would read a torn chunk at the array's edge
+        # A draft's chunk is encoded apart. zarr would read a torn one at the array's edge, and to delete that first
+        # would let a device that was given up take away what its successor has written.
+        encoded: dict[str, Any] = {}
+        store = zarr.storage.LocalStore(self.folder) if self.has_readers else zarr.storage.MemoryStore(encoded)
+        zarr.Array(self._in_zarr(store, ""))[as_slices(box)] = data
+        if encoded:
+            self._fill_file(self.key_of(box), lambda file: file.write(encoded.popitem()[1].as_numpy_array().data))
+        elif not self.has_readers:
             self._write_file(self.key_of(box), None, uploads)
-        zarr.Array(self._in_zarr(zarr.storage.LocalStore(self.folder), ""))[as_slices(box)] = data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,10 +296,14 @@ class StoreWriter(ZarrWriter):
         own = data.copy()  # a view would keep all of its block
 
         async def put(store: Any) -> None:
-            if self.when_stored and own.shape != self.file_shape:  # zarr would read a torn chunk at the array's edge
-                await objects.put(store, self.key_of(box), None)
-            await self._in_zarr(store, self.folder).setitem(as_slices(box), own)
+            from zarr.storage import MemoryStore
+
+            encoded: dict[str, Any] = {}  # apart, as in a folder
+            array = self._in_zarr(MemoryStore(encoded) if self.when_stored else store, self.folder)
+            await array.setitem(as_slices(box), own)
             if self.when_stored:
-                await self.when_stored(store, await objects.get(store, self.key_of(box)))
+                content = encoded.popitem()[1].to_bytes() if encoded else None
+                await objects.put(store, self.key_of(box), content)
+                await self.when_stored(store, content)
 
         uploads.start(self.place, put, (COPIES_IN_ZARR + 1) * self._file_bytes)
