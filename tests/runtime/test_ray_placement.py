@@ -1,5 +1,10 @@
+import socket
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
+from sharded.runtime.backends.ray import backend, placement
 from sharded.runtime.backends.ray.placement import Host, spread
 
 HOSTS = [Host(name, name, ("", 0), cpus, 2**30) for name, cpus in zip("habc", (0, 4, 1, 2))]
@@ -17,3 +22,15 @@ def test_devices_spread_evenly_and_stay_adjacent(devices, memory_limit, expected
 def test_too_few_resources_are_counted(devices, memory_limit, room):
     with pytest.raises(RuntimeError, match=rf"room for {room}, with 7 CPU\(s\) and 4,096 MiB"):
         spread(HOSTS, devices, memory_limit)
+
+
+def test_a_dead_node_that_ray_still_lists_gets_no_device_and_is_not_waited_for(monkeypatch, caplog):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        dead = replace(HOSTS[1], ray_address=unheard.getsockname())
+        monkeypatch.setattr(placement, "live_hosts", lambda: [HOSTS[0], dead])
+        assert placement.hosts_for(0, None) == [HOSTS[0]]
+        assert "node a gets no device" in caplog.text
+        monkeypatch.setattr(backend.ray, "wait", lambda replies, timeout: ([], replies))
+        with pytest.raises(RuntimeError, match="device 2 did not start on node a: no process listens"):
+            backend._replies_at_start([SimpleNamespace(device=2, host=dead)], ["reply"])
