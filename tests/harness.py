@@ -5,7 +5,7 @@ import os
 import pkgutil
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +57,7 @@ class Setting:
         """Returns the function that places an input."""
         use(**self.options)
         for worker in session.current().dispatcher.backend._workers if self.spills_everything else ():
-            worker.store.limits = NoRoom(**vars(worker.limits))
+            worker.store.limits = NoRoom(*(getattr(worker.limits, own.name) for own in fields(NoRoom)))
         if self.spec is None:
             return sh.asarray
         mesh = sh.make_mesh(self.mesh_shape, ("a", "b"))

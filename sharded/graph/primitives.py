@@ -372,6 +372,9 @@ class Result(Primitive):
 class Pin(Primitive):
     """Its input, on exactly this node's placement."""
 
+    is_late: bool = False
+    """Set by the rewrite pass: a costly input is made where it is placed itself, and only then moved."""
+
 
 @dataclass(frozen=True)
 class After(Primitive):

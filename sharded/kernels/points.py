@@ -165,10 +165,12 @@ def take_by_cells(
     take: Callable[[Sequence[int], Sequence[np.ndarray], Box, np.ndarray], object],
     empty: Allocate = np.empty,
     at_hand: Callable[[Sequence[int]], tuple[np.ndarray | None, Box]] | None = None,
+    finish: Callable[[], object] = lambda: None,
 ) -> np.ndarray:
     """Selects from a grid, by calling `take(cell, indices, rest, out)` for the part of the selection in each cell.
 
     `at_hand` gives a cell's array, if that is in memory, and its box. Points in such cells need no grouping.
+    `take` may leave its work to one call of `finish`.
     """
     parts = list(split(rest, [points for axis, points in enumerate(cuts) if axis not in axes]))
 
@@ -179,13 +181,16 @@ def take_by_cells(
         return into
 
     if all(len(cuts[axis]) == 2 for axis in axes):
-        return take_parts([0] * len(axes), indices, out)
+        take_parts([0] * len(axes), indices, out)
+        finish()
+        return out
     grouping = Grouping(indices, [cuts[axis] for axis in axes])
     cells = list(grouping.cells())
 
     def take_grouped(grouped: Sequence[np.ndarray], into: np.ndarray) -> np.ndarray:
         for cell, members in cells:
             take_parts(cell, [index[members] for index in grouped], into[members])
+        finish()
         return into
 
     if grouping.is_grouped:

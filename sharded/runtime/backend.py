@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, runtime_checkable
 
@@ -107,7 +107,7 @@ class Backend(Protocol):
     def interject(self, device: int, message: Message[R]) -> Ticket[R]:
         """Delivers a quick message beside the compute thread, however busy that is."""
 
-    def wait(self, tickets: Sequence[Any], timeout: float | None) -> Sequence[Ticket]:
+    def wait(self, tickets: Collection[Any], timeout: float | None) -> Sequence[Ticket]:
         """The tickets that are done, as soon as there is one; none after `timeout` seconds."""
 
     def result(self, ticket: Ticket[R]) -> R:

@@ -6,6 +6,7 @@ signature here, and the worker's own method too.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, TypeVarTuple
@@ -31,6 +32,16 @@ Place = Name | str
 """An array in a device's store, or a checkpoint's file. A relative path is a `HostFolder`'s name and a file in it."""
 Parts = list[tuple[tuple, np.ndarray]]
 """Pieces of a box, each with its index in that."""
+
+
+class Leg(enum.IntEnum):
+    """How far notes have come along a tree."""
+
+    OWN = 0
+    UP = 1
+    """Those of a device and of all below it."""
+    DOWN = 2
+    """What the roots have made of all."""
 
 
 class Message(NamedTuple, Generic[R]):
@@ -192,7 +203,7 @@ class FromPeer(Protocol):
     def parts(self, run: int, name: Name, box: Box) -> Parts: ...
     def take(self, run: int, name: Name, axes: Sequence[int], at: Sequence[np.ndarray], rest: Box) -> Parts: ...
     def records(self, run: int, name: Name, lane: Box, bucket: int, rows: range) -> Parts: ...
-    def notes(self, run: int, name: Name) -> Any: ...
+    def notes(self, run: int, name: Name, leg: Leg) -> Any: ...
     def wait_until_passed(self, position: Position) -> None: ...
     def find_blocks(self, position: Position, span: int, tried: Collection[int]) -> Lead | None: ...
     def take_blocks(self, position: Position, bid: Bid) -> Portion | None: ...

@@ -78,6 +78,11 @@ class Layout:
         return {device: box for box, owners in zip(boxes, self.owners) for device in owners}
 
     @cached_property
+    def replicas(self) -> dict[int, tuple[int, ...]]:
+        """For each device, all the owners of its cell."""
+        return {device: owners for owners in self.owners for device in owners}
+
+    @cached_property
     def devices(self) -> tuple[int, ...]:
         return _devices_of(self.owners)
 

@@ -182,6 +182,11 @@ class Stage:
         layouts = [loop.layout for loop in self.loops] + [read.layout for read, _ in self.outputs]
         return united({layout.device_set for layout in layouts})
 
+    @cached_property
+    def members(self) -> tuple[int, ...]:
+        """Its devices in order."""
+        return self.model.members if self.model else tuple(sorted(self.devices))
+
     def duration(self, tuning: Tuning) -> Duration:
         if self._takes_long:
             return Duration.LONG
@@ -373,6 +378,8 @@ class ScanStage(ProducingStage):
     op: p.Scan
     totals: tuple[Read, ...]
     relay: Read | None
+    running: tuple[Read, ...] = ()
+    """Where there are many parts: for each, the state of the totals up to it. A device then reads only one."""
 
     @property
     def carries(self) -> Read | None:
@@ -386,7 +393,7 @@ class ScanStage(ProducingStage):
 
     @property
     def inputs(self) -> tuple[Read, ...]:
-        return super().inputs + self.totals + ((self.relay,) if self.relay else ())
+        return super().inputs + self.totals + self.running + ((self.relay,) if self.relay else ())
 
     @property
     def outputs(self) -> tuple[tuple[Read, np.dtype], ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -52,6 +53,17 @@ class Limits:
         return np.unique(self.hosts, return_inverse=True)[1]
 
     @cached_property
+    def ranks(self) -> list[int]:
+        """For each device, how many come before it on its host."""
+        counters = {host: itertools.count() for host in self.hosts}
+        return [next(counters[host]) for host in self.hosts]
+
+    @cached_property
+    def turns(self) -> np.ndarray:
+        """For each device, a number that differs among those of a host, and among the first of all hosts."""
+        return self.host_numbers + self.ranks
+
+    @cached_property
     def devices_per_host(self) -> int:
         """Those whose cores a device has for a kernel that they all wait for."""
         return self.hosts.count(self.hosts[0])
@@ -85,8 +97,9 @@ class Limits:
             return owners[0]
         if receiver in owners:
             return receiver
-        near = [owner for owner in owners if self.hosts[owner] == self.hosts[receiver]] or owners
-        return near[receiver % len(near)]
+        host = self.hosts[receiver]
+        near = [owner for owner in owners if self.hosts[owner] == host] if self.spans_hosts else owners
+        return near[receiver % len(near)] if near else owners[self.turns[receiver] % len(owners)]
 
     def room(self, scratch: int) -> int:
         """What stored blocks may take during a stage. An eighth stays free for serving peers and for slack."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from sharded.sharding.box import Cuts, Shape
 from sharded.stages.cost import Work
+from sharded.stages.hops import on_fewer_devices
 from sharded.stages.limits import Limits
 
 INDEX_BYTES = 8
@@ -41,7 +42,7 @@ class Rounds(NamedTuple):
 def cheapest_rounds(limits: Limits, records: float, record_bytes: int, batch: int, cells: int, blocks: int) -> Rounds:
     """For a device's share of `records` that go to `cells` of as many `blocks` each, `batch` of them at a time."""
     nbytes, batches = records * record_bytes, math.ceil(records / batch)
-    on_disk = not limits.fits(int(nbytes))
+    on_disk, notes = not limits.fits(int(nbytes)), min(cells - 1, 2 * limits.tuning.hop_messages)
 
     def one_round(buckets: int, batches: int) -> Work:
         pieces = min(records, batches * buckets)
@@ -51,7 +52,7 @@ def cheapest_rounds(limits: Limits, records: float, record_bytes: int, batch: in
     def in_rounds(later: int) -> Rounds:
         first = max(1, min(blocks, math.ceil((cells * blocks) ** (1 / (1 + later)) / cells))) if later else blocks
         fan_out = max(2, math.ceil(math.ceil(blocks / first) ** (1 / max(1, later))))
-        pulls = Work(moved_bytes=nbytes * (1 - 1 / cells), messages=(cells - 1) + min(records, (cells - 1) * first))
+        pulls = Work(moved_bytes=nbytes * (1 - 1 / cells), messages=notes + min(records, (cells - 1) * first))
         parents = (int(min(records, first * fan_out**depth)) for depth in range(later))
         work = one_round(cells * first, batches).plus(pulls, *(one_round(fan_out, batches + own) for own in parents))
         entries = (batches + cells + 1) * (max(cells * first, fan_out if later else 0) + 1)
@@ -63,6 +64,13 @@ def cheapest_rounds(limits: Limits, records: float, record_bytes: int, batch: in
     return min(map(in_rounds, range(max(1, (blocks - 1).bit_length()))), key=rank)
 
 
+def scattering(limits: Limits, updates: int, rows: int, row_bytes: int, senders: int, cells: int) -> Work:
+    """Of routing updates to the `cells` of a base."""
+    batch = max(1, limits.block_bytes // max(row_bytes, INDEX_BYTES))
+    blocks = -(-rows // cells // batch)
+    return cheapest_rounds(limits, updates / cells, INDEX_BYTES + row_bytes, batch, max(senders, cells), blocks).work
+
+
 def are_tables_cheaper(
     limits: Limits, updates: int, rows: int, row_bytes: int, senders: int, cells: int, passes: int = 0
 ) -> bool:
@@ -70,7 +78,7 @@ def are_tables_cheaper(
 
     Routing would also take some `passes` over the result.
     """
-    record, table = INDEX_BYTES + row_bytes, rows * row_bytes
+    table = rows * row_bytes
     batch = max(1, limits.block_bytes // max(row_bytes, INDEX_BYTES))
     blocks, levels = math.ceil(updates / senders / batch), math.ceil(math.log(senders, limits.tuning.fan_in))
     if table * (_TABLE_COPIES + math.log(blocks, 4)) > limits.scratch / 2:
@@ -80,9 +88,12 @@ def are_tables_cheaper(
     shared_out = Work(memory_bytes=4 * table, moved_bytes=table * (1 + 1 / cells), messages=2 * (senders - 1))
     tables = Work(memory_bytes=4 * table * (blocks + 1), blocks=blocks + levels + 2)
     tables = tables.plus(min(tree, shared_out, key=limits.cost))
-    routing = cheapest_rounds(limits, updates / cells, record, batch, max(senders, cells), -(-rows // cells // batch))
+    routing = scattering(limits, updates, rows, row_bytes, senders, cells)
+    moved = [table, updates * row_bytes, updates * INDEX_BYTES, table]
+    if fewer := on_fewer_devices(limits, cells, moved, lambda n: scattering(limits, updates, rows, row_bytes, n, n)):
+        routing = min(routing, fewer[1], key=limits.cost)
     besides = Work(memory_bytes=2 * table / cells, blocks=1).times(passes)
-    return limits.cost(tables) < limits.cost(routing.work.plus(besides))
+    return limits.cost(tables) < limits.cost(routing.plus(besides))
 
 
 def bucket_cuts(cuts: Sequence[Cuts], block: Shape, buckets: int) -> list[list[int]]:

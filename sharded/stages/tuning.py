@@ -117,6 +117,8 @@ class Tuning:
     """How many partial results one device merges at each level of a tree."""
     fetches: int = 8
     """How many small pieces a device asks for at once. Each takes a connection."""
+    hop_messages: int = 8
+    """A stage that waits for peers takes at least as long as this many messages, however few it has."""
     batched_bytes: int = 32 << 10
     """Partial results of up to this size together travel in one call."""
     message_bytes: int = 16 << 20

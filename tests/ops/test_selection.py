@@ -76,9 +76,9 @@ def test_a_selection_from_more_than_the_memory_spills_nothing(stopped):
 
 
 def test_the_samples_wait_for_a_slow_device_with_an_empty_shard(monkeypatch):
-    def late(execution, source):
+    def late(execution, *args):
         time.sleep(0.05 * (execution.device not in busy))
-        return notes(execution, source)
+        return notes(execution, *args)
 
     notes = Execution.notes
     monkeypatch.setattr(Execution, "notes", late)

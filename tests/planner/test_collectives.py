@@ -107,7 +107,8 @@ def test_collectives_take_the_time_of_a_ring_in_each_node_and_one_across_them():
             assert seconds(result, 1e9, 1e15) == pytest.approx(passes * ring / 1e9, rel=0.01)
             assert seconds(result, 1e15, 1e9) == pytest.approx(passes * ring / 1e9, rel=0.15)
         assert seconds(small.sum(axis=0), 1e15, 1e15, latency=1) == pytest.approx(3)  # two levels, and a broadcast
-        assert seconds(sh.reshard(small, sh.NamedSharding(mesh, P(None, "i"))), 1e15, 1e15, 1) == pytest.approx(56 / 8)
+        columns = sh.reshard(small, sh.NamedSharding(mesh, P(None, "i")))
+        assert seconds(columns, 1e15, 1e15, 1) == pytest.approx(1)  # one window across the nodes, and one within each
 
 
 @pytest.mark.parametrize(("dtype", "itemsize"), [("float32", 4), ("bfloat16", 2), ("float16", 4), ("complex64", 8)])

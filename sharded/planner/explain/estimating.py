@@ -12,6 +12,8 @@ from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 
 _UNLIMITED = 1 << 56
+_NO_STOPS = 1 << 20
+"""Accelerators' own libraries route each collective, so a plan for them has it in one hop."""
 _CACHE_LINE_BYTES = 64
 
 
@@ -42,6 +44,7 @@ class Estimator:
         self.limits = Limits(model.memory_limit, model.block_bytes, tuple(map(str, self.hosts.tolist())))
         if not model.spills:  # with room for anything, a block is a whole shard
             tuning = replace(self.limits.tuning, prices=_prices(model, self.limits.tuning.prices), serial_loops=False)
+            tuning = replace(tuning, hop_messages=_NO_STOPS)
             self.limits = replace(self.limits, memory=_UNLIMITED, block_bytes=_UNLIMITED, tuning=tuning)
 
     def compute_seconds(self, work: Work, spilled_bytes: float, dtype: np.dtype | None) -> float:

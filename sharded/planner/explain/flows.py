@@ -36,7 +36,7 @@ class Flows(NamedTuple):
             return held.device[np.argsort(held.cell)][self.cell]
         counts = np.array(list(map(len, self.layout.owners)))
         owners, cells = np.concatenate(self.layout.owners), np.repeat(np.arange(len(counts)), counts)
-        anywhere = owners[(np.cumsum(counts) - counts)[self.cell] + self.receiver % counts[self.cell]]
+        anywhere = owners[(np.cumsum(counts) - counts)[self.cell] + limits.turns[self.receiver] % counts[self.cell]]
         places = cells * len(hosts) + hosts[owners]
         order, wanted = np.argsort(places, kind="stable"), self.cell * len(hosts) + hosts[self.receiver]
         first, stop = (np.searchsorted(places[order], wanted, side) for side in ("left", "right"))

@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
-from sharded.kernels.monoids import Monoid
+from sharded.graph.primitives import Scan
+from sharded.kernels.monoids import Monoid, UfuncMonoid
 from sharded.kernels.program import Program
 from sharded.planner.cost.reading import Walk, reading_blocks
-from sharded.planner.lowering.levels import runs_by_host, shared_out, stops_between, team_size, totals_by_host
+from sharded.planner.lowering.levels import runs_by_host, shared_out, stops_between, team_size, totals_of_groups
+from sharded.planner.lowering.stops import reading_by_stops, stops_on_the_way, with_all_parts
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.index_map import IndexMap
-from sharded.sharding.layout import Layout
+from sharded.sharding.layout import Layout, even_cuts
 from sharded.stages.cost import Work
-from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, MergeStage, Read, Stage
+from sharded.stages.hops import hop, is_crowded
+from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, MergeStage, Read, ScanStage, Stage
 from sharded.stages.limits import Limits
 from sharded.stages.needs import BY_MAPS, Step
 
@@ -67,6 +72,11 @@ def _merging(count: int, nbytes: float) -> Work:
     return Work(memory_bytes=2 * count * nbytes, moved_bytes=(count - 1) * nbytes, messages=count - 1, blocks=1)
 
 
+def _reading(source: Read, dtype: np.dtype, layout: Layout, block: Shape, origin: int, order: tuple[int, ...]) -> Loop:
+    step = Step(source, (), (), BY_MAPS, layout.shape, dtype, origin)
+    return Loop(layout, block, order, (step,), ((0, IndexMap.identity(len(block))),))
+
+
 class StageList:
     """The stages of a program so far, and the slots that they use."""
 
@@ -87,8 +97,47 @@ class StageList:
         if source.layout == layout:
             return source
         for stop in (*stops_between(source.layout, layout, dtype.itemsize, self.limits), layout):
-            source = source if stop == source.layout else self._copy(source, dtype, stop, origin)
+            if stop != source.layout:
+                stops = stops_on_the_way(source.layout, stop, dtype.itemsize, self.limits)
+                source = self._through(source, dtype, (*stops, stop), origin)
         return source
+
+    def _through(self, source: Read, dtype: np.dtype, stops: Sequence[Layout], origin: int) -> Read:
+        for stop in stops:
+            source = self._copy(source, dtype, stop, origin)
+        return source
+
+    def add(self, stage: Stage) -> None:
+        """After any stages that bring its loops' inputs nearer, so that no device exchanges small pieces with all."""
+
+        def copied(step: Any, stops: Sequence[Layout]) -> Read:
+            return self._through(step.op, step.dtype, stops, step.origin)
+
+        loops = {own.name: loop for own in fields(stage) if isinstance(loop := getattr(stage, own.name), Loop)}
+        nearer: dict[str, Any] = {name: reading_by_stops(loop, self.limits, copied) for name, loop in loops.items()}
+        self.stages.append(
+            stage if all(map(operator.is_, nearer.values(), loops.values())) else replace(stage, **nearer)
+        )
+
+    def running_totals(self, totals: Sequence[Read], monoid: UfuncMonoid, origin: int) -> tuple[Read, ...]:
+        """For each of many parts, the state of all up to it. A few devices scan the totals, and trees carry them."""
+        limits, parts, dtypes = self.limits, totals[0].layout, monoid.state_dtypes
+        if (layout := with_all_parts(parts, [dtype.itemsize for dtype in dtypes], limits)) is None:
+            return ()
+        running, order = [], (*range(1, len(layout.grid)), 0)
+        for source, dtype in zip(totals, dtypes):
+            extent = fit_block(layout.largest_shard, limits.elements(dtype.itemsize), order=order)
+            target = self.new_array(layout, layout.as_period(extent))
+            loop = _reading(source, dtype, layout, target.block, origin, order)
+            op, scratch = Scan(monoid.ufunc, 0), 5 * math.prod(extent) * dtype.itemsize
+            results = ((target, dtype),)
+            self.add(
+                ScanStage(loop=loop, results=results, op=op, totals=(), relay=None, scratch=scratch, origin=origin)
+            )
+            running.append(
+                self._through(target, dtype, stops_on_the_way(layout, parts, dtype.itemsize, limits), origin)
+            )
+        return tuple(running)
 
     def _copy(self, source: Read, dtype: np.dtype, layout: Layout, origin: int) -> Read:
         """In standard blocks, unless those would each take a sliver of many of the source's."""
@@ -113,8 +162,7 @@ class StageList:
 
     def _add_copy(self, source: Read, dtype: np.dtype, target: Read, block: Shape, origin: int) -> Read:
         layout, same = target.layout, IndexMap.identity(len(block))
-        step = Step(source, (), (), BY_MAPS, layout.shape, dtype, origin)
-        loop = Loop(layout, block, tuple(range(len(block))), (step,), ((0, same),))
+        loop = _reading(source, dtype, layout, block, origin, tuple(range(len(block))))
         kernel = Fused(Program((dtype,), (), (0,)), layout.shape, large=False)
         call = KernelCall(kernel, 1, layout.shape, same, stores=((target, dtype),))
         nbytes = math.prod(map(min, block, layout.largest_shard)) * dtype.itemsize
@@ -133,16 +181,30 @@ class StageList:
         is_split = is_shared_out or len(layout.owners) > 1
         root = layout.without_replicas() if not few else layout
         root = shared_out(layout, self.limits) if is_shared_out or (is_split and not few) else root
-        if is_split and (size := self._scattered_within_hosts(sink)) > 1:
+        if is_split and self._scattered_within_hosts(sink) > 1:
             groups = tuple(runs_by_host(parts := sink.target.layout, self.limits))
-            sink = self._merge(sink, totals_by_host(parts, root, size), groups, origin, partial=True)
+            sink = self._merge(sink, totals_of_groups(parts, root, groups), groups, origin, partial=True)
         # A split result needs no tree across hosts, since each owner merges only its share: a reduce-scatter.
         while len(groups := self._next_level(parts := sink.target.layout, within_hosts=is_split)) > 1:
             per_part = len(parts.owners) // parts.grid[0]
             owners = [parts.owners[group.start * per_part + i] for group in groups for i in range(per_part)]
             level = Layout([range(len(groups) + 1), *parts.cuts[1:]], owners)
             sink = self._merge(sink, level, groups, origin, partial=True)
-        return self._merge(sink, root, (range(parts.grid[0]),), origin, partial=False).target
+        while is_split and (groups := self._scattered_in_groups(sink, root)):
+            sink = self._merge(sink, totals_of_groups(sink.target.layout, root, groups), groups, origin, partial=True)
+        return self._merge(sink, root, (range(sink.target.layout.grid[0]),), origin, partial=False).target
+
+    def _scattered_in_groups(self, sink: FoldSink, root: Layout) -> tuple[range, ...]:
+        """Groups that each merge their parts first, if there are so many parts that this saves more than it moves."""
+        limits, parts = self.limits, sink.target.layout
+        count, nbytes = parts.grid[0], parts.shard_size * sink.part_itemsize
+        size = min(math.isqrt(count), limits.tuning.hop_messages, max(parts.largest_shard))
+        share, groups = root.shard_size * sink.part_itemsize, count // size
+        first = hop(limits, size, nbytes).plus(limits.storing(nbytes / size), Work(blocks=1))
+        both, direct = first.plus(hop(limits, groups, groups * share)), hop(limits, count, count * share)
+        if size == 1 or not is_crowded(limits, count) or limits.cost(both) >= limits.cost(direct):
+            return ()
+        return tuple(itertools.starmap(range, itertools.pairwise(even_cuts(count, groups))))
 
     def _scattered_within_hosts(self, sink: FoldSink) -> int:
         """How many devices of each host share the merging of its parts. 1 on one host, or if a tree is quicker."""

@@ -105,10 +105,10 @@ def runs_by_host(parts: Layout, limits: Limits) -> list[range]:
 
 
 @functools.lru_cache(maxsize=256)
-def totals_by_host(parts: Layout, root: Layout, size: int) -> Layout:
-    """A total for each run of so many parts, shared out among their owners, on the way to `root`."""
-    hosts = parts.grid[0] // size
-    owners = np.reshape(parts.owners, (hosts, size, -1, len(parts.owners[0]))).swapaxes(1, 2)
-    teams = owners.reshape(-1, *owners.shape[2:])
-    totals = Layout([range(hosts + 1), *parts.cuts[1:]], teams[:, 0].tolist())
+def totals_of_groups(parts: Layout, root: Layout, groups: tuple[range, ...]) -> Layout:
+    """A total for each group of parts, shared out among their owners, on the way to `root`."""
+    size, owners = min(map(len, groups)), np.reshape(parts.owners, (parts.grid[0], -1, len(parts.owners[0])))
+    teams = owners[[list(group[:size]) for group in groups]].swapaxes(1, 2)
+    teams = teams.reshape(-1, *teams.shape[2:])
+    totals = Layout([range(len(groups) + 1), *parts.cuts[1:]], teams[:, 0].tolist())
     return totals.divided(_axis_towards(totals, root, size, first=1), teams)

@@ -54,7 +54,7 @@ class Lowering(StageList):
             return
         blocking = self.blocking(group)
         if (lower := group.first.rules.lower) and (stage := lower(self, group.first, blocking)):
-            self.stages.append(stage)
+            self.add(stage)
         else:
             self._compute(blocking)
         for value in filter(self.reads.__contains__, group.results or group.sinks):
@@ -116,7 +116,7 @@ class Lowering(StageList):
         folds: dict[Value, FoldSink] = {}
         calls = tuple(self._with_targets(call, sinks, blocking, folds) for call, sinks in blocking.body.calls)
         loop, origin, idle = blocking.loop(), blocking.group.first.origin, _idle_devices(blocking.group)
-        self.stages.append(ComputeStage(loop=loop, calls=calls, scratch=blocking.scratch, origin=origin, idle=idle))
+        self.add(ComputeStage(loop=loop, calls=calls, scratch=blocking.scratch, origin=origin, idle=idle))
         for value, sink in folds.items():
             if value.partial:
                 self.states[value] = sink.targets

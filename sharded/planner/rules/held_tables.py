@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,16 @@ from sharded.graph import primitives as p
 from sharded.graph.build import INDEX
 from sharded.graph.node import Node
 from sharded.kernels.monoids import without_axes
+from sharded.planner.rules.fewer_devices import cheapest_count, on_devices, some_devices
 from sharded.sharding.box import Shape, fit_block
+from sharded.sharding.placement import Placement, place, split_axes
 from sharded.stages.cost import Work
+from sharded.stages.hops import Spread, cheapest_path, is_crowded
 from sharded.stages.ir import Read
 from sharded.stages.limits import Limits
 from sharded.stages.routes import GROUPING_COST, cheapest_rounds
+
+_Choice = tuple[Work, Callable[[Any], Node] | None]
 
 
 def by_cheapest_taking(node: Any, limits: Limits) -> list[Node] | None:
@@ -29,15 +35,41 @@ def by_cheapest_taking(node: Any, limits: Limits) -> list[Node] | None:
     blocks = math.prod(-(-table.shape[axis] // block[axis]) for axis in op.axes)
     owners = math.prod(grid[axis] for axis in shuffled)
     on_disk = not limits.fits(base.shard_bytes)
-    choices: list[tuple[Work, Callable[[Any], Node] | None]] = [(_asked(node, blocks, owners, on_disk, limits), None)]
+    choices: list[_Choice] = [(_asked(node, blocks, owners, on_disk, limits), None)]
     if owners > 1 and limits.fits(nbytes := table.nbytes // math.prod(without_axes(grid, op.axes))):
         own = nbytes / owners
         copying = Work(memory_bytes=2 * own, moved_bytes=nbytes - own, messages=owners, blocks=blocks)
         choices.append((copying.plus(_asked(node, blocks, 1, False, limits)), _from_copy))
     if any(table.shape[axis] > block[axis] * grid[axis] for axis in shuffled):
         choices.append((_routed(node, blocks, on_disk, limits), _along_routes))
+    if is_crowded(limits, owners) and indices[0].ndim:
+        if not node.placement.is_split:
+            choices[:1] = _without_replicas(node, blocks, owners, on_disk, limits)
+        if fewer := cheapest_count(
+            node, limits, lambda n: _asked(node, max(1, blocks // owners) * n, n, False, limits, n)
+        ):
+            axes = [shuffled[0]] + [0] * len(indices)
+            choices.append((fewer[1], lambda node: on_devices(node, fewer[0], axes, 0)[0]))
     _, form = min(choices, key=lambda choice: limits.cost(choice[0]))
     return None if form is None else [form(node)]
+
+
+def _without_replicas(node: Any, blocks: int, owners: int, on_disk: bool, limits: Limits) -> list[_Choice]:
+    """Rather than all replicas of the result asking all owners, one takes the points, or each takes some."""
+    own, rank, choices = node.placement, node.inputs[1].ndim, list[_Choice]()
+    if (count := own.mesh.size) == 1:
+        return [(_asked(node, blocks, owners, on_disk, limits), None)]
+    alone = place(some_devices(own.mesh, 1), own.axes, True)
+    for parts, placement in (1, alone), (count, own.with_axes(split_axes(own.mesh, node.shape, range(rank)))):
+        sharing = cheapest_path(limits, node.nbytes, Spread((parts,)), Spread((1,), count)).work
+        form = functools.partial(_made_on, placement)
+        choices.append((_asked(node, blocks, owners, on_disk, limits, parts).plus(sharing), form))
+    return choices
+
+
+def _made_on(placement: Placement, node: Any) -> Node:
+    made = Node(node.op, node.inputs, node.shape, node.dtype, placement)
+    return Node(p.Pin(is_late=True), (made,), node.shape, node.dtype, node.placement)
 
 
 def _from_copy(node: Any) -> Node:
@@ -70,9 +102,13 @@ def _is_range(index: Node) -> bool:
     return isinstance(index.op, p.Iota)
 
 
-def _asked(node: Any, blocks: int, owners: int, on_disk: bool, limits: Limits) -> Work:
-    """Each block of the result asks each owner, which visits the table's blocks, and on a disk its pages."""
+def _asked(node: Any, blocks: int, owners: int, on_disk: bool, limits: Limits, parts: int = 0) -> Work:
+    """Each block of the result asks each owner, which visits the table's blocks, and on a disk its pages.
+
+    The points are split as the result is, unless into so many `parts`.
+    """
     grid, rank = node.placement.grid, node.inputs[1].ndim
+    grid = (parts,) if parts else grid
     table, points = node.inputs[0], node.inputs[1].size / math.prod(grid[:rank])
     row = node.size / node.inputs[1].size / math.prod(grid[rank:])
     visitors = math.ceil(points * row / limits.elements(node.dtype.itemsize))

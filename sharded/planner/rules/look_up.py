@@ -13,6 +13,8 @@ from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import spread
+from sharded.stages.cost import Work
+from sharded.stages.hops import on_fewer_devices
 from sharded.stages.ir import LookUpStage
 
 
@@ -21,9 +23,23 @@ def _spaces(value: Value) -> list[Space]:
     needles, *table = value.inputs
     elements = value.limits.elements(max(x.dtype.itemsize for x in value.inputs))
     return [
-        Space.over(spread(table[0].shape, value.layout.devices, [0]), *table, elements=elements),
+        Space.over(spread(table[0].shape, _condensers(value), [0]), *table, elements=elements),
         Space.over(value.layout, needles, elements=elements),
     ]
+
+
+def _condensers(value: Value) -> tuple[int, ...]:
+    """The devices that each prepare a part of the table. Every device then fetches from each of them."""
+    devices, limits, table = value.layout.devices, value.limits, value.inputs[1:]
+    work = Work(table[0].size * limits.tuning.opaque_cost)
+
+    def work_on(count: int) -> Work:
+        return work.times(1 / count)._replace(messages=count * len(table))
+
+    fewer = on_fewer_devices(limits, len(devices), [x.nbytes for x in table], work_on)
+    if not fewer or limits.cost(fewer[1]) >= limits.cost(work_on(len(devices))) or any(x.has_heavy for x in table):
+        return devices
+    return tuple(devices[number * len(devices) // fewer[0]] for number in range(fewer[0]))
 
 
 def _room(value: Any) -> int:

@@ -53,12 +53,17 @@ def _given_map(value: Any) -> list[IndexMap]:
     return [value.op.map]
 
 
+def _made_first(value: Any) -> list[Value]:
+    return [x for x in value.inputs if value.op.is_late and not x.stored and (x.has_heavy or x.reads_file)]
+
+
 VIEW = replace(_ALIAS, maps=_given_map, locate=_locate_view, is_view=always(True))
 RESULT = replace(_ALIAS, maps=_given_map, share_used=always(math.inf))
 PIN = replace(
     _ALIAS,
     maps=lambda value: [IndexMap.identity(value.ndim)],
     must_store=lambda value: value.on_devices and value.layout != value.inputs[0].layout,
+    stores_inputs=_made_first,
     spaces=_edit_of,
 )
 

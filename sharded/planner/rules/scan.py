@@ -93,7 +93,10 @@ def _lower_scan(lowering: Lowering, value: Any, blocking: Blocking) -> ScanStage
     if is_split and (not totals or isinstance(totals[0].monoid, BoundedTotal)):
         relay = lowering.new_array(parts_layout(layout, (op.axis,)), (1, *without_axes(blocking.block, (op.axis,))))
     state = lowering.states[totals[0]] if totals else ()
-    return ScanStage(results=(result,), op=op, totals=state, relay=relay, **shared_fields(value, blocking))
+    running = lowering.running_totals(state, totals[0].monoid, value.origin) if state else ()
+    return ScanStage(
+        results=(result,), op=op, totals=state, running=running, relay=relay, **shared_fields(value, blocking)
+    )
 
 
 SCAN = replace(OWN_STAGE, rewrite=_across_parts, spaces=_scan_spaces, sink_bytes=_scan_bytes, lower=_lower_scan)

@@ -21,6 +21,7 @@ from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.levels import team_size
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
+from sharded.planner.rules.fewer_devices import cheapest_count, on_devices
 from sharded.planner.rules.local_indexing import updated_in_fibers
 from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields, split_along
 from sharded.planner.rules.routing import Records, in_any_order, new_route, senders_for, with_tables
@@ -30,7 +31,7 @@ from sharded.sharding.placement import layout_of
 from sharded.stages.cost import Work
 from sharded.stages.ir import ScatterStage, SelectStage
 from sharded.stages.limits import Limits
-from sharded.stages.routes import are_tables_cheaper
+from sharded.stages.routes import are_tables_cheaper, scattering
 
 
 def _shuffled_bytes(value: Value, extent: Shape, operand_bytes: int, only_copies: bool) -> tuple[int, int]:
@@ -109,6 +110,18 @@ def _table(combine: np.ufunc, base: Node, updates: Node, indices: Sequence[Node]
     return build.reshape(build.blockwise(op, [updates, flat], dtype, {"row": count}), base.shape)
 
 
+def _on_fewer_devices(node: Any, limits: Limits) -> list[Node] | None:
+    (base, updates, *indices), count = node.inputs, node.inputs[1].shape[0]
+    rows, cells = math.prod(base.shape[: len(indices)]), math.prod(node.placement.grid[: len(indices)])
+
+    def work_on(devices: int) -> Work:
+        return scattering(limits, count, rows, updates.nbytes // count, devices, devices)
+
+    if (fewer := cheapest_count(node, limits, work_on)) is None or limits.cost(fewer[1]) >= limits.cost(work_on(cells)):
+        return None
+    return on_devices(node, fewer[0], [0] * len(node.inputs), 0)
+
+
 def _into_split_base(node: Any, limits: Limits) -> list[Node] | None:
     """Every replica of a base would be sent all the updates. It may be cheaper for each to take and share some."""
     (base, updates, *indices), own = node.inputs, node.placement
@@ -172,6 +185,7 @@ SCATTER = replace(
     rewrite=lambda node, limits: (
         updated_in_fibers(node, limits)
         or _by_tables(node, limits)
+        or _on_fewer_devices(node, limits)
         or _into_split_base(node, limits)
         or _into_wider_base(node)
     ),

@@ -20,11 +20,14 @@ from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.lowering.collectives import parts_layout
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.rules.common import SHUFFLE_COPIES
+from sharded.planner.rules.fewer_devices import cheapest_count, on_devices
 from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields, split_along
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.index_map import WHOLE, IndexMap
 from sharded.sharding.placement import default_placement
+from sharded.stages.cost import Work
+from sharded.stages.hops import is_crowded
 from sharded.stages.ir import RankedStage, SortStage
 from sharded.stages.limits import Limits
 
@@ -57,6 +60,21 @@ def _by_fibers(node: Any, limits: Limits) -> list[Node] | None:
         return None
     others = without_axes(tuple(range(node.inputs[0].ndim)), (node.op.axis,))
     return results.blockwise(_fiber_kernel(node), node.inputs, results.types_of(node), others)
+
+
+def _on_fewer_devices(node: Any, limits: Limits) -> list[Node] | None:
+    """Each device's part of the result takes a piece of each column from every other."""
+    op, keys, tuning = node.op, node.inputs[0], limits.tuning
+    fibers, columns = keys.size // keys.shape[op.axis], len({0, *op.gives})
+    work = Work(keys.size * (tuning.opaque_cost + tuning.sort_cost * math.log2(keys.shape[op.axis])))
+
+    def work_on(count: int) -> Work:
+        return work.times(1 / count)._replace(messages=(count - 1) * fibers * columns)
+
+    fewer = cheapest_count(node, limits, work_on) if keys.placement.is_split else None
+    if fewer is None or limits.cost(fewer[1]) >= limits.cost(work_on(keys.placement.mesh.size)):
+        return None
+    return on_devices(node, fewer[0], [op.axis] * len(node.inputs), op.axis)
 
 
 def ranks_of(sort: Any, ranks: range, uses: int, limits: Limits) -> Node | None:
@@ -138,7 +156,13 @@ def _lower_sort(lowering: Lowering, value: Any, blocking: Blocking) -> SortStage
     )
 
 
-SORT = replace(OWN_STAGE, rewrite=_by_fibers, spaces=_sort_spaces, sink_bytes=_sort_bytes, lower=_lower_sort)
+SORT = replace(
+    OWN_STAGE,
+    rewrite=lambda node, limits: _by_fibers(node, limits) or _on_fewer_devices(node, limits),
+    spaces=_sort_spaces,
+    sink_bytes=_sort_bytes,
+    lower=_lower_sort,
+)
 
 
 def _ranked_spaces(value: Value) -> list[Space]:
@@ -158,8 +182,10 @@ def _ranked_bytes(value: Value, extent: Shape, operand_bytes: int, only_copies: 
 def _lower_ranked(lowering: Lowering, value: Any, blocking: Blocking) -> RankedStage:
     layout, (length,) = blocking.group.layout, blocking.extent
     notes = parts_layout(layout, (0,))
+    # Each device with a part of the result reads from all, so among many only one replica does.
+    target = value.layout.without_replicas() if is_crowded(value.limits, len(value.layout.owners[0])) else value.layout
     return RankedStage(
-        results=(lowering.store(value, value.layout, value.layout.standard_block(length)),),
+        results=(lowering.store(value, target, target.standard_block(length)),),
         op=value.op,
         samples=sieve.sample_size(value.inputs[-1].size, layout.shard_size, length),
         notes=(lowering.new_array(notes, (1,)), lowering.new_array(notes, (1,))),

@@ -171,9 +171,11 @@ def _shuffle_transfers(stage: ShuffleStage) -> list[Transfer]:
 
 def _ranked_transfers(stage: RankedStage) -> list[Transfer]:
     """Its notes have no blocks, but they must not be freed early."""
-    devices, count = tuple(sorted(stage.devices)), stage.target.layout.shard_size
+    devices, count = stage.members, stage.target.layout.shard_size
     notes = [_evenly(source, np.dtype(bool), devices, 0, stage.origin) for source in stage.notes]
-    return notes + [_evenly(source, dtype, devices, count, stage.origin) for source, dtype in stage.pieces]
+    if len(mergers := stage.target.layout.devices) < len(devices):
+        notes.append(_evenly(stage.pieces[0][0], np.dtype(bool), devices, 0, stage.origin))
+    return notes + [_evenly(source, dtype, mergers, count, stage.origin) for source, dtype in stage.pieces]
 
 
 def _table_transfers(stage: LookUpStage) -> list[Transfer]:
@@ -192,6 +194,8 @@ def _route_transfers(stage: RoutingStage) -> list[Transfer]:
             requests = unstrided(device, start[:, axes].copy(), length[:, axes].copy())
             requests.start[:, 0], requests.length[:, 0] = 0, source.layout.shape[0]
             transfers.append(Transfer(source, dtype.itemsize, requests, stage.origin, "all_to_all", share))
+        if route.records.layout.grid[0] > 1:  # any device may pass its notes on
+            transfers.append(_evenly(route.records, np.dtype(bool), stage.members, 0, stage.origin))
     return transfers
 
 
@@ -230,12 +234,15 @@ def _carry_transfers(stage: ScanStage) -> list[Transfer]:
         return []
     requests = shards_of(carries.layout)
     requests = requests.rows(requests.start[:, 0] > 0)
-    if stage.totals:
+    if stage.totals and not stage.running:
         requests.length[:, 0] = requests.start[:, 0]
     requests.start[:, 0] -= requests.length[:, 0]
     if not stage.totals:
         return [Transfer(carries, stage.dtype.itemsize, requests, stage.origin, "permute")]
     transfers = [_state_transfer(stage.totals, stage.monoid.state_itemsize, requests, stage.origin, "all_gather")]
+    if stage.running:
+        running = zip(stage.running, stage.monoid.state_dtypes)
+        transfers = [Transfer(source, dtype.itemsize, requests, stage.origin, "permute") for source, dtype in running]
     if stage.relay:  # ordinary data never needs it, but it must not be freed early
         transfers.append(Transfer(stage.relay, 0, requests, stage.origin, share=0))
     return transfers

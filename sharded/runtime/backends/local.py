@@ -7,7 +7,8 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,8 @@ class LocalBackend:
         """The thread and the call of each busy device."""
         self._lock = threading.RLock()
         self._finished = threading.Condition(self._lock)
+        self._done: weakref.WeakSet[_Call] = weakref.WeakSet()
+        """The finished calls whose results nobody has taken, so that a wait need not look at all the others."""
         self._running = 0
         self._blas_before: Counts = []
 
@@ -119,7 +122,9 @@ class LocalBackend:
             del call
 
     def _finish(self, device: int) -> None:
-        self._current.pop(device)[1].done = True
+        _, call = self._current.pop(device)
+        call.done = True
+        self._done.add(call)
         self._running -= 1
         if not self._running:
             restore_blas_threads(self._blas_before)
@@ -138,15 +143,24 @@ class LocalBackend:
         call = _Call(self._workers[device], message)
         call.run()
         call.done = True
+        with self._lock:
+            self._done.add(call)
         return call
 
-    def wait(self, tickets: Sequence[_Call], timeout: float | None) -> list[_Call]:
+    def wait(self, tickets: Collection[_Call], timeout: float | None) -> list[_Call]:
+        def done() -> list[_Call]:
+            if len(tickets) <= len(self._done):
+                return [call for call in tickets if call.done]
+            return [call for call in self._done if call in tickets]
+
         with self._finished:
-            return self._finished.wait_for(lambda: [call for call in tickets if call.done], timeout)
+            return self._finished.wait_for(done, timeout)
 
     def result(self, ticket: Any) -> Any:
         if not ticket.done:
             self.wait([ticket], None)
+        with self._lock:
+            self._done.discard(ticket)
         try:
             if ticket.error is not None:
                 raise ticket.error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import operator
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +14,15 @@ import numpy as np
 from sharded.kernels.fused.copying import Copier, plain_copy
 from sharded.kernels.points import empty_selection, take_by_cells
 from sharded.runtime.backend import Peers
+from sharded.runtime.device.patterns.trees import branch_of
+from sharded.runtime.device.patterns.window import in_window, rotation
 from sharded.runtime.device.script import CALL_BYTES, Memo, Script
 from sharded.runtime.device.state import DeviceState
 from sharded.runtime.device.timeline import Timeline
 from sharded.runtime.memory.block_store import Block
-from sharded.runtime.protocol import FromPeer, Message, Name, Order, Parts, R, message
+from sharded.runtime.protocol import FromPeer, Leg, Message, Name, Order, Parts, Position, R, message
 from sharded.sharding.box import Box, blocks, clip, contains, fit_block, index_within, shape_of, size_of, whole
-from sharded.stages.ir import Read
+from sharded.stages.ir import Read, Stage
 from sharded.stages.limits import BORROWED_FROM
 from sharded.storage.remote.uploads import Uploads
 
@@ -29,6 +31,10 @@ S = TypeVar("S")
 _READ = FromPeer.read.__name__
 Piece = tuple[int, int, Box]
 """An owner, a slot and a box."""
+Fill = tuple[int, np.ndarray, Message[Parts]]
+"""An owner, where its answer goes, and the request."""
+_BRANCH_PASSED, _ALL_PASSED = -3, -2
+"""Added to a position, they come after it and before any stage or step that follows."""
 
 
 class Execution:
@@ -105,16 +111,24 @@ class Execution:
         """Small boxes of other devices, of which several are on their way at a time."""
         asked = self.asked
         waits = (asked.pop((name, box)) if (name, box) in asked else self._begin(at, name, box) for at, box in pieces)
-        window = deque(itertools.islice(waits, self.limits.tuning.fetches))
-        while window:
-            self._count(data := window.popleft()())
-            window.extend(itertools.islice(waits, 1))
-            yield data
+        return map(self._count, in_window(waits, self.limits.tuning.fetches))
+
+    def read_each(self, wanted: Sequence[tuple[Read, np.dtype, Box]]) -> Iterator[tuple[int, np.ndarray]]:
+        """Boxes that each lie with one owner, and their numbers: in rotated order, and the small ones in a window."""
+        owners = [self.limits.sender(next(source.layout.locate(box))[1], self.device) for source, _, box in wanted]
+
+        def begin(number: int) -> Callable[[], tuple[int, np.ndarray]]:
+            (source, dtype, box), owner = wanted[number], owners[number]
+            if not _is_small(self.state, owner, box, dtype):
+                return lambda: (number, self.read(source, dtype, box))
+            wait = self._begin(owner, self.name(source.slot), box)
+            return lambda: (number, self._count(np.asarray(wait(), order="C")))
+
+        return in_window(map(begin, rotation(self.device, owners)), self.limits.tuning.fetches)
 
     def _piece(self, owner: int, name: Name, box: Box) -> np.ndarray:
         if self.asked and (wait := self.asked.pop((name, box), None)):
-            self._count(data := wait())
-            return data
+            return self._count(wait())
         return self.ask(owner, Message(_READ, (self.order.run, name, box)))
 
     def _fetch(self, owner: int, name: Name, box: Box, out: np.ndarray, copy: Copier) -> np.ndarray:
@@ -130,31 +144,99 @@ class Execution:
         self, source: Read, dtype: np.dtype, axes: Sequence[int], indices: Sequence[np.ndarray], rest: Box
     ) -> np.ndarray:
         """The owners do the indexing, so only indices and the elements that they name travel."""
-        name = self.name(source.slot)
+        name, fills = self.name(source.slot), list[Fill]()
 
         def from_owner(cell: Sequence[int], own: Sequence[np.ndarray], part: Box, out: np.ndarray) -> None:
             owner = self.limits.sender(source.layout.cell_owners(cell), self.device)
             if owner == self.device:
                 self.store.take(self.state.shards[name], axes, own, part, out)
             else:
-                self.fill(owner, out, message(FromPeer.take, self.order.run, name, axes, own, part))
+                fills.append((owner, out, message(FromPeer.take, self.order.run, name, axes, own, part)))
 
         out = empty_selection(self.empty, axes, len(indices[0]), rest, dtype)
-        return take_by_cells(source.layout.cuts, axes, indices, rest, out, from_owner, self.empty)
+        finish = functools.partial(self.fill_all, fills)
+        return take_by_cells(source.layout.cuts, axes, indices, rest, out, from_owner, self.empty, finish=finish)
 
-    def fill(self, owner: int, out: np.ndarray, parts: Message[Parts]) -> np.ndarray:
-        """Puts the parts that another device answers with in their places."""
-        is_near = self.limits.hosts[owner] == self.limits.hosts[self.device]
-        if not (out.nbytes >= BORROWED_FROM and is_near and self.peers.borrow(owner, out, parts, plain_copy)):
-            for index, part in self.peers.request(owner, parts):
-                out[index] = part
-        self._count(out)
-        return out
+    def fill_all(self, fills: Sequence[Fill]) -> None:
+        """Puts the parts that other devices answer with in their places. The answers in flight are no larger."""
+        limits = self.limits
 
-    def notes(self, source: Read) -> list[Any]:
-        """The notes on each non-empty shard of an array, in order."""
-        ask = message(FromPeer.notes, self.order.run, self.name(source.slot))
-        return [self.ask(self.limits.sender(owners, self.device), ask) for owners in source.layout.filled_owners]
+        def begin(owner: int, out: np.ndarray, parts: Message[Parts]) -> Callable[[], None]:
+            is_near = limits.hosts[owner] == limits.hosts[self.device]
+            wait = self.peers.begin(owner, parts) if out.nbytes < limits.small_piece_bytes(is_near) else None
+
+            def fill() -> None:
+                if not (out.nbytes >= BORROWED_FROM and is_near and self.peers.borrow(owner, out, parts, plain_copy)):
+                    for index, part in wait() if wait else self.peers.request(owner, parts):
+                        out[index] = part
+                self._count(out)
+
+            return fill
+
+        order = rotation(self.device, [owner for owner, _, _ in fills])
+        deque(in_window((begin(*fills[number]) for number in order), limits.tuning.fetches), 0)
+
+    def ask_all(self, owners: Sequence[int], message: Message[R]) -> list[R]:
+        """For answers that are small, and have no array data."""
+
+        def begin(owner: int) -> Callable[[], R]:
+            return (lambda: message.deliver(self.state)) if owner == self.device else self.peers.begin(owner, message)
+
+        order = rotation(self.device, owners)
+        answers = dict(zip(order, in_window((begin(owners[number]) for number in order), self.limits.tuning.fetches)))
+        return [answers[number] for number in range(len(owners))]
+
+    def notes(
+        self, stage: Stage, source: Read, digest: Callable[[list[Any]], R], few: Sequence[tuple[int, ...]] | None = None
+    ) -> R:
+        """What `digest` makes of the notes on each non-empty shard, in order. Every device of the stage must ask.
+
+        They go up some trees, whose roots digest them, and that comes down again. If they are few, or this device
+        needs only those of a `few` cells, it asks their owners itself.
+        """
+        name, width, cells = self.name(source.slot), self.limits.tuning.fetches, source.layout.filled_owners
+
+        def of(owners: Sequence[int], leg: Leg) -> list[Any]:
+            return self.ask_all(owners, message(FromPeer.notes, self.order.run, name, leg))
+
+        if few is not None or len(cells) <= width:
+            return digest(
+                of([self.limits.sender(own, self.device) for own in (cells if few is None else few)], Leg.OWN)
+            )
+        children, parent, roots = branch_of(self.device, stage.members, width)
+        notes = {self.device: self.state.shards[name].notes[Leg.OWN]}
+        self.state.pass_on(name, notes := functools.reduce(operator.ior, of(children, Leg.UP), notes))
+        if parent is None:
+            notes = functools.reduce(operator.ior, of(roots, Leg.UP), {})
+            result = digest([notes[owners[0]] for owners in cells])
+        else:
+            (result,) = of([parent], Leg.DOWN)
+        self.state.pass_on(name, result)
+        return result
+
+    def wait_for_all(self, readers: Sequence[int], position: Position, is_needed: bool) -> None:
+        """Until the ascending `readers` have passed a position that this device has, if that `is_needed` here.
+
+        Many wait along trees, so every one of them must call this.
+        """
+
+        def wait(devices: Sequence[int], *leg: int) -> None:
+            others = [device for device in devices if device != self.device]
+            self.ask_all(others, message(FromPeer.wait_until_passed, (*position, *leg)))
+
+        if len(readers) <= (width := self.limits.tuning.fetches):
+            wait(readers if is_needed else ())
+        elif self.device not in readers:
+            wait([readers[self.device % len(readers)]] if is_needed else (), _ALL_PASSED)
+        else:
+            children, parent, roots = branch_of(self.device, readers, width)
+            wait(children, _BRANCH_PASSED)
+            self.state.pass_to((*position, _BRANCH_PASSED))
+            if parent is None:
+                wait(roots, _BRANCH_PASSED)
+            else:
+                wait([parent], _ALL_PASSED)
+            self.state.pass_to((*position, _ALL_PASSED))
 
     def ask(self, owner: int, message: Message[R]) -> R:
         if owner == self.device:
@@ -164,9 +246,10 @@ class Execution:
             self._count(answer)
         return answer
 
-    def _count(self, received: np.ndarray) -> None:
+    def _count(self, received: np.ndarray) -> np.ndarray:
         with self._counting:
             self.state.counts["bytes_moved"] += received.nbytes
+        return received
 
 
 Reader = Callable[[Execution, np.ndarray | None], np.ndarray]
@@ -197,6 +280,7 @@ def prepare_read(
             borrows = is_near and size_of(piece) * dtype.itemsize >= BORROWED_FROM
             borrows = borrows and (owner == state.device or not state.peers.gives_views)
             pieces.append((owner, piece, index_within(piece, box), borrows))
+    pieces = [pieces[number] for number in rotation(state.device, [each[0] for each in pieces])]
     if script is not None:
         script.nbytes += CALL_BYTES * len(pieces)
     small = [each for each in pieces if not state.peers.gives_views and _is_small(state, *each[:2], dtype)]

@@ -94,9 +94,8 @@ class _Steps:
     def __init__(self, stage: ControlStage, execution: Execution, reserved: int = 0) -> None:
         self._execution, self._state, self._reserved = execution, execution.state, reserved
         self._path, self._count = (*execution.path, execution.stage - 1), 0
-        self._readers = frozenset().union(*(body.readers for body in stage.bodies))
-        if stage.length is None:
-            self._readers = frozenset(stage.devices)
+        readers = stage.devices if stage.length is None else frozenset().union(*(x.readers for x in stage.bodies))
+        self._readers = sorted(readers)
         self.shared: set[Name] = set()
         self._halos: dict[Name, Halo] = {}
         """Of the parameters of the latest step."""
@@ -149,9 +148,12 @@ class _Steps:
         is_due = len(self._waiting) > _MOST_WAITING or self._waiting_bytes > min(
             limits.memory // 8, limits.tuning.release_bytes
         )
-        if self._waiting and (is_due or kept is None):
-            for reader in self._readers - {state.device}:
-                self._execution.peers.request(reader, message(FromPeer.wait_until_passed, position))
+        if kept is None:  # every device comes here, whereas each decides for itself what is due
+            self._execution.wait_for_all(self._readers, position, is_needed=bool(self._waiting))
+        elif is_due:
+            others = [reader for reader in self._readers if reader != state.device]
+            self._execution.ask_all(others, message(FromPeer.wait_until_passed, position))
+        if is_due or kept is None:
             while self._waiting:
                 self._free(self._waiting.pop())
             self._waiting_bytes = 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from sharded.kernels.ordering.lookups import find_all
@@ -15,8 +17,8 @@ from sharded.stages.ir import LookUpStage, Read
 def run_look_up(stage: LookUpStage, execution: Execution) -> None:
     _share_table(stage, execution)
     evaluator, output = Evaluator(stage.needles, execution), Output(execution, stage.target, stage.dtype)
+    spans = execution.notes(stage, stage.pieces[0][0], lambda notes: [span for own in notes for span in own if span])
     if evaluator.shard is not None:
-        spans = [span for notes in execution.notes(stage.pieces[0][0]) for span in notes]
         table = [_column(execution, source, dtype, spans) for source, dtype in stage.pieces]
         finder = stage.op.kernel.finder(table, stage.needles.layout.shard_size, stage.room)
         for box in evaluator.blocks():
@@ -38,8 +40,8 @@ def _share_table(stage: LookUpStage, execution: Execution) -> None:
 
 
 def _column(execution: Execution, source: Read, dtype: np.dtype, spans: list[range]) -> np.ndarray:
-    column, end = execution.empty((sum(map(len, spans)),), dtype), 0
-    for span in spans:
-        column[end : end + len(span)] = execution.read(source, dtype, (span,))
-        end += len(span)
+    ends = [0, *itertools.accumulate(map(len, spans))]
+    column = execution.empty((ends[-1],), dtype)
+    for number, rows in execution.read_each([(source, dtype, (span,)) for span in spans]):
+        column[ends[number] : ends[number + 1]] = rows
     return column

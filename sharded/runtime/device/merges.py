@@ -209,16 +209,20 @@ class _Carry:
             self.last = relayed() if part else None
             return
         monoid = stage.monoid
-        sources = list(zip(stage.totals, monoid.state_dtypes))
-        reads = (_prepare_state(execution.state, sources, monoid, each, fibers) for each in range(part + 1))
-        totals = (read(execution) for read in reads)
-        before = functools.reduce(monoid.merge, itertools.islice(totals, part)) if part else None
+
+        def state(sources: Sequence[Read], each: int) -> State:
+            return _prepare_state(execution.state, list(zip(sources, monoid.state_dtypes)), monoid, each, fibers)(
+                execution
+            )
+
+        earlier = (state(stage.running or stage.totals, each) for each in range(part)[-1 if stage.running else 0 :])
+        before = functools.reduce(monoid.merge, earlier) if part else None
         if before:
             self.last = np.array(monoid.finish(before))
         if before and isinstance(monoid, BoundedTotal) and (is_unsure := monoid.may_leave_range(before)).any():
             self.last = np.where(is_unsure, relayed(), monoid.finish(before))
         if part + 1 < carries.layout.shape[0] and not monoid.exact:
-            own = next(totals)
+            own = state(stage.totals, part)
             through = monoid.merge(before, own) if before else own
             direction = scan_direction(monoid, own, through)
             self._end = (monoid.finish(through), direction) if direction.any() else None

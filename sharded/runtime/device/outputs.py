@@ -55,7 +55,7 @@ class Output:
         return True
 
     def publish(self, notes: object = None) -> None:
-        self.shard.notes = notes
+        self.shard.notes = (notes,)
         self.execution.state.publish(self.name)
 
 

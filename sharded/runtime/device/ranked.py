@@ -6,8 +6,8 @@ The counts of what the sieve dropped prove its bounds. In the rare case that the
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,25 +20,33 @@ from sharded.runtime.device.sort import Runs
 from sharded.sharding.box import Box, blocks, shape_of, split_span
 from sharded.stages.ir import RankedStage, Read
 
+T = TypeVar("T")
+
 
 def run_ranked(stage: RankedStage, execution: Execution) -> None:
-    def exchanged(notes: Read, own: object) -> list[Any]:
+    def exchanged(notes: Read, own: object, digest: Callable[[list[Any]], T]) -> T:
         Output(execution, notes, np.dtype(bool)).publish(own)
-        return execution.notes(notes)
+        return execution.notes(stage, notes, digest)
+
+    def sorted_sample(notes: list[Any]) -> tuple[np.ndarray, list[int]]:
+        return sort_values(np.concatenate([sample for sample, _ in notes])), notes[0][1]
 
     (length,), width = stage.loop.layout.shape, stage.op.width
-    samples, starts = zip(*exchanged(stage.notes[0], _sample(stage, execution)))
-    wanted = [range(start, start + width) for start in starts[0]]
-    sieve = Sieve(sort_values(np.concatenate(samples)), wanted, length)
-    del samples
+    sample, starts = exchanged(stage.notes[0], _sample(stage, execution), sorted_sample)
+    wanted = [range(start, start + width) for start in starts]
+    sieve = Sieve(sample, wanted, length)
+    del sample
     with Runs(stage, execution) as runs:
         runs.make(_sorted_runs(stage, execution, sieve))
-        if (ranks := ranks_within(np.sum(exchanged(stage.notes[1], sieve.ends), axis=0), wanted)) is None:
+        ends = exchanged(stage.notes[1], sieve.ends, lambda notes: np.sum(notes, axis=0))
+        if (ranks := ranks_within(ends, wanted)) is None:
             ranks = wanted
             runs.make(_sorted_runs(stage, execution, None))
-        merger = runs.share()(())
+        merger_of = runs.share()
     output, shard = Output(execution, stage.target, stage.dtype), stage.target.layout.boxes.get(execution.device)
+    merger = merger_of(()) if shard else None
     for box in blocks(shard, stage.target.block) if shard else ():
+        assert merger is not None
         execution.tick()
         out = execution.empty(shape_of(box), stage.dtype)
         for number, span in split_span(box[0], range(0, len(ranks) * width + 1, width)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,24 +36,27 @@ def run_select(stage: SelectStage, execution: Execution) -> None:
     pieces.publish([(start, count, rows_at.get(start)) for start, count in counts.items()])
 
     output = Output(execution, stage.target, stage.dtype)
-    packed = [each for notes in execution.notes(pieces.target) for each in notes]
-    ends = [0, *itertools.accumulate(count for _, count, _ in packed)]
+    starts, ends, ridden = execution.notes(stage, pieces.target, _all_chosen)
     if ends[-1] != stage.target.layout.shape[0]:
         raise RuntimeError(f"a mask that selected {stage.target.layout.shape[0]} elements now selects {ends[-1]}")
     shard = stage.target.layout.boxes.get(execution.device)
     for box in blocks(shard, stage.target.block) if shard else ():
         execution.tick()
         out = execution.empty(shape_of(box), stage.dtype)
-        for group, rows in split_span(box[0], ends):
-            (start, _, piece), first = packed[group], rows.start - ends[group]
-            if piece is None:
-                own = range(start + first, start + first + len(rows))
-                piece = execution.read(pieces.target, pieces.shard.dtype, (own, *box[1:]))
-            else:
-                piece = piece[first : first + len(rows)]
-            out[rows.start - box[0].start : rows.stop - box[0].start] = piece
+        if ridden is not None:
+            out[...] = ridden[box[0].start : box[0].stop]
+        parts = split_span(box[0], ends) if ridden is None else []
+        spans = [range(shift := starts[at] + rows.start - ends[at], shift + len(rows)) for at, rows in parts]
+        for number, piece in execution.read_each([(*stage.pieces[0], (span, *box[1:])) for span in spans]):
+            out[index_within((parts[number][1],), box)] = piece
         output.put(box, out)
     output.publish()
+
+
+def _all_chosen(notes: list[Any]) -> tuple[Sequence[int], Sequence[int], np.ndarray | None]:
+    """Where each block starts, where its rows lie in the result, and those rows if they came with the notes."""
+    starts, counts, rows = zip(*itertools.chain(*notes))
+    return starts, [0, *itertools.accumulate(counts)], None if rows[0] is None else np.concatenate(rows)
 
 
 def _chosen(evaluator: Evaluator, box: Box, dtype: np.dtype) -> np.ndarray:
@@ -71,7 +75,7 @@ def _chosen(evaluator: Evaluator, box: Box, dtype: np.dtype) -> np.ndarray:
 
 def run_scatter(stage: ScatterStage, execution: Execution) -> None:
     """Routes the updates to the blocks that they change, and applies them there."""
-    evaluator, router = Evaluator(stage.loop, execution), Router(stage.routes[0], execution)
+    evaluator, router = Evaluator(stage.loop, execution), Router(stage, stage.routes[0], execution)
     for box in evaluator.blocks():
         updates, *indices = evaluator.operands(box)
         router.send([*indices, updates], box[1:])
@@ -123,7 +127,7 @@ def _updated(out: np.ndarray, box: Box, router: Router, arrivals: Arrivals, comb
 
 def run_gather(stage: GatherStage, execution: Execution) -> None:
     """Routes the indices to the blocks of the table, and the rows that they name back to the blocks of the result."""
-    there, back = (Router(route, execution) for route in stage.routes)
+    there, back = (Router(stage, route, execution) for route in stage.routes)
     evaluator, table = Evaluator(stage.loop, execution), Evaluator(stage.table, execution)
     output, rank = Output(execution, stage.target, stage.dtype), stage.routes[0].rank
     for box in evaluator.blocks():

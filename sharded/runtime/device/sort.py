@@ -23,7 +23,8 @@ from sharded.runtime.memory.block_store import Shard
 from sharded.sharding.box import Box, blocks, shape_of
 from sharded.stages.ir import RunsStage, SortStage
 
-Reader = Callable[[Box], np.ndarray]
+Reader = Callable[[Sequence[Box]], Sequence[Sequence[np.ndarray]]]
+"""Gives each column of each of some boxes."""
 SortedRun = tuple[range, np.ndarray]
 """Where a run lies along the axis, and its samples, with that axis last."""
 
@@ -91,12 +92,16 @@ class Runs:
             shared = Output(execution, target, dtype)
             execution.store.move(column, shared.shard)
             shared.publish(self._runs)
-        everyones = execution.notes(stage.pieces[0][0])
-        readers = [functools.partial(execution.read, source, dtype) for source, dtype in stage.pieces]
-        return lambda fibers: self._merger([run for notes in everyones for run in notes.get(fibers, ())], readers)
+        everyones = execution.notes(stage, stage.pieces[0][0], list)
+        return lambda fibers: self._merger([run for notes in everyones for run in notes.get(fibers, ())], self._shared)
 
-    def _merger(self, runs: Sequence[SortedRun], readers: Sequence[Reader]) -> Merger:
-        return Merger(self.axis, runs, self.stage.spacing, readers, self.execution.empty)
+    def _shared(self, boxes: Sequence[Box]) -> list[Blocks]:
+        pieces = self.stage.pieces
+        arrays = dict(self.execution.read_each([(*piece, box) for box in boxes for piece in pieces]))
+        return [[arrays[first + i] for i in range(len(pieces))] for first in range(0, len(arrays), len(pieces))]
+
+    def _merger(self, runs: Sequence[SortedRun], read: Reader) -> Merger:
+        return Merger(self.axis, runs, self.stage.spacing, read, self.execution.empty)
 
     def fibers(self, box: Box) -> Box:
         return box[: self.axis] + box[self.axis + 1 :]
@@ -120,12 +125,11 @@ class Runs:
         self, old: list[Shard], runs: dict[Box, list[SortedRun]]
     ) -> tuple[list[Shard], dict[Box, list[SortedRun]]]:
         stage, store = self.stage, self.execution.store
-        readers = [functools.partial(store.read, column) for column in old]
         columns, longer = self._new_columns(), defaultdict(list)
         for fibers, own in runs.items():
             for first in range(0, len(own), stage.fan_in):
                 group = own[first : first + stage.fan_in]
-                merger = self._merger(group, readers)
+                merger = self._merger(group, lambda boxes: [[store.read(own, box) for own in old] for box in boxes])
                 span = range(group[0][0].start, group[-1][0].stop)
                 samples = []
                 for box in blocks(interleave([self.axis], [span], fibers), stage.loop.block):
@@ -140,10 +144,8 @@ class Runs:
 class Merger:
     """Computes any part of the stable merge of some runs."""
 
-    def __init__(
-        self, axis: int, runs: Sequence[SortedRun], spacing: int, readers: Sequence[Reader], empty: Allocator
-    ) -> None:
-        self._axis, self._readers, self._empty = axis, readers, empty
+    def __init__(self, axis: int, runs: Sequence[SortedRun], spacing: int, read: Reader, empty: Allocator) -> None:
+        self._axis, self._read, self._empty = axis, read, empty
         self._spans = [span for span, _ in runs]
         lengths = list(map(len, self._spans))
         self._finder = functools.lru_cache(maxsize=1)(
@@ -165,4 +167,4 @@ class Merger:
         firsts, lasts = self._finder(fiber).ranges(ranks.start, ranks.stop)
         boxes = [interleave([self._axis], [run[a:b]], where) for run, a, b in zip(self._spans, firsts, lasts) if a < b]
         wanted = range(ranks.start - firsts.sum(), ranks.stop - firsts.sum())
-        return merge_runs([[read(box).reshape(-1) for read in self._readers] for box in boxes], wanted, self._empty)
+        return merge_runs([[column.reshape(-1) for column in run] for run in self._read(boxes)], wanted, self._empty)

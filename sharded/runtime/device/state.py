@@ -13,7 +13,7 @@ import numpy as np
 from sharded.runtime.backend import THIS_THREAD, NotYet, Peers
 from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
-from sharded.runtime.protocol import Name, Parts, Position, Progress, R
+from sharded.runtime.protocol import Leg, Name, Parts, Position, Progress, R
 from sharded.sharding.box import Box, shape_of
 from sharded.stages.ir import Halo
 from sharded.stages.limits import BORROWED_FROM, Limits
@@ -58,6 +58,11 @@ class DeviceState:
 
     def publish(self, name: Name) -> None:
         self.shards[name] = self._unfinished.pop(name)
+        self._notify()
+
+    def pass_on(self, name: Name, notes: object) -> None:
+        """Lets peers have the notes of the next leg."""
+        self.shards[name].notes += (notes,)
         self._notify()
 
     def trim(self, name: Name, halo: Halo) -> None:
@@ -105,8 +110,11 @@ class DeviceState:
     def records(self, run: int, name: Name, lane: Box, bucket: int, rows: range) -> Parts:
         return self._shard(run, name).buckets[lane].parts(bucket, rows, BORROWED_FROM)
 
-    def notes(self, run: int, name: Name) -> Any:
-        return self._shard(run, name).notes
+    def notes(self, run: int, name: Name, leg: Leg) -> Any:
+        shard = self._shard(run, name)
+        if len(shard.notes) <= leg:
+            self._wait(run, lambda: len(shard.notes) > leg)
+        return shard.notes[leg]
 
     def wait_until_passed(self, position: Position) -> None:
         self._wait(position[0], lambda: self._passed >= position)

@@ -28,7 +28,7 @@ from sharded.runtime.device.shuffle import run_gather, run_scatter, run_select
 from sharded.runtime.device.sort import run_sort
 from sharded.runtime.device.turns import TURNS
 from sharded.runtime.net.process_memory import lend
-from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply, message
+from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply
 from sharded.sharding.box import Box, Shape
 from sharded.stages.control import BranchStage, RepeatStage, SerialStage
 from sharded.stages.ir import (
@@ -130,11 +130,8 @@ class Worker(SharingState, FromDriver, FromPeer):
                 execution.reserved -= data.nbytes
             elif (name := execution.name(slot)) in self.shards:
                 names.append(name)
-        if not names:
-            return
-        for reader in release.readers:
-            if reader != self.device:
-                execution.peers.request(reader, message(FromPeer.wait_until_passed, self._passed))
+        if release.readers:
+            execution.wait_for_all(release.readers, self._passed, is_needed=bool(names))
         if not execution.path:
             self._released.update(names)
         for name in names:

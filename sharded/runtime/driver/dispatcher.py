@@ -246,7 +246,7 @@ class Dispatcher:
                     self.submit(call, pending, counted)
                 if not pending:
                     return
-                done = backend.wait(list(pending), WATCH_EVERY_S)
+                done = backend.wait(pending, WATCH_EVERY_S)
                 if self.closed:
                     raise StaleArrayError
                 if watch and not done:
@@ -327,7 +327,7 @@ class Dispatcher:
         """Removes the calls that are done in time."""
         deadline = time.monotonic() + seconds
         while pending and (left := deadline - time.monotonic()) > 0:
-            for ticket in self.backend.wait(list(pending), left):
+            for ticket in self.backend.wait(pending, left):
                 del pending[ticket]
 
     def stats(self, cached_on_driver: int) -> Stats:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,36 @@ from sharded.runtime.backend import Ticket
 from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
 from sharded.runtime.driver.host_transfer import first_owners
 from sharded.runtime.driver.progress import watching
+from sharded.runtime.net.serialization import Encoded, as_bytes, decode, encode
 from sharded.runtime.protocol import FromDriver, Order, Span, message
 from sharded.sharding.box import Box, part_of
 from sharded.stages.ir import Schedule
 from sharded.stages.lengths import kept_by
 from sharded.storage.draft import Destination
+
+
+class _Parcel:
+    """Unpickles as its value, which it encodes only once, for all devices."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    @functools.cached_property
+    def _encoded(self) -> Encoded:
+        pickled, arrays = encode(self._value)
+        return Encoded(pickled, list(map(as_bytes, arrays)))
+
+    def __reduce__(self) -> tuple:
+        return decode, (self._encoded,)
+
+
+class _FirstOrder(Order):
+    """One that brings its schedule. To pickle that takes time for each device that it lists."""
+
+    parcel: _Parcel
+
+    def __reduce__(self) -> tuple:
+        return Order, tuple(self.parcel if x.name == "schedule" else getattr(self, x.name) for x in fields(self))
 
 
 class Run:
@@ -49,7 +76,7 @@ class Run:
         self, inputs: Sequence[Held], arguments: Sequence[np.ndarray], drafts: Sequence[Destination], profiled: bool
     ) -> None:
         dispatcher, schedule, orders = self._dispatcher, self._schedule, self._orders
-        names = [each.name for each in inputs]
+        names, parcel, alive = [each.name for each in inputs], _Parcel(schedule), set[int]()
         try:
             for device, free in dispatcher.take_frees(schedule.devices).items():
                 fetch = [(self.held[entry].name[1], box) for entry, box in self._riding[device]]
@@ -59,8 +86,9 @@ class Run:
                 order.profiled = profiled
                 if schedule.number not in (known := dispatcher.schedules[device]):
                     known.add(schedule.number)
-                    known &= {*dispatcher.cached_schedules, *dispatcher.replayed_schedules}
-                    order.schedule, order.remember = schedule, tuple(known)
+                    known &= (alive := alive or {*dispatcher.cached_schedules, *dispatcher.replayed_schedules})
+                    orders[device] = order = _FirstOrder(**vars(order))
+                    order.schedule, order.remember, order.parcel = schedule, tuple(known), parcel
             for device, order in orders.items():
                 dispatcher.submit((device, message(FromDriver.run, order)), self.pending)
         except BaseException:

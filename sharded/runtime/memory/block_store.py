@@ -98,8 +98,8 @@ class Spiller:
 class Shard:
     """A device's part of an array: blocks on a grid, which only `pieces` of a shuffle leave gaps in."""
 
-    notes: Any = None
-    """What peers need to know to find their data in it."""
+    notes: tuple[Any, ...] = ()
+    """What peers need to know to find their data in it: this device's own, and then those that it passes on."""
     buckets: Mapping[Box, Any] = {}
     """If it holds the records of a route: their `Buckets`, by lane."""
     _cuts: list[list[int]] | None = None

@@ -1,0 +1,1 @@
+"""How a device deals with many peers at once: by trees, and in a window."""
