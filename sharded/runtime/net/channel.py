@@ -157,6 +157,11 @@ class Channel:
         self.is_in_message = False
         return lambda: Encoded(pickled, arrays)
 
+    def look_ahead(self) -> bool:
+        """Fills an empty `read_ahead`, and returns whether anything had come."""
+        self.read_ahead = self._move(self._socket.recv, 0 if self.waits else _DONT_WAIT, _READ_AHEAD_BYTES) or b""
+        return bool(self.read_ahead)
+
     def offer(self, data: bytes | memoryview) -> int:
         """Sends what the connection takes without waiting, and returns how many bytes that was."""
         sent = 0
@@ -191,11 +196,8 @@ class Channel:
                 yield EVENT_WRITE
 
     def _reading(self, nbytes: int) -> Steps[bytes]:
-        while not self.read_ahead:
-            if data := self._move(self._socket.recv, 0 if self.waits else _DONT_WAIT, _READ_AHEAD_BYTES):
-                self.read_ahead = data
-            else:
-                yield EVENT_READ
+        while not (self.read_ahead or self.look_ahead()):
+            yield EVENT_READ
         if len(self.read_ahead) >= nbytes:
             data, self.read_ahead = self.read_ahead[:nbytes], self.read_ahead[nbytes:]
             return data

@@ -1,7 +1,7 @@
 """A device's server: one event loop, a fixed number of threads, and a cap on connections.
 
-The threads take turns at the loop. The one that has read a request hands the loop on and answers, so no request
-changes threads. A request for an array that is not made yet is parked, and holds only its connection.
+The threads take turns at the loop. The one that has read a request leaves the loop and answers, and another is woken
+only if more comes meanwhile. A request for an array that is not made yet is parked, and holds only its connection.
 
 Callers beyond the cap wait in the kernel's queue until a connection is closed for them. Any peer's may be, since its
 caller then asks again. So those that wait never keep out the one request that they all depend on.
@@ -35,13 +35,13 @@ from sharded.runtime.net.tls import Tls
 from sharded.runtime.protocol import QUICK, Message
 
 ANSWERING_THREADS = 4
-"""How many requests are answered at once. One more thread is always at the loop."""
+"""How many requests are answered at once. One more thread is always free for the loop."""
 MOST_STRANGERS = 16
 """Connections whose handshake has not ended."""
 HANDSHAKE_SECONDS = 10.0
 GRACE_SECONDS = 0.25
 """How long a connection that is not idle may stand still before it can be closed for another."""
-_LINGER_SECONDS = 0.02  # how long a thread stays with a reply that its caller does not read
+_LINGER_SECONDS = 0.02  # how long a thread stays with a connection that stands still
 _RETRY_SECONDS = 0.01
 
 # What a link may need next, besides the two events of a selector.
@@ -87,12 +87,16 @@ class Server:
         self._selector.register(self._bell, EVENT_READ, self._resume_woken)
         self._ordered: queue.SimpleQueue[Channel] = queue.SimpleQueue()
         self._woken: deque[_Link] = deque()
-        self._leading = threading.Lock()
-        """Held by the thread at the loop. Only that accepts, and closes links that no thread has."""
+        self._standing_by = threading.Lock()
+        self._vacancy = selectors.DefaultSelector()
+        """Watches the loop's selector while no thread is at it."""
+        self._vacancy.register(self._selector.fileno(), EVENT_READ)
         self._strangers: dict[_Link, None] = {}
         self._deaf_until: float | None = None
         self._lock = threading.Lock()
         """For all that follows, the selector's keys and the links' attributes."""
+        self._is_led = False
+        """Whether a thread is at the loop. Only that accepts, and closes links that no thread has."""
         self._peers: set[_Link] = set()
         self._jobs: deque[_Link] = deque()
         self._answering = 0
@@ -109,14 +113,33 @@ class Server:
     def _serve(self) -> None:
         THIS_THREAD.parks = True
         while True:
-            with self._leading:
-                while not (self._jobs and (link := self._take_job())):
-                    self._turn()
+            if not self._take_loop():
+                with self._standing_by:
+                    while not self._take_loop():
+                        self._vacancy.select()
+            while not (self._jobs and (link := self._take_job())):
+                self._turn()
+            self._leave_loop()
             while link:
                 # To stay with a long reply is quicker, above all while the compute thread has the GIL.
                 link.channel.waits = 2 * self._answering <= ANSWERING_THREADS
                 self._advance(link)
                 link = self._take_job(finished=1)
+
+    def _take_loop(self) -> bool:
+        with self._lock:
+            if self._is_led:
+                return False
+            self._is_led = True
+            self._vacancy.unregister(self._selector.fileno())
+            return True
+
+    def _leave_loop(self) -> None:
+        with self._lock:
+            self._is_led = False
+            self._vacancy.register(self._selector.fileno(), EVENT_READ)
+        if self._jobs or self._strangers or self._deaf_until:  # work of which the selector knows nothing
+            self._ring()
 
     def _take_job(self, finished: int = 0) -> _Link | None:
         with self._lock:
@@ -186,6 +209,9 @@ class Server:
         """Takes no lock, since the worker calls it under its own."""
         link.is_woken = True
         self._woken.append(link)
+        self._ring()
+
+    def _ring(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._rope.send(b"!")
 
@@ -264,17 +290,25 @@ class Server:
                 self._peers.add(link)
         while True:
             yield from self._exchange(link)
-            if not link.channel.read_ahead:
+            if not (link.channel.read_ahead or self._lingers(link)):
                 yield _IDLE
+
+    def _lingers(self, link: _Link) -> bool:
+        """Whether a next request comes soon. A thread that alone is answering waits for it, which spares the loop."""
+        if not link.channel.waits or self._answering > 1:
+            return False
+        if link.events:
+            with self._lock:
+                self._listen(link, 0)
+        return link.channel.look_ahead()
 
     def _exchange(self, link: _Link) -> _Needs:
         """One request and its reply. Its arrays go when this ends."""
         channel, allocate = link.channel, self._worker.allocate
-        channel.waits = False
         call = _Call((yield from channel.receiving(allocate)), self._worker)
         try:
             while True:
-                if not call.is_quick:
+                if not (call.is_quick or channel.waits):  # which it does only on a thread of its own
                     yield _THREAD
                 outcome = call.outcome()
                 if (subscribe := call.subscribe) is None:
@@ -287,7 +321,6 @@ class Server:
                     unsubscribe()
             yield from channel.sending(outcome)
             if call.lent:
-                yield EVENT_READ
                 yield from channel.receiving(allocate)
         finally:
             if call.lent:
