@@ -110,4 +110,5 @@ def test_a_session_on_ray_works_and_sends_no_plain_bytes(tmp_path):
                 _reachable_head(head)
         os.environ.update(ours)
     """
-    succeed(program, env=plain_environment(SHARDED_DIRECT_COPIES="0", **certificates(tmp_path / "ours")))
+    environment = plain_environment(SHARDED_DIRECT_COPIES="0", **certificates(tmp_path / "ours"))
+    succeed(program, quietly=False, env=environment)  # with TLS, Ray's gRPC complains at exit
