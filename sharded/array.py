@@ -377,9 +377,9 @@ def data_of(x: Array) -> Any:
 
 def is_plain(node: Node) -> bool:
     """Whether it is just numbers, with nothing that an operation on the driver's data would lose."""
-    placement = node.placement
-    is_free = not (node.traces or node.chunks or placement.committed) and placement.mesh == placement.fleet.mesh
-    fits = node.value is None or node.nbytes <= placement.fleet.driver.small_bytes
+    placement, fleet = node.placement, node.placement.fleet
+    is_free = not (node.traces or node.chunks or placement.committed) and placement.mesh in fleet.default_meshes
+    fits = node.value is None or node.nbytes <= fleet.driver.small_bytes
     return is_free and fits and not build.is_weak(node) and kind_of(node.dtype) in "biufc"
 
 

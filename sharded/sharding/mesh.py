@@ -51,6 +51,8 @@ class Fleet:
     """A pickled fleet has none of its own."""
     reproducible = False
     """Whether its sums of floats have the same bits in every layout."""
+    default_meshes: tuple[Mesh, ...] = ()
+    """Its `mesh`, and then those that it had before devices were added."""
 
     def __init__(self, hosts: Sequence[tuple[str, int]], split_above: int, driver: DriverMemory | None = None) -> None:
         self.devices: tuple[Device, ...] = ()
@@ -60,7 +62,8 @@ class Fleet:
     def extend(self, hosts: Sequence[tuple[str, int]]) -> None:
         """Adds a device for each node and process. Arrays that exist keep the mesh that they have."""
         self.devices += tuple(Device(number, *host, self) for number, host in enumerate(hosts, len(self.devices)))
-        self.mesh = flat_mesh(frozenset(self.devices))
+        self.default_meshes = flat_mesh(frozenset(self.devices)), *self.default_meshes
+        self.mesh = self.default_meshes[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "driver"}

@@ -130,6 +130,13 @@ def test_short_fibers_travel_in_place_of_their_larger_states(spec):
     assert total.tolist() == list(map(math.fsum, value.T))
 
 
+def test_added_devices_change_no_bit(stopped):
+    with sh.init(2, backend="local", split_above=0, reproducible=True):
+        old = sh.asarray(VALUE).block_until_ready()
+        sh.add_devices(1)
+        assert (sh.asarray(VALUE) + old).sum(0).tolist() == list(map(math.fsum, 2 * VALUE.T))
+
+
 def test_a_variance_stays_accurate_when_the_mean_is_large():
     use(3, reproducible=True)
     assert float((sh.arange(1001.0) + 1e12).var()) == 83500

@@ -9,8 +9,9 @@ import pytest
 
 import sharded as sh
 from sharded.runtime import scheduler, session
+from sharded.runtime.backends import local
 from sharded.runtime.device.worker import Worker
-from tests.harness import all_cases, assert_same, normal
+from tests.harness import all_cases, assert_same, counted, normal
 from tests.runtime.mortal_backend import MortalBackend
 
 CASES = all_cases()
@@ -68,6 +69,32 @@ def test_loops_and_transforms_go_on_while_devices_are_added(stopped, split_above
     total, _ = sh.scan(lambda total, pair: (total + pair[0] * pair[1], None), w, (x, new))
     assert_same(total, np.asarray(w) + (np.asarray(x) * np.asarray(new)).sum(0))
     assert_same(sh.grad(lambda x: (x * new).sum())(x), np.asarray(new))
+
+
+def test_a_loop_over_the_elements_of_an_old_array_stays_on_the_driver(stopped):
+    def run(x, other):
+        mean = x.mean(0)
+        for row in range(1, 100):
+            x[row, 0] = float(x[row - 1, 0] + other[row, 1])
+            x[row, 1:3] += other[row, 1:3] * mean[1:3]
+        return x
+
+    start(split_above=1 << 20)
+    value = normal(600, 400)
+    x = sh.asarray(value).block_until_ready()
+    sh.add_devices(1)
+    other = sh.asarray(value).block_until_ready()
+    assert counted(lambda: run(x, other).block_until_ready()).driver_calls < 100
+    assert_same(x, run(value.copy(), value))
+
+
+def test_added_local_devices_share_the_cores(stopped, monkeypatch):
+    threads = []
+    monkeypatch.setattr(local, "usable_cores", lambda: 8)
+    monkeypatch.setattr(local, "set_blas_threads", lambda count: threads.append(count) or [])
+    start(1)
+    sh.add_devices(3)
+    assert sh.arange(8).sum() == 28 and set(threads) == {2}
 
 
 @pytest.fixture(scope="module")

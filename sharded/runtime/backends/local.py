@@ -48,19 +48,23 @@ def _check_count(devices: int) -> None:
         )
 
 
+def _one_of(devices: int) -> DeviceInfo:
+    """A device with its share of this machine."""
+    cores = usable_cores()
+    return DeviceInfo(
+        socket.gethostname(), os.getpid(), usable_memory() // min(devices, cores), max(1, cores // devices)
+    )
+
+
 class LocalBackend:
     """Runs each device on a thread that starts with its first work. `devices=None` asks for one for each core."""
 
     gives_views = True
 
     def __init__(self, factory: WorkerFactory, devices: int | None) -> None:
-        cores = usable_cores()
-        count = devices or cores
+        count = devices or usable_cores()
         _check_count(count)
-        info = DeviceInfo(
-            socket.gethostname(), os.getpid(), usable_memory() // min(count, cores), max(1, cores // count)
-        )
-        self.devices = [info] * count
+        self.devices = [_one_of(count)] * count
         self._workers = [factory(device, self.devices, self) for device in range(count)]
         self._queues: dict[int, queue.SimpleQueue[_Call | None]] = {}
         self._current: dict[int, tuple[int, _Call]] = {}
@@ -76,7 +80,7 @@ class LocalBackend:
         _check_count(len(self.devices) + devices)
 
     def resize(self, devices: int, factory: WorkerFactory, memory: int) -> None:
-        infos = self.devices[:1] * devices
+        infos = self.devices[:devices] + [_one_of(devices)] * (devices - len(self.devices))
         self._workers[devices:] = []
         self._workers += [factory(device, infos, self) for device in range(len(self._workers), devices)]
         self.devices = infos
@@ -101,7 +105,7 @@ class LocalBackend:
         with self._finished:
             # BLAS has one setting for the process, so the user's own calls get all cores back between runs.
             if not self._running and len(self.devices) > 1:
-                self._blas_before = set_blas_threads(self.devices[0].cores)
+                self._blas_before = set_blas_threads(self.devices[-1].cores)
             self._running += 1
             self._queues[device].put(call)
         return call
