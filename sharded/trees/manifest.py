@@ -176,7 +176,7 @@ def _setting(saved: dict[Any, Any], name: str, like: Any) -> Any:
     """Text or a member of an enum, which nobody has marked as static, may be state: the phase of a schedule, say."""
     if name not in saved or not isinstance(like, str | bytes | Enum):
         return like
-    return type(like)(saved[name]) if isinstance(like, Enum) else saved[name]
+    return type(like)(saved[name]) if isinstance(like, Enum) and saved[name] is not None else saved[name]
 
 
 def _noun(value: Any) -> str:

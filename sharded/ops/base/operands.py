@@ -124,6 +124,8 @@ def _refuse_object(x: Any) -> None:
     hidden.refuse_hidden(x)
     if is_branch(x) and x is not None:
         remedy = "apply the function to its leaves with sh.tree.map"
+    elif hasattr(x, "nnz"):
+        remedy = "use sh.sparse for a sparse matrix, or make it dense"
     elif hidden.holds_arrays(x, np.ndarray):
         remedy = hidden.remedy_for(x)
     else:

@@ -175,6 +175,7 @@ class RayBackend:
 
     def resize(self, devices: int, factory: WorkerFactory, memory: int) -> None:
         before, self._factory = list(self._actors), factory
+        self._memory_limit = memory  # reserved even if it was a default, or each growth would find the same room
         try:
             if devices > len(before):
                 self._start(self._place(devices - len(before), memory))
