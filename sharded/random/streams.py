@@ -139,6 +139,7 @@ class Stream:
 
     _seeded_at = 0
     """If the body of a loop seeded it, and so would again at each step: the serial of that loop's step number."""
+    _is_unseeded = False  # for the pickles of releases
 
     def __init__(self, seed: Any = None) -> None:
         is_drawn = isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState)

@@ -126,7 +126,8 @@ class Workspace:
         for parent in filter(os.path.isdir, sorted(parents)):
             for entry in os.listdir(parent):
                 folder = os.path.join(parent, entry)
-                if entry.endswith(ending) and folder != self.folder and not os.path.islink(folder):
+                is_ours = entry.endswith(ending) and DRAFT_NAME.fullmatch(entry)
+                if is_ours and folder != self.folder and not os.path.islink(folder):
                     self._take_over(Workspace(self.target, folder, True), manifest)
         if not self._has_manifest:
             os.mkdir(self._work)

@@ -12,11 +12,12 @@ import zlib
 
 import numcodecs
 import numpy as np
+import obstore
 import pytest
 import xarray as xr
 import zarr
 from zarr.codecs import Crc32cCodec
-from zarr.storage import MemoryStore
+from zarr.storage import MemoryStore, ObjectStore
 
 import sharded as sh
 from cluster.kill_saves import Rounds, contents
@@ -264,6 +265,38 @@ def test_identity_follows_values_and_code(source, tmp_path, monkeypatch):
     assert found[0] == found[1] != found[2]
 
 
+@pytest.mark.parametrize(
+    "file, text",
+    [
+        ("own.py", "import own\ndef g(module): return module.K\ndef f(x): return x * g(own)"),
+        ("own.py", "from own import by_name as f"),
+        ("site-packages/own.py", "from own import f"),
+        ("site-packages/own.py", "def f(x):\n import own\n return x * own.K"),
+        ("this.py", "def f(x):\n import this\n return x * this.K"),
+        ("own.py", "import own\nclass C: __call__ = [own.np.sin, own.np.cos][own.K]\nf = C()"),
+        ("own.py", "import own\nclass M(type): K = own.K\nclass C(metaclass=M): pass\ndef f(x): return x * C.K"),
+    ],
+)
+def test_identity_follows_what_a_function_reaches_indirectly(tmp_path, monkeypatch, file, text):
+    start()
+    found = []
+    for number, factor in enumerate([0, 0, 1]):
+        (path := tmp_path / str(number) / file).parent.mkdir(parents=True)
+        path.write_text(
+            f"import numpy as np\nK = {factor}\ndef f(x): return x * K\ndef by_name(x): return x * globals()['K']"
+        )
+        monkeypatch.syspath_prepend(path.parent)
+        exec(text, variables := {"__name__": "__main__"})
+        found.append(identity(sh.map_blocks(variables["f"], sh.ones(2), dtype=float)))
+        sys.modules.pop(path.stem, None)
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_generator_that_a_release_pickled_still_draws(source):
+    del vars(old := sh.random.default_rng(0))["_is_unseeded"]
+    assert old.random() == sh.random.default_rng(0).random()
+
+
 @pytest.mark.parametrize("most_files", [3, 10_000])
 def test_identity_follows_the_chunks_of_a_source(source, tmp_path, monkeypatch, most_files):
     monkeypatch.setattr(stamps, "MAX_SCANNED_FILES", most_files)
@@ -421,6 +454,14 @@ def test_a_save_that_is_refused_leaves_a_live_journal_alone(source):
     with at_block(10, intrude), pytest.raises(ZeroDivisionError):
         sh.save(store, sh.load(source), resume=True, **CHUNKS)
     assert rows_read(store, sh.load(source), **CHUNKS) == 94 - 40
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "through.zarr"])
+def test_a_save_over_its_own_source_in_a_store_resumes(source, name):
+    sh.save(store := ObjectStore(obstore.store.MemoryStore()), DATA, **KINDS[name])
+    stop(store, sh.load(store) + 1, **CHUNKS)
+    assert rows_read(store, sh.load(store) + 1, **CHUNKS) == 94 - 40
+    assert np.array_equal(sh.load(store), DATA + 1)
 
 
 def test_from_a_bucket_to_a_bucket(source, s3, monkeypatch):

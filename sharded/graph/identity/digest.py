@@ -7,8 +7,10 @@ import dataclasses
 import dis
 import functools
 import hashlib
+import importlib.machinery
 import importlib.util
 import io
+import itertools
 import os
 import pathlib
 import sys
@@ -28,6 +30,8 @@ _STATELESS = (
     types.MemberDescriptorType,
     types.GetSetDescriptorType,
 )
+_IN_THE_MANIFEST = sys.stdlib_module_names | {"sharded", "numpy"}
+"""The packages whose releases tell their code."""
 _OF_CODE = (
     "co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags", "co_code", "co_consts", "co_names",
     "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable",
@@ -41,7 +45,7 @@ class UnstableError(ValueError):
 class Digester:
     """Takes objects apart as pickle would, but users' functions and classes by their code, wherever they are defined.
 
-    Those of installed libraries go by name and version. `stand_in` gives what counts of an object, or the object.
+    Those of libraries go by name and source files. `stand_in` gives what counts of an object, or the object.
     """
 
     def __init__(self, stand_in: Callable[[Any], Any] = lambda x: x) -> None:
@@ -98,13 +102,13 @@ def _parts_of(x: Any) -> Any:
     if kind is types.CodeType:
         return [getattr(x, name) for name in _OF_CODE]
     if isinstance(x, types.ModuleType):
-        return _name_in(x.__name__, "") or {name: own for name, own in vars(x).items() if name[:2] != "__"}
+        return _name_in(x.__name__, "") or _members_of(x)
     if kind is types.MethodType:
         return kind, x.__func__, x.__self__
     if kind in (staticmethod, classmethod):
         return kind, x.__func__
     if kind is property:
-        return kind, x.fget
+        return kind, x.fget, x.fset
     if kind is functools.cached_property:
         return kind, x.func
     if isinstance(x, _STATELESS):
@@ -124,7 +128,7 @@ def _reduced(x: Any) -> Any:
         raise UnstableError(f"a {kind.__name__}, which has no value that another process could compare") from None
     if isinstance(reduced, str):  # a global, such as a ufunc or a function with a cache
         module = getattr(x, "__module__", None) or kind.__module__
-        return kind, _name_in(module, reduced) or (reduced, getattr(x, "__wrapped__", None))
+        return kind, _name_in(module, reduced) or (reduced, _members_of(x))
     make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     if type(state) is dict:
         cached = functools.cached_property
@@ -133,27 +137,34 @@ def _reduced(x: Any) -> Any:
 
 
 def _name_in(module: str, name: str) -> tuple[str, ...] | None:
-    """None unless the module is a library's."""
-    found = sys.modules.get(module)
-    file = getattr(found, "__file__", None)
-    if found is None or module == "__main__" or not (is_library(file) if file else not hasattr(found, "__path__")):
+    """None unless the module is a library's or is compiled."""
+    if module == "__main__" or module not in sys.modules:
         return None
-    return module, name, str(vars(sys.modules.get(module.partition(".")[0], found)).get("__version__"))
+    package = vars(sys.modules.get(top := module.partition(".")[0], sys.modules[module]))
+    file = getattr(sys.modules[module], "__file__", None) or package.get("__file__")
+    if is_library(file) if file else top in _IN_THE_MANIFEST:
+        return module, name, str(package.get("__version__")), _sources_of(top)
+    if file and file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
+        return module, name, _read(file)
+    return None
+
+
+def _members_of(x: Any) -> list[tuple[str, Any]]:
+    """Without what Python notes in a class or a module, such as its line, and what `copyreg` adds later."""
+    return sorted(
+        (name, own)
+        for name, own in getattr(x, "__dict__", {}).items()
+        if name != "_abc_impl" and (name[:2] != "__" or callable(own) or hasattr(type(own), "__get__"))
+    )
 
 
 def _parts_of_class(x: type) -> Any:
-    """A user's is without what Python notes in it, such as its line, and what `copyreg` adds later."""
     if name := _name_in(x.__module__, x.__qualname__):
         methods = (own for own in vars(x).values() if isinstance(own, types.FunctionType))
         is_there = getattr(sys.modules[x.__module__], x.__qualname__, None) is x
         if is_there or all(is_library(own.__code__.co_filename) for own in methods):  # `exec` says "builtins"
             return name
-    members = {
-        key: own
-        for key, own in vars(x).items()
-        if key != "_abc_impl" and (key[:2] != "__" or isinstance(own, types.FunctionType | classmethod | staticmethod))
-    }
-    return x.__name__, x.__bases__, sorted(members.items())
+    return x.__name__, type(x), x.__bases__, _members_of(x)
 
 
 def _parts_of_function(x: types.FunctionType) -> Any:
@@ -161,14 +172,9 @@ def _parts_of_function(x: types.FunctionType) -> Any:
     name = _name_in(x.__globals__.get("__name__", ""), code.co_qualname) if is_library(code.co_filename) else None
     if name and "<" not in code.co_qualname and x.__module__ == name[0]:
         return name
-    codes = list(_codes_in(code))
-    names = sorted({name for own in codes for name in own.co_names})
-    variables = [_as_used(_contents(cell), names) for cell in x.__closure__ or ()]
+    variables = [_contents(cell) for cell in x.__closure__ or ()]
     if name is None:
-        instructions = [each for own in codes for each in dis.get_instructions(own)]
-        used = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-        variables += [(own, _as_used(x.__globals__[own], names)) for own in used if own in x.__globals__]
-        variables += [_imported(each.argval, x) for each in instructions if each.opname == "IMPORT_NAME"]
+        variables += _named_by(x)
     return name, code, x.__defaults__, x.__kwdefaults__, variables, {} if name else vars(x)
 
 
@@ -186,28 +192,51 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def _as_used(x: Any, names: list[str], above: tuple[Any, ...] = ()) -> Any:
-    """Of a user's module, the members that a function names."""
-    if not isinstance(x, types.ModuleType) or _name_in(x.__name__, ""):
-        return x
-    members = {} if x in above else vars(x)
-    return {name: _as_used(members[name], names, (*above, x)) for name in names if name in members}
+def _named_by(function: types.FunctionType) -> Iterator[Any]:
+    """Its globals, and the packages that it imports itself, which this process may never have run.
+
+    Of a user's module, only a member counts, where the code takes that at once. Otherwise all of it does.
+    """
+    variables = function.__globals__
+    steps = [each for code in _codes_in(function.__code__) for each in dis.get_instructions(code)]
+    steps = [each for each in steps if each.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            yield [_sources_of(own.partition(".")[0]) for own in (step.argval, variables.get("__package__") or "")]
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in variables:
+            x = variables[step.argval]
+            for after in itertools.islice(steps, at + 1, None):
+                is_users = isinstance(x, types.ModuleType) and not _name_in(x.__name__, "")
+                if not (is_users and after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in vars(x)):
+                    break
+                x = vars(x)[after.argval]
+            yield step.argval, x
+        elif step.opname == "LOAD_GLOBAL" and step.argval in ("globals", "eval", "exec"):
+            yield {name: own for name, own in variables.items() if name[:2] != "__"}
 
 
-def _imported(module: str, function: types.FunctionType) -> Any:
-    """The source of a user's package that a function imports itself, and which this process may never have run."""
-    tops = {module.partition(".")[0], (function.__globals__.get("__package__") or "").partition(".")[0]}
-    sources = []
-    for top in sorted(tops - {"", "__main__"}):
-        if spec := importlib.util.find_spec(top):
-            folders = spec.submodule_search_locations or ()
-            files = [
-                file
-                for folder in folders
-                if not is_library(folder + os.sep)
-                for file in pathlib.Path(folder).rglob("*.py")
-            ]
-            if not folders and spec.origin and spec.has_location and not is_library(spec.origin):
-                files = [pathlib.Path(spec.origin)]
-            sources += [file.read_bytes() for file in sorted(files)]
-    return sources
+def _sources_of(package: str) -> str:
+    """A digest of its Python files. A version is not enough: users install their own packages again and again."""
+    if package in ("", "__main__"):
+        return ""
+    if (module := sys.modules.get(package)) is not None:
+        folders, file = vars(module).get("__path__"), vars(module).get("__file__")
+    elif spec := importlib.util.find_spec(package):
+        folders, file = spec.submodule_search_locations, spec.origin if spec.has_location else None
+    else:
+        return ""
+    paths = {path: is_library(path + os.sep) for path in folders or filter(None, [file])}
+    if package in _IN_THE_MANIFEST and all(paths.values()):  # a user's module may have the name of one of Python's
+        return ""
+    return "".join((_read_once if is_installed else _read)(path) for path, is_installed in paths.items())
+
+
+def _read(path: str) -> str:
+    """A digest of a file, or of the Python files in a folder."""
+    digest = hashlib.sha256()
+    for file in filter(os.path.isfile, [pathlib.Path(path), *sorted(pathlib.Path(path).rglob("*.py"))]):
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+_read_once = functools.cache(_read)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from sharded.storage.remote.clients import SIDE_REQUESTS, Version
 from sharded.storage.remote_formats.zarr_arrays import CodedRemoteZarr, PlainRemoteZarr
 from sharded.storage.stamp import Stamp
 from sharded.storage.stored import StoredArray
+from sharded.storage.zarr.documents import matching, template_of
 from sharded.storage.zarr.grid import is_rectilinear
 from sharded.storage.zarr.read import ZarrArray
 
@@ -74,7 +76,11 @@ def _versions_in_store(x: RemoteArray) -> Any:
     if not listing.is_complete:
         keys = [x.folder.anchor.key, *_keys_of(x)]
         versions = zip(keys, SIDE_REQUESTS.map(lambda key: clients.head(place, objects.key_of(prefix, key)), keys))
-    found = {key: own for key, own in versions if own and not key.startswith(".sharded-saves/")}
+    found = {key: own for key, own in versions if own}
+    if isinstance(x, PlainRemoteZarr | CodedRemoteZarr):  # a draft of a save over it lies among its objects
+        with suppress(ValueError):  # its keys are of a kind that no save replaces
+            template = x.files.key if isinstance(x, PlainRemoteZarr) else template_of(x.metadata.to_dict())
+            found = {key: found[key] for key in matching(found, [template, x.folder.anchor.key])}
     return hashlib.sha256(repr([(key, _told_by(found[key], x)) for key in sorted(found)]).encode()).digest()
 
 
