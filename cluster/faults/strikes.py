@@ -23,8 +23,8 @@ from sharded.runtime.net import liveness
 
 DISKS = {"fill_spill": "spill", "fill_checkpoints": "checkpoints", "fill_target": "targets"}
 """Each is a folder, and a small file system of its own where it can be filled."""
-_REPLAY_CALLS = 15
-"""About as many as it takes to recover and to try the work again."""
+_REPLAY_CALLS = 12
+"""About as many as it takes to recover, and to make an array again."""
 _HOUSEKEEPING = {"copy", "free", "sweep", "progress", "adopt_limits"}
 """Calls whose number depends on the clock."""
 
@@ -77,6 +77,7 @@ class Watch:
                     self.calls.append(time.monotonic())
                 self._calls_since_start += 1
                 self._changed.notify_all()
+                self._changed.wait_for(lambda: not any(map(self._has_replayed, self.holds.values())))
             return ticket
 
         self.backend.submit = counting
@@ -89,6 +90,8 @@ class Watch:
         """`rehearsal` has the time of each call of the same work without faults, and of its end."""
         self._rehearsal, self.calls = rehearsal, list[float]()
         self._is_over = False
+        self.holds: dict[Strike, Moment] = {}
+        """The driver waits at these until their faults have struck, since a replay is over in milliseconds."""
         self.starts = self._started = self._calls_since_start = 0
         """How many times new devices have begun to start; the last of those that has succeeded; the calls since."""
 
@@ -134,8 +137,15 @@ class Watch:
             until(lambda: self.starts, timeout)
             until(lambda: self._started, moment.fraction * self._start_seconds)
         else:
-            calls = moment.fraction * _REPLAY_CALLS
-            until(lambda: self._started > earlier_starts and self._calls_since_start > calls, timeout)
+            until(lambda: self._has_replayed(moment, earlier_starts), timeout)
+
+    def _has_replayed(self, moment: Moment, earlier_starts: int = 0) -> bool:
+        return self._started > earlier_starts and self._calls_since_start > moment.fraction * _REPLAY_CALLS
+
+    def release(self, strike: Strike) -> None:
+        with self._changed:
+            self.holds.pop(strike, None)
+            self._changed.notify_all()
 
     def sleep(self, seconds: float) -> bool:
         """Returns False if the round is over."""
@@ -153,6 +163,8 @@ class Strike(threading.Thread):
         self.phase, self.time = "neither", 0.0
         """What the driver was in the midst of when it struck, if it found something to strike."""
         self.error: Exception | None = None
+        if fault.moment.phase == "replay":
+            watch.holds[self] = fault.moment
 
     def run(self) -> None:
         try:
@@ -161,6 +173,8 @@ class Strike(threading.Thread):
                 self._strike()
         except Exception as error:
             self.error = error
+        finally:
+            self._watch.release(self)
 
     def _find_victims(self) -> list[psutil.Process]:
         if self.fault.kind.endswith("_node"):
@@ -193,6 +207,7 @@ class Strike(threading.Thread):
     def _note(self, has_hit: bool) -> None:
         if has_hit:
             self.phase, self.time = self._watch.phase, time.time()
+        self._watch.release(self)
 
     def _last(self) -> None:
         """What was given up wakes while its successor does the same work, or else once that is done."""
