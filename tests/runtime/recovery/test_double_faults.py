@@ -1,6 +1,6 @@
 """The rounds of cluster/fault_rounds.py on simulated devices, where a fault can come between any two messages.
 
-`SHARDED_TEST_ROUNDS=200 pytest tests/runtime/test_double_faults.py` plays so many of each program.
+`SHARDED_TEST_ROUNDS=200 pytest tests/runtime/recovery/test_double_faults.py` plays so many of each program.
 """
 
 import errno

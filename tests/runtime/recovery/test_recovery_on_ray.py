@@ -18,7 +18,7 @@ import sharded as sh
 from sharded.runtime.driver import dispatcher
 from tests.harness import counted, use
 from tests.runtime.drivers import survivors
-from tests.runtime.test_recovery import checkpoint
+from tests.runtime.recovery.test_recovery import checkpoint
 
 
 @pytest.fixture
