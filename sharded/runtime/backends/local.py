@@ -21,6 +21,8 @@ from sharded.runtime.protocol import FromDriver, Message, Parts, R
 
 _HOUSEKEEPING = {each.__name__ for each in (FromDriver.free, FromDriver.close, FromDriver.progress, FromDriver.sweep)}
 """Not worth a thread, for a device that has never run anything."""
+_FEW = 32
+"""The calls of so many devices are quicker to look through than to keep track of."""
 MOST_DEVICES = 1 << 16
 """Each takes some KiB and a share of every step, even if it never runs."""
 
@@ -127,12 +129,16 @@ class LocalBackend:
 
     def _finish(self, device: int) -> None:
         _, call = self._current.pop(device)
-        call.done = True
-        self._done.add(call)
+        self._note_done(call)
         self._running -= 1
         if not self._running:
             restore_blas_threads(self._blas_before)
         self._finished.notify_all()
+
+    def _note_done(self, call: _Call) -> None:
+        call.done = True
+        if len(self.devices) > _FEW:
+            self._done.add(call)
 
     def give_up(self, device: int) -> None:
         """No thread can be killed, so a new one takes over the worker. The old one ends when it next runs Python."""
@@ -146,14 +152,13 @@ class LocalBackend:
     def interject(self, device: int, message: Message) -> _Call:
         call = _Call(self._workers[device], message)
         call.run()
-        call.done = True
         with self._lock:
-            self._done.add(call)
+            self._note_done(call)
         return call
 
     def wait(self, tickets: Collection[_Call], timeout: float | None) -> list[_Call]:
         def done() -> list[_Call]:
-            if len(tickets) <= len(self._done):
+            if len(self.devices) <= _FEW or len(tickets) <= len(self._done):
                 return [call for call in tickets if call.done]
             return [call for call in self._done if call in tickets]
 
@@ -163,8 +168,9 @@ class LocalBackend:
     def result(self, ticket: Any) -> Any:
         if not ticket.done:
             self.wait([ticket], None)
-        with self._lock:
-            self._done.discard(ticket)
+        if len(self.devices) > _FEW:
+            with self._lock:
+                self._done.discard(ticket)
         try:
             if ticket.error is not None:
                 raise ticket.error

@@ -160,24 +160,36 @@ class Execution:
     def fill_all(self, fills: Sequence[Fill]) -> None:
         """Puts the parts that other devices answer with in their places. The answers in flight are no larger."""
         limits = self.limits
+        if self.peers.gives_views:  # nothing is in flight
+            for owner, out, parts in fills:
+                self._fill(out, self.peers.request(owner, parts))
+            return
 
         def begin(owner: int, out: np.ndarray, parts: Message[Parts]) -> Callable[[], None]:
             is_near = limits.hosts[owner] == limits.hosts[self.device]
             wait = self.peers.begin(owner, parts) if out.nbytes < limits.small_piece_bytes(is_near) else None
 
             def fill() -> None:
-                if not (out.nbytes >= BORROWED_FROM and is_near and self.peers.borrow(owner, out, parts, plain_copy)):
-                    for index, part in wait() if wait else self.peers.request(owner, parts):
-                        out[index] = part
-                self._count(out)
+                may_borrow = out.nbytes >= BORROWED_FROM and is_near
+                if may_borrow and self.peers.borrow(owner, out, parts, plain_copy):
+                    self._count(out)
+                else:
+                    self._fill(out, wait() if wait else self.peers.request(owner, parts))
 
             return fill
 
         order = rotation(self.device, [owner for owner, _, _ in fills])
         deque(in_window((begin(*fills[number]) for number in order), limits.tuning.fetches), 0)
 
+    def _fill(self, out: np.ndarray, parts: Parts) -> None:
+        for index, part in parts:
+            out[index] = part
+        self._count(out)
+
     def ask_all(self, owners: Sequence[int], message: Message[R]) -> list[R]:
         """For answers that are small, and have no array data."""
+        if self.peers.gives_views or len(owners) <= 2:  # there is nothing to overlap
+            return [self.ask(owner, message) for owner in owners]
 
         def begin(owner: int) -> Callable[[], R]:
             return (lambda: message.deliver(self.state)) if owner == self.device else self.peers.begin(owner, message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -92,8 +93,8 @@ class Router:
             for at, (bucket, (_, box)) in enumerate(zip(numbers.tolist(), own)):
                 arrivals: Arrivals = defaultdict(list)
                 for lane, owners, counts in strips[strip]:
-                    for row in np.flatnonzero(counts[:, at]).tolist():
-                        arrivals[lane].append((int(counts[row, at]), source(owners[row], lane, bucket)))
+                    for owner, count in itertools.compress(zip(owners, column := counts[:, at].tolist()), column):
+                        arrivals[lane].append((count, source(owner, lane, bucket)))
                 yield from self._divided(box + strip, arrivals)
 
     def batches(self, lane: Box, sources: Sequence[Source], least: float = BORROWED_FROM) -> Iterator[Columns]:
@@ -144,11 +145,15 @@ class Router:
 
 def _by_lane(notes: list[Any]) -> dict[Box, tuple[list[int], np.ndarray]]:
     """The devices that have records of each lane, in order, and a row for each with its count for every bucket."""
-    rows = defaultdict(list)
+    rows, tables = defaultdict(list), {}
     for device, lanes in notes:
         for lane, counts in lanes:
-            rows[lane].append((device, counts.astype(np.min_scalar_type(counts.max()))))
-    return {lane: ([device for device, _ in own], np.stack([row for _, row in own])) for lane, own in rows.items()}
+            rows[lane].append((device, counts))
+    for lane, own in rows.items():
+        devices, counts = zip(*own)
+        table = np.array(counts)
+        tables[lane] = list(devices), table.astype(np.min_scalar_type(table.max()))
+    return tables
 
 
 def _in_batches(sources: Sequence[Source], most: int) -> Iterator[list[tuple[Any, range]]]:
