@@ -326,10 +326,13 @@ class Runtime:
         """Runs a schedule on what the snapshot binds to it, and waits for that."""
         dispatcher = self.dispatcher
         self.awaited_runs += 1
-        next_drafts = finished_chunks.attempts(dispatcher, drafts, schedule, snapshot.held) if drafts else tuple
+        attempts = finished_chunks.Attempts(dispatcher, drafts, schedule, snapshot.held)
         try:
             run = dispatcher.attempt(
-                lambda: self._launch(schedule, snapshot, next_drafts(), values).wait(), snapshot.held, snapshot
+                lambda: self._launch(schedule, snapshot, attempts.next_drafts(), values).wait(),
+                snapshot.held,
+                snapshot,
+                attempts.progress,
             )
         except BaseException as error:
             _name_users_line(error, snapshot)

@@ -514,6 +514,23 @@ def test_a_lost_device_costs_only_its_unfinished_chunks(source, tmp_path, losing
     assert os.listdir(tmp_path) == [name]
 
 
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_a_save_outlasts_any_losses_while_it_gets_on(source, tmp_path, losing, monkeypatch, is_stuck):
+    calls, write = [], Journaled.write
+
+    def write_or_be_lost(self, box, *others):
+        calls.append(box)
+        if box[0].start > 40 if is_stuck else len(calls) % 4 == 0:
+            session.current().dispatcher.backend.lose(0)
+            raise DeviceLostError(0, "it was unplugged")
+        return write(self, box, *others)
+
+    monkeypatch.setattr(Journaled, "write", write_or_be_lost)
+    with pytest.raises(DeviceLostError, match="Gave up") if is_stuck else contextlib.nullcontext():
+        sh.save(tmp_path / "a", sh.load(source) + 1, **CHUNKS)
+        assert sh.stats().recoveries > 3 and np.array_equal(sh.load(tmp_path / "a"), DATA + 1)
+
+
 def test_a_bucket_needs_no_journal_for_that(source, s3, losing):
     with losing(5):
         sh.save(s3.url("a"), sh.load(source)[:32] + 1, storage_options=s3.options, **CHUNKS)

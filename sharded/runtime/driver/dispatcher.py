@@ -139,8 +139,17 @@ class Dispatcher:
         calls = [(device, message(FromDriver.adopt_limits, limits)) for device in self.devices]
         list(self.replies(calls, counted=False))
 
-    def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
-        """Does something with the devices that `needs` some arrays, and that can safely be done again."""
+    def attempt(
+        self,
+        action: Callable[[], T],
+        needs: Sequence[Held] = (),
+        snapshot: Snapshot | None = None,
+        progress: Callable[[], int] = int,
+    ) -> T:
+        """Does something with the devices that `needs` some arrays, and that can safely be done again.
+
+        It is not given up while its `progress` grows.
+        """
         with self.lock:
             if self.closed:
                 raise StaleArrayError

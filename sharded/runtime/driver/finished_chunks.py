@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
@@ -40,28 +40,39 @@ def with_progress(dispatcher: Dispatcher, drafts: Sequence[Destination]) -> list
     return [next(renewed) if isinstance(each, Journaled) else each for each in drafts]
 
 
-def attempts(
-    dispatcher: Dispatcher, drafts: Sequence[Destination], schedule: Schedule, inputs: Sequence[Held]
-) -> Callable[[], Sequence[Destination]]:
-    """Gives the drafts for each attempt at a run.
+class Attempts:
+    """The drafts for each attempt at a run.
 
     A user's function may give other values when it is called again. A chunk that it makes by itself is as good from one
     call as from another. But a mean or a sort of its results would not be that of the finished chunks, so then the save
     starts again, unless the user has vouched for the function by `resume=True`.
     """
-    count, may_mix = 0, True
 
-    def next_drafts() -> Sequence[Destination]:
-        nonlocal count, drafts, may_mix
-        count += 1
-        if count == 2 and not any(isinstance(each, Journaled) and each.journal.is_resumable for each in drafts):
-            calling = [stage for stage in schedule.stages if stage.calls_users_code]
-            may_mix = not any(stage.outputs for stage in calling) and not dispatcher.replays_users_code(inputs)
-            drafts = [replace(each, rewrites=bool(calling)) if isinstance(each, Journaled) else each for each in drafts]
-            if not may_mix:
+    def __init__(
+        self, dispatcher: Dispatcher, drafts: Sequence[Destination], schedule: Schedule, inputs: Sequence[Held]
+    ) -> None:
+        self._dispatcher, self._drafts, self._schedule, self._inputs = dispatcher, drafts, schedule, inputs
+        self._count, self._may_mix = 0, True
+
+    def next_drafts(self) -> Sequence[Destination]:
+        self._count += 1
+        if self._count == 2 and not any(each.journal.is_resumable for each in self._journaled):
+            calling = [stage for stage in self._schedule.stages if stage.calls_users_code]
+            stores = any(stage.outputs for stage in calling)
+            self._may_mix = not stores and not self._dispatcher.replays_users_code(self._inputs)
+            self._drafts = [
+                replace(each, rewrites=bool(calling)) if isinstance(each, Journaled) else each for each in self._drafts
+            ]
+            if not self._may_mix:
                 _log.info("the save starts again, since it stores or reduces what a function of yours returns")
-        if count > 1 and may_mix:
-            drafts = with_progress(dispatcher, drafts)
-        return drafts
+        if self._count > 1 and self._may_mix:
+            self._drafts = with_progress(self._dispatcher, self._drafts)
+        return self._drafts
 
-    return next_drafts
+    def progress(self) -> int:
+        """The elements that were finished when the latest attempt began."""
+        return sum(each.finished.size for each in self._journaled if each.finished)
+
+    @property
+    def _journaled(self) -> list[Journaled]:
+        return [each for each in self._drafts if isinstance(each, Journaled)]

@@ -88,9 +88,15 @@ class RecoveringDispatcher(Dispatcher):
             self._checkpoints.close()
             self._ledger.close()
 
-    def attempt(self, action: Callable[[], T], needs: Sequence[Held] = (), snapshot: Snapshot | None = None) -> T:
+    def attempt(
+        self,
+        action: Callable[[], T],
+        needs: Sequence[Held] = (),
+        snapshot: Snapshot | None = None,
+        progress: Callable[[], int] = int,
+    ) -> T:
         with self.lock:
-            tries = 0
+            tries, reached = 0, 0
             self.settle()
             if stuck := self._give_up_stuck_devices():
                 self._recover(DeviceLostError(stuck[0], self.backend.lost_devices()[stuck[0]]), giving_up=False)
@@ -102,7 +108,8 @@ class RecoveringDispatcher(Dispatcher):
                 except DeviceLostError as error:
                     # Without its traceback, which would keep the arrays of the failed attempt alive.
                     loss = DeviceLostError(error.device, self.backend.lost_devices().get(error.device, error.cause))
-                tries += 1
+                tries = 1 if progress() > reached else tries + 1
+                reached = max(reached, progress())
                 was_rebuilding = any(held.missing for held in needs)
                 self._recover(loss, giving_up=tries == TRIES)
                 if tries == TRIES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -32,6 +33,11 @@ class Finished:
     @property
     def is_whole(self) -> bool:
         return bool(self.cells.all())
+
+    @property
+    def size(self) -> int:
+        """In elements."""
+        return int(functools.reduce(lambda cells, own: cells @ np.diff(own), self.cuts[::-1], self.cells))
 
     def covers(self, box: Box) -> bool:
         return bool(self.cells[self._touched(box)].all())
