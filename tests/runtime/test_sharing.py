@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import gc
 import itertools
 import threading
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +19,7 @@ from sharded.kernels.tallies import TakenTally, Tally
 from sharded.runtime import scheduler, session
 from sharded.runtime.backends.local import LocalBackend
 from sharded.runtime.device.context import Execution
-from sharded.runtime.device.sharing import ledger, stage
+from sharded.runtime.device.sharing import ledger, stage, stand_in
 from sharded.runtime.device.sharing.stand_in import StandIn
 from sharded.stages.tuning import TUNING
 from tests.harness import tune
@@ -168,6 +170,23 @@ def test_memory_stays_inside_the_limit(files):
     assert same_when_taken(job, memory_limit=64 << 10).peak_bytes_per_device <= 64 << 10
 
 
+def test_a_taker_lets_go_of_the_owners_blocks(files, monkeypatch):
+    """Without the garbage collector, for which the limit does not wait."""
+    copies, fetch = [], stand_in.fetch
+
+    def noting(*given):
+        copies.append(weakref.ref(data := fetch(*given)))
+        return data
+
+    monkeypatch.setattr(stand_in, "fetch", noting)
+    with devices([1]), contextlib.ExitStack() as stack:
+        stack.callback(gc.enable)
+        gc.disable()
+        JOBS["gather"](sh.load(files / "x.npy"))[0].block_until_ready()
+        assert copies
+        assert all(copy() is None for copy in copies)
+
+
 def test_little_is_read_ahead_for_blocks_that_are_taken(files, monkeypatch):
     """Only what the slow device had in its window: four pieces for its one thread."""
     fetched = []
@@ -245,6 +264,36 @@ def test_an_error_in_a_taken_block_is_the_users(files):
         assert not any(len(name) > 2 for each in session.current().dispatcher.backend._workers for name in each.shards)
 
 
+@pytest.mark.parametrize("method", ["take_blocks", "handovers", "read_packed"])
+def test_ctrl_c_ends_the_waits_of_owners_and_takers(files, method):
+    """A device is held in this call until the run is given up. The same array is then computed after all."""
+    reached = threading.Event()
+
+    class Interrupted(LocalBackend):
+        has_raised = False
+
+        def request(self, device, sent):
+            if sent.method == method and not self.has_raised:
+                reached.set()
+                worker = self._workers[device]
+                worker._wait(worker._running, lambda: False)
+            return super().request(device, sent)
+
+        def wait(self, tickets, timeout):
+            while not self.has_raised and not super().wait(tickets, 0.001):
+                if reached.is_set():
+                    self.has_raised = True
+                    raise KeyboardInterrupt
+            return super().wait(tickets, timeout)
+
+    with devices([1], backend=Interrupted, block_bytes=3840):
+        total = sh.load(files / "x.npy").sum(0)
+        with pytest.raises(KeyboardInterrupt):
+            total.block_until_ready()
+        np.testing.assert_allclose(total, DATA.sum(0))
+        assert sh.stats().bytes_held == total.nbytes
+
+
 @pytest.mark.parametrize("method", ["take_blocks", "handovers", "wait_until_collected"])
 def test_an_owner_or_a_taker_may_be_lost(files, method):
     class Failing(MortalBackend):
@@ -258,7 +307,7 @@ def test_an_owner_or_a_taker_may_be_lost(files, method):
 
     results = []
     for held in (), (1,):
-        with devices(held, backend=Failing):
+        with devices(held, backend=Failing, block_bytes=1920):
             results.append(np.asarray(sh.load(files / "x.npy").std(0)).tobytes())
             assert sh.stats().recoveries == len(held)
     assert results[0] == results[1]
@@ -300,6 +349,20 @@ def test_a_slow_device_leaves_its_last_blocks_to_a_quick_one(files, monkeypatch)
         assert float(sh.load(files / "x.npy").max()) == DATA.max()
     assert len(claims) > 5
     assert set(claims) == {1}
+
+
+@pytest.mark.parametrize("pace", [0, 1e9], ids=["unknown", "slower"])
+def test_a_taker_that_may_be_slower_gets_one_block_at_a_time(files, monkeypatch, pace):
+    give, portions = ledger.Ledger.give, []
+
+    def noting(own, bid):
+        portions.append(give(own, bid._replace(pace=pace)))
+        return portions[-1]
+
+    monkeypatch.setattr(ledger.Ledger, "give", noting)
+    with devices([1], after=0, count=2, block_bytes=3840):
+        assert float(sh.load(files / "x.npy").max()) == DATA.max()
+    assert {len(each.blocks) for each in portions if each} == {1}
 
 
 @dataclass

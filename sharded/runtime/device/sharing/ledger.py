@@ -151,10 +151,11 @@ class Ledger(Course):
         left, segment, batch = self.stop - self._first_free, self._sharing.segment, self._sharing.batch
         least = max(bid.least, batch if min(self._run, left // 4) >= batch else 1)
         size = max(left // (len(self.devices) + 1), min(least, -(-left // 2)))
-        if bid.is_slow and bid.pace:
-            size = min(size, int(self._seconds_per_block() * (left + 1) / (2 * bid.pace)))
-        if not size:
+        # Nobody can take a portion from its taker, which may be slower still. One block shows an unknown pace.
+        in_time = int(self._seconds_per_block() * (left + 1) / (2 * bid.pace)) if bid.pace else 1
+        if bid.is_slow and not in_time:  # any other must get some, since `claim` may be waiting for it
             return None
+        size = max(1, min(size, in_time))
         # Whole subtrees of a reduction come back as one state each.
         unit = self._run if size >= self._run else segment * subtree_size(max(1, size // segment))
         starts = (self._cut_before(self.stop - size, unit), self._cut_before(self.stop - 1, segment))

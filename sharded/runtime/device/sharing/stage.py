@@ -139,10 +139,12 @@ class _Helper:
             if portion is None:
                 ledger.lead = None
             if portion is None or not portion.blocks:
-                return
+                break
             other = other or self._stand_in(owner)
             self._do(other, portion)
             self._pace = (time.monotonic() - start - waited) / len(portion.blocks)
+        if other:
+            other.state.shards.clear()  # scripts may be in cycles, which would keep the copies
 
     def _stand_in(self, owner: int) -> Execution:
         with contextlib.suppress(OSError):  # a full spill disk must not fail a save that needs none
