@@ -12,7 +12,7 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.graph.results import Call
 from sharded.sharding.placement import Placement, layout_of
-from sharded.stages.ir import Write
+from sharded.stages.loop import Write
 
 Row = tuple[Hashable, tuple[int, ...], np.dtype, Placement, Any]
 """A node's primitive, or a tuple with what its numbers leave of that; its inputs; and the rest of its `Entry`."""

@@ -15,8 +15,8 @@ from sharded.kernels.monoids import KernelTotals
 from sharded.planner.snapshot import Structure
 from sharded.sharding.index_map import IndexMap
 from sharded.stages.cost import Work
-from sharded.stages.ir import Read
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Read
 
 _TRANSPOSED = p.View(IndexMap.affine([(1, 0, 1), (0, 0, 1)]))
 _MOST_STEPS = 16

@@ -22,8 +22,8 @@ from sharded.kernels.monoids import KernelTotals, UfuncMonoid, add_parts, withou
 from sharded.planner.fusion.iteration_space import Operand, split_of_labels
 from sharded.planner.values import PartialReduce, Parts
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Argument
 
 _PART = "part"
 _LINEAR = {ufunc_kernel(each): each for each in (np.add, np.subtract, np.negative, np.multiply, np.divide)}

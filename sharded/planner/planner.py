@@ -34,8 +34,10 @@ from sharded.planner.templates.lengths import add_readers, for_any_lengths, rewr
 from sharded.planner.traffic.transfers import peer_readers, peer_transfers, readers_of
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Read, Schedule, Write, once_for_each_model
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Read, Write
+from sharded.stages.schedule import Schedule
+from sharded.stages.stage import once_for_each_model
 
 _numbers = itertools.count()
 

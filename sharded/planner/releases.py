@@ -11,8 +11,9 @@ import numpy as np
 from sharded.planner.traffic.box_table import holdings
 from sharded.planner.traffic.transfers import Transfer
 from sharded.sharding.layout import united
-from sharded.stages.ir import Halo, Release, Stage
 from sharded.stages.limits import Limits
+from sharded.stages.schedule import Halo, Release
+from sharded.stages.stage import Stage
 
 _LARGEST_HALO = 1 / 8
 """Of its shard."""

@@ -19,8 +19,8 @@ from sharded.planner.scatter_chains import ScatterChains
 from sharded.planner.snapshot import Snapshot, Structure
 from sharded.planner.sorted_parts import SortedParts
 from sharded.planner.values import rules_of
-from sharded.stages.ir import Argument, Read, Write
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Argument, Read, Write
 
 
 class _Finder(Protocol):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from sharded.graph.primitives import File
 from sharded.planner.snapshot import Structure
-from sharded.stages.ir import Schedule
 from sharded.stages.limits import Limits
+from sharded.stages.schedule import Schedule
 
 MOST_SCHEDULES = 128
 SPARE_BYTES = 64 << 20

@@ -11,9 +11,11 @@ from sharded.graph import primitives as p
 from sharded.kernels.monoids import FAN_IN, Accumulator, without_axes
 from sharded.planner.cost.stages import work_of
 from sharded.stages.cost import Work
-from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Loop, Sharing, Stage, count_blocks
+from sharded.stages.kinds import ComputeStage, FoldSink, KernelCall, Sharing
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Loop, count_blocks
 from sharded.stages.needs import extents_needed
+from sharded.stages.stage import Stage
 
 _KEPT_SHARE = 64
 """A taker keeps all of an operand's shard that takes no more than this part of its memory."""

@@ -14,7 +14,7 @@ from sharded.graph.results import ResultType
 from sharded.planner.outline import Key, Outline
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
-from sharded.stages.ir import Argument, Read, Write
+from sharded.stages.loop import Argument, Read, Write
 
 
 class Entry(NamedTuple):

@@ -10,19 +10,12 @@ import numpy as np
 from sharded.planner.traffic.box_table import holdings
 from sharded.sharding.layout import Layout
 from sharded.stages.control import ControlStage
-from sharded.stages.ir import (
-    ComputeStage,
-    GatherStage,
-    Loop,
-    Read,
-    Release,
-    ScatterStage,
-    ShuffleStage,
-    SortStage,
-    Stage,
-)
+from sharded.stages.kinds import ComputeStage, GatherStage, ScatterStage, ShuffleStage, SortStage
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Loop, Read
 from sharded.stages.needs import edited_step
+from sharded.stages.schedule import Release
+from sharded.stages.stage import Stage
 
 
 def least_spill(stages: Sequence[Stage], releases: Sequence[Release], limits: Limits) -> dict[int, int]:

@@ -17,9 +17,10 @@ from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.sharding.placement import layout_of
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Stage
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Argument
 from sharded.stages.needs import Needs, Step
+from sharded.stages.stage import Stage
 
 
 @dataclass(frozen=True, kw_only=True)

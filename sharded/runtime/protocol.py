@@ -18,8 +18,8 @@ from sharded.storage.draft import Destination, Receipts
 from sharded.storage.resuming.journal import Journaled, Record
 
 if TYPE_CHECKING:
-    from sharded.stages.ir import Schedule
     from sharded.stages.limits import Limits
+    from sharded.stages.schedule import Schedule
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")

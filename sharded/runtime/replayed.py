@@ -22,7 +22,8 @@ from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY
 from sharded.runtime.eager import QUIET, before_blas, evaluate
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Argument, Schedule
+from sharded.stages.loop import Argument
+from sharded.stages.schedule import Schedule
 
 if TYPE_CHECKING:
     from sharded.runtime.scheduler import Runtime

@@ -38,8 +38,9 @@ from sharded.runtime.stats import Stats
 from sharded.sharding.box import Box
 from sharded.sharding.mesh import Device, Fleet
 from sharded.sharding.placement import Placement, layout_of
-from sharded.stages.ir import Schedule, Write
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Write
+from sharded.stages.schedule import Schedule
 from sharded.storage.draft import Destination, Receipts
 from sharded.storage.resuming.journal import Journaled
 from sharded.storage.stored import StoredArray

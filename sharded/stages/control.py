@@ -15,7 +15,9 @@ from sharded.graph.sites import Site
 from sharded.kernels.libraries import resources
 from sharded.sharding.layout import Layout
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Halo, Read, Schedule, Stage
+from sharded.stages.loop import Argument, Read
+from sharded.stages.schedule import Halo, Schedule
+from sharded.stages.stage import Stage
 
 Source = tuple[Read | Argument, np.dtype]
 

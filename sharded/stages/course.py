@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 
 from sharded.sharding.box import Box, clip, regular_cuts
-from sharded.stages.ir import Loop, seam_cuts
+from sharded.stages.loop import Loop, seam_cuts
 
 Skips = Callable[[Box], bool]
 

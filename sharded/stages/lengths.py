@@ -15,8 +15,11 @@ import numpy as np
 
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout, even_cuts
-from sharded.stages.ir import FoldSink, Fused, KernelCall, Loop, Read, Route, Schedule, Stage
+from sharded.stages.kinds import FoldSink, KernelCall, Route
+from sharded.stages.loop import Fused, Loop, Read
 from sharded.stages.needs import Step
+from sharded.stages.schedule import Schedule
+from sharded.stages.stage import Stage
 
 T = TypeVar("T")
 Lengths = Mapping[int, int]

@@ -19,7 +19,7 @@ from sharded.runtime import session
 from sharded.sharding.box import fit_block
 from sharded.sharding.placement import layout_of
 from sharded.stages.cost import Work, total
-from sharded.stages.ir import Write
+from sharded.stages.loop import Write
 from sharded.storage.saving import default_chunks
 from sharded.storage.stored import StoredArray
 from tests.harness import use

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import sharded as sh
-from sharded.stages.ir import Duration, Stage
+from sharded.stages.stage import Duration, Stage
 from sharded.stages.tuning import TUNING
 from tests.harness import assert_same, normal, use
 

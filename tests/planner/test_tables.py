@@ -16,7 +16,8 @@ from sharded.planner.traffic import transfers
 from sharded.planner.values import RULES, PartialReduce, Parts
 from sharded.runtime.device import preparer, worker
 from sharded.sharding.index_map import WHOLE, Index, IndexMap
-from sharded.stages import ir
+from sharded.stages.loop import Argument, Fused, Read, Write
+from sharded.stages.stage import Stage
 from tests.harness import assert_same, normal
 
 
@@ -28,10 +29,10 @@ def ours(base):
 CROSSINGS = ours(axes.Crossing)
 PRIMITIVES = ours(p.Primitive) - CROSSINGS - {axes.Crossing, p.Control, p.Dynamic}
 IN_PLANS_ONLY = {
-    ir.Read,
-    ir.Argument,
-    ir.Write,
-    ir.Fused,
+    Read,
+    Argument,
+    Write,
+    Fused,
     PartialReduce,
     Parts,
     p.LookUp,
@@ -49,7 +50,7 @@ def test_the_planner_has_a_record_for_every_primitive():
 
 def test_the_devices_can_evaluate_every_step():
     in_programs, gone = {p.Elementwise, p.Reduce, PartialReduce}, {p.Known, p.Mark, p.Placeholder, p.Composite, p.After}
-    steps = {kind for kind, rules in RULES.items() if rules.lower is None} - in_programs - gone - {ir.Write}
+    steps = {kind for kind, rules in RULES.items() if rules.lower is None} - in_programs - gone - {Write}
     assert set(preparer.RULES) == steps
 
 
@@ -61,7 +62,7 @@ def test_the_transforms_have_a_rule_for_every_primitive_with_inputs():
 
 
 def test_every_kind_of_stage_can_be_run_and_explained():
-    stages = {kind for kind in ours(ir.Stage) if not kind.__subclasses__()}
+    stages = {kind for kind in ours(Stage) if not kind.__subclasses__()}
     assert set(worker.STAGES) == set(transfers.OWN_TRANSFERS) == set(work.OWN_WORK) == stages
 
 

@@ -11,7 +11,7 @@ import sharded as sh
 from sharded.array import node_of
 from sharded.runtime import session
 from sharded.runtime.protocol import FromDriver, message
-from sharded.stages.ir import Release
+from sharded.stages.schedule import Release
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from sharded.runtime.device import turns as module
 from sharded.runtime.device.turns import Sleeper, Turns
-from sharded.stages.ir import Duration
+from sharded.stages.stage import Duration
 
 BRIEF, SHORT, LONG = Duration
 

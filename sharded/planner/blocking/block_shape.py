@@ -16,7 +16,7 @@ from sharded.planner.values import Value, rules_of
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.stages.cost import Work
-from sharded.stages.ir import Fused, Loop, Read, Seam, Write
+from sharded.stages.loop import Fused, Loop, Read, Seam, Write
 from sharded.stages.needs import edited_step, extents_needed
 
 Preference = tuple[Shape, IndexMap]

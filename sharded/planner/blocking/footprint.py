@@ -10,7 +10,7 @@ from sharded.kernels.monoids import Accumulator, without_axes
 from sharded.planner.fusion.loop_body import LoopBody
 from sharded.planner.values import rules_of
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Fused, Read
+from sharded.stages.loop import Fused, Read
 from sharded.stages.needs import extents_needed
 
 

@@ -9,7 +9,7 @@ from sharded.graph import primitives as p
 from sharded.planner.blocking.block_shape import Blocking
 from sharded.planner.values import rules_of
 from sharded.sizes import format_bytes
-from sharded.stages.ir import Write
+from sharded.stages.loop import Write
 
 
 def refusal(blocking: Blocking) -> MemoryError:

@@ -27,7 +27,7 @@ from sharded.sharding.layout import Layout
 from sharded.sharding.placement import layout_of
 from sharded.stages.control import Body, BranchStage, ControlStage, RepeatStage, SerialStage, Source
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Read
+from sharded.stages.loop import Argument, Read
 
 _FUSED_STEPS = 16
 """How many steps of a loop that is all elementwise are made in one pass over its carries."""

@@ -10,7 +10,7 @@ from sharded.kernels.contraction import Contraction
 from sharded.kernels.monoids import Monoid, without_axes
 from sharded.sharding.box import Shape
 from sharded.stages.cost import Work
-from sharded.stages.ir import Fused
+from sharded.stages.loop import Fused
 from sharded.stages.tuning import Tuning
 
 _PACKING = 8

@@ -19,8 +19,9 @@ from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
 from sharded.stages.cost import Work, total
-from sharded.stages.ir import Fused, KernelCall, Seam, Write
+from sharded.stages.kinds import KernelCall
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Fused, Seam, Write
 from sharded.stages.needs import Operands, Step
 
 

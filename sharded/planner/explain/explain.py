@@ -42,19 +42,11 @@ from sharded.planner.values import rules_of
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import layout_of
 from sharded.stages.control import ControlStage, RepeatStage, SerialStage
-from sharded.stages.ir import (
-    ComputeStage,
-    MergeStage,
-    Read,
-    RoutingStage,
-    Schedule,
-    SortStage,
-    Stage,
-    Write,
-    count_blocks,
-    once_for_each_model,
-)
+from sharded.stages.kinds import ComputeStage, MergeStage, RoutingStage, SortStage
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Read, Write, count_blocks
+from sharded.stages.schedule import Schedule
+from sharded.stages.stage import Stage, once_for_each_model
 
 
 def with_drivers_work(plan: Plan, nodes: Sequence[Node]) -> Plan:

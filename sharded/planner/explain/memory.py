@@ -10,9 +10,12 @@ from dataclasses import replace
 from sharded.graph.primitives import Blockwise, Elementwise
 from sharded.planner.traffic.transfers import Transfer
 from sharded.planner.values import rules_of
-from sharded.stages.ir import ComputeStage, Fused, Loop, MergeStage, Read, Release, Schedule, Stage
+from sharded.stages.kinds import ComputeStage, MergeStage
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Fused, Loop, Read
 from sharded.stages.needs import extents_needed
+from sharded.stages.schedule import Release, Schedule
+from sharded.stages.stage import Stage
 
 Use = tuple[str, str]
 """What some memory is for: its role, and the user's line that made it."""

@@ -24,7 +24,7 @@ from sharded.planner.snapshot import Structure
 from sharded.planner.values import Space, Value
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Argument, Read, Write
+from sharded.stages.loop import Argument, Read, Write
 
 
 class Fusion:

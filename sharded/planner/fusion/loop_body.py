@@ -18,7 +18,8 @@ from sharded.planner.values import Value, rules_of
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Fused, KernelCall, Read
+from sharded.stages.kinds import KernelCall
+from sharded.stages.loop import Fused, Read
 from sharded.stages.needs import Step
 
 Operand = tuple[Value, IndexMap]

@@ -23,9 +23,11 @@ from sharded.sharding.index_map import IndexMap
 from sharded.sharding.layout import Layout, even_cuts
 from sharded.stages.cost import Work
 from sharded.stages.hops import hop, is_crowded
-from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Loop, MergeStage, Read, ScanStage, Stage
+from sharded.stages.kinds import ComputeStage, FoldSink, KernelCall, MergeStage, ScanStage
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Fused, Loop, Read
 from sharded.stages.needs import BY_MAPS, Step
+from sharded.stages.stage import Stage
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from sharded.stages.ir import ComputeStage, Loop, MergeStage, Read, Stage
+from sharded.stages.kinds import ComputeStage, MergeStage
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Loop, Read
+from sharded.stages.stage import Stage
 
 _SHARE = 32
 """Together they take at most this part of the memory, since they cannot be spilled."""

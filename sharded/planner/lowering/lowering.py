@@ -21,8 +21,10 @@ from sharded.planner.traffic.box_table import shards_of
 from sharded.planner.values import Parts, Space, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import ComputeStage, FoldSink, KernelCall, Read, Schedule, Write
+from sharded.stages.kinds import ComputeStage, FoldSink, KernelCall
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Read, Write
+from sharded.stages.schedule import Schedule
 
 
 class Lowering(StageList):

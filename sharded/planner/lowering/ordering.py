@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from sharded.stages.ir import ComputeStage, MergeStage, Stage
+from sharded.stages.kinds import ComputeStage, MergeStage
 from sharded.stages.limits import Limits
+from sharded.stages.stage import Stage
 
 _CACHES = 4
 

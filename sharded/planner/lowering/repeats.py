@@ -12,8 +12,10 @@ from sharded.planner.fusion.group import Group
 from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape
-from sharded.stages.ir import Argument, ComputeStage, FoldSink, KernelCall, MergeStage, Read, Stage
+from sharded.stages.kinds import ComputeStage, FoldSink, KernelCall, MergeStage
+from sharded.stages.loop import Argument, Read
 from sharded.stages.needs import Step
+from sharded.stages.stage import Stage
 
 _NOT_OF_THE_FORM = frozenset(
     {"index", "origin", "inputs", "op"}  # a form has them in terms of its group

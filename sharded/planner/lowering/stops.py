@@ -18,8 +18,8 @@ from sharded.sharding.box import Cuts, Shape
 from sharded.sharding.layout import Layout
 from sharded.stages.cost import Work
 from sharded.stages.hops import Spread, cheapest_path, fewest_devices, hop, is_crowded
-from sharded.stages.ir import Loop, Read
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Loop, Read
 from sharded.stages.needs import Step
 
 Use = tuple[int, int]

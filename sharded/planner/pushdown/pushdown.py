@@ -19,8 +19,8 @@ from sharded.planner.snapshot import Entry, Structure
 from sharded.planner.values import rules_of
 from sharded.sharding.box import intersect, size_of, whole
 from sharded.stages.cost import Work
-from sharded.stages.ir import Write
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Write
 
 _FOR_A_PART = Work(blocks=2)
 _MOST_PARTS = 8

@@ -20,14 +20,14 @@ from sharded.planner.rules import (
     sources,
 )
 from sharded.planner.values import RULES, PartialReduce, Parts
-from sharded.stages import ir
+from sharded.stages.loop import Argument, Fused, Read, Write
 
 RULES.update(
     {
-        ir.Read: sources.READ,
-        ir.Argument: sources.ARGUMENT,
-        ir.Write: sources.WRITE,
-        ir.Fused: arithmetic.FUSED,
+        Read: sources.READ,
+        Argument: sources.ARGUMENT,
+        Write: sources.WRITE,
+        Fused: arithmetic.FUSED,
         p.Iota: sources.IOTA,
         p.File: sources.FILE,
         p.Callback: sources.CALLBACK,

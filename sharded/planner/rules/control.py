@@ -9,7 +9,7 @@ from sharded.planner.control.lowering import lower
 from sharded.planner.rules.own_stage import OWN_STAGE
 from sharded.planner.values import Space, Value
 from sharded.sharding.index_map import WHOLE, IndexMap
-from sharded.stages.ir import Argument, Read
+from sharded.stages.loop import Argument, Read
 
 
 def _spaces(value: Value) -> list[Space]:

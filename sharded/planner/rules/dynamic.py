@@ -10,7 +10,7 @@ from sharded.planner.rules.movement import ASSEMBLE, VIEW
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import Index, IndexMap, irregular, unknown_start
-from sharded.stages.ir import Argument, Read
+from sharded.stages.loop import Argument, Read
 from sharded.stages.needs import SliceNeeds, UpdateNeeds
 
 

@@ -16,8 +16,8 @@ from sharded.planner.rules.local_indexing import taken_in_fibers
 from sharded.planner.values import Locality, Value
 from sharded.sharding.box import Shape
 from sharded.sharding.index_map import Index, IndexMap, irregular
-from sharded.stages.ir import Argument, Read
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Argument, Read
 from sharded.stages.needs import GatherNeeds
 
 

@@ -19,8 +19,8 @@ from sharded.planner.values import rules_of
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.placement import Placement, split_axes
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Read
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Argument, Read
 
 _FOR_A_STAGE = Work(blocks=2, messages=2)
 _MONOTONIC = frozenset(["add", "subtract", "multiply", "floor_divide", "negative", "cast", "minimum", "maximum"])

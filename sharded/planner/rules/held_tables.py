@@ -17,8 +17,8 @@ from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.placement import Placement, place, split_axes
 from sharded.stages.cost import Work
 from sharded.stages.hops import Spread, cheapest_path, is_crowded
-from sharded.stages.ir import Read
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Read
 from sharded.stages.routes import GROUPING_COST, cheapest_rounds
 
 _Choice = tuple[Work, Callable[[Any], Node] | None]

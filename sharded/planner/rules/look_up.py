@@ -15,7 +15,7 @@ from sharded.sharding.box import Shape
 from sharded.sharding.layout import spread
 from sharded.stages.cost import Work
 from sharded.stages.hops import on_fewer_devices
-from sharded.stages.ir import LookUpStage
+from sharded.stages.kinds import LookUpStage
 
 
 def _spaces(value: Value) -> list[Space]:

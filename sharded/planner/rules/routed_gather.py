@@ -15,7 +15,7 @@ from sharded.planner.rules.routing import Records, in_any_order, new_route, send
 from sharded.planner.values import Space, Value
 from sharded.sharding.layout import spread
 from sharded.stages.cost import Work
-from sharded.stages.ir import GatherStage
+from sharded.stages.kinds import GatherStage
 
 
 def _spaces(value: Value) -> list[Space]:

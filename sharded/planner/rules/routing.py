@@ -14,7 +14,8 @@ from sharded.planner.lowering.lowering import Lowering
 from sharded.planner.values import Value
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout, even_cuts
-from sharded.stages.ir import Loop, Route
+from sharded.stages.kinds import Route
+from sharded.stages.loop import Loop
 from sharded.stages.routes import cheapest_rounds
 
 _GROUPING_BYTES = 12

@@ -20,7 +20,7 @@ from sharded.planner.rules.own_stage import OWN_STAGE, shared_fields
 from sharded.planner.values import PartialReduce, Space
 from sharded.sharding.box import Shape
 from sharded.stages.cost import Work
-from sharded.stages.ir import ScanStage
+from sharded.stages.kinds import ScanStage
 from sharded.stages.limits import Limits
 
 _TOTALS_COPIES = 4

@@ -29,7 +29,7 @@ from sharded.planner.values import Space, Value
 from sharded.sharding.box import Shape, fit_block
 from sharded.sharding.placement import layout_of
 from sharded.stages.cost import Work
-from sharded.stages.ir import ScatterStage, SelectStage
+from sharded.stages.kinds import ScatterStage, SelectStage
 from sharded.stages.limits import Limits
 from sharded.stages.routes import are_tables_cheaper, scattering
 

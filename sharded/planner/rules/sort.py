@@ -28,7 +28,7 @@ from sharded.sharding.index_map import WHOLE, IndexMap
 from sharded.sharding.placement import default_placement
 from sharded.stages.cost import Work
 from sharded.stages.hops import is_crowded
-from sharded.stages.ir import RankedStage, SortStage
+from sharded.stages.kinds import RankedStage, SortStage
 from sharded.stages.limits import Limits
 
 SAMPLES_PER_MERGED_RUN = 4

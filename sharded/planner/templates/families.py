@@ -12,8 +12,8 @@ from sharded.planner.templates.general import Generaliser, shortest_varying
 from sharded.planner.templates.history import LENGTH, History, kinds_of
 from sharded.planner.templates.lengths import NotGeneralError
 from sharded.planner.templates.template import Template
-from sharded.stages.ir import Schedule
 from sharded.stages.limits import Limits
+from sharded.stages.schedule import Schedule
 
 _MOST_HISTORIES = 16
 Planning = Callable[[Structure], Schedule]

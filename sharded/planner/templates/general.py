@@ -20,8 +20,9 @@ from sharded.sharding.box import Shape
 from sharded.sharding.index_map import Index, IndexMap
 from sharded.sharding.placement import Placement, layout_of
 from sharded.stages.cost import Work
-from sharded.stages.ir import Argument, Read, Schedule
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Argument, Read
+from sharded.stages.schedule import Schedule
 
 _MOST_PIECES = 8
 """A join whose lengths vary becomes a write for each piece."""

@@ -14,15 +14,18 @@ from sharded.planner.rewrites import Rewritten, rewrite
 from sharded.planner.snapshot import Entry, Structure
 from sharded.sharding.layout import Layout, even_cuts
 from sharded.sharding.reshape import axis_groups
-from sharded.stages import ir
+from sharded.stages.kinds import ComputeStage, MergeStage, ScanStage, ScatterStage, SelectStage
 from sharded.stages.lengths import Lengths, shape_with, with_lengths
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Argument, Fused, Read
+from sharded.stages.schedule import Schedule
+from sharded.stages.stage import Stage
 
 _ANY_LENGTH = (
-    *(ir.Read, ir.Argument, p.Iota, p.Pin, p.Elementwise, p.Reduce, p.Scan, p.Select, p.Gather),
+    *(Read, Argument, p.Iota, p.Pin, p.Elementwise, p.Reduce, p.Scan, p.Select, p.Gather),
     *(p.DynamicSlice, p.DynamicUpdate),
 )
-_STAGES = (ir.ComputeStage, ir.MergeStage, ir.ScanStage, ir.SelectStage, ir.ScatterStage)
+_STAGES = (ComputeStage, MergeStage, ScanStage, SelectStage, ScatterStage)
 
 
 class NotGeneralError(Exception):
@@ -59,7 +62,7 @@ def _resized(entries: Sequence[Entry], lengths: Lengths) -> tuple[Entry, ...]:
 
 
 def _whole_blocks(op: p.Primitive, lengths: Lengths) -> p.Primitive:
-    if not isinstance(op, ir.Read):
+    if not isinstance(op, Read):
         return op
     return replace(with_lengths(op, lengths), block=shape_with(op.block, lengths))
 
@@ -98,7 +101,7 @@ def _takes_any_length(entry: Entry, entries: Sequence[Entry], bounds: Collection
     return False
 
 
-def add_readers(readers: dict[int, frozenset[int]], stages: Sequence[ir.Stage], bounds: Collection[int]) -> None:
+def add_readers(readers: dict[int, frozenset[int]], stages: Sequence[Stage], bounds: Collection[int]) -> None:
     """Where a bound is split in several ways, how the cuts lie to each other changes with the length."""
     ways: dict[int, set[tuple[int, ...]]] = defaultdict(set)
     for cuts in (own for stage in stages for layout in _layouts(stage) for own in layout.cuts if own[-1] in bounds):
@@ -111,12 +114,12 @@ def add_readers(readers: dict[int, frozenset[int]], stages: Sequence[ir.Stage], 
                 readers[read.slot] = stage.devices.union(readers.get(read.slot, ()))
 
 
-def for_any_lengths(schedule: ir.Schedule, lengths: Sequence[tuple[int, int]]) -> ir.Schedule:
+def for_any_lengths(schedule: Schedule, lengths: Sequence[tuple[int, int]]) -> Schedule:
     """With the bounds that each stage has to replace."""
     arguments, stages = dict(lengths), []
     for stage in schedule.stages:
         shapes = [layout.shape for layout in _layouts(stage)] + [x.shape for own in stage.loops for x in own.steps]
-        shapes += [x.op.space for own in stage.loops for x in own.steps if isinstance(x.op, ir.Fused)]
+        shapes += [x.op.space for own in stage.loops for x in own.steps if isinstance(x.op, Fused)]
         shapes += [call.shape for call in getattr(stage, "calls", ())]
         if own := {length: arguments[length] for shape in shapes for length in shape if length in arguments}:
             if type(stage) not in _STAGES:
@@ -128,6 +131,6 @@ def for_any_lengths(schedule: ir.Schedule, lengths: Sequence[tuple[int, int]]) -
     return replace(schedule, stages=tuple(stages), lengths=tuple(lengths))
 
 
-def _layouts(stage: ir.Stage) -> Iterator[Layout]:
+def _layouts(stage: Stage) -> Iterator[Layout]:
     for each in stage, *getattr(stage, "batch", ()):
         yield from (own.layout for own in (*each.loops, *each.inputs, *(read for read, _ in each.outputs)))

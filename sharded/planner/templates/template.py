@@ -13,7 +13,8 @@ from sharded.graph.build import INDEX
 from sharded.planner.outline import GIVEN, Outline
 from sharded.planner.snapshot import Snapshot, Structure
 from sharded.planner.templates.history import SHRINKING, first_alike, scalar_types, volume
-from sharded.stages.ir import Argument, Schedule
+from sharded.stages.loop import Argument
+from sharded.stages.schedule import Schedule
 
 
 class Guard:

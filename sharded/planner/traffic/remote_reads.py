@@ -14,7 +14,7 @@ from sharded.planner.traffic.tracing import ROWS_FOR_A_BOX, Tracer
 from sharded.sharding.box import regular_cuts
 from sharded.sharding.index_map import WHOLE, IndexMap
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Loop, Seam, seam_cuts
+from sharded.stages.loop import Loop, Seam, seam_cuts
 from sharded.stages.needs import Step
 
 MOST_PROBES = 10_000

@@ -12,7 +12,7 @@ from sharded.graph import primitives as p
 from sharded.planner.traffic.box_table import BoxTable, from_boxes, joined, unstrided
 from sharded.sharding.box import Box, Shape
 from sharded.sharding.reshape import axis_groups
-from sharded.stages.ir import Loop
+from sharded.stages.loop import Loop
 from sharded.stages.needs import AssembleNeeds, GatherNeeds, Needs, ReshapeNeeds, Step, boxes_needed
 
 FEWEST_ROWS = 32

@@ -19,24 +19,22 @@ from sharded.planner.traffic.box_table import BoxTable, shards_of, unstrided
 from sharded.planner.traffic.remote_reads import LoopReads
 from sharded.sharding.layout import set_of, united
 from sharded.stages.control import BranchStage, ControlStage, RepeatStage, SerialStage
-from sharded.stages.ir import (
+from sharded.stages.kinds import (
     ComputeStage,
     GatherStage,
     LookUpStage,
-    Loop,
     MergeStage,
     RankedStage,
-    Read,
     RoutingStage,
     ScanStage,
     ScatterStage,
     SelectStage,
     ShuffleStage,
     SortStage,
-    Stage,
-    once_for_each_model,
 )
+from sharded.stages.loop import Loop, Read
 from sharded.stages.needs import starts_of
+from sharded.stages.stage import Stage, once_for_each_model
 
 
 @dataclass(frozen=True, eq=False)

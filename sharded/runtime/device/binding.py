@@ -9,9 +9,11 @@ from sharded.graph import primitives as p
 from sharded.graph.dynamic import as_assemble, as_view
 from sharded.runtime.device.context import Execution
 from sharded.sharding.index_map import IndexMap
-from sharded.stages.ir import Argument, ComputeStage, Loop, Read, Stage
+from sharded.stages.kinds import ComputeStage
 from sharded.stages.lengths import lengths_in, with_lengths
+from sharded.stages.loop import Argument, Loop, Read
 from sharded.stages.needs import ASSEMBLING, BY_MAPS, Step, piece_map, starts_of
+from sharded.stages.stage import Stage
 
 
 def needs_binding(stage: Stage) -> bool:

@@ -37,8 +37,9 @@ from sharded.runtime.memory.block_store import is_worth_editing
 from sharded.runtime.memory.buffer_pool import POOLED_FROM
 from sharded.sharding.box import Box, contains, index_within, shape_of, size_of
 from sharded.stages.course import Course, Skips
-from sharded.stages.ir import ComputeStage, FoldSink, Fused, KernelCall, Read, Write
+from sharded.stages.kinds import ComputeStage, FoldSink, KernelCall
 from sharded.stages.limits import Limits
+from sharded.stages.loop import Fused, Read, Write
 
 _PENDING = NOTHING + 1
 """The register of the states that later blocks will add to. Those of the outputs follow it."""

@@ -22,8 +22,9 @@ from sharded.runtime.device.timeline import Timeline
 from sharded.runtime.memory.block_store import Block
 from sharded.runtime.protocol import FromPeer, Leg, Message, Name, Order, Parts, Position, R, message
 from sharded.sharding.box import Box, blocks, clip, contains, fit_block, index_within, shape_of, size_of, whole
-from sharded.stages.ir import Read, Stage
 from sharded.stages.limits import BORROWED_FROM
+from sharded.stages.loop import Read
+from sharded.stages.stage import Stage
 from sharded.storage.remote.uploads import Uploads
 
 S = TypeVar("S")

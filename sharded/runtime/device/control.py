@@ -16,7 +16,8 @@ from sharded.runtime.device.outputs import Output
 from sharded.runtime.protocol import FromPeer, Name, message
 from sharded.sharding.box import Box, blocks, contains, index_within, intersect_spans, part_of, shape_of, whole
 from sharded.stages.control import Body, BranchStage, ControlStage, RepeatStage, SerialStage
-from sharded.stages.ir import Argument, Halo, Read
+from sharded.stages.loop import Argument, Read
+from sharded.stages.schedule import Halo
 
 _MOST_WAITING = 512
 """How many arrays of past steps may wait for the peers that read them, however small they are."""

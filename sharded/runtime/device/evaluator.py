@@ -18,7 +18,7 @@ from sharded.runtime.device.tasks import Need, writes_over
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import Box, blocks, shape_of, size_of
 from sharded.stages.course import Course
-from sharded.stages.ir import Loop, Read, count_blocks
+from sharded.stages.loop import Loop, Read, count_blocks
 from sharded.stages.needs import boxes_needed
 
 Blocks = list[np.ndarray]

@@ -10,7 +10,7 @@ from sharded.graph import primitives as p
 from sharded.runtime.device.point_reader import PointReader
 from sharded.runtime.device.tasks import Need, tasks_for
 from sharded.sharding.box import Box, size_of
-from sharded.stages.ir import Argument, Fused, Loop, Read
+from sharded.stages.loop import Argument, Fused, Loop, Read
 from sharded.storage import StoredArray
 from sharded.storage.ahead.pieces import Points
 

@@ -11,7 +11,8 @@ from sharded.runtime.device.context import Execution
 from sharded.runtime.device.evaluator import Evaluator
 from sharded.runtime.device.outputs import Output
 from sharded.sharding.box import shape_of
-from sharded.stages.ir import LookUpStage, Read
+from sharded.stages.kinds import LookUpStage
+from sharded.stages.loop import Read
 
 
 def run_look_up(stage: LookUpStage, execution: Execution) -> None:

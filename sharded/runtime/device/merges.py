@@ -23,8 +23,9 @@ from sharded.runtime.device.outputs import Output, prepare_loose_state, prepare_
 from sharded.runtime.device.script import CALL_BYTES, EXECUTION, NOTHING, Register, Script
 from sharded.runtime.device.state import DeviceState
 from sharded.sharding.box import Box, blocks, shape_of, size_of, whole
-from sharded.stages.ir import MergeStage, Read, ScanStage
+from sharded.stages.kinds import MergeStage, ScanStage
 from sharded.stages.limits import BORROWED_FROM
+from sharded.stages.loop import Read
 
 _OUTPUT = NOTHING + 1
 _TERMS = 4

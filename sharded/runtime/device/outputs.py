@@ -12,7 +12,8 @@ from sharded.runtime.device.context import Execution
 from sharded.runtime.memory.block_store import Block
 from sharded.sharding.box import Box, shape_of
 from sharded.stages.course import Skips
-from sharded.stages.ir import ComputeStage, FoldSink, Read, Write
+from sharded.stages.kinds import ComputeStage, FoldSink
+from sharded.stages.loop import Read, Write
 from sharded.storage.resuming.journal import Journaled
 
 

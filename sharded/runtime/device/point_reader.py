@@ -23,7 +23,7 @@ from sharded.sharding.box import Box, Shape, as_slices, fit_block, intersect, sh
 from sharded.sharding.index_map import Index, IndexMap
 from sharded.sharding.reshape import axis_groups
 from sharded.stages.cost import Work
-from sharded.stages.ir import Fused, Read
+from sharded.stages.loop import Fused, Read
 from sharded.stages.needs import Step, overlapping_pieces
 from sharded.storage.ahead.pieces import Points
 

@@ -12,7 +12,7 @@ from sharded.graph.primitives import File
 from sharded.runtime.device.context import Execution
 from sharded.sharding.box import Box
 from sharded.stages.course import Course
-from sharded.stages.ir import Loop, Read
+from sharded.stages.loop import Loop, Read
 from sharded.stages.needs import boxes_needed, extents_needed
 from sharded.storage import ChunkCache, StoredArray
 from sharded.storage.ahead.window import Reads, Window

@@ -37,7 +37,7 @@ from sharded.sharding.box import (
     whole,
     within,
 )
-from sharded.stages.ir import Argument, Fused, Loop, Read
+from sharded.stages.loop import Argument, Fused, Loop, Read
 from sharded.stages.needs import Step, overlapping_pieces
 
 Place = np.ndarray | None

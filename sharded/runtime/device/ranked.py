@@ -18,7 +18,8 @@ from sharded.runtime.device.evaluator import Blocks, Evaluator
 from sharded.runtime.device.outputs import Output
 from sharded.runtime.device.sort import Runs
 from sharded.sharding.box import Box, blocks, shape_of, split_span
-from sharded.stages.ir import RankedStage, Read
+from sharded.stages.kinds import RankedStage
+from sharded.stages.loop import Read
 
 T = TypeVar("T")
 

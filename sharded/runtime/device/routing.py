@@ -18,9 +18,10 @@ from sharded.runtime.memory.block_store import Shard
 from sharded.runtime.memory.buckets import BYTE, Buckets, Columns, Record
 from sharded.runtime.protocol import FromPeer, Message, Parts, message
 from sharded.sharding.box import Box, Cuts, as_slices, blocks, intersect, shape_of, split, within
-from sharded.stages.ir import Route, Stage
+from sharded.stages.kinds import Route
 from sharded.stages.limits import BORROWED_FROM
 from sharded.stages.routes import bucket_cuts
+from sharded.stages.stage import Stage
 
 
 class _Remote(NamedTuple):

@@ -17,7 +17,7 @@ from sharded.runtime.device.outputs import Output, is_one_block
 from sharded.runtime.device.routing import Arrivals, Router
 from sharded.runtime.memory.block_store import Block, is_worth_editing
 from sharded.sharding.box import Box, blocks, index_within, regular_cuts, shape_of, size_of, split_span, whole
-from sharded.stages.ir import GatherStage, ScatterStage, SelectStage
+from sharded.stages.kinds import GatherStage, ScatterStage, SelectStage
 
 
 def run_select(stage: SelectStage, execution: Execution) -> None:

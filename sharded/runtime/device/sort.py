@@ -21,7 +21,7 @@ from sharded.runtime.device.evaluator import Blocks, Evaluator
 from sharded.runtime.device.outputs import Output
 from sharded.runtime.memory.block_store import Shard
 from sharded.sharding.box import Box, blocks, shape_of
-from sharded.stages.ir import RunsStage, SortStage
+from sharded.stages.kinds import RunsStage, SortStage
 
 Reader = Callable[[Sequence[Box]], Sequence[Sequence[np.ndarray]]]
 """Gives each column of each of some boxes."""

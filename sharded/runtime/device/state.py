@@ -15,8 +15,8 @@ from sharded.runtime.device.turns import TURNS, Sleeper
 from sharded.runtime.memory.block_store import BlockStore, Shard
 from sharded.runtime.protocol import Leg, Name, Parts, Position, Progress, R
 from sharded.sharding.box import Box, shape_of
-from sharded.stages.ir import Halo
 from sharded.stages.limits import BORROWED_FROM, Limits
+from sharded.stages.schedule import Halo
 
 
 class RunAbortedError(RuntimeError):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sharded.graph import primitives as p
 from sharded.sharding.box import Box, around, size_of, union, within
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Read
+from sharded.stages.loop import Read
 from sharded.stages.needs import Step, edited_step, overlapping_pieces, shows_through, starts_of
 
 Need = tuple[int, Box]

@@ -13,7 +13,7 @@ import threading
 from threading import get_ident
 
 from sharded.machine import usable_cores
-from sharded.stages.ir import Duration
+from sharded.stages.stage import Duration
 
 _PATIENCE = 0.05
 """The seconds without progress after which a device loses its turn: it may be stuck, or given up."""

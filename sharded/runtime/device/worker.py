@@ -31,20 +31,19 @@ from sharded.runtime.net.process_memory import lend
 from sharded.runtime.protocol import Copy, FromDriver, FromPeer, Name, Order, Place, Reply
 from sharded.sharding.box import Box, Shape
 from sharded.stages.control import BranchStage, RepeatStage, SerialStage
-from sharded.stages.ir import (
+from sharded.stages.kinds import (
     ComputeStage,
     GatherStage,
     LookUpStage,
     MergeStage,
     RankedStage,
-    Release,
     ScanStage,
     ScatterStage,
-    Schedule,
     SelectStage,
     SortStage,
 )
 from sharded.stages.limits import Limits
+from sharded.stages.schedule import Release, Schedule
 from sharded.storage.remote.uploads import Uploads
 from sharded.storage.resuming.journal import Journaled, Record
 

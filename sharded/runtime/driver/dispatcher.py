@@ -24,8 +24,8 @@ from sharded.runtime.settings import Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.box import Shape
 from sharded.sharding.layout import Layout
-from sharded.stages.ir import Schedule
 from sharded.stages.limits import Limits
+from sharded.stages.schedule import Schedule
 from sharded.storage.stored import StoredArray
 
 T = TypeVar("T")

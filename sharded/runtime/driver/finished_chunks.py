@@ -10,7 +10,7 @@ from dataclasses import replace
 from sharded.runtime.driver.dispatcher import Call, Dispatcher, Held
 from sharded.runtime.protocol import FromDriver, message
 from sharded.sharding.box import Box, size_of
-from sharded.stages.ir import Schedule
+from sharded.stages.schedule import Schedule
 from sharded.storage.draft import Destination
 from sharded.storage.resuming.journal import Journaled, Record, with_finished
 

@@ -17,8 +17,8 @@ from sharded.runtime.driver.progress import watching
 from sharded.runtime.net.serialization import Encoded, as_bytes, decode, encode
 from sharded.runtime.protocol import FromDriver, Order, Span, message
 from sharded.sharding.box import Box, part_of
-from sharded.stages.ir import Schedule
 from sharded.stages.lengths import kept_by
+from sharded.stages.schedule import Schedule
 from sharded.storage.draft import Destination
 
 

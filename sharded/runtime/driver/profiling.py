@@ -9,7 +9,7 @@ from typing import Any
 from sharded.planner.explain.explain import line_of, operations_of
 from sharded.planner.snapshot import Snapshot
 from sharded.runtime.protocol import Span
-from sharded.stages.ir import Schedule
+from sharded.stages.schedule import Schedule
 
 RECORDINGS: list[Recording] = []
 """Those in progress."""

@@ -16,7 +16,10 @@ from sharded.runtime.backend import Backend, Ticket
 from sharded.runtime.protocol import FromDriver, Progress, Reply, message
 from sharded.sizes import format_bytes
 from sharded.stages.control import ControlStage, SerialStage
-from sharded.stages.ir import MergeStage, Schedule, ShuffleStage, Stage, count_blocks
+from sharded.stages.kinds import MergeStage, ShuffleStage
+from sharded.stages.loop import count_blocks
+from sharded.stages.schedule import Schedule
+from sharded.stages.stage import Stage
 
 SHOW_AFTER_S = 0.5
 _FORMAT = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"

@@ -8,7 +8,7 @@ from collections import defaultdict
 from sharded.runtime.driver.dispatcher import Dispatcher
 from sharded.runtime.protocol import FromDriver, message
 from sharded.sizes import format_bytes
-from sharded.stages.ir import Schedule
+from sharded.stages.schedule import Schedule
 
 
 def require_spill_space(dispatcher: Dispatcher, schedule: Schedule) -> None:

@@ -35,8 +35,8 @@ from sharded.runtime.recovery.replay import Replay
 from sharded.runtime.settings import Settings
 from sharded.runtime.stats import Stats
 from sharded.sharding.mesh import Fleet
-from sharded.stages.ir import Schedule
 from sharded.stages.limits import Limits
+from sharded.stages.schedule import Schedule
 from sharded.storage.stored import StoredArray
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ import numpy as np
 from sharded.runtime.driver.dispatcher import RIDES_ON_REPLY, Dispatcher, Held
 from sharded.runtime.memory.spill import SpillFile, SpillFolder
 from sharded.sharding.box import Box, Shape, blocks, fit_block, part_of, whole
-from sharded.stages.ir import Schedule
+from sharded.stages.schedule import Schedule
 from sharded.storage.stored import StoredArray
 
 RETAINED_IN_MEMORY = 32 << 20

@@ -16,7 +16,7 @@ from sharded.runtime.device.state import DeviceState
 from sharded.runtime.protocol import Bid, Handover, Lead, Name, Portion, Position, Progress
 from sharded.sharding.box import Box
 from sharded.stages.course import Course, Skips
-from sharded.stages.ir import ComputeStage
+from sharded.stages.kinds import ComputeStage
 
 _SHORTEST_LOOK_S = 1e-3
 

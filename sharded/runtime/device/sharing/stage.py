@@ -20,7 +20,7 @@ from sharded.runtime.device.sharing.stand_in import count_taken, standing_in
 from sharded.runtime.protocol import Bid, FromPeer, Portion, message
 from sharded.sharding.box import Box
 from sharded.stages.course import Course
-from sharded.stages.ir import ComputeStage
+from sharded.stages.kinds import ComputeStage
 
 _WAITS_IN_A_PORTION = 8
 """A portion should take this many times as long as the wait for it, which is long if the owner is often paused."""

@@ -16,8 +16,8 @@ from sharded.runtime.device.state import DeviceState
 from sharded.runtime.memory.block_store import Shard
 from sharded.runtime.protocol import FromPeer, Message, Name, Parts, R, message
 from sharded.sharding.box import Box, shape_of, size_of
-from sharded.stages.ir import Loop
 from sharded.stages.limits import BORROWED_FROM
+from sharded.stages.loop import Loop
 
 
 def count_taken(execution: Execution, nbytes: int) -> None:
