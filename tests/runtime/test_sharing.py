@@ -248,6 +248,24 @@ def test_a_message_may_come_twice(files):
     same_when_taken(lambda: [sh.load(files / "x.npy").std(0)], backend=Repeating)
 
 
+def test_a_bid_may_come_again_after_the_next(files):
+    """As one does that waited for a thread while its connection was cut."""
+    earlier, late = {}, []
+
+    class Delaying(LocalBackend):
+        def request(self, device, sent):
+            answer = super().request(device, sent)
+            if sent.method == "take_blocks":
+                position, bid = sent.args
+                if first := earlier.get(key := (device, position, bid.taker)):
+                    late.append(super().request(device, first))
+                earlier.setdefault(key, sent)
+            return answer
+
+    same_when_taken(lambda: [sh.load(files / "x.npy").std(0)], backend=Delaying)
+    assert late
+
+
 def test_an_error_in_a_taken_block_is_the_users(files):
     def failing(block):
         if DATA[300, 0] in block:

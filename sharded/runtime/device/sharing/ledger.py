@@ -39,8 +39,8 @@ class Ledger(Course):
         self._lock, self._watcher = threading.Lock(), threading.Lock()
         self._opened = self._claimed_at = time.monotonic()
         self._next, self._claims = min(1, self.count), 0
-        self._latest: dict[int, tuple[int, Portion]] = {}
-        """For each taker, its last bid that got a portion. A message may be delivered twice."""
+        self._latest: dict[int, tuple[int, Portion | None]] = {}
+        """Each taker's last bid and its answer. A bid may be delivered again, even after the next."""
         self._quick: dict[int, tuple[float, float]] = {}
         """The takers that will come back for more: when each is expected to, and its pace."""
         self._behind_from: int | None = None
@@ -132,18 +132,22 @@ class Ledger(Course):
         """None if there is nothing left, and no blocks if this taker can have none."""
         is_alike = bid.arithmetic == arithmetic_of(self._stage)
         with self._lock:
-            if (latest := self._latest.get(bid.taker)) and latest[0] == bid.serial:
-                return latest[1]
-            if not self._has_any():
-                return None
-            if not is_alike or (start := self._start_for(bid)) is None:
-                return Portion(range(0), self._cores)
-            portion, self.stop = Portion(range(start, self.stop), self._cores), start
-            self.given.append((bid.taker, portion.blocks))
-            self._latest[bid.taker] = bid.serial, portion
-            if bid.pace and not bid.is_slow:
-                self._quick[bid.taker] = time.monotonic() + len(portion.blocks) * bid.pace, bid.pace
+            serial, portion = self._latest.get(bid.taker, (-1, None))
+            if bid.serial > serial:
+                portion = self._portion_for(bid, is_alike)
+                self._latest[bid.taker] = bid.serial, portion
         self._close_if_empty()
+        return portion
+
+    def _portion_for(self, bid: Bid, is_alike: bool) -> Portion | None:
+        if not self._has_any():
+            return None
+        if not is_alike or (start := self._start_for(bid)) is None:
+            return Portion(range(0), self._cores)
+        portion, self.stop = Portion(range(start, self.stop), self._cores), start
+        self.given.append((bid.taker, portion.blocks))
+        if bid.pace and not bid.is_slow:
+            self._quick[bid.taker] = time.monotonic() + len(portion.blocks) * bid.pace, bid.pace
         return portion
 
     def _start_for(self, bid: Bid) -> int | None:
