@@ -88,8 +88,8 @@ class Connection:
     def advance(self, events: int) -> None:
         if self._unanswered:
             self._guarded(self._advance, events)
-        else:  # it was cut between calls, which costs nothing if the device takes a new one
-            self.close()
+        else:  # It has ended, and the next call will fail at once. To connect to a host that is gone takes seconds.
+            self._guarded(self._listen, 0)
 
     def close(self) -> None:
         self._board.torn.add(self)
@@ -136,8 +136,12 @@ class Connection:
                     break
             else:
                 self._unsent.popleft()
-        events = EVENT_READ | EVENT_WRITE if self._unsent else EVENT_READ
-        if events != self._events:
-            selector = self._board.selector
-            (selector.modify if self._events else selector.register)(channel, events, self)
+        self._listen(EVENT_READ | EVENT_WRITE if self._unsent else EVENT_READ)
+
+    def _listen(self, events: int) -> None:
+        if self._channel is not None and events != self._events:
+            if self._events:
+                self._board.selector.unregister(self._channel)
+            if events:
+                self._board.selector.register(self._channel, events, self)
             self._events = events

@@ -332,7 +332,8 @@ class Server:
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         while True:
-            with contextlib.closing(self._ordered.get()) as channel, contextlib.suppress(LinkError):
+            # macOS refuses to set an option of a socket that has been reset.
+            with contextlib.closing(self._ordered.get()) as channel, contextlib.suppress(LinkError, OSError):
                 channel.waits = True
                 channel.set_silence(0)
                 while True:  # no variable here, so that no array is held between calls

@@ -11,11 +11,12 @@ import pytest
 from sharded.runtime.backend import DeviceLostError
 from sharded.runtime.device.state import RunAbortedError
 from sharded.runtime.net import descriptors, liveness, peer_rpc, process_memory, server
-from sharded.runtime.net.channel import Channel
+from sharded.runtime.net.channel import Caller, Channel
+from sharded.runtime.net.driver_rpc import Call, Connection, Switchboard
 from sharded.runtime.protocol import Message, message
 from tests.runtime.drivers import succeed
 from tests.runtime.fake_worker import FakeWorker
-from tests.runtime.net.wires import Relay, WaitingWorker, eventually, start, wire
+from tests.runtime.net.wires import SECRET, Relay, WaitingWorker, eventually, start, wire
 
 DATA = np.random.default_rng(0).random(300_000)
 
@@ -168,6 +169,28 @@ def test_a_device_whose_connections_are_always_cut_is_lost(relayed, monkeypatch)
     with pytest.raises(DeviceLostError, match="its connection"):
         caller.ask(1, "data")
     assert relay.cuts == 1000 - peer_rpc._MOST_FAILURES
+
+
+def test_the_driver_does_not_call_a_device_again_that_hung_up_between_calls(relayed):
+    """Its host may be gone, and each of the host's devices would then keep the driver waiting for a connection."""
+    relay, board, opened, causes = relayed[2], Switchboard(), [], []
+
+    def connect():
+        opened.append(channel := Channel.to(relay.address, 1, None))
+        channel.introduce(SECRET, Caller.DRIVER)
+        return channel
+
+    def ask():
+        connection.send(call := Call(), peer_rpc.encode_call(Message("number", ())))
+        eventually(lambda: board.exchange(0) or call.reply)
+
+    connection = Connection(board, connect, causes.append)
+    ask()
+    relay.cut()
+    eventually(lambda: board.exchange(0) or not board.selector.get_map())
+    assert not causes
+    ask()
+    assert len(causes) == len(opened) == 1
 
 
 def test_what_was_copied_under_a_loan_that_ended_is_copied_again(relayed, monkeypatch):
