@@ -32,7 +32,8 @@ class Switchboard:
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         self.torn: set[Connection] = set()
-        self._finished: weakref.WeakKeyDictionary[Call, None] = weakref.WeakKeyDictionary()
+        self._finished: dict[weakref.ref[Call], None] = {}
+        """No WeakKeyDictionary, whose callback is Python code: that is slow, and swallows a Ctrl-C."""
 
     def exchange(self, seconds: float) -> None:
         """Sends and receives what it can, as soon as any connection is ready."""
@@ -44,7 +45,7 @@ class Switchboard:
 
     def finish(self, call: Call, reply: Callable[[], Encoded]) -> None:
         call.reply = call.reply or reply
-        self._finished[call] = None
+        self._finished[weakref.ref(call, self._finished.pop)] = None
 
     def abandon(self, call: Call) -> None:
         self.finish(call, raiser(InterruptedError("the call to the device was abandoned")))
@@ -53,7 +54,7 @@ class Switchboard:
         """It goes through whichever are fewer."""
         if len(calls) <= len(self._finished):
             return [call for call in calls if call.reply]
-        return [call for call in self._finished if call in calls]  # type: ignore[misc]
+        return [call for each in list(self._finished) if (call := each()) in calls]  # type: ignore[misc]
 
 
 class Connection:
