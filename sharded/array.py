@@ -9,51 +9,32 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from sharded.attached import AttachedMembers
-from sharded.driver_memory import LITERAL_BYTES, trimmed
+from sharded.driver_memory import trimmed
 from sharded.graph import build
 from sharded.graph.ancestors import Claim
-from sharded.graph.handles import (
-    Descent,
-    Listing,
-    ancestry_of,
-    list_handle,
-    list_view,
-    strike_off,
-)
-from sharded.graph.handles import views_of as views_of
-from sharded.graph.host_data import unsent
+from sharded.graph.handles import Descent, Listing, ancestry_of, list_handle, list_view, strike_off, views_of
 from sharded.graph.node import Node
-from sharded.graph.primitives import KNOWN, UNASKED
-from sharded.graph.sharding_rules import StaleArrayError
+from sharded.graph.primitives import UNASKED
 from sharded.graph.sites import Site, user_site
 from sharded.kernels.dtypes import kind_of
+from sharded.running import compute_nodes, fetch_nodes, gather_limit, is_stale
 from sharded.runtime import session
-from sharded.runtime.eager import QUIET as QUIET
-from sharded.runtime.eager import before_blas as before_blas
-from sharded.runtime.eager import evaluate as evaluate
-from sharded.runtime.eager import is_fill
-from sharded.runtime.eager import is_small as is_small
+from sharded.runtime.eager import evaluate, is_fill, is_small
 from sharded.runtime.pacing import pace
-from sharded.runtime.settings import DRY_RUN as DRY_RUN
 from sharded.runtime.settings import TRACING
-from sharded.sharding.box import Box, Shape
-from sharded.sharding.mesh import Device, DeviceGroup, Fleet, flat_mesh
+from sharded.sharding.box import Shape
+from sharded.sharding.mesh import Device, DeviceGroup, flat_mesh
 from sharded.sharding.placement import Placement, place
 from sharded.sharding.shardings import Index, Sharding, sharding_of
 from sharded.sizes import format_bytes
-from sharded.stages.limits import Limits
-
-if TYPE_CHECKING:
-    from sharded.runtime.memory.spill import SpillFolder
 
 OPEN_SCOPE: ContextVar[Any] = ContextVar("sharded_scope", default=None)
 READS: dict[object, set[int]] = {}
@@ -507,72 +488,3 @@ def end(x: Array) -> None:
     bind(x, None)
     x._base = x._views = x._leaf = x._data = x._excerpt = x._placement = None  # type: ignore[assignment]
     x._lenses = ()
-
-
-# What the public functions may ask of the runtime.
-
-
-def current_fleet() -> Fleet:
-    return session.current().fleet
-
-
-def current_limits() -> Limits:
-    return session.current().limits
-
-
-def driver_folder() -> SpillFolder:
-    return session.current().folder
-
-
-def gather_limit(node: Node) -> int:
-    return session.runtime_of(node).settings.gather_limit
-
-
-def is_stale(placement: Placement) -> bool:
-    """Whether its runtime has been shut down."""
-    return not session.is_current(placement.fleet)
-
-
-def _without_runs(nodes: list[Node]) -> None:
-    for node in nodes:
-        if node.value is None and node.held is None:
-            evaluate(node)
-        if node.op is UNASKED:
-            node.op = KNOWN
-
-
-def no_runs(node: Node) -> AbstractContextManager[Any]:
-    """Keeps other threads from starting a run, while pending nodes change how they are made."""
-    return session.runtime_of(node).dispatcher.lock
-
-
-def compute_nodes(nodes: list[Node]) -> None:
-    if nodes:
-        _without_runs(nodes)
-        session.runtime_of(nodes[0]).compute(nodes)
-
-
-def fetch_nodes(nodes: list[Node]) -> list[np.ndarray]:
-    for node in nodes:
-        for trace in node.traces:
-            trace.note_fetch(node)
-    _without_runs(nodes)
-    return session.runtime_of(nodes[0]).fetch(nodes) if nodes else []
-
-
-def fetch_box(node: Node, box: Box) -> np.ndarray:
-    return session.runtime_of(node).fetch_box(node, box)
-
-
-def put(value: np.ndarray, placement: Placement) -> Node:
-    """A node with a copy of a host array."""
-    (driver := placement.fleet.driver).recount()
-    stays = value.nbytes <= max(driver.room, 0 if placement.is_split else LITERAL_BYTES) and not placement.committed
-    if stays or not value.size:
-        driver.count(value := value.copy())
-        return build.literal(value, placement)
-    if is_stale(placement):
-        raise StaleArrayError
-    if DRY_RUN.get() is True:
-        return unsent(value, placement)
-    return session.current().upload(value, placement)

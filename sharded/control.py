@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from sharded import labelled, trees
-from sharded.array import Array, compute_nodes, fetch_nodes, node_of
+from sharded.array import Array, node_of
 from sharded.graph.node import Node
 from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.report import Plan
+from sharded.running import compute_nodes, fetch_nodes
 from sharded.runtime import session
 from sharded.runtime.settings import DRY_RUN
 from sharded.runtime.stats import Stats

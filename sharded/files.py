@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sharded import storage, trees
-from sharded.array import Array, compute_nodes, current_limits, fetch_nodes, gather_limit, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.handles import living_handles
 from sharded.graph.identity.nodes import manifest_of
@@ -24,6 +24,7 @@ from sharded.ops.base.operands import WEAK, as_node, file_node
 from sharded.ops.base.sources import is_source
 from sharded.ops.base.stored_chunks import chunks_to_store
 from sharded.ops.placement import device_put
+from sharded.running import compute_nodes, current_limits, fetch_nodes, gather_limit
 from sharded.runtime import session
 from sharded.sharding.box import Box, Shape, blocks, fit_block, whole
 from sharded.sharding.chunking import Standing

@@ -8,19 +8,10 @@ import weakref
 from typing import Any, TypeVar
 
 from sharded import trees
-from sharded.array import (
-    OPEN_SCOPE,
-    Array,
-    base_of,
-    compute_nodes,
-    end,
-    extends_array,
-    is_stale,
-    node_of,
-    views_of,
-)
+from sharded.array import OPEN_SCOPE, Array, base_of, end, extends_array, node_of
 from sharded.graph.ancestors import living_groups, oldest
-from sharded.graph.handles import living_handles
+from sharded.graph.handles import living_handles, views_of
+from sharded.running import compute_nodes, is_stale
 from sharded.sharding.placement import layout_of
 from sharded.trees.structures import form_of
 

@@ -11,8 +11,8 @@ import re
 import time
 
 import sharded as sh
-from sharded.array import current_limits
 from sharded.cli import options
+from sharded.running import current_limits
 from sharded.sizes import format_bytes
 
 TIMES_THE_LIMIT = 4

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import current_fleet, extends_array
+from sharded.array import extends_array
+from sharded.running import current_fleet
 from sharded.sharding.mesh import Device, DeviceGroup
 
 API_VERSION = "2024.12"

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, current_fleet, extends_array, node_of, put, wrap
+from sharded.array import Array, extends_array, node_of, wrap
 from sharded.ops.base.operands import host_array, new_placement
+from sharded.running import current_fleet, put
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, place
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from sharded.array import Array, current_limits, node_of
+from sharded.array import Array, node_of
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.elimination import cholesky_factor, lu_factor, permuted
 from sharded.linalg.householder import qr_factors, r_factor, reflectors
@@ -27,6 +27,7 @@ from sharded.ops.base.array_steps import positions, stretched
 from sharded.ops.base.operands import INDEX, ArrayLike
 from sharded.ops.manipulation.matrices import tril, triu
 from sharded.ops.ordering.sorting import argsort
+from sharded.running import current_limits
 
 
 class QRResult(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from sharded.array import Array, compute_nodes, current_limits, is_abstract, node_of
+from sharded.array import Array, is_abstract, node_of
 from sharded.kernels.dtypes import finfo
 from sharded.kernels.libraries import lapack
 from sharded.linalg.declaring import constant, declared
@@ -23,6 +23,7 @@ from sharded.ops.base.operands import ArrayLike, as_array
 from sharded.ops.base.ufunc_reduce import UNSET
 from sharded.ops.base.ufuncs import sqrt
 from sharded.ops.manipulation.matrices import vander
+from sharded.running import compute_nodes, current_limits
 
 FEW_COLUMNS = 16
 """Up to this many right-hand sides, or as many as there are unknowns, are factorised together with the matrix."""

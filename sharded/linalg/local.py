@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import DRY_RUN, Array, compute_nodes, current_limits, is_abstract, node_of, wrap
+from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.primitives import Blockwise
 from sharded.graph.results import ResultType, blockwise
@@ -19,6 +19,7 @@ from sharded.linalg.declaring import constant
 from sharded.linalg.stacks import filled
 from sharded.ops.base.array_steps import stretched
 from sharded.ops.base.composite import Arrays, Operation
+from sharded.running import DRY_RUN, compute_nodes, current_limits
 from sharded.sharding.box import Shape
 from sharded.sizes import format_bytes
 from sharded.stages.cost import Work

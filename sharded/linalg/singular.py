@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sharded.array import Array, current_limits
+from sharded.array import Array
 from sharded.linalg.declaring import constant, declared
 from sharded.linalg.factors import qr
 from sharded.linalg.householder import qr_factors, r_only
@@ -29,6 +29,7 @@ from sharded.ops.base.array_steps import converted
 from sharded.ops.base.elementwise import where
 from sharded.ops.base.operands import ArrayLike
 from sharded.random import default_rng
+from sharded.running import current_limits
 from sharded.stages.limits import Limits
 
 _REMEDY = ", or sh.linalg.randomized_svd for the largest values"

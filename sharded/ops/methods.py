@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, compute_nodes, extends_array, fetch_nodes, node_of, wrap
+from sharded.array import Array, extends_array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.dtypes import kind_of
@@ -33,6 +33,7 @@ from sharded.ops.operators import OPERATORS
 from sharded.ops.ordering import searching, sorting
 from sharded.ops.placement import device_put
 from sharded.ops.reductions import reductions, scans
+from sharded.running import compute_nodes, fetch_nodes
 from sharded.sharding.shardings import Sharding
 
 _SAME_AS_FUNCTIONS = {

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sharded import trees
-from sharded.array import Array, current_limits, fetch_nodes, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import KNOWN, Callback, File
@@ -21,6 +21,7 @@ from sharded.ops.base.caller import enters_result
 from sharded.ops.base.operands import DTypeLike, as_dtype, as_node, as_shape, new_node, new_placement
 from sharded.ops.base.out_sharding import resolved
 from sharded.ops.base.strides import laid_out_like
+from sharded.running import current_limits, fetch_nodes
 from sharded.sharding.box import Shape, fit_block, shape_of
 from sharded.sharding.mesh import Mesh
 from sharded.sharding.placement import Placement, layout_of

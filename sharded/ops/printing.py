@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, extends_array, fetch_nodes, gather_limit, is_abstract, is_stale, node_of
+from sharded.array import Array, extends_array, is_abstract, node_of
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base.operands import ArrayLike, as_array
+from sharded.running import fetch_nodes, gather_limit, is_stale
 
 __all__ = ["array2string", "array_repr", "array_str"]
 

@@ -15,7 +15,7 @@ from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.kernels.seeding import KEY, SEED_WORD, key_kernel
 from sharded.ops.base.operands import as_node, is_sharded
-from sharded.running import is_only_recording
+from sharded.running import DRY_RUN
 
 
 @dataclass
@@ -46,7 +46,7 @@ def sequence_of(seed: Any) -> np.random.SeedSequence | TracedSeed:
 
 
 def _is_out_of_reach(x: Node) -> bool:
-    return is_abstract(x) or (is_only_recording() is True and x.value is None)
+    return is_abstract(x) or (DRY_RUN.get() is True and x.value is None)
 
 
 def _integers(seed: Any) -> Iterator[Node | int]:

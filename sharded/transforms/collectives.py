@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from sharded import trees
-from sharded.array import Array, current_fleet, wrap
+from sharded.array import Array, wrap
 from sharded.autodiff import axes
 from sharded.autodiff.axes import Axis
 from sharded.autodiff.moving import flattened, move_axis, positions, slice_axis
@@ -24,6 +24,7 @@ from sharded.graph.build import placed
 from sharded.graph.node import Node
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.base.operands import as_node
+from sharded.running import current_fleet
 from sharded.sharding.placement import Placement
 from sharded.transforms.boundary import arrays_like, nodes_of
 

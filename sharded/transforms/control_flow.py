@@ -11,7 +11,7 @@ import numpy as np
 
 import sharded.autodiff.control_reverse  # noqa: F401
 from sharded import running, trees
-from sharded.array import Array, current_fleet, is_abstract, wrap
+from sharded.array import Array, is_abstract, wrap
 from sharded.autodiff import bodies
 from sharded.autodiff.bodies import STEP_NUMBERS, remake, stand_ins
 from sharded.autodiff.terms import Term, call
@@ -22,6 +22,7 @@ from sharded.graph.node import Node
 from sharded.graph.subgraph import Subgraph
 from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.operands import BOOL, INDEX, as_node
+from sharded.running import current_fleet
 from sharded.transforms.boundary import arrays_like, outline
 
 __all__ = ["cond", "fori_loop", "scan", "switch", "while_loop"]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sharded import running, trees
-from sharded.array import READS, Array, current_fleet, node_of, wrap
+from sharded.array import READS, Array, node_of, wrap
 from sharded.autodiff.axes import open_axes
 from sharded.autodiff.bodies import STEP_NUMBERS, stand_in
 from sharded.autodiff.tracing import Trace
@@ -25,6 +25,7 @@ from sharded.graph.subgraph import Subgraph
 from sharded.lifetime import live_arrays
 from sharded.ops.base.operands import as_node, is_jax
 from sharded.random.streams import Stream, TracedDraws
+from sharded.running import current_fleet
 from sharded.sharding.mesh import Fleet
 from sharded.sharding.placement import default_placement
 from sharded.sharding.shardings import current_mesh
@@ -234,7 +235,7 @@ class Replays:
 
     def __call__(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], static: list[int | str]) -> Any:
         """Under a transform or a dry run it calls the function, since they need its operations one by one."""
-        if running.is_only_recording() or open_axes() or STEP_NUMBERS.get():
+        if running.DRY_RUN.get() or open_axes() or STEP_NUMBERS.get():
             return function(*args, **kwargs)
         if (fleet := current_fleet()) is not self._fleet:
             self._traces, self._fleet = {}, fleet

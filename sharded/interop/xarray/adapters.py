@@ -12,11 +12,12 @@ import numpy as np
 import xarray as xr
 from xarray.core import indexing, nputils
 
-from sharded.array import Array, current_limits
+from sharded.array import Array
 from sharded.interop.xarray import chunk_adapters, cumulative, dates, gaps, grouping, internals, mixing, writing
 from sharded.ops.base.shapes import moveaxis
 from sharded.ops.math.einsum import einsum
 from sharded.ops.user_functions.gufuncs import apply_gufunc
+from sharded.running import current_limits
 from sharded.storage.saving import default_chunks, without_absurd_padding
 from sharded.storage.zarr.options import default_compressors
 

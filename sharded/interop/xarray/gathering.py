@@ -6,8 +6,9 @@ import re
 import warnings
 from types import FrameType
 
-from sharded.array import Array, gather_limit, node_of
+from sharded.array import Array, node_of
 from sharded.graph.sites import user_site
+from sharded.running import gather_limit
 from sharded.sizes import format_bytes
 
 _QUIET_BYTES = 1 << 20

@@ -13,7 +13,7 @@ from xarray.core import indexing
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint, list_chunkmanagers
 
 from _sharded_xarray import OptInGuard
-from sharded.array import Array, current_limits, gather_limit, node_of
+from sharded.array import Array, node_of
 from sharded.control import block_until_ready
 from sharded.interop.xarray import reading, writing
 from sharded.interop.xarray.chunks import along_axis, common_chunks, per_axis, rechunk, requested, with_chunks
@@ -23,6 +23,7 @@ from sharded.ops.indexing.indexing import take
 from sharded.ops.user_functions.gufuncs import call_gufunc
 from sharded.ops.user_functions.mapping import map_blocks
 from sharded.ops.user_functions.whole_axes import BLOCKS_IN_SCRATCH
+from sharded.running import current_limits, gather_limit
 from sharded.sharding.chunking import Chunked, Standing
 from sharded.storage.saving import DEFAULT_CHUNK_BYTES
 

@@ -15,11 +15,12 @@ import numpy as np
 import xarray as xr
 from xarray.core import parallel
 
-from sharded.array import Array, current_limits
+from sharded.array import Array
 from sharded.interop.xarray.chunks import common_chunks, with_chunks
 from sharded.kernels.user_functions import sample
 from sharded.ops.user_functions.cells import CellResult, map_cells
 from sharded.ops.user_functions.whole_axes import BLOCKS_IN_SCRATCH
+from sharded.running import current_limits
 from sharded.sharding.chunking import Chunked, Lengths, Standing
 
 Labelled = xr.DataArray | xr.Dataset

@@ -9,11 +9,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from sharded.array import Array, compute_nodes, current_limits, node_of
+from sharded.array import Array, node_of
 from sharded.files import batches, warn_of_detour
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.interop.xarray import backends
+from sharded.running import compute_nodes, current_limits
 from sharded.runtime import session
 from sharded.sharding.box import Box, Shape
 from sharded.storage.remote import objects

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sharded.array import DRY_RUN, Array, node_of, wrap
+from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Composite, Label
 from sharded.graph.results import ResultType, record
+from sharded.running import DRY_RUN
 from sharded.stages.limits import Limits
 
 Arrays = Array | Sequence[Array]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sharded.array import DRY_RUN, Array, is_abstract, node_of, wrap
+from sharded.array import Array, is_abstract, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Blockwise, Elementwise, Iota, Select
@@ -24,6 +24,7 @@ from sharded.ops.base.index_keys import Index, Key
 from sharded.ops.base.operands import INDEX, aligned, as_node
 from sharded.ops.base.ufunc_call import apply_ufunc
 from sharded.ops.base.ufunc_reduce import extremes
+from sharded.running import DRY_RUN
 from sharded.sharding.box import Shape
 
 _RANGES: weakref.WeakKeyDictionary[Node, tuple[int, int]] = weakref.WeakKeyDictionary()

@@ -6,13 +6,14 @@ import weakref
 
 import numpy as np
 
-from sharded.array import compute_nodes, no_runs, wrap
+from sharded.array import wrap
 from sharded.graph import build, selections
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
 from sharded.graph.selections import Unselection, is_same
 from sharded.kernels.elementwise import ufunc_kernel
 from sharded.ops.base.operands import broadcasts_to
+from sharded.running import compute_nodes, no_runs
 
 _COUNTS: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
 _LATEST: weakref.WeakKeyDictionary[Node, weakref.ref[Node]] = weakref.WeakKeyDictionary()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from sharded.array import Array, current_fleet, node_of, put, rebind, wrap
+from sharded.array import Array, node_of, rebind, wrap
 from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
 from sharded.graph import primitives as p
@@ -21,6 +21,7 @@ from sharded.kernels.dates import UNITS, finest_unit
 from sharded.kernels.dtypes import kind_of
 from sharded.kernels.monoids import UfuncMonoid
 from sharded.ops.base.sources import is_dask, is_source, source_node
+from sharded.running import current_fleet, put
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 from sharded.sharding.shardings import requested_placement

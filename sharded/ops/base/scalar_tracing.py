@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import current_fleet, fetch_nodes, wrap
+from sharded.array import wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.kernels.elementwise import CAST
 from sharded.kernels.formula import Formula
 from sharded.ops.base.operands import WEAK, ArrayLike, as_node
+from sharded.running import current_fleet, fetch_nodes
 from sharded.sharding.placement import default_placement
 
 _ELEMENT = p.Placeholder("a ufunc's function is traced, so it cannot test its operands' values: use sh.where for `if`")

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import DRY_RUN, compute_nodes, current_fleet, current_limits, driver_folder
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.graph.primitives import Callback, File
 from sharded.machine import usable_memory
+from sharded.running import DRY_RUN, compute_nodes, current_fleet, current_limits, driver_folder
 from sharded.sharding.box import Box, Shape, shape_of
 from sharded.sharding.placement import default_placement
 from sharded.sizes import format_bytes

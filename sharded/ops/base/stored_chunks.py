@@ -6,9 +6,9 @@ import math
 import warnings
 from collections.abc import Hashable
 
-from sharded.array import current_limits
 from sharded.graph.chunk_rules import chunks_of
 from sharded.graph.node import Node
+from sharded.running import current_limits
 from sharded.sharding.box import Shape
 from sharded.sharding.chunking import Standing
 from sharded.sizes import format_bytes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, current_fleet, node_of, rebind, wrap
+from sharded.array import Array, node_of, rebind, wrap
 from sharded.graph import build
 from sharded.graph.build import is_weak, number_type
 from sharded.graph.node import Node
@@ -18,6 +18,7 @@ from sharded.kernels.elementwise import WHERE, Kernel, ufunc_kernel
 from sharded.kernels.vector_functions import CUBE, uses_vector_math
 from sharded.ops.base.operands import BOOL, ArrayLike, as_dtype, as_node, broadcast_to_shape, check_out
 from sharded.ops.base.strides import laid_out_in
+from sharded.running import current_fleet
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _SIMPLE_POWERS: dict[complex, np.ufunc] = {2: np.square, 1: np.positive, 0.5: np.sqrt, -1: np.reciprocal}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, fetch_nodes, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -33,6 +33,7 @@ from sharded.ops.base.operands import (
     deliver,
 )
 from sharded.ops.base.ufunc_call import as_mask
+from sharded.running import fetch_nodes
 from sharded.sharding.box import Shape
 
 ASSOCIATIVE = frozenset(

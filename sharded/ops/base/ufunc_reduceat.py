@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import Array, fetch_nodes, wrap
+from sharded.array import Array, wrap
 from sharded.graph import build
 from sharded.graph import primitives as p
 from sharded.graph.node import Node
@@ -18,6 +18,7 @@ from sharded.ops.base.composite import shortcut
 from sharded.ops.base.operands import INDEX, ArrayLike, as_array, as_node
 from sharded.ops.base.ufunc_call import call_ufunc
 from sharded.ops.base.ufunc_reduce import ASSOCIATIVE, accumulate_by, filled, reduce_by
+from sharded.running import fetch_nodes
 
 
 def count_up_to(marks: Array, length: int) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import DRY_RUN, Array, node_of, wrap
+from sharded.array import Array, node_of, wrap
 from sharded.graph import build
 from sharded.graph.node import Node
 from sharded.ops.base.operands import (
@@ -28,6 +28,7 @@ from sharded.ops.base.operands import (
 from sharded.ops.base.out_sharding import takes_out_sharding
 from sharded.ops.base.sources import is_source
 from sharded.ops.base.strides import axis_order, is_dense, laid_out
+from sharded.running import DRY_RUN
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement, default_placement
 

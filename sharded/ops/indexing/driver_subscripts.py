@@ -8,17 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import (
-    DRY_RUN,
-    QUIET,
-    Array,
-    base_of,
-    data_of,
-    evaluate,
-    is_plain,
-    lenses_of,
-    parents_below,
-)
+from sharded.array import Array, base_of, data_of, is_plain, lenses_of, parents_below
 from sharded.graph.handles import NO_DESCENT
 from sharded.graph.node import SERIALS
 from sharded.graph.sharding_rules import place_result
@@ -32,6 +22,7 @@ from sharded.ops.base.index_keys import parse_key
 from sharded.ops.base.strides import c_strides, is_transposed, strides_of
 from sharded.ops.base.views import Derived, deferred
 from sharded.ops.indexing.excerpts import Excerpt
+from sharded.running import DRY_RUN, QUIET, evaluate
 from sharded.sharding.box import Shape
 from sharded.sharding.placement import Placement
 

@@ -25,30 +25,23 @@ from sharded.array import (
     aliased,
     base_of,
     bind,
-    compute_nodes,
-    current_limits,
     data_of,
-    fetch_box,
-    fetch_nodes,
     is_plain,
-    is_small,
-    is_stale,
     lenses_of,
     node_of,
-    put,
     release,
-    views_of,
     write_through,
 )
 from sharded.driver_memory import DriverMemory
 from sharded.graph import build
-from sharded.graph.handles import ancestry_of, living_handles
+from sharded.graph.handles import ancestry_of, living_handles, views_of
 from sharded.graph.node import SERIALS, Node
 from sharded.graph.primitives import Placeholder
 from sharded.graph.sites import INTERNAL
 from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.strides import Strides, strides_of
 from sharded.ops.indexing.excerpt_boxes import Bounds, box_ahead, ends_of, layers_of, spread_of
+from sharded.running import compute_nodes, current_limits, fetch_box, fetch_nodes, is_small, is_stale, put
 from sharded.sharding.box import Box, Shape, index_within, part_of, shape_of, size_of, whole
 from sharded.sharding.placement import default_placement
 

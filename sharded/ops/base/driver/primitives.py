@@ -14,16 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from sharded.array import (
-    DRY_RUN,
-    OPEN_SCOPE,
-    QUIET,
-    Array,
-    base_of,
-    before_blas,
-    data_of,
-    parents_below,
-)
+from sharded.array import OPEN_SCOPE, Array, base_of, data_of, parents_below
 from sharded.driver_memory import LITERAL_BYTES
 from sharded.graph import build
 from sharded.graph.handles import BATCH, NO_DESCENT, NOTED, Descent, settle
@@ -37,6 +28,7 @@ from sharded.kernels.monoids import Monoid
 from sharded.ops.base.driver.ownership import own_data
 from sharded.ops.base.operands import as_axes
 from sharded.ops.base.strides import laid_out_like
+from sharded.running import DRY_RUN, QUIET, before_blas
 from sharded.sharding.box import whole
 from sharded.sharding.placement import Placement
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from sharded.array import DRY_RUN, QUIET, Array, before_blas, current_limits, data_of, is_plain, node_of, wrap
+from sharded.array import Array, data_of, is_plain, node_of, wrap
 from sharded.autodiff.tracing import Trace
 from sharded.graph import build
 from sharded.graph.direct import Flattened, flatten
@@ -18,6 +18,7 @@ from sharded.graph.primitives import Placeholder
 from sharded.kernels.dtypes import kind_of
 from sharded.ops.base.driver.primitives import SCALARS, handle_on
 from sharded.ops.base.strides import Strides
+from sharded.running import DRY_RUN, QUIET, before_blas, current_limits
 from sharded.sharding.placement import Placement
 
 Function = TypeVar("Function", bound=Callable[..., Any])
