@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -153,6 +153,19 @@ class Claim:
     def check_lease(self) -> None:
         if self._has_lapsed():
             raise OSError(f"the save to {self._label} has stopped, since it could not renew its claim in time")
+
+    def clean_up(self, sweep: Callable[[], None], is_idle: Callable[[], bool], *, is_switching: bool) -> None:
+        """Ends it after a `sweep`, unless its draft is to be resumed or a switch of the metadata may yet land."""
+        try:
+            with suppress(OSError):
+                if self.draft or is_switching:
+                    self.abandon()
+                    return
+                is_last = is_idle()  # or a request may yet land
+                sweep()
+                self.release() if is_last else self.abandon()
+        finally:
+            self.stop()
 
     def release(self) -> None:
         """For when nothing is left behind."""

@@ -262,17 +262,6 @@ class StoreDraft:
 
     def discard(self) -> None:
         """Deletes what was written, unless that may be unsafe or it is to be resumed: then the next save sees to it."""
-        if self._is_over:
-            return
-        self._is_over = True
-        try:
-            with suppress(OSError):
-                if self._claim.draft:
-                    self._claim.abandon()
-                    return
-                is_last = not self._is_switching and self._is_idle()  # or a request may yet land
-                if not self._is_switching:
-                    self._sweep()
-                self._claim.release() if is_last else self._claim.abandon()
-        finally:
-            self._claim.stop()
+        if not self._is_over:
+            self._is_over = True
+            self._claim.clean_up(self._sweep, self._is_idle, is_switching=self._is_switching)
