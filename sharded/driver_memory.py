@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,13 @@ class DriverMemory:
             if self._left <= 0:
                 self._counted = -1
                 self.recount()
+
+    def receive(self, fetched: Iterable[tuple[Any, np.ndarray]]) -> None:
+        """Gives nodes the values that have come home."""
+        for node, value in fetched:
+            self.count(value)
+            node.value = value
+        self.arrivals += 1
 
     def recount(self) -> None:
         if self._left <= 0 and self._counted != len(self._buffers):

@@ -234,11 +234,7 @@ class Runtime:
 
     def bring_home(self, nodes: Sequence[Node]) -> None:
         """Gives small nodes their values, so that operations on them can run at the call."""
-        for node, value in zip(nodes, self.fetch(nodes)):
-            if node.value is None:
-                self.fleet.driver.count(value)
-                node.value = value
-        self.fleet.driver.arrivals += 1
+        self.fleet.driver.receive((node, value) for node, value in zip(nodes, self.fetch(nodes)) if node.value is None)
 
     def write(self, nodes: Sequence[Node], drafts: Sequence[Destination], resume: bool = False) -> Receipts:
         """With `resume`, the drafts may have the finished chunks of an earlier call."""

@@ -285,10 +285,7 @@ class Excerpt:
             if not made:
                 raise
             values = fetch_nodes([*(nodes := [*small]), *others])  # the error may be that of one of those
-        for node, value in zip(nodes, values):
-            self._driver.count(value)
-            node.value = value
-        self._driver.arrivals += 1
+        self._driver.receive(zip(nodes, values))
         return values[len(nodes) :]
 
     def pay_for(self, value: Array) -> Any:
