@@ -40,6 +40,25 @@ class Tuning:
     scan_cost: int = 4
     sort_cost: int = 2
     """For each halving of a fiber."""
+    selecting_halvings: int = 4
+    """A selection costs as much as this many of a sort's halvings, whatever the length."""
+    sorts_of_a_part: int = 2
+    """What is selected costs this many sorts, since it is also packed together, and sorted in shorter runs."""
+    packing_cost: int = 8
+    """What BLAS spends on each element of an operand before it multiplies."""
+    broadcast_bytes: int = 16 << 10
+    """Up to this size, a ufunc takes longer to broadcast an operand than to read a larger one."""
+    vector_length: int = 16
+    """In elements. A long side of a block is rounded up to whole vectors."""
+
+    # Caches.
+    line_bytes: int = 64
+    lines_until_prefetch: int = 8
+    """How many lines in a row miss the cache before the processor fetches ahead."""
+    cache_loss: float = 0.3
+    """Memory gets slower as this power of a block's size, beyond the usual one."""
+    streamed_caches: int = 4
+    """A run that stores more than this many times `cached_bytes` writes its results past the caches."""
 
     # Storing or recomputing.
     uses_after_one: float = 1 / 3

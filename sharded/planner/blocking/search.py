@@ -10,10 +10,6 @@ from typing import NamedTuple
 from sharded.planner.cost.loops import LoopWork
 from sharded.sharding.box import Shape, fit_block
 
-_VECTOR = 16
-_CACHE_LOSS = 0.3
-"""Memory gets slower as this power of a block's size, beyond the usual one."""
-
 
 class Wishes(NamedTuple):
     """The blocks that a loop takes unless others cost less."""
@@ -70,7 +66,7 @@ class Search:
                 work = work._replace(
                     blocks=size * work.blocks, pieces=size * work.pieces, messages=size * work.messages
                 )
-                work = work._replace(memory_bytes=work.memory_bytes * size**_CACHE_LOSS)
+                work = work._replace(memory_bytes=work.memory_bytes * size**self.limits.tuning.cache_loss)
                 self._costs[extent] = self.limits.cost(work)
         return self._costs[extent]
 
@@ -139,5 +135,6 @@ class Search:
     def _with_length(self, extent: Shape, axis: int, length: int) -> Shape:
         """Rounded up to the largest grain that is no longer, or else to whole vectors."""
         unit = max([self.smallest[axis], *(grain[axis] for grain in self.wishes.grains if grain[axis] <= length)])
-        unit = _VECTOR if unit == 1 and length >= 8 * _VECTOR else unit
+        vector = self.limits.tuning.vector_length
+        unit = vector if unit == 1 and length >= 8 * vector else unit
         return (*extent[:axis], min(self.shard[axis], -(-length // unit) * unit), *extent[axis + 1 :])

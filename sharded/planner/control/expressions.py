@@ -20,8 +20,6 @@ from sharded.stages.limits import Limits
 
 CALL = Work(pieces=0.1)
 """Of one NumPy function, with no loop around it to say where its blocks are."""
-_BRIEF_BYTES = 16 << 10
-"""Up to this size, a ufunc takes longer to broadcast an operand than to read a larger one."""
 _INFIX = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "equal": "==", "not_equal": "!=", "less": "<",
     "less_equal": "<=", "greater": ">", "greater_equal": ">=",
@@ -61,7 +59,7 @@ def _as_dot(x: Node) -> list[tuple[int, bool]] | None:
 def best_copy(x: Node, position: int, limits: Limits) -> str | None:
     """The arguments of `laid_out` for a copy of an input that is quicker to use many times than the input itself."""
     operand = x.inputs[position]
-    if isinstance(x.op, p.Elementwise) and x.shape != operand.shape and x.nbytes <= _BRIEF_BYTES:
+    if isinstance(x.op, p.Elementwise) and x.shape != operand.shape and x.nbytes <= limits.tuning.broadcast_bytes:
         return f"{x.shape}, 'C'"
     if (dot := _as_dot(x)) and dot[1][0] == position and x.ndim == 2 and operand.nbytes <= limits.block_bytes:
         return f"{operand.shape}, {'CF'[dot[1][1]]!r}"

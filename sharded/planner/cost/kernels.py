@@ -13,9 +13,6 @@ from sharded.stages.cost import Work
 from sharded.stages.loop import Fused
 from sharded.stages.tuning import Tuning
 
-_PACKING = 8
-"""What BLAS spends on each element of an operand before it multiplies, in additions."""
-
 
 def program_work(kernel: Fused, points: float) -> Work:
     """`points` counts the kernel's whole index space, with the axes that it reduces."""
@@ -28,7 +25,7 @@ def blockwise_work(op: p.Blockwise, inputs: Sequence[Shape], elements: int, tuni
     if isinstance(op.kernel, Contraction):
         sizes = {label: n for labels, shape in zip(op.inputs, inputs) for label, n in zip(labels, shape)}
         flops = 2 * math.prod(sizes.values())
-        return Work(flops=flops, additions=min(flops, _PACKING * sum(map(math.prod, inputs))), pieces=1)
+        return Work(flops=flops, additions=min(flops, tuning.packing_cost * sum(map(math.prod, inputs))), pieces=1)
     return Work(additions=max(elements, sum(map(math.prod, inputs))) * opaque_cost(op, tuning), pieces=1)
 
 

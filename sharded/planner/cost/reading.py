@@ -16,8 +16,6 @@ from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
 from sharded.storage import StoredArray
 
-_LINE_BYTES = 64
-_LINES_UNTIL_PREFETCH = 8
 _CALLS_TO_OPEN = 4
 LEAST_READ = Work(seeks=1, pieces=_CALLS_TO_OPEN + 1)
 """What a box of a file takes, however small it is."""
@@ -86,9 +84,12 @@ def _with_gaps(part: Shape, shape: Shape) -> Shape:
 
 
 def _in_memory(part: Shape, block: Shape, itemsize: int, limits: Limits) -> Work:
+    tuning = limits.tuning
+
     def reading(box: Shape) -> Work:
         nbytes, runs = math.prod(box) * itemsize, count_runs(box, block)
-        return Work(memory_bytes=nbytes, misses=min(_LINES_UNTIL_PREFETCH * runs, max(runs, nbytes / _LINE_BYTES)))
+        misses = min(tuning.lines_until_prefetch * runs, max(runs, nbytes / tuning.line_bytes))
+        return Work(memory_bytes=nbytes, misses=misses)
 
     return reading(part) if part == block else min(reading(part), reading(_with_gaps(part, block)), key=limits.cost)
 

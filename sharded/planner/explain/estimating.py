@@ -10,22 +10,22 @@ from sharded.planner.explain.cost_model import ClusterModel
 from sharded.planner.explain.flows import Flows
 from sharded.stages.cost import Work
 from sharded.stages.limits import Limits
+from sharded.stages.tuning import Tuning
 
 _UNLIMITED = 1 << 56
 _NO_STOPS = 1 << 20
 """Accelerators' own libraries route each collective, so a plan for them has it in one hop."""
-_CACHE_LINE_BYTES = 64
 
 
-def _prices(model: ClusterModel, usual: Work) -> Work:
+def _prices(model: ClusterModel, usual: Tuning) -> Work:
     """The nanoseconds that the model's devices take for each kind of work."""
     is_local, memory, disk = model.nodes == 1, 1e9 / model.memory_bandwidth, 1e9 / model.disk_bandwidth
-    return usual._replace(
+    return usual.prices._replace(
         additions=1e9 / model.additions,
         flops=1e9 / model.flops,
         memory_bytes=memory,
         assembled_bytes=2 * memory,
-        misses=_CACHE_LINE_BYTES * memory,
+        misses=usual.line_bytes * memory,
         file_bytes=disk,
         spilled_bytes=disk,
         moved_bytes=1e9 / (model.local_bandwidth if is_local else model.bandwidth / model.devices_per_node),
@@ -43,7 +43,7 @@ class Estimator:
         self.hosts = np.arange(devices) // model.devices_per_node
         self.limits = Limits(model.memory_limit, model.block_bytes, tuple(map(str, self.hosts.tolist())))
         if not model.spills:  # with room for anything, a block is a whole shard
-            tuning = replace(self.limits.tuning, prices=_prices(model, self.limits.tuning.prices), serial_loops=False)
+            tuning = replace(self.limits.tuning, prices=_prices(model, self.limits.tuning), serial_loops=False)
             tuning = replace(tuning, hop_messages=_NO_STOPS)
             self.limits = replace(self.limits, memory=_UNLIMITED, block_bytes=_UNLIMITED, tuning=tuning)
 

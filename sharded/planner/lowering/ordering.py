@@ -9,8 +9,6 @@ from sharded.stages.kinds import ComputeStage, MergeStage
 from sharded.stages.limits import Limits
 from sharded.stages.stage import Stage
 
-_CACHES = 4
-
 
 def just_in_time(stages: Sequence[Stage]) -> list[Stage]:
     """Puts off the loops that only copy or convert the run's inputs, each until a stage needs what it makes.
@@ -69,7 +67,7 @@ def in_waves(
 def with_streamed_results(stages: Sequence[Stage], limits: Limits) -> Sequence[Stage]:
     """A run that stores far more than the caches hold writes past them what it does not read again."""
     stored = sum(read.layout.shard_size * dtype.itemsize for stage in stages for read, dtype in stage.outputs)
-    if stored <= _CACHES * limits.tuning.cached_bytes:
+    if stored <= limits.tuning.streamed_caches * limits.tuning.cached_bytes:
         return stages
     used = {read.slot for stage in stages for read in stage.inputs}
     return [

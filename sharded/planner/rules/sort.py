@@ -32,10 +32,6 @@ from sharded.stages.kinds import RankedStage, SortStage
 from sharded.stages.limits import Limits
 
 SAMPLES_PER_MERGED_RUN = 4
-_SELECTING_HALVINGS = 4
-"""A selection costs as much as this many of a sort's halvings, whatever the length."""
-_SORTS_OF_A_PART = 2
-"""What is selected is also packed together, and sorted in shorter runs."""
 
 
 def _keeps_fibers(node: Any, limits: Limits) -> bool:
@@ -80,7 +76,8 @@ def _on_fewer_devices(node: Any, limits: Limits) -> list[Node] | None:
 def ranks_of(sort: Any, ranks: range, uses: int, limits: Limits) -> Node | None:
     """Part of a sort with one result, if this many such parts cost less than the whole."""
     op, keys, length = sort.op, sort.inputs[0], sort.shape[sort.op.axis]
-    if uses * (_SELECTING_HALVINGS / math.log2(1 + length) + _SORTS_OF_A_PART * len(ranks) / length) >= 1:
+    halvings, sorts = limits.tuning.selecting_halvings, limits.tuning.sorts_of_a_part
+    if uses * (halvings / math.log2(1 + length) + sorts * len(ranks) / length) >= 1:
         return None
     is_long = keys.placement.is_split or keys.nbytes > limits.block_bytes
     if keys.ndim == 1 and is_long and kind_of(keys.dtype) in sieve.KINDS:
