@@ -149,14 +149,14 @@ def test_a_device_is_given_time_for_its_runtime_environment():
         """
         import time, ray
         import sharded as sh
-        from sharded.runtime.backends.ray import backend as ray_backend
+        from sharded.runtime.backends.ray import starting
 
         init = ray.init
         slow = {"worker_process_setup_hook": lambda: time.sleep(12), "config": {"setup_timeout_seconds": 100}}
         ray.init = lambda *args, **options: init(*args, runtime_env=slow, **options)
-        ray_backend._START_SECONDS = 10
+        starting._START_SECONDS = 10
         with sh.init(1):
-            assert ray_backend._environment_seconds() == 100 and int(sh.arange(5).sum()) == 10
+            assert starting._environment_seconds() == 100 and int(sh.arange(5).sum()) == 10
         """,
         quietly=False,
         env=plain_environment(),

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sharded.runtime.backends.ray import backend, placement
+from sharded.runtime.backends.ray import placement, starting
 from sharded.runtime.backends.ray.placement import Host, spread
 
 HOSTS = [Host(name, name, ("", 0), cpus, 2**30) for name, cpus in zip("habc", (0, 4, 1, 2))]
@@ -31,6 +31,6 @@ def test_a_dead_node_that_ray_still_lists_gets_no_device_and_is_not_waited_for(m
         monkeypatch.setattr(placement, "live_hosts", lambda: [HOSTS[0], dead])
         assert placement.hosts_for(0, None) == [HOSTS[0]]
         assert "node a gets no device" in caplog.text
-        monkeypatch.setattr(backend.ray, "wait", lambda replies, timeout: ([], replies))
+        monkeypatch.setattr(starting.ray, "wait", lambda replies, timeout: ([], replies))
         with pytest.raises(RuntimeError, match="device 2 did not start on node a: no process listens"):
-            backend._replies_at_start([SimpleNamespace(device=2, host=dead)], ["reply"])
+            starting._replies_at_start([SimpleNamespace(device=2, host=dead)], ["reply"])

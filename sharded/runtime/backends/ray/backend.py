@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import logging
 import math
-import os
 import secrets
-import socket
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-import psutil
 import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.runtime_env import RuntimeEnvConfig
 
 from sharded.machine import usable_cores, usable_memory
 from sharded.runtime.backend import WHILE_STARTING, DeviceInfo, DeviceLostError, WorkerFactory
-from sharded.runtime.backends.ray import actor as ray_actor
 from sharded.runtime.backends.ray.placement import (
     Host,
     await_room,
@@ -34,113 +25,21 @@ from sharded.runtime.backends.ray.placement import (
     spread,
     total_room,
 )
+from sharded.runtime.backends.ray.record import SLICE_SECONDS, Actor, ask_all, probe
 from sharded.runtime.backends.ray.session import RaySession
-from sharded.runtime.net import descriptors, liveness, process_memory, tls
-from sharded.runtime.net.channel import Caller, Channel, CutError, LinkError
+from sharded.runtime.backends.ray.starting import actor_class, build_workers, open_ports, send_import_path
+from sharded.runtime.net import descriptors, liveness
 from sharded.runtime.net.driver_rpc import Call, Connection, Switchboard
-from sharded.runtime.net.peer_rpc import Endpoint, encode_call
+from sharded.runtime.net.peer_rpc import encode_call
 from sharded.runtime.net.serialization import decode_outcome
 from sharded.runtime.protocol import Message
 
-_SLICE_SECONDS = 0.2  # the longest that a wait goes without seeing Ctrl-C or a loss
-_START_SECONDS = 25.0  # the longest that a start goes without one more actor answering
 _HOST_PATIENCE_SECONDS = 2.0
-_POSTMORTEM_SECONDS = 0.5
-_HANDSHAKES = 5  # a device closes a connection whose handshake takes long, as when this process stands still
 _DESCRIPTORS_PER_DEVICE = 5  # two connections, a probe, and Ray's own in each direction
-
-_log = logging.getLogger("sharded")
-
-
-@dataclass(eq=False)
-class _Actor:
-    """The process that hosts a device, until it is lost."""
-
-    device: int
-    host: Host
-    handle: Any
-    reserved: bool
-    secret: bytes
-    board: Switchboard
-    watch: liveness.Watch[_Actor]
-    endpoint: Endpoint = field(init=False)
-    pid: int = field(init=False)
-    process: psutil.Process | None = None
-    """Known only in an embedded Ray, whose processes are ours."""
-    lost: str | None = None
-    hung_up: bool = False
-    was_asked_about: bool = False
-    given_up: bool = False
-
-    def __post_init__(self) -> None:
-        self.compute = Connection(self.board, functools.partial(self.connect, Caller.DRIVER_IN_ORDER), self.hang_up)
-        self.beside = Connection(self.board, functools.partial(self.connect, Caller.DRIVER), self.hang_up)
-
-    def connect(self, caller: Caller) -> Channel:
-        for _ in range(_HANDSHAKES - 1):
-            with contextlib.suppress(CutError):
-                return self._connect(caller)
-        return self._connect(caller)
-
-    def _connect(self, caller: Caller) -> Channel:
-        channel = Channel.to(self.endpoint.address, _SLICE_SECONDS, tls.current())
-        channel.on_silence = self._bear_silence
-        try:
-            channel.introduce(self.secret, caller)
-        except BaseException:
-            channel.close()
-            raise
-        return channel
-
-    def _bear_silence(self) -> None:
-        _probe(self.watch, [self])
-        if self.lost:
-            raise LinkError(self.lost)
-
-    def is_lost(self) -> bool:
-        if not ray.is_initialized():  # any call of Ray's would now start a new one
-            self.lose("Ray was shut down")
-        return self.lost is not None
-
-    def lose(self, cause: str) -> None:
-        self.lost = self.lost or f"{cause}, on node {self.host.name}"
-        self.compute.close()
-        self.beside.close()
-        self.watch.forget(self)
-
-    def hang_up(self, cause: str) -> None:
-        self.hung_up = self.hung_up or not self.lost
-        self.lose(cause)
-
-    def ask_ray_why(self) -> None:
-        """A closed connection does not say why, but Ray may know: that it killed the process for memory, say."""
-        if self.hung_up and not self.was_asked_about and ray.is_initialized():
-            self.was_asked_about = True
-            try:
-                ray.get(self.handle.installation.remote(), timeout=_POSTMORTEM_SECONDS)
-            except ray.exceptions.GetTimeoutError:
-                pass
-            except RayError as error:
-                self.lost = f"{_cause(error)}, on node {self.host.name}"
-
-    def kill(self, cause: str) -> None:
-        self.lose(cause)
-        if self.process is not None:  # Ray takes seconds over a frozen process
-            with contextlib.suppress(psutil.Error):
-                self.process.kill()
-        if ray.is_initialized():
-            with contextlib.suppress(RayError, ValueError):  # the handle may be of an earlier Ray
-                ray.kill(self.handle)
-
-
-def _probe(watch: liveness.Watch[_Actor], actors: Iterable[_Actor]) -> None:
-    """Takes the probes of these a step further, without waiting, and loses any actor that has failed one."""
-    for actor, cause in watch.look({each: each.endpoint.ray_address for each in actors if not each.lost}).items():
-        actor.lose(cause)
 
 
 class _Call(Call):
-    def __init__(self, actor: _Actor) -> None:
+    def __init__(self, actor: Actor) -> None:
         self.actor, self.made = actor, time.monotonic()
 
 
@@ -159,8 +58,8 @@ class RayBackend:
         self._factory, self._memory_limit = factory, memory_limit
         self._secret = secrets.token_bytes(32)
         self._import_path = list(sys.path)
-        self._actors: list[_Actor] = []
-        self._board, self._watch, self._next_look = Switchboard(), liveness.Watch[_Actor](), 0.0
+        self._actors: list[Actor] = []
+        self._board, self._watch, self._next_look = Switchboard(), liveness.Watch[Actor](), 0.0
         self.devices: list[DeviceInfo] = []
         self._session = RaySession(address, devices or usable_cores())
         try:
@@ -196,12 +95,13 @@ class RayBackend:
             self._actors.append(self._launch(device, host, reserve=not self._session.embedded))
         for task in WHILE_STARTING:
             task()
-        self._open_ports(fresh := self._actors[first:])
+        open_ports(fresh := self._actors[first:], self._secret, self._session.embedded)
         sharers = Counter(actor.host.id for actor in self._actors)
         for actor in fresh:
             host, count = actor.host, sharers[actor.host.id]
             self.devices.append(DeviceInfo(host.name, actor.pid, host.memory // count, max(1, host.cpus // count)))
-        self._build_workers(fresh)
+        self._announce_devices(fresh)
+        build_workers(fresh, self._factory)
 
     def submit(self, device: int, message: Message) -> _Call:
         actor = self._actors[device]
@@ -215,17 +115,17 @@ class RayBackend:
         now = time.monotonic()
         deadline, expired = now + (math.inf if timeout is None else timeout), False
         while not (done := self._board.finished_among(tickets)) and tickets and not expired:
-            self._board.exchange(min(_SLICE_SECONDS, max(0.0, deadline - now)))
+            self._board.exchange(min(SLICE_SECONDS, max(0.0, deadline - now)))
             now = time.monotonic()
             expired = now >= deadline
             if now >= self._next_look:
-                self._next_look = now + _SLICE_SECONDS / 2
+                self._next_look = now + SLICE_SECONDS / 2
                 self._look_into([call for call in tickets if not call.reply], now)
         return done
 
     def _look_into(self, unanswered: Sequence[_Call], now: float) -> None:
         if overdue := {call.actor for call in unanswered if now - call.made > liveness.QUIET_SECONDS}:
-            _probe(self._watch, overdue)
+            probe(self._watch, overdue)
         for call in unanswered:
             if call.actor.lost:  # Ctrl-C may have come before its connections were closed
                 self._board.abandon(call)
@@ -254,16 +154,17 @@ class RayBackend:
         if not ray.is_initialized():
             raise RuntimeError("Ray was shut down, so no device can be replaced: call sh.shutdown() and sh.init()")
         hosts, doubted = self._end([actor for actor in self._actors if actor.lost or actor.device in devices])
-        fresh: list[_Actor] = []
+        fresh: list[Actor] = []
         try:
             for old in [actor for actor in self._actors if actor.lost]:
                 old.kill("it was replaced")
                 fresh.append(self._relaunch(old, hosts, doubted, fresh))
-            self._open_ports(fresh)
+            open_ports(fresh, self._secret, self._session.embedded)
             for new in fresh:
                 self.devices[new.device] = replace(self.devices[new.device], host=new.host.name, pid=new.pid)
                 self._actors[new.device] = new
-            self._build_workers(fresh)
+            self._announce_devices(fresh)
+            build_workers(fresh, self._factory)
             self._announce_devices([actor for actor in self._actors if actor not in fresh])
         except BaseException:
             for new in fresh:
@@ -283,9 +184,9 @@ class RayBackend:
             self._board.selector.close()
             self._session.close()
 
-    def _send(self, actor: _Actor, link: Connection, message: Message) -> _Call:
+    def _send(self, actor: Actor, link: Connection, message: Message) -> _Call:
         if sys.path != self._import_path:
-            _ask_all(self._actors, _send_import_path)
+            ask_all(self._actors, send_import_path)
             self._import_path = list(sys.path)
         call = _Call(actor)
         if actor.lost:
@@ -300,9 +201,9 @@ class RayBackend:
             return [machine] * (devices or machine.cpus)
         return spread(hosts_for(devices or 1, memory), devices, memory)
 
-    def _end(self, actors: Sequence[_Actor]) -> tuple[list[Host], set[str]]:
+    def _end(self, actors: Sequence[Actor]) -> tuple[list[Host], set[str]]:
         """Kills actors, and loses those on dead hosts. Returns the hosts that answer, and the ids of doubtful ones."""
-        ends = liveness.why_each_unresponsive([old.endpoint.ray_address for old in actors], _SLICE_SECONDS)
+        ends = liveness.why_each_unresponsive([old.endpoint.ray_address for old in actors], SLICE_SECONDS)
         # One that was given up may be dying still, and one that only lost its connection is about to.
         ends = [liveness.ENDED if old.given_up or (old.hung_up and not end) else end for old, end in zip(actors, ends)]
         for old in actors:
@@ -320,7 +221,7 @@ class RayBackend:
             hosts = hosts_once(lambda hosts: all(h.cpus >= freed[h.id] for h in hosts if h.id in healthy))
         return [host for host in hosts if host.id in healthy], doubted
 
-    def _relaunch(self, old: _Actor, hosts: Sequence[Host], doubted: set[str], fresh: Sequence[_Actor]) -> _Actor:
+    def _relaunch(self, old: Actor, hosts: Sequence[Host], doubted: set[str], fresh: Sequence[Actor]) -> Actor:
         """Starts a successor on the same host, which has the checkpoints, or else on the best of the others.
 
         Where there is no room, it shares a CPU.
@@ -339,118 +240,14 @@ class RayBackend:
         best = min(hosts, key=drawbacks)
         return self._launch(old.device, best, not self._session.embedded and not is_full(best))
 
-    def _launch(self, device: int, host: Host, reserve: bool) -> _Actor:
-        options = _actor_class().options(
+    def _launch(self, device: int, host: Host, reserve: bool) -> Actor:
+        options = actor_class().options(
             num_cpus=int(reserve),
             memory=self._memory_limit if reserve else None,
             scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(host.id, False),
         )
-        return _Actor(device, host, options.remote(), reserve, self._secret, self._board, self._watch)
+        return Actor(device, host, options.remote(), reserve, self._secret, self._board, self._watch)
 
-    def _open_ports(self, actors: Sequence[_Actor]) -> None:
-        _replies_at_start(actors, [_send_import_path(actor) for actor in actors], _environment_seconds())
-        ours = ray_actor.describe_installation()
-        found = _replies_at_start(actors, [actor.handle.installation.remote() for actor in actors])
-        for actor, theirs in zip(actors, found):
-            if theirs != ours:
-                raise RuntimeError(
-                    f"node {actor.host.name} has {theirs}, but this program has {ours}: "
-                    "install the same version on every node"
-                )
-        options = self._secret, process_memory.is_wanted()
-        opened = _replies_at_start(actors, [actor.handle.listen.remote(*options) for actor in actors])
-        for actor, (endpoint, pid) in zip(actors, opened):
-            actor.endpoint, actor.pid = endpoint, pid
-            with contextlib.suppress(psutil.NoSuchProcess):  # the next call will find out
-                actor.process = psutil.Process(pid) if self._session.embedded else None
-
-    def _announce_devices(self, actors: Sequence[_Actor]) -> None:
+    def _announce_devices(self, actors: Sequence[Actor]) -> None:
         endpoints = [each.endpoint for each in self._actors]
-        _ask_all(actors, lambda actor: actor.handle.set_devices.remote(self.devices, endpoints))
-
-    def _build_workers(self, actors: Sequence[_Actor]) -> None:
-        self._announce_devices(actors)
-        _replies_at_start(actors, [actor.handle.build_worker.remote(self._factory, actor.device) for actor in actors])
-        for actor in actors:
-            try:
-                actor.compute.open()
-                actor.beside.open()  # now, since an abort cannot wait for a handshake with a busy device
-            except LinkError as error:
-                raise ConnectionError(
-                    f"device {actor.device} started on node {actor.host.name}, but {error}: "
-                    "the nodes must reach each other on all ports"
-                ) from None
-
-
-@functools.cache
-def _actor_class() -> Any:
-    ray.cloudpickle.register_pickle_by_value(ray_actor)
-    remote: Any = ray.remote  # whose stubs lack an option
-    return remote(max_restarts=0, enable_task_events=False)(ray_actor.DeviceActor)  # restarted, it would be empty
-
-
-def _send_import_path(actor: _Actor) -> Any:
-    return actor.handle.adopt_import_path.remote(socket.gethostname(), list(map(os.path.abspath, sys.path)))
-
-
-def _ask_all(actors: Sequence[_Actor], ask: Callable[[_Actor], Any]) -> None:
-    """Makes a call through Ray to each actor, and waits until that has answered or is lost."""
-    for actor, reply in [(actor, ask(actor)) for actor in actors if not actor.is_lost()]:
-        while not actor.is_lost():
-            try:
-                ray.get(reply, timeout=_SLICE_SECONDS)
-                break
-            except ray.exceptions.GetTimeoutError:
-                _probe(actor.watch, actors)
-            except RayError as error:
-                actor.lose(_cause(error))
-
-
-def _environment_seconds() -> float:
-    """How long Ray gives itself to set up this job's runtime environment on a host, before an actor can start."""
-    if not (environment := ray.get_runtime_context().runtime_env):
-        return 0
-    seconds = RuntimeEnvConfig(**environment.get("config", {}))["setup_timeout_seconds"]
-    return math.inf if seconds < 0 else seconds
-
-
-def _replies_at_start(actors: Sequence[_Actor], replies: list[Any], setup_seconds: float = 0) -> list[Any]:
-    """A reply from each new actor. These cannot be probed yet, so they get a deadline, and their hosts are probed."""
-    pending, patience = dict(zip(replies, actors)), _START_SECONDS + setup_seconds
-    while pending:
-        ready = _first_reply(pending, _START_SECONDS)
-        if not ready and setup_seconds:
-            host = next(iter(pending.values())).host.name
-            _log.warning("still waiting for a device on node %s, where Ray may be setting up the runtime_env", host)
-            ready = _first_reply(pending, setup_seconds)
-        actor = pending.pop(ready[0] if ready else next(iter(pending)))
-        failure = f"device {actor.device} did not start on node {actor.host.name}"
-        if not ready:
-            raise RuntimeError(f"{failure} within {patience:g} s: check that the node is up and has a free CPU")
-        try:
-            ray.get(ready[0])
-        except RayError as error:
-            raise RuntimeError(f"{failure}: {_cause(error)}") from error
-    return ray.get(replies)
-
-
-def _first_reply(pending: dict[Any, _Actor], seconds: float) -> list[Any]:
-    """Empty if none comes in time."""
-    deadline = time.monotonic() + seconds
-    while not (ready := ray.wait(list(pending), timeout=liveness.QUIET_SECONDS)[0]) and time.monotonic() < deadline:
-        silent = silent_hosts([actor.host for actor in pending.values()])
-        for actor in pending.values():
-            if cause := silent.get(actor.host.id):
-                raise RuntimeError(f"device {actor.device} did not start on node {actor.host.name}: {cause}")
-    return ready
-
-
-def _cause(error: RayError) -> str:
-    """Ray's long reports in a few words."""
-    if isinstance(error, ray.exceptions.OutOfMemoryError):
-        return "Ray killed it because its node ran out of memory"
-    if isinstance(error, ray.exceptions.ActorUnavailableError):
-        return "it cannot be reached"
-    if isinstance(error, ray.exceptions.RayActorError):
-        return "its process died"
-    return repr(error.cause) if isinstance(error, RayTaskError) else str(error).strip().partition("\n")[0]
+        ask_all(actors, lambda actor: actor.handle.set_devices.remote(self.devices, endpoints))
