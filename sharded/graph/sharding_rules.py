@@ -48,12 +48,10 @@ def common_mesh(operands: Sequence[Operand]) -> tuple[Mesh, bool]:
     return next((each for each in candidates if each.is_split), widest).mesh, bool(committed)
 
 
-def assign_axes(
-    mesh: Mesh, operands: Sequence[Operand], fixed: dict[Label, MeshAxes] | None = None
-) -> dict[Label, MeshAxes]:
+def assign_axes(mesh: Mesh, operands: Sequence[Operand]) -> dict[Label, MeshAxes]:
     """Gives each label the mesh axes of the first operand that splits it, as far as those are free."""
-    assigned = dict(fixed or {})
-    used = {name for names in assigned.values() for name in names}
+    assigned: dict[Label, MeshAxes] = {}
+    used: set[str] = set()
     for placement, _, labels in operands:
         if placement.mesh == mesh:
             for label, names in zip(labels, placement.axes):

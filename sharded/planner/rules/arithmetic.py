@@ -85,9 +85,7 @@ def _with_whole_fibers(node: Any, limits: Limits) -> list[Node] | None:
 
 REDUCE = replace(
     STEP,
-    rewrite=lambda node, limits: (
-        under_mask(node, limits) or by_moving(node, limits) or _with_whole_fibers(node, limits)
-    ),
+    rewrite=lambda node, limits: under_mask(node) or by_moving(node, limits) or _with_whole_fibers(node, limits),
     fills=always(False),
     maps=_reduce_maps,
     must_store=_must_store_reduction,

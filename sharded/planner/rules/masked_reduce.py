@@ -8,10 +8,9 @@ from sharded.graph import primitives as p
 from sharded.graph.node import Node, topological
 from sharded.graph.selections import Unselection, can_be_masked
 from sharded.planner.rules.gather_tables import is_made_whole
-from sharded.stages.limits import Limits
 
 
-def under_mask(node: Any, limits: Limits) -> list[Node] | None:
+def under_mask(node: Any) -> list[Node] | None:
     """For those that recording has left: what a transform has followed or made, and sparse selections from files."""
     monoid, axes = node.op.monoid, node.op.axes
     if not can_be_masked(monoid, len(node.inputs), axes) or not (whole := Unselection.of(node.inputs[0])):
