@@ -127,6 +127,8 @@ class Driver:
     def _play(self, round: Round, report: dict[str, Any]) -> None:
         right, files, watch = self._rehearsals[round.workload], self._files, self._watch
         before, errors = sh.stats(), list[str]()
+        # Or the faults of devices would strike nothing, and no actor would ever seem to be left.
+        require(self._device_pids() >= {device.pid for device in sh.devices()}, "the devices' processes were not found")
 
         def under_faults(check: Callable[[], None]) -> bool:
             try:
@@ -190,8 +192,11 @@ class Driver:
             if not any(process.name() == "raylet" for process in self._cluster.processes(node)):
                 self._cluster.restart_node(node)
 
+    def _device_pids(self) -> set[int]:
+        return {each.pid for node in range(DEVICES) for each in device_processes(self._cluster, node)}
+
     def _require_only_devices(self, pids: set[int]) -> None:
         deadline = time.monotonic() + LEAK_SECONDS
-        while left := {each.pid for node in range(DEVICES) for each in device_processes(self._cluster, node)} - pids:
+        while left := self._device_pids() - pids:
             require(time.monotonic() < deadline, f"actors were left running, in processes {left}")
             time.sleep(0.2)
