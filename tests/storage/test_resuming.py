@@ -134,7 +134,10 @@ def test_floats_that_depend_on_the_devices_are_not_mixed(source, tmp_path, caplo
     assert np.array_equal(sh.load(path), centred())
 
 
-def test_ctrl_c_keeps_the_draft(source, tmp_path):
+def test_ctrl_c_keeps_the_draft(source, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt(uploads):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         while True:
