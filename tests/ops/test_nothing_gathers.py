@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import sharded as sh
+from sharded.stages import tuning
+from tests.harness import tune
 
 ROWS, COLUMNS = 1 << 14, 32
 NBYTES = ROWS * COLUMNS * 8
@@ -69,8 +71,10 @@ SHUFFLES = ("transposed_ravel", "sort", "argsort", "median", "unique", "searchso
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_stays_spread_out(name, stopped):
+def test_stays_spread_out(name, stopped, monkeypatch):
     devices = 24 if name.startswith(SHUFFLES) else 4
+    if devices > 4:  # as for a large array: a small one is sorted on fewer devices, to save messages
+        tune(monkeypatch, prices=tuning.TUNING.prices._replace(messages=0))
     with sh.init(devices, backend="local", block_bytes=BLOCK_BYTES, split_above=BLOCK_BYTES):
         x = sh.asarray(np.random.default_rng(0).random((ROWS, COLUMNS)))
         sh.block_until_ready(OPERATIONS[name](x))
