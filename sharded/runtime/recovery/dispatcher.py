@@ -168,6 +168,13 @@ class RecoveringDispatcher(Dispatcher):
         with self.lock:
             return super().stats(cached_on_driver + self._ledger.retained_bytes)
 
+    def _still_busy(self, patience: float) -> list[int]:
+        if busy := super()._still_busy(patience):
+            # One that only the driver has lost has heard of no abort, and would keep its peers waiting for ever.
+            for device in self.backend.lost_devices():
+                self.backend.give_up(device)
+        return busy
+
     def _packed(self, schedule: Schedule) -> Schedule | Retained:
         """As records keep it. Closures are retained as uploads are, since a loop may bring a new one in each step."""
         if schedule.carried_bytes <= 2 * RIDES_ON_REPLY:

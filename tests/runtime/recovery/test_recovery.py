@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import threading
 
 import numpy as np
 import pytest
@@ -368,3 +369,23 @@ def test_a_successor_has_the_limits_that_plans_are_made_for(start):
     backend.lose_nodes_of(3)
     assert sh.stats().recoveries == 1
     assert [worker.limits for worker in backend._workers] == [session.current().limits] * 4
+
+
+def test_a_device_that_missed_an_abort_is_ended_for_the_sake_of_its_peers(start, monkeypatch):
+    backend, began, ended = start(3), threading.Event(), threading.Event()
+    monkeypatch.setattr("sharded.runtime.driver.dispatcher.ABORT_PATIENCE_S", 0.05)
+    monkeypatch.setattr(backend, "give_up", lambda device: device == 2 and ended.set())
+
+    def failing(worker, *_):
+        if worker.device == 0 and began.wait(20):
+            backend.lose(2)
+            raise ZeroDivisionError
+        if worker.device == 1:  # as if it waited for device 2
+            began.set()
+            ended.wait(20)
+
+    x = sh.arange(3).block_until_ready()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(scheduler.Worker, "run_stages", failing)
+        (x + 1).block_until_ready()
+    assert x.sum() == 3 and ended.is_set()
