@@ -8,7 +8,7 @@ import pytest
 import sharded as sh
 from sharded.kernels.ordering import sieve
 from sharded.runtime.device.context import Execution
-from tests.harness import assert_same, counted, integers, normal, use
+from tests.harness import assert_same, counted, integers, normal, tune, use
 
 LENGTH = 6000
 KEYS = {
@@ -75,14 +75,14 @@ def test_a_selection_from_more_than_the_memory_spills_nothing(stopped):
         assert_same(result, expected)
 
 
-def test_the_samples_wait_for_a_slow_device_with_an_empty_shard(monkeypatch):
+def test_the_samples_wait_for_a_slow_device_with_an_empty_shard(stopped, monkeypatch):
     def late(execution, *args):
         time.sleep(0.05 * (execution.device not in busy))
         return notes(execution, *args)
 
     notes = Execution.notes
     monkeypatch.setattr(Execution, "notes", late)
-    monkeypatch.setattr("sharded.planner.rules.sort._SELECTING_HALVINGS", 0)
+    tune(monkeypatch, selecting_halvings=0)
     use(8)
     keys = normal(5)
     x = sh.device_put(keys, sh.NamedSharding(sh.make_mesh((8,), ("a",)), sh.P("a")))
