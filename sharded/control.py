@@ -15,7 +15,7 @@ import numpy as np
 from sharded import labelled, trees
 from sharded.array import Array, node_of
 from sharded.graph.node import Node
-from sharded.planner.explain.cost_model import ClusterModel
+from sharded.planner.explain.cost_model import ClusterModel, check_cluster
 from sharded.planner.explain.report import Plan
 from sharded.running import compute_nodes, fetch_nodes
 from sharded.runtime import session
@@ -184,8 +184,7 @@ def explain(*arrays: Any, cluster: ClusterModel | None = None) -> Plan:
     """
     if any(callable(each) and not trees.is_branch(each) for each in arrays):
         raise TypeError("explain takes arrays, not a function: call it, as in sh.explain(f(x)), since arrays are lazy")
-    if cluster is not None and not isinstance(cluster, ClusterModel):
-        raise TypeError(f"cluster must be a sh.ClusterModel(nodes, devices_per_node, ...), not {cluster!r}")
+    check_cluster(cluster)
     return session.current().explain(_nodes(arrays), cluster)
 
 

@@ -12,7 +12,7 @@ from sharded.advice.report import Advice, Suggestion
 from sharded.advice.rough import rough_estimate
 from sharded.advice.search import search
 from sharded.advice.trials import Trials
-from sharded.planner.explain.cost_model import ClusterModel
+from sharded.planner.explain.cost_model import ClusterModel, check_cluster
 from sharded.planner.explain.report import Plan
 from sharded.runtime import session
 from sharded.transforms.boundary import check_callable
@@ -76,8 +76,7 @@ def _checked(cluster: ClusterModel | None) -> ClusterModel:
     if cluster is None:
         per_node = limits.devices_per_host if devices % limits.devices_per_host == 0 else 1
         return ClusterModel(devices // per_node, per_node, memory_limit=limits.memory, block_bytes=limits.block_bytes)
-    if not isinstance(cluster, ClusterModel):
-        raise TypeError(f"cluster must be a sh.ClusterModel(nodes, devices_per_node, ...), not {cluster!r}")
+    check_cluster(cluster)
     if cluster.devices > devices:
         raise ValueError(
             f"the cluster has {cluster.devices} devices, but this runtime has {devices}: start with "

@@ -90,6 +90,11 @@ class ClusterModel:
         return self.nodes * self.devices_per_node
 
 
+def check_cluster(cluster: object) -> None:
+    if cluster is not None and not isinstance(cluster, ClusterModel):
+        raise TypeError(f"cluster must be a sh.ClusterModel(nodes, devices_per_node, ...), not {cluster!r}")
+
+
 def _check_number(value: Any, name: str) -> None:
     is_number = isinstance(value, numbers.Real) and math.isfinite(value)
     if not is_number or value < 0 or (value == 0 and name not in _DELAYS):

@@ -12,9 +12,7 @@ import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from sharded.runtime.backends.ray.placement import (
-    Host,
-)
+from sharded.runtime.backends.ray.placement import Host
 from sharded.runtime.net import liveness, tls
 from sharded.runtime.net.channel import Caller, Channel, CutError, LinkError
 from sharded.runtime.net.driver_rpc import Connection, Switchboard
